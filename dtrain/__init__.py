@@ -1,0 +1,1 @@
+"""Exact, steerable and fast training for PyTorch."""

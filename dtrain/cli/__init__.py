@@ -1,0 +1,1 @@
+"""The command lines: `dt.main` for an app, and the `dtrain` program."""

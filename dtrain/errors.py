@@ -1,0 +1,31 @@
+"""The errors that dtrain raises on purpose. Each message is complete without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """A failure with a known cause, such as a full disk."""
+
+
+class ConfigError(Error, ValueError):
+    """A user's mistake. The message gives the place, the value and the fix."""
+
+
+class Diverged(Error):
+    """The loss or the weights stopped being finite at `step`."""
+
+    def __init__(self, message: str, step: int = 0) -> None:
+        super().__init__(message)
+        self.step = step
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known name that `name` most resembles, if any does."""
+    return next(iter(difflib.get_close_matches(name[:100], list(known), 1, cutoff)), None)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no name is close."""
+    match = nearest(name, known)
+    return f" Did you mean {match}?" if match else ""

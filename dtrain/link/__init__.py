@@ -1,0 +1,1 @@
+"""The datalink: messages, the journal, and the socket that serves it. Nothing here imports torch."""
