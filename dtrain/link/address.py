@@ -1,0 +1,49 @@
+"""link.json: where a run's trainer listens, and the token that it asks for."""
+
+import hmac
+import json
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from dtrain.errors import ConfigError
+from dtrain.link.status import replace_file
+
+LINK = "link.json"
+TOKEN_VARIABLE = "DTRAIN_TOKEN"  # command lines are visible to every user of a machine; the environment is not
+
+
+class Link(NamedTuple):
+    host: str
+    port: int
+    token: str
+
+    @classmethod
+    def parse(cls, address: str, token: str) -> Self:
+        """From HOST:PORT, with an IPv6 host in brackets."""
+        host, _, port = address.rpartition(":")
+        if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise ConfigError(f"{address} is not an address. Write HOST:PORT, as in 127.0.0.1:7001.")
+        return cls(host.strip("[]"), int(port), token)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        path = folder / LINK
+        try:
+            fields = json.loads(path.read_bytes())
+            return cls(str(fields["host"]), int(fields["port"]), str(fields["token"]))
+        except OSError as error:
+            raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+        except (ValueError, LookupError, TypeError):
+            raise ConfigError(f"{path} is damaged. The run's next start writes it anew.") from None
+
+    def save(self, folder: Path) -> None:
+        replace_file(folder / LINK, json.dumps(self._asdict()).encode(), mode=0o600)
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def same_token(given: object, token: str) -> bool:
+    """Compares in constant time."""
+    return isinstance(given, str) and hmac.compare_digest(given.encode(errors="replace"), token.encode())

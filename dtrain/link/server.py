@@ -1,0 +1,231 @@
+"""The trainer's end of the datalink: streams the journal to each client and takes their commands."""
+
+import asyncio
+import errno
+import mmap
+import secrets
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from dtrain.errors import ConfigError, Error
+from dtrain.link.address import LINK, Link, same_token
+from dtrain.link.journal import JOURNAL
+from dtrain.link.messages import Command, Message, decode, encode
+from dtrain.link.tail import whole_lines
+
+MAX_LINE = 4096  # bytes, from a client
+MAX_CLIENTS = 32
+MAX_STRANGERS = 32  # connections that have not shown the token yet; the oldest makes way
+MAX_RATE = 20  # commands a second, over all clients
+HELLO_SECONDS = 5.0
+CLOSE_SECONDS = 1.0
+
+
+class Server:
+    """Listens from construction until `close`, on a thread of its own, which is where `on_command` runs."""
+
+    def __init__(self, folder: Path, host: str, port: int, on_command: Callable[[Command], None]) -> None:
+        self.status: dict[str, Any] = {}
+        self._on_command = on_command
+        self._journal = folder / JOURNAL
+        self._journal.touch()
+        try:
+            _, last_port, self.token = Link.load(folder)
+        except Error:
+            last_port, self.token = 0, secrets.token_hex(16)
+        self._listener = _listen(host, port, last_port)
+        reachable = socket.gethostname() if host in ("", "0.0.0.0", "::") else host
+        link = Link(reachable, self._listener.getsockname()[1], self.token)
+        self.address = link.address
+        link.save(folder)
+
+        self._connections: set[asyncio.Task[Any]] = set()
+        self._strangers: list[asyncio.Task[Any]] = []
+        self._clients: set[asyncio.Event] = set()  # each is set when the journal may have grown
+        self._arrivals = deque([-1.0] * MAX_RATE, MAX_RATE)
+        self._closing = asyncio.Event()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name="dtrain-link", daemon=True)
+        self._thread.start()
+
+    def notify(self) -> None:
+        """Say that the journal has grown. Never blocks."""
+        if self._clients:
+            self._loop.call_soon_threadsafe(self._wake)
+
+    def close(self) -> None:
+        """Give clients up to CLOSE_SECONDS to take the journal's last lines, then hang up."""
+        if self._loop.is_closed():
+            return
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()
+        self._loop.close()
+        _shut_down(self._listener)
+        self._listener.close()
+
+    def _run(self) -> None:
+        self._loop.run_until_complete(self._serve())
+
+    def _wake(self) -> None:
+        for grown in self._clients:
+            grown.set()
+
+    async def _serve(self) -> None:
+        server = await asyncio.start_server(self._connect, sock=self._listener.dup(), limit=MAX_LINE)
+        await self._closing.wait()
+        server.close()
+        self._wake()
+        for stranger in self._strangers:
+            stranger.cancel()
+        if self._connections:
+            await asyncio.wait(self._connections, timeout=CLOSE_SECONDS)
+        while rest := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in rest:
+                task.cancel()
+            await asyncio.wait(rest)
+
+    async def _connect(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.current_task()
+        assert task
+        self._connections.add(task)
+        connection = writer.get_extra_info("socket")
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            writer.transport.set_write_buffer_limits(0)  # so that `drain` means "handed to the system"
+            await self._stream(await self._greet(reader, task), reader, writer)
+        except ValueError as error:
+            writer.write(encode("reply", ok=False, why=str(error)))
+        except (OSError, EOFError, asyncio.CancelledError):
+            pass
+        finally:
+            self._connections.discard(task)
+            _shut_down(connection)
+            writer.transport.abort()
+
+    async def _greet(self, reader: asyncio.StreamReader, task: asyncio.Task[Any]) -> int | None:
+        """The offset that an admitted client asks for, None for the end. Raises ValueError with the refusal."""
+        self._strangers.append(task)
+        if len(self._strangers) > MAX_STRANGERS:
+            self._strangers.pop(0).cancel()
+        try:
+            async with asyncio.timeout(HELLO_SECONDS):
+                hello = await _receive(reader)
+        finally:
+            with suppress(ValueError):
+                self._strangers.remove(task)
+        if hello.get("t") != "hello" or not same_token(hello.get("token"), self.token):
+            raise ValueError(f"the first line must be a hello with the token from the run's {LINK}")
+        if len(self._clients) >= MAX_CLIENTS:
+            raise ValueError(f"the run has {MAX_CLIENTS} clients already")
+        offset = hello.get("offset", 0)
+        if offset == "end":
+            return None
+        if type(offset) is not int or not 0 <= offset <= self._journal.stat().st_size:
+            raise ValueError(f'offset must be "end" or a position in the journal, not {offset!r:.50}')
+        return offset
+
+    async def _stream(self, offset: int | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        grown = asyncio.Event()
+        self._clients.add(grown)
+        commands = asyncio.create_task(self._take_commands(reader, writer))
+        commands.add_done_callback(lambda _: grown.set())
+        try:
+            with self._journal.open("rb") as journal:
+                writer.write(encode("reply", ok=True, offset=journal.seek(_line_start(journal, offset))))
+                while not commands.done():
+                    grown.clear()
+                    if lines := whole_lines(journal):
+                        writer.write(b"".join(lines))
+                        await writer.drain()  # a slow reader waits here, and only it
+                        await asyncio.sleep(0)  # a long history must not hold up the others' commands
+                    elif self._closing.is_set():
+                        return
+                    else:
+                        await grown.wait()
+        finally:
+            self._clients.discard(grown)
+            commands.cancel()
+
+    async def _take_commands(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(OSError, EOFError):
+            while True:
+                message: Message = {}
+                try:
+                    message = await _receive(reader)
+                    command = self._admit(message)
+                except ValueError as error:
+                    writer.write(encode("reply", id=message.get("id"), ok=False, why=str(error)))
+                    await asyncio.sleep(1 / MAX_RATE)  # this thread shares the interpreter with training
+                else:
+                    if command.a == "status":
+                        writer.write(encode("reply", id=command.id, ok=True, status=self.status))
+                    else:
+                        self._on_command(command)
+                await writer.drain()
+
+    def _admit(self, message: Message) -> Command:
+        if message.get("t") != "cmd":
+            raise ValueError('a command has "t": "cmd"')
+        command = Command.read(message)
+        now = time.monotonic()
+        if now - self._arrivals[0] < 1:
+            raise ValueError(f"the run takes at most {MAX_RATE} commands a second")
+        self._arrivals.append(now)
+        return command
+
+
+async def _receive(reader: asyncio.StreamReader) -> Message:
+    """The next message. A bad line is consumed, and raises ValueError with the reason."""
+    too_long = False
+    while True:
+        try:
+            line = await reader.readuntil()
+            break
+        except asyncio.LimitOverrunError as error:
+            too_long = True
+            await reader.readexactly(error.consumed)
+            await asyncio.sleep(0.01)  # an endless line must not keep this thread busy
+    if too_long:
+        raise ValueError(f"a line may have at most {MAX_LINE} bytes")
+    try:
+        return decode(line)
+    except ValueError as error:
+        raise ValueError(f"a line must be one JSON object ({error})") from None
+
+
+def _line_start(journal: BinaryIO, offset: int | None) -> int:
+    """The start of the line that holds `offset`, or the end of the last whole line."""
+    size = journal.seek(0, 2)
+    if not size:
+        return 0
+    with mmap.mmap(journal.fileno(), size, access=mmap.ACCESS_READ) as content:
+        return content.rfind(b"\n", 0, size if offset is None else offset) + 1
+
+
+def _listen(host: str, port: int, last_port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    if last_port and not port:
+        with suppress(OSError):  # the old port lets tunnels and remote dashboards outlive a restart
+            return socket.create_server((host, last_port), family=family)
+    try:
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(f"port {port} on {host} is in use. Give another, or port = 0 for a free one.") from None
+        raise ConfigError(
+            f"Cannot listen on host {host}, port {port}: {error.strerror}. "
+            "Give an address of this machine, such as host = 127.0.0.1, and port = 0 for a free port."
+        ) from None
+
+
+def _shut_down(connection: socket.socket) -> None:
+    # Forked loader workers hold copies of the socket, so closing ours would leave the peer waiting.
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
