@@ -1,0 +1,52 @@
+"""`dtrain runs`: a table of the runs in some folders."""
+
+import argparse
+import time
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from dtrain.errors import ConfigError
+from dtrain.link import text
+from dtrain.link.folders import find_runs, status_of
+
+STYLES = {"running": "green", "paused": "yellow", "finished": "blue", "failed": "red", "dead": "red"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folders", nargs="*", type=Path, metavar="FOLDER", help="runs, or folders that hold runs (.)")
+
+
+def run(args: argparse.Namespace) -> None:
+    roots = args.folders or [Path()]
+    for root in roots:
+        if not root.is_dir():
+            raise ConfigError(f"{root} is not a folder. Give a run folder or a work_dir.")
+    statuses = {folder: status_of(folder) for root in roots for folder in find_runs(root)}
+    if not statuses:
+        print(f"No runs in {', '.join(str(root.absolute()) for root in roots)}.")
+        return
+    figures = (Column(title, justify="right") for title in ("step", "epoch", "lr", "best", "left", "updated"))
+    table = Table(Column("run", overflow="fold"), "state", *figures, box=None, pad_edge=False)
+    for folder, status in sorted(statuses.items(), key=lambda item: item[1].get("ts", 0)):
+        state = Text(text.printable(status["state"]), STYLES.get(status["state"], ""))
+        table.add_row(Text(text.printable(folder)), state, *(Text(text.printable(cell)) for cell in _figures(status)))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 10_000  # one line a run, for grep
+    console.print(table)
+
+
+def _figures(status: dict[str, Any]) -> list[str]:
+    metric, best = status.get("best_metric"), status.get("best") or {}
+    return [
+        f"{text.number(status.get('step'))}/{text.number(status.get('total'))}",
+        text.number(status.get("epoch")),
+        text.number(status.get("lr")),
+        f"{metric} {text.number(best[metric])}" if metric in best else text.MISSING,
+        text.duration(status.get("eta") if status["state"] == "running" else None),
+        f"{text.duration(max(time.time() - status['ts'], 0))} ago" if "ts" in status else text.MISSING,
+    ]

@@ -1,0 +1,51 @@
+"""A run's figures and answers in words, the same in the terminal and on the page."""
+
+import math
+from typing import Any
+
+MISSING = "-"
+
+
+def number(value: Any) -> str:
+    """Four significant digits, or all of a large number's. Takes a message's "NaN" and "Infinity" too."""
+    try:
+        value = float(value)
+    except (TypeError, ValueError):
+        return MISSING
+    if math.isnan(value):
+        return "NaN"
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def duration(seconds: Any) -> str:
+    """The two largest units, as in 1h 05m."""
+    if not isinstance(seconds, int | float) or not math.isfinite(seconds):
+        return MISSING
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours:02}h"
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def printable(text: object) -> str:
+    """With control characters spelled out, so that a name cannot drive the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def command(ack: dict[str, Any]) -> str:
+    """The command in an ack, as `dtrain ctl` spells it."""
+    words = [ack.get("a"), ack.get("key"), ack.get("val")][ack.get("key") == "lr" :]
+    return " ".join(f"{word:.6g}" if isinstance(word, float) else str(word) for word in words if word is not None)
+
+
+def outcome(ack: dict[str, Any]) -> str:
+    """What came of a command."""
+    if not ack.get("ok"):
+        return f"refused: {ack.get('why')}"
+    if ack.get("a") == "rollback":
+        return f"went back from step {number(ack.get('left'))} to {number(ack.get('s'))}"
+    return f"{'holds from' if ack.get('a') in ('set', 'scale', 'reset') else 'accepted at'} step {number(ack.get('s'))}"

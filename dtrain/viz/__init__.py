@@ -1,0 +1,1 @@
+"""The dashboard: a Bokeh server that reads journals. Nothing here imports torch."""
