@@ -1,0 +1,158 @@
+"""What a Horovod build is made of: the release, its patches, the tools and the build variables.
+
+Horovod's last release is older than current PyTorch and does not compile against it as it is.
+"""
+
+import hashlib
+import importlib.util
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from dtrain.errors import ConfigError, Error
+
+RELEASE = "0.28.1"
+SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
+
+# Horovod has many HOROVOD_* variables that matter only at run time. These are the ones that shape the binary.
+BUILD_VARIABLE = re.compile(
+    r"HOROVOD_((WITH|WITHOUT|GPU|NCCL|CUDA|ROCM|BUILD|ALLOW)(_\w+)?|CPU_OPERATIONS|DEBUG)"
+    r"|CCL_ROOT|CC|CXX|CFLAGS|CXXFLAGS|LDFLAGS|MPI_HOME"
+)
+
+
+class Patch(NamedTuple):
+    """Replace `old`, which must occur in `file` exactly once, with `new`."""
+
+    file: str
+    old: str
+    new: str
+
+
+PATCHES = [
+    # torch's headers need C++20, and the library links only if Gloo is compiled the same way.
+    Patch("CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)", "set(CMAKE_CXX_STANDARD 20)"),
+    Patch("horovod/torch/CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)", "set(CMAKE_CXX_STANDARD 20)"),
+    # Debug information doubles the build time.
+    Patch("setup.py", "'RelWithDebInfo'", "'Release'"),
+    # Without this, --network-interface is ignored and a host whose name resolves to loopback is unreachable.
+    Patch(
+        "horovod/common/gloo/gloo_context.cc",
+        "  }\n\n  attr device_attr;\n  device_attr.iface = gloo_iface_;",
+        "  }\n\n  attr device_attr;\n  device_attr.iface = global_context.gloo_iface_;",
+    ),
+]
+# A CUDA wheel of torch and any nvcc would switch CUDA on, which fails unless the whole toolkit is there.
+CPU_ONLY = Patch(
+    "cmake/Modules/FindPytorch.cmake", 'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)', "set(Pytorch_CUDA FALSE)"
+)
+
+
+class Recipe:
+    """The build that fits this interpreter, its torch, this machine and the user's build variables.
+
+    Two recipes with the same `version` give interchangeable wheels.
+    """
+
+    def __init__(self) -> None:
+        self.variables = {name: value for name, value in os.environ.items() if BUILD_VARIABLE.fullmatch(name)}
+        self.gpu = any(name.startswith("HOROVOD_GPU") for name in self.variables)
+        self.patches = PATCHES if self.gpu else [*PATCHES, CPU_ONLY]
+        self.gloo = self.variables.get("HOROVOD_WITHOUT_GLOO") != "1"
+        # Some systems ship mpicxx without MPI's headers, so finding the program is not enough.
+        mpi_header = "" if self.variables.get("HOROVOD_WITHOUT_MPI") == "1" else _preprocess(["mpicxx"], "<mpi.h>")
+        self.mpi = bool(mpi_header) or self.variables.get("HOROVOD_WITH_MPI") == "1"
+        if not (self.gloo or self.mpi):
+            raise ConfigError("HOROVOD_WITHOUT_GLOO=1 leaves Horovod with neither Gloo nor MPI. Unset it.")
+        parts = {"PYTORCH": True, "TENSORFLOW": False, "MXNET": False, "GLOO": self.gloo, "MPI": self.mpi}
+        for part, wanted in parts.items():
+            self.variables[f"HOROVOD_WITH_{part}"] = "1" if wanted else ""
+            self.variables[f"HOROVOD_WITHOUT_{part}"] = "" if wanted else "1"
+
+        inputs = (
+            SHA256,
+            self.patches,
+            sorted(self.variables.items()),
+            _torch_build(),
+            sysconfig.get_config_var("EXT_SUFFIX"),
+            platform.machine(),
+            platform.libc_ver(),
+            _output([*_compiler(), "--version"]),
+            # Horovod compiles for these instruction sets where the building machine has them.
+            sorted(re.findall(r"__(?:AVX|F16C|FMA)__", _preprocess([*_compiler(), "-march=native"], "<cstddef>"))),
+            mpi_header and (shutil.which("mpicxx"), sorted(re.findall(r"#define \w*MPI\w*VERSION .*", mpi_header))),
+        )
+        self.label = "dtrain" + hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]
+        self.version = f"{RELEASE}+{self.label}"
+
+    def __str__(self) -> str:
+        parts = [name for name, built in [("Gloo", self.gloo), ("MPI", self.mpi)] if built]
+        return f"Horovod {RELEASE} ({', '.join(parts)}, {'GPU' if self.gpu else 'CPU only'})"
+
+    def environment(self) -> dict[str, str]:
+        """The whole environment to build in."""
+        own = {
+            "HOROVOD_LOCAL_VERSION": self.label,
+            # CMake 4 refuses the bundled Gloo, which declares CMake 2.8, unless it is given this floor.
+            "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
+            "CMAKE_GENERATOR": "Unix Makefiles",
+            "MAKEFLAGS": f"-j{min(os.cpu_count() or 1, 8)}",
+        }
+        return {name: value for name, value in {**os.environ, **self.variables, **own}.items() if value}
+
+    def patch(self, source: Path) -> None:
+        """Patch the unpacked release in `source`."""
+        for file, old, new in self.patches:
+            path = source / file
+            text = path.read_text(encoding="utf-8") if path.exists() else ""
+            if text.count(old) != 1:
+                raise Error(
+                    f"A patch does not fit Horovod {RELEASE}: {file} has {old!r} {text.count(old)} times, not once. "
+                    "This is a bug in dtrain; please report it."
+                )
+            path.write_text(text.replace(old, new), encoding="utf-8")
+
+
+def require_tools() -> None:
+    """Raise one error that names everything the build needs and this machine lacks."""
+    cmake = os.environ.get("HOROVOD_CMAKE", "cmake")
+    match = re.search(r"version (\d+)\.(\d+)", _output([cmake, "--version"]))
+    cmake_version = (int(match[1]), int(match[2])) if match else (0, 0)
+    needs = [
+        (_output([*_compiler(), "--version"]), f"a C++20 compiler ({_compiler()[0]}): apt install g++, or set CXX"),
+        (cmake_version >= (3, 13), f"CMake 3.13 or later ({cmake}): pip install cmake, or set HOROVOD_CMAKE"),
+        (shutil.which("make"), "make: apt install make"),
+        (Path(sysconfig.get_path("include"), "Python.h").exists(), "Python's headers: apt install python3-dev"),
+    ]
+    if missing := [f"\n  {need}" for found, need in needs if not found]:
+        raise ConfigError(f"Horovod is built from source, and this machine lacks:{''.join(missing)}")
+
+
+def _torch_build() -> str:
+    """torch's version, commit and CUDA version, read without the seconds that importing it takes."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise ConfigError("Horovod is built against torch, which is not installed. Run: pip install torch")
+    return Path(spec.origin).with_name("version.py").read_text()
+
+
+def _compiler() -> list[str]:
+    return os.environ.get("CXX", "").split() or ["c++"]
+
+
+def _preprocess(compiler: list[str], header: str) -> str:
+    """The macros that are defined after including `header`."""
+    return _output([*compiler, "-E", "-dM", "-x", "c++", "-"], f"#include {header}\n")
+
+
+def _output(command: list[str], stdin: str = "") -> str:
+    """What `command` prints, or nothing if it is missing or fails."""
+    try:
+        return subprocess.run(command, input=stdin, capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return ""
