@@ -1,5 +1,6 @@
 """`dtrain install-horovod`: build Horovod for the installed torch, install it, and check it with two ranks."""
 
+import argparse
 import importlib.metadata
 import importlib.util
 import os
@@ -19,6 +20,12 @@ from dtrain.errors import ConfigError, Error
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input"]
 # The build must see the installed torch, so pip cannot isolate it and fetch these itself.
 BUILD_REQUIRES = ["setuptools>=70.1", "packaging", "cloudpickle", "psutil", "pyyaml", "cffi"]
+EPILOG = """Horovod's own build variables are passed on, for example:
+  HOROVOD_WITHOUT_MPI=1         leave MPI out; it is built wherever mpicxx works
+  HOROVOD_GPU_OPERATIONS=NCCL   build for GPUs; without a HOROVOD_GPU* variable the build is for CPUs only
+  HOROVOD_CMAKE=PATH            the CMake to use
+
+Wheels are kept in dtrain/horovod under $XDG_CACHE_HOME or ~/.cache."""
 CHECK = """
 import importlib, torch
 hvd = importlib.import_module("horovod.torch")
@@ -26,6 +33,14 @@ hvd.init()
 total = hvd.allreduce(torch.tensor(hvd.rank() + 1.0), op=hvd.Sum).item()
 assert total == 3, f"1 + 2 gave {total}"
 """
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = EPILOG
+
+
+def run(args: argparse.Namespace) -> None:
+    install()
 
 
 def install() -> None:

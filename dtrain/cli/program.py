@@ -12,6 +12,7 @@ COMMANDS = {
     "viz": "open runs in the dashboard",
     "ctl": "steer a run, or ask how it is doing",
     "runs": "list the runs in a folder",
+    "install-horovod": "build and install Horovod for the installed torch",
 }
 
 
