@@ -11,17 +11,19 @@ from rich.text import Text
 
 from dtrain.errors import ConfigError
 from dtrain.link import text
-from dtrain.link.folders import find_runs, status_of
+from dtrain.link.folders import default_root, find_runs, status_of
 
 STYLES = {"running": "green", "paused": "yellow", "finished": "blue", "failed": "red", "dead": "red"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folders", nargs="*", type=Path, metavar="FOLDER", help="runs, or folders that hold runs (.)")
+    parser.add_argument(
+        "folders", nargs="*", type=Path, metavar="FOLDER", help="runs, or folders that hold runs (./runs)"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    roots = args.folders or [Path()]
+    roots = args.folders or [default_root()]
     for root in roots:
         if not root.is_dir():
             raise ConfigError(f"{root} is not a folder. Give a run folder or a work_dir.")

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from dtrain.errors import ConfigError
 from dtrain.link.address import TOKEN_VARIABLE, Link
+from dtrain.link.folders import default_root
 from dtrain.viz.launch import DEFAULT_PORT, listen, page_url
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folders", nargs="*", type=Path, metavar="FOLDER", help="runs, or folders that hold runs (.)")
+    add("folders", nargs="*", type=Path, metavar="FOLDER", help="runs, or folders that hold runs (./runs)")
     add("--connect", metavar="HOST:PORT", help=f"follow a trainer over the network; the token is in ${TOKEN_VARIABLE}")
     add("--html", type=Path, metavar="FILE", help="write a page that needs no server, then exit")
     add("--host", default="127.0.0.1", help="the address to serve the page on (127.0.0.1)")
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     if args.connect and args.html:
         raise ConfigError("--html reads run folders, not --connect. Run it where the folder is.")
     remote = [RemoteRun(Link.parse(args.connect, _ask_token()))] if args.connect else []
-    runs = Runs(args.folders or ([] if remote else [Path()]), remote)
+    runs = Runs(args.folders or ([] if remote else [default_root()]), remote)
     if args.html:
         write_html(runs, args.html)
         print(f"Wrote {args.html}")

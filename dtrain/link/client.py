@@ -39,6 +39,9 @@ class Client:
         try:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if hasattr(socket, "TCP_KEEPIDLE"):  # by default it takes two hours to notice that a machine has gone
+                for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+                    self._socket.setsockopt(socket.IPPROTO_TCP, option, 5)
             self._write(encode("hello", token=link.token, offset=offset))
             self.offset = self._await_welcome()  # in the journal, of the next message to be yielded
         except BaseException:

@@ -30,3 +30,8 @@ def status_of(folder: Path) -> dict[str, Any]:
         return read_status(folder)
     except (OSError, ValueError, LookupError, TypeError):
         return {"state": "unreadable"}
+
+
+def default_root() -> Path:
+    """Where to look when the user names no folder: the default `work_dir` if it is here, or else here."""
+    return Path("runs") if Path("runs").is_dir() else Path()

@@ -1,0 +1,29 @@
+"""The process that `launch.Dashboard` starts. Arguments: the listening socket, the parent's id, the run folder."""
+
+import os
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+from dtrain.link.address import TOKEN_VARIABLE
+
+
+def end_with(parent: int) -> None:
+    # Waiting for a pipe to close would not do: the parent's forked loader workers would hold it open.
+    while os.getppid() == parent:
+        time.sleep(0.25)
+    os._exit(0)
+
+
+def main(descriptor: str, parent: str, folder: str) -> None:
+    threading.Thread(target=end_with, args=[int(parent)], daemon=True).start()
+    from dtrain.viz.runs import Runs
+    from dtrain.viz.server import serve
+
+    serve(Runs([Path(folder)]), socket.socket(fileno=int(descriptor)), os.environ[TOKEN_VARIABLE])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
