@@ -17,7 +17,7 @@ Message = dict[str, Any]
 RESERVED = frozenset({"t", "v", "ts", "ep", "s", "lr", "losses", "by_hand", "best"})
 
 
-def encode(kind: str, **fields: Any) -> bytes:
+def encode(kind: str, /, **fields: Any) -> bytes:
     """One line of strict JSON. Non-finite numbers become "NaN", "Infinity" and "-Infinity", which `float` reads."""
     message = {"t": kind, "v": FORMAT, "ts": round(time.time(), 3), **fields}
     return to_json(message, inf_nan_mode="strings") + b"\n"
@@ -37,9 +37,9 @@ class Command(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     a: Literal["set", "scale", "reset", "pause", "resume", "save", "validate", "stop", "status", "rollback"]
-    key: str | None = Field(None, max_length=100)
+    key: str | None = Field(default=None, max_length=100)
     val: JsonValue = None
-    id: str | None = Field(None, max_length=64)  # the sender's label, repeated in the ack
+    id: str | None = Field(default=None, max_length=64)  # the sender's label, repeated in the ack
 
     @model_validator(mode="after")
     def _check_operands(self) -> Self:

@@ -1,0 +1,1 @@
+"""From keyword arguments, flags, ini files and defaults to one frozen set of settings."""

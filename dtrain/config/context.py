@@ -1,0 +1,42 @@
+"""The nested context that `dt.ctx` opens."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
+
+from dtrain.config.opt import Opt
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_current: ContextVar[Opt] = ContextVar("dtrain.ctx")
+
+
+@contextmanager
+def ctx(**values: Any) -> Iterator[Opt]:
+    """Add values to the context of this thread or task. The innermost wins, and mappings merge."""
+    token = _current.set(get_ctx() * values)
+    try:
+        yield get_ctx()
+    finally:
+        _current.reset(token)
+
+
+def get_ctx() -> Opt:
+    """A copy of the merged context."""
+    return Opt(_current.get({}))
+
+
+def with_ctx(function: F) -> F:
+    """Give a function the arguments that its caller left out, where the context has their names."""
+    signature = inspect.signature(function)
+    names = [p.name for p in signature.parameters.values() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        given, context = signature.bind_partial(*args, **kwargs).arguments, get_ctx()
+        return function(*args, **kwargs, **{n: context[n] for n in names if n in context and n not in given})
+
+    return cast(F, wrapper)

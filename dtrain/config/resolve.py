@@ -1,0 +1,78 @@
+"""The settings of one start, resolved into a frozen context."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
+
+from dtrain.config import ini
+from dtrain.config.opt import Frozen
+from dtrain.config.schema import reason
+from dtrain.config.sources import APP, CONTEXT, DEFAULT, FLAG, KEYWORD, STORED, Given, Sources
+from dtrain.errors import ConfigError
+
+
+class Config:
+    """Checked values with their origins. `earlier` says where each stored value first came from."""
+
+    def __init__(self, sources: Sources, earlier: Mapping[str, str]) -> None:
+        self.schema, self.sources, self._earlier = sources.schema, sources, earlier
+        self.values = {key: sources.winner(key) for key in sources}
+        self.ctx = self.frozen(self.values)
+        if self.ctx.max_steps and self.origin("max_ep") in (DEFAULT, APP):
+            self.adopt("max_ep", None, "max_steps")
+        if not self.ctx.max_steps and not self.ctx.max_ep:
+            raise self.mistake("max_ep", "the run needs a length; give max_ep or max_steps")
+        if self.ctx.lr_minimal > self.ctx.lr_initial and self.origin("lr_initial") != DEFAULT:
+            raise self.mistake("lr_minimal", f"it is above lr_initial, {self.ctx.lr_initial}")
+
+    def frozen(self, values: Mapping[str, Any]) -> Frozen:
+        """A context of these values, once the app's own validators have passed them."""
+        nested, settings = _nest(values), self.schema.settings
+        if settings.__pydantic_decorators__.model_validators or settings.__pydantic_decorators__.field_validators:
+            try:
+                checked = settings.model_validate({k: v for k, v in nested.items() if v is not None})
+            except ValidationError as error:
+                place = ".".join(map(str, error.errors()[0]["loc"])) or "The settings"
+                raise ConfigError(f"{place}: {reason(error)}") from None
+            nested |= checked.model_dump(exclude_unset=True)
+        return Frozen({name: {} for name in self.schema.open} | nested)
+
+    def origin(self, key: str) -> str:
+        origin = self.sources[key][-1].origin
+        return self._earlier.get(key, origin) if origin == STORED else origin
+
+    def mistake(self, key: str, why: object) -> ConfigError:
+        return self.sources[key][-1].mistake(why)
+
+    def adopt(self, key: str, value: Any, origin: str) -> None:
+        """Record a value that follows from the others or from what was built, so that the run keeps it."""
+        self.sources[key].append(Given(key, value, origin))
+        self.values[key] = value
+        self.ctx = self.frozen(self.values)
+
+    def plain(self) -> dict[str, Any]:
+        """The values as JSON holds them, less the run's own folder."""
+        return {key: to_jsonable_python(value) for key, value in self.values.items() if key != "model_dir"}
+
+    def origins(self) -> dict[str, str]:
+        return {key: self.origin(key) for key in self.values}
+
+    def to_ini(self) -> str:
+        plain = self.plain()
+        sections = _nest({key: value for key, value in plain.items() if "." in key})
+        return ini.write({"args": {key: value for key, value in plain.items() if "." not in key}, **sections})
+
+    def overridden_flags(self) -> Iterator[str]:
+        for key, (*lower, winner) in self.sources.items():
+            if winner.origin in (CONTEXT, KEYWORD) and any(entry.origin == FLAG for entry in lower):
+                yield f"--{key} has no effect: the code sets {key} = {winner.value!r} ({winner.origin})."
+
+
+def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, value in flat.items():
+        section, dot, key = name.partition(".")
+        (nested.setdefault(section, {}) if dot else nested)[key or section] = value
+    return nested

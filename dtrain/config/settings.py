@@ -1,0 +1,174 @@
+"""Every setting, declared once. Flags, help, validation and the reference table are made from this."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat
+
+from dtrain import curves
+from dtrain.link.messages import Command
+
+
+def setting(default: Any, help: str = "", *, live: bool = False, fixed: str = "", **limits: Any) -> Any:
+    """Declare a setting. `limits` are pydantic's (`ge`, `gt`, `le`, `lt`, ...).
+
+    A `live` setting may change while the run goes on. A `fixed` one may not even change when the run is resumed,
+    for the reason given.
+    """
+    return Field(default, description=help, json_schema_extra={"live": live, "fixed": fixed}, **limits)
+
+
+def read_schedule(schedule: list[Any]) -> list[tuple[curves.Length, Command]]:
+    entries = []
+    for entry in schedule:
+        if not isinstance(entry, list | tuple) or len(entry) < 2:
+            raise ValueError('each entry is a time and a command, as in [[2, "lr", 0.01], ["90%", "scale", 0.1]]')
+        when, command = curves.Length.parse(entry[0]), Command.from_words(entry[1:])
+        if when.unit == "rest" or not (command.is_change or command.a in ("save", "validate", "stop")):
+            raise ValueError(f"{entry} cannot be scheduled; use lr, scale, reset, set, save, validate or stop")
+        entries.append((when, command))
+    return entries
+
+
+def _checked_by(reader: Callable[[Any], Any], empty: Any) -> BeforeValidator:
+    def check(value: Any) -> Any:
+        reader(value := empty if value is None else value)
+        return value
+
+    return BeforeValidator(check)
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", value):
+        return int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
+    if span := re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h|d|)", value.lower()):
+        return float(span[1]) * {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}[span[2]]
+    raise ValueError("give seconds, or a time such as 90m, 2h or 1:30:00")
+
+
+def _device(value: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", value.lower()):
+        raise ValueError("choose auto, cpu, cuda, cuda:N or mps")
+    return value.lower()
+
+
+def _names(value: Any) -> Any:
+    return re.findall(r"[^\s,]+", value) if isinstance(value, str) else value
+
+
+Curve = Annotated[list[Any], _checked_by(curves.parse, [])]
+Names = Annotated[list[str], BeforeValidator(lambda value: _names(value or []))]
+Channel = Literal["std", "net", "data", "model", "train", "valid"]
+
+_GROUPS = "the optimizer's saved state depends on it"
+_ORDER = "the order of the samples and the length of an epoch depend on it"
+
+
+class Debug(BaseModel):
+    level: Literal["TRACE", "DEBUG", "INFO", "WARNING", "ERROR"] = setting("INFO", "The least level that is logged.")
+    channel: Annotated[list[Channel] | None, BeforeValidator(_names)] = setting(
+        None, "The channels that are logged (default: all). Warnings come from every channel."
+    )
+
+
+class Settings(BaseModel):
+    """Subclass this as an estimator's `Settings` to add settings, or to give these other defaults."""
+
+    model_config = ConfigDict(protected_namespaces=(), arbitrary_types_allowed=True, defer_build=True)
+
+    name: str = setting("", "The run's name (default: from the estimator's).")
+    tag: str = setting("", "A label, added to the name of a new run folder.")
+    work_dir: Path = setting(Path("runs"), "Where new run folders are made.")
+    model_dir: Path | None = setting(None, "The run folder. The run in it is started or resumed.")
+
+    dataset: str | None = setting(None, "Which data set the app loads.", fixed=_ORDER)
+    data_dir: Path | None = setting(None, "Where data sets are found or put (default: ~/.cache/dtrain).")
+    num_workers: int = setting(0, "Loader processes per rank, for data that is not held as tensors.", ge=0, le=256)
+    batch_size: int = setting(64, "Samples in one optimizer step, over all workers.", ge=1, fixed=_ORDER)
+    valid_size: int | None = setting(None, "Samples in one evaluation pass (default: as in training).", ge=1)
+    accumulate: int = setting(1, "Passes that each worker splits its share of a batch into.", ge=1, le=65536)
+    batch_scaling: Literal["none", "linear"] = setting(
+        "none", "linear multiplies batch and rate by the number of workers, when the run is created.", fixed=_ORDER
+    )
+    scaled_for: int | None = setting(
+        None, "The multiplier of batch_scaling (default: the workers at the first start).", ge=1, fixed=_ORDER
+    )
+
+    optim: str = setting("SGD", "A class of torch.optim, in any letter case.", fixed="the saved state is that one's")
+    momentum: float = setting(0.9, "Momentum of SGD and RMSprop.", ge=0, lt=1, live=True)
+    alpha: float | None = setting(None, "RMSprop's smoothing (default: the optimizer's).", ge=0, le=1)
+    beta1: float = setting(0.9, "First beta of Adam and its kin.", ge=0, lt=1, live=True)
+    beta2: float = setting(0.999, "Second beta of Adam and its kin.", ge=0, lt=1)
+    opt_eps: float | None = setting(None, "The optimizer's epsilon (default: its own).", gt=0)
+    weight_decay: float | None = setting(None, "Weight decay (default: the optimizer's).", ge=0, live=True)
+    clip_norm: float | None = setting(None, "The largest norm of all gradients together.", gt=0, live=True)
+    lr_initial: float = setting(0.001, "The learning rate that the curve starts from.", ge=0)
+    lr_minimal: float = setting(0.0, "The floor of the learning rate.", ge=0)
+    lr_curve: Curve = setting([], "Segments that the learning rate follows.")
+    momentum_curve: Curve = setting([], "Segments that the momentum, or beta1, follows.")
+    schedule: Annotated[list[Any], _checked_by(read_schedule, [])] = setting(
+        [], 'Commands given in advance, as in [[2, "lr", 0.01]].'
+    )
+    replay: Path | None = setting(
+        None, "A run whose steering is applied at the same steps.", fixed="a replay begins at step 0"
+    )
+
+    init_from: Path | None = setting(
+        None, "A run, checkpoint or weights file that the model starts from.", fixed="the run has weights of its own"
+    )
+    freeze: Names = setting([], "Name prefixes of the parameters that are not trained.", fixed=_GROUPS)
+    lr_groups: dict[str, NonNegativeFloat] | None = setting(
+        None, "Multiples of the rate by name prefix, as in {layer1: 0.1, fc: 10}.", fixed=_GROUPS
+    )
+    decay_norms: bool = setting(True, "Whether weight decay applies to norms and biases too.", fixed=_GROUPS)
+    average: Literal["none", "ema", "swa"] = setting(
+        "none", "Validate and save an average of the weights.", fixed="the saved model is that average"
+    )
+    average_decay: float = setting(0.999, "EMA's decay per step.", ge=0, lt=1)
+    average_start: Annotated[str | None, _checked_by(lambda when: when and curves.Length.parse(when), None)] = setting(
+        None, 'When averaging begins: epochs, "500 steps" or "75%" (default: 0 for ema, 75% for swa).'
+    )
+
+    max_ep: int | None = setting(10, "Epochs to train. The default gives way to max_steps.", ge=1)
+    max_steps: int | None = setting(None, "Steps to train.", ge=1)
+    time_limit: Annotated[float | None, BeforeValidator(_seconds)] = setting(
+        None, "Save and stop after this long, counted per start: seconds, 90m, 2h or 1:30:00.", gt=0
+    )
+    validate_ep: int = setting(1, "Epochs between validations; 0 for only the last.", ge=0)
+    validate_steps: int | None = setting(None, "Also validate every so many steps.", ge=1)
+    save_interval: int = setting(1, "Epochs between checkpoints; 0 for none.", ge=0)
+    save_minutes: float | None = setting(10.0, "The most minutes between checkpoints.", gt=0)
+    keep: int = setting(3, "How many of the latest checkpoints are kept.", ge=1)
+    metrics: Names = setting([], "More metrics by name: topK, cross_entropy, f1, iou, mae, mse, rmse.")
+    ignore_label: int | None = setting(None, "A label that the loss and the metrics pass over.")
+    best_metric: str | None = setting(None, "The validation metric that picks the best (default: top1, or else loss).")
+    best_mode: Literal["min", "max"] | None = setting(None, "Which way best_metric improves, if dtrain cannot tell.")
+    patience: int | None = setting(None, "Finish after this many validations without a new best.", ge=1)
+    on_nan: Literal["stop", "rollback"] = setting("stop", "What follows a non-finite loss.")
+
+    random_seed: int = setting(0, "Seeds weights, order, augmentation and dropout.", ge=0, lt=2**32, fixed=_ORDER)
+    deterministic: bool = setting(False, "Use only deterministic kernels, which exact resume needs on CUDA.")
+    device: Annotated[str, AfterValidator(_device)] = setting("auto", "auto, cpu, cuda, cuda:N or mps.")
+    gpu0: int = setting(0, "The GPU of a host's first rank.", ge=0)
+    threads: int | None = setting(None, "CPU threads per rank (default: a host's cores, shared out).", ge=1, le=1024)
+    precision: Literal["fp32", "bf16", "fp16"] = setting("fp32", "bf16 and fp16 train in mixed precision.")
+    compile: bool = setting(False, "Run the model through torch.compile.")
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = setting(
+        "default", "torch.compile's mode. reduce-overhead and max-autotune use CUDA graphs."
+    )
+    data_format: Literal["auto", "channels_last", "channels_first"] = setting(
+        "auto", "The memory layout of image batches."
+    )
+    fp16_allreduce: bool = setting(False, "Exchange gradients as 16-bit floats.")
+    sync_bn: bool = setting(False, "Take BatchNorm's statistics over all workers.")
+    cluster_timeout: float = setting(600.0, "Seconds that a rank waits for the others before it fails.", ge=1)
+
+    host: str = setting("127.0.0.1", "The address that the datalink listens on.")
+    port: int = setting(0, "The datalink's port; 0 for a free one.", ge=0, le=65535)
+    dashboard: bool = setting(False, "Start the dashboard and print its address.")
+
+    debug: Debug = Debug()

@@ -1,0 +1,40 @@
+"""Logging: one standard logger per channel, and the handlers that a run attaches for as long as it lasts."""
+
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+TRACE = 5
+
+std, net, data, model, train, valid = _CHANNELS = [
+    logging.getLogger(f"dtrain.{channel}") for channel in ("std", "net", "data", "model", "train", "valid")
+]
+
+
+@contextmanager
+def levels(level: str, channels: Collection[str] | None) -> Iterator[None]:
+    """Log the chosen channels from `level` up, and only warnings from the others."""
+    logging.addLevelName(TRACE, "TRACE")
+    before = [logger.level for logger in _CHANNELS]
+    for logger in _CHANNELS:
+        chosen = channels is None or logger.name.removeprefix("dtrain.") in channels
+        logger.setLevel(level if chosen or level == "ERROR" else logging.WARNING)
+    try:
+        yield
+    finally:
+        for logger, old in zip(_CHANNELS, before, strict=True):
+            logger.setLevel(old)
+
+
+@contextmanager
+def handled_by(handler: logging.Handler) -> Iterator[None]:
+    """Send every channel to a handler, and not also to the root's, which would print each line twice."""
+    parent = logging.getLogger("dtrain")
+    propagated, parent.propagate = parent.propagate, False
+    parent.addHandler(handler)
+    try:
+        yield
+    finally:
+        parent.removeHandler(handler)
+        parent.propagate = propagated
+        handler.close()
