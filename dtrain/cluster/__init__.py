@@ -1,0 +1,1 @@
+"""One interface over one process, Horovod and torch.distributed."""

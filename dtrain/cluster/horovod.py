@@ -1,0 +1,55 @@
+"""The Horovod back end, under horovodrun or mpirun. No other file imports Horovod."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from dtrain.cluster.distributed import Distributed
+from dtrain.cluster.launch import Launch
+from dtrain.errors import ConfigError
+
+
+class Horovod(Distributed):
+    name = "horovod"
+
+    def __init__(self, launch: Launch, timeout: float) -> None:
+        # Horovod reads these as it is imported. Left alone it gives up on a rank that is 30 s late to start,
+        # and waits for ever for one that is stuck later.
+        for name in ("HOROVOD_GLOO_TIMEOUT_SECONDS", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"):
+            os.environ.setdefault(name, str(round(timeout)))
+        os.environ.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", str(max(1, round(timeout / 2))))
+        fix = "Run `dtrain install-horovod` on every host, or launch with torchrun."
+        try:
+            import horovod.torch as hvd
+
+            has_mpi = hvd.mpi_built()
+        except (ImportError, AttributeError, OSError) as error:
+            raise ConfigError(f"{launch.launcher} needs Horovod, which cannot be loaded ({error}). {fix}") from None
+        if launch.launcher == "mpirun" and not has_mpi:
+            raise ConfigError(f"mpirun needs a Horovod that was built with MPI, and this one was not. {fix}")
+        hvd.init()
+        if hvd.size() != launch.size:
+            raise ConfigError(f"{launch.launcher} started {launch.size} ranks, and Horovod sees {hvd.size()}. {fix}")
+        self._hvd, self._in_flight = hvd, 0
+        self.rank, self.size, self.local_rank = hvd.rank(), hvd.size(), hvd.local_rank()
+
+    # Horovod skips its negotiation for a name that it has seen with the same shape, so names recur.
+
+    def _gather(self, tensor: Tensor) -> Tensor:
+        return self._hvd.allgather(tensor, name=f"gather.{len(tensor)}")
+
+    def _broadcast(self, tensor: Tensor) -> None:
+        self._hvd.broadcast_(tensor, 0, name=f"broadcast.{len(tensor)}")
+
+    def _start_sum(self, tensor: Tensor) -> Callable[[], Any]:
+        name = f"sum.{self._in_flight}.{tensor.dtype}.{list(tensor.shape)}"
+        handle = self._hvd.allreduce_async_(tensor, name=name, op=self._hvd.Sum)
+        self._in_flight += 1
+
+        def wait() -> None:
+            self._in_flight -= 1
+            self._hvd.synchronize(handle)
+
+        return wait

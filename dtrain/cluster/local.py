@@ -1,0 +1,54 @@
+"""The cluster interface, which is also its simplest back end: one process."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from dtrain.errors import Error
+
+T = TypeVar("T")
+
+
+class Cluster:
+    """Every method is a collective: all ranks call it, in the same order."""
+
+    name = "local"
+    rank = local_rank = 0
+    size = local_size = 1
+    threads: int | None = None  # this rank's share of its host's cores
+
+    @property
+    def is_chief(self) -> bool:
+        return self.rank == 0
+
+    def exchange(self, value: T) -> list[T]:
+        """Every rank's value, by rank."""
+        return [value]
+
+    def broadcast(self, value: T) -> T:
+        """The chief's value."""
+        return value
+
+    def copy_from_chief(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite the tensors with the chief's."""
+
+    def start_sum(self, tensor: Tensor) -> Callable[[], Any]:
+        """Begin to sum a contiguous tensor over all ranks, in place. The function returned waits for the end."""
+        return lambda: None
+
+    def from_chief(self, function: Callable[[], T]) -> T:
+        """Call a function on the chief alone. Every rank gets its result, or the error that it raised on purpose."""
+        if self.size == 1:
+            return function()
+        result: Any = None
+        error = None
+        if self.is_chief:
+            try:
+                result = function()
+            except Error as raised:
+                error = raised
+        result, error = self.broadcast((result, error))
+        if error:
+            raise error
+        return result

@@ -1,0 +1,79 @@
+"""Data: the train, valid and test splits, made from whatever the user has."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from dtrain.config.context import get_ctx
+from dtrain.config.opt import Opt
+from dtrain.data.draws import Augment
+from dtrain.data.normalize import Normalize
+from dtrain.data.sources import is_array, loader_settings, make_split
+from dtrain.data.split import Feed, Recipe, Split
+
+Transform = Callable[[Any], Any]
+
+
+class Data:
+    """Each split is a tensor or array, a tuple or Mapping of them, a Dataset, an iterable of samples, or a DataLoader.
+
+    `valid` may also be a Mapping of several named sets. `transform` and `valid_transform` are called on the input of
+    one sample at a time, with the global random streams seeded for that sample, and `collate` joins samples. Then
+    `normalize` and, in training, each `augment(batch, draws)` are called on whole batches. `about` holds what a
+    trained model needs to know of its data, such as `classes`; it is stored with the run. The sizes come from the
+    context unless they are given here or by a DataLoader.
+    """
+
+    def __init__(
+        self,
+        train: Any = None,
+        valid: Any = None,
+        test: Any = None,
+        *,
+        transform: Transform | None = None,
+        valid_transform: Transform | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        normalize: Normalize | None = None,
+        augment: Augment | Sequence[Augment] = (),
+        about: Mapping[str, Any] | None = None,
+        batch_size: int | None = None,
+        valid_size: int | None = None,
+        num_workers: int | None = None,
+    ) -> None:
+        self.normalize, self.about = normalize, Opt(about or {})
+        if normalize is not None:
+            self.about.update(mean=normalize.mean.tolist(), std=normalize.std.tolist())
+        training = Recipe(transform, collate, normalize, [augment] if callable(augment) else list(augment))
+        evaluation = Recipe(valid_transform, collate, normalize)
+        named = valid if isinstance(valid, Mapping) and not any(map(is_array, valid.values())) else {"": valid}
+        self.train: Any = make_split("train", train, training)
+        self.test: Any = make_split("test", test, evaluation)
+        sets = {name: make_split("valid", source, evaluation) for name, source in named.items()}
+        self.valid_sets = {name: split for name, split in sets.items() if split}
+        self.valid: Any = next(iter(self.valid_sets.values()), None)
+
+        given = {"batch_size": batch_size, "valid_size": valid_size, "num_workers": num_workers}
+        # The trainer takes these over as the run's settings.
+        self.settings = loader_settings(train, next(iter(named.values()), None))
+        self.settings |= {key: value for key, value in given.items() if value is not None}
+        ctx = get_ctx() * self.settings
+        size = ctx.batch_size or 64
+        self.connect(Feed(ctx.random_seed or 0, workers=ctx.num_workers or 0), size, ctx.valid_size or size)
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The names of the labels, where they are known."""
+        return self.about.classes
+
+    def splits(self) -> Iterator[Split]:
+        return (split for split in (self.train, *self.valid_sets.values(), self.test) if split is not None)
+
+    def connect(self, feed: Feed, batch_size: int, valid_size: int) -> None:
+        if self.normalize is not None:
+            self.normalize.to(feed.device)
+        for split in self.splits():
+            split.batch_size = batch_size if split.training else valid_size
+            split.connect(feed)
+
+    def close(self) -> None:
+        for split in self.splits():
+            split.close()

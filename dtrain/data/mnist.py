@@ -1,0 +1,91 @@
+"""MNIST, by Yann LeCun, Corinna Cortes and Christopher Burges, and other sets in its IDX format."""
+
+import gzip
+import hashlib
+import math
+import struct
+import zlib
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dtrain.config.context import with_ctx
+from dtrain.data.data import Data
+from dtrain.data.download import CACHE, download
+from dtrain.data.normalize import Normalize
+from dtrain.errors import ConfigError, did_you_mean
+
+MIRRORS = ["https://ossci-datasets.s3.amazonaws.com/mnist/", "https://storage.googleapis.com/cvdf-datasets/mnist/"]
+# The MD5 of each file once unpacked.
+FILES = {
+    "train-images-idx3-ubyte": "6bbc9ace898e44ae57da46a324031adb",
+    "train-labels-idx1-ubyte": "a25bea736e30d166cdddb491f175f624",
+    "t10k-images-idx3-ubyte": "2646ac647ad5339dbf082846283269ea",
+    "t10k-labels-idx1-ubyte": "27ae3e4e09519cfbb04c329615203637",
+}
+SAMPLE = Path(__file__).with_name("mnist_sample.npz")  # the first 10,000 training and 2,000 test digits
+MAX_BYTES = 1 << 32
+
+
+class Mnist(Data):
+    """`dataset` is "mnist-sample" (bundled), "mnist" (found in `data_dir` or downloaded), or the name of another IDX
+    set in `data_dir`. Left unset, it is "mnist" if `data_dir` is given and the sample if not.
+
+    The official test digits serve as both `valid` and `test`. Other arguments are those of `Data`.
+    """
+
+    @with_ctx
+    def __init__(self, dataset: str | None = None, data_dir: Path | str | None = None, **options: Any) -> None:
+        dataset = (dataset or ("mnist" if data_dir else "mnist-sample")).lower()
+        if dataset == "mnist-sample":
+            with np.load(SAMPLE) as sample:
+                arrays = [sample[name] for name in FILES]
+        else:
+            paths = _locate(dataset, Path(data_dir or CACHE / dataset).expanduser())
+            arrays = [read_idx(path, dimensions) for path, dimensions in zip(paths, (3, 1, 3, 1), strict=True)]
+        train, test = ((arrays[i][:, None], arrays[i + 1].astype(np.int64)) for i in (0, 2))
+        classes = [str(label) for label in range(int(train[1].max(initial=0)) + 1)]
+        about = {"name": dataset, "kind": "image", "shape": list(train[0].shape[1:]), "classes": classes}
+        super().__init__(train, test, test, normalize=Normalize([33.32], [78.57]), about=about, **options)
+
+
+def _locate(dataset: str, folder: Path) -> list[Path]:
+    advice = f"Put {', '.join(FILES)} (plain or .gz) in {folder}"
+    paths = []
+    for name, md5 in FILES.items():
+        places = [folder, folder / dataset, folder / "raw", *[folder / "MNIST" / "raw"] * (dataset == "mnist")]
+        spellings = [name, f"{name}.gz", name.replace("-idx", ".idx")]
+        path = next((p for place in places for s in spellings if (p := place / s).is_file()), folder / f"{name}.gz")
+        if not path.exists() and dataset != "mnist":
+            hint = did_you_mean(dataset, ("mnist", "mnist-sample"))
+            raise ConfigError(f"dataset = {dataset}: {name} is missing.{hint} {advice}.")
+        if not path.exists():
+            otherwise = f"{advice}, or train on the bundled digits with --dataset mnist-sample."
+            download(path, [mirror + path.name for mirror in MIRRORS], partial(_unpacks_to, md5), otherwise)
+        paths.append(path)
+    return paths
+
+
+def _unpacks_to(md5: str, path: Path) -> bool:
+    with gzip.open(path) as file:
+        return hashlib.file_digest(file, "md5").hexdigest() == md5
+
+
+def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
+    """An IDX file of bytes, plain or gzipped. Raises ConfigError for anything else."""
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            magic, *shape = struct.unpack(f">{1 + dimensions}I", file.read(4 + 4 * dimensions))
+            if magic != 0x800 + dimensions:
+                raise ValueError(f"it does not begin as an IDX file of bytes in {dimensions} dimensions does")
+            if max(size := math.prod(shape), math.prod(filter(None, shape))) > MAX_BYTES:
+                raise ValueError(f"its header promises more than the limit of {MAX_BYTES:,} bytes")
+            array = np.empty(size, np.uint8)
+            if file.readinto(array.data) != size or file.read(1):
+                raise ValueError(f"it does not hold the {size:,} bytes that its header promises")
+    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
+        raise ConfigError(f"{path} cannot be read: {error}. Replace or delete it.") from None
+    return array.reshape(shape)

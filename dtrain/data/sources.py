@@ -1,0 +1,120 @@
+"""Choosing the kind of split for whatever the user has."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import data as tud
+
+from dtrain import nests
+from dtrain.data.loader import DatasetSplit
+from dtrain.data.memory import TensorSplit
+from dtrain.data.split import Indexed, Recipe, Split
+from dtrain.data.stream import StreamSplit
+from dtrain.errors import ConfigError
+
+
+def make_split(name: str, source: Any, recipe: Recipe) -> Split | None:
+    training = name == "train"
+    if source is None:
+        return None
+    if isinstance(source, tud.DataLoader):
+        return _from_loader(name, source, recipe)
+    if isinstance(source, Iterator):
+        raise ConfigError(
+            f"The {name} split is an iterator, which can be read only once. Give an object with __iter__."
+        )
+    if (held := _as_tensors(source)) is not None:
+        lengths = [len(leaf) if leaf.ndim else 0 for leaf in nests.tensors(held)]
+        if len(set(lengths)) > 1:
+            raise ConfigError(f"The tensors of the {name} split differ in length: {lengths}.")
+        if recipe.transform is None and recipe.collate is None:
+            return TensorSplit(held, training, recipe)
+        return DatasetSplit(_Rows(held, lengths[0]), training, recipe)
+    indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    if isinstance(source, str | Mapping) or not (indexed or isinstance(source, Iterable)):
+        raise ConfigError(f"The {name} split is a {type(source).__name__}; give tensors, a Dataset or an iterable.")
+    if indexed and not isinstance(source, tud.IterableDataset):
+        return DatasetSplit(source, training, recipe)
+    return StreamSplit(source, training, recipe, batched=False)
+
+
+def _is_plain(loader: Any) -> bool:
+    """Whether a loader only batches a data set in order or shuffled, which dtrain's own order can stand in for."""
+    sampler = loader.sampler
+    shuffled = type(sampler) is tud.RandomSampler and not sampler.replacement and len(sampler) == len(loader.dataset)
+    whole = shuffled or type(sampler) in (tud.SequentialSampler, tud.DistributedSampler)
+    return whole and loader.batch_size is not None and loader.worker_init_fn is None
+
+
+def _from_loader(name: str, loader: Any, recipe: Recipe) -> Split | None:
+    if not _is_plain(loader):
+        if recipe.transform or recipe.collate:
+            raise ConfigError(f"The {name} loader makes its own batches, so transform and collate cannot apply to it.")
+        loader = copy(loader)
+        vars(loader)["persistent_workers"] = False  # their random streams would carry over from epoch to epoch
+        return StreamSplit(loader, name == "train", recipe, batched=True)
+    collate = None if loader.collate_fn is tud.default_collate else loader.collate_fn
+    split = make_split(name, loader.dataset, replace(recipe, collate=recipe.collate or collate))
+    if isinstance(split, Indexed) and split.training:
+        split.shuffle = getattr(loader.sampler, "shuffle", isinstance(loader.sampler, tud.RandomSampler))
+        split.drop_last = loader.drop_last
+    return split
+
+
+def loader_settings(train: Any, valid: Any) -> dict[str, int]:
+    """The settings that the user's loaders were made with."""
+    settings = {}
+    if isinstance(train, tud.DataLoader) and train.batch_size:
+        settings["batch_size"] = train.batch_size * getattr(train.sampler, "num_replicas", 1)
+        if train.num_workers and _is_plain(train):
+            settings["num_workers"] = train.num_workers
+    if isinstance(valid, tud.DataLoader) and valid.batch_size:
+        settings["valid_size"] = valid.batch_size
+    return settings
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray) or hasattr(value, "to_numpy")
+
+
+def _as_tensors(source: Any) -> Any:
+    """The source as a nest of tensors, or None if it is to be read sample by sample."""
+    if type(source) is tud.TensorDataset:
+        return source.tensors
+    if type(source) is tud.Subset and type(source.dataset) is tud.TensorDataset:
+        return tuple(tensor[list(source.indices)] for tensor in source.dataset.tensors)
+    if isinstance(source, Tensor):
+        return source.detach()
+    if is_array(source):
+        array = np.require(np.asarray(source), requirements=["C", "W"])
+        if array.dtype.kind not in "biufc":
+            raise ConfigError(f"An array of type {array.dtype} cannot be a tensor; turn its values into numbers first.")
+        tensor = torch.from_numpy(array)
+        return tensor.to(torch.get_default_dtype()) if array.dtype == np.float64 else tensor
+    if isinstance(source, Mapping) and source and all(map(_is_column, source.values())):
+        return {key: _as_tensors(value) for key, value in source.items()}
+    # A tuple holds columns. A list holds samples, unless it is an [inputs, targets] pair.
+    columns = isinstance(source, tuple) or (isinstance(source, list) and len(source) == 2)
+    if columns and source and _is_column(source[0]):
+        return tuple(_as_tensors(item if _is_column(item) else np.asarray(item)) for item in source)
+    return None
+
+
+def _is_column(value: Any) -> bool:
+    return is_array(value) or (isinstance(value, Mapping) and all(map(is_array, value.values())))
+
+
+class _Rows(tud.Dataset[Any]):
+    def __init__(self, tensors: Any, length: int) -> None:
+        self.tensors, self.length = tensors, length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, row: int) -> Any:
+        return nests.map_tensors(lambda tensor: tensor[row].clone(), self.tensors)  # a transform may work in place

@@ -1,0 +1,1 @@
+"""Metrics that are exact over a whole set and all ranks."""

@@ -1,0 +1,50 @@
+"""The global random streams of Python, numpy and torch, seeded, saved and restored as one."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+
+
+def derive(*parts: int | str) -> int:
+    """A 63-bit seed that is a function of its parts alone."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def seed(value: int, device: torch.device = CPU) -> None:
+    random.seed(value)
+    np.random.seed(value % 2**32)
+    torch.default_generator.manual_seed(value)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(value)
+
+
+def get_state(device: torch.device = CPU) -> dict[str, Any]:
+    state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_state(state: dict[str, Any], device: torch.device = CPU) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+@contextmanager
+def undisturbed(device: torch.device = CPU) -> Iterator[None]:
+    """Whatever is drawn or seeded inside, the streams go on afterwards as if nothing had been."""
+    state = get_state(device)
+    try:
+        yield
+    finally:
+        set_state(state, device)
