@@ -1,1 +1,47 @@
-"""Exact, steerable and fast training for PyTorch."""
+"""Exact, steerable and fast training for PyTorch.
+
+Names load on first use, so that the `dtrain` program and the dashboard start without torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dtrain import data, log, optim
+    from dtrain.cli.app import main
+    from dtrain.cluster.launch import is_chief, rank, size
+    from dtrain.config.context import ctx, get_ctx, with_ctx
+    from dtrain.config.opt import Opt
+    from dtrain.config.settings import Settings, setting
+    from dtrain.errors import ConfigError, Diverged, Error
+    from dtrain.estimator import ClassEstimator, Estimator
+    from dtrain.hooks import Hook, Plateau
+    from dtrain.metrics.meter import Step
+    from dtrain.training.fit import fit
+    from dtrain.training.trainer import Result, Trainer, train
+
+__version__ = "0.1.0"
+__all__ = [
+    "ClassEstimator", "ConfigError", "Diverged", "Error", "Estimator", "Hook", "Opt", "Plateau", "Result", "Settings",
+    "Step", "Trainer", "ctx", "data", "fit", "get_ctx", "is_chief", "log", "main", "optim", "rank", "setting", "size",
+    "train", "with_ctx",
+]  # fmt: skip
+
+# Lightest first. A name comes from the first that has it.
+_HOMES = (
+    "errors", "cluster.launch", "config.context", "config.settings", "hooks", "estimator", "training.trainer",
+    "training.fit", "cli.app",
+)  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("data", "log", "optim"):
+        return importlib.import_module(f"dtrain.{name}")
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f"dtrain.{home}"), name):
+            return globals().setdefault(name, getattr(module, name))
+    raise AttributeError(f"module 'dtrain' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,55 @@
+"""`dt.main`: an estimator as a program. Nothing else in dtrain reads sys.argv or exits."""
+
+import inspect
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+from dtrain.cli import flags
+from dtrain.cluster.launch import rank
+from dtrain.config.schema import Schema
+from dtrain.errors import ConfigError, Error
+from dtrain.estimator import Estimator
+from dtrain.training.trainer import CommandLine, Trainer
+
+FAILURE, MISTAKE, RESUMABLE = 1, 2, 75
+
+# Each is the Trainer method of that name.
+COMMANDS = {
+    "train": "Start or resume a run. This is the default.",
+    "validate": "Score a checkpoint of the run in --model_dir.",
+}
+# Each is an argument of some of those methods.
+OPTIONS = {
+    "checkpoint": "Which weights to use: best (the default), latest, a step or a path.",
+}
+
+
+def main(estimator: type[Estimator], argv: Sequence[str] | None = None) -> NoReturn:
+    """Exits with 0 when done or stopped by a command, 2 for a mistake, 75 when the run can go on, and 1 on failure."""
+    try:
+        status = _run(estimator, list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        status = RESUMABLE
+    except Error as error:
+        if rank():
+            time.sleep(1)  # if the chief has the same error, the launcher ends this rank before it repeats it
+        print(f"error{f' on rank {rank()}' if rank() else ''}: {error}", file=sys.stderr, flush=True)
+        status = MISTAKE if isinstance(error, ConfigError) else FAILURE
+    sys.exit(status)
+
+
+def _run(estimator: type[Estimator], words: list[str]) -> int:
+    parsed = flags.parse(Schema(estimator.Settings), words, COMMANDS, OPTIONS)
+    command = parsed.command or ("validate" if parsed.valid_only else "train")
+    trainer = Trainer(estimator, parsed.config, command_line=CommandLine(parsed.flags, [sys.argv[0], *words]))
+    if parsed.explain:
+        flags.explain(trainer.config)
+        return 0
+    method = getattr(trainer, command.replace("-", "_"))
+    options = {name: value for name in OPTIONS if (value := getattr(parsed, f"option_{name}", None)) is not None}
+    for name in options.keys() - inspect.signature(method).parameters.keys():
+        raise ConfigError(f"--{name} does not apply to the command {command}.")
+    result = method(**options)
+    return RESUMABLE if command == "train" and result.reason == "time_limit" else 0

@@ -1,0 +1,172 @@
+"""The Estimator says what to train. The Trainer does the rest."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dtrain import optim
+from dtrain.config import settings
+from dtrain.config.context import get_ctx
+from dtrain.config.opt import Frozen
+from dtrain.data import Data
+from dtrain.errors import ConfigError
+from dtrain.hooks import Hook
+from dtrain.metrics import named
+from dtrain.metrics.meter import Step
+from dtrain.progress import Progress
+
+
+class Estimator:
+    """Override `build_data` and `build_model`, and either `build_criterion` or `step`.
+
+    Modules and parameters that the build methods leave as attributes are moved, trained, synchronised and saved
+    with the model.
+    """
+
+    Settings: type[settings.Settings] = settings.Settings
+
+    # The trainer sets each as soon as it exists.
+    device: torch.device
+    progress: Progress
+    data: Data
+    model: Any
+    loss_function: Any
+    optimizer: Any
+
+    def __init__(self) -> None:
+        self.ctx = Frozen(get_ctx())
+
+    def build_data(self) -> Data:
+        raise ConfigError(f"{type(self).__name__} needs a build_data method that returns a dt.data.Data.")
+
+    def build_model(self) -> nn.Module | Mapping[str, nn.Module]:
+        raise ConfigError(f"{type(self).__name__} needs a build_model method that returns a torch.nn.Module.")
+
+    def build_criterion(self) -> Callable[..., Tensor] | None:
+        """What `criterion` calls."""
+        return None
+
+    def build_optimizer(self) -> Optimizer | Mapping[str, Optimizer]:
+        """With several named optimizers, each step calls `step(batch, name)` for each in turn."""
+        return optim.build(self.named_parameters(), self.ctx)
+
+    def build_curve(self) -> Callable[[int], float] | None:
+        """The learning rate as a function of the step, in place of `lr_curve`."""
+        return None
+
+    def build_metrics(self) -> Sequence[str] | Mapping[str, Any]:
+        """Names, or a Mapping to names, functions of (output, target) and torchmetrics objects."""
+        return self.ctx.metrics
+
+    def build_hooks(self) -> Sequence[Hook]:
+        return []
+
+    def step(self, batch: Any, *name: Any) -> Tensor | Step | None:
+        """The mean loss of one pass. None skips the update."""
+        inputs, target = self.unpack(batch)
+        output = self.forward(inputs)
+        return Step(self.criterion(output, target), None, None, output, target)
+
+    def valid_step(self, batch: Any) -> Tensor | Step | None:
+        if isinstance(self.optimizer, Mapping):
+            return self.step(batch, next(iter(self.optimizer)))
+        return self.step(batch)
+
+    def unpack(self, batch: Any) -> tuple[Any, Any]:
+        """The input and the target of a batch."""
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise ConfigError(f"A batch is not an (input, target) pair, so {type(self).__name__} needs its own step.")
+        return batch[0], batch[1]
+
+    def forward(self, inputs: Any) -> Any:
+        return self.model(inputs)
+
+    def criterion(self, output: Any, target: Any) -> Tensor:
+        if self.loss_function is None:
+            raise ConfigError(f"{type(self).__name__} needs a build_criterion method, or a step method of its own.")
+        return self.loss_function(output, target)
+
+    def pred(self, output: Tensor) -> Tensor:
+        """The labels that an output stands for. A single score is a logit."""
+        if output.ndim == 1 or output.shape[1] == 1:
+            return (output > 0).long().squeeze(1) if output.ndim > 1 else (output > 0).long()
+        return output.argmax(1)
+
+    def modules(self) -> dict[str, nn.Module]:
+        """The model and every other module or parameter among the attributes, also those in a list or a dict."""
+        found: dict[str, nn.Module] = {"model": self.model}
+        for name, value in vars(self).items():
+            held = (
+                value if isinstance(value, dict) else dict(enumerate(value)) if isinstance(value, list) else {"": value}
+            )
+            for key, item in held.items():
+                if isinstance(item, nn.Module | nn.Parameter) and not any(item is known for known in found.values()):
+                    found[f"{name}{key}"] = item if isinstance(item, nn.Module) else nn.ParameterList([item])
+        return found
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        """The parameters of all `modules`. The model's have their own names; the others', their attribute's first."""
+        found: dict[nn.Parameter, str] = {}
+        for owner, module in self.modules().items():
+            for name, param in module.named_parameters("" if owner == "model" else owner):
+                found.setdefault(param, name.replace("_orig_mod.", ""))
+        return {name: param for param, name in found.items()}
+
+
+class ClassEstimator(Estimator):
+    """A classifier with cross-entropy, top1 and top5. Override `build_data` and `build_model`."""
+
+    def build_criterion(self) -> Callable[..., Tensor]:
+        return nn.CrossEntropyLoss(ignore_index=self._ignored)
+
+    def build_metrics(self) -> Mapping[str, Any]:
+        # The same scores as `metric` gives, but taken over many batches at once.
+        return ({} if self._own_metric else self._top_metrics()) | {name: name for name in self.ctx.metrics}
+
+    def metric(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
+        """Means over a batch: top1, and top5 given over five classes, as fractions."""
+        sums = {name: metric.sums(output, target) for name, metric in self._top_metrics().items()}
+        return {name: pair[0] / pair[1] for name, pair in sums.items() if pair.numel()}
+
+    def step(self, batch: Any, *name: Any) -> Tensor | Step | None:
+        inputs, target = self.unpack(batch)
+        if target.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32):
+            target = target.long()
+        output = self.forward(inputs)
+        metrics = self.metric(output.detach(), target) if self._own_metric else None
+        return Step(self.criterion(output, target), self._count(target), metrics, output, target)
+
+    def _count(self, target: Tensor) -> Tensor | None:
+        """What cross-entropy is a mean over, where that is not the samples."""
+        loss = self.loss_function
+        if not isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or target.dtype != torch.int64:
+            return None
+        if loss.weight is None and loss.ignore_index == -100 and target.ndim == 1:
+            return None
+        counted = target != loss.ignore_index
+        return counted.sum() if loss.weight is None else (loss.weight[target * counted] * counted).sum()
+
+    @property
+    def _own_metric(self) -> bool:
+        return type(self).metric is not ClassEstimator.metric
+
+    @property
+    def _ignored(self) -> int:
+        return ignored_label(self)
+
+    def _top_metrics(self) -> dict[str, named.Additive]:
+        top1, top5 = (named.by_name(name, self.pred, self._ignored) for name in ("top1", "top5"))
+
+        def over_five(output: Tensor, target: Tensor) -> Tensor:
+            return top5.sums(output, target) if output.ndim > 1 and output.shape[1] > 5 else torch.empty(0)
+
+        return {"top1": top1, "top5": named.Additive(over_five)}
+
+
+def ignored_label(estimator: Estimator) -> int:
+    """The setting, or else the criterion's own."""
+    own = getattr(getattr(estimator, "loss_function", None), "ignore_index", -100)
+    return own if estimator.ctx.ignore_label is None else estimator.ctx.ignore_label

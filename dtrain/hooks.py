@@ -1,0 +1,84 @@
+"""Hooks: a user's code at fixed places in the loop."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from dtrain.errors import ConfigError, did_you_mean
+from dtrain.metrics.named import direction
+
+if TYPE_CHECKING:
+    from dtrain.training.trainer import Trainer
+
+
+class Hook:
+    """Hooks run on every rank, in the order given, in training and in validation: `trainer.phase` tells which.
+
+    Whatever `state_dict` returns is saved with each checkpoint and handed back on resume.
+    """
+
+    def begin(self, trainer: "Trainer") -> None:
+        """Once per start, after any checkpoint is loaded."""
+
+    def pre_epoch(self, trainer: "Trainer") -> None:
+        """Before the first step of an epoch or a validation. A resume in mid-epoch does not repeat it."""
+
+    def pre_step(self, trainer: "Trainer") -> None:
+        """Before each step. `trainer.step` is the number of steps done."""
+
+    def post_step(self, trainer: "Trainer") -> None:
+        """After the update, with the gradients still in place. `trainer.step` includes it."""
+
+    def post_epoch(self, trainer: "Trainer") -> None:
+        """After an epoch or a validation. `trainer.metrics` holds its metrics over all ranks."""
+
+    def end(self, trainer: "Trainer") -> None:
+        """Once per start, however it ends."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """By default, sets an attribute for each key."""
+        vars(self).update(state)
+
+
+class Plateau(Hook):
+    """Multiplies the rate by `factor` whenever `patience` validations in a row have not improved `metric`.
+
+    An improvement is one of more than `threshold` times the best score.
+    """
+
+    def __init__(
+        self,
+        metric: str = "loss",
+        factor: float = 0.1,
+        patience: int = 3,
+        threshold: float = 1e-4,
+        mode: str | None = None,
+    ) -> None:
+        if (mode := mode or direction(metric)) not in ("min", "max"):
+            raise ConfigError(f'Plateau cannot tell which way {metric} improves. Give mode="min" or mode="max".')
+        if not 0 < factor < 1 or patience < 1:
+            raise ConfigError(
+                f"Plateau needs a factor between 0 and 1 and a patience of 1 or more: {factor}, {patience}."
+            )
+        self.metric, self.factor, self.patience, self.threshold = metric, factor, patience, threshold
+        self.sign = 1 if mode == "min" else -1
+        self.best, self.stale = math.inf, 0
+
+    def post_epoch(self, trainer: "Trainer") -> None:
+        if trainer.phase != "valid":
+            return
+        if self.metric not in trainer.metrics:
+            raise ConfigError(f"Plateau: no metric is named {self.metric}.{did_you_mean(self.metric, trainer.metrics)}")
+        score = self.sign * trainer.metrics[self.metric]
+        if score + abs(score) * self.threshold < self.best:
+            self.best, self.stale = score, 0
+        else:
+            self.stale += 1
+        if self.stale >= self.patience:
+            self.stale = 0
+            trainer.command("scale", self.factor)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "stale": self.stale}

@@ -1,0 +1,1 @@
+"""The run folder: its settings, checkpoints, journal and status. Only the chief touches it."""

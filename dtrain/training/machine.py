@@ -1,0 +1,53 @@
+"""The device, and the process-wide switches that a run sets for as long as it lasts."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from dtrain import seeding
+from dtrain.config.opt import Opt
+from dtrain.errors import ConfigError
+
+
+def choose_device(ctx: Opt, local_rank: int, size: int) -> torch.device:
+    """A host's ranks take its GPUs in order, from `gpu0` or from the index in `device`."""
+    gpus = torch.cuda.device_count() if ctx.device != "cpu" and torch.cuda.is_available() else 0
+    mps = torch.backends.mps.is_available() and size == 1
+    name = ctx.device if ctx.device != "auto" else "cuda" if gpus else "mps" if mps else "cpu"
+    if name == "mps" and not mps:
+        raise ConfigError("device = mps: it needs an Apple GPU and a single process. Choose cpu or auto.")
+    if not name.startswith("cuda"):
+        return torch.device(name)
+    own_gpu = gpus == 1 and "SLURM_GPUS_PER_TASK" in os.environ  # Slurm shows each task only its own
+    index = 0 if own_gpu else int(name.partition(":")[2] or ctx.gpu0) + local_rank
+    if index >= gpus:
+        raise ConfigError(
+            f"device = {ctx.device}: this process needs GPU {index}, and torch sees {gpus}. Try device = cpu."
+        )
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def claimed(device: torch.device, threads: int, deterministic: bool) -> Iterator[None]:
+    """Afterwards the switches and the random streams are as they were, so a sweep's own draws are not reset."""
+    cudnn = torch.backends.cudnn
+    before = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), cudnn.benchmark
+    deterministic = deterministic or before[1]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        cudnn.benchmark = not deterministic
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.set_num_threads(threads)
+    if deterministic != before[1]:
+        torch.use_deterministic_algorithms(True)
+    try:
+        with seeding.undisturbed(device):
+            yield
+    finally:
+        torch.set_num_threads(before[0])
+        if deterministic != before[1]:
+            torch.use_deterministic_algorithms(False)
+        cudnn.benchmark = before[2]

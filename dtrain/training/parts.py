@@ -1,0 +1,204 @@
+"""Everything that an estimator builds, on its device and the same on every rank."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dtrain import curves, log, seeding
+from dtrain.cluster.batchnorm import synchronise_batchnorm
+from dtrain.cluster.local import Cluster
+from dtrain.config import context
+from dtrain.config.resolve import Config
+from dtrain.config.sources import APP, DEFAULT
+from dtrain.data import Data
+from dtrain.data.split import Feed
+from dtrain.errors import ConfigError
+from dtrain.estimator import Estimator, ignored_label
+from dtrain.hooks import Hook
+from dtrain.metrics import named
+from dtrain.progress import Progress
+from dtrain.training import finetune, layout
+from dtrain.training.average import Average
+
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Parts:
+    """`fresh` says that no checkpoint will be loaded. `data` stands in for `build_data`'s."""
+
+    def __init__(
+        self,
+        kind: type[Estimator],
+        config: Config,
+        cluster: Cluster,
+        device: torch.device,
+        fresh: bool,
+        data: Data | None = None,
+    ) -> None:
+        self.config, self.cluster, self.device = config, cluster, device
+        self._half = _HALVES.get(config.ctx.precision)
+        seeding.seed(config.ctx.random_seed, device)
+        with context.ctx(**config.ctx):
+            self.estimator = estimator = kind()
+        estimator.device, estimator.progress = device, Progress()
+        self.data = estimator.data = data or self._build("data", Data)
+        self._connect_data()
+        self._build_modules(fresh)
+        self.optimizers = self._build_optimizers()
+        self._build_metrics()
+        self.curve = self._build("curve")
+        hooks = self._build("hooks") or []
+        self.hooks: list[Hook] = [
+            _expect("build_hooks", h, Hook) for h in ([hooks] if isinstance(hooks, Hook) else hooks)
+        ]
+        self.average: Average | None = None
+        self.scalers = {
+            name: torch.amp.GradScaler(device.type) for name in self.optimizers if self._half == torch.float16
+        }
+        self.set_modes()
+
+    @property
+    def progress(self) -> Progress:
+        return self.estimator.progress
+
+    def _build(self, what: str, kind: Any = object) -> Any:
+        self.estimator.ctx = self.config.ctx
+        with context.ctx(**self.config.ctx):
+            return _expect(f"build_{what}", getattr(self.estimator, f"build_{what}")(), kind)
+
+    def _connect_data(self) -> None:
+        config, size = self.config, self.cluster.size
+        for key, value in self.data.settings.items():
+            if value != config.ctx[key]:
+                if config.origin(key) not in (DEFAULT, APP, "data"):
+                    log.data.warning("%s has no effect: the data was made with %s.", config.sources[key][-1], value)
+                config.adopt(key, value, "data")
+        if config.ctx.batch_scaling == "linear" and config.ctx.scaled_for is None:
+            config.adopt("scaled_for", size, "batch_scaling")
+        ctx = config.ctx
+        batch_size = ctx.batch_size * (ctx.scaled_for or 1)
+        feed = Feed(ctx.random_seed, ctx.accumulate, ctx.num_workers, self.device, False, self.cluster)
+        self.data.connect(feed, batch_size, ctx.valid_size or math.ceil(batch_size / size / ctx.accumulate))
+        for caveat in dict.fromkeys(caveat for split in self.data.splits() for caveat in split.examine()):
+            log.data.warning(caveat)
+
+    def _build_modules(self, fresh: bool) -> None:
+        ctx, estimator = self.config.ctx, self.estimator
+        seeding.seed(ctx.random_seed, self.device)  # again, so that the weights do not depend on what the data drew
+        model = self._build("model", nn.Module | Mapping)
+        estimator.model = self.model = nn.ModuleDict(model) if isinstance(model, dict) else model
+        estimator.loss_function = self._build("criterion")
+        self.modules = estimator.modules()
+        for module in self.modules.values():
+            module.to(self.device)
+        if any(nn.parameter.is_lazy(tensor) for tensor in self.tensors()) and self.data.train:
+            with torch.no_grad():  # a pass gives lazy layers their shapes
+                self.model.eval()
+                estimator.step(self.data.train.peek())
+        if ctx.init_from and fresh:
+            weights = self.cluster.from_chief(lambda: finetune.read_weights(ctx.init_from))
+            finetune.load_what_fits(self.model, weights, ctx.init_from)
+        finetune.freeze(estimator.named_parameters(), ctx.freeze)
+        self.cluster.copy_from_chief(self.tensors())
+
+    def _build_optimizers(self) -> dict[str, Optimizer]:
+        built = self.estimator.optimizer = self._build("optimizer", Optimizer | Mapping)
+        optimizers = dict(built) if isinstance(built, Mapping) else {"": built}
+        return {name: _expect("build_optimizer", optimizer, Optimizer) for name, optimizer in optimizers.items()}
+
+    def _build_metrics(self) -> None:
+        wanted = self._build("metrics")
+        self.sum_metrics: dict[str, named.Additive] = {}
+        self.whole_metrics: dict[str, Any] = {}
+        for name, metric in (wanted if isinstance(wanted, Mapping) else {name: name for name in wanted}).items():
+            if isinstance(metric, str):
+                metric = named.by_name(metric.rpartition("/")[2], self.estimator.pred, ignored_label(self.estimator))
+            if isinstance(metric, named.Additive):
+                self.sum_metrics[name] = metric
+            elif callable(metric):
+                self.whole_metrics[name] = metric.to(self.device) if isinstance(metric, nn.Module) else metric
+            else:
+                raise ConfigError(f"The metric {name} is not a name, a function or a torchmetrics object: {metric!r}.")
+
+    def prepare(self, channels_last: bool | None) -> None:
+        """Choose the layout, unless the run has one, and make the modules ready for their first step."""
+        ctx, cluster, train = self.config.ctx, self.cluster, self.data.train
+        if ctx.data_format != "auto":
+            channels_last = ctx.data_format == "channels_last"
+        elif channels_last is None:
+            channels_last = bool(train) and all(cluster.exchange(layout.probe(self.estimator, train, self.autocast)))
+        self.channels_last = channels_last
+        for split in self.data.splits():
+            split.feed = replace(split.feed, channels_last=channels_last)
+        if ctx.sync_bn and cluster.size > 1 and train:
+            train.require_samples_in_every_pass("sync_bn")
+            for module in self.modules.values():
+                synchronise_batchnorm(module, cluster)
+        if ctx.compile:  # in place, so that the keys and the module's type stay as they are
+            for module in self.model.values() if isinstance(self.model, nn.ModuleDict) else [self.model]:
+                module.compile(mode=ctx.compile_mode)
+        if not cluster.is_chief:
+            seeding.seed(seeding.derive(ctx.random_seed, cluster.rank), self.device)
+
+    def start_average(self, extent: curves.Extent) -> None:
+        ctx = self.config.ctx
+        if ctx.average != "none":
+            start = curves.Length.parse(ctx.average_start or ("75%" if ctx.average == "swa" else 0))
+            decay = ctx.average_decay if ctx.average == "ema" else None
+            self.average = Average(self.model, decay, extent.step_at(start, "average_start"))
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._half is None else torch.autocast(self.device.type, self._half)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.average is None else self.average.applied()
+
+    def layers(self) -> list[nn.Module]:
+        return [layer for module in self.modules.values() for layer in module.modules()]
+
+    def buffers(self) -> list[Tensor]:
+        return [buffer for module in self.modules.values() for buffer in module.buffers()]
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.estimator.named_parameters().values(), *self.buffers()]
+
+    def set_modes(self) -> None:
+        """Training mode, except for frozen norm layers and for other modules that are wholly frozen, like a teacher."""
+        groups = (group for optimizer in self.optimizers.values() for group in optimizer.param_groups)
+        trained = {param for group in groups for param in group["params"] if param.requires_grad}
+        for module in self.modules.values():
+            params = list(module.parameters())
+            module.train(module is self.model or not params or any(param in trained for param in params))
+            finetune.hold_frozen_statistics(module, trained)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode, with the averaged weights and the chief's buffers. Training goes on afterwards as if unbroken."""
+        modes = {layer: layer.training for layer in self.layers()}
+        own = {buffer: buffer.clone() for buffer in self.buffers()}
+        with seeding.undisturbed(self.device), torch.no_grad():
+            try:
+                with self.averaged():
+                    seeding.seed(seeding.derive(self.config.ctx.random_seed, "valid", self.cluster.rank), self.device)
+                    self.cluster.copy_from_chief(self.buffers())
+                    for module in self.modules.values():
+                        module.eval()
+                    yield
+            finally:
+                for buffer, value in own.items():
+                    buffer.copy_(value)
+                for layer, mode in modes.items():
+                    layer.training = mode
+
+
+def _expect(method: str, value: Any, kind: Any) -> Any:
+    if not isinstance(value, kind):
+        wanted = getattr(kind, "__args__", [kind])[0].__name__
+        raise ConfigError(f"{method} gave {value!r:.60} where a {wanted} was expected.")
+    return value

@@ -1,0 +1,140 @@
+"""Small estimators and helpers that the tests share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import dtrain as dt
+
+ROOT = Path(__file__).parent.parent
+
+
+def points(count, seed=0, dtype=torch.float32):
+    """Three classes that a small model can learn."""
+    x = torch.randn(count, 6, generator=torch.Generator().manual_seed(seed), dtype=dtype)
+    return x, (x[:, 0] > 0).long() + (x[:, 1] > 0.5).long()
+
+
+def jitter(batch, draws):
+    return batch[0] + 0.1 * draws.normal(batch[0].shape[1]), batch[1]
+
+
+class Plain(dt.ClassEstimator):
+    """float64, with no randomness in the model: the result may not depend on how a batch is divided."""
+
+    class Settings(dt.Settings):
+        samples: int = 53
+        valid_samples: int = 21
+        batch_size: int = 10
+        max_ep: int = 3
+        lr_initial: float = 0.05
+        device: str = "cpu"
+
+    def build_data(self):
+        train, valid = points(self.ctx.samples, 0, torch.float64), points(self.ctx.valid_samples, 1, torch.float64)
+        return dt.data.Data(train, valid, augment=jitter)
+
+    def build_model(self):
+        return nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 3)).double()
+
+
+class Noisy(Plain):
+    """Shuffling, augmentation, dropout and BatchNorm: all that an exact resume has to get right."""
+
+    def build_data(self):
+        return dt.data.Data(points(self.ctx.samples), points(self.ctx.valid_samples, 1), augment=jitter)
+
+    def build_model(self):
+        return nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Dropout(0.3), nn.Linear(12, 3))
+
+
+def hooked(estimator, *hooks):
+    """The estimator with these hooks too."""
+
+    class Hooked(estimator):
+        def build_hooks(self):
+            return [*super().build_hooks(), *hooks]
+
+    return Hooked
+
+
+class At(dt.Hook):
+    """Calls a function with the trainer once so many steps are done, once only."""
+
+    def __init__(self, step, function):
+        self.step, self.function = step, function
+
+    def post_step(self, trainer):
+        if trainer.phase == "train" and trainer.step == self.step:
+            self.step = None
+            self.function(trainer)
+
+
+def stop_at(step):
+    return At(step, lambda trainer: trainer.command("stop"))
+
+
+class Rates(dt.Hook):
+    """Notes the optimizer's value of a key at each step."""
+
+    def __init__(self, key="lr"):
+        self.key, self.seen = key, {}
+
+    def post_step(self, trainer):
+        if trainer.phase == "train":
+            self.seen[trainer.step - 1] = trainer.optimizer.param_groups[0][self.key]
+
+
+def weights(run, which="latest"):
+    return torch.load(Path(getattr(run, "run_dir", run)) / f"model_{which}.pt", weights_only=True)["model_state_dict"]
+
+
+def assert_same(a, b, tolerance=0.0):
+    """Two runs, or state dicts, have the same weights: to the bit, unless a tolerance is given."""
+    a, b = (x if isinstance(x, dict) else weights(x) for x in (a, b))
+    torch.testing.assert_close(dict(a), dict(b), rtol=0, atol=tolerance, check_stride=False)
+
+
+def status(run):
+    return json.loads((Path(getattr(run, "run_dir", run)) / "status.json").read_text())
+
+
+def events(run, kind):
+    from dtrain.link import journal
+
+    return list(journal.read(Path(getattr(run, "run_dir", run)), kind))
+
+
+def checkpoints(run):
+    return sorted(int(p.name.split("-")[1]) for p in Path(getattr(run, "run_dir", run)).glob("checkpoints/step-*"))
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def exit_status(estimator, *words):
+    """Run `dt.main` in this process."""
+    try:
+        dt.main(estimator, [str(word) for word in words])
+    except SystemExit as exit_:
+        return exit_.code
+
+
+def start(script, *words, **options):
+    """Run a program that may import the tests' helpers, with its output in one pipe."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | options.pop("env", {})
+    command = [sys.executable, str(script), *map(str, words)]
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
