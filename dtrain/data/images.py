@@ -1,0 +1,89 @@
+"""Finding image files, and reading them as a viewer would show them."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dtrain import extras
+from dtrain.errors import ConfigError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+
+
+def image_files(folder: Path | str) -> list[Path]:
+    """The images at any depth under a folder, sorted. Hidden files and folders are passed over."""
+    return [Path(path) for path in walk(folder)]
+
+
+def walk(folder: Path | str) -> Iterator[str]:
+    """`image_files` as text, which is much quicker for a million of them."""
+    for entry in visible(folder):
+        if entry.is_dir():
+            yield from walk(entry.path)
+        elif entry.name.lower().endswith(SUFFIXES):
+            yield entry.path
+
+
+def visible(folder: Path | str) -> list[os.DirEntry[str]]:
+    """What a folder holds, by name."""
+    try:
+        with os.scandir(folder) as entries:
+            return sorted((entry for entry in entries if not entry.name.startswith(".")), key=lambda entry: entry.name)
+    except OSError as error:
+        raise ConfigError(f"The folder {folder} cannot be listed: {error.strerror}.") from None
+
+
+def load_image(path: Path | str, about: Mapping[str, Any]) -> Tensor:
+    """An image as evaluation sees it before `Normalize`: bytes in the shape `about["shape"]`.
+
+    It is scaled until its shorter side is `about["resize"]`, or else until it just covers the shape, and the middle
+    is cut out.
+    """
+    channels, height, width = about["shape"]
+    wide, high = about.get("resize") or width, about.get("resize") or height
+    image = read_image(path, channels, enough=2 * max(wide, high))
+    size = max(wide, high * image.width // image.height), max(high, wide * image.height // image.width)
+    image = image.resize(size, _pillow("Image").Resampling[about.get("interpolation", "bilinear").upper()])
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return to_bytes(image.crop((left, top, left + width, top + height)))
+
+
+def read_image(path: Path | str, channels: int = 3, enough: int | None = None) -> "Image":
+    """Upright, in 8-bit grey or RGB, and on white where it is transparent.
+
+    A large JPEG is decoded at a fraction of its size, as long as that leaves `enough` pixels a side.
+    """
+    pillow, operations = _pillow("Image"), _pillow("ImageOps")
+    try:
+        with pillow.open(path) as image:
+            if enough:
+                image.draft(None, (enough, enough))
+            image.load()
+            operations.exif_transpose(image, in_place=True)
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise ConfigError(
+            f"{path} cannot be read as an image: {getattr(error, 'strerror', None) or error}. Replace or delete it."
+        ) from None
+    if image.mode.startswith("I"):  # 16 bits, which convert would clip to white
+        image = pillow.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    mode = "L" if channels == 1 else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def to_bytes(image: "Image") -> Tensor:
+    """Channels, height, width."""
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+
+
+def _pillow(module: str) -> Any:
+    return extras.require(f"PIL.{module}", "Reading images", "pillow")
