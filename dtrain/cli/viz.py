@@ -43,6 +43,8 @@ def run(args: argparse.Namespace) -> None:
     with listen(args.host, args.port) as listener:
         print(f"Dashboard: {page_url(listener, token)}", flush=True)
         serve(runs, listener, token)
+    for followed in remote:
+        followed.close()
 
 
 def _ask_token() -> str:

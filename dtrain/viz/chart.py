@@ -80,7 +80,7 @@ class Chart:
                 continue
             solid.append(row)
             heights.append(y[placed])
-            gaps |= dict(line.points[:, ~placed].T.tolist())
+            gaps = dict(line.points[:, ~placed].T.tolist()) | gaps  # a raw line comes before its smoothed one
             if line.dots or placed.sum() == 1:
                 dots += [(*point, line.color) for point in line.points[:, placed].T.tolist()]
         _fill(self.lines, solid)

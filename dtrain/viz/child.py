@@ -9,6 +9,8 @@ from pathlib import Path
 
 from dtrain.link.address import TOKEN_VARIABLE
 
+NICENESS = 5  # with every core training, 10 leaves the page too slow to use
+
 
 def end_with(parent: int) -> None:
     # Waiting for a pipe to close would not do: the parent's forked loader workers would hold it open.
@@ -22,6 +24,7 @@ def main(descriptor: str, parent: str, folder: str) -> None:
     from dtrain.viz.runs import Runs
     from dtrain.viz.server import serve
 
+    os.nice(NICENESS)  # only now, or loading Bokeh would keep the user waiting
     serve(Runs([Path(folder)]), socket.socket(fileno=int(descriptor)), os.environ[TOKEN_VARIABLE])
 
 

@@ -12,7 +12,6 @@ from dtrain.errors import ConfigError
 from dtrain.link.address import TOKEN_VARIABLE, Link
 
 DEFAULT_PORT = 5006
-NICENESS = 10
 
 
 class Dashboard:
@@ -31,8 +30,6 @@ class Dashboard:
                 stdout=subprocess.DEVNULL,
                 process_group=0,  # Ctrl-C is for the trainer, and the page should show it saving
             )
-        with suppress(OSError):  # already lower, and not allowed to rise
-            os.setpriority(os.PRIO_PROCESS, self._process.pid, NICENESS)
 
     def wait(self) -> None:
         """Return on Ctrl-C, or if the dashboard ends."""

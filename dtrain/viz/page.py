@@ -49,8 +49,9 @@ class Page:
         self._picker.stylesheets = [self._sheet, self._picker_colors]
         self._writing = False
         self.refresh()
-        for root in roots:
-            document.add_root(root)
+        with document.models.freeze():  # or Bokeh walks all models again for each root
+            for root in roots:
+                document.add_root(root)
         document.template = markup.PAGE
         document.template_variables["served"] = served
 

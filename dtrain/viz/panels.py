@@ -33,6 +33,9 @@ def _figures(shown: Shown) -> dict[str, Any]:
     start, state = history.latest["start"], history.latest["state"]
     total, per_epoch = start.get("total"), start.get("steps_per_epoch")
     best = history.bests[-1] if history.bests else {}
+    # With several validation sets, the run starts with "top1" as its goal and reports "set/top1".
+    goal = start.get("best_metric")
+    goal = goal if goal in best else next((name for name in best if name.endswith(f"/{goal}")), goal)
     return {
         "name": run.name,
         "color": color,
@@ -49,8 +52,8 @@ def _figures(shown: Shown) -> dict[str, Any]:
         "speed": history.latest["sys"].get("speed"),
         "lr": history.lr,
         "loss": history.latest["tb"].get("loss"),
-        "best_metric": start.get("best_metric"),
-        "best": best.get(start.get("best_metric", "")),
+        "best_metric": goal,
+        "best": best.get(str(goal)),
         "best_step": best.get("s"),
     }
 

@@ -106,7 +106,9 @@ class RemoteRun(Run):
         self._history = History()
         self._inbox: queue.Queue[Message] = queue.Queue(2000)
         self._connected = True
-        threading.Thread(target=self._receive, args=[Client(link.address, link.token)], daemon=True).start()
+        self._closed = threading.Event()
+        self._client = Client(link.address, link.token)
+        threading.Thread(target=self._receive, daemon=True).start()
 
     def history(self) -> History:
         return self._history
@@ -123,16 +125,19 @@ class RemoteRun(Run):
     def connect(self) -> Client:
         return Client(self._link.address, self._link.token, offset="end")
 
-    def _receive(self, client: Client) -> None:
-        while True:
-            with client:
-                for message in client:
+    def close(self) -> None:
+        self._closed.set()
+        self._client.close()
+
+    def _receive(self) -> None:
+        while self._connected:
+            with self._client:
+                for message in self._client:
                     self._inbox.put(message)
             self._connected = False
-            while not self._connected:
-                time.sleep(SCAN_SECONDS)
+            while not self._connected and not self._closed.wait(SCAN_SECONDS):
                 with suppress(Error):
-                    client = Client(self._link.address, self._link.token, client.offset)
+                    self._client = Client(self._link.address, self._link.token, self._client.offset)
                     self._connected = True
 
 

@@ -1,6 +1,7 @@
 """The dashboard's web server, and who may use it."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import secrets
@@ -64,7 +65,9 @@ class Guard(AuthProvider):
 
 def serve(runs: Runs, listener: socket.socket, token: str) -> None:
     """Until Ctrl-C."""
-    logging.getLogger("tornado.access").disabled = True  # it would print tokens, and over the trainer's progress bar
+    logging.getLogger("tornado.access").disabled = True  # it would print tokens
+    logging.getLogger("bokeh.server").setLevel(logging.ERROR)  # a closed tab is no reason to write on the terminal
+    gc.freeze()  # Bokeh collects after each closed page, and need not look through its own modules
     with suppress(KeyboardInterrupt):
         asyncio.run(_serve(runs, listener, token))
 

@@ -1,0 +1,69 @@
+"""The dashboard in headless Chromium, on MNIST as it trains."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from link.scripted import wait_for
+
+from dtrain.link.status import read_status
+
+ROOT = Path(__file__).parents[2]
+
+# The example app, with a hook that prints each rate that the optimizer itself has held for a step.
+APP = f"""
+import runpy
+import dtrain as dt
+
+class Witness(dt.Hook):
+    rate = None
+
+    def post_step(self, trainer):
+        if (rate := trainer.optimizer.param_groups[0]["lr"]) != self.rate:
+            self.rate = rate
+            print("rate", rate, trainer.step, flush=True)
+
+class Watched(runpy.run_path({str(ROOT / "apps/mnist.py")!r})["MnistEstimator"]):
+    def build_hooks(self):
+        return [Witness()]
+
+dt.main(Watched)
+"""
+
+
+@pytest.fixture
+def trainer(tmp_path, browser):
+    (tmp_path / "app.py").write_text(APP)
+    flags = "--dataset mnist-sample --model_name mlp --max_ep 100000 --lr_initial 0.01 --model_dir run --dashboard"
+    command = [sys.executable, "app.py", *flags.split()]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        process.says = lambda word: next(line.split()[1:] for line in process.stdout if line.startswith(word))
+        yield process
+        process.kill()
+
+
+def test_the_curves_grow_and_a_typed_rate_reaches_the_optimizer_and_the_plot(trainer, tab, tmp_path):
+    (url,) = trainer.says("page")
+    assert trainer.says("rate") == ["0.01", "1"]
+    (dashboard,) = psutil.Process(trainer.pid).children()
+    tab.open(url)
+    seen = max(wait_for(lambda: tab.line("loss")))
+    wait_for(lambda: max(tab.line("loss")) > seen and tab.line("top1", "valid"))
+
+    rate = tab.page.get_by_placeholder("Learning rate")
+    rate.fill("0.0042")
+    rate.press("Enter")
+    used, first_step = trainer.says("rate")
+    assert float(used) == pytest.approx(0.0042)
+    held_from = int(first_step) - 1
+    tab.sees(f"lr 0.0042: holds from step {held_from:,}")
+    wait_for(lambda: [(mark["label"], mark["x"]) for mark in tab.rows("marks", "loss")] == [("lr 0.0042", held_from)])
+    wait_for(lambda: list(tab.line("learning rate", "lr").values())[-1] == pytest.approx(0.0042))
+
+    tab.button("Stop").click()
+    tab.button("Yes, stop").click()
+    assert trainer.wait() == 0
+    assert read_status(tmp_path / "run")["state"] == "stopped"
+    assert not dashboard.is_running()

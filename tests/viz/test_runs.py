@@ -1,0 +1,83 @@
+import shutil
+import weakref
+
+from link.scripted import ScriptedRun, wait_for
+
+from dtrain.link.address import Link
+from dtrain.link.messages import Command
+from dtrain.viz.runs import SHOWN_AT_FIRST, RemoteRun, Runs
+
+
+def losses(run):
+    while run.read():
+        pass
+    series = run.history().series.get(("tb", "loss"))
+    return series.points[1].tolist() if series else []
+
+
+def test_a_torn_line_loses_only_itself(tmp_path):
+    with ScriptedRun(tmp_path) as killed:
+        killed.train([1])
+        killed.journal.append(b'{"t":"tb","v":1,"s":2,"lo')
+    runs = Runs([tmp_path])
+    assert losses(runs.all[0]) == [1]
+    with ScriptedRun(tmp_path, step=1) as resumed:
+        resumed.train([2])
+    assert losses(runs.all[0]) == [1, 2]
+
+
+def test_a_new_run_in_an_old_folder_starts_afresh(tmp_path):
+    with ScriptedRun(tmp_path / "a") as old:
+        old.train([1])
+    runs = Runs([tmp_path])
+    assert losses(runs.all[0]) == [1]
+    shutil.rmtree(old.folder)
+    with ScriptedRun(old.folder, name="new") as new:
+        new.train([7, 8, 9])
+    assert losses(runs.all[0]) == [7, 8, 9]
+
+
+def test_runs_come_and_go_and_namesakes_are_told_apart(tmp_path):
+    runs = Runs([tmp_path])
+    for sweep in "ab":
+        ScriptedRun(tmp_path / sweep / "run").end()
+    runs.scan()
+    assert [run.name for run in runs.all] == ["run", "b/run"]
+    shutil.rmtree(tmp_path / "a")
+    runs.scan()
+    assert [run.name for run in runs.all] == ["b/run"]
+
+
+def test_an_old_run_is_in_memory_only_while_somebody_looks(tmp_path):
+    for index in range(SHOWN_AT_FIRST + 1):
+        with ScriptedRun(tmp_path / str(index)) as run:
+            run.train([index])
+    oldest = Runs([tmp_path]).all[0]
+    for _ in range(2):
+        history = oldest.history()
+        assert losses(oldest) == [0]
+        history = weakref.ref(history)
+        assert history() is None
+
+
+def test_a_remote_run_has_its_history_once_across_a_restart(tmp_path):
+    def state():
+        remote.read()
+        remote.look()
+        return remote.state
+
+    with ScriptedRun(tmp_path) as first:
+        first.train([1, 2])
+        remote = RemoteRun(Link.load(tmp_path))
+        wait_for(lambda: losses(remote) == [1, 2])
+    try:
+        wait_for(lambda: state() == "unreachable")
+        with ScriptedRun(tmp_path, step=2) as second:
+            second.train([3])
+            wait_for(lambda: losses(remote) == [1, 2, 3])
+            assert remote.send(Command(a="save"))["ok"]
+            second.end("finished")
+        wait_for(lambda: state() == "finished")
+        assert not remote.history().series["tb", "loss"].abandoned
+    finally:
+        remote.close()

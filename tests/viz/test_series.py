@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+from dtrain.viz.series import Series, between, outline, smooth
+
+
+@pytest.fixture
+def noisy():
+    values = np.random.default_rng(0).uniform(1, 2, 100_000)
+    values[[12_345, 50_000, 77_777]] = 99, np.nan, -5
+    return np.array([np.arange(1.0, len(values) + 1), values])
+
+
+def test_an_outline_is_small_and_keeps_ends_spikes_and_gaps(noisy):
+    steps, values = outline(noisy, 100)
+    assert len(steps) <= 205 and (np.diff(steps) > 0).all()
+    assert {1, 12_346, 50_001, 77_778, 100_000} <= set(steps)
+    np.testing.assert_array_equal(values, noisy[1, steps.astype(int) - 1])
+
+
+def test_a_narrow_window_has_every_point_and_reaches_its_edges(noisy):
+    np.testing.assert_array_equal(outline(between(noisy, 10.5, 19.5), 100), noisy[:, 9:20])
+
+
+def test_smoothing_is_an_unbiased_moving_average_that_steps_over_gaps():
+    points = np.array([[1, 2, 3, 4], [4, np.inf, 1, 2]])
+    np.testing.assert_allclose(smooth(points, 100, 0.5), [[1, 2, 3, 4], [4, np.nan, 2, 2]])
+
+
+def test_thinning_keeps_spikes(noisy):
+    series = Series()
+    series.extend(*noisy)
+    for _ in range(3):
+        series.thin()
+    assert len(series) < 10_000 and {12_346, 50_001, 77_778} <= set(series.points[0])
+
+
+def test_a_rewind_sets_the_rest_apart_from_the_point_where_it_left():
+    series = Series()
+    series.extend([1, 2, 3, 4], [10, 20, 30, 40])
+    series.rewind(2)
+    series.extend([3], [33])
+    assert series.points.tolist() == [[1, 2, 3], [10, 20, 33]]
+    assert [branch.tolist() for branch in series.abandoned] == [[[2, 3, 4], [20, 30, 40]]]
