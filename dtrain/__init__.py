@@ -15,22 +15,23 @@ if TYPE_CHECKING:
     from dtrain.config.settings import Settings, setting
     from dtrain.errors import ConfigError, Diverged, Error
     from dtrain.estimator import ClassEstimator, Estimator
-    from dtrain.hooks import Hook, Plateau
+    from dtrain.hooks import Hook, Monitor, Plateau
     from dtrain.metrics.meter import Step
+    from dtrain.regions import region
     from dtrain.training.fit import fit
     from dtrain.training.trainer import Result, Trainer, train
 
 __version__ = "0.1.0"
 __all__ = [
-    "ClassEstimator", "ConfigError", "Diverged", "Error", "Estimator", "Hook", "Opt", "Plateau", "Result", "Settings",
-    "Step", "Trainer", "ctx", "data", "fit", "get_ctx", "is_chief", "log", "main", "optim", "rank", "setting", "size",
-    "train", "with_ctx",
+    "ClassEstimator", "ConfigError", "Diverged", "Error", "Estimator", "Hook", "Monitor", "Opt", "Plateau", "Result",
+    "Settings", "Step", "Trainer", "ctx", "data", "fit", "get_ctx", "is_chief", "log", "main", "optim", "rank",
+    "region", "setting", "size", "train", "with_ctx",
 ]  # fmt: skip
 
 # Lightest first. A name comes from the first that has it.
 _HOMES = (
-    "errors", "cluster.launch", "config.context", "config.settings", "hooks", "estimator", "training.trainer",
-    "training.fit", "cli.app",
+    "errors", "regions", "cluster.launch", "config.context", "config.settings", "hooks", "estimator",
+    "training.trainer", "training.fit", "cli.app",
 )  # fmt: skip
 
 

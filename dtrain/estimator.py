@@ -30,6 +30,7 @@ class Estimator:
 
     # The trainer sets each as soon as it exists.
     device: torch.device
+    fresh: bool  # False if a checkpoint will replace the weights, so that pretrained ones need not be fetched
     progress: Progress
     data: Data
     model: Any

@@ -1,10 +1,14 @@
 """Hooks: a user's code at fixed places in the loop."""
 
 import math
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from dtrain.errors import ConfigError, did_you_mean
 from dtrain.metrics.named import direction
+from dtrain.optim import under
 
 if TYPE_CHECKING:
     from dtrain.training.trainer import Trainer
@@ -82,3 +86,31 @@ class Plateau(Hook):
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "stale": self.stale}
+
+
+class Monitor(Hook):
+    """Plots the norms of the weights and gradients whose names match a pattern, such as "layer4.*.weight"."""
+
+    MOST = 64  # parameters, since each makes two series
+
+    def __init__(self, pattern: str = "*", every: int = 50) -> None:
+        if every < 1:
+            raise ConfigError(f"Monitor needs an interval of 1 step or more, not {every}.")
+        self.pattern, self.every = pattern, every
+
+    def begin(self, trainer: "Trainer") -> None:
+        named = trainer.estimator.named_parameters()
+        self.watched = {n: p for n, p in named.items() if fnmatchcase(n, self.pattern) or under(n, self.pattern)}
+        if not 0 < len(self.watched) <= self.MOST:
+            raise ConfigError(
+                f"monitor = {self.pattern}: it matches {len(self.watched)} parameters, and may match from 1 to"
+                f" {self.MOST}. Their names are like {', '.join(list(named)[:3])}."
+            )
+
+    @torch.no_grad()
+    def post_step(self, trainer: "Trainer") -> None:
+        if trainer.phase == "train" and trainer.step % self.every == 0:
+            tensors = {f"weight norm/{name}": param for name, param in self.watched.items()}
+            tensors |= {f"gradient norm/{name}": p.grad for name, p in self.watched.items() if p.grad is not None}
+            norms = torch.stack([tensor.float().norm() for tensor in tensors.values()])
+            trainer.plot(dict(zip(tensors, norms.tolist(), strict=True)))

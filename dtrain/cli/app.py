@@ -19,10 +19,19 @@ FAILURE, MISTAKE, RESUMABLE = 1, 2, 75
 COMMANDS = {
     "train": "Start or resume a run. This is the default.",
     "validate": "Score a checkpoint of the run in --model_dir.",
+    "predict": "Write its predictions for the test split, or for --input, as a CSV.",
+    "export": "Write its model as ONNX (.onnx) or for torch.export (.pt2).",
+    "summary": "Print the module tree with shapes, parameters and FLOPs.",
+    "profile": "Time a few steps and name the bottleneck.",
+    "find-lr": "Suggest a learning rate from a range test.",
+    "tune": "Time the settings that affect speed, and write the winners as an ini file.",
 }
 # Each is an argument of some of those methods.
 OPTIONS = {
     "checkpoint": "Which weights to use: best (the default), latest, a step or a path.",
+    "input": "What predict reads: a folder of images, or a CSV.",
+    "output": "Where predict, export, profile, find-lr or tune writes.",
+    "steps": "How many steps profile times.",
 }
 
 

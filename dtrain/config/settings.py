@@ -170,5 +170,8 @@ class Settings(BaseModel):
     host: str = setting("127.0.0.1", "The address that the datalink listens on.")
     port: int = setting(0, "The datalink's port; 0 for a free one.", ge=0, le=65535)
     dashboard: bool = setting(False, "Start the dashboard and print its address.")
+    tensorboard: bool = setting(False, "Also write TensorBoard event files, in the run folder.")
+    monitor: str | None = setting(None, "Plot the weight and gradient norms of parameters that match this pattern.")
+    monitor_steps: int = setting(50, "Steps between two points of monitor.", ge=1)
 
     debug: Debug = Debug()

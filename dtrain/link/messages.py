@@ -36,7 +36,7 @@ class Command(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    a: Literal["set", "scale", "reset", "pause", "resume", "save", "validate", "stop", "status", "rollback"]
+    a: Literal["set", "scale", "reset", "pause", "resume", "save", "validate", "stop", "status", "rollback", "profile"]
     key: str | None = Field(default=None, max_length=100)
     val: JsonValue = None
     id: str | None = Field(default=None, max_length=64)  # the sender's label, repeated in the ack

@@ -1,6 +1,7 @@
 """Calling the hooks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,3 +26,11 @@ class Callbacks:
     def call(self, event: str) -> None:
         for call in self.of(event):
             call()
+
+    @contextmanager
+    def begun(self) -> Iterator[None]:
+        try:
+            self.call("begin")
+            yield
+        finally:
+            self.call("end")

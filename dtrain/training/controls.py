@@ -81,6 +81,11 @@ class Controls:
         for step, command in changes:
             self.apply(step, command)
 
+    def follow(self, function: Callable[[int], float]) -> None:
+        """Take the rate from a function of the step, whatever the settings say."""
+        self._function = function
+        self._lay_out()
+
     def check(self, step: int, command: Command) -> Command:
         """The change as it will be recorded. Raises ConfigError with the reason if it cannot be made."""
         key, value = command.key, command.val

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from dtrain.data.split import Batch
+from dtrain.regions import region
 
 SYNC_SECONDS = 0.2
 
@@ -42,12 +43,15 @@ class Pace:
         psutil.cpu_percent()
 
     def timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        asked = perf_counter()
-        for batch in batches:
+        while True:
+            asked = perf_counter()
+            with region("data"):
+                batch = next(batches, None)
+            if batch is None:
+                return
             self._data += perf_counter() - asked
             self._samples += batch.samples
             yield batch
-            asked = perf_counter()
 
     def start_lap(self) -> None:
         self._samples, self._data, self._since = 0, 0.0, perf_counter()

@@ -20,7 +20,7 @@ from dtrain.data import Data
 from dtrain.data.split import Feed
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, ignored_label
-from dtrain.hooks import Hook
+from dtrain.hooks import Hook, Monitor
 from dtrain.metrics import named
 from dtrain.progress import Progress
 from dtrain.training import finetune, layout
@@ -46,7 +46,7 @@ class Parts:
         seeding.seed(config.ctx.random_seed, device)
         with context.ctx(**config.ctx):
             self.estimator = estimator = kind()
-        estimator.device, estimator.progress = device, Progress()
+        estimator.device, estimator.progress, estimator.fresh = device, Progress(), fresh
         self.data = estimator.data = data or self._build("data", Data)
         self._connect_data()
         self._build_modules(fresh)
@@ -57,6 +57,8 @@ class Parts:
         self.hooks: list[Hook] = [
             _expect("build_hooks", h, Hook) for h in ([hooks] if isinstance(hooks, Hook) else hooks)
         ]
+        if config.ctx.monitor:
+            self.hooks.append(Monitor(config.ctx.monitor, config.ctx.monitor_steps))
         self.average: Average | None = None
         self.scalers = {
             name: torch.amp.GradScaler(device.type) for name in self.optimizers if self._half == torch.float16
@@ -83,8 +85,8 @@ class Parts:
             config.adopt("scaled_for", size, "batch_scaling")
         ctx = config.ctx
         batch_size = ctx.batch_size * (ctx.scaled_for or 1)
-        feed = Feed(ctx.random_seed, ctx.accumulate, ctx.num_workers, self.device, False, self.cluster)
-        self.data.connect(feed, batch_size, ctx.valid_size or math.ceil(batch_size / size / ctx.accumulate))
+        self.feed = Feed(ctx.random_seed, ctx.accumulate, ctx.num_workers, self.device, False, self.cluster)
+        self.data.connect(self.feed, batch_size, ctx.valid_size or math.ceil(batch_size / size / ctx.accumulate))
         for caveat in dict.fromkeys(caveat for split in self.data.splits() for caveat in split.examine()):
             log.data.warning(caveat)
 
@@ -134,8 +136,9 @@ class Parts:
         elif channels_last is None:
             channels_last = bool(train) and all(cluster.exchange(layout.probe(self.estimator, train, self.autocast)))
         self.channels_last = channels_last
+        self.feed = replace(self.feed, channels_last=channels_last)
         for split in self.data.splits():
-            split.feed = replace(split.feed, channels_last=channels_last)
+            split.feed = self.feed
         if ctx.sync_bn and cluster.size > 1 and train:
             train.require_samples_in_every_pass("sync_bn")
             for module in self.modules.values():

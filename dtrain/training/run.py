@@ -5,12 +5,13 @@ Every rank calls the same methods in the same order, and only the chief reads or
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from time import monotonic, time
 from typing import Any
 
 from dtrain import log
+from dtrain.data import Data
 from dtrain.errors import ConfigError, Error
 from dtrain.link.messages import Command
 from dtrain.link.status import read_status
@@ -19,6 +20,7 @@ from dtrain.run import folder as folders
 from dtrain.run import saver as savers
 from dtrain.run.publisher import Publisher
 from dtrain.run.saver import Checkpoint, Key, Saver
+from dtrain.run.tensorboard import TensorBoard
 from dtrain.training import checkpoint, orders
 from dtrain.training.controls import Controls
 from dtrain.training.pace import Pace
@@ -29,13 +31,13 @@ from dtrain.training.steering import Steering
 class Run:
     """Construction builds the parts and loads the latest checkpoint. Nothing is written before `open`."""
 
-    def __init__(self, start: Start, stack: ExitStack) -> None:
+    def __init__(self, start: Start, stack: ExitStack, data: Data | None = None) -> None:
         self.start, self.cluster, self._stack = start, start.cluster, stack
         self.publisher = Publisher()
         self._saver: Saver | None = None
         self.state, self.reason = "running", ""
         saved, ledger, self._was_finished = self.cluster.from_chief(self._read)
-        self.parts = parts = stack.enter_context(start.built(fresh=saved is None))
+        self.parts = parts = stack.enter_context(start.built(saved is None, data))
         if not parts.data.train:
             raise ConfigError("build_data gave no training samples.")
         self.controls = Controls(start.config, parts.optimizers, parts.data.train.num_batch, parts.curve)
@@ -110,6 +112,7 @@ class Run:
                 raise self.start.config.mistake(
                     key, f"the run is finished, with {old}. Raise {limit} too, to extend it"
                 )
+        self.state, self.reason = "finished", limit
         return True
 
     def open(self, on_command: Callable[[Command], None]) -> None:
@@ -130,6 +133,10 @@ class Run:
         self._stack.callback(self.publisher.close)
         server = self.publisher.open(folder, ctx.host, ctx.port, on_command)
         log.net.debug("The datalink listens on %s", server.address)
+        if ctx.tensorboard:
+            self.publisher.listeners.append(
+                self._stack.enter_context(closing(TensorBoard(folder / "tensorboard"))).listen
+            )
         stored = start.to_store(parts)
         self.publisher.send(
             "start",
@@ -151,6 +158,7 @@ class Run:
         assert self._saver is not None
         self._saver.link()
         self._publish_checkpoints()
+        self.publish_status("running")
         return folder
 
     def publish_acks(self) -> None:
@@ -265,5 +273,7 @@ class Run:
         """Leave a last word, if the folder can still be written."""
         interrupted = isinstance(error, KeyboardInterrupt)
         reason = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        if not interrupted:
+            log.std.error("The run failed.", exc_info=error)
         with suppress(Error):
             self.publish_status("stopped" if interrupted else "failed", reason[:1000])

@@ -4,26 +4,26 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
-from dtrain import log
 from dtrain.cluster import launch
 from dtrain.cluster.join import join
 from dtrain.cluster.local import Cluster
 from dtrain.config.resolve import Config
 from dtrain.config.schema import Schema
 from dtrain.config.sources import APP, DEFAULT, STORED, Given, Sources
-from dtrain.data import Data
+from dtrain.data import Data, Normalize
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
 from dtrain.run import folder as folders
+from dtrain.run import saver
 from dtrain.run.folder import Stored
-from dtrain.training import machine
+from dtrain.training import checkpoint, machine
 from dtrain.training.controls import SHAPING
 from dtrain.training.parts import Parts
 
@@ -31,6 +31,7 @@ from dtrain.training.parts import Parts
 @dataclass
 class Start:
     kind: type[Estimator]
+    given: Sequence[Given]
     config: Config
     cluster: Cluster
     folder: Path | None  # None until a new one is made
@@ -53,11 +54,21 @@ class Start:
             return found, found and folders.read_stored(found)
 
         found, stored = cluster.from_chief(find)
-        config = Config(Sources(schema, given, stored.values if stored else {}), stored.origins if stored else {})
-        if not config.ctx.name:
-            name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__.removesuffix("Estimator")).lower()
-            config.adopt("name", name or "run", DEFAULT)
-        return cls(kind, config, cluster, found, stored, job)
+        return cls(kind, given, _configure(kind, schema, given, stored), cluster, found, stored, job)
+
+    def again(self) -> "Start":
+        return self.resolve(self.kind, self.config.schema, self.given, self.folder)
+
+    def alone(self) -> "Start":
+        """For work that one rank does by itself."""
+        return replace(self, cluster=Cluster())
+
+    def changed(self, **settings: Any) -> "Start":
+        """With the run's settings and these on top, but apart from the run."""
+        given = [*self.given, *(Given(key, value, "rehearsal") for key, value in settings.items())]
+        return replace(
+            self, config=_configure(self.kind, self.config.schema, given, self.stored), folder=None, stored=None
+        )
 
     def threads(self) -> int:
         """The count changes the last bits, so a run keeps it for as long as it has the same ranks and the cores."""
@@ -78,8 +89,6 @@ class Start:
     def built(self, fresh: bool, data: Data | None = None) -> Iterator[Parts]:
         """The estimator's parts, with the process set up for them."""
         ctx, cluster = self.config.ctx, self.cluster
-        for note in self.config.overridden_flags():
-            log.std.warning(note)
         device = machine.choose_device(ctx, cluster.local_rank, cluster.size)
         with machine.claimed(device, self.threads(), ctx.deterministic):
             parts = Parts(self.kind, self.config, cluster, device, fresh, data)
@@ -88,6 +97,24 @@ class Start:
                 yield parts
             finally:
                 parts.data.close()
+
+    @contextmanager
+    def loaded(self, which: str | int | Path, described: bool = False) -> Iterator[Parts]:
+        """The parts with a checkpoint's weights, or with those of `init_from` if there is no run.
+
+        With `described`, what the run stored of its data stands in for the data, where that is enough.
+        """
+        saved, data = None, None
+        if self.folder or which != "best" or not self.config.ctx.init_from:
+            saved = self.cluster.from_chief(lambda: saver.read_chosen(self.folder, which))
+            about = saved["model"]["model_params"]["data"]
+            if described and about.get("kind"):
+                data = Data(normalize=Normalize(about["mean"], about["std"]) if "mean" in about else None, about=about)
+        with self.built(fresh=saved is None, data=data) as parts:
+            if saved:
+                checkpoint.load_weights(parts, saved)
+                checkpoint.load_hook_states(parts, saved["state"]["hooks"])
+            yield parts
 
     def changes(self) -> dict[str, tuple[Any, Any]]:
         """The old and the new value of each setting that this start gives another value than the last did."""
@@ -129,3 +156,11 @@ class Start:
             samples=parts.data.train.num_total,
             about=parts.data.about,
         )
+
+
+def _configure(kind: type[Estimator], schema: Schema, given: Sequence[Given], stored: Stored | None) -> Config:
+    config = Config(Sources(schema, given, stored.values if stored else {}), stored.origins if stored else {})
+    if not config.ctx.name:
+        name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__.removesuffix("Estimator")).lower()
+        config.adopt("name", name or "run", DEFAULT)
+    return config

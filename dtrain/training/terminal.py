@@ -8,7 +8,6 @@ from datetime import timedelta
 from time import monotonic
 from typing import Any
 
-import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.text import Text
@@ -16,7 +15,6 @@ from rich.text import Text
 from dtrain import log
 from dtrain.config.opt import Opt
 from dtrain.link.messages import Command, Message
-from dtrain.training.parts import Parts
 
 REDRAW_SECONDS = 0.4
 PIPED_SECONDS = 30.0  # between two progress lines, when no other line has been printed
@@ -142,33 +140,3 @@ def row_line(row: Mapping[str, Any], max_ep: int | None, best: bool, seconds: fl
         if scores := {name: value for name, value in row[phase].items() if not name.endswith("top5")}:
             words.append(f"{phase} {scores_text(scores)}")
     return "  ".join(words) + (" *  " if best else "    ") + duration(seconds)
-
-
-def header(parts: Parts) -> list[str]:
-    ctx, data, cluster = parts.config.ctx, parts.data, parts.cluster
-    params = list(parts.model.parameters())
-    total, trained = sum(p.numel() for p in params), sum(p.numel() for p in params if p.requires_grad)
-    size = f"{total:,} parameters" + (f", {trained:,} trained" if trained != total else "")
-
-    def count(samples: int | None) -> str:
-        return "a stream of" if samples is None else f"{samples:,}"
-
-    sets = [f"{count(data.train.num_total)} training"]
-    sets += [f"{count(split.num_total)} {label or 'validation'}" for label, split in data.valid_sets.items()]
-    batch = f"batch {data.train.batch_size}" + (f" in {ctx.accumulate} passes" if ctx.accumulate > 1 else "")
-    steps = f", {data.train.num_batch:,} steps an epoch" if data.train.num_batch else ""
-    threads = torch.get_num_threads()
-    machine = [
-        f"{cluster.size} ranks ({cluster.name})" if cluster.size > 1 else "",
-        torch.cuda.get_device_name(parts.device) if parts.device.type == "cuda" else parts.device.type,
-        f"{threads} thread{'s' * (threads > 1)}" if parts.device.type == "cpu" else "",
-        ctx.precision,
-        "channels-last" if parts.channels_last else "",
-        "compiled" if ctx.compile else "",
-    ]
-    optimizers = ", ".join(f"{name} {type(o).__name__}".strip() for name, o in parts.optimizers.items())
-    return [
-        f"model   {type(parts.model).__name__}, {size}; {optimizers}",
-        f"data    {f'{data.about.name}: ' if data.about.name else ''}{', '.join(sets)} samples; {batch}{steps}",
-        f"device  {', '.join(filter(None, machine))}",
-    ]

@@ -1,16 +1,16 @@
-"""The Trainer, and the one loop."""
+"""The Trainer: what users and hooks call."""
 
 import shlex
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from dtrain import log
 from dtrain.cluster import launch
@@ -20,20 +20,24 @@ from dtrain.config.sources import Given, gather
 from dtrain.errors import ConfigError, Diverged, Error
 from dtrain.estimator import Estimator
 from dtrain.link.messages import Command
-from dtrain.metrics.meter import Meter
-from dtrain.run import saver
-from dtrain.training import checkpoint, orders, terminal, validation
+from dtrain.tools.find_lr import RangeTest
+from dtrain.tools.profile import Profile
+from dtrain.tools.summary import Summary, summarize
+from dtrain.tools.tune import Tuning
+from dtrain.training import announce, orders, pictures, rehearsal, terminal, validation
 from dtrain.training.callbacks import Callbacks
+from dtrain.training.loop import Loop
 from dtrain.training.parts import Parts
 from dtrain.training.run import Run
 from dtrain.training.signals import Interrupted, Signals
 from dtrain.training.start import Start
 from dtrain.training.sync import SyncPoint
 from dtrain.training.terminal import Terminal
-from dtrain.training.update import Update
 from dtrain.viz.launch import Dashboard
 
-Files = str | PathLike[str] | Sequence[str | PathLike[str]] | None
+T = TypeVar("T")
+File = str | PathLike[str]
+Which = str | int | Path  # a checkpoint: "best", "latest", a step or a path
 
 
 class CommandLine(NamedTuple):
@@ -56,24 +60,22 @@ class Result:
 
 
 class Trainer:
-    """Resolves the settings at once, and builds nothing until a method needs it."""
+    """Resolves the settings at once, and builds nothing until a method needs it. Only `train` changes a run."""
 
     def __init__(
         self,
         estimator: type[Estimator],
-        config: Files = None,
+        config: File | Sequence[File] | None = None,
         *,
         command_line: CommandLine | None = None,
         **settings: Any,
     ) -> None:
         if not (isinstance(estimator, type) and issubclass(estimator, Estimator)):
             raise ConfigError(f"Give a subclass of dt.Estimator itself, not {estimator!r:.60}.")
-        files = [config] if isinstance(config, str | PathLike) else config or []
-        self._command_line, self._schema = command_line, Schema(estimator.Settings)
-        self._given = gather(
-            self._schema, [Path(f) for f in files], command_line.flags if command_line else [], settings
-        )
-        self._start = Start.resolve(estimator, self._schema, self._given, None)
+        files = [Path(file) for file in ([config] if isinstance(config, str | PathLike) else config or [])]
+        schema, self._command_line = Schema(estimator.Settings), command_line
+        given = gather(schema, files, command_line.flags if command_line else [], settings)
+        self._start = Start.resolve(estimator, schema, given, None)
         self._parts: Parts | None = None
         self._sync: SyncPoint | None = None
         self._hooks = Callbacks([], self)
@@ -83,100 +85,133 @@ class Trainer:
         """Start the run, or resume it. After a signal it saves, then raises KeyboardInterrupt."""
         with ExitStack() as outer:
             signals = outer.enter_context(Signals(launched=bool(launch.launch().launcher)).installed())
-            screen = outer.enter_context(self._restarted())
+            screen = outer.enter_context(self._attached())
             with ExitStack() as stack:
                 run = Run(self._start, stack)
                 self._parts, dashboard = run.parts, None
                 if run.finished_before():
-                    run.state, run.reason = "finished", run.done()
                     log.std.info("This run is finished, and stays as it is.")
                 else:
                     run.publisher.listeners.append(screen.listen)
                     dashboard = self._train(run, signals, outer)
-                result = self._conclude(run)
+                announce.closing(run, self._command_line.words if self._command_line else None)
             if dashboard:
                 self._linger(dashboard, signals)
         if signals.received:
             raise Interrupted(signals.received)
-        return result
+        if run.parts.average:
+            run.parts.average.adopt()
+        done, folder = run.parts.progress, Path(str(self.run_dir))
+        return Result(run.state, run.reason, done.step, done.valid, done.best, done.history, folder, self.model)
 
     def _train(self, run: Run, signals: Signals, outer: ExitStack) -> Dashboard | None:
-        parts, dashboard = run.parts, None
-        self._hooks, meter = Callbacks(parts.hooks, self), Meter(parts.sum_metrics)
-        updates = [outer.enter_context(closing(Update(parts, name, meter))) for name in parts.optimizers]
-        sync = SyncPoint(run, self._hooks, signals, meter, updates)
+        self._hooks, dashboard = Callbacks(run.parts.hooks, self), None
+        loop = outer.enter_context(closing(Loop(run, self._hooks)))
+        sync = outer.enter_context(closing(SyncPoint(loop, signals)))
         try:
             run.open(sync.receive)
             self._sync, self._thread = sync, threading.current_thread()
+            announce.opening(run)
             if self.ctx.dashboard and (server := run.publisher.server) and self.run_dir:
                 dashboard = outer.enter_context(closing(Dashboard(self.run_dir, server.token)))
-            self._introduce(dashboard)
-            run.publish_status("running")
+                print(f"page    {dashboard.url}", flush=True)  # not logged, because it holds the token
             signals.defer(sync.wake)
-            try:
-                self._hooks.call("begin")
+            with self._hooks.begun():
                 while not sync.end:
                     try:
-                        self._loop(run, sync)
+                        loop.advance(sync)
                     except Diverged as error:
                         sync.recover(error)
-                self.cluster.from_chief(run.wait_for_save)  # a launcher kills the chief once another rank exits
-            finally:
-                self._hooks.call("end")
+                self.cluster.from_chief(run.wait_for_save)
             sync.refuse_the_rest()
             run.publish_status(*sync.end)
-            self.cluster.exchange(None)
+            self.cluster.exchange(None)  # a launcher may kill the chief as soon as another rank exits
         except BaseException as error:
-            if not isinstance(error, KeyboardInterrupt):
-                log.std.error("The run failed.", exc_info=error)
             run.fail(error)
             raise
         finally:
             self._sync = None
         return dashboard
 
-    def _loop(self, run: Run, sync: SyncPoint) -> None:
-        """Train until the epoch ends, or until a sync point stops the run or moves it to another step."""
-        if not sync():
-            return
-        parts, controls, meter = run.parts, run.controls, sync.meter
-        progress, pre_step, post_step = parts.progress, self._hooks.of("pre_step"), self._hooks.of("post_step")
-        if progress.position == 0:
-            parts.set_modes()
-            self._hooks.call("pre_epoch")
-        with closing(parts.data.train.read(progress.epoch, progress.position)) as batches:
-            for batch in run.pace.timed(batches):
-                for hook in pre_step:
-                    hook()
-                controls.write(progress.step)
-                for update in sync.updates:
-                    update(batch)
-                progress.step += 1
-                progress.position += batch.samples
-                progress.settled = False
-                meter.steps += 1
-                if parts.average:
-                    parts.average.update(progress.step)
-                for hook in post_step:
-                    hook()
-                if progress.step >= sync.due and not batch.last and not sync():
-                    return
-        sync.end_epoch()
+    def _linger(self, dashboard: Dashboard, signals: Signals) -> None:
+        if self._command_line and sys.stdout.isatty() and not signals.received and not launch.launch().launcher:
+            print(f"The dashboard stays up at {dashboard.url} until Ctrl-C.", flush=True)
+            signals.defer(None)
+            dashboard.wait()
+        log.std.info("To see the run again: %s", shlex.join(["dtrain", "viz", str(self.run_dir)]))
 
-    def validate(self, checkpoint: str | int | Path = "best") -> dict[str, float]:
-        """Score a checkpoint of the run: "best", "latest", a step or a path. The run is left as it is."""
-        with self.loaded(checkpoint) as parts:
-            if not parts.data.valid:
+    def validate(self, checkpoint: Which = "best") -> dict[str, float]:
+        """Score a checkpoint of the run: "best", "latest", a step or a path."""
+        with self._attached(), self._start.loaded(checkpoint) as self._parts:
+            if not self.parts.data.valid:
                 raise ConfigError("The data has no valid split.")
-            self._hooks = Callbacks(parts.hooks, self)
+            self._hooks = Callbacks(self.parts.hooks, self)
             self._hooks.muted = True
-            try:
-                self._hooks.call("begin")
-                scores = validation.validate(parts, self._hooks)
-            finally:
-                self._hooks.call("end")
-            log.valid.info("step %d: valid %s", parts.progress.step, terminal.scores_text(scores))
+            with self._hooks.begun():
+                scores = validation.validate(self.parts, self._hooks)
+            log.valid.info("step %d: valid %s", self.step, terminal.scores_text(scores))
         return scores
+
+    def predict(self, input: File | None = None, output: File | None = None, checkpoint: Which = "best") -> Path:
+        """Write a CSV of predictions for the test split, a folder of images or a CSV, and return its path."""
+        from dtrain.tools.predict import predict
+
+        def work() -> Path:
+            with self._start.alone().loaded(checkpoint, described=input is not None) as parts:
+                return predict(parts, None if input is None else Path(input), Path(output or "predictions.csv"))
+
+        with self._attached():
+            return self.cluster.from_chief(work)
+
+    def export(self, output: File | None = None, checkpoint: Which = "best") -> Path:
+        """Write the model as ONNX (.onnx) or for torch.export (.pt2), and return the file's path."""
+        from dtrain.tools.export import export
+
+        def work() -> Path:
+            with self._start.alone().loaded(checkpoint, described=True) as parts:
+                return export(parts, Path(output or "model.onnx"))
+
+        with self._attached():
+            return self.cluster.from_chief(work)
+
+    def summary(self) -> Summary:
+        """The module tree with output shapes, parameters and FLOPs, from a real batch."""
+
+        def work() -> Summary:
+            with self._start.alone().changed(compile=False).built(fresh=True) as parts:
+                return summarize(parts)
+
+        with self._attached():
+            return _shown(self.cluster.from_chief(work))
+
+    def profile(self, steps: int = 20, output: File = "profile") -> Profile:
+        """Time some steps after a warm-up, and write profile.csv and a Chrome trace per rank into `output`."""
+        if not str(steps).isdecimal() or not 1 <= int(steps) <= 1000:
+            raise ConfigError(f"steps = {steps}: a profile takes from 1 to 1000 steps.")
+        with self._attached():
+            return _shown(rehearsal.profile(self._start, int(steps), Path(output)))
+
+    def find_lr(self, output: File = "find_lr.html") -> RangeTest:
+        """Suggest a learning rate from a range test, and plot the test."""
+        with self._attached():
+            return _shown(rehearsal.range_test(self._start, Path(output)))
+
+    def tune(self, output: File = "tuned.ini") -> Tuning:
+        """Time the settings that affect speed, and write the winners as an ini file."""
+        with self._attached():
+            return _shown(rehearsal.tuning(self._start, Path(output)))
+
+    @contextmanager
+    def _attached(self) -> Iterator[Terminal]:
+        """Resolve again, since the run may have been started meanwhile, and attach the terminal."""
+        self._start = self._start.again()
+        self.config, self._parts = self._start.config, None
+        with Terminal.attached(self.config.ctx, self.cluster.rank) as screen:
+            for note in self.config.overridden_flags():
+                log.std.warning(note)
+            yield screen
+
+    # What hooks may call and look at.
 
     def command(self, action: str, *values: Any) -> None:
         """Steer the run as `dtrain ctl` does: `command("lr", 0.01)`, `command("set", "momentum", 0.8)`.
@@ -193,76 +228,15 @@ class Trainer:
         else:
             sync.receive(command)
 
-    @contextmanager
-    def loaded(self, which: str | int | Path = "best") -> Iterator[Parts]:
-        """The built parts with a checkpoint's weights. With `init_from` and no run, those weights serve."""
-        with self._restarted():
-            start, saved = self._start, None
-            if start.folder or which != "best" or not start.config.ctx.init_from:
-                saved = self.cluster.from_chief(lambda: saver.read_chosen(start.folder, which))
-            with start.built(fresh=saved is None) as self._parts:
-                if saved:
-                    checkpoint.load_weights(self._parts, saved)
-                    checkpoint.load_hook_states(self._parts, saved["state"]["hooks"])
-                yield self._parts
+    def plot(self, values: Mapping[str, float | Tensor]) -> None:
+        """Add a point at this step to each named series in the dashboard."""
+        if self._sync is not None and self.cluster.is_chief:
+            self._sync.run.publisher.send("mon", s=self.step, values={k: float(v) for k, v in values.items()})
 
-    @contextmanager
-    def _restarted(self) -> Iterator[Terminal]:
-        """Resolve again, since the run may have been started meanwhile, and attach the terminal."""
-        self._start = Start.resolve(self._start.kind, self._schema, self._given, self._start.folder)
-        self.config, self._parts = self._start.config, None
-        with Terminal.attached(self.config.ctx, self.cluster.rank) as screen:
-            yield screen
-
-    def _introduce(self, dashboard: Dashboard | None) -> None:
-        for line in terminal.header(self.parts):
-            log.std.info(line)
-        log.std.info("run     %s%s", self.run_dir, f", resumed at step {self.step:,}" if self.step else "")
-        if dashboard:
-            print(f"page    {dashboard.url}", flush=True)  # not logged, because it holds the token
-        for key, (old, new) in self._start.changes().items():
-            log.std.info("%s changes from %s to %s.", key, old, new)
-
-    def _conclude(self, run: Run) -> Result:
-        progress, goal = run.parts.progress, run.goal()
-        best = (
-            f" Best {terminal.scores_text({goal: progress.best[goal]})} at step {progress.best_step:,}."
-            if goal in progress.best
-            else ""
-        )
-        log.std.info("%s at step %s (%s).%s", run.state.capitalize(), f"{progress.step:,}", run.reason, best)
-        more = {run.reason: 2 * self.ctx[run.reason]} if run.state == "finished" else {}
-        log.std.info(
-            "To %s: %s", "train on" if more else "resume", self._how_to({"model_dir": str(self.run_dir), **more})
-        )
-        if run.parts.average:
-            run.parts.average.adopt()
-        assert self.run_dir is not None
-        return Result(
-            run.state,
-            run.reason,
-            progress.step,
-            progress.valid,
-            progress.best,
-            progress.history,
-            self.run_dir,
-            self.model,
-        )
-
-    def _how_to(self, settings: dict[str, Any]) -> str:
-        if self._command_line is None:
-            return ", ".join(f"{key}={value!r}" for key, value in settings.items())
-        flags = [word for key, value in settings.items() for word in (f"--{key}", str(value))]
-        return shlex.join(["python", *self._command_line.words, *flags])
-
-    def _linger(self, dashboard: Dashboard, signals: Signals) -> None:
-        if self._command_line and sys.stdout.isatty() and not signals.received and not launch.launch().launcher:
-            print(f"The dashboard stays up at {dashboard.url} until Ctrl-C.", flush=True)
-            signals.defer(None)
-            dashboard.wait()
-        log.std.info("To see the run again: %s", shlex.join(["dtrain", "viz", str(self.run_dir)]))
-
-    # What hooks and callers may look at.
+    def show(self, name: str, images: Tensor) -> None:
+        """Show images, of shape [count, 1 or 3, height, width] and values from 0 to 1, in the dashboard."""
+        if self._sync is not None and self.cluster.is_chief:
+            self._sync.run.publisher.send("image", s=self.step, name=name, png=pictures.sheet(images))
 
     @property
     def parts(self) -> Parts:
@@ -304,7 +278,7 @@ class Trainer:
 
     @property
     def phase(self) -> str:
-        """ "train" or "valid"."""
+        """Either "train" or "valid"."""
         return self._hooks.phase
 
     @property
@@ -313,6 +287,11 @@ class Trainer:
         return self._hooks.metrics
 
 
-def train(estimator: type[Estimator], config: Files = None, **settings: Any) -> Result:
+def _shown(report: T) -> T:
+    log.std.info(str(report))
+    return report
+
+
+def train(estimator: type[Estimator], config: File | Sequence[File] | None = None, **settings: Any) -> Result:
     """`Trainer(estimator, config, **settings).train()`."""
     return Trainer(estimator, config, **settings).train()

@@ -15,6 +15,7 @@ from dtrain.cluster.reducer import Reducer
 from dtrain.data.split import Batch
 from dtrain.errors import ConfigError
 from dtrain.metrics.meter import Meter, Step
+from dtrain.regions import region
 from dtrain.training.parts import Parts
 
 
@@ -52,7 +53,8 @@ class Update:
                 closure: Any = partial(self._closure, batch, [self.meter])
                 self.optimizer.step(closure)
             elif self._gradients(batch, self.meter):
-                self._apply()
+                with region("optimizer"):
+                    self._apply()
         finally:
             for param in frozen:
                 param.requires_grad = True
@@ -65,7 +67,7 @@ class Update:
         whole = reducer is None and len(batch.passes) == 1
         total: Any = 0
         for number, (inputs, samples) in enumerate(batch.passes, 1):
-            with self.parts.autocast():
+            with region("forward"), self.parts.autocast():
                 result = self.step(inputs)
             if result is None:
                 continue
@@ -82,10 +84,12 @@ class Update:
                 loss, total = loss * (count / batch.samples), total + count
             if reducer and number == len(batch.passes):
                 reducer.arm()
-            (loss if self.scaler is None else self.scaler.scale(loss)).backward()
+            with region("backward"):
+                (loss if self.scaler is None else self.scaler.scale(loss)).backward()
         if reducer:
             start = perf_counter()
-            total = reducer.finish(total)
+            with region("exchange"):
+                total = reducer.finish(total)
             self._waited += perf_counter() - start
         grads = [param.grad for param in self.params if param.grad is not None]
         # The passes were weighted as if the counts added up to the samples, which tokens do not.

@@ -1,0 +1,13 @@
+"""Named stretches of code, which cost nothing unless a profile is being taken."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+_NOTHING = nullcontext()
+marker: Callable[[str], AbstractContextManager[Any]] | None = None  # set by the profiler while it runs
+
+
+def region(name: str) -> AbstractContextManager[Any]:
+    """`with dt.region("tokenize"):` makes a row of that name in a profile."""
+    return _NOTHING if marker is None else marker(name)

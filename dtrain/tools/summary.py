@@ -1,0 +1,76 @@
+"""The module tree, with what a real batch makes of it."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from dtrain import nests
+from dtrain.errors import ConfigError
+from dtrain.tools.text import columns
+from dtrain.training.parts import Parts
+
+
+@dataclass
+class Layer:
+    """The counts include those of its sub-layers. A layer that is called several times has its first shapes."""
+
+    name: str
+    kind: str
+    parameters: int
+    trainable: int
+    shapes: list[list[int]] = field(default_factory=list)
+    flops: int = 0  # of the forward pass over the batch: matrix products, convolutions and attention
+
+
+@dataclass(frozen=True)
+class Summary:
+    layers: list[Layer]  # the model first
+    samples: int
+
+    def __str__(self) -> str:
+        rows = [("layer", "output", "parameters", "trainable", "FLOPs")]
+        for layer in self.layers:
+            indent = "  " * (layer.name.count(".") + 1 if layer.name else 0)
+            title = f"{indent}{layer.name.rpartition('.')[2]} ({layer.kind})" if layer.name else layer.kind
+            shapes = ", ".join("x".join(map(str, shape)) or "scalar" for shape in layer.shapes[:3])
+            counts = (f"{count:,}" if count else "" for count in (layer.parameters, layer.trainable, layer.flops))
+            rows.append((title, shapes + ", ..." * (len(layer.shapes) > 3), *counts))  # type: ignore[arg-type]
+        model = self.layers[0]
+        total = f"{model.parameters:,} parameters, {model.trainable:,} trainable."
+        cost = f"{model.flops / self.samples:,.0f} FLOPs a sample, forward, from a batch of {self.samples}."
+        return "\n".join([*columns(rows, left=2), "", f"{total} {cost}"])
+
+
+def summarize(parts: Parts) -> Summary:
+    """The model is run in eval mode, and left as it was."""
+    if not parts.data.train or (batch := parts.data.train.peek()) is None:
+        raise ConfigError("build_data gave no training samples to run the model on.")
+    counter, layers, starts = FlopCounterMode(display=False), {}, []
+
+    def leave(layer: Layer, module: nn.Module, inputs: Any, output: Any) -> None:
+        layer.flops += counter.get_total_flops() - starts.pop()
+        layer.shapes = layer.shapes or [list(tensor.shape) for tensor in nests.tensors(output)]
+
+    with ExitStack() as stack:
+        for name, module in parts.model.named_modules():
+            sizes = [(param.numel(), param.numel() * param.requires_grad) for param in module.parameters()]
+            layer = layers[name] = Layer(
+                name, type(module).__name__, sum(n for n, _ in sizes), sum(n for _, n in sizes)
+            )
+            stack.enter_context(module.register_forward_pre_hook(lambda *_: starts.append(counter.get_total_flops())))
+            stack.enter_context(module.register_forward_hook(partial(leave, layer)))
+        # With gradients, since a step may need them, and with the attention kernel whose products can be counted.
+        for context in (parts.evaluating(), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), counter):
+            stack.enter_context(context)
+        for name in parts.optimizers:
+            parts.estimator.step(batch, *[name] * bool(name))
+    for name, layer in reversed(layers.items()):
+        if not layer.shapes:  # a container that is not itself called
+            layer.flops = sum(child.flops for key, child in layers.items() if key and key.rpartition(".")[0] == name)
+    return Summary(list(layers.values()), next((len(tensor) for tensor in nests.tensors(batch) if tensor.ndim), 1))

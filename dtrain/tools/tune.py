@@ -1,0 +1,80 @@
+"""Timing the settings that only affect speed, one at a time, on this model and this machine."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dtrain import log
+from dtrain.config import ini
+from dtrain.data.loader import DatasetSplit
+from dtrain.run.folder import writing
+from dtrain.training.parts import Parts
+
+ROUNDS = 3
+LEAST_GAIN = 1.05  # anything less is lost in the noise
+
+Choice = dict[str, Any]
+
+
+def candidates(parts: Parts) -> Iterator[Choice]:
+    """The changes worth timing. Compiling comes last, because each change after it would compile again."""
+    ctx, device, threads = parts.config.ctx, parts.device.type, torch.get_num_threads()
+    if any(isinstance(layer, nn.Conv2d) for layer in parts.layers()):
+        yield {"data_format": "channels_first" if parts.channels_last else "channels_last"}
+    if device == "cpu":
+        yield from ({"threads": count} for count in sorted({1, threads // 2} - {0, threads}))
+    if isinstance(parts.data.train, DatasetSplit):
+        counts = {0, 1, threads // 2, threads} - {ctx.num_workers}
+        yield from ({"num_workers": count} for count in sorted(counts))
+    if ctx.precision == "fp32":
+        yield {"precision": "bf16" if device != "cuda" or torch.cuda.is_bf16_supported(False) else "fp16"}
+    modes = ["default", "reduce-overhead", "max-autotune"] if device == "cuda" else ["default"] * (device == "cpu")
+    others: list[Choice] = [{"compile": True, "compile_mode": mode} for mode in modes]
+    yield from [{"compile": False}] if ctx.compile else others
+
+
+@dataclass(frozen=True)
+class Tuning:
+    settings: Choice  # the winners
+    gain: float  # how many times as fast they are together
+    file: Path
+
+    def write(self) -> None:
+        lines = [f"# The fastest settings on the machine that was timed: {self.gain:.2f} times as fast."]
+        for line in ini.write({"args": self.settings}).splitlines():
+            lines.append(line + "  # changes the numbers: check the accuracy" * line.startswith("precision"))
+        with writing(self.file.parent):
+            self.file.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+    def __str__(self) -> str:
+        if not self.settings:
+            return (
+                f"Nothing was {LEAST_GAIN - 1:.0%} faster than the settings as they are. {self.file} changes nothing."
+            )
+        warning = " Lower precision changes the numbers: check the accuracy." * ("precision" in self.settings)
+        return f"{self.gain:.2f} times as fast with {_words(self.settings)}.{warning}\nAdd -c {self.file} to use them."
+
+
+def tune(choices: list[Choice], seconds: Callable[[Choice], float], file: Path) -> Tuning:
+    """`seconds` times a step. Each choice runs in turn with the best so far, and joins it if it is faster."""
+    best: Choice = {}
+    total = 1.0
+    for choice in choices:
+        try:
+            gain = statistics.median(seconds(best) / seconds(best | choice) for _ in range(ROUNDS))
+        except Exception as error:  # a layout or a compiler that this model or machine cannot take
+            log.std.info("%-42s cannot run: %s", _words(choice), str(error).strip().partition("\n")[0][:100])
+            continue
+        log.std.info("%-42s %.2f times as fast%s", _words(choice), gain, ", kept" * (gain >= LEAST_GAIN))
+        if gain >= LEAST_GAIN:
+            best, total = best | choice, total * gain
+    return Tuning(best, total, file)
+
+
+def _words(choice: Choice) -> str:
+    return ", ".join(f"{key} = {value}" for key, value in choice.items() if value != "default")

@@ -1,0 +1,74 @@
+"""The first and the last lines that a run prints."""
+
+import shlex
+from collections.abc import Sequence
+
+import torch
+
+from dtrain import log
+from dtrain.training.parts import Parts
+from dtrain.training.run import Run
+from dtrain.training.terminal import scores_text
+
+
+def opening(run: Run) -> None:
+    parts, step = run.parts, run.parts.progress.step
+    log.std.info("model   %s", _model(parts))
+    log.std.info("data    %s", _data(parts))
+    log.std.info("device  %s", _device(parts))
+    log.std.info("run     %s%s", run.start.folder, f", resumed at step {step:,}" if step else "")
+    for key, (old, new) in run.start.changes().items():
+        log.std.info("%s changes from %s to %s.", key, old, new)
+
+
+def closing(run: Run, words: Sequence[str] | None) -> None:
+    """`words` are those of the command line, if there was one."""
+    progress, goal = run.parts.progress, run.goal()
+    line = f"{run.state.capitalize()} at step {progress.step:,} ({run.reason})."
+    if goal in progress.best:
+        line += f" Best {scores_text({goal: progress.best[goal]})} at step {progress.best_step:,}."
+    log.std.info(line)
+    finished = run.state == "finished"
+    settings = {"model_dir": str(run.start.folder)} | (
+        {run.reason: 2 * run.controls.ctx[run.reason]} if finished else {}
+    )
+    how = ", ".join(f"{key}={value!r}" for key, value in settings.items())
+    if words is not None:
+        kept = list(words)
+        for key, value in settings.items():
+            at = kept.index(f"--{key}") if f"--{key}" in kept else len(kept)
+            kept[at : at + 2] = [f"--{key}", str(value)]
+        how = shlex.join(["python", *kept])
+    log.std.info("To %s: %s", "train on" if finished else "resume", how)
+
+
+def _model(parts: Parts) -> str:
+    params = list(parts.model.parameters())
+    total, trained = sum(p.numel() for p in params), sum(p.numel() for p in params if p.requires_grad)
+    size = f"{total:,} parameters" + (f", {trained:,} trained" if trained != total else "")
+    optimizers = ", ".join(f"{name} {type(o).__name__}".strip() for name, o in parts.optimizers.items())
+    return f"{type(parts.model).__name__}, {size}; {optimizers}"
+
+
+def _data(parts: Parts) -> str:
+    data, accumulate = parts.data, parts.config.ctx.accumulate
+    splits = {"training": data.train} | {label or "validation": split for label, split in data.valid_sets.items()}
+    sizes = ", ".join(
+        f"{'streamed' if s.num_total is None else format(s.num_total, ',')} {n}" for n, s in splits.items()
+    )
+    batch = f"batch {data.train.batch_size}" + (f" in {accumulate} passes" if accumulate > 1 else "")
+    steps = f", {data.train.num_batch:,} steps an epoch" if data.train.num_batch else ""
+    return f"{data.about.name}: " * bool(data.about.name) + f"{sizes} samples; {batch}{steps}"
+
+
+def _device(parts: Parts) -> str:
+    ctx, cluster, device, threads = parts.config.ctx, parts.cluster, parts.device, torch.get_num_threads()
+    words = [
+        f"{cluster.size} ranks ({cluster.name})" if cluster.size > 1 else "",
+        torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        f"{threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else "",
+        ctx.precision,
+        "channels-last" if parts.channels_last else "",
+        "compiled" if ctx.compile else "",
+    ]
+    return ", ".join(filter(None, words))
