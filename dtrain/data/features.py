@@ -1,0 +1,92 @@
+"""How a table's columns become a model's inputs. The description is JSON, so that a run can store it.
+
+A column of numbers is {"name", "mean", "std", "gaps"}: one input, in which a missing value is the mean, and with
+`gaps` a second that is 1 where it was missing. A column of text is {"name", "categories"}: an input for each, of
+which one is 1, or none for a value that is missing or new.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dtrain import log
+from dtrain.data.cells import Cells
+from dtrain.data.sheet import Block
+from dtrain.errors import ConfigError
+
+Column = Mapping[str, Any]
+
+MAX_CATEGORIES = 1000
+MAX_NUMBERS = 1 << 30  # rows times inputs
+
+
+def scale(values: NDArray[np.float64]) -> dict[str, float]:
+    """The mean and spread of the values that are there. A constant is not scaled by its rounding error."""
+    varies = np.nanmin(values.astype(np.float32)) < np.nanmax(values.astype(np.float32))
+    return {"mean": float(np.nanmean(values)), "std": float(np.nanstd(values)) if varies else 1.0}
+
+
+def varied(categories: Sequence[str], cells: Cells) -> bool:
+    """Whether the values repeat too little to be categories, as names and measurements do."""
+    return len(categories) > min(MAX_CATEGORIES, max(20, (~cells.missing()).sum() // 2))
+
+
+def describe(cells: Cells, categorical: bool) -> Column:
+    """From the training rows."""
+    if not categorical and cells.look_like_numbers():
+        values = cells.numbers(", or name the column in categorical or ignore")
+        steps = np.diff(values)
+        if len(values) > 20 and (steps >= 1).all() and np.median(steps) == 1:
+            log.data.warning("%s: column %s seems to count the rows. If so, name it in ignore.", cells.path, cells.name)
+        return {"name": cells.name, **scale(values), "gaps": bool(np.isnan(values).any())}
+    categories = cells.categories()
+    if len(categories) > MAX_CATEGORIES or (not categorical and varied(categories, cells)):
+        fix = "ignore" if len(categories) > MAX_CATEGORIES else "ignore, or in categorical if they are categories"
+        raise ConfigError(
+            f"{cells.first(~cells.missing())} is one of {len(categories):,} different texts, too many to learn from."
+            f" Name the column in {fix}."
+        )
+    cells.warn_of_spellings(categories)
+    return {"name": cells.name, "categories": categories}
+
+
+def inputs(columns: Sequence[Column]) -> list[tuple[str, float, float]]:
+    """The name, mean and spread of each input. Those that are 0 or 1 are not scaled."""
+    found: list[tuple[str, float, float]] = []
+    for column in columns:
+        name = column["name"]
+        if "categories" in column:
+            found += [(f"{name}={category}", 0.0, 1.0) for category in column["categories"]]
+        else:
+            found += [(name, column["mean"], column["std"]), *[(f"{name} is missing", 0.0, 1.0)] * column["gaps"]]
+    return found
+
+
+def encode(block: Block, columns: Sequence[Column], warned: set[str]) -> NDArray[np.float32]:
+    """The inputs, not yet scaled. New categories get one warning a column, which `warned` keeps track of."""
+    width = len(inputs(columns))
+    if len(block) * width > MAX_NUMBERS:
+        raise ConfigError(
+            f"{block.sheet.path}: {len(block):,} rows of {width:,} inputs are over the limit of {MAX_NUMBERS:,}"
+            " numbers. Use fewer rows, or name the columns with the most categories in ignore."
+        )
+    encoded, at = np.zeros((len(block), width), np.float32), 0
+    for column in columns:
+        cells = block.column(column["name"])
+        if "categories" in column:
+            codes = cells.codes(column["categories"])
+            known = codes >= 0
+            encoded[known, at + codes[known]] = 1
+            if cells.name not in warned and (new := ~known & ~cells.missing()).any():
+                warned.add(cells.name)
+                log.data.warning("%s is in no training row. Such values count as missing.", cells.first(new))
+            at += len(column["categories"])
+        else:
+            values = cells.numbers()
+            encoded[:, at] = np.nan_to_num(values, nan=column["mean"])
+            if column["gaps"]:
+                encoded[:, at + 1] = np.isnan(values)
+            at += 1 + column["gaps"]
+    return encoded
