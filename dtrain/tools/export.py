@@ -1,0 +1,143 @@
+"""The model, with its input scaling, as a file that runs without dtrain: ONNX, or a torch.export program."""
+
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dtrain import log, nests, seeding
+from dtrain.errors import ConfigError, Error
+from dtrain.extras import require
+from dtrain.tools.output import drafted
+from dtrain.tools.samples import unpacked
+from dtrain.training.parts import Parts
+
+TRACED_SIZE = 2  # torch takes a size of 1 for a constant
+CHECKED_SIZES = (1, 5)
+TOLERANCE = 1e-3  # of an output's largest value
+
+Runner = Callable[[Any], list[Tensor]]
+
+
+class _Served(nn.Module):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self.held = nn.ModuleList(parts.modules.values())  # so that their weights count as this module's
+        self.normalize, self.run = parts.data.normalize, parts.estimator.forward
+
+    def forward(self, input: Any) -> Any:
+        return self.run(input if self.normalize is None else self.normalize(input))
+
+
+def export(parts: Parts, output: Path) -> Path:
+    """The suffix chooses the format. The file appears once it has given the model's output at other batch sizes."""
+    output = output.expanduser()
+    write = {".onnx": _write_onnx, ".pt2": _write_program}.get(output.suffix)
+    if write is None:
+        raise ConfigError(f"output = {output}: end the name in .onnx for ONNX, or in .pt2 for torch.export.")
+    with drafted(output) as draft, parts.evaluating():
+        batches = [_example(parts, size) for size in (TRACED_SIZE, *CHECKED_SIZES)]
+        with _on_cpu(parts, _Served(parts).eval()) as model, torch.compiler.set_stance("force_eager"), _quiet():
+            run = write(model, batches[0], json.dumps(parts.data.about.to_dict()), draft)
+            for size, batch in zip(CHECKED_SIZES, batches[1:], strict=True):
+                _compare(run(batch), nests.tensors(model(batch)), size)
+    log.std.info("The model is in %s, and gives the same output from there.", output)
+    return output
+
+
+def _example(parts: Parts, size: int) -> Any:
+    """A batch of inputs as they are before scaling, on the CPU."""
+    data, normalize = parts.data, parts.data.normalize
+    if split := next(data.splits(), None):
+        inputs = unpacked(parts, split.peek())[0]
+        inputs = nests.map_tensors(lambda t: t.cpu()[torch.arange(size) % len(t)].contiguous(), inputs)
+    elif data.about.shape:
+        inputs = torch.randn(size, *data.about.shape)
+    else:
+        raise ConfigError("export needs the shape of one input. Add it to the data's `about`, as in shape=[3, 32, 32].")
+    if normalize is None:
+        return inputs
+    shape = (-1, *[1] * (inputs.ndim - 2))
+    return inputs * normalize.std.cpu().view(shape) + normalize.mean.cpu().view(shape)
+
+
+def _trace(model: nn.Module, example: Any) -> torch.export.ExportedProgram:
+    shapes = nests.map_tensors(lambda _: {0: torch.export.Dim.DYNAMIC}, example)
+    try:
+        return torch.export.export(model, (example,), dynamic_shapes=(shapes,))
+    except Exception as error:  # the tracer has no error class of its own
+        raise Error(f"torch.export cannot trace the model with a free batch size: {error!s:.1500}") from error
+
+
+def _write_program(model: nn.Module, example: Any, about: str, path: Path) -> Runner:
+    torch.export.save(_trace(model, example), path, extra_files={"dtrain.json": about})
+    loaded = torch.export.load(path).module()
+    return lambda batch: nests.tensors(loaded(batch))
+
+
+def _write_onnx(model: nn.Module, example: Any, about: str, path: Path) -> Runner:
+    packages = "onnx onnxscript onnxruntime"
+    *_, runtime = (require(name, "Export to ONNX", packages) for name in packages.split())
+    single = len(nests.tensors(model(example))) == 1
+    try:
+        program = torch.onnx.export(
+            _trace(model, example),
+            dynamic_shapes=(nests.map_tensors(lambda _: {0: "batch"}, example),),
+            output_names=["output"] if single else None,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise Error(f"ONNX cannot express the model: {error.__cause__ or error!s:.1500}\nTry a .pt2 file.") from error
+    assert program is not None
+    program.model.metadata_props["dtrain"] = about
+    program.save(path)  # weights of over 2 GB go in a second file
+    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def run(batch: Any) -> list[Tensor]:
+        feed = {slot.name: t.numpy() for slot, t in zip(session.get_inputs(), nests.tensors(batch), strict=True)}
+        return [torch.from_numpy(array) for array in session.run(None, feed)]
+
+    return run
+
+
+def _compare(found: list[Tensor], expected: list[Tensor], size: int) -> None:
+    for theirs, own in zip(found, expected, strict=True):
+        largest = own.double().nan_to_num(0, 0, 0).abs().max().item()
+        try:
+            torch.testing.assert_close(theirs, own, rtol=0, atol=TOLERANCE * largest + 1e-6, check_dtype=False)
+        except AssertionError as error:
+            raise Error(
+                f"The exported model differs from the model on a batch of {size}, so it was not kept. Look for"
+                f" randomness or Python state in forward. {' '.join(str(error).split())}"
+            ) from None
+
+
+@contextmanager
+def _on_cpu(parts: Parts, model: nn.Module) -> Iterator[nn.Module]:
+    """A program traced on a GPU would load only where there is one."""
+    parts.estimator.device = seeding.CPU
+    try:
+        yield model.cpu()
+    finally:
+        parts.estimator.device = parts.device
+        model.to(parts.device)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters warn of their own internals, which a user can do nothing about."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            warnings.filterwarnings("ignore", ".*The axis name: batch")
+            yield
+    finally:
+        logger.setLevel(level)

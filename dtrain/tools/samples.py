@@ -1,0 +1,125 @@
+"""What `predict` reads: batches of inputs, in order, each with the cells that stand for it in the output."""
+
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dtrain.data import features, images
+from dtrain.data.sheet import Block, Sheet
+from dtrain.data.table import Csv
+from dtrain.errors import ConfigError
+from dtrain.training.parts import Parts
+
+PATH_COLUMNS = ("path", "image", "file", "filename", "image_path", "file_name")
+
+Rows = Sequence[Sequence[str]]
+Batches = Generator[tuple[Rows, Any], None, None]
+
+
+class Samples(NamedTuple):
+    names: Sequence[str]
+    batches: Batches
+    sheet: Sheet | None = None  # the file that the cells are from
+
+
+def of_source(parts: Parts, source: Path) -> Samples:
+    """A table of features for a model of tables. For one of images: a folder, one image, or a table of paths."""
+    about, ctx = parts.data.about, parts.config.ctx
+    if not source.exists():
+        raise ConfigError(f"input = {source}: there is no such file or folder.")
+    if about.kind == "table":
+        columns, warned = about.columns, set[str]()
+        sheet = Sheet(source, [column["name"] for column in columns], ctx.get("encoding"), ctx.get("decimal"))
+        return _of_blocks(parts, sheet, sheet.blocks(), lambda b: torch.from_numpy(features.encode(b, columns, warned)))
+    if about.kind != "image":
+        raise ConfigError(
+            f'input = {source}: the data\'s `about` has no kind "table" or "image", so dtrain cannot read files for'
+            " this model. Leave input out, and give the samples to Data as its test split."
+        )
+    if source.is_dir() or source.suffix.lower() in images.SUFFIXES:
+        return Samples(["path"], _image_batches(parts, images.walk(source) if source.is_dir() else [str(source)]))
+    sheet = Sheet(source, PATH_COLUMNS, ctx.get("encoding"))
+    name = next(filter(sheet.has, PATH_COLUMNS), PATH_COLUMNS[0])
+
+    def load(block: Block) -> Tensor:
+        cells = block.column(name)
+        paths = [source.parent / text for text in cells.texts.to_pylist()]
+        absent = np.array([not path.is_file() for path in paths])
+        cells.refuse(absent, "is not a file. Give its whole path, or the path from this table's folder")
+        return torch.stack([images.load_image(path, about) for path in paths])
+
+    return _of_blocks(parts, sheet, sheet.blocks(), load)
+
+
+def of_test_split(parts: Parts) -> Samples:
+    data = parts.data
+    if not data.test:
+        raise ConfigError("The data has no test split. Give it one, or name a file or folder as input.")
+    if isinstance(data, Csv):
+        block, columns = data.test_rows, data.about.columns
+        warned = {column["name"] for column in columns}  # when the data was built
+        return _of_blocks(parts, block.sheet, [block], lambda b: torch.from_numpy(features.encode(b, columns, warned)))
+    first = unpacked(parts, data.test.peek())[1]
+    targeted = isinstance(first, Tensor) and first.shape[1:].numel() == 1
+    return Samples(["index", "target"] if targeted else ["index"], _split_batches(parts, targeted))
+
+
+def _split_batches(parts: Parts, targeted: bool) -> Batches:
+    done, classes = 0, parts.data.classes or []
+    with closing(parts.data.test.read()) as batches:
+        for batch, count in (one for step in batches for one in step.passes):
+            inputs, target = unpacked(parts, batch)
+            columns = [list(map(str, range(done, done + count)))]
+            if targeted:
+                values = target.flatten().tolist()
+                columns.append([str(classes[int(v)] if v in range(len(classes)) else v) for v in values])
+            yield list(zip(*columns, strict=True)), inputs
+            done += count
+
+
+def unpacked(parts: Parts, batch: Any) -> tuple[Any, Any]:
+    """The input and the target, which a test split often lacks."""
+    if isinstance(batch, Tensor):
+        return batch, None
+    if isinstance(batch, tuple | list) and len(batch) == 1:
+        return batch[0], None
+    try:
+        return parts.estimator.unpack(batch)
+    except ConfigError:
+        raise ConfigError(
+            f"A batch is not an (input, target) pair. Give {type(parts.estimator).__name__} an unpack method that"
+            " returns what its forward takes, and the target."
+        ) from None
+
+
+def _of_blocks(parts: Parts, sheet: Sheet, blocks: Iterable[Block], load: Callable[[Block], Tensor]) -> Samples:
+    def batches() -> Batches:
+        for block in blocks:
+            for start in range(0, len(block), _size(parts)):
+                span = slice(start, start + _size(parts))
+                part = Block(sheet, block.table[span], block.rows[span])
+                yield list(zip(*part.table.to_pydict().values(), strict=True)), _fed(parts, load(part))
+
+    return Samples(sheet.names, batches(), sheet)
+
+
+def _image_batches(parts: Parts, paths: Iterable[str]) -> Batches:
+    left = iter(paths)
+    while some := list(islice(left, _size(parts))):
+        loaded = torch.stack([images.load_image(path, parts.data.about) for path in some])
+        yield [[path] for path in some], _fed(parts, loaded)
+
+
+def _size(parts: Parts) -> int:
+    return parts.config.ctx.valid_size or max(1, parts.config.ctx.batch_size // parts.config.ctx.accumulate)
+
+
+def _fed(parts: Parts, inputs: Tensor) -> Tensor:
+    moved, normalize = parts.feed.move(inputs), parts.data.normalize
+    return parts.feed.lay_out(moved if normalize is None else normalize(moved))

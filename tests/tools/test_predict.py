@@ -1,0 +1,175 @@
+import csv
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torch import nn
+from toys import ROOT, Plain, exit_status, points
+
+import dtrain as dt
+from dtrain.data import sheet
+from dtrain.tools.predict import inert
+
+Tabular = runpy.run_path(ROOT / "apps/tabular.py")["TabularEstimator"]
+Mnist = runpy.run_path(ROOT / "apps/mnist.py")["MnistEstimator"]
+PENGUINS = ROOT / "configs/penguins.csv"
+
+
+def rows(path, delimiter=","):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file, delimiter=delimiter))
+
+
+def column(table, name, kind=str):
+    return np.array([kind(row[name]) for row in table])
+
+
+@pytest.fixture(scope="module")
+def species(tmp_path_factory):
+    """A run whose training file is gone."""
+    folder = tmp_path_factory.mktemp("species")
+    table = shutil.copy(PENGUINS, folder)
+    dt.train(Tabular, ROOT / "configs/tabular.ini", table=table, model_dir=folder / "run", max_ep=2, valid_size=50)
+    Path(table).unlink()
+    return dt.Trainer(Tabular, model_dir=folder / "run")
+
+
+@pytest.fixture(scope="module")
+def digits(tmp_path_factory):
+    trainer = dt.Trainer(Mnist, model_name="mlp", max_steps=30, lr_initial=0.05, work_dir=tmp_path_factory.mktemp("d"))
+    trainer.train()
+    return trainer
+
+
+def test_accuracy_from_the_file_equals_validates(digits):
+    found = rows(digits.predict())
+    assert column(found, "index", int).tolist() == list(range(2000))
+    assert (column(found, "label") == column(found, "target")).mean() == digits.validate()["top1"]
+
+
+def test_a_tables_held_out_rows_give_validates_error_in_the_targets_units():
+    trainer = dt.Trainer(Tabular, ROOT / "configs/tabular_regression.ini", table=PENGUINS, max_ep=2)
+    trainer.train()
+    found = rows(trainer.predict())
+    errors = column(found, "prediction", float) - column(found, "body_mass_g", float)
+    assert abs(errors).mean() == pytest.approx(trainer.validate()["mae"])
+    with pytest.raises(dt.ConfigError, match="would replace the input"):
+        dt.Trainer(Tabular, model_dir=trainer.run_dir, table=shutil.copy(PENGUINS, "p.csv")).predict(PENGUINS, "p.csv")
+
+
+def test_a_table_keeps_its_rows_and_columns_and_needs_only_the_run(species, monkeypatch):
+    monkeypatch.setattr(sheet, "BLOCK_BYTES", 4096)
+    assert exit_status(Tabular, "predict", "--model_dir", species.run_dir, "--input", PENGUINS, "--output", "o/p") == 0
+    found, source = rows("o/p"), rows(PENGUINS)
+    assert [{name: row[name] for name in source[0]} for row in found] == source
+    names = np.array(["Adelie", "Chinstrap", "Gentoo"])
+    scores = np.stack([column(found, f"score_{name}", float) for name in names], 1)
+    np.testing.assert_allclose(scores.sum(1), 1, atol=1e-6)
+    assert (column(found, "label") == names[scores.argmax(1)]).all()
+    assert (column(found, "score", float) == scores.max(1)).all()
+    assert (column(found, "label") == column(found, "species")).mean() > 0.75
+
+
+def test_a_european_file_gives_the_same_answers_in_its_own_form(species):
+    Path("e.csv").write_text(PENGUINS.read_text().replace(",", ";").replace(".", ","))
+    plain, european = species.predict(PENGUINS, "a.csv"), species.predict("e.csv", "b.csv")
+    assert european.read_text() == plain.read_text().replace(",", ";").replace(".", ",")
+
+
+def test_added_columns_do_not_clash_and_formulas_stay_text(species):
+    header, first = PENGUINS.read_text().splitlines()[:2]
+    Path("in.csv").write_text(f'{header},Label,=A1,change,note\n{first},@SUM(A1),-2+3,-1.5e-3," two\nlines"\n')
+    (row,) = rows(species.predict("in.csv"))
+    assert [row[name] for name in ("Label", "'=A1", "change", "note")] == [
+        "'@SUM(A1)",
+        "'-2+3",
+        "-1.5e-3",
+        " two\nlines",
+    ]
+    assert "model_label" in row and "model_score" in row and "label" not in row
+
+
+@given(st.floats(allow_nan=False, allow_infinity=False), st.sampled_from("=+-@"), st.sampled_from(["A1", "1+1", "f()"]))
+def test_numbers_stay_numbers(number, sign, formula):
+    assert inert(str(number)) == str(number)
+    assert inert(sign + formula) == f"'{sign}{formula}"
+    assert inert(f"-{abs(number)}*{formula}").startswith("'")
+
+
+def test_a_late_fault_leaves_the_old_output(species, monkeypatch):
+    monkeypatch.setattr(sheet, "BLOCK_BYTES", 4096)
+    Path("in.csv").write_text(PENGUINS.read_text() + "Adelie,Dream,long,1,1,1,male,2007\n")
+    Path("out.csv").write_text("old")
+    with pytest.raises(dt.ConfigError, match="row 346, column bill_length_mm"):
+        species.predict("in.csv", "out.csv")
+    assert Path("out.csv").read_text() == "old"
+    assert sorted(path.name for path in Path().iterdir()) == ["in.csv", "out.csv"]
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "message"),
+    [
+        ("in.csv", "link.csv", "would replace the input"),
+        ("in.csv", ".", "is a folder"),
+        ("in.csv", "in.csv/out.csv", "Choose a folder"),
+        ("absent.csv", "out.csv", "no such file"),
+        ("lacking.csv", "out.csv", "no column is named island"),
+        ("empty.csv", "out.csv", "no rows"),
+    ],
+)
+def test_mistakes_are_refused(species, source, output, message):
+    text = PENGUINS.read_text()
+    for name, content in {"in": text, "lacking": text.replace("island", "x"), "empty": text.split()[0]}.items():
+        Path(f"{name}.csv").write_text(content)
+    Path("link.csv").symlink_to("in.csv")
+    with pytest.raises(dt.ConfigError, match=message):
+        species.predict(source, output)
+    assert Path("in.csv").read_text() == text
+
+
+def test_image_files_give_the_test_splits_answers(digits):
+    Path("pictures").mkdir()
+    for index, pixels in enumerate(dt.data.Mnist().test.tensors[0][:70]):
+        Image.fromarray(pixels[0].numpy()).save(f"pictures/{index:02}.png")
+    Path("pictures/list.csv").write_text("id,File\n" + "".join(f"{i},{i:02}.png\n" for i in reversed(range(70))))
+    expected, folder = rows(digits.predict())[:70], rows(digits.predict("pictures"))
+    assert folder[3]["path"] == "pictures/03.png"
+    for found in (folder, rows(digits.predict("pictures/list.csv"))[::-1]):
+        assert (column(found, "label") == column(expected, "label")).all()
+        np.testing.assert_allclose(column(found, "score", float), column(expected, "score", float), atol=1e-5)
+    Path("pictures/05.png").unlink()
+    with pytest.raises(dt.ConfigError, match=r"row 66, column File: '05\.png' is not a file"):
+        digits.predict("pictures/list.csv")
+
+
+def test_one_logit_and_a_test_split_without_targets():
+    class Binary(dt.Estimator):
+        def build_data(self):
+            x, y = points(40)
+            return dt.data.Data((x, (y[:, None] > 0).float()), test=x[:7])
+
+        def build_model(self):
+            return nn.Linear(6, 1)
+
+        def build_criterion(self):
+            return nn.BCEWithLogitsLoss()
+
+    trainer = dt.Trainer(Binary, max_ep=1, device="cpu")
+    expected = trainer.train().model(points(40)[0][:7])[:, 0].sigmoid().detach().numpy()
+    found = rows(trainer.predict(checkpoint="latest"))
+    np.testing.assert_allclose(column(found, "score_1", float), expected, atol=1e-6)
+    assert (column(found, "label", int) == (expected > 0.5)).all()
+
+
+def test_data_with_nothing_to_predict_from_is_refused():
+    trainer = dt.Trainer(Plain, max_ep=1)
+    trainer.train()
+    with pytest.raises(dt.ConfigError, match="no test split"):
+        trainer.predict()
+    with pytest.raises(dt.ConfigError, match="cannot read files"):
+        trainer.predict(PENGUINS)
