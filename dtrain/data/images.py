@@ -72,8 +72,9 @@ def read_image(path: Path | str, channels: int = 3, enough: int | None = None) -
         raise ConfigError(
             f"{path} cannot be read as an image: {getattr(error, 'strerror', None) or error}. Replace or delete it."
         ) from None
-    if image.mode.startswith("I"):  # 16 bits, which convert would clip to white
-        image = pillow.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.mode[0] in "IF":  # 16 bits, or floats from 0 to 1, which convert would turn white or black
+        levels = np.asarray(image) * (255 if image.mode == "F" else 1 / 257)
+        image = pillow.fromarray(levels.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
     mode = "L" if channels == 1 else "RGB"

@@ -1,0 +1,142 @@
+"""ImageNet, and any other folder of class folders."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from dtrain import extras, seeding
+from dtrain.config.context import with_ctx
+from dtrain.data import images
+from dtrain.data.data import Data
+from dtrain.data.normalize import Normalize
+from dtrain.errors import ConfigError, did_you_mean
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+Files = dict[str, list[str]]  # by class
+
+
+class ImageNet(Data):
+    """`data_dir` holds a folder of images for each class, or train/ and val/ (or valid/) that each do.
+
+    Without a validation folder, the share `hold_out` of each class is set aside. It is the same images for every
+    `random_seed`, so that runs can be compared.
+
+    Training takes a random resized crop and flips half, or applies `transform` (PIL image to PIL image) instead.
+    Evaluation scales the shorter side to `resize` (default: 8/7 of `image_size`) and takes the middle. `mean` and `std`
+    are for pixels from 0 to 1, as models publish them. Other arguments are those of `Data`.
+    """
+
+    @with_ctx
+    def __init__(
+        self,
+        data_dir: Path | str | None = None,
+        image_size: int = 224,
+        *,
+        resize: int | None = None,
+        interpolation: str = "bilinear",
+        mean: Sequence[float] = MEAN,
+        std: Sequence[float] = STD,
+        hold_out: float = 0.1,
+        min_crop: float = 0.08,
+        transform: Callable[[Any], Any] | None = None,
+        **options: Any,
+    ) -> None:
+        resize = resize or image_size * 8 // 7
+        if data_dir is None:
+            raise ConfigError("data_dir is not set. Give a folder with a folder of images for each class.")
+        if resize < image_size:
+            raise ConfigError(f"resize = {resize}: a crop of {image_size} does not fit. Give {image_size} or more.")
+        if not 0 <= hold_out < 1:
+            raise ConfigError(f"hold_out = {hold_out}: give a share from 0 up to, but not including, 1.")
+        folder = Path(data_dir).expanduser()
+        train, valid = _find(folder, hold_out)
+        about = {
+            "name": folder.resolve().name,
+            "kind": "image",
+            "shape": [3, image_size, image_size],
+            "classes": list(train),
+            "resize": resize,
+            "interpolation": interpolation,
+        }
+        # The smallest crop of a large photograph should still have all the pixels that it is scaled to.
+        enough = None if transform else int(image_size / (0.75 * min_crop) ** 0.5)
+        super().__init__(
+            _Listing(train, list(train)),
+            _Listing(valid, list(train)),
+            transform=partial(_load, transform or _crop_and_flip(image_size, min_crop, interpolation), enough),
+            valid_transform=partial(images.load_image, about=about),
+            normalize=Normalize([255 * value for value in mean], [255 * value for value in std]),
+            about=about,
+            **options,
+        )
+
+
+class _Listing(Dataset[tuple[str, int]]):
+    """Paths and labels, in arrays: each worker would end up with its own copy of a million Python objects."""
+
+    def __init__(self, files: Mapping[str, list[str]], classes: list[str]) -> None:
+        self.paths = np.array([os.fsencode(path) for name in classes for path in files.get(name, ())])
+        self.labels = np.repeat(np.arange(len(classes)), [len(files.get(name, ())) for name in classes])
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, row: int) -> tuple[str, int]:
+        return os.fsdecode(self.paths[row]), int(self.labels[row])
+
+
+def _crop_and_flip(size: int, min_crop: float, interpolation: str) -> Callable[[Any], Any]:
+    transforms = extras.require("torchvision.transforms", "Training on a folder of images")
+    crop = transforms.RandomResizedCrop(size, (min_crop, 1), interpolation=transforms.InterpolationMode(interpolation))
+    return transforms.Compose([crop, transforms.RandomHorizontalFlip()])
+
+
+def _load(transform: Callable[[Any], Any], enough: int | None, path: str) -> Tensor:
+    """Bytes, which are a quarter the size of floats on their way to the device."""
+    image = transform(images.read_image(path, enough=enough))
+    if isinstance(image, Tensor | np.ndarray):
+        raise ConfigError("ImageNet's transform must return a PIL image. Leave out ToTensor and Normalize.")
+    return images.to_bytes(image)
+
+
+def _find(folder: Path, hold_out: float) -> tuple[Files, Files]:
+    parts = {entry.name.lower(): Path(entry) for entry in images.visible(folder) if entry.is_dir()}
+    train = _by_class(parts.get("train", folder))
+    if len(train) < 2:
+        raise ConfigError(f"{folder} has only the class {next(iter(train))}. Give the folder that holds the classes.")
+    valid_folder = next((parts[name] for name in ("val", "valid", "validation") if name in parts), None)
+    if valid_folder is None:
+        return _set_aside(train, hold_out)
+    if "train" not in parts:
+        raise ConfigError(f"{folder} has {valid_folder.name}/ but no train/. Put the training classes in train/.")
+    valid = _by_class(valid_folder)
+    if unknown := next((name for name in valid if name not in train), None):
+        hint = did_you_mean(unknown, train) or " Move it away, or add training images of it."
+        raise ConfigError(f"{valid_folder / unknown} is not a class of {parts['train']}.{hint}")
+    return train, valid
+
+
+def _by_class(folder: Path) -> Files:
+    """A folder without images is not a class."""
+    files = {e.name: paths for e in images.visible(folder) if e.is_dir() and (paths := list(images.walk(e.path)))}
+    if not files:
+        raise ConfigError(f"{folder} has no class folders with images. Sort them into folders, as in cat/1.jpg.")
+    return files
+
+
+def _set_aside(files: Files, share: float) -> tuple[Files, Files]:
+    """Each class keeps an image for training, and gives one if it has two."""
+    train, valid = {}, {}
+    for name, paths in files.items():
+        count = min(max(round(share * len(paths)), share > 0), len(paths) - 1)
+        # Ranked by a hash of the name, few images change sides when others are added.
+        held = set(sorted(paths, key=lambda path: seeding.derive(name, path.rpartition(os.sep)[2]))[:count])
+        train[name], valid[name] = [p for p in paths if p not in held], [p for p in paths if p in held]
+    return train, valid
