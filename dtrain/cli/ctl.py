@@ -24,6 +24,7 @@ USAGE = {
     "validate": "validate now",
     "stop": "save, then end the run",
     "rollback [STEP]": "go back to a checkpoint and carry on from it",
+    "profile": "profile the next few steps, and print where their time went",
     "status": "show how the run is doing; it need not be live",
 }
 ACTIONS = [usage.split()[0] for usage in USAGE]
@@ -61,9 +62,11 @@ def run(args: argparse.Namespace) -> None:
         answer = client.send(command, timeout=args.timeout)
     if not answer["ok"]:
         raise ConfigError(text.printable(f"{command}: {text.outcome(answer)}"))
-    print(
-        _describe(answer["status"]) if command.a == "status" else text.printable(f"{command}: {text.outcome(answer)}")
-    )
+    if command.a == "status":
+        print(_describe(answer["status"]))
+    else:
+        lines = [f"{command}: {text.outcome(answer)}", *answer.get("report", "").splitlines()]
+        print(*map(text.printable, lines), sep="\n")
 
 
 def _parse(words: list[str]) -> Command:

@@ -81,7 +81,7 @@ class Board:
         legend = [(curve.label, curve.color, "solid") for curve in named if len(named) <= MAX_LEGEND]
         if any(line.dashed for line in lines):
             legend.append(("planned", curves[0].color if len(curves) == 1 else GREY, "dashed"))
-        if any(line.color == GREY for line in lines):
+        if any(line.abandoned for line in lines):
             legend.append(("abandoned", GREY, "solid"))
         return legend
 

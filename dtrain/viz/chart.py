@@ -12,8 +12,9 @@ import numpy as np
 from bokeh import models
 from bokeh.core.properties import value
 
+from dtrain.link import text
 from dtrain.viz import markup
-from dtrain.viz.series import Points
+from dtrain.viz.series import Array, Points
 
 HEIGHT = 230
 GREY = "#8a92a3"  # the canvas cannot follow the page's colour scheme, so this suits both
@@ -30,6 +31,7 @@ class Line:
     alpha: float = 1.0
     dashed: bool = False
     dots: bool = False
+    abandoned: bool = False
 
 
 class Mark(NamedTuple):
@@ -56,7 +58,7 @@ class Chart:
         self.lines = _source(f"lines of {spec.title}", "xs ys color label width alpha")
         self.plans = _source(f"plans of {spec.title}", "xs ys color label width alpha")
         self.dots = _source(f"dots of {spec.title}", "x y color")
-        self.gaps = _source(f"gaps of {spec.title}", "x y label")  # values that the y axis has no place for
+        self.gaps = _source(f"gaps of {spec.title}", "x y color label")  # values that the y axis has no place for
         self.marks = _source(f"marks of {spec.title}", "x color label caption")
         self._y_range = models.Range1d(start=1, end=10)
         self._x_range = x_range
@@ -68,6 +70,7 @@ class Chart:
         """`legend` holds a label, a colour and a dash for each entry."""
         self._heading.text = markup.render("heading", self.spec.title, legend)
         solid, dashed, dots, heights = [], [], [], []
+        abandoned_heights: list[Array] = []
         gaps: dict[float, float] = {}
         for line in lines:
             x, y = line.points
@@ -79,32 +82,39 @@ class Chart:
                 heights.append(np.sort(y[placed])[placed.sum() // 30 :])
                 continue
             solid.append(row)
-            heights.append(y[placed])
+            (abandoned_heights if line.abandoned else heights).append(y[placed])
             gaps = dict(line.points[:, ~placed].T.tolist()) | gaps  # a raw line comes before its smoothed one
             if line.dots or placed.sum() == 1:
                 dots += [(*point, line.color) for point in line.points[:, placed].T.tolist()]
         _fill(self.lines, solid)
         _fill(self.plans, dashed)
         _fill(self.dots, dots)
-        _fill(self.gaps, [(x, 0.03 if y <= 0 else 0.97, f"{y:g}".replace("nan", "NaN")) for x, y in gaps.items()])
+        _fill(
+            self.gaps,
+            [(x, 0.03 if y <= 0 else 0.97, GREY if math.isfinite(y) else RED, text.number(y)) for x, y in gaps.items()],
+        )
         _fill(self.marks, self._captioned(marks))
-        low, high = self._extent(np.concatenate([[], *heights]))
+        low, high = self._extent(heights, abandoned_heights)
         self._y_range.update(start=low, end=high)
 
     def _captioned(self, marks: Sequence[Mark]) -> list[tuple[float, str, str, str]]:
         """Leaves out the captions that would overlap a later one."""
         room = (float(self._x_range.end) - float(self._x_range.start)) / 30
         rows, last = [], math.inf
-        for x, color, label, caption in sorted(marks, key=lambda mark: mark.x)[::-1]:
+        for x, color, label, caption in sorted(marks, key=lambda mark: (mark.x, mark.caption))[::-1]:
             caption = caption and self.spec.captions and last - x > room
             last = x if caption else last
             rows.append((x, color, label, label[:24] if caption else ""))
-        return rows
+        return rows[::-1]
 
-    def _extent(self, values: Points) -> tuple[float, float]:
-        values = values.clip(-1e250, 1e250)
+    def _extent(self, heights: list[Array], abandoned: list[Array]) -> tuple[float, float]:
+        """Abandoned branches get only some room, so that one that blew up does not flatten the rest."""
+        values, others = (np.concatenate([[], *group]).clip(-1e250, 1e250) for group in (heights, abandoned))
         if self.spec.log:
-            values = np.log10(values.clip(1e-250))
+            values, others = np.log10(values.clip(1e-250)), np.log10(others.clip(1e-250))
+        if len(values) and (room := np.ptp(values) / 2):
+            others = others.clip(values.min() - room, values.max() + room)
+        values = np.append(values, others)
         low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
         margin = (high - low) * 0.08 if high - low > abs(high) * 1e-9 else abs(high) * 0.1 or 1
         if self.spec.log:
@@ -155,7 +165,7 @@ class Chart:
         plot.add_glyph(self.plans, models.MultiLine(xs="xs", ys="ys", line_dash=[5, 4], **line_style))
         plot.add_glyph(self.lines, models.MultiLine(xs="xs", ys="ys", line_join="round", **line_style))
         plot.add_glyph(self.dots, models.Scatter(x="x", y="y", size=5, fill_color="color", line_color=None))
-        plot.add_glyph(self.gaps, models.Scatter(x="x", y="y", marker="x", size=7, line_color=RED), **in_frame)
+        plot.add_glyph(self.gaps, models.Scatter(x="x", y="y", marker="x", size=7, line_color="color"), **in_frame)
         flag = models.Scatter(x="x", y=0.985, marker="inverted_triangle", size=8, fill_color="color", line_color=None)
         plot.add_glyph(self.marks, flag, **in_frame)
         if self.spec.captions:

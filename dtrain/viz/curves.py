@@ -127,7 +127,8 @@ class View:
             return
         for branch in series.abandoned if kind != "sys" else ():
             if branch[0, 0] <= steps[1] and branch[0, -1] >= steps[0]:
-                yield Line(place(outline(between(branch, *steps), self.buckets)), GREY, width=1, alpha=0.5)
+                part = place(outline(between(branch, *steps), self.buckets))
+                yield Line(part, GREY, width=1, alpha=0.6, abandoned=True)
         if not (points := between(series.points, *steps)).size:
             return
         raw = place(outline(points, self.buckets))

@@ -78,4 +78,6 @@ def _comparison(shown: Sequence[Shown]) -> str:
 
 
 def _spell(value: Any) -> str:
+    if value is None:
+        return "none"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -11,6 +11,7 @@ Points = NDArray[np.float64]  # two rows: rising steps, and their values
 
 MAX_BRANCHES = 20
 BRANCH_BUCKETS = 512
+SMOOTHING_SPANS = 150
 
 
 class Series:
@@ -75,18 +76,24 @@ def outline(points: Points, buckets: int) -> Points:
 
 
 def smooth(points: Points, buckets: int, weight: float) -> Points:
-    """An exponential moving average over the buckets' means. A bucket with nothing finite stays a gap."""
+    """An exponential moving average over the buckets' means. A bucket with nothing finite stays a gap.
+
+    The past fades by `weight` for each SMOOTHING_SPANS-th of the steps, so a curve of few points does not lag.
+    """
     steps, values = points
     starts = _bucket_starts(steps, buckets)
     finite = np.isfinite(values)
     with np.errstate(all="ignore"):
         means = np.add.reduceat(np.where(finite, values, 0), starts) / np.add.reduceat(finite, starts, dtype=int)
+    middles = (steps[starts] + steps[np.append(starts[1:], len(steps)) - 1]) / 2
+    fades = weight ** (np.diff(middles, prepend=middles[0]).clip(0) * SMOOTHING_SPANS / max(steps[-1] - steps[0], 1))
     total = mass = 0.0
-    for index, mean in enumerate(means.tolist()):
+    for index, (mean, fade) in enumerate(zip(means.tolist(), fades.tolist(), strict=True)):
+        total, mass = total * fade, mass * fade
         if math.isfinite(mean):
-            total, mass = total * weight + mean, mass * weight + 1
+            total, mass = total + mean, mass + 1
             means[index] = total / mass
-    return np.array([(steps[starts] + steps[np.append(starts[1:], len(steps)) - 1]) / 2, means])
+    return np.array([middles, means])
 
 
 def _bucket_starts(steps: Array, buckets: int) -> NDArray[np.intp]:

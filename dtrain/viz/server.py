@@ -18,6 +18,7 @@ from bokeh.models import CustomJS
 from bokeh.server.auth_provider import AuthProvider
 from bokeh.server.server import BaseServer
 from bokeh.server.tornado import BokehTornado
+from bokeh.util.token import check_token_signature
 from tornado.httpserver import HTTPServer
 from tornado.ioloop import IOLoop
 from tornado.web import HTTPError, RequestHandler
@@ -39,6 +40,7 @@ class Guard(AuthProvider):
     """
 
     def __init__(self, token: str, host: str) -> None:
+        self.session_key = secrets.token_hex(32).encode()
         self._token = token
         self._names = (host, *LOOPBACK_NAMES) if ipaddress.ip_address(host).is_loopback else None
 
@@ -47,20 +49,28 @@ class Guard(AuthProvider):
         return "/"  # Bokeh wants one, but `_admit` refuses rather than redirects
 
     @property
-    def get_user(self) -> Callable[[Any], Any]:
-        return self._admit
+    def get_user_async(self) -> Callable[[Any], Any]:
+        return self._admit  # unlike `get_user`, it is asked before a websocket's handshake
 
-    def _admit(self, handler: RequestHandler) -> str:
+    async def _admit(self, handler: RequestHandler) -> str:
         request = handler.request
         if self._names and request.host_name.strip("[]") not in self._names:
             raise HTTPError(403, reason="Open the dashboard as localhost or 127.0.0.1")
         origin = request.headers.get("Origin")
         if origin is not None and urlsplit(origin).netloc.lower() != request.host.lower():
             raise HTTPError(403, reason="Another site may not use the dashboard")
-        # For the websocket, Bokeh checks the signed session, which only a request with the token was given.
-        if not isinstance(handler, WebSocketHandler) and not same_token(handler.get_argument("token", ""), self._token):
+        if not self._has_token(handler):
             raise HTTPError(403, reason="Open the address that dtrain printed, with its token")
         return "user"
+
+    def _has_token(self, handler: RequestHandler) -> bool:
+        if not isinstance(handler, WebSocketHandler):
+            return same_token(handler.get_argument("token", ""), self._token)
+        # A websocket shows its page's signed session instead, which only a request with the token was given.
+        session = handler.request.headers.get("Sec-WebSocket-Protocol", "").rpartition(",")[2].strip()
+        with suppress(ValueError, LookupError, TypeError):
+            return check_token_signature(session, self.session_key, signed=True)
+        return False
 
 
 def serve(runs: Runs, listener: socket.socket, token: str) -> None:
@@ -73,12 +83,13 @@ def serve(runs: Runs, listener: socket.socket, token: str) -> None:
 
 
 async def _serve(runs: Runs, listener: socket.socket, token: str) -> None:
+    guard = Guard(token, listener.getsockname()[0])
     application = BokehTornado(
         Application(FunctionHandler(lambda document: _open_page(document, runs))),
-        auth_provider=Guard(token, listener.getsockname()[0]),
+        auth_provider=guard,
         extra_websocket_origins=["*"],  # the guard's rule is stricter than a list can be
         sign_sessions=True,
-        secret_key=secrets.token_hex(32).encode(),
+        secret_key=guard.session_key,
         include_headers=[],
         include_cookies=[],
         unused_session_lifetime_milliseconds=SESSION_LINGER_MS,

@@ -34,7 +34,7 @@ def test_starts_without_the_heavy_libraries(words):
 
 def test_ctl_sends_every_command(dtrain, run):
     commands = ["lr 0.01", "scale 0.5", "reset", "set momentum 0.8", "pause", "resume", "save", "validate", "stop"]
-    commands += ["rollback", "rollback 20"]
+    commands += ["rollback", "rollback 20", "profile"]
     answers = [dtrain("ctl", run.folder, *command.split()) for command in commands]
     assert run.commands == commands
     assert answers[0] == (0, "lr 0.01: holds from step 40\n")

@@ -33,7 +33,7 @@ def viz():
     for process in processes:
         process.kill()
     complaints = "".join(process.communicate()[1].decode() for process in processes)
-    assert [line for line in complaints.splitlines() if "invalid signature" not in line] == []
+    assert not complaints, complaints
 
 
 @pytest.fixture(scope="module")

@@ -42,8 +42,9 @@ class Tab:
         lines = [line for line in self.rows("lines", chart) if line["label"] == label]
         return dict(zip(lines[0]["xs"], lines[0]["ys"], strict=True)) if lines else {}
 
-    def x_range(self, chart):
-        return self.page.evaluate(f"(name) => {{ const r = ({MODEL})(name).x_range; return [r.start, r.end] }}", chart)
+    def range(self, chart, axis="x"):
+        script = f"(name) => {{ const range = ({MODEL})(name).{axis}_range; return [range.start, range.end] }}"
+        return self.page.evaluate(script, chart)
 
     def point(self, chart, x):
         """Where on the screen a chart has `x`, halfway up."""
@@ -58,13 +59,13 @@ class Tab:
         )
 
     def zoom(self, chart, start, end):
-        before = self.x_range(chart)
+        before = self.range(chart)
         self.page.mouse.move(*self.point(chart, start))
         self.page.mouse.down()
         x, y = self.point(chart, end)
         self.page.mouse.move(x, y + 20, steps=4)
         self.page.mouse.up()
-        wait_for(lambda: self.x_range(chart) != before)
+        wait_for(lambda: self.range(chart) != before)
 
     def tooltip(self, chart, x):
         self.page.mouse.move(*self.point(chart, x), steps=2)

@@ -50,7 +50,7 @@ def test_a_million_points_keep_a_spike_and_zoom_to_single_steps(run, viz, tab):
         tab.zoom("loss", 500_000 - reach, 500_000 + reach)
         line = wait_for(lambda: (line := tab.line("loss")) and max(line) < 500_000 + 2 * reach and line)  # noqa: B023
     assert list(line.values()) == losses[int(min(line)) - 1 : int(max(line))].tolist()
-    assert tab.x_range("learning rate") == tab.x_range("loss")
+    assert tab.range("learning rate") == tab.range("loss")
     assert psutil.Process(dashboard.pid).memory_info().rss < 400e6
 
     tab.page.mouse.dblclick(*tab.point("loss", 500_000))
@@ -72,7 +72,7 @@ def test_values_with_no_place_on_the_axis_are_gaps_with_a_marker(run, viz, tab):
 
 @pytest.mark.parametrize(("kind", "fields"), [("start", {}), ("ack", {"a": "rollback", "ok": True, "left": 6})])
 def test_going_back_sets_the_abandoned_part_apart(run, viz, tab, kind, fields):
-    run.train([6, 5, 4, 7, 8, 9])
+    run.train([6, 5, 4, 7, 8, 9e9])
     tab.open(viz(run.folder).url)
     wait_for(lambda: tab.line("loss"))
     run.write(kind, s=3, **fields)
@@ -80,9 +80,10 @@ def test_going_back_sets_the_abandoned_part_apart(run, viz, tab, kind, fields):
     run.train([3, 2])
     wait_for(lambda: tab.line("loss") == {1: 6, 2: 5, 3: 4, 4: 3, 5: 2})
     lines = tab.rows("lines", "loss")
-    assert [line["ys"] for line in lines if line["color"] == GREY] == [[4, 7, 8, 9]]
+    assert [line["ys"] for line in lines if line["color"] == GREY] == [[4, 7, 8, 9e9]]
     assert all(line["xs"] == sorted(set(line["xs"])) for line in lines)
     tab.sees("abandoned")
+    wait_for(lambda: tab.range("loss", "y")[1] < 10)
 
 
 def test_each_control_sends_its_command_and_shows_the_answer(run, viz, tab):
@@ -201,8 +202,8 @@ def test_an_html_file_needs_no_server_and_still_zooms(run, tab, tmp_path):
     tab.open((tmp_path / "page.html").as_uri())
     assert len(tab.line("loss")) == 100 and tab.hosts == {None}
     assert tab.button("Stop").count() == 0
-    whole = tab.x_range("loss")
+    whole = tab.range("loss")
     tab.zoom("loss", 20, 60)
-    wait_for(lambda: tab.x_range("learning rate") == pytest.approx([20, 60], abs=1))
+    wait_for(lambda: tab.range("learning rate") == pytest.approx([20, 60], abs=1))
     tab.button("Reset zoom").click()
-    wait_for(lambda: tab.x_range("loss") == whole)
+    wait_for(lambda: tab.range("loss") == whole)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dtrain.viz.series import Series, between, outline, smooth
+from dtrain.viz.series import SMOOTHING_SPANS, Series, between, outline, smooth
 
 
 @pytest.fixture
@@ -23,8 +23,9 @@ def test_a_narrow_window_has_every_point_and_reaches_its_edges(noisy):
 
 
 def test_smoothing_is_an_unbiased_moving_average_that_steps_over_gaps():
-    points = np.array([[1, 2, 3, 4], [4, np.inf, 1, 2]])
-    np.testing.assert_allclose(smooth(points, 100, 0.5), [[1, 2, 3, 4], [4, np.nan, 2, 2]])
+    points = np.array([[0, 1, 2, SMOOTHING_SPANS], [6, np.inf, 1, 7]])
+    # The 6 has faded to a quarter when the 1 comes, and everything has when the 7 does.
+    np.testing.assert_allclose(smooth(points, 1000, 0.5), [points[0], [6, np.nan, 2, 7]])
 
 
 def test_thinning_keeps_spikes(noisy):

@@ -86,6 +86,7 @@ def test_only_the_page_itself_with_the_token_gets_in(run, viz):
     assert websocket_answers(url, session, origin=root)
     assert not websocket_answers(url, session, origin="http://elsewhere.test")
     assert not websocket_answers(url, session, origin="http://127.0.0.1:1")
+    assert not websocket_answers(url, "made.up", origin=root)
     assert not websocket_answers(url, session_of(viz(run.folder).url), origin=root)
 
 

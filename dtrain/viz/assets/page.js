@@ -5,7 +5,9 @@ const dtrain = {
   number(value, digits = 4) {
     const size = Math.abs(value)
     if (size !== 0 && (size < 1e-3 || size >= 1e12)) return value.toExponential(digits - 1).replace(/\.?0+e/, "e")
-    return value.toLocaleString("en", size >= 10 ** digits ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits })
+    return size >= 1e4 && (Number.isInteger(value) || size >= 10 ** digits)
+      ? Math.round(value).toLocaleString("en")
+      : String(+value.toPrecision(digits))
   },
 
   tick(value) {
@@ -43,7 +45,8 @@ const dtrain = {
       })
     }
     const gap = nearest(gaps.data.x)
-    if (Math.abs(gaps.data.x[gap] - x) < reach) rows.push(["#e5484d", "off the axis", gaps.data.label[gap], place(gaps.data.x[gap])])
+    if (Math.abs(gaps.data.x[gap] - x) < reach)
+      rows.push([gaps.data.color[gap], "off the axis", gaps.data.label[gap], place(gaps.data.x[gap])])
     marks.data.x.forEach((at, i) => {
       if (Math.abs(at - x) < reach) rows.push([marks.data.color[i], marks.data.label[i], "", place(at)])
     })
