@@ -39,7 +39,7 @@ class Timm:
             hint = did_you_mean(name, (f"timm/{other}" for other in known))
             raise dt.ConfigError(f"model_name = {name}: timm has no such model.{hint}")
         own = self.timm.get_pretrained_cfg(self.name) or self.timm.models.PretrainedCfg()
-        self.size, self.resize = own.input_size[-1], int(own.input_size[-1] / own.crop_pct)
+        self.size, self.resize = own.input_size[-1], int(own.input_size[-1] / min(own.crop_pct, 1))
         self.pixels = {"mean": own.mean, "std": own.std, "interpolation": own.interpolation}
         self.fixed_size = own.fixed_input_size
 
@@ -53,6 +53,7 @@ class Timm:
 
 class ImageNetEstimator(dt.ClassEstimator):
     class Settings(dt.Settings):
+        name: str = "imagenet"
         model_name: str = dt.setting(
             "resnet50", "A model of torchvision, or timm/NAME.", fixed="the saved weights are that model's"
         )

@@ -3,17 +3,14 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image, ImageOps
 from torch import Tensor
 
-from dtrain import extras
 from dtrain.errors import ConfigError
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
@@ -51,40 +48,36 @@ def load_image(path: Path | str, about: Mapping[str, Any]) -> Tensor:
     wide, high = about.get("resize") or width, about.get("resize") or height
     image = read_image(path, channels, enough=2 * max(wide, high))
     size = max(wide, high * image.width // image.height), max(high, wide * image.height // image.width)
-    image = image.resize(size, _pillow("Image").Resampling[about.get("interpolation", "bilinear").upper()])
+    image = image.resize(size, Image.Resampling[about.get("interpolation", "bilinear").upper()])
     left, top = round((image.width - width) / 2), round((image.height - height) / 2)
     return to_bytes(image.crop((left, top, left + width, top + height)))
 
 
-def read_image(path: Path | str, channels: int = 3, enough: int | None = None) -> "Image":
+def read_image(path: Path | str, channels: int = 3, enough: int | None = None) -> Image.Image:
     """Upright, in 8-bit grey or RGB, and on white where it is transparent.
 
     A large JPEG is decoded at a fraction of its size, as long as that leaves `enough` pixels a side.
     """
-    pillow, operations = _pillow("Image"), _pillow("ImageOps")
+    image: Image.Image
     try:
-        with pillow.open(path) as image:
+        with Image.open(path) as image:
             if enough:
                 image.draft(None, (enough, enough))
             image.load()
-            operations.exif_transpose(image, in_place=True)
+            ImageOps.exif_transpose(image, in_place=True)
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise ConfigError(
             f"{path} cannot be read as an image: {getattr(error, 'strerror', None) or error}. Replace or delete it."
         ) from None
     if image.mode[0] in "IF":  # 16 bits, or floats from 0 to 1, which convert would turn white or black
         levels = np.asarray(image) * (255 if image.mode == "F" else 1 / 257)
-        image = pillow.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+        image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
-        image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     mode = "L" if channels == 1 else "RGB"
     return image if image.mode == mode else image.convert(mode)
 
 
-def to_bytes(image: "Image") -> Tensor:
+def to_bytes(image: Image.Image) -> Tensor:
     """Channels, height, width."""
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
-
-
-def _pillow(module: str) -> Any:
-    return extras.require(f"PIL.{module}", "Reading images", "pillow")
