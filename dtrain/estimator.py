@@ -65,8 +65,8 @@ class Estimator:
     def build_hooks(self) -> Sequence[Hook]:
         return []
 
-    def step(self, batch: Any, *name: Any) -> Tensor | Step | None:
-        """The mean loss of one pass. None skips the update."""
+    def step(self, batch: Any, *args: Any, **kwargs: Any) -> Tensor | Step | None:
+        """The mean loss of one pass. None skips the update. With named optimizers it is `step(batch, name)`."""
         inputs, target = self.unpack(batch)
         output = self.forward(inputs)
         return Step(self.criterion(output, target), None, None, output, target)
@@ -132,7 +132,7 @@ class ClassEstimator(Estimator):
         sums = {name: metric.sums(output, target) for name, metric in self._top_metrics().items()}
         return {name: pair[0] / pair[1] for name, pair in sums.items() if pair.numel()}
 
-    def step(self, batch: Any, *name: Any) -> Tensor | Step | None:
+    def step(self, batch: Any) -> Tensor | Step | None:
         inputs, target = self.unpack(batch)
         if target.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32):
             target = target.long()

@@ -1,5 +1,6 @@
 """Small estimators and helpers that the tests share."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -52,6 +53,21 @@ class Noisy(Plain):
 
     def build_model(self):
         return nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Dropout(0.3), nn.Linear(12, 3))
+
+
+class Tokens(Plain):
+    """Each sample has another number of tokens, and some have none."""
+
+    def step(self, batch):
+        x, y = batch
+        counted = x[:, :4] > 0.3
+        each = (self.model(x).sum(1, keepdim=True) * x[:, :4] - y[:, None]) ** 2
+        return dt.Step((each * counted).sum() / counted.sum().clamp(min=1), counted.sum())
+
+
+class Weighted(Plain):
+    def build_criterion(self):
+        return nn.CrossEntropyLoss(torch.tensor([1, 5, 0.2], dtype=torch.float64), ignore_index=1)
 
 
 def hooked(estimator, *hooks):
@@ -138,3 +154,12 @@ def start(script, *words, **options):
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
     )
+
+
+def app(name):
+    """The module of one of the example apps."""
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, ROOT / "apps" / f"{name}.py")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]

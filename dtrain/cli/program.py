@@ -9,6 +9,7 @@ from dtrain.errors import ConfigError, Error
 
 # Each is a module of dtrain.cli with `add_arguments(parser)` and `run(args)`. Only the chosen one is imported.
 COMMANDS = {
+    "new": "copy an example out as the start of a project",
     "viz": "open runs in the dashboard",
     "ctl": "steer a run, or ask how it is doing",
     "runs": "list the runs in a folder",
@@ -19,7 +20,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 2 for a mistake or a refusal, 1 for a failure."""
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="dtrain", description="Watch, steer and list training runs.")
+    parser = argparse.ArgumentParser(prog="dtrain", description="Start a project, and watch, steer and list training runs.")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         subparser = subparsers.add_parser(

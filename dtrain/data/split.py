@@ -61,12 +61,14 @@ class Recipe:
 
     def collated(self, samples: Any, rows: list[int], seed: int) -> Any:
         """Each sample is fetched and transformed under a seed of its own."""
-        batch = []
-        with seeding.undisturbed():
+
+        def fetched() -> Iterator[Any]:  # a generator, so that a user's StopIteration is an error and ends no epoch
             for row in rows:
                 seeding.seed(seeding.derive(seed, row))
-                batch.append(samples[row] if self.transform is None else nests.map_input(self.transform, samples[row]))
-            return (self.collate or default_collate)(batch)
+                yield samples[row] if self.transform is None else nests.map_input(self.transform, samples[row])
+
+        with seeding.undisturbed():
+            return (self.collate or default_collate)(list(fetched()))
 
     def normalized(self, batch: Any) -> Any:
         return batch if self.normalize is None else nests.map_input(self.normalize, batch)

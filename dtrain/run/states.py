@@ -31,7 +31,7 @@ def snapshot(state: Any, place: str = "the state", copies: dict[Any, Tensor] | N
     if isinstance(state, np.generic):
         return state.item()
     if isinstance(state, np.ndarray) and state.dtype.kind in "biufc":
-        return {_ARRAY: torch.from_numpy(state.copy())}
+        return {_ARRAY: (torch.from_numpy(state.flatten().view(np.uint8)), state.dtype.str, state.shape)}
     if isinstance(state, str | PurePath):
         return "".join(str(state))
     if isinstance(state, Mapping):
@@ -52,7 +52,8 @@ def revive(state: Any) -> Any:
     """Undo what `snapshot` did to arrays and deques."""
     if isinstance(state, dict):
         if _ARRAY in state:
-            return state[_ARRAY].numpy()
+            content, dtype, shape = state[_ARRAY]
+            return content.numpy().view(dtype).reshape(shape).copy()
         if _DEQUE in state:
             return deque(*revive(state[_DEQUE]))
         return {key: revive(value) for key, value in state.items()}

@@ -1,5 +1,6 @@
 """Capturing and restoring all that the next step depends on. Every rank calls these."""
 
+import math
 from dataclasses import fields
 from typing import Any
 
@@ -11,6 +12,8 @@ from dtrain.progress import Progress
 from dtrain.run import states
 from dtrain.run.saver import Checkpoint
 from dtrain.training.parts import Parts
+
+_MEANING = ("classes", "inputs", "target", "mean", "std")  # the keys of `data.about` that weights mean nothing without
 
 
 def non_finite(parts: Parts) -> str:
@@ -95,6 +98,13 @@ def load_hook_states(parts: Parts, saved: list[tuple[str, Any]]) -> None:
 
 def load_weights(parts: Parts, checkpoint: Checkpoint) -> None:
     """The model as it is validated, the other modules, and how far the run had come."""
+    then, now = checkpoint["model"]["model_params"]["data"], states.snapshot(parts.data.about)
+    for key in _MEANING:
+        if not _alike(then.get(key), now.get(key)):
+            raise ConfigError(
+                f"The data has other {key} than the run was trained with: {now.get(key)!r:.100}, not"
+                f" {then.get(key)!r:.100}. Restore the data, or start a new run."
+            )
     saved = checkpoint["state"]["modules"] | {"model": checkpoint["model"]["model_state_dict"]}
     try:
         for name, module in parts.modules.items():
@@ -105,6 +115,15 @@ def load_weights(parts: Parts, checkpoint: Checkpoint) -> None:
             f"The model does not fit the run's checkpoint: {cause} Undo the change, or start a new run."
         ) from None
     parts.estimator.progress = Progress(**states.revive(checkpoint["state"]["progress"]))
+
+
+def _alike(a: Any, b: Any) -> bool:
+    """Equal, but for the last digits of statistics, which another machine may round differently."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return _alike(sorted(a.items()), sorted(b.items()))
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_alike, a, b))
+    return math.isclose(a, b, rel_tol=1e-4, abs_tol=1e-7) if isinstance(a, float) and isinstance(b, float) else a == b
 
 
 def restore(parts: Parts, checkpoint: Checkpoint) -> None:

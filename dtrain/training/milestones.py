@@ -45,7 +45,7 @@ class Milestones:
                     progress.valid = scores = self._validate(regular)
                 except validation.Abandoned:
                     return
-                improved = self._judge(scores, regular)
+                improved = bool(scores) and self._judge(scores, regular)
                 run.publisher.send("tm", s=step, ep=run.epoch(), **scores, **({"best": True} if improved else {}))
         if scores or epoch_ended or run.done():
             train = progress.train if epoch_ended else Tally(progress.sums).values(self.parts.sum_metrics)

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/pip install --quiet -c constraints.txt
+
+.PHONY: run test lint bench clean
+
+run: $(VENV)/.base  ## Train MNIST with the dashboard
+	$(BIN)/python apps/mnist.py -c configs/mnist.ini --dashboard
+
+test: $(VENV)/.test  ## The first time, this also builds Horovod
+	$(BIN)/dtrain install-horovod || echo "Horovod could not be installed, so its tests will be skipped."
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.test $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml setup.py constraints.txt | $(BIN)/python
+	@echo "Installing into $(VENV). The first time, torch takes a few minutes."
+	$(INSTALL) -e .
+	@touch $@
+
+$(VENV)/.%: $(VENV)/.base
+	$(INSTALL) -e '.[$*]'
+	@touch $@

@@ -1,0 +1,72 @@
+"""A small transformer on the bytes of a text file: python apps/language_model.py -c configs/language_model.ini"""
+
+import re
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import dtrain as dt
+
+START, PAD = 256, -100
+
+
+class Transformer(nn.Module):
+    def __init__(self, width: int, depth: int, context: int) -> None:
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(257, width), nn.Embedding(context, width)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, width // 32, 4 * width, 0, "gelu", batch_first=True, norm_first=True)
+            for _ in range(depth)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
+        for embedding in (self.tokens, self.places):
+            nn.init.normal_(embedding.weight, std=0.02)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        length = tokens.shape[1]
+        mask = nn.Transformer.generate_square_subsequent_mask(length, tokens.device)
+        x = self.tokens(tokens) + self.places.weight[:length]
+        for block in self.blocks:
+            x = block(x, mask, is_causal=True)
+        return self.head(x)
+
+
+class LanguageModelEstimator(dt.Estimator):
+    class Settings(dt.Settings):
+        text: Path | None = dt.setting(None, "The text file (default: the language reference that comes with Python).")
+        context: int = dt.setting(128, "The most bytes in a sample.", ge=2)
+        width: int = dt.setting(128, "The width of the model.", ge=32, multiple_of=32)
+        depth: int = dt.setting(2, "Its number of blocks.", ge=1)
+
+    def build_data(self) -> dt.data.Data:
+        """Each paragraph is cut into samples, so they differ in length. The last twentieth is held out."""
+        source, context = self.ctx.text, self.ctx.context
+        if source and not source.is_file():
+            raise dt.ConfigError(f"text = {source}: there is no such file.")
+        text = source.read_bytes() if source else "\n\n".join(topics.values()).encode()
+        paragraphs = re.split(rb"\n\s*\n", text.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n"))
+        pieces = [p[i : i + context] for p in paragraphs for i in range(0, len(p), context)]
+        if len(pieces) < 20:
+            raise dt.ConfigError(f"text = {source}: it is too short to hold any of it out.")
+        padded = bytearray().join(piece.ljust(context) for piece in pieces)
+        tokens = torch.frombuffer(padded, dtype=torch.uint8).view(-1, context)
+        lengths, cut = torch.tensor([len(piece) for piece in pieces]), len(pieces) - len(pieces) // 20
+        return dt.data.Data((tokens[:cut], lengths[:cut]), (tokens[cut:], lengths[cut:]))
+
+    def build_model(self) -> nn.Module:
+        return Transformer(self.ctx.width, self.ctx.depth, self.ctx.context)
+
+    def step(self, batch: Any) -> dt.Step:
+        tokens, lengths = batch[0].long(), batch[1]
+        logits = self.model(F.pad(tokens[:, :-1], (1, 0), value=START))
+        targets = tokens.masked_fill(torch.arange(tokens.shape[1], device=self.device) >= lengths[:, None], PAD)
+        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=PAD)
+        return dt.Step(loss, count=lengths.sum())  # a mean over tokens, however the batch is divided
+
+
+if __name__ == "__main__":
+    dt.main(LanguageModelEstimator)

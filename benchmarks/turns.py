@@ -1,0 +1,128 @@
+"""Interleaved timing. Each contender is a process of its own, and they take turns, one epoch each.
+
+A first epoch warms each up and is not counted.
+"""
+
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from benchmarks import contenders, works
+
+PEERS = [f"{peer}{variant}" for variant in ("", "-tuned") for peer in ("lightning", "ignite", "accelerate", "keras")]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+HOROVODRUN = ["-m", "horovod.runner.launch", "--gloo", "-np", "2", sys.executable]
+
+
+class Contender:
+    def __init__(self, process: psutil.Popen, line: Any) -> None:
+        self._process, self._line = process, line
+        self.seconds: list[float] = []
+        self.score = self.peak = 0.0
+        self._hear()
+
+    def _hear(self) -> float:
+        seconds, self.score, self.peak = json.loads(self._line.readline())
+        self._family = [self._process, *self._process.children(recursive=True)]
+        for member in self._family:  # a waiting rank or thread pool spins
+            with suppress(psutil.NoSuchProcess):
+                member.suspend()
+        return float(seconds)
+
+    def take_turn(self) -> None:
+        for member in self._family:
+            with suppress(psutil.NoSuchProcess):
+                member.resume()
+        self._line.write(b"\n")
+        self.seconds.append(self._hear())
+
+
+@contextmanager
+def started(name: str, work: str, folders: dict[str, str], launcher: Sequence[str] = ()) -> Iterator[Contender]:
+    with tempfile.TemporaryDirectory() as scratch, socket.create_server(("127.0.0.1", 0)) as server:
+        words = [*launcher, "-m", "benchmarks.turns", name, work, json.dumps(folders), str(server.getsockname()[1])]
+        environment = os.environ | {"PYTHONPATH": str(works.ROOT)} | ({"OMP_NUM_THREADS": "1"} if launcher else {})
+        with (log := Path(scratch, "log")).open("w") as output:
+            process = psutil.Popen([sys.executable, *words], cwd=scratch, env=environment, stdout=output, stderr=output)
+        try:
+            server.settimeout(180)
+            with server.accept()[0] as connection:
+                yield Contender(process, connection.makefile("rwb", 0))
+        except (OSError, ValueError):
+            print(f"{name} printed:\n{log.read_text()[-1500:]}")
+            raise
+        finally:
+            for member in [*process.children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+            process.wait()
+
+
+def race(work: str, entries: dict[str, Sequence[str]], folders: dict[str, str], rounds: int) -> None:
+    """Ratios are to the first contender, within each round."""
+    with ExitStack() as stack:
+        field = {name: stack.enter_context(started(name, work, folders, launcher)) for name, launcher in entries.items()}
+        for number in range(rounds + 1):
+            for contender in list(field.values())[:: -1 if number % 2 else 1]:
+                contender.take_turn()
+    first = next(iter(field.values())).seconds[1:]
+    print(f"{work:<18} {'seconds an epoch':<22} {'times ' + next(iter(field)):<22} score   peak MB")
+    for name, contender in field.items():
+        seconds = contender.seconds[1:]
+        ratios = [own / theirs for own, theirs in zip(seconds, first, strict=True)]
+        print(f"{name:<18} {spread(seconds):<22} {spread(ratios):<22} {contender.score:.4f}  {contender.peak / 1e6:.0f}")
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+
+
+def epochs(work: str, folders: dict[str, str], rounds: int, only: Sequence[str] | None) -> None:
+    others = ["plain", *PEERS] if work in ("lenet", "mlp", "cifar10") else ["bare-metrics", "plain-metrics"]
+    race(work, dict.fromkeys(only or ["dtrain", "bare", *others], ()), folders, rounds)
+
+
+def ranks(folders: dict[str, str], rounds: int) -> None:
+    entries: dict[str, Sequence[str]] = {"dtrain-torchrun": TORCHRUN, "bare-ddp": TORCHRUN}
+    entries |= {"dtrain-horovod": HOROVODRUN, "bare-horovod": HOROVODRUN}
+    race("lenet", entries | {"lightning-ddp": TORCHRUN}, folders, rounds)
+    race("resnet18", entries, folders, rounds)
+
+
+def contend(name: str, work: str, folders: str, port: str) -> None:
+    """The contender's end. Of several ranks the first reports, and the others wait for it in their next collective."""
+    chief = os.environ.get("HOROVOD_RANK", os.environ.get("RANK", "0")) == "0"
+    line, began = socket.create_connection(("127.0.0.1", int(port))).makefile("rwb", 0) if chief else None, 0.0
+
+    def turn(score: float) -> None:
+        nonlocal began
+        if works.DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        if line:
+            seconds = time.perf_counter() - began
+            line.write(json.dumps([seconds, score, peak_memory()]).encode() + b"\n")
+            line.readline()
+            began = time.perf_counter()
+
+    contenders.run(name, works.load(work, json.loads(folders)), turn)
+
+
+def peak_memory() -> int:
+    """Bytes. Linux only."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+if __name__ == "__main__":
+    contend(*sys.argv[1:])

@@ -1,0 +1,26 @@
+from pathlib import Path
+
+import pytest
+from toys import ROOT, start
+
+from dtrain.cli.program import main
+
+
+@pytest.mark.parametrize("name", [path.stem for path in sorted(ROOT.glob("apps/*.py"))])
+def test_each_example_is_copied_with_its_configs(name):
+    assert main(["new", name, "project"]) == 0
+    for copy, source in [(f"{name}.py", f"apps/{name}.py"), (f"configs/{name}.ini",) * 2]:
+        assert Path("project", copy).read_text() == (ROOT / source).read_text()
+
+
+def test_the_command_that_it_prints_trains(capsys):
+    main(["new", "tabular", "my project"])
+    assert capsys.readouterr().out.endswith("cd 'my project' && python tabular.py -c configs/tabular.ini\n")
+    assert "Finished" in start("tabular.py", "-c", "configs/tabular.ini", cwd="my project").communicate()[0]
+
+
+def test_nothing_is_written_over_and_a_slip_is_named(capsys):
+    Path("mnist.py").write_text("mine")
+    assert main(["new", "mnist", "."]) == main(["new", "minst", "."]) == 2
+    assert (Path("mnist.py").read_text(), Path("configs").exists()) == ("mine", False)
+    assert "Did you mean mnist?" in capsys.readouterr().err

@@ -1,0 +1,187 @@
+"""One set of tests over both back ends, under their real launchers."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import scenarios
+from toys import ROOT, Noisy, Plain, assert_same, checkpoints, events, exit_status, points, status
+
+import dtrain as dt
+
+LAUNCHERS = ["horovodrun", "torchrun"]
+OTHERS = """overlap noisy resumed scaled half_exchange overflow_on_one_rank gan_with_batchnorm sharded_stream steered
+signalled drifting diverging_on_one_rank"""
+
+
+def launch(launcher, size, *names, folder=".", options=()):
+    if launcher == "horovodrun" and not importlib.util.find_spec("horovod"):
+        pytest.skip("Horovod is missing: dtrain install-horovod")
+    words = {
+        "horovodrun": ["horovod.runner.launch", "--gloo", "-np", size, "-H", f"localhost:{size}", sys.executable],
+        "torchrun": ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={size}", *options],
+    }[launcher]
+    command = map(str, [sys.executable, "-m", *words, ROOT / "tests/scenarios.py", *names])
+    done = subprocess.run([*command], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return done.returncode, done.stdout
+
+
+class Job:
+    def __init__(self, launcher, size, folder, *names):
+        self.size, self.folder = size, folder
+        code, self.output = launch(launcher, size, *names, folder=folder)
+        assert code == 0, "\n".join(line for line in self.output.splitlines() if "^^" not in line)[-9000:]
+
+    def __truediv__(self, name):
+        return self.folder / name
+
+    def returned(self, name):
+        return [json.loads((self / f"{name}.{rank}.json").read_text()) for rank in range(self.size)]
+
+
+@pytest.fixture(scope="module", params=[(launcher, size) for launcher in LAUNCHERS for size in (2, 3)], ids="{0[0]}-np{0[1]}".format)
+def job(request, tmp_path_factory):
+    return Job(*request.param, tmp_path_factory.mktemp("job"), *scenarios.EQUAL, *OTHERS.split())
+
+
+@pytest.mark.parametrize("name", scenarios.EQUAL)
+def test_several_ranks_give_the_weights_and_scores_of_one(job, name):
+    with dt.ctx(model_dir="alone"):
+        scores = scenarios.equal(name)
+    assert_same(job / name, "alone", 1e-9)
+    assert job.returned(name) == [pytest.approx(scores, rel=1e-7)] * job.size
+    assert status(job / name)["workers"] == job.size
+
+
+def test_gradients_leave_while_the_backward_pass_goes_on(job):
+    assert job.returned("overlap") == [[pytest.approx(3, abs=1)] * 18] * job.size
+    assert_same(job / "overlap", dt.train(Plain, samples=60), 1e-9)
+
+
+def test_ranks_start_alike_draw_differently_and_log_the_saved_models_score(job):
+    ranks = job.returned("noisy")
+    assert [rank["place"] for rank in ranks] == [[r, job.size, r == 0] for r in range(job.size)]
+    assert (len({rank["weight"] for rank in ranks}), len({rank["draw"] for rank in ranks})) == (1, job.size)
+    assert dt.Trainer(Noisy, model_dir=job / "noisy").validate("latest") == pytest.approx(ranks[1]["valid"], rel=1e-6)
+
+
+def test_on_the_same_ranks_resume_is_bit_identical(job):
+    assert_same(job / "resumed", job / "unbroken")
+
+
+def test_linear_scaling_happens_once(job):
+    finished = dt.train(Plain, model_dir=job / "scaled", batch_size=5, lr_initial=0.01)
+    assert_same(finished, dt.train(Plain, batch_size=5 * job.size, lr_initial=0.01 * job.size), 1e-9)
+
+
+def test_gradients_in_16_bits_come_close(job):
+    assert_same(job / "half_exchange", exact := dt.train(Plain), 1e-3)
+    with pytest.raises(AssertionError):
+        assert_same(job / "half_exchange", exact, 1e-7)
+
+
+def test_all_ranks_skip_the_step_that_overflows_on_one(job):
+    first, *others = job.returned("overflow_on_one_rank")
+    assert others == [first] * len(others)
+    assert first[1] == first[2] != first[-1]
+
+
+def test_a_gan_with_batchnorm_trains(job):
+    losses = job.returned("gan_with_batchnorm")[0]
+    assert min(losses) < losses[0] / 2
+
+
+def test_streams_that_end_apart_lose_no_sample_and_resume_exactly(job):
+    ranks = job.returned("sharded_stream")
+    assert sorted(x for rank in ranks for x in rank["seen"]) == sorted(points(200, 0, scenarios.torch.float64)[0][:97, 0].tolist())
+    assert len({rank["step"] for rank in ranks}) == 1
+    assert_same(job / "sharded_again", job / "sharded_stream")
+    assert "The training stream differs by rank" in job.output
+
+
+def check_steered(job, name):
+    chief, *others = job.returned(name)
+    assert all(ack["ok"] for ack in chief["acks"]), chief["acks"]
+    step = chief["acks"][0]["s"]
+    assert chief["rates"] == [0.05] * step + [0.02] * (len(chief["rates"]) - step)
+    assert all(other["rates"] == chief["rates"] for other in others)
+    assert_same(job / f"{name}_replayed", job / name)
+
+
+def test_commands_reach_every_rank_at_one_step(job):
+    check_steered(job, "steered")
+    assert len(events(job / "steered", "sys")[-1]["ranks"]) == job.size
+    assert len(list((job / "steered").glob("profiles/*/trace-rank*.json"))) == job.size
+
+
+def test_a_signal_to_one_rank_saves_and_stops_all(job):
+    assert job.returned("signalled") == ["interrupted"] * job.size
+    assert (status(job / "signalled")["state"], checkpoints(job / "signalled")[-1]) == ("stopped", status(job / "signalled")["step"])
+
+
+def test_replicas_that_differ_stop_the_run_and_are_not_saved(job):
+    assert all("Ranks 0 and 1 hold different values of 2.bias" in message for message in job.returned("drifting"))
+    assert checkpoints(job / "drifting") == [6]
+
+
+def test_a_nan_on_one_rank_rolls_all_back(job):
+    assert_same(job / "diverging_on_one_rank", dt.train(Plain, schedule=[[1, "scale", 0.5]]), 1e-9)
+
+
+def test_a_run_moves_from_horovod_to_torchrun_to_one_process(tmp_path):
+    seen = []
+    for launcher, size in [("horovodrun", 2), ("torchrun", 3)]:
+        seen += [x for rank in Job(launcher, size, tmp_path, "travelling").returned("travelling") for x in rank]
+    assert status("travelling")["step"] == 13
+    with dt.ctx(model_dir="travelling"):
+        seen += scenarios.travelling()
+    with dt.ctx(model_dir="alone"):
+        alone = [x for _ in range(3) for x in scenarios.travelling()]
+    assert sorted(seen) == pytest.approx(sorted(alone), abs=1e-7)
+    assert len(seen) == 3 * 53
+    assert_same("travelling", dt.train(Plain, optim="AdamW", clip_norm=0.5), 1e-9)
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_pause_may_outlast_the_engines_time_out(launcher, tmp_path):
+    check_steered(Job(launcher, 2, tmp_path, "long_pause"), "long_pause")
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("name", ["raising", "dying"])
+def test_trouble_on_one_rank_ends_all(launcher, name):
+    code, output = launch(launcher, 2, name)
+    assert code != 0
+    assert name == "dying" or "ZeroDivisionError" in output
+    assert checkpoints(name) == [6]
+    assert dt.train(Noisy, model_dir=name, max_ep=2).state == "finished"
+
+
+def test_a_launchers_restart_resumes_the_same_run():
+    code, output = launch("torchrun", 2, "restarted", options=["--max-restarts=1"])
+    assert code == 0, output
+    (run,) = Path("runs").iterdir()
+    assert [message["s"] > 0 for message in events(run, "start")] == [False, True]
+    assert_same(run, dt.train(Plain), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ("HOROVOD_RANK=0 HOROVOD_SIZE=2", "horovodrun needs Horovod.*dtrain install-horovod"),
+        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2", "mpirun needs Horovod"),
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID=1 PATH=", "Set MASTER_ADDR"),
+        ("RANK=0 WORLD_SIZE=2", "MASTER_ADDR does not say where to meet"),
+    ],
+)
+def test_a_launcher_that_no_back_end_can_serve_is_an_error_and_never_separate_runs(variables, cause, monkeypatch):
+    monkeypatch.setitem(sys.modules, "horovod.torch", None)
+    monkeypatch.setattr(os, "environ", os.environ | dict(word.split("=") for word in variables.split()))
+    with pytest.raises(dt.ConfigError, match=cause):
+        dt.train(Plain)
+    assert exit_status(Plain) == 2
+    assert not Path("runs").exists()

@@ -1,0 +1,283 @@
+"""Runs that the cluster tests make under real launchers. `scenarios.py NAME...` makes each, in a folder of its name.
+
+What a function returns on each rank is written to NAME.RANK.json.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+import torchmetrics
+from torch import nn
+from torch.utils.data import IterableDataset
+from toys import At, Noisy, Plain, Rates, Tokens, Weighted, hooked, points, status, stop_at, wait_for
+
+import dtrain as dt
+from dtrain.cluster import reducer
+from dtrain.link.client import Client
+
+
+class Branching(Plain):
+    """One layer gets a gradient from few samples, and one never. Decay would move them if they were given zeros."""
+
+    def build_model(self):
+        return nn.ModuleDict({name: nn.Linear(6, 3).double() for name in ("never", "usual", "rare")})
+
+    def forward(self, x):
+        rare = x[:, 2:3] > 1.5
+        return self.model.usual(x) + (rare * self.model.rare(x) if rare.any() else 0)
+
+
+class Normed(Plain):
+    """BatchNorm, and weights in the channels-last layout."""
+
+    def build_model(self):
+        layers = nn.Unflatten(1, (3, 2, 1)), nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Flatten()
+        return nn.Sequential(*layers, nn.Linear(8, 3)).double().to(memory_format=torch.channels_last)
+
+
+class Adversarial(Plain):
+    norm = nn.Identity
+
+    def build_model(self):
+        judge = nn.Sequential(nn.Linear(2, 8), self.norm(8), nn.Tanh(), nn.Linear(8, 1), nn.Linear(2, 1))
+        return {"judge": judge.double(), "maker": nn.Linear(4, 2).double()}
+
+    def build_optimizer(self):
+        return {name: dt.optim.build(part, self.ctx) for name, part in self.model.items()}
+
+    def step(self, batch, name):
+        real, fake = batch[0][:, :2] + 3, self.model.maker(batch[0][:, 2:])
+        assert all(param.requires_grad == (key == name) for key, part in self.model.items() for param in part.parameters())
+        on_real, on_fake = (self.model.judge[:4](x) + self.model.judge[4](x) for x in (real, fake))
+        if name == "maker":
+            return nn.functional.softplus(-on_fake).mean() if self.progress.step % 2 else None
+        return nn.functional.softplus(-on_real).mean() + nn.functional.softplus(on_fake).mean()
+
+    def valid_step(self, batch):
+        return (self.model.maker(batch[0][:, 2:]) - 3).abs().mean()
+
+
+class Stream(IterableDataset):
+    def __init__(self, count, first=0):
+        self.count, self.first = count, first
+
+    def __iter__(self):
+        return zip(*(column[self.first : self.first + self.count] for column in points(200, 0, torch.float64)), strict=True)
+
+
+class Streamed(Plain):
+    def build_data(self):
+        return dt.data.Data(Stream(53), Stream(21))
+
+
+def spread(output, target):
+    """Neither a sum nor indifferent to the order."""
+    return (output[:, 0].diff() * target[1:]).median() if len(target) > 1 else 0
+
+
+class Scored(Plain):
+    def build_metrics(self):
+        objects = {"auroc": torchmetrics.AUROC("multiclass", num_classes=3), "kappa": torchmetrics.CohenKappa("multiclass", num_classes=3)}
+        return {"f1": "f1", "iou": "iou", "top2": "top2", "cross_entropy": "cross_entropy", "spread": spread} | objects
+
+
+# However many ranks make these, the result is that of one.
+EQUAL = {
+    "odd_sizes": (Plain, {"batch_size": 7, "valid_samples": 101}),
+    "accumulation_and_clipping": (Plain, {"accumulate": 3, "clip_norm": 0.2, "optim": "AdamW"}),
+    "empty_shares": (Plain, {"samples": 9, "batch_size": 1, "valid_samples": 1}),
+    "short_last_batch": (Plain, {"samples": 22}),
+    "token_counts": (Tokens, {"lr_initial": 0.01, "accumulate": 2, "samples": 52}),
+    "class_weights": (Weighted, {}),
+    "unused_parameters": (Branching, {"weight_decay": 0.1}),
+    "synchronised_batchnorm": (Normed, {"sync_bn": True, "samples": 57}),
+    "two_optimizers": (Adversarial, {}),
+    "stream": (Streamed, {}),
+    "metrics": (Scored, {"valid_samples": 101, "valid_size": 8}),
+    "metrics_of_few_samples": (Scored, {"valid_samples": 3, "best_metric": "loss"}),
+    "averaged": (Plain, {"average": "ema", "schedule": [[1.5, "scale", 0.5]]}),
+    "lbfgs": (Plain, {"optim": "LBFGS", "lr_initial": 0.01, "max_steps": 2}),
+}
+
+
+def equal(name):
+    estimator, settings = EQUAL[name]
+    return dt.train(estimator, **settings).valid
+
+
+def overlap():
+    """With small buckets: had the last layer's gradients left before the first layer's were made?"""
+    early, cluster = [], dt.Trainer(Plain).cluster
+    send, size, sent = cluster.start_sum, reducer.BUCKET_BYTES, []
+
+    class Watch(dt.Hook):
+        def begin(self, trainer):
+            trainer.model[0].weight.register_hook(lambda _: early.append(len(sent)))
+
+        def pre_step(self, trainer):
+            sent.clear()
+
+    cluster.start_sum, reducer.BUCKET_BYTES = lambda tensor: sent.append(tensor) or send(tensor), 1
+    try:
+        dt.train(hooked(Plain, Watch()), samples=60)
+    finally:
+        cluster.start_sum, reducer.BUCKET_BYTES = send, size
+    return early
+
+
+def noisy():
+    class Own(Noisy):
+        def build_model(self):
+            torch.manual_seed(dt.rank())
+            return super().build_model()
+
+    seen = {}
+    note = At(1, lambda t: seen.update(draw=torch.rand(()).item(), weight=t.model[0].weight.sum().item()))
+    return seen | {"valid": dt.train(hooked(Own, note)).valid, "place": [dt.rank(), dt.size(), dt.is_chief()]}
+
+
+class Remembering(Noisy):
+    """Its buffers differ by rank, and training depends on them."""
+
+    def forward(self, inputs):
+        return self.model(inputs) + self.model[1].running_mean[:3].clone()
+
+
+def resumed():
+    dt.train(Remembering, model_dir="unbroken", validate_ep=0)
+    for step in (4, 6, 11):
+        dt.train(hooked(Remembering, stop_at(step)))
+    dt.train(Remembering)
+
+
+def scaled():
+    dt.train(Plain, batch_scaling="linear", batch_size=5, lr_initial=0.01, schedule=[[1, "stop"]])
+
+
+def half_exchange():
+    dt.train(Plain, fp16_allreduce=True)
+
+
+def overflow_on_one_rank():
+    class Overflowing(Noisy):
+        def step(self, batch):
+            return super().step(batch).loss * (1e9 if (self.progress.step, dt.rank()) == (2, 1) else 1)
+
+    sums = []
+
+    class Note(dt.Hook):
+        def post_step(self, trainer):
+            sums.append(trainer.model[0].weight.sum().item())
+
+    dt.train(hooked(Overflowing, Note()), precision="fp16", max_steps=6, clip_norm=1)
+    return sums[:6]
+
+
+def gan_with_batchnorm():
+    estimator = type("Gan", (Adversarial,), {"norm": nn.BatchNorm1d})
+    run = dt.train(estimator, samples=200, batch_size=20, max_ep=8, optim="Adam", beta1=0.5, lr_initial=0.06)
+    return [row["valid"]["loss"] for row in run.history]
+
+
+def sharded_stream():
+    seen = []
+
+    class Sharded(Plain):
+        def build_data(self):
+            return dt.data.Data(Stream(*[(90, 0), (7, 90), (0, 0)][dt.rank()]), Stream(5 * dt.rank() + 1))
+
+        def step(self, batch):
+            seen.extend(batch[0][:, 0].tolist() * self.model.training)
+            return super().step(batch)
+
+    step = dt.train(Sharded, max_ep=1).step
+    dt.train(hooked(Sharded, stop_at(11)), max_ep=1, model_dir="sharded_again")
+    dt.train(Sharded, model_dir="sharded_again")
+    return {"seen": seen[: len(seen) // 2], "step": step}
+
+
+def steered(pause=0.0):
+    """A client sets the rate, pauses, rolls back and stops."""
+    rates, acks, folder = Rates(), [], dt.get_ctx().model_dir
+
+    def steer():
+        wait_for(Path(folder, "status.json").exists)
+        with Client(folder) as client:
+            for words in ("lr 0.02", "profile", "pause", "validate", "scale 0.1", "resume", "save", "rollback", "save"):
+                time.sleep(pause * (words == "resume"))
+                acks.append(client.send(*words.split()))
+            wait_for(lambda: status(folder)["step"] > acks[-1]["s"] and status(folder)["speed"])
+            client.send("stop")
+
+    if dt.is_chief():
+        threading.Thread(target=steer, daemon=True).start()
+    run = dt.train(hooked(Noisy, rates), max_ep=10**6, save_interval=0, validate_ep=0)
+    dt.train(Noisy, replay=folder, model_dir=f"{folder}_replayed", max_steps=run.step, save_interval=0, validate_ep=0)
+    return {"rates": [rates.seen[step] for step in range(run.step)], "acks": acks}
+
+
+def long_pause():
+    with dt.ctx(cluster_timeout=10):
+        return steered(pause=12)
+
+
+def signalled():
+    try:
+        dt.train(hooked(Noisy, At(8, lambda _: dt.rank() == 1 and signal.raise_signal(signal.SIGTERM))), max_ep=10**6)
+    except KeyboardInterrupt:
+        return "interrupted"
+
+
+def drifting():
+    try:
+        dt.train(hooked(Plain, At(8, lambda t: t.model[2].bias.data.add_(dt.rank()))))
+    except dt.Error as error:
+        return str(error)
+
+
+def diverging_on_one_rank():
+    class Fragile(Plain):
+        def step(self, batch):
+            bad = (self.progress.step, dt.rank(), self.optimizer.param_groups[0]["lr"]) == (8, 1, 0.05)
+            return super().step(batch).loss * (torch.nan if bad else 1)
+
+    dt.train(Fragile, on_nan="rollback")
+
+
+def travelling():
+    """Trains until a stop, and notes the samples that this rank has seen."""
+    seen = []
+
+    class Noting(Plain):
+        def step(self, batch):
+            seen.extend(batch[0][:, 0].tolist() * self.model.training)
+            return super().step(batch)
+
+    dt.train(Noting, schedule=[["4 steps", "stop"], ["13 steps", "stop"]], optim="AdamW", clip_norm=0.5)
+    return seen
+
+
+def raising():
+    dt.train(hooked(Noisy, At(8, lambda _: 1 / (1 - dt.rank()))), max_ep=10**6)
+
+
+def dying():
+    dt.train(hooked(Noisy, At(8, lambda _: dt.rank() == 1 and os.kill(os.getpid(), signal.SIGKILL))), max_ep=10**6)
+
+
+def restarted():
+    first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and dt.rank() == 1
+    dt.train(hooked(Plain, At(15, lambda _: first and os._exit(1))), model_dir=None)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        with dt.ctx(model_dir=name):
+            result = equal(name) if name in EQUAL else globals()[name]()
+        Path(f"{name}.{dt.rank()}.json").write_text(json.dumps(result))

@@ -1,0 +1,193 @@
+import math
+import os
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+from toys import At, Noisy, Plain, Rates, assert_same, checkpoints, events, hooked, start, status, stop_at, wait_for
+
+import dtrain as dt
+from dtrain.link.client import Client
+from dtrain.link.messages import Command
+
+
+def by_hand(step, *commands):
+    """Commands from outside that arrive exactly at a step."""
+
+    def send(trainer):
+        for words in commands:
+            thread = threading.Thread(target=trainer.command, args=words.split())
+            thread.start()
+            thread.join()
+
+    return At(step, send)
+
+
+def answers(run):
+    return [(str(Command.read(ack)), ack["s"], ack.get("why")) for ack in events(run, "ack")]
+
+
+STAIRS = {"lr_initial": 0.08, "lr_curve": [["*", 0.5, "4 steps", -1]], "max_steps": 12}
+
+
+def test_lr_scale_and_reset_bend_the_curve_from_their_steps():
+    rates = Rates()
+    dt.train(hooked(Plain, rates, by_hand(2, "lr 0.2"), by_hand(5, "scale 0.1"), by_hand(10, "reset")), **STAIRS)
+    assert list(rates.seen.values()) == pytest.approx([0.08, 0.08, 0.2, 0.2, 0.1, *[0.01] * 3, 0.005, 0.005, 0.02, 0.02])
+
+
+class Live(Noisy):
+    class Settings(Noisy.Settings):
+        gain: float = dt.setting(1.0, live=True, gt=0)
+
+    def forward(self, inputs):
+        return self.model(inputs) * self.ctx.gain
+
+
+def test_set_reaches_the_optimizer_and_the_app():
+    sets = by_hand(3, "set momentum 0.5", "set weight_decay 0.1", "set clip_norm 2", "set gain 3")
+    trainer = dt.Trainer(hooked(Live, sets))
+    trainer.train()
+    group = trainer.optimizer.param_groups[0]
+    assert (group["momentum"], group["weight_decay"], trainer.ctx.clip_norm, trainer.ctx.gain) == (0.5, 0.1, 2, 3)
+    betas = Rates("betas")
+    dt.train(hooked(Live, betas, by_hand(3, "set momentum 0.5")), optim="Adam")
+    assert (betas.seen[2], betas.seen[3]) == ((0.9, 0.999), (0.5, 0.999))
+
+
+def test_a_refused_command_has_a_reason_and_no_effect():
+    bad = by_hand(3, "set gain -1", "set batch_size 5", "set colour red", "lr 0.001", "rollback 5", "resume")
+    run = dt.train(hooked(Live, bad), lr_minimal=0.01)
+    causes = ["greater than 0", "cannot change", "not a setting", "below lr_minimal", "no checkpoint", "running already"]
+    assert all(cause in why for cause, (_, _, why) in zip(causes, answers(run), strict=True))
+    assert_same(run, dt.train(Live))
+
+
+def test_a_validation_by_hand_changes_neither_best_nor_patience_nor_hooks():
+    def run(*hooks):
+        return dt.train(hooked(Noisy, dt.Plateau(patience=1, threshold=0.9), *hooks), patience=3, max_ep=4)
+
+    asked, plain = run(by_hand(8, "validate", "validate", "validate", "validate")), run()
+    assert_same(asked, plain)
+    assert (asked.best, asked.step, len(asked.history)) == (plain.best, 24, 4)
+    assert [m["s"] for m in events(asked, "tm") if m.get("by_hand")] == [8] * 4
+
+
+def test_the_plateau_hook_lowers_the_rate():
+    rates = Rates()
+    dt.train(hooked(Plain, rates, dt.Plateau(patience=2, factor=0.5, threshold=100)), max_ep=6)
+    assert [rates.seen[6 * epoch] for epoch in range(6)] == [0.05, 0.05, 0.05, 0.025, 0.025, 0.0125]
+
+
+def test_a_schedule_equals_the_same_commands_by_hand():
+    scheduled = dt.train(Live, schedule=[[0.5, "lr", 0.01], ["8 steps", "set", "gain", 2], ["50%", "scale", 3]])
+    by_hands = by_hand(3, "lr 0.01"), by_hand(8, "set gain 2"), by_hand(9, "scale 3")
+    assert_same(scheduled, dt.train(hooked(Live, *by_hands)))
+    with pytest.raises(dt.ConfigError, match="schedule: set keep 2: keep cannot change"):
+        dt.train(Live, schedule=[[1, "set", "keep", 2]])
+
+
+def test_commands_survive_a_restart_and_only_a_newly_given_value_beats_them():
+    dt.train(hooked(Noisy, by_hand(3, "lr 0.01", "set momentum 0.5"), stop_at(4)), model_dir="run", lr_initial=0.1)
+
+    def resumed_with(step, **settings):
+        trainer = dt.Trainer(hooked(Noisy, stop_at(step)), model_dir="run", **settings)
+        trainer.train()
+        return [trainer.optimizer.param_groups[0][key] for key in ("lr", "momentum")]
+
+    assert resumed_with(5, lr_initial=0.1) == resumed_with(6) == resumed_with(7, config="run/config.ini") == [0.01, 0.5]
+    assert resumed_with(8, lr_initial=0.2) == [0.2, 0.5]
+    assert resumed_with(9, lr_initial=0.2, momentum=0.8) == [0.2, 0.8]
+
+
+def test_a_setting_given_for_the_first_time_beats_a_command_even_at_its_default():
+    dt.train(hooked(Noisy, by_hand(3, "set momentum 0.5"), stop_at(4)), model_dir="run")
+    momenta = Rates("momentum")
+    dt.train(hooked(Noisy, momenta), model_dir="run", momentum=0.9)
+    assert set(momenta.seen.values()) == {0.9}
+
+
+def test_a_rollback_abandons_later_checkpoints_and_commands():
+    steered = by_hand(3, "scale 0.5"), by_hand(8, "lr 0.9"), by_hand(15, "rollback 6", "stop")
+    stopped = dt.train(hooked(Noisy, *steered), model_dir="run", keep=9)
+    assert (stopped.step, checkpoints("run"), len(stopped.history)) == (6, [3, 6], 1)
+    assert_same(dt.train(Noisy, model_dir="run"), dt.train(Noisy, schedule=[["3 steps", "scale", 0.5]]))
+
+
+def test_the_checkpoint_before_the_latest_manual_change_is_pinned_and_is_where_rollback_goes():
+    pinned = []
+    look = At(29, lambda _: pinned.extend(checkpoints("run")))
+    run = dt.train(hooked(Noisy, by_hand(8, "lr 0.0"), look, by_hand(29, "rollback")), model_dir="run", keep=1, max_ep=5)
+    assert 8 in pinned
+    assert answers(run)[-1] == ("rollback", 8, None)
+    assert_same(run, unsteered := dt.train(Noisy, max_ep=5))
+    assert run.best == unsteered.best
+
+
+def test_a_replay_ends_with_the_same_bits_whatever_was_done_to_the_run():
+    def app(*hooks):
+        return hooked(Live, dt.Plateau(patience=1, threshold=0.5, factor=0.9), *hooks)
+
+    first = {"lr_curve": [["warmup", 1], ["cos", "0.1x", "rest"]], "schedule": [[1.5, "scale", 0.9]], "keep": 9}
+    steering = by_hand(2, "lr 0.03"), by_hand(8, "set gain 2", "pause", "resume"), by_hand(11, "rollback 6")
+    dt.train(app(*steering, by_hand(13, "set momentum 0.6", "scale 2")), model_dir="run", **first)
+    steering = by_hand(21, "scale 0.1"), by_hand(23, "rollback 12"), by_hand(26, "set clip_norm 0.1")
+    run = dt.train(app(*steering), model_dir="run", max_ep=5, lr_initial=0.07)
+    assert run.step == 30
+    assert_same(dt.train(app(), replay="run", **first), run)
+    dt.train(app(stop_at(7)), "run/config.ini", replay="run", model_dir="copy")
+    assert_same(dt.train(app(), model_dir="copy"), run)
+    assert_same(dt.train(app(), replay="copy", **first), run)
+
+
+class Fragile(Plain):
+    """Diverges at step 9, unless the rate is below a limit."""
+
+    class Settings(Plain.Settings):
+        limit: float = 0.02
+
+    def step(self, batch):
+        too_fast = self.progress.step == 8 and self.optimizer.param_groups[0]["lr"] > self.ctx.limit
+        return super().step(batch).loss * (math.nan if too_fast else 1)
+
+
+def test_on_nan_goes_back_to_a_scheduled_checkpoint_and_lowers_the_rate():
+    run = dt.train(Fragile, on_nan="rollback", save_minutes=1e-9, keep=1)
+    assert [(words, step) for words, step, _ in answers(run)] == [("rollback 6", 6), ("scale 0.5", 6)] * 2
+    assert_same(run, dt.train(Fragile, schedule=[[1, "scale", 0.25]]))
+    assert_same(run, dt.train(Fragile, replay=run.run_dir))
+    assert_same(dt.train(Fragile, on_nan="rollback", save_interval=0), dt.train(Fragile, lr_initial=0.0125))
+
+
+def test_on_nan_gives_up_after_a_bounded_number_of_tries_even_across_restarts():
+    for _ in range(2):
+        with pytest.raises(dt.Diverged, match="5 times has not helped"):
+            dt.train(Fragile, on_nan="rollback", limit=0, model_dir="run")
+        assert len(answers("run")) == 10
+
+
+def test_a_run_steered_over_the_socket_killed_and_resumed_ends_as_its_replay():
+    Path("app.py").write_text("import dtrain, toys\ndtrain.main(toys.Noisy)")
+    app = start("app.py", "--model_dir=run", "--max_ep=100000", "--save_interval=0", "--validate_ep=0")
+    try:
+        wait_for(Path("run/status.json").exists)
+        with Client("run") as client:
+
+            def send(*words):
+                ack = client.send(*words)
+                assert ack["ok"], ack
+                return ack["s"]
+
+            paused = send("pause")
+            assert send("lr", 0.02) == send("save") == send("resume") == paused
+            wait_for(lambda: status("run")["step"] > paused)
+            last = send("scale", 0.5)
+            os.kill(app.pid, signal.SIGKILL)
+    finally:
+        app.kill()
+        app.communicate()
+    rates = Rates()
+    resumed = dt.train(hooked(Noisy, rates), model_dir="run", max_steps=last + 5)
+    assert rates.seen[last] == 0.01
+    assert_same(resumed, dt.train(Noisy, "run/config.ini", replay="run"))
