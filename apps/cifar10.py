@@ -108,8 +108,6 @@ class Cifar10Estimator(dt.ClassEstimator):
         crop: int = dt.setting(4, "The most pixels that an image is shifted by.", ge=0, lt=32)
         cutout: int = dt.setting(0, "The side of a square that is blanked.", ge=0)
         mixup: float = dt.setting(0.0, "Mixup's alpha; 0 for none.", ge=0)
-        label_smoothing: float = dt.setting(0.0, "The share of each label that is spread over all.", ge=0, lt=1)
-        nesterov: bool = dt.setting(False, "Use SGD with Nesterov's momentum.")
         mirror: bool = dt.setting(False, "quick: evaluate each image together with its mirror image.")
 
     def build_data(self) -> dt.data.Data:
@@ -124,12 +122,6 @@ class Cifar10Estimator(dt.ClassEstimator):
         if self.ctx.model_name == "resnet":
             return ResNet(self.ctx.widths, self.ctx.blocks, 10)
         return QuickNet(self.ctx.widths, self.ctx.mirror, 10)
-
-    def build_criterion(self) -> nn.Module:
-        return nn.CrossEntropyLoss(label_smoothing=self.ctx.label_smoothing)
-
-    def build_optimizer(self) -> torch.optim.Optimizer:
-        return dt.optim.build(self.named_parameters(), self.ctx, **({"nesterov": True} if self.ctx.nesterov else {}))
 
 
 if __name__ == "__main__":

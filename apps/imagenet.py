@@ -1,6 +1,5 @@
 """Any folder of class folders: python apps/imagenet.py -c configs/finetune.ini --data_dir FOLDER"""
 
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -8,7 +7,6 @@ from torch import nn
 import dtrain as dt
 from dtrain.errors import did_you_mean
 from dtrain.extras import require
-from dtrain.training.finetune import load_what_fits
 
 
 class Torchvision:
@@ -64,7 +62,6 @@ class ImageNetEstimator(dt.ClassEstimator):
         hold_out: float = dt.setting(
             0.1, "The share kept for validation where there is no val folder.", ge=0, lt=1, fixed="it splits the data"
         )
-        label_smoothing: float = dt.setting(0.0, "The share of each label that is spread over all.", ge=0, lt=1)
 
     def source(self) -> Torchvision | Timm:
         name = self.ctx.model_name
@@ -87,11 +84,8 @@ class ImageNetEstimator(dt.ClassEstimator):
                     f"pretrained = true: the weights of {name} could not be fetched ({error})."
                     " Turn it off, and give a weights file as init_from."
                 ) from None
-            load_what_fits(model, weights, Path(name))
+            dt.load_what_fits(model, weights, name)
         return model
-
-    def build_criterion(self) -> nn.Module:
-        return nn.CrossEntropyLoss(label_smoothing=self.ctx.label_smoothing)
 
 
 if __name__ == "__main__":

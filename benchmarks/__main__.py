@@ -11,7 +11,9 @@ import torch
 
 from benchmarks import costs, recipe, turns
 
-NAMES = "lenet mlp cifar10 transformer resnet18 regression ranks recipe start saving memory commands data datalink predict"
+NAMES = (
+    "lenet mlp cifar10 transformer resnet18 regression ranks recipe start saving memory commands data datalink predict"
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {NAMES}")

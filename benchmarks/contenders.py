@@ -43,18 +43,20 @@ def dtrain(work: Work, turn: Turn) -> None:
     class Between(dt.Hook):
         def pre_epoch(self, trainer: Any) -> None:
             if trainer.phase == "train":
-                while trainer.step and dt.is_chief() and not list(trainer.run_dir.glob(f"checkpoints/*0{trainer.step}")):
+                while (
+                    trainer.step and dt.is_chief() and not list(trainer.run_dir.glob(f"checkpoints/*0{trainer.step}"))
+                ):
                     os.sched_yield()  # the save runs in the background, and must not run into another's turn
                 turn(trainer.metrics.get("top1", trainer.metrics.get("loss", 0)))
 
-    settings = {"batch_size": work.batch, "valid_size": VALID_BATCH, "lr_initial": RATE, "max_ep": FOREVER}
+    settings: dict[str, Any] = {"batch_size": work.batch, "valid_size": VALID_BATCH, "lr_initial": RATE, "max_ep": FOREVER}
     if work.app:
         estimator, own = work.app
         dt.train(type(estimator.__name__, (estimator,), {"build_hooks": lambda _: [Between()]}), **settings | own)
     else:
         normalize = dt.data.Normalize(*([255 * v for v in vs] for vs in (work.mean, work.std))) if work.mean else None
         data = dt.data.Data(work.train, work.valid, normalize=normalize)
-        dt.fit(work.model(), data, loss=work.loss, hooks=[Between()], **settings)  # type: ignore[arg-type]
+        dt.fit(work.model(), data, loss=work.loss, hooks=[Between()], **settings)
 
 
 def loop(work: Work, turn: Turn, tuned: bool, metrics: bool = False, engine: str = "") -> None:
@@ -118,7 +120,9 @@ def lightning(work: Work, turn: Turn, tuned: bool, ranks: int = 1) -> None:
             return sgd(self, tuned)
 
     quiet: dict[str, Any] = dict.fromkeys(("logger", "enable_progress_bar", "enable_checkpointing"), False)
-    trainer = L.Trainer(max_epochs=FOREVER, devices=ranks, strategy="ddp" if ranks > 1 else "auto", **quiet if tuned else {})
+    trainer = L.Trainer(
+        max_epochs=FOREVER, devices=ranks, strategy="ddp" if ranks > 1 else "auto", **quiet if tuned else {}
+    )
     trainer.fit(Module(), *feeds(work, tuned, 0, ranks))
 
 
@@ -129,7 +133,7 @@ def ignite(work: Work, turn: Turn, tuned: bool) -> None:
     model, (train, valid) = work.model().to(DEVICE), feeds(work, tuned)
     trainer = create_supervised_trainer(model, sgd(model, tuned), work.loss, DEVICE)
     metrics = {"accuracy": Accuracy()} | ({} if tuned else {"loss": Loss(work.loss)})
-    evaluator = create_supervised_evaluator(model, metrics, DEVICE)  # type: ignore[arg-type]
+    evaluator = create_supervised_evaluator(model, metrics, DEVICE)
     trainer.add_event_handler(Events.EPOCH_STARTED, lambda: turn(evaluator.state.metrics.get("accuracy", 0)))
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(valid))
     if not tuned:
@@ -175,7 +179,9 @@ def keras(work: Work, turn: Turn, tuned: bool) -> None:
 
         arguments = {"x": batches(), "steps_per_epoch": len(train), "verbose": 0, "shuffle": False}
     else:
-        train, valid = ((work.scaled(x).permute(0, 2, 3, 1).contiguous().numpy(), y.numpy()) for x, y in (work.train, work.valid))
+        train, valid = (
+            (work.scaled(x).permute(0, 2, 3, 1).contiguous().numpy(), y.numpy()) for x, y in (work.train, work.valid)
+        )
         arguments = {"x": train[0], "y": train[1], "batch_size": work.batch, "validation_data": valid}
         arguments["validation_batch_size"] = VALID_BATCH
 

@@ -23,7 +23,7 @@ PROGRAM = [Path(sys.executable).with_name("dtrain")]
 BARE = f"""
 import os, time, numpy, torch
 from torch import nn
-x, y = (torch.from_numpy(numpy.load("{ROOT}/dtrain/data/mnist_sample.npz")[f"train-{{name}}-ubyte"])
+x, y = (torch.from_numpy(numpy.load("{ROOT}/dtrain/data/sets/mnist_sample.npz")[f"train-{{name}}-ubyte"])
         for name in ("images-idx3", "labels-idx1"))
 model = nn.Sequential(nn.Conv2d(1, 20, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(20, 50, 5), nn.ReLU(),
                       nn.MaxPool2d(2), nn.Flatten(), nn.Linear(800, 500), nn.ReLU(), nn.Linear(500, 10))
@@ -60,14 +60,14 @@ def start(folders: dict[str, str], rounds: int) -> None:
                 began, _, output = _timed([sys.executable, "-c", code], scratch)
                 seconds[name].append(float(output.split()[-1]) - began)
             for words in ("--help", "ctl run status", "runs ."):
-                seconds[f"dtrain {words}"].append(_timed(PROGRAM + words.split(), scratch)[1])  # type: ignore[operator]
+                seconds[f"dtrain {words}"].append(_timed(PROGRAM + words.split(), scratch)[1])
     for name, values in seconds.items():
         print(f"{name:<32} {spread(values)} s")
 
 
 def saving(folders: dict[str, str], rounds: int) -> None:
     """200 MB of weights and 200 MB of momentum. The stall is from the end of one step to the start of the next."""
-    stalls, plain = [], []
+    stalls, plain = list[float](), list[float]()
 
     class Stall(dt.Hook):
         ended = 0.0
@@ -88,7 +88,10 @@ def saving(folders: dict[str, str], rounds: int) -> None:
                 stalls.append(time.perf_counter() - self.ended)
             self.ended = 0.0
 
-    model, data = nn.Sequential(*(nn.Linear(2500, 2500) for _ in range(8))), (torch.randn(640, 2500), torch.zeros(640).long())
+    model, data = (
+        nn.Sequential(*(nn.Linear(2500, 2500) for _ in range(8))),
+        (torch.randn(640, 2500), torch.zeros(640).long()),
+    )
     with tempfile.TemporaryDirectory(dir=".") as scratch, dt.ctx(work_dir=scratch, debug={"level": "ERROR"}):
         dt.fit(model, data, batch_size=32, max_steps=20 * rounds + 1, hooks=[Stall()])
     print(f"torch.save and sync {spread(plain)} s; dtrain's stall {spread(stalls)} s")
@@ -103,9 +106,17 @@ def memory(folders: dict[str, str], rounds: int) -> None:
 
     from dtrain.link.status import read_status
 
-    words = ["--model_name=mlp", f"--data_dir={folders['mnist']}", "--max_steps=105000", "--model_dir=run", "--dashboard"]
+    words = [
+        "--model_name=mlp",
+        f"--data_dir={folders['mnist']}",
+        "--max_steps=105000",
+        "--model_dir=run",
+        "--dashboard",
+    ]
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
-        trainer = psutil.Popen([sys.executable, ROOT / "apps/mnist.py", *words], cwd=scratch, stdout=subprocess.PIPE, text=True)
+        trainer = psutil.Popen(
+            [sys.executable, ROOT / "apps/mnist.py", *words], cwd=scratch, stdout=subprocess.PIPE, text=True
+        )
         url = next(line.split()[1] for line in trainer.stdout if line.startswith("page"))
         flags = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()

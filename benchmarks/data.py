@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import datasets, transforms
 
 import dtrain as dt
-from dtrain.data.imagenet import MEAN, STD
+from dtrain.data.sets.imagenet import MEAN, STD
 
 CORES = os.cpu_count() or 1
 PHOTOS = 1024

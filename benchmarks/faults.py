@@ -10,7 +10,6 @@ every acknowledged command must be in the journal, and the weights must be those
 import argparse
 import os
 import random
-import subprocess
 import sys
 import tempfile
 import threading
@@ -66,7 +65,9 @@ class Steersman(threading.Thread):
         while self.wanted:
             with suppress(Error, OSError), Client(self.folder, offset="end") as client:
                 while self.wanted:
-                    words = self.rng.choice([("lr", self.rng.uniform(1e-4, 1e-2)), ("scale", 0.9), ("save",), ("validate",), ("rollback",)])
+                    words = self.rng.choice(
+                        [("lr", self.rng.uniform(1e-4, 1e-2)), ("scale", 0.9), ("save",), ("validate",), ("rollback",)]
+                    )
                     self.acks.append(client.send(*words, timeout=10))
                     time.sleep(self.rng.uniform(0.05, 0.2))
             time.sleep(0.02)
@@ -75,7 +76,9 @@ class Steersman(threading.Thread):
 def start(folder: Path, launcher: str, *words: str) -> psutil.Popen:
     with (folder / "output").open("w") as output:
         command = [*LAUNCHERS[launcher], sys.executable, "app.py", *SETTINGS, *words]
-        return psutil.Popen(command, cwd=folder, stdout=output, stderr=output, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        return psutil.Popen(
+            command, cwd=folder, stdout=output, stderr=output, env=os.environ | {"OMP_NUM_THREADS": "1"}
+        )
 
 
 def kill_once(folder: Path, launcher: str, rng: random.Random, acks: list[Any]) -> str:

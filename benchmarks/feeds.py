@@ -65,6 +65,14 @@ def feeds(work: Work, tuned: bool, rank: int = 0, ranks: int = 1) -> tuple[Any, 
     """The training and the validation batches."""
     if tuned:
         return Tensors(work, True, rank, ranks), Tensors(work, False, rank, ranks)
-    sets = [Pictures(work, True), Pictures(work, False)] if work.mean else [TensorDataset(*work.train), TensorDataset(*work.valid)]
-    options: dict[str, Any] = {"num_workers": 4, "pin_memory": True, "persistent_workers": True} if DEVICE.type == "cuda" else {}
-    return DataLoader(sets[0], work.batch // ranks, shuffle=True, **options), DataLoader(sets[1], VALID_BATCH, **options)
+    sets = (
+        [Pictures(work, True), Pictures(work, False)]
+        if work.mean
+        else [TensorDataset(*work.train), TensorDataset(*work.valid)]
+    )
+    options: dict[str, Any] = (
+        {"num_workers": 4, "pin_memory": True, "persistent_workers": True} if DEVICE.type == "cuda" else {}
+    )
+    return DataLoader(sets[0], work.batch // ranks, shuffle=True, **options), DataLoader(
+        sets[1], VALID_BATCH, **options
+    )

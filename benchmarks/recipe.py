@@ -28,4 +28,5 @@ def main(folders: dict[str, str], rounds: int) -> None:
             with dt.ctx(data_dir=folders["mnist"], work_dir=scratch, random_seed=seed, debug={"level": "ERROR"}):
                 scores.append(dt.train(estimator, works.ROOT / "configs/mnist_fast.ini").valid["top1"])
     print(f"recipe: {turns.spread(seconds)} s; top1 {statistics.mean(scores):.4f}, by seed {scores}")
-    print(f"plain LeNet epoch: {turns.spread(plain.seconds)} s, {turns.spread([a / b for a, b in zip(plain.seconds, seconds, strict=True)])} times as long")
+    ratios = [epoch / recipe for epoch, recipe in zip(plain.seconds, seconds, strict=True)]
+    print(f"plain LeNet epoch: {turns.spread(plain.seconds)} s, {turns.spread(ratios)} times as long")

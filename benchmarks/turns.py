@@ -7,7 +7,6 @@ import json
 import os
 import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -73,7 +72,9 @@ def started(name: str, work: str, folders: dict[str, str], launcher: Sequence[st
 def race(work: str, entries: dict[str, Sequence[str]], folders: dict[str, str], rounds: int) -> None:
     """Ratios are to the first contender, within each round."""
     with ExitStack() as stack:
-        field = {name: stack.enter_context(started(name, work, folders, launcher)) for name, launcher in entries.items()}
+        field = {
+            name: stack.enter_context(started(name, work, folders, launcher)) for name, launcher in entries.items()
+        }
         for number in range(rounds + 1):
             for contender in list(field.values())[:: -1 if number % 2 else 1]:
                 contender.take_turn()
@@ -82,7 +83,9 @@ def race(work: str, entries: dict[str, Sequence[str]], folders: dict[str, str], 
     for name, contender in field.items():
         seconds = contender.seconds[1:]
         ratios = [own / theirs for own, theirs in zip(seconds, first, strict=True)]
-        print(f"{name:<18} {spread(seconds):<22} {spread(ratios):<22} {contender.score:.4f}  {contender.peak / 1e6:.0f}")
+        print(
+            f"{name:<18} {spread(seconds):<22} {spread(ratios):<22} {contender.score:.4f}  {contender.peak / 1e6:.0f}"
+        )
 
 
 def spread(values: Sequence[float]) -> str:

@@ -57,7 +57,9 @@ def mnist(folder: str) -> tuple[Pair, Pair]:
 
 
 def cifar10(folder: str, pattern: str) -> Pair:
-    rows = np.concatenate([np.fromfile(path, np.uint8) for path in sorted(Path(folder).rglob(pattern))]).reshape(-1, 3073)
+    rows = np.concatenate([np.fromfile(path, np.uint8) for path in sorted(Path(folder).rglob(pattern))]).reshape(
+        -1, 3073
+    )
     return torch.from_numpy(rows[:, 1:].reshape(-1, 3, 32, 32)), torch.from_numpy(rows[:, 0]).long()
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dtrain.estimator import ClassEstimator, Estimator
     from dtrain.hooks import Hook, Monitor, Plateau
     from dtrain.metrics.meter import Step
+    from dtrain.parts.finetune import load_what_fits
     from dtrain.regions import region
     from dtrain.training.fit import fit
     from dtrain.training.trainer import Result, Trainer, train
@@ -24,14 +25,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "ClassEstimator", "ConfigError", "Diverged", "Error", "Estimator", "Hook", "Monitor", "Opt", "Plateau", "Result",
-    "Settings", "Step", "Trainer", "ctx", "data", "fit", "get_ctx", "is_chief", "log", "main", "optim", "rank",
-    "region", "setting", "size", "train", "with_ctx",
+    "Settings", "Step", "Trainer", "ctx", "data", "fit", "get_ctx", "is_chief", "load_what_fits", "log", "main",
+    "optim", "rank", "region", "setting", "size", "train", "with_ctx",
 ]  # fmt: skip
 
 # Lightest first. A name comes from the first that has it.
 _HOMES = (
     "errors", "regions", "cluster.launch", "config.context", "config.settings", "hooks", "estimator",
-    "training.trainer", "training.fit", "cli.app",
+    "parts.finetune", "training.trainer", "training.fit", "cli.app",
 )  # fmt: skip
 
 

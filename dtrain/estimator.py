@@ -121,7 +121,7 @@ class ClassEstimator(Estimator):
     """A classifier with cross-entropy, top1 and top5. Override `build_data` and `build_model`."""
 
     def build_criterion(self) -> Callable[..., Tensor]:
-        return nn.CrossEntropyLoss(ignore_index=self._ignored)
+        return nn.CrossEntropyLoss(ignore_index=self._ignored, label_smoothing=self.ctx.label_smoothing)
 
     def build_metrics(self) -> Mapping[str, Any]:
         # The same scores as `metric` gives, but taken over many batches at once.

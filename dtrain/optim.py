@@ -17,7 +17,7 @@ _CLASSES = {
     if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
 }
 # These come from the settings or the code at each start. Any other key of a group is state, and is restored.
-_AS_BUILT = ("lr", "momentum", "betas", "eps", "alpha", "weight_decay", "fused", "foreach", "capturable")
+_AS_BUILT = ("lr", "momentum", "nesterov", "betas", "eps", "alpha", "weight_decay", "fused", "foreach", "capturable")
 
 
 def build(parameters: nn.Module | Mapping[str, nn.Parameter], ctx: Opt, **overrides: Any) -> Optimizer:
@@ -31,6 +31,7 @@ def build(parameters: nn.Module | Mapping[str, nn.Parameter], ctx: Opt, **overri
     options = {
         "lr": ctx.lr_initial,
         "momentum": ctx.momentum,
+        "nesterov": ctx.nesterov or None,
         "betas": (ctx.beta1, ctx.beta2),
         "alpha": ctx.alpha if kind is torch.optim.RMSprop else None,
         "eps": ctx.opt_eps,

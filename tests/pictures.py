@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from PIL import Image
 
-from dtrain.data import cifar, mnist
+from dtrain.data.sets import cifar, mnist
 
 
 @cache

@@ -53,7 +53,9 @@ class Adversarial(Plain):
 
     def step(self, batch, name):
         real, fake = batch[0][:, :2] + 3, self.model.maker(batch[0][:, 2:])
-        assert all(param.requires_grad == (key == name) for key, part in self.model.items() for param in part.parameters())
+        assert all(
+            param.requires_grad == (key == name) for key, part in self.model.items() for param in part.parameters()
+        )
         on_real, on_fake = (self.model.judge[:4](x) + self.model.judge[4](x) for x in (real, fake))
         if name == "maker":
             return nn.functional.softplus(-on_fake).mean() if self.progress.step % 2 else None
@@ -68,7 +70,9 @@ class Stream(IterableDataset):
         self.count, self.first = count, first
 
     def __iter__(self):
-        return zip(*(column[self.first : self.first + self.count] for column in points(200, 0, torch.float64)), strict=True)
+        return zip(
+            *(column[self.first : self.first + self.count] for column in points(200, 0, torch.float64)), strict=True
+        )
 
 
 class Streamed(Plain):
@@ -83,7 +87,10 @@ def spread(output, target):
 
 class Scored(Plain):
     def build_metrics(self):
-        objects = {"auroc": torchmetrics.AUROC("multiclass", num_classes=3), "kappa": torchmetrics.CohenKappa("multiclass", num_classes=3)}
+        objects = {
+            "auroc": torchmetrics.AUROC("multiclass", num_classes=3),
+            "kappa": torchmetrics.CohenKappa("multiclass", num_classes=3),
+        }
         return {"f1": "f1", "iou": "iou", "top2": "top2", "cross_entropy": "cross_entropy", "spread": spread} | objects
 
 

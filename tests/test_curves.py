@@ -76,7 +76,10 @@ def test_steering_gives_the_value_now_and_leaves_the_original_alone(segments, st
 junk = st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=4) | lengths | st.just("rest")
 
 
-@given(st.lists(st.builds(lambda op, rest: [op, *rest], st.sampled_from([*"*/+-=", "poly", "exp", "hold"]), st.lists(junk, max_size=3)), max_size=2))
+operators = st.sampled_from([*"*/+-=", "poly", "exp", "hold"])
+
+
+@given(st.lists(st.builds(lambda op, rest: [op, *rest], operators, st.lists(junk, max_size=3)), max_size=2))
 def test_anything_is_a_curve_or_refused(segments):
     try:
         parsed = curve(segments)

@@ -21,7 +21,9 @@ def run(args: argparse.Namespace) -> None:
     # With the files that those mention, such as a table to train on.
     text = "".join(path.read_text(encoding="utf-8") for path in (apps[name], *configs))
     configs += [path for path in _bundled("configs") if f"configs/{path.name}" in text and path not in configs]
-    copies = {args.folder / apps[name].name: apps[name]} | {args.folder / "configs" / path.name: path for path in configs}
+    copies = {args.folder / apps[name].name: apps[name]} | {
+        args.folder / "configs" / path.name: path for path in configs
+    }
     for target in copies:
         if target.exists():
             raise ConfigError(f"{target} exists already. Choose another folder.")

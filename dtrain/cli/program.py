@@ -20,7 +20,9 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 2 for a mistake or a refusal, 1 for a failure."""
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="dtrain", description="Start a project, and watch, steer and list training runs.")
+    parser = argparse.ArgumentParser(
+        prog="dtrain", description="Start a project, and watch, steer and list training runs."
+    )
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         subparser = subparsers.add_parser(

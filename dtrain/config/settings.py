@@ -100,6 +100,7 @@ class Settings(BaseModel):
 
     optim: str = setting("SGD", "A class of torch.optim, in any letter case.", fixed="the saved state is that one's")
     momentum: float = setting(0.9, "Momentum of SGD and RMSprop.", ge=0, lt=1, live=True)
+    nesterov: bool = setting(False, "Use Nesterov's form of SGD's momentum.")
     alpha: float | None = setting(None, "RMSprop's smoothing (default: the optimizer's).", ge=0, le=1)
     beta1: float = setting(0.9, "First beta of Adam and its kin.", ge=0, lt=1, live=True)
     beta2: float = setting(0.999, "Second beta of Adam and its kin.", ge=0, lt=1)
@@ -144,6 +145,7 @@ class Settings(BaseModel):
     save_minutes: float | None = setting(10.0, "The most minutes between checkpoints.", gt=0)
     keep: int = setting(3, "How many of the latest checkpoints are kept.", ge=1)
     metrics: Names = setting([], "More metrics by name: topK, cross_entropy, f1, iou, mae, mse, rmse.")
+    label_smoothing: float = setting(0.0, "The share of a classifier's label that is spread over all.", ge=0, lt=1)
     ignore_label: int | None = setting(None, "A label that the loss and the metrics pass over.")
     best_metric: str | None = setting(None, "The validation metric that picks the best (default: top1, or else loss).")
     best_mode: Literal["min", "max"] | None = setting(None, "Which way best_metric improves, if dtrain cannot tell.")

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 from dtrain import nests
 from dtrain.data.split import Batch, Feed, Indexed, Recipe
 from dtrain.data.workers import Workers
+from dtrain.errors import Error
 
 Request = tuple[int, list[list[int]]]  # a seed, and the samples of each pass of one step
 
@@ -21,9 +22,12 @@ class _Fetcher(Dataset[Any]):
     dataset: Any
     recipe: Recipe
 
-    def __getitem__(self, request: Request) -> list[Any]:
+    def __getitem__(self, request: Request) -> list[Any] | Error:
         seed, pieces = request
-        return [self.recipe.collated(self.dataset, rows, seed) for rows in pieces]
+        try:
+            return [self.recipe.collated(self.dataset, rows, seed) for rows in pieces]
+        except Error as error:  # raised in a worker, it would reach the user inside a traceback
+            return error
 
 
 @dataclass
@@ -62,13 +66,15 @@ class DatasetSplit(Indexed):
         try:
             for step in steps:
                 start, end = batching.span(step)
-                passes = zip(next(loaded), pieces(step), strict=True)
+                if isinstance(fetched := next(loaded), Error):
+                    raise fetched
+                passes = zip(fetched, pieces(step), strict=True)
                 ready = [(self.finished(inputs, piece, epoch), len(piece)) for inputs, piece in passes]
                 yield Batch(ready, end - start, end == batching.total)
         finally:
             loaded.close()
 
-    def _load(self, requests: Iterator[Request]) -> Generator[list[Any], None, None]:
+    def _load(self, requests: Iterator[Request]) -> Generator[Any, None, None]:
         feed = self.feed
         if not feed.workers:
             loaded = (self._fetcher[request] for request in requests)

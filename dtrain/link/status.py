@@ -15,7 +15,7 @@ def replace_file(path: Path, content: bytes, mode: int = 0o666, sync: bool = Fal
     """Readers see the old content or the new, never a part."""
     draft = path.with_name(f".{path.name}.part")
     draft.unlink(missing_ok=True)
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
         file.write(content)
         if sync:
             file.flush()

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from dtrain import log, nests, seeding
 from dtrain.errors import ConfigError, Error
 from dtrain.extras import require
+from dtrain.parts.parts import Parts
 from dtrain.tools.output import drafted
 from dtrain.tools.samples import unpacked
-from dtrain.training.parts import Parts
 
 TRACED_SIZE = 2  # torch takes a size of 1 for a constant
 CHECKED_SIZES = (1, 5)

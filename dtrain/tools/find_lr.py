@@ -46,6 +46,7 @@ class RangeTest:
 
     def draw(self) -> None:
         from bokeh.embed import file_html
+        from bokeh.models.ranges import Range1d
         from bokeh.plotting import figure
 
         smooth = smoothed(self.losses)
@@ -55,7 +56,7 @@ class RangeTest:
             x_axis_type="log",
             x_axis_label="learning rate",
             y_axis_label="training loss",
-            y_range=(low - 0.05 * (high - low), high + 0.5 * (high - low)),
+            y_range=Range1d(start=low - 0.05 * (high - low), end=high + 0.5 * (high - low)),
             tooltips=[("rate", "@x{0.00e}"), ("loss", "@y")],
             width=800,
             height=450,

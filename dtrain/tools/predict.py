@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from dtrain import log
 from dtrain.errors import ConfigError
 from dtrain.estimator import ClassEstimator
+from dtrain.parts.parts import Parts
 from dtrain.tools import samples
 from dtrain.tools.output import drafted
-from dtrain.training.parts import Parts
 
 MAX_CLASS_COLUMNS = 100
 

@@ -17,9 +17,9 @@ import torch
 from torch.profiler import ProfilerActivity, record_function
 
 from dtrain import regions
+from dtrain.parts.parts import Parts
 from dtrain.run.folder import writing
 from dtrain.tools.text import columns, spreadsheet_safe
-from dtrain.training.parts import Parts
 
 PHASES = ("data", "forward", "backward", "exchange", "optimizer")
 _LAYER = "layer "

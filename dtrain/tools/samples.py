@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dtrain.data import features, images
-from dtrain.data.sheet import Block, Sheet
-from dtrain.data.table import Csv
+from dtrain.data.sets import features, images
+from dtrain.data.sets.sheet import Block, Sheet
+from dtrain.data.sets.table import Csv
 from dtrain.errors import ConfigError
-from dtrain.training.parts import Parts
+from dtrain.parts.parts import Parts
 
 PATH_COLUMNS = ("path", "image", "file", "filename", "image_path", "file_name")
 

@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dtrain import nests
 from dtrain.errors import ConfigError
+from dtrain.parts.parts import Parts
 from dtrain.tools.text import columns
-from dtrain.training.parts import Parts
 
 
 @dataclass
@@ -51,7 +51,7 @@ def summarize(parts: Parts) -> Summary:
     """The model is run in eval mode, and left as it was."""
     if not parts.data.train or (batch := parts.data.train.peek()) is None:
         raise ConfigError("build_data gave no training samples to run the model on.")
-    counter, layers, starts = FlopCounterMode(display=False), {}, []
+    counter, layers, starts = FlopCounterMode(display=False), {}, list[int]()
 
     def leave(layer: Layer, module: nn.Module, inputs: Any, output: Any) -> None:
         layer.flops += counter.get_total_flops() - starts.pop()

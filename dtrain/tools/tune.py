@@ -12,8 +12,8 @@ from torch import nn
 from dtrain import log
 from dtrain.config import ini
 from dtrain.data.loader import DatasetSplit
+from dtrain.parts.parts import Parts
 from dtrain.run.folder import writing
-from dtrain.training.parts import Parts
 
 ROUNDS = 3
 LEAST_GAIN = 1.05  # anything less is lost in the noise

@@ -1,1 +1,1 @@
-"""The trainer and its parts. One step passes through trainer.py, update.py and the estimator."""
+"""The trainer. One step passes through loop.py, update.py and the estimator."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from dtrain import log
-from dtrain.training.parts import Parts
+from dtrain.parts.parts import Parts
 from dtrain.training.run import Run
 from dtrain.training.terminal import scores_text
 

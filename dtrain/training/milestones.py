@@ -9,7 +9,8 @@ from dtrain.errors import ConfigError, did_you_mean
 from dtrain.link.messages import RESERVED
 from dtrain.metrics.meter import Tally
 from dtrain.metrics.named import direction
-from dtrain.training import checkpoint, terminal, validation
+from dtrain.parts import checkpoint
+from dtrain.training import terminal, validation
 from dtrain.training.callbacks import Callbacks
 from dtrain.training.run import Run
 

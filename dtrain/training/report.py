@@ -8,7 +8,7 @@ from dtrain import log
 from dtrain.errors import Diverged
 from dtrain.metrics.meter import Meter, Tally
 from dtrain.metrics.named import Sums
-from dtrain.training import checkpoint
+from dtrain.parts import checkpoint
 from dtrain.training.run import Run
 from dtrain.training.update import Update
 

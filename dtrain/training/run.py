@@ -6,6 +6,7 @@ Every rank calls the same methods in the same order, and only the chief reads or
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from logging.handlers import MemoryHandler
 from pathlib import Path
 from time import monotonic, time
 from typing import Any
@@ -16,16 +17,17 @@ from dtrain.errors import ConfigError, Error
 from dtrain.link.messages import Command
 from dtrain.link.status import read_status
 from dtrain.metrics.named import direction
+from dtrain.parts import checkpoint
 from dtrain.run import folder as folders
 from dtrain.run import saver as savers
 from dtrain.run.publisher import Publisher
 from dtrain.run.saver import Checkpoint, Key, Saver
 from dtrain.run.tensorboard import TensorBoard
-from dtrain.training import checkpoint, orders
-from dtrain.training.controls import Controls
+from dtrain.steering import orders
+from dtrain.steering.controls import Controls
+from dtrain.steering.steering import Steering
 from dtrain.training.pace import Pace
 from dtrain.training.start import Start
-from dtrain.training.steering import Steering
 
 
 class Run:
@@ -36,6 +38,9 @@ class Run:
         self.publisher = Publisher()
         self._saver: Saver | None = None
         self.state, self.reason = "running", ""
+        self._log = MemoryHandler(1)  # holds what is logged until there is a log.txt
+        if self.cluster.is_chief:
+            stack.enter_context(log.handled_by(self._log))
         saved, ledger, self._was_finished = self.cluster.from_chief(self._read)
         self.parts = parts = stack.enter_context(start.built(saved is None, data))
         if not parts.data.train:
@@ -129,7 +134,8 @@ class Run:
         with folders.writing(folder):
             handler = logging.FileHandler(folder / "log.txt", encoding="utf-8")
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-        self._stack.enter_context(log.handled_by(handler))
+        self._stack.callback(handler.close)
+        self._log.setTarget(handler)
         self._stack.callback(self.publisher.close)
         server = self.publisher.open(folder, ctx.host, ctx.port, on_command)
         log.net.debug("The datalink listens on %s", server.address)

@@ -20,12 +20,12 @@ from dtrain.config.sources import APP, DEFAULT, STORED, Given, Sources
 from dtrain.data import Data, Normalize
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
+from dtrain.parts import checkpoint, machine
+from dtrain.parts.parts import Parts
 from dtrain.run import folder as folders
 from dtrain.run import saver
 from dtrain.run.folder import Stored
-from dtrain.training import checkpoint, machine
-from dtrain.training.controls import SHAPING
-from dtrain.training.parts import Parts
+from dtrain.steering.controls import SHAPING
 
 
 @dataclass

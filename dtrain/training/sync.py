@@ -13,8 +13,9 @@ from typing import NamedTuple
 from dtrain import log
 from dtrain.errors import ConfigError, Diverged, Error
 from dtrain.link.messages import Command
+from dtrain.parts import checkpoint
+from dtrain.steering import orders
 from dtrain.tools.profile import Profiler
-from dtrain.training import checkpoint, orders
 from dtrain.training.loop import Loop
 from dtrain.training.milestones import Milestones
 from dtrain.training.signals import Signals

@@ -20,14 +20,15 @@ from dtrain.config.sources import Given, gather
 from dtrain.errors import ConfigError, Diverged, Error
 from dtrain.estimator import Estimator
 from dtrain.link.messages import Command
+from dtrain.parts.parts import Parts
+from dtrain.steering import orders
 from dtrain.tools.find_lr import RangeTest
 from dtrain.tools.profile import Profile
 from dtrain.tools.summary import Summary, summarize
 from dtrain.tools.tune import Tuning
-from dtrain.training import announce, orders, pictures, rehearsal, terminal, validation
+from dtrain.training import announce, pictures, rehearsal, terminal, validation
 from dtrain.training.callbacks import Callbacks
 from dtrain.training.loop import Loop
-from dtrain.training.parts import Parts
 from dtrain.training.run import Run
 from dtrain.training.signals import Interrupted, Signals
 from dtrain.training.start import Start

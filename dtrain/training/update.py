@@ -15,8 +15,8 @@ from dtrain.cluster.reducer import Reducer
 from dtrain.data.split import Batch
 from dtrain.errors import ConfigError
 from dtrain.metrics.meter import Meter, Step
+from dtrain.parts.parts import Parts
 from dtrain.regions import region
-from dtrain.training.parts import Parts
 
 
 def as_step(result: Any) -> Step:

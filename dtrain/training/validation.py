@@ -8,9 +8,9 @@ from time import perf_counter
 from dtrain.data.split import Split
 from dtrain.metrics.meter import Meter, Tally
 from dtrain.metrics.whole import WholeSet
+from dtrain.parts.parts import Parts
 from dtrain.training.callbacks import Callbacks
 from dtrain.training.pace import next_stride
-from dtrain.training.parts import Parts
 from dtrain.training.update import as_step
 
 STATISTICS_STEPS = 200

@@ -23,7 +23,13 @@ def launch(launcher, size, *names, folder=".", options=()):
         pytest.skip("Horovod is missing: dtrain install-horovod")
     words = {
         "horovodrun": ["horovod.runner.launch", "--gloo", "-np", size, "-H", f"localhost:{size}", sys.executable],
-        "torchrun": ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={size}", *options],
+        "torchrun": [
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={size}",
+            *options,
+        ],
     }[launcher]
     command = map(str, [sys.executable, "-m", *words, ROOT / "tests/scenarios.py", *names])
     done = subprocess.run([*command], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
@@ -43,7 +49,9 @@ class Job:
         return [json.loads((self / f"{name}.{rank}.json").read_text()) for rank in range(self.size)]
 
 
-@pytest.fixture(scope="module", params=[(launcher, size) for launcher in LAUNCHERS for size in (2, 3)], ids="{0[0]}-np{0[1]}".format)
+@pytest.fixture(
+    scope="module", params=[(launcher, size) for launcher in LAUNCHERS for size in (2, 3)], ids="{0[0]}-np{0[1]}".format
+)
 def job(request, tmp_path_factory):
     return Job(*request.param, tmp_path_factory.mktemp("job"), *scenarios.EQUAL, *OTHERS.split())
 
@@ -97,7 +105,9 @@ def test_a_gan_with_batchnorm_trains(job):
 
 def test_streams_that_end_apart_lose_no_sample_and_resume_exactly(job):
     ranks = job.returned("sharded_stream")
-    assert sorted(x for rank in ranks for x in rank["seen"]) == sorted(points(200, 0, scenarios.torch.float64)[0][:97, 0].tolist())
+    assert sorted(x for rank in ranks for x in rank["seen"]) == sorted(
+        points(200, 0, scenarios.torch.float64)[0][:97, 0].tolist()
+    )
     assert len({rank["step"] for rank in ranks}) == 1
     assert_same(job / "sharded_again", job / "sharded_stream")
     assert "The training stream differs by rank" in job.output
@@ -120,7 +130,10 @@ def test_commands_reach_every_rank_at_one_step(job):
 
 def test_a_signal_to_one_rank_saves_and_stops_all(job):
     assert job.returned("signalled") == ["interrupted"] * job.size
-    assert (status(job / "signalled")["state"], checkpoints(job / "signalled")[-1]) == ("stopped", status(job / "signalled")["step"])
+    assert (status(job / "signalled")["state"], checkpoints(job / "signalled")[-1]) == (
+        "stopped",
+        status(job / "signalled")["step"],
+    )
 
 
 def test_replicas_that_differ_stop_the_run_and_are_not_saved(job):

@@ -34,7 +34,12 @@ def test_each_source_beats_those_below_it(capsys):
     with dt.ctx(keep=10), dt.ctx(keep=11):
         assert dt.Trainer(App, "a.ini", keep=12).ctx.keep == 12
         line = explained(capsys, "-c", "a.ini", "-c", "b.ini", "--keep", 9, "--model_dir", "run")["keep"]
-    assert line.split(None, 3) == ["keep", "11", "dt.ctx", "9 (command line), 8 (b.ini:2), 7 (a.ini:2), 6 (stored), 5 (app)"]
+    assert line.split(None, 3) == [
+        "keep",
+        "11",
+        "dt.ctx",
+        "9 (command line), 8 (b.ini:2), 7 (a.ini:2), 6 (stored), 5 (app)",
+    ]
 
 
 def test_start_up_says_when_code_overrides_a_flag(capsys):

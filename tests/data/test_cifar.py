@@ -11,7 +11,8 @@ import torch
 from pictures import write_cifar
 
 import dtrain as dt
-from dtrain.data import Cifar10, cifar
+from dtrain.data import Cifar10
+from dtrain.data.sets import cifar
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from torchvision import transforms
 
 import dtrain as dt
 from dtrain.data import ImageNet
-from dtrain.data.images import image_files, load_image
+from dtrain.data.sets.images import image_files, load_image
 
 COLOUR = {"shape": [3, 8, 8]}
 

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dtrain as dt
-from dtrain.data import mnist
+from dtrain.data.sets import mnist
 
 
 def idx(array):

@@ -5,8 +5,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from toys import jitter, points
 from torch.utils.data import DataLoader, TensorDataset, random_split
+from toys import jitter, points
 
 import dtrain as dt
 from dtrain.cluster.local import Cluster

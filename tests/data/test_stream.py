@@ -2,8 +2,8 @@ import random
 
 import pytest
 import torch
-from toys import Noisy, Plain, assert_same, hooked, points, stop_at
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
+from toys import Noisy, Plain, assert_same, hooked, points, stop_at
 
 import dtrain as dt
 

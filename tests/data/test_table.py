@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dtrain as dt
-from dtrain.data import features, sheet, table
-from dtrain.data.sheet import Sheet
+from dtrain.data.sets import features, sheet, table
+from dtrain.data.sets.sheet import Sheet
 
 CLEAN = "town,area,new,kind\nZürich,1250.5,true,flat\nBern,80,false,house\nBern,-0.25,true,flat\nZürich,,false,house\n"
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")

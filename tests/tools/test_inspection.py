@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from toys import ROOT, At, Noisy, Plain, app, assert_same, events, exit_status, hooked, points, stop_at
 from torch import nn
+from toys import ROOT, At, Noisy, Plain, app, assert_same, events, exit_status, hooked, points, stop_at
 
 import dtrain as dt
 from dtrain.tools import tune
@@ -87,7 +87,10 @@ def test_summary_has_shapes_parameters_and_flops():
 
 def test_summary_counts_attention():
     settings = {"batch_size": 2, "context": 16, "width": 32, "depth": 1}
-    layers = {layer.name: layer for layer in dt.Trainer(app("language_model").LanguageModelEstimator, **settings).summary().layers}
+    layers = {
+        layer.name: layer
+        for layer in dt.Trainer(app("language_model").LanguageModelEstimator, **settings).summary().layers
+    }
     assert layers["blocks.0.self_attn"].flops == 2 * 2 * (4 * 16 * 32 * 32 + 2 * 16 * 16 * 32)
     assert layers["blocks"].flops == layers["blocks.0"].flops > 0
 
@@ -128,7 +131,9 @@ def test_tensorboard_reads_the_logged_values_without_the_abandoned_ones():
     reader = EventAccumulator(str(run.run_dir / "tensorboard")).Reload()
     logged = [(event.step, event.value) for event in reader.Scalars("valid/loss")]
     assert logged == [(row["step"], pytest.approx(row["valid"]["loss"])) for row in run.history]
-    assert [event.value for event in reader.Scalars("train/lr")] == [pytest.approx(0.05)] * len(reader.Scalars("train/lr"))
+    assert [event.value for event in reader.Scalars("train/lr")] == [pytest.approx(0.05)] * len(
+        reader.Scalars("train/lr")
+    )
     assert reader.Tags()["images"] == ["dots"]
 
 
@@ -139,7 +144,13 @@ def test_tune_keeps_only_clear_gains_and_marks_what_changes_the_numbers():
         factors = {"threads": 0.5, "precision": 0.8, "num_workers": 0.99, "data_format": 2}
         return torch.tensor([factors[key] for key in settings]).prod().item()
 
-    choices = [{"data_format": "channels_last"}, {"threads": 1}, {"num_workers": 2}, {"precision": "bf16"}, {"compile": True}]
+    choices = [
+        {"data_format": "channels_last"},
+        {"threads": 1},
+        {"num_workers": 2},
+        {"precision": "bf16"},
+        {"compile": True},
+    ]
     result = tune.tune(choices, seconds, Path("tuned.ini"))
     result.write()
     ctx = dt.Trainer(Plain, "tuned.ini").ctx

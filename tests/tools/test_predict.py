@@ -12,7 +12,7 @@ from torch import nn
 from toys import ROOT, Plain, exit_status, points
 
 import dtrain as dt
-from dtrain.data import sheet
+from dtrain.data.sets import sheet
 from dtrain.tools.predict import inert
 
 Tabular = runpy.run_path(ROOT / "apps/tabular.py")["TabularEstimator"]

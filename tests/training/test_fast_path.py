@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from toys import At, Noisy, Plain, assert_same, events, hooked, stop_at, weights
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from toys import At, Noisy, Plain, assert_same, events, hooked, stop_at, weights
 
 import dtrain as dt
 from dtrain import optim
@@ -50,7 +50,9 @@ def test_a_run_keeps_its_layout_and_its_thread_count():
     seen = []
     torch.set_num_threads(2)
     try:
-        dt.train(hooked(Convolutional, At(10, lambda _: seen.append(torch.get_num_threads()))), model_dir="run", max_ep=4)
+        dt.train(
+            hooked(Convolutional, At(10, lambda _: seen.append(torch.get_num_threads()))), model_dir="run", max_ep=4
+        )
     finally:
         torch.set_num_threads(1)
     assert seen == [1]
@@ -92,7 +94,11 @@ def late_gradient(step, params, optimizer):
 @pytest.mark.parametrize("trouble", [strided_gradient, strided_state, late_gradient])
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [(torch.optim.SGD, {"momentum": 0.9}), (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.5}), (torch.optim.Adam, {})],
+    [
+        (torch.optim.SGD, {"momentum": 0.9}),
+        (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.5}),
+        (torch.optim.Adam, {}),
+    ],
 )
 def test_a_fused_optimizer_equals_the_plain_one(kind, options, trouble):
     assert_same(stepped(kind, True, trouble, **options), stepped(kind, False, trouble, **options), 1e-6)

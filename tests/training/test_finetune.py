@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import pytest
 import torch
-from toys import Noisy, Plain, assert_same, hooked, points, stop_at, weights
 from torch import nn
+from toys import Noisy, Plain, assert_same, hooked, points, stop_at, weights
 
 import dtrain as dt
 
@@ -22,6 +24,7 @@ def test_a_new_head_on_frozen_weights_and_statistics(source, capsys):
     save_file(first, "first.safetensors")
     tuned = weights(dt.train(NewHead, init_from=source, freeze=["0", "1"]))
     assert "Not loaded, as the source lacks them or has another shape: 4.weight, 4.bias." in capsys.readouterr().err
+    assert "Not loaded" in next(Path("runs").glob("*/log.txt")).read_text()
     assert_same(*({key: value for key, value in state.items() if key[0] != "4"} for state in (tuned, first)))
 
 
@@ -106,7 +109,9 @@ def test_swa_is_the_equal_mean_with_statistics_measured_for_it_and_resumes_exact
 
     settings = {"average": "swa", "average_start": 1}
     result = dt.train(hooked(Steady, trail := Trail()), **settings)
-    torch.testing.assert_close(weights(result)["4.weight"], torch.stack([s["4.weight"] for s in trail.states[5:]]).mean(0))
+    torch.testing.assert_close(
+        weights(result)["4.weight"], torch.stack([s["4.weight"] for s in trail.states[5:]]).mean(0)
+    )
     torch.testing.assert_close(weights(result)["1.running_mean"], result.model[0](points(50)[0]).mean(0))
     for step in (3, 8, 10):
         dt.train(hooked(Steady, stop_at(step)), model_dir="run", **settings)

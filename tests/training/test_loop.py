@@ -9,8 +9,23 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from toys import At, Noisy, Plain, Rates, Tokens, Weighted, assert_same, checkpoints, events, exit_status, hooked, points, status, weights
 from torch import nn
+from toys import (
+    At,
+    Noisy,
+    Plain,
+    Rates,
+    Tokens,
+    Weighted,
+    assert_same,
+    checkpoints,
+    events,
+    exit_status,
+    hooked,
+    points,
+    status,
+    weights,
+)
 
 import dtrain as dt
 
@@ -48,7 +63,10 @@ def sgd(params, fused=None):
     [
         ({}, lambda p: sgd(p, fused=True)),
         ({"optim": "adamw", "beta2": 0.9}, lambda p: torch.optim.AdamW(p, 0.05, (0.9, 0.9), fused=True)),
-        ({"optim": "RMSPROP", "alpha": 0.8, "opt_eps": 0.01}, lambda p: torch.optim.RMSprop(p, 0.05, 0.8, 0.01, momentum=0.9)),
+        (
+            {"optim": "RMSPROP", "alpha": 0.8, "opt_eps": 0.01},
+            lambda p: torch.optim.RMSprop(p, 0.05, 0.8, 0.01, momentum=0.9),
+        ),
     ],
 )
 def test_the_trainer_gives_the_bits_of_a_plain_loop(settings, optimizer):
@@ -153,7 +171,6 @@ class OwnOptimizer(Plain):
     def build_optimizer(self):
         groups = [{"params": self.model[0].parameters(), "lr": 0.003}, {"params": self.model[2].parameters()}]
         return torch.optim.SGD(groups, lr=0.03, momentum=0.5)
-
 
 
 @pytest.mark.parametrize(("given", "expected"), [({}, [0.0015, 0.015]), ({"lr_initial": 0.2}, [0.01, 0.1])])

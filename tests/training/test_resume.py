@@ -11,11 +11,24 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from toys import (
-    At, Noisy, Plain, Rates, assert_same, checkpoints, events, exit_status, hooked, points, start, status, stop_at,
-    wait_for, weights,
-)  # fmt: skip
 from torch import nn
+from toys import (
+    At,
+    Noisy,
+    Plain,
+    Rates,
+    assert_same,
+    checkpoints,
+    events,
+    exit_status,
+    hooked,
+    points,
+    start,
+    status,
+    stop_at,
+    wait_for,
+    weights,
+)  # fmt: skip
 
 import dtrain as dt
 

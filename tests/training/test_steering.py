@@ -34,7 +34,9 @@ STAIRS = {"lr_initial": 0.08, "lr_curve": [["*", 0.5, "4 steps", -1]], "max_step
 def test_lr_scale_and_reset_bend_the_curve_from_their_steps():
     rates = Rates()
     dt.train(hooked(Plain, rates, by_hand(2, "lr 0.2"), by_hand(5, "scale 0.1"), by_hand(10, "reset")), **STAIRS)
-    assert list(rates.seen.values()) == pytest.approx([0.08, 0.08, 0.2, 0.2, 0.1, *[0.01] * 3, 0.005, 0.005, 0.02, 0.02])
+    assert list(rates.seen.values()) == pytest.approx(
+        [0.08, 0.08, 0.2, 0.2, 0.1, *[0.01] * 3, 0.005, 0.005, 0.02, 0.02]
+    )
 
 
 class Live(Noisy):
@@ -59,7 +61,14 @@ def test_set_reaches_the_optimizer_and_the_app():
 def test_a_refused_command_has_a_reason_and_no_effect():
     bad = by_hand(3, "set gain -1", "set batch_size 5", "set colour red", "lr 0.001", "rollback 5", "resume")
     run = dt.train(hooked(Live, bad), lr_minimal=0.01)
-    causes = ["greater than 0", "cannot change", "not a setting", "below lr_minimal", "no checkpoint", "running already"]
+    causes = [
+        "greater than 0",
+        "cannot change",
+        "not a setting",
+        "below lr_minimal",
+        "no checkpoint",
+        "running already",
+    ]
     assert all(cause in why for cause, (_, _, why) in zip(causes, answers(run), strict=True))
     assert_same(run, dt.train(Live))
 
@@ -118,7 +127,9 @@ def test_a_rollback_abandons_later_checkpoints_and_commands():
 def test_the_checkpoint_before_the_latest_manual_change_is_pinned_and_is_where_rollback_goes():
     pinned = []
     look = At(29, lambda _: pinned.extend(checkpoints("run")))
-    run = dt.train(hooked(Noisy, by_hand(8, "lr 0.0"), look, by_hand(29, "rollback")), model_dir="run", keep=1, max_ep=5)
+    run = dt.train(
+        hooked(Noisy, by_hand(8, "lr 0.0"), look, by_hand(29, "rollback")), model_dir="run", keep=1, max_ep=5
+    )
     assert 8 in pinned
     assert answers(run)[-1] == ("rollback", 8, None)
     assert_same(run, unsteered := dt.train(Noisy, max_ep=5))

@@ -12,9 +12,9 @@ from torch.utils.data import Dataset
 
 from dtrain import extras, seeding
 from dtrain.config.context import with_ctx
-from dtrain.data import images
 from dtrain.data.data import Data
 from dtrain.data.normalize import Normalize
+from dtrain.data.sets import images
 from dtrain.errors import ConfigError, did_you_mean
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

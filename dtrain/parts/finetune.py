@@ -30,7 +30,7 @@ def read_weights(source: Path) -> dict[str, Tensor]:
     return {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
 
 
-def load_what_fits(model: nn.Module, weights: Mapping[str, Tensor], source: Path) -> None:
+def load_what_fits(model: nn.Module, weights: Mapping[str, Tensor], source: Path | str = "the weights") -> None:
     """Load each tensor whose name and shape match, and report the rest, such as a new head."""
     own = states.plain_state(model)
     weights = {key.replace("_orig_mod.", ""): value for key, value in weights.items()}
@@ -39,9 +39,7 @@ def load_what_fits(model: nn.Module, weights: Mapping[str, Tensor], source: Path
             weights = {key.removeprefix(prefix): value for key, value in weights.items()}
     fitting = {key: value for key, value in weights.items() if key in own and own[key].shape == value.shape}
     if not fitting:
-        raise ConfigError(
-            f"init_from = {source}: none of its tensors ({_some(weights)}) fits the model ({_some(own)})."
-        )
+        raise ConfigError(f"{source}: none of its tensors ({_some(weights)}) fits the model ({_some(own)}).")
     states.load_plain_state(model, fitting, strict=False)
     log.model.info("Loaded %d of the model's %d tensors from %s.", len(fitting), len(own), source)
     if fresh := [key for key in own if key not in fitting]:

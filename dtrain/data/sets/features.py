@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtrain import log
-from dtrain.data.cells import Cells
-from dtrain.data.sheet import Block
+from dtrain.data.sets.cells import Cells
+from dtrain.data.sets.sheet import Block
 from dtrain.errors import ConfigError
 
 Column = Mapping[str, Any]

@@ -22,9 +22,9 @@ from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, ignored_label
 from dtrain.hooks import Hook, Monitor
 from dtrain.metrics import named
+from dtrain.parts import finetune, layout
+from dtrain.parts.average import Average
 from dtrain.progress import Progress
-from dtrain.training import finetune, layout
-from dtrain.training.average import Average
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

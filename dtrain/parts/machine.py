@@ -1,6 +1,8 @@
 """The device, and the process-wide switches that a run sets for as long as it lasts."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -44,10 +46,25 @@ def claimed(device: torch.device, threads: int, deterministic: bool) -> Iterator
     if deterministic != before[1]:
         torch.use_deterministic_algorithms(True)
     try:
-        with seeding.undisturbed(device):
+        with seeding.undisturbed(device), _memory_kept(device):
             yield
     finally:
         torch.set_num_threads(before[0])
         if deterministic != before[1]:
             torch.use_deterministic_algorithms(False)
         cudnn.benchmark = before[2]
+
+
+@contextmanager
+def _memory_kept(device: torch.device) -> Iterator[None]:
+    """glibc hands a step's activations back to the system, and the next step pays for each page again. Keep them."""
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or any(n.startswith("MALLOC_") for n in os.environ):
+        yield
+        return
+    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+    libc.mallopt(mmap_threshold, 32 << 20)  # as high as glibc would let it rise by itself
+    libc.mallopt(trim_threshold, 1 << 30)
+    try:
+        yield
+    finally:
+        libc.mallopt(trim_threshold, 64 << 20)

@@ -7,9 +7,9 @@ from dtrain.config.settings import read_schedule
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
 from dtrain.link.messages import Command, Message
-from dtrain.training import orders
-from dtrain.training.controls import Controls
-from dtrain.training.orders import Ledger, Order
+from dtrain.steering import orders
+from dtrain.steering.controls import Controls
+from dtrain.steering.orders import Ledger, Order
 
 
 class Steering:

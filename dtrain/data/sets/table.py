@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from dtrain import log
 from dtrain.config.context import with_ctx
-from dtrain.data import features
-from dtrain.data.cells import Cells, Mask
 from dtrain.data.data import Data
 from dtrain.data.normalize import Normalize
-from dtrain.data.sheet import Block, Sheet
+from dtrain.data.sets import features
+from dtrain.data.sets.cells import Cells, Mask
+from dtrain.data.sets.sheet import Block, Sheet
 from dtrain.errors import ConfigError
 
 MAX_BYTES = 1 << 30

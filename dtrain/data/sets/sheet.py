@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dtrain.data import cells
+from dtrain.data.sets import cells
 from dtrain.errors import ConfigError, did_you_mean
 from dtrain.extras import require
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from dtrain.config.context import with_ctx
 from dtrain.data.data import Data
-from dtrain.data.download import CACHE, download
 from dtrain.data.normalize import Normalize
+from dtrain.data.sets.download import CACHE, download
 from dtrain.errors import ConfigError
 
 ARCHIVE = "cifar-10-binary.tar.gz"

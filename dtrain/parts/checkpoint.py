@@ -8,10 +8,10 @@ import torch
 
 from dtrain import optim, seeding
 from dtrain.errors import ConfigError, Diverged, Error
+from dtrain.parts.parts import Parts
 from dtrain.progress import Progress
 from dtrain.run import states
 from dtrain.run.saver import Checkpoint
-from dtrain.training.parts import Parts
 
 _MEANING = ("classes", "inputs", "target", "mean", "std")  # the keys of `data.about` that weights mean nothing without
 

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from dtrain.config.context import with_ctx
 from dtrain.data.data import Data
-from dtrain.data.download import CACHE, download
 from dtrain.data.normalize import Normalize
+from dtrain.data.sets.download import CACHE, download
 from dtrain.errors import ConfigError, did_you_mean
 
 MIRRORS = ["https://ossci-datasets.s3.amazonaws.com/mnist/", "https://storage.googleapis.com/cvdf-datasets/mnist/"]

@@ -1,0 +1,1 @@
+"""The built-in data sets, and the readers of their files."""

@@ -1,0 +1,1 @@
+"""What an estimator builds: placed on its device, prepared, captured and restored."""
