@@ -49,7 +49,12 @@ def dtrain(work: Work, turn: Turn) -> None:
                     os.sched_yield()  # the save runs in the background, and must not run into another's turn
                 turn(trainer.metrics.get("top1", trainer.metrics.get("loss", 0)))
 
-    settings: dict[str, Any] = {"batch_size": work.batch, "valid_size": VALID_BATCH, "lr_initial": RATE, "max_ep": FOREVER}
+    settings: dict[str, Any] = {
+        "batch_size": work.batch,
+        "valid_size": VALID_BATCH,
+        "lr_initial": RATE,
+        "max_ep": FOREVER,
+    }
     if work.app:
         estimator, own = work.app
         dt.train(type(estimator.__name__, (estimator,), {"build_hooks": lambda _: [Between()]}), **settings | own)
