@@ -92,7 +92,7 @@ def kill_once(folder: Path, launcher: str, rng: random.Random, acks: list[Any]) 
     steersman = Steersman(folder / "run", random.Random(rng.random()), acks)
     steersman.start()
     try:
-        time.sleep(rng.uniform(0, 1.2))
+        time.sleep(rng.uniform(0, rng.choice([0.2, 1.5, 1.5])))
         assert job.poll() is None, f"A restart failed:\n{(folder / 'output').read_text()}"
         family, ranks = [job, *job.children(recursive=True)], [psutil.Process(int(m.read_text())) for m in marks]
         victim = rng.choice(["everything", *(["the chief", "the other rank"] if len(ranks) > 1 else [])])

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 TRACE = 5
 
@@ -38,3 +39,20 @@ def handled_by(handler: logging.Handler) -> Iterator[None]:
         parent.removeHandler(handler)
         parent.propagate = propagated
         handler.close()
+
+
+class File(logging.Handler):
+    """Holds what is logged until it is given a file. If that cannot be written, the run says so itself."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        self.path: Path | None = None
+        self._held: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._held.append(f"{self.format(record)}\n")
+        if self.path is not None:
+            with suppress(OSError), self.path.open("a", encoding="utf-8", errors="replace") as file:
+                file.writelines(self._held)
+            self._held.clear()

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -163,3 +164,15 @@ def app(name):
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
     return sys.modules[name]
+
+
+def launcher(name, size, *options):
+    """The words that go before a Python program to start it so many times on this host. Without a name, once."""
+    if name == "horovodrun" and not importlib.util.find_spec("horovod"):
+        pytest.skip("Horovod is missing: dtrain install-horovod")
+    words = {
+        "": "",
+        "horovodrun": f"-m horovod.runner.launch --gloo -np {size} -H localhost:{size}",
+        "torchrun": f"-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={size}",
+    }[name]
+    return [sys.executable, *words.split(), *options, *[sys.executable] * (name == "horovodrun")]

@@ -3,7 +3,10 @@
 import multiprocessing
 import signal
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+from dtrain.errors import Error
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 
@@ -35,3 +38,14 @@ class Workers:
             process = self._processes.pop()
             process.kill()
             process.join()
+
+
+@contextmanager
+def deaths_explained() -> Iterator[None]:
+    """torch raises for a dead worker from a signal handler, wherever the trainer happens to be."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader worker (pid"):
+            raise
+        raise Error(f"A loader worker died, perhaps for want of memory. {str(error).strip()}") from error

@@ -3,10 +3,8 @@
 Every rank calls the same methods in the same order, and only the chief reads or writes the folder.
 """
 
-import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from logging.handlers import MemoryHandler
 from pathlib import Path
 from time import monotonic, time
 from typing import Any
@@ -38,7 +36,7 @@ class Run:
         self.publisher = Publisher()
         self._saver: Saver | None = None
         self.state, self.reason = "running", ""
-        self._log = MemoryHandler(1)  # holds what is logged until there is a log.txt
+        self._log = log.File()
         if self.cluster.is_chief:
             stack.enter_context(log.handled_by(self._log))
         saved, ledger, self._was_finished = self.cluster.from_chief(self._read)
@@ -131,11 +129,7 @@ class Run:
             self._claim(folder)
             if folders.read_stored(folder):
                 raise ConfigError(f"Another process has started a run in {folder} meanwhile. Start again to resume it.")
-        with folders.writing(folder):
-            handler = logging.FileHandler(folder / "log.txt", encoding="utf-8")
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-        self._stack.callback(handler.close)
-        self._log.setTarget(handler)
+        self._log.path = folder / "log.txt"
         self._stack.callback(self.publisher.close)
         server = self.publisher.open(folder, ctx.host, ctx.port, on_command)
         log.net.debug("The datalink listens on %s", server.address)

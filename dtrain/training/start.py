@@ -18,6 +18,7 @@ from dtrain.config.resolve import Config
 from dtrain.config.schema import Schema
 from dtrain.config.sources import APP, DEFAULT, STORED, Given, Sources
 from dtrain.data import Data, Normalize
+from dtrain.data.workers import deaths_explained
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
 from dtrain.parts import checkpoint, machine
@@ -90,7 +91,7 @@ class Start:
         """The estimator's parts, with the process set up for them."""
         ctx, cluster = self.config.ctx, self.cluster
         device = machine.choose_device(ctx, cluster.local_rank, cluster.size)
-        with machine.claimed(device, self.threads(), ctx.deterministic):
+        with machine.claimed(device, self.threads(), ctx.deterministic), deaths_explained():
             parts = Parts(self.kind, self.config, cluster, device, fresh, data)
             try:
                 parts.prepare(None if fresh or self.stored is None else self.stored.channels_last)

@@ -36,7 +36,8 @@ class Controls:
             _button("Reset", partial(self._send, "reset"), "last"),
             self._pause,
             _button("Save", partial(self._send, "save")),
-            _button("Validate", partial(self._send, "validate"), "last"),
+            _button("Validate", partial(self._send, "validate")),
+            _button("Profile", partial(self._send, "profile"), "last"),
             self._rollback,
             _button("Stop", partial(self._ask, "stop"), "wary"),
         ]

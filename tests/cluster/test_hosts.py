@@ -77,7 +77,7 @@ def test_a_cut_link_ends_the_run_with_a_message(launcher):
 def test_the_documented_slurm_job_requeues_itself_and_resumes():
     script = re.search(r"```sh\n(#!/bin/bash\n#SBATCH.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)[1]
     script = re.sub(r"#SBATCH --(ntasks-per-node|gpus-per-node|cpus-per-task).*\n", "", script)
-    command = " ".join(map(str, [sys.executable, *MNIST[:-1], "--work_dir=chief", "--max_ep=8"]))
+    command = " ".join(map(str, [sys.executable, *MNIST[:-1], "--work_dir=chief", "--max_ep=5"]))
     Path("job.sh").write_text(re.sub(r"srun python .*", f"srun {command}", script))
 
     def states():

@@ -1,6 +1,5 @@
 """One set of tests over both back ends, under their real launchers."""
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import scenarios
-from toys import ROOT, Noisy, Plain, assert_same, checkpoints, events, exit_status, points, status
+from toys import ROOT, Noisy, Plain, assert_same, checkpoints, events, exit_status, launcher, points, status
 
 import dtrain as dt
 
@@ -18,21 +17,9 @@ OTHERS = """overlap noisy resumed scaled half_exchange overflow_on_one_rank gan_
 signalled drifting diverging_on_one_rank"""
 
 
-def launch(launcher, size, *names, folder=".", options=()):
-    if launcher == "horovodrun" and not importlib.util.find_spec("horovod"):
-        pytest.skip("Horovod is missing: dtrain install-horovod")
-    words = {
-        "horovodrun": ["horovod.runner.launch", "--gloo", "-np", size, "-H", f"localhost:{size}", sys.executable],
-        "torchrun": [
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            f"--nproc-per-node={size}",
-            *options,
-        ],
-    }[launcher]
-    command = map(str, [sys.executable, "-m", *words, ROOT / "tests/scenarios.py", *names])
-    done = subprocess.run([*command], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+def launch(name, size, *scenes, folder=".", options=()):
+    command = [*launcher(name, size, *options), ROOT / "tests/scenarios.py", *scenes]
+    done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     return done.returncode, done.stdout
 
 

@@ -1,12 +1,12 @@
 """The dashboard in headless Chromium, on MNIST as it trains."""
 
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
 from link.scripted import wait_for
+from toys import launcher
 
 from dtrain.link.status import read_status
 
@@ -23,7 +23,7 @@ class Witness(dt.Hook):
     def post_step(self, trainer):
         if (rate := trainer.optimizer.param_groups[0]["lr"]) != self.rate:
             self.rate = rate
-            print("rate", rate, trainer.step, flush=True)
+            print(f"rate {{rate}} {{trainer.step}}\\n", end="", flush=True)
 
 class Watched(runpy.run_path({str(ROOT / "apps/mnist.py")!r})["MnistEstimator"]):
     def build_hooks(self):
@@ -34,14 +34,15 @@ dt.main(Watched)
 
 
 @pytest.fixture
-def trainer(tmp_path, browser):
+def trainer(request, tmp_path, browser):
     (tmp_path / "app.py").write_text(APP)
     flags = "--dataset mnist-sample --model_name mlp --max_ep 100000 --lr_initial 0.01 --model_dir run --dashboard"
-    command = [sys.executable, "app.py", *flags.split()]
+    command = [*launcher(getattr(request, "param", ""), 2), "app.py", *flags.split()]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
-        process.says = lambda word: next(line.split()[1:] for line in process.stdout if line.startswith(word))
+        lines = (line.rpartition("<stdout>:")[2] for line in process.stdout)  # horovodrun labels each line
+        process.says = lambda word: next(line.split()[1:] for line in lines if line.startswith(word))
         yield process
-        process.kill()
+        process.terminate()
 
 
 def test_the_curves_grow_and_a_typed_rate_reaches_the_optimizer_and_the_plot(trainer, tab, tmp_path):
@@ -62,8 +63,34 @@ def test_the_curves_grow_and_a_typed_rate_reaches_the_optimizer_and_the_plot(tra
     wait_for(lambda: [(mark["label"], mark["x"]) for mark in tab.rows("marks", "loss")] == [("lr 0.0042", held_from)])
     wait_for(lambda: list(tab.line("learning rate", "lr").values())[-1] == pytest.approx(0.0042))
 
+    tab.button("Profile").click()
+    tab.page.get_by_text("report", exact=True).wait_for()
+    assert list(tmp_path.glob("run/profiles/*/profile.csv"))
+
     tab.button("Stop").click()
     tab.button("Yes, stop").click()
     assert trainer.wait() == 0
     assert read_status(tmp_path / "run")["state"] == "stopped"
     assert not dashboard.is_running()
+
+
+@pytest.mark.parametrize("trainer", ["horovodrun", "torchrun"], indirect=True)
+def test_a_typed_rate_reaches_every_rank_at_one_step_and_the_page_shows_each_ranks_time(trainer, tab):
+    tab.open(trainer.says("page")[0])
+    wait_for(lambda: tab.line("loss"))
+    rate = tab.page.get_by_placeholder("Learning rate")
+    rate.fill("0.0042")
+    rate.press("Enter")
+    changes = (change for change in iter(lambda: trainer.says("rate"), None) if change[0] != "0.01")
+    assert next(changes) == next(changes)
+    tab.sees("rank 1")
+
+
+def test_training_outlives_a_killed_dashboard(trainer, tmp_path):
+    trainer.says("rate")
+    (dashboard,) = psutil.Process(trainer.pid).children()
+    dashboard.kill()
+    step = read_status(tmp_path / "run")["step"]
+    wait_for(lambda: read_status(tmp_path / "run")["step"] > step + 500)
+    trainer.terminate()
+    assert trainer.wait() == 75
