@@ -60,9 +60,13 @@ class LanguageModelEstimator(dt.Estimator):
     def build_model(self) -> nn.Module:
         return Transformer(self.ctx.width, self.ctx.depth, self.ctx.context)
 
+    def forward(self, inputs: Tensor) -> Tensor:
+        """The scores of each byte, given those before it."""
+        return self.model(F.pad(inputs[:, :-1].long(), (1, 0), value=START))
+
     def step(self, batch: Any) -> dt.Step:
         tokens, lengths = batch[0].long(), batch[1]
-        logits = self.model(F.pad(tokens[:, :-1], (1, 0), value=START))
+        logits = self.forward(tokens)
         targets = tokens.masked_fill(torch.arange(tokens.shape[1], device=self.device) >= lengths[:, None], PAD)
         loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=PAD)
         return dt.Step(loss, count=lengths.sum())  # a mean over tokens, however the batch is divided

@@ -11,9 +11,8 @@ import torch
 
 from benchmarks import costs, recipe, turns
 
-NAMES = (
-    "lenet mlp cifar10 transformer resnet18 regression ranks recipe start saving memory commands data datalink predict"
-)
+NAMES = """lenet mlp cifar10 transformer resnet18 regression ranks mnist-recipe cifar10-recipe start saving memory
+commands data datalink predict"""
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {NAMES}")
@@ -33,8 +32,8 @@ for name in args.names or NAMES.split():
     if name in ("data", "datalink", "predict"):
         more = ["--data_dir", folders["cifar10"]] * (name == "data")
         subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py"), *more], check=True)
-    elif name == "recipe":
-        recipe.main(folders, args.rounds)
+    elif name.endswith("-recipe"):
+        getattr(recipe, name.removesuffix("-recipe"))(folders, args.rounds)
     elif name == "ranks":
         turns.ranks(folders, args.rounds)
     elif name in ("start", "saving", "memory", "commands"):

@@ -1,7 +1,8 @@
 """Each contender trains a Work for ever, validating after each epoch, and calls `turn(score)` between epochs.
 
 "Documented" is the set-up of a framework's own introduction, with loss and accuracy logged. "Tuned" has the data of
-`feeds.Tensors`, a fused optimizer, and no training metrics, progress bar, logging or saving.
+`feeds.Tensors`, a fused optimizer where the framework can take one, and no training metrics, progress bar, logging or
+saving. "bare" is a hand-written loop, tuned so, and "bare-malloc" also keeps freed memory as dtrain does.
 """
 
 import os
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from benchmarks.feeds import feeds
 from benchmarks.works import DEVICE, MOMENTUM, RATE, VALID_BATCH, Pair, Work
+from dtrain.parts.machine import memory_kept
 
 FOREVER = 10_000  # epochs
 
@@ -202,6 +204,9 @@ def run(name: str, work: Work, turn: Turn) -> None:
     framework, _, variant = name.partition("-")
     if framework == "dtrain":
         dtrain(work, turn)
+    elif name == "bare-malloc":
+        with memory_kept(DEVICE):
+            loop(work, turn, tuned=True)
     elif framework in ("plain", "bare"):
         loop(work, turn, framework == "bare", variant == "metrics", variant if variant != "metrics" else "")
     elif name == "lightning-ddp":

@@ -131,17 +131,21 @@ def memory(folders: dict[str, str], rounds: int) -> None:
 
 def commands(folders: dict[str, str], rounds: int) -> None:
     """Each Trainer method on the MLP, at two sizes of model or data, one ten times the other. Imports are left out."""
-    estimator, seconds = app("mnist")["MnistEstimator"], defaultdict(list)
-    small = {"hidden": 256, "dataset": "mnist-sample"}
-    sizes: dict[str, dict[str, Any]] = {"small": small, "10 times the weights": small | {"hidden": 2560}}
-    sizes["6 times the data"] = small | {"dataset": "mnist", "data_dir": folders["mnist"]}
+    whole, seconds = dt.data.Mnist("mnist", folders["mnist"]), defaultdict(list)
+
+    def on(share: int) -> Any:
+        train, test = ([t[: len(t) * share // 10] for t in split.tensors] for split in (whole.train, whole.test))
+        data = {"build_data": lambda _: dt.data.Data(train, test, test, normalize=whole.normalize, about=whole.about)}
+        return type("Part", (app("mnist")["MnistEstimator"],), data)
+
+    sizes = {"small": (on(1), 256), "10 times the weights": (on(1), 2560), "10 times the data": (on(10), 256)}
     with tempfile.TemporaryDirectory() as scratch, dt.ctx(model_name="mlp", max_ep=1, debug={"level": "ERROR"}):
         calls: dict[str, dict[str, Any]] = {name: {} for name in ("train", "validate", "summary")}
         outputs = {"predict": "a.csv", "export": "a.onnx", "profile": "profile", "find_lr": "a.html"}
         calls |= {name: {"output": Path(scratch, file)} for name, file in outputs.items()}
         for _ in range(1 + min(rounds, 3)):
-            for size, settings in sizes.items():
-                trainer = dt.Trainer(estimator, work_dir=scratch, **settings)
+            for size, (estimator, hidden) in sizes.items():
+                trainer = dt.Trainer(estimator, work_dir=scratch, hidden=hidden)
                 for name, arguments in calls.items():
                     began = time.perf_counter()
                     getattr(trainer, name)(**arguments)

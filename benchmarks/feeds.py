@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from benchmarks.works import DEVICE, VALID_BATCH, Pair, Work
+from dtrain.data import Crop, Draws, Flip
 
 
 class Pictures(Dataset[Any]):
@@ -21,7 +20,9 @@ class Pictures(Dataset[Any]):
 
         images, labels = work.train if training else work.valid
         self.images, self.labels = images.permute(0, 2, 3, 1).squeeze(3).contiguous().numpy(), labels.tolist()
-        shifts = [T.RandomCrop(32, padding=4), T.RandomHorizontalFlip()] if work.augment and training else []
+        shifts = (
+            [T.RandomCrop(32, 4, padding_mode="reflect"), T.RandomHorizontalFlip()] if work.augment and training else []
+        )
         self.transform = T.Compose([Image.fromarray, *shifts, T.ToTensor(), T.Normalize(work.mean, work.std)])
 
     def __len__(self) -> int:
@@ -40,7 +41,7 @@ class Tensors:
     def __init__(self, work: Work, training: bool, rank: int = 0, ranks: int = 1) -> None:
         x, self.y = (tensor.to(DEVICE) for tensor in (work.train if training else work.valid))
         self.training, self.augment, self.rank, self.ranks = training, work.augment and training, rank, ranks
-        self.x = work.scaled(F.pad(x, (4, 4, 4, 4)) if self.augment else x)
+        self.x = work.scaled(x)
         self.batch = work.batch if training else VALID_BATCH * ranks
         self.convolutional = work.name in ("lenet", "cifar10", "resnet18")
         self.order = torch.Generator().manual_seed(0)
@@ -52,13 +53,11 @@ class Tensors:
         rows = torch.randperm(len(self.y), generator=self.order) if self.training else torch.arange(len(self.y))
         for batch in rows.to(DEVICE).split(self.batch):
             own = batch if self.ranks == 1 else batch[self.rank :: self.ranks]
-            x = self._shifted(own) if self.augment else self.x.index_select(0, own)
-            yield x.to(memory_format=torch.channels_last) if self.convolutional else x, self.y.index_select(0, own)
-
-    def _shifted(self, rows: Tensor) -> Tensor:
-        down, across = torch.randint(9, (2, len(rows)), device=DEVICE)
-        x = self.x.unfold(2, 32, 1).unfold(3, 32, 1)[rows, :, down, across]
-        return torch.where(torch.rand(len(rows), 1, 1, 1, device=DEVICE) < 0.5, x.flip(3), x)
+            pair = self.x.index_select(0, own), self.y.index_select(0, own)
+            if self.augment:  # dtrain's own are the fastest that we know
+                draws = Draws(torch.randint(2**62, own.shape, device=DEVICE))
+                pair = Crop(4)(Flip()(pair, draws), draws)
+            yield pair[0].to(memory_format=torch.channels_last) if self.convolutional else pair[0], pair[1]
 
 
 def feeds(work: Work, tuned: bool, rank: int = 0, ranks: int = 1) -> tuple[Any, Any]:

@@ -93,7 +93,9 @@ def spread(values: Sequence[float]) -> str:
 
 
 def epochs(work: str, folders: dict[str, str], rounds: int, only: Sequence[str] | None) -> None:
-    others = ["plain", *PEERS] if work in ("lenet", "mlp", "cifar10") else ["bare-metrics", "plain-metrics"]
+    others = (
+        ["bare-malloc", "plain", *PEERS] if work in ("lenet", "mlp", "cifar10") else ["bare-metrics", "plain-metrics"]
+    )
     race(work, dict.fromkeys(only or ["dtrain", "bare", *others], ()), folders, rounds)
 
 

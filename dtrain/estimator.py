@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dtrain import optim
+from dtrain import criteria, optim
 from dtrain.config import settings
 from dtrain.config.context import get_ctx
 from dtrain.config.opt import Frozen
@@ -36,6 +36,8 @@ class Estimator:
     model: Any
     loss_function: Any
     optimizer: Any
+
+    _targets_checked = False
 
     def __init__(self) -> None:
         self.ctx = Frozen(get_ctx())
@@ -67,9 +69,15 @@ class Estimator:
 
     def step(self, batch: Any, *args: Any, **kwargs: Any) -> Tensor | Step | None:
         """The mean loss of one pass. None skips the update. With named optimizers it is `step(batch, name)`."""
+        return self._supervised(batch)
+
+    def _supervised(self, batch: Any) -> Step:
         inputs, target = self.unpack(batch)
         output = self.forward(inputs)
-        return Step(self.criterion(output, target), None, None, output, target)
+        known = self.loss_function if type(self).criterion is Estimator.criterion else None
+        target = criteria.fitted(known, output, target, first=not self._targets_checked)
+        self._targets_checked = True
+        return Step(self.criterion(output, target), criteria.count(known, target), None, output, target)
 
     def valid_step(self, batch: Any) -> Tensor | Step | None:
         if isinstance(self.optimizer, Mapping):
@@ -79,30 +87,42 @@ class Estimator:
     def unpack(self, batch: Any) -> tuple[Any, Any]:
         """The input and the target of a batch."""
         if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise ConfigError(f"A batch is not an (input, target) pair, so {type(self).__name__} needs its own step.")
+            raise ConfigError(
+                "The data does not come as (input, target) pairs. Give it so, as in dt.fit(model, (x, y)), or write an"
+                " estimator with a step or unpack of its own."
+            )
         return batch[0], batch[1]
 
     def forward(self, inputs: Any) -> Any:
+        if type(self.model) is nn.ModuleDict:
+            raise ConfigError(f"The model has several parts, so {type(self).__name__} needs a forward of its own.")
         return self.model(inputs)
 
     def criterion(self, output: Any, target: Any) -> Tensor:
         if self.loss_function is None:
             raise ConfigError(f"{type(self).__name__} needs a build_criterion method, or a step method of its own.")
-        return self.loss_function(output, target)
+        try:
+            return self.loss_function(output, target)
+        except IndexError as error:
+            if not isinstance(self.loss_function, criteria.BY_CLASS):
+                raise
+            raise ConfigError(
+                f"{error} With {output.shape[1]} outputs, labels go from 0 to {output.shape[1] - 1}."
+            ) from None
 
     def pred(self, output: Tensor) -> Tensor:
-        """The labels that an output stands for. A single score is a logit."""
-        if output.ndim == 1 or output.shape[1] == 1:
-            return (output > 0).long().squeeze(1) if output.ndim > 1 else (output > 0).long()
-        return output.argmax(1)
+        """The labels that an output stands for. A single score is a logit, and a binary loss has a label a score."""
+        if output.ndim > 1 and output.shape[1] > 1 and not isinstance(self.loss_function, criteria.BINARY):
+            return output.argmax(1)
+        labels = (output > (0.5 if isinstance(self.loss_function, nn.BCELoss) else 0)).long()
+        return labels.squeeze(1) if labels.ndim > 1 else labels
 
     def modules(self) -> dict[str, nn.Module]:
         """The model and every other module or parameter among the attributes, also those in a list or a dict."""
         found: dict[str, nn.Module] = {"model": self.model}
         for name, value in vars(self).items():
-            held = (
-                value if isinstance(value, dict) else dict(enumerate(value)) if isinstance(value, list) else {"": value}
-            )
+            listed = isinstance(value, list | tuple)
+            held = value if isinstance(value, dict) else dict(enumerate(value)) if listed else {"": value}
             for key, item in held.items():
                 if isinstance(item, nn.Module | nn.Parameter) and not any(item is known for known in found.values()):
                     found[f"{name}{key}"] = item if isinstance(item, nn.Module) else nn.ParameterList([item])
@@ -133,22 +153,10 @@ class ClassEstimator(Estimator):
         return {name: pair[0] / pair[1] for name, pair in sums.items() if pair.numel()}
 
     def step(self, batch: Any) -> Tensor | Step | None:
-        inputs, target = self.unpack(batch)
-        if target.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32):
-            target = target.long()
-        output = self.forward(inputs)
-        metrics = self.metric(output.detach(), target) if self._own_metric else None
-        return Step(self.criterion(output, target), self._count(target), metrics, output, target)
-
-    def _count(self, target: Tensor) -> Tensor | None:
-        """What cross-entropy is a mean over, where that is not the samples."""
-        loss = self.loss_function
-        if not isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or target.dtype != torch.int64:
-            return None
-        if loss.weight is None and loss.ignore_index == -100 and target.ndim == 1:
-            return None
-        counted = target != loss.ignore_index
-        return counted.sum() if loss.weight is None else (loss.weight[target * counted] * counted).sum()
+        step = self._supervised(batch)
+        if self._own_metric:
+            step.metrics = self.metric(step.output.detach(), step.target)
+        return step
 
     @property
     def _own_metric(self) -> bool:
@@ -162,7 +170,8 @@ class ClassEstimator(Estimator):
         top1, top5 = (named.by_name(name, self.pred, self._ignored) for name in ("top1", "top5"))
 
         def over_five(output: Tensor, target: Tensor) -> Tensor:
-            return top5.sums(output, target) if output.ndim > 1 and output.shape[1] > 5 else torch.empty(0)
+            applies = output.ndim > 1 and output.shape[1] > 5 and not isinstance(self.loss_function, criteria.BINARY)
+            return top5.sums(output, target) if applies else torch.empty(0)
 
         return {"top1": top1, "top5": named.Additive(over_five)}
 

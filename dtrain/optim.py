@@ -46,6 +46,11 @@ def build(parameters: nn.Module | Mapping[str, nn.Parameter], ctx: Opt, **overri
         raise ConfigError(f"optim = {ctx.optim}: {error}.") from None
 
 
+def is_ours(optimizer: Optimizer) -> bool:
+    """Whether `build` made it. Ask before training begins."""
+    return "lr_multiple" in optimizer.param_groups[0]
+
+
 def under(name: str, prefix: str) -> bool:
     """Whether a name lies under a prefix of whole parts: `layer1.0.weight` under `layer1`, but not `layer10.bias`."""
     return f"{name}.".startswith(f"{prefix.rstrip('.')}.")
@@ -104,7 +109,9 @@ def mend_fused(optimizer: Optimizer) -> None:
 
 def load_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """Like `load_state_dict`, but the settings stay as built and the state takes the parameters' layout."""
-    built = [{key: group[key] for key in _AS_BUILT if key in group} for group in optimizer.param_groups]
+    built = [
+        {k: v for k, v in group.items() if k.removesuffix("_multiple") in _AS_BUILT} for group in optimizer.param_groups
+    ]
     groups = [saved | own for saved, own in zip(state["param_groups"], built, strict=True)]
     optimizer.load_state_dict(state | {"param_groups": groups})
     for param, entries in optimizer.state.items():

@@ -65,6 +65,14 @@ class Adversarial(Plain):
         return (self.model.maker(batch[0][:, 2:]) - 3).abs().mean()
 
 
+class Sparse(Plain):
+    def build_model(self):
+        return nn.Embedding(20, 3, sparse=True).double()
+
+    def forward(self, x):
+        return self.model((x[:, 0] * 4 + 10).long().clamp(0, 19))
+
+
 class Stream(IterableDataset):
     def __init__(self, count, first=0):
         self.count, self.first = count, first
@@ -105,6 +113,7 @@ EQUAL = {
     "unused_parameters": (Branching, {"weight_decay": 0.1}),
     "synchronised_batchnorm": (Normed, {"sync_bn": True, "samples": 57}),
     "two_optimizers": (Adversarial, {}),
+    "sparse_gradients": (Sparse, {"optim": "SparseAdam"}),
     "stream": (Streamed, {}),
     "metrics": (Scored, {"valid_samples": 101, "valid_size": 8}),
     "metrics_of_few_samples": (Scored, {"valid_samples": 3, "best_metric": "loss"}),
@@ -239,6 +248,11 @@ def signalled():
         dt.train(hooked(Noisy, At(8, lambda _: dt.rank() == 1 and signal.raise_signal(signal.SIGTERM))), max_ep=10**6)
     except KeyboardInterrupt:
         return "interrupted"
+
+
+def stopped_by_one_rank():
+    stop = At(6, lambda trainer: dt.rank() == 1 and trainer.command("stop"))
+    return dt.train(hooked(Plain, stop), schedule=[[1, "save"]]).step
 
 
 def drifting():

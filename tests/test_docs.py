@@ -28,16 +28,15 @@ def run(page):
 def settings_page():
     lines = [
         "# Settings\n",
-        "Each is a keyword argument, a flag and an ini key. A *live* one can be [set](steering.md) while a run goes on, and a",
-        "*fixed* one cannot change even when it is resumed. `debug.level` is `level` in the section `[debug]`.\n",
+        "Each is a keyword argument, a flag and an ini key. A *live* one can be [set](steering.md) in mid-run, and a",
+        "*fixed* one cannot change even on resume. `debug.level` is `level` in the section `[debug]`.\n",
         "| Setting | Default | Meaning |\n|---|---|---|",
     ]
     for name, declared in Schema(dt.Settings).items():
         default = "" if declared.default in (None, "", []) else f"`{shown(declared.default)}`"
         choices = f" One of {', '.join(f'`{choice}`' for choice in declared.choices)}." * bool(declared.choices)
-        lines.append(
-            f"| `{name}` | {default} | {declared.help}{choices}{' *Live.*' * declared.live}{' *Fixed.*' * bool(declared.fixed)} |"
-        )
+        marks = " *Live.*" * declared.live + " *Fixed.*" * bool(declared.fixed)
+        lines.append(f"| `{name}` | {default} | {declared.help}{choices}{marks} |")
     return "\n".join(lines) + "\n"
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dtrain.cluster.distributed import Distributed
@@ -34,6 +35,13 @@ class Horovod(Distributed):
             raise ConfigError(f"{launch.launcher} started {launch.size} ranks, and Horovod sees {hvd.size()}. {fix}")
         self._hvd, self._in_flight = hvd, 0
         self.rank, self.size, self.local_rank = hvd.rank(), hvd.size(), hvd.local_rank()
+
+    def check_device(self, device: torch.device) -> None:
+        if device.type == "cuda" and not self._hvd.cuda_built():
+            raise ConfigError(
+                "This Horovod was built for the CPU. Run `HOROVOD_GPU_OPERATIONS=NCCL dtrain install-horovod` on every"
+                " host, or train with device = cpu."
+            )
 
     # Horovod skips its negotiation for a name that it has seen with the same shape, so names recur.
 

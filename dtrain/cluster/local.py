@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from dtrain.errors import Error
@@ -21,6 +22,9 @@ class Cluster:
     @property
     def is_chief(self) -> bool:
         return self.rank == 0
+
+    def check_device(self, device: torch.device) -> None:
+        """Raises ConfigError if tensors on it cannot be exchanged. This alone is no collective."""
 
     def exchange(self, value: T) -> list[T]:
         """Every rank's value, by rank."""

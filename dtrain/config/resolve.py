@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 from dtrain.config import ini
 from dtrain.config.opt import Frozen
 from dtrain.config.schema import reason
-from dtrain.config.sources import APP, CONTEXT, DEFAULT, FLAG, KEYWORD, STORED, Given, Sources
+from dtrain.config.sources import APP, CONTEXT, DEFAULT, FLAG, KEYWORD, OPTIMIZER, STORED, Given, Sources
 from dtrain.errors import ConfigError
 
 
@@ -61,8 +61,10 @@ class Config:
 
     def to_ini(self) -> str:
         plain = self.plain()
+        own = {key: plain.pop(key) for key in list(plain) if self.origin(key) == OPTIMIZER}
         sections = _nest({key: value for key, value in plain.items() if "." in key})
-        return ini.write({"args": {key: value for key, value in plain.items() if "." not in key}, **sections})
+        text = ini.write({"args": {key: value for key, value in plain.items() if "." not in key}, **sections})
+        return "".join(f"# The optimizer's own {key} is {value}.\n" for key, value in own.items()) + text
 
     def overridden_flags(self) -> Iterator[str]:
         for key, (*lower, winner) in self.sources.items():

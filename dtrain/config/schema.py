@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from dtrain.config import values
 from dtrain.config.settings import Settings
-from dtrain.errors import nearest
+from dtrain.errors import ConfigError, nearest
 
 # What other trainers call these settings.
 _ALIASES = {
@@ -105,6 +105,8 @@ class Schema(dict[str, Declared]):
     """Declarations by name. Those of a nested model are named `section.key`."""
 
     def __init__(self, settings: type[Settings]) -> None:
+        if not (isinstance(settings, type) and issubclass(settings, Settings)):
+            raise ConfigError("An estimator's Settings must be a subclass: class Settings(dt.Settings).")
         self.settings = settings
         self.closed: set[str] = set()  # sections that take only their declared keys
         self.open: dict[str, Mapping[str, Any]] = {}  # declared sections that take any key, with their defaults

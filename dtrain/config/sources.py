@@ -14,6 +14,7 @@ from dtrain.config.schema import Schema
 from dtrain.errors import ConfigError, nearest
 
 DEFAULT, APP, STORED, FLAG, CONTEXT, KEYWORD = "default", "app", "stored", "command line", "dt.ctx", "keyword"
+OPTIMIZER = "optimizer"  # taken from the user's own at each start, so never stored or written as given
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,8 @@ class Sources(dict[str, list[Given]]):
             if key in chain or len(chain) > values.MAX_DEPTH:
                 raise ValueError(f"{match[0]} refers to itself, or is nested more than {values.MAX_DEPTH} deep")
             if key not in self._texts:
-                entry = self[key][-1]
+                if (entry := self[key][-1]).value is None:
+                    raise ValueError(f"{match[0]} has no value")
                 inner = self._interpolate(entry.value, (*chain, key)) if entry.form == "ini" else str(entry.value)
                 self._texts[key] = values.text(inner)
             if (size := size + len(self._texts[key])) > ini.MAX_BYTES:

@@ -12,7 +12,7 @@ from dtrain.data.split import Batch, Feed, Indexed, Recipe
 from dtrain.data.workers import Workers
 from dtrain.errors import Error
 
-Request = tuple[int, list[list[int]]]  # a seed, and the samples of each pass of one step
+Request = tuple[int, int, list[list[int]]]  # the epoch, a seed, and the samples of each pass of one step
 
 
 @dataclass
@@ -23,7 +23,8 @@ class _Fetcher(Dataset[Any]):
     recipe: Recipe
 
     def __getitem__(self, request: Request) -> list[Any] | Error:
-        seed, pieces = request
+        epoch, seed, pieces = request
+        getattr(self.dataset, "set_epoch", lambda _: None)(epoch)
         try:
             return [self.recipe.collated(self.dataset, rows, seed) for rows in pieces]
         except Error as error:  # raised in a worker, it would reach the user inside a traceback
@@ -62,7 +63,7 @@ class DatasetSplit(Indexed):
             start, end = batching.span(step)
             return [rows[start + a : start + b].tolist() for a, b in self.cuts(end - start)]
 
-        loaded = self._load((seed, pieces(step)) for step in steps)
+        loaded = self._load((epoch, seed, pieces(step)) for step in steps)
         try:
             for step in steps:
                 start, end = batching.span(step)

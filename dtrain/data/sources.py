@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,19 @@ from dtrain.data.stream import StreamSplit
 from dtrain.errors import ConfigError
 
 
+@dataclass(frozen=True)
+class Batches:
+    """Says that an iterable gives ready batches, not samples."""
+
+    source: Iterable[Any]
+
+
 def make_split(name: str, source: Any, recipe: Recipe) -> Split | None:
     training = name == "train"
     if source is None:
         return None
+    if isinstance(source, Batches):
+        return _of_batches(name, source.source, recipe)
     if isinstance(source, tud.DataLoader):
         return _from_loader(name, source, recipe)
     if isinstance(source, Iterator):
@@ -48,16 +57,21 @@ def _is_plain(loader: Any) -> bool:
     sampler = loader.sampler
     shuffled = type(sampler) is tud.RandomSampler and not sampler.replacement and len(sampler) == len(loader.dataset)
     whole = shuffled or type(sampler) in (tud.SequentialSampler, tud.DistributedSampler)
-    return whole and loader.batch_size is not None and loader.worker_init_fn is None
+    own_ways = type(loader).__iter__ is not tud.DataLoader.__iter__ or loader.worker_init_fn is not None
+    return whole and not own_ways and loader.batch_size is not None
+
+
+def _of_batches(name: str, source: Iterable[Any], recipe: Recipe) -> Split:
+    if recipe.transform or recipe.collate:
+        raise ConfigError(f"The {name} split makes its own batches, so transform and collate cannot apply to it.")
+    return StreamSplit(source, name == "train", recipe, batched=True)
 
 
 def _from_loader(name: str, loader: Any, recipe: Recipe) -> Split | None:
     if not _is_plain(loader):
-        if recipe.transform or recipe.collate:
-            raise ConfigError(f"The {name} loader makes its own batches, so transform and collate cannot apply to it.")
         loader = copy(loader)
         vars(loader)["persistent_workers"] = False  # their random streams would carry over from epoch to epoch
-        return StreamSplit(loader, name == "train", recipe, batched=True)
+        return _of_batches(name, loader, recipe)
     collate = None if loader.collate_fn is tud.default_collate else loader.collate_fn
     split = make_split(name, loader.dataset, replace(recipe, collate=recipe.collate or collate))
     if isinstance(split, Indexed) and split.training:
@@ -100,9 +114,18 @@ def _as_tensors(source: Any) -> Any:
         return {key: _as_tensors(value) for key, value in source.items()}
     # A tuple holds columns. A list holds samples, unless it is an [inputs, targets] pair.
     columns = isinstance(source, tuple) or (isinstance(source, list) and len(source) == 2)
-    if columns and source and _is_column(source[0]):
-        return tuple(_as_tensors(item if _is_column(item) else np.asarray(item)) for item in source)
+    if columns and source and (_is_column(source[0]) or (isinstance(source, tuple) and isinstance(source[0], list))):
+        return tuple(_as_tensors(item if _is_column(item) else _stacked(item)) for item in source)
     return None
+
+
+def _stacked(values: Any) -> Any:
+    try:
+        return torch.stack(values) if len(values) and isinstance(values[0], Tensor) else np.asarray(values)
+    except (RuntimeError, ValueError):
+        raise ConfigError(
+            "The samples of a column differ in shape. Give a list of samples, and a collate function."
+        ) from None
 
 
 def _is_column(value: Any) -> bool:

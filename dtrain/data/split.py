@@ -68,7 +68,7 @@ class Recipe:
                 yield samples[row] if self.transform is None else nests.map_input(self.transform, samples[row])
 
         with seeding.undisturbed():
-            return (self.collate or default_collate)(list(fetched()))
+            return (self.collate or _stacked)(list(fetched()))
 
     def normalized(self, batch: Any) -> Any:
         return batch if self.normalize is None else nests.map_input(self.normalize, batch)
@@ -179,3 +179,12 @@ class Indexed(Split):
         total = self.num_total
         rows = order.permutation(total, self.feed.seed, epoch) if self.shuffle else np.arange(total)
         return self._batching(self.step_size), rows
+
+
+def _stacked(samples: list[Any]) -> Any:
+    try:
+        return default_collate(samples)
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(
+            f"The samples cannot be stacked into a batch ({error}). Give Data a collate function."
+        ) from None

@@ -64,10 +64,11 @@ class StreamSplit(Split):
     def examine(self) -> list[str]:
         cluster, caveats = self.feed.cluster, []
         signature = self._signature()
-        if self.training and signature != self._signature():
+        if signature != self._signature():
             caveats.append(
-                "Resume is not exact: the training stream differs each time it is read. Shuffle it with the global"
-                " generators of torch, numpy or random, which dtrain seeds for each epoch."
+                f"{'Resume is not exact: the training' if self.training else 'Scores may vary: the validation'} stream"
+                " differs each time it is read. It must start anew in __iter__, and shuffle with the global generators"
+                " of torch, numpy or random, which dtrain seeds."
             )
         signatures, lengths = zip(*cluster.exchange((signature, self._lengths[:1])), strict=True)
         self._sharded = len(set(signatures)) > 1
@@ -145,7 +146,9 @@ class StreamSplit(Split):
     def _samples(self, items: list[tuple[int, Any]]) -> int:
         if not self.batched:
             return len(items)
-        return sum(next((len(t) for t in nests.tensors(item) if t.ndim), 1) for _, item in items)
+        # The tensor of fewest dimensions, such as the labels, since a sequence may have time as its first.
+        columns = ([tensor for tensor in nests.tensors(item) if tensor.ndim] for _, item in items)
+        return sum(len(min(tensors, key=Tensor.dim)) if tensors else 1 for tensors in columns)
 
     def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
         done, seed = 0, self.sample_seed(epoch)
@@ -155,10 +158,8 @@ class StreamSplit(Split):
                     yield Batch(
                         [(self._pass(piece, seed, epoch), self._samples(piece)) for piece in pieces], samples, last
                     )
-        if not done and self.training:
-            raise ConfigError(
-                f"The training stream gave no samples in epoch {epoch + 1}. It must start anew each time."
-            )
+        if not done:
+            raise ConfigError("A stream gave no samples. It must start anew each time it is read.")
 
     def _pass(self, piece: list[tuple[int, Any]], seed: int, epoch: int) -> Any:
         rows = [row * self.feed.cluster.size + self.feed.cluster.rank if self._sharded else row for row, _ in piece]

@@ -53,8 +53,10 @@ class Tally:
 
 
 class Meter:
-    def __init__(self, metrics: Mapping[str, Additive]) -> None:
-        self.metrics = metrics
+    """With `fleeting`, a step's tensors are overwritten by the next, as they are under CUDA graphs."""
+
+    def __init__(self, metrics: Mapping[str, Additive], fleeting: bool = False) -> None:
+        self.metrics, self._keep = metrics, _copy if fleeting else Tensor.detach
         self.steps = 0  # the caller counts them
         self._means: defaultdict[str, list[tuple[int, Any, Any]]] = defaultdict(list)
         self._waiting: list[tuple[Any, Any]] = []
@@ -62,16 +64,18 @@ class Meter:
         self._sums: dict[str, Tensor] = {}
 
     def add(self, step: Step, count: float | Tensor, loss_name: str = "loss") -> None:
-        self._means[loss_name].append((self.steps, step.loss.detach(), count))
+        self._means[loss_name].append((self.steps, self._keep(step.loss), count))
         if step.metrics:
-            for name, value in step.metrics.items():
-                self._means[name].append((self.steps, value.detach() if isinstance(value, Tensor) else value, count))
+            if loss_name in step.metrics:
+                raise ConfigError(f"{loss_name!r} is taken, so it cannot name a metric. Rename it.")
+            for name, value in step.metrics.items():  # copied, in case one is a view of a parameter
+                self._means[name].append((self.steps, _copy(value) if isinstance(value, Tensor) else value, count))
         output = step.output
         if output is None or not self.metrics:
             return
         if isinstance(output, Tensor) and isinstance(step.target, Tensor):
             # Scoring many small batches at once costs far less than scoring each.
-            self._waiting.append((output.detach(), step.target))
+            self._waiting.append((self._keep(output), step.target))
             self._waiting_size += output.numel()
             if self._waiting_size > MAX_WAITING:
                 self._score_waiting()
@@ -111,6 +115,10 @@ class Meter:
         self._sums.clear()
         self.steps = 0
         return tally, by_step
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
 
 
 def _numbers(values: tuple[Any, ...], name: str) -> Sums:

@@ -57,25 +57,30 @@ def by_name(name: str, pred: Predict, ignore: int) -> Additive:
     raise ConfigError(f"{name} is not a metric; choose from topK, {', '.join(table)}.{did_you_mean(name, table)}")
 
 
-def _labels(output: Tensor, target: Tensor) -> Tensor:
-    """Whole labels, also from the soft ones that mixup makes."""
-    if target.is_floating_point() and target.shape == output.shape and output.ndim > 1 and output.shape[1] > 1:
-        return target.argmax(1)
-    return target.long()
+def _labels(output: Tensor, target: Tensor, count: int) -> Tensor:
+    """So many whole labels, also from the soft ones that mixup makes."""
+    labels = target.argmax(1) if target.shape == output.shape and target.numel() != count else target
+    if labels.numel() != count:
+        shapes = f"An output of shape {list(output.shape)} cannot be scored against {list(target.shape)}"
+        raise ConfigError(f"{shapes}. Classes lie along dimension 1.")
+    return (labels.round() if labels.is_floating_point() else labels).long()
 
 
 def _top(k: int, pred: Predict, ignore: int, output: Tensor, target: Tensor) -> Tensor:
-    labels = _labels(output, target)
-    counted = labels != ignore
     if k == 1:
-        hits = pred(output).reshape(labels.shape) == labels
-    else:  # Counting the classes that score at least as high is much quicker than sorting them.
-        own = output.gather(1, (labels * counted).unsqueeze(1))
-        hits = (output < own).sum(1) >= output.shape[1] - k
+        guesses = pred(output)
+        labels = _labels(output, target, guesses.numel())
+        counted, hits = labels != ignore, guesses.reshape(labels.shape) == labels
+    else:  # Counting the classes that score lower is much quicker than sorting them.
+        labels = _labels(output, target, output.numel() // output.shape[1])
+        counted = labels != ignore
+        hits = (output < output.gather(1, (labels * counted).unsqueeze(1))).sum(1) >= output.shape[1] - k
     return torch.stack([(hits & counted).sum(), counted.sum()])
 
 
 def _cross_entropy(ignore: int, output: Tensor, target: Tensor) -> Tensor:
+    if output.ndim < 2 or output.shape[1] < 2:
+        raise ConfigError("The metric cross_entropy needs a score for each class, and the model gives one.")
     soft = target.is_floating_point()
     wide = output.to(torch.promote_types(output.dtype, torch.float32))
     each = F.cross_entropy(
@@ -86,8 +91,13 @@ def _cross_entropy(ignore: int, output: Tensor, target: Tensor) -> Tensor:
 
 def _overlap(pred: Predict, ignore: int, output: Tensor, target: Tensor) -> Tensor:
     """By class: how often it was rightly predicted, predicted, and true."""
-    labels = _labels(output, target).flatten()
-    guesses, counted = pred(output).long().flatten(), labels != ignore
+    guesses = pred(output).long()
+    labels = _labels(output, target, guesses.numel())
+    if guesses.ndim > 1 and guesses.shape == output.shape:  # a yes or a no for each class
+        guesses, labels = (((t == 1) & (labels != ignore)).transpose(0, 1).flatten(1) for t in (guesses, labels))
+        return torch.stack([(guesses & labels).sum(1), guesses.sum(1), labels.sum(1)])
+    guesses, labels = guesses.flatten(), labels.flatten()
+    counted = labels != ignore
     counts = labels.new_zeros(3, max(2, output.shape[1] if output.ndim > 1 else 0))
     counts[0].scatter_add_(0, guesses, (counted & (guesses == labels)).long())
     counts[1].scatter_add_(0, guesses, counted.long())

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dtrain import nests
 from dtrain.cluster.local import Cluster
+from dtrain.errors import ConfigError
 from dtrain.metrics.meter import pick
 
 
@@ -37,6 +38,10 @@ class WholeSet:
             seen = sorted((entry for part in self.cluster.exchange(self._seen) for entry in part), key=lambda e: e[0])
             for name, function in self.functions.items() if seen else ():
                 outputs, targets = zip(*(pick(name, output, target) for _, output, target in seen), strict=True)
+                if len({output.shape[1:] for output in outputs}) > 1:
+                    raise ConfigError(
+                        f"The metric {name} takes the outputs as one tensor, and their shapes differ. Flatten them."
+                    )
                 scores[name] = function(torch.cat(outputs), torch.cat(targets))
         for name, metric in self.objects.items():
             scores[name] = self._compute(metric)

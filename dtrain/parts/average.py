@@ -1,18 +1,24 @@
 """An average of the model's weights, which is what validation scores and the model files hold."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dtrain.config.opt import Opt
+from dtrain.curves import Extent, Length
+
 
 class Average:
-    """EMA with `decay`, or with None the equal mean of SWA, over the steps after `start`."""
+    """EMA or the equal mean of SWA, as the settings say. `extent` gives the run's length, which may change."""
 
-    def __init__(self, model: nn.Module, decay: float | None, start: int) -> None:
-        self.decay, self.start = decay, start
+    def __init__(self, model: nn.Module, ctx: Opt, extent: Callable[[], Extent]) -> None:
+        self.decay = ctx.average_decay if ctx.average == "ema" else None
+        start = Length.parse(ctx.average_start or ("75%" if ctx.average == "swa" else "0 steps"))
+        self._start = lambda: extent().step_at(start, "average_start")
+        self._start()  # raises now if the time cannot be told
         self.count = 0
         norms = (layer for layer in model.modules() if getattr(layer, "track_running_stats", False))
         statistics = (buffer for layer in norms for buffer in layer.buffers(recurse=False))
@@ -22,7 +28,7 @@ class Average:
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        if step <= self.start:
+        if not self.count and step <= self._start():
             return
         self.count += 1
         # EMA starts with a short memory, or it would take thousands of steps to forget the first weights.

@@ -50,11 +50,12 @@ def check_replicas(parts: Parts) -> None:
 def capture(parts: Parts, changes: list[Any], model_params: dict[str, Any]) -> Checkpoint | None:
     """A snapshot, on the chief. Raises Diverged rather than capture weights that are not finite."""
     cluster, progress = parts.cluster, parts.progress
-    # Each rank has its own random streams, and may have its own buffers.
+    # Each rank has its own random streams, and may have its own buffers. A state dict also lacks some.
     chiefs = [buffer.clone() for buffer in parts.buffers()] if cluster.size > 1 else parts.buffers()
     cluster.copy_from_chief(chiefs)
     pairs = enumerate(zip(parts.buffers(), chiefs, strict=True))
-    buffers = {i: own for i, (own, chief) in pairs if own is not chief and not own.equal(chief)}
+    stored = {id(value) for module in parts.modules.values() for value in module.state_dict(keep_vars=True).values()}
+    buffers = {i: own for i, (own, chief) in pairs if id(own) not in stored or not (own is chief or own.equal(chief))}
     own = states.snapshot({"random": seeding.get_state(parts.device), "buffers": buffers})
     ranks, faults = zip(*cluster.exchange((own, non_finite(parts))), strict=True)
     if fault := next(filter(None, faults), None):
@@ -152,6 +153,7 @@ def restore(parts: Parts, checkpoint: Checkpoint) -> None:
         own, buffers = states.revive(state["ranks"][cluster.rank]), parts.buffers()
         seeding.set_state(own["random"], parts.device)
         for index, value in own["buffers"].items():
-            buffers[index].copy_(value)
+            if index < len(buffers) and buffers[index].shape == value.shape:  # a cache may have grown
+                buffers[index].copy_(value)
     else:
         seeding.seed(seeding.derive(parts.config.ctx.random_seed, cluster.rank, parts.progress.step), parts.device)

@@ -46,7 +46,7 @@ def claimed(device: torch.device, threads: int, deterministic: bool) -> Iterator
     if deterministic != before[1]:
         torch.use_deterministic_algorithms(True)
     try:
-        with seeding.undisturbed(device), _memory_kept(device):
+        with seeding.undisturbed(device), memory_kept(device):
             yield
     finally:
         torch.set_num_threads(before[0])
@@ -56,7 +56,7 @@ def claimed(device: torch.device, threads: int, deterministic: bool) -> Iterator
 
 
 @contextmanager
-def _memory_kept(device: torch.device) -> Iterator[None]:
+def memory_kept(device: torch.device) -> Iterator[None]:
     """glibc hands a step's activations back to the system, and the next step pays for each page again. Keep them."""
     if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or any(n.startswith("MALLOC_") for n in os.environ):
         yield

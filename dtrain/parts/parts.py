@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dtrain import curves, log, seeding
+from dtrain import criteria, log, seeding
 from dtrain.cluster.batchnorm import synchronise_batchnorm
 from dtrain.cluster.local import Cluster
 from dtrain.config import context
@@ -22,7 +22,7 @@ from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, ignored_label
 from dtrain.hooks import Hook, Monitor
 from dtrain.metrics import named
-from dtrain.parts import finetune, layout
+from dtrain.parts import checks, finetune, layout
 from dtrain.parts.average import Average
 from dtrain.progress import Progress
 
@@ -44,6 +44,7 @@ class Parts:
         self.config, self.cluster, self.device = config, cluster, device
         self._half = _HALVES.get(config.ctx.precision)
         seeding.seed(config.ctx.random_seed, device)
+        checks.method_names(kind, Estimator)
         with context.ctx(**config.ctx):
             self.estimator = estimator = kind()
         estimator.device, estimator.progress, estimator.fresh = device, Progress(), fresh
@@ -54,9 +55,13 @@ class Parts:
         self._build_metrics()
         self.curve = self._build("curve")
         hooks = self._build("hooks") or []
-        self.hooks: list[Hook] = [
-            _expect("build_hooks", h, Hook) for h in ([hooks] if isinstance(hooks, Hook) else hooks)
-        ]
+        self.hooks: list[Hook] = [hooks] if isinstance(hooks, Hook) else list(hooks)
+        for hook in self.hooks:
+            checks.method_names(type(checks.expect("build_hooks", hook, Hook)), Hook)
+        self._place_modules()  # again, for those that the later methods made
+        cluster.copy_from_chief(self.tensors())
+        checks.optimizers(estimator, self.optimizers)
+        checks.unused_settings(config, estimator, self.optimizers)
         if config.ctx.monitor:
             self.hooks.append(Monitor(config.ctx.monitor, config.ctx.monitor_steps))
         self.average: Average | None = None
@@ -72,7 +77,7 @@ class Parts:
     def _build(self, what: str, kind: Any = object) -> Any:
         self.estimator.ctx = self.config.ctx
         with context.ctx(**self.config.ctx):
-            return _expect(f"build_{what}", getattr(self.estimator, f"build_{what}")(), kind)
+            return checks.expect(f"build_{what}", getattr(self.estimator, f"build_{what}")(), kind)
 
     def _connect_data(self) -> None:
         config, size = self.config, self.cluster.size
@@ -95,10 +100,8 @@ class Parts:
         seeding.seed(ctx.random_seed, self.device)  # again, so that the weights do not depend on what the data drew
         model = self._build("model", nn.Module | Mapping)
         estimator.model = self.model = nn.ModuleDict(model) if isinstance(model, dict) else model
-        estimator.loss_function = self._build("criterion")
-        self.modules = estimator.modules()
-        for module in self.modules.values():
-            module.to(self.device)
+        estimator.loss_function = criteria.recognised(self._build("criterion"))
+        self._place_modules()
         if any(nn.parameter.is_lazy(tensor) for tensor in self.tensors()) and self.data.train:
             with torch.no_grad():  # a pass gives lazy layers their shapes
                 self.model.eval()
@@ -107,12 +110,16 @@ class Parts:
             weights = self.cluster.from_chief(lambda: finetune.read_weights(ctx.init_from))
             finetune.load_what_fits(self.model, weights, ctx.init_from)
         finetune.freeze(estimator.named_parameters(), ctx.freeze)
-        self.cluster.copy_from_chief(self.tensors())
+
+    def _place_modules(self) -> None:
+        self.modules = self.estimator.modules()
+        for module in self.modules.values():
+            module.to(self.device)
 
     def _build_optimizers(self) -> dict[str, Optimizer]:
         built = self.estimator.optimizer = self._build("optimizer", Optimizer | Mapping)
         optimizers = dict(built) if isinstance(built, Mapping) else {"": built}
-        return {name: _expect("build_optimizer", optimizer, Optimizer) for name, optimizer in optimizers.items()}
+        return {name: checks.expect("build_optimizer", optimizer, Optimizer) for name, optimizer in optimizers.items()}
 
     def _build_metrics(self) -> None:
         wanted = self._build("metrics")
@@ -143,18 +150,16 @@ class Parts:
             train.require_samples_in_every_pass("sync_bn")
             for module in self.modules.values():
                 synchronise_batchnorm(module, cluster)
+        self.graphed = (
+            ctx.compile and self.device.type == "cuda" and ctx.compile_mode in ("reduce-overhead", "max-autotune")
+        )
+        if self.graphed and ctx.accumulate > 1:
+            raise self.config.mistake("compile_mode", "CUDA graphs overwrite the gradients that accumulate adds up")
         if ctx.compile:  # in place, so that the keys and the module's type stay as they are
             for module in self.model.values() if isinstance(self.model, nn.ModuleDict) else [self.model]:
                 module.compile(mode=ctx.compile_mode)
         if not cluster.is_chief:
             seeding.seed(seeding.derive(ctx.random_seed, cluster.rank), self.device)
-
-    def start_average(self, extent: curves.Extent) -> None:
-        ctx = self.config.ctx
-        if ctx.average != "none":
-            start = curves.Length.parse(ctx.average_start or ("75%" if ctx.average == "swa" else 0))
-            decay = ctx.average_decay if ctx.average == "ema" else None
-            self.average = Average(self.model, decay, extent.step_at(start, "average_start"))
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._half is None else torch.autocast(self.device.type, self._half)
@@ -181,14 +186,20 @@ class Parts:
             finetune.hold_frozen_statistics(module, trained)
 
     @contextmanager
+    def aside(self, label: str) -> Iterator[None]:
+        """Random streams that are the same each time, and leave training's alone."""
+        with seeding.undisturbed(self.device):
+            seeding.seed(seeding.derive(self.config.ctx.random_seed, label, self.cluster.rank), self.device)
+            yield
+
+    @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Eval mode, with the averaged weights and the chief's buffers. Training goes on afterwards as if unbroken."""
         modes = {layer: layer.training for layer in self.layers()}
         own = {buffer: buffer.clone() for buffer in self.buffers()}
-        with seeding.undisturbed(self.device), torch.no_grad():
+        with self.aside("valid"), torch.no_grad():
             try:
                 with self.averaged():
-                    seeding.seed(seeding.derive(self.config.ctx.random_seed, "valid", self.cluster.rank), self.device)
                     self.cluster.copy_from_chief(self.buffers())
                     for module in self.modules.values():
                         module.eval()
@@ -198,10 +209,3 @@ class Parts:
                     buffer.copy_(value)
                 for layer, mode in modes.items():
                     layer.training = mode
-
-
-def _expect(method: str, value: Any, kind: Any) -> Any:
-    if not isinstance(value, kind):
-        wanted = getattr(kind, "__args__", [kind])[0].__name__
-        raise ConfigError(f"{method} gave {value!r:.60} where a {wanted} was expected.")
-    return value

@@ -30,7 +30,6 @@ class Stored(BaseModel):
     threads: int
     channels_last: bool
     samples: int | None  # in the training set
-    about: dict[str, Any]  # the data's
 
 
 @contextmanager

@@ -113,10 +113,17 @@ class Saver:
             raise Error(f"No checkpoint is whole ({causes}). Restore one, or delete them to start again.")
         return None
 
-    def save(self, key: Key, checkpoint: Checkpoint, best_step: int | None, pinned: Collection[int | None]) -> None:
-        """Write a snapshot in the background. Checkpoints of the `pinned` steps outlive the pruning that follows."""
+    def save(
+        self, key: Key, checkpoint: Checkpoint, best: int | None, fallback: int | None, pinned: int | None
+    ) -> None:
+        """Write a snapshot in the background, then prune.
+
+        The checkpoints of the steps `best` and `fallback` are kept for as long as this one is, since a run that goes
+        back to it needs them. That of `pinned` outlives this pruning.
+        """
         self.wait()
-        self._writing = self._writer.submit(self._write, key, checkpoint, best_step, pinned)
+        info = {"format": FORMAT, "step": key.step, "best_step": best, "fallback_step": fallback}
+        self._writing = self._writer.submit(self._write, key, checkpoint, info, pinned)
 
     @property
     def has_news(self) -> bool:
@@ -155,13 +162,13 @@ class Saver:
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _write(self, key: Key, checkpoint: Checkpoint, best_step: int | None, pinned: Collection[int | None]) -> None:
+    def _write(self, key: Key, checkpoint: Checkpoint, info: dict[str, Any], pinned: int | None) -> None:
         draft = self._root / ".part"
         with writing(self.folder):
             shutil.rmtree(draft, ignore_errors=True)
             try:
                 draft.mkdir()
-                (draft / _INFO).write_text(json.dumps({"format": FORMAT, "step": key.step, "best_step": best_step}))
+                (draft / _INFO).write_text(json.dumps(info))
                 for name in FILES:
                     _save(checkpoint.pop(name), draft / f"{name}.pt")
                 for path in (*draft.iterdir(), draft):
@@ -174,14 +181,14 @@ class Saver:
             self._prune(pinned)
         log.std.debug("Saved %s", self._root / str(key))
 
-    def _prune(self, pinned: Collection[int | None]) -> None:
+    def _prune(self, pinned: int | None) -> None:
         everything = listed(self.folder)
-        keys = list({key.step: key for key in everything}.values())  # a settled one supersedes its unsettled twin
-        kept = {*keys[-self.keep :], *(key for key in keys if key.step in pinned)}
-        # A run may go back to any of these, and must then still have the checkpoint that was best at the time.
-        bests = {_info(self._root / str(key)).get("best_step") for key in kept}
+        keys = {key.step: key for key in everything}  # a settled one supersedes its unsettled twin
+        kept = {*list(keys)[-self.keep :], pinned}
+        for name in ("fallback_step", "best_step"):
+            kept |= {_info(self._root / str(key)).get(name) for step, key in keys.items() if step in kept}
         for key in everything:
-            if key not in kept and not (key in keys and key.step in bests):
+            if key.step not in kept or key != keys[key.step]:
                 self._delete(key)
 
     def _delete(self, key: Key) -> None:

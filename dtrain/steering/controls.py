@@ -7,9 +7,9 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from torch.optim import Optimizer
 
-from dtrain import curves
+from dtrain import curves, optim
 from dtrain.config.resolve import Config
-from dtrain.config.sources import DEFAULT
+from dtrain.config.sources import DEFAULT, OPTIMIZER
 from dtrain.errors import ConfigError
 from dtrain.link.messages import Command
 
@@ -21,7 +21,7 @@ _KEYS = {"lr_initial": "lr", "momentum": "momentum", "beta1": "betas", "weight_d
 class _Knob:
     """One setting, as a key in the optimizers' groups. Each group keeps the multiple of it that it was built with."""
 
-    def __init__(self, setting: str, optimizers: Iterable[Optimizer], config: Config) -> None:
+    def __init__(self, setting: str, optimizers: Iterable[Optimizer], config: Config, ours: bool) -> None:
         self.key = _KEYS[setting]
         self.multiple = f"{self.key}_multiple"
         self.optimizers = [optimizer for optimizer in optimizers if self.key in optimizer.param_groups[0]]
@@ -30,12 +30,13 @@ class _Knob:
         wanted, first = config.ctx[setting], self.optimizers[0]
         built = [self.read(group) for group in self.groups()]
         default = self.read(first.defaults) if self.key in first.defaults else None
-        if wanted in built or (wanted == default and self.multiple in first.param_groups[0]):
+        given = config.origin(setting) != DEFAULT and wanted is not None
+        if (wanted in built and (given or ours)) or (ours and wanted == default):
             base = wanted
         else:  # the user's own value holds unless the setting is given
             base = default if default and default in built else next(filter(None, built), 0.0)
-            if config.origin(setting) == DEFAULT or wanted is None:
-                config.adopt(setting, base, "optimizer")
+            if not given:
+                config.adopt(setting, base, OPTIMIZER)
         for group, value in zip(self.groups(), built, strict=True):
             group[self.multiple] = value / base if base else group.get(self.multiple, 1.0)
 
@@ -47,7 +48,7 @@ class _Knob:
 
     def write(self, value: float) -> None:
         for group in self.groups():
-            scaled = value * group.setdefault(self.multiple, 1.0)
+            scaled = value * group[self.multiple]
             group[self.key] = (scaled, *group["betas"][1:]) if self.key == "betas" else scaled
 
 
@@ -64,13 +65,17 @@ class Controls:
         if function is not None and config.ctx.lr_curve:
             raise config.mistake("lr_curve", "the estimator's build_curve gives the rate, so this would be ignored")
         self._config, self._per_epoch, self._function = config, per_epoch, function
-        knobs = {setting: _Knob(setting, optimizers.values(), config) for setting in _KEYS}
+        ours = any(map(optim.is_ours, optimizers.values()))
+        knobs = {setting: _Knob(setting, optimizers.values(), config, ours) for setting in _KEYS}
         self._knobs = {setting: knob for setting, knob in knobs.items() if knob.optimizers}
         self._momenta = [setting for setting in ("momentum", "beta1") if setting in self._knobs]
         if config.ctx.momentum_curve and not self._momenta:
             raise config.mistake("momentum_curve", "the optimizer has no momentum")
+        self._group_counts = [(optimizer, len(optimizer.param_groups)) for optimizer in optimizers.values()]
         self.lr = math.nan  # as last written
         self.restart([])
+        for curve in self._momentum.values():
+            self._check_momentum(curve, 0)
 
     def restart(self, changes: Iterable[tuple[int, Command]]) -> None:
         """Forget all changes, and make these."""
@@ -93,6 +98,8 @@ class Controls:
             if float(str(value)) < self.ctx.lr_minimal:
                 raise ConfigError(f"{value} is below lr_minimal, {self.ctx.lr_minimal}")
             self._curve.through(step, float(str(value)))
+        if command.a == "scale" and not 1e-100 < self._scale * float(str(value)) < 1e100:
+            raise ConfigError("the rate has been scaled out of all range; use reset")
         if key is None or key == "lr":
             return command
         schema = self._config.schema
@@ -107,6 +114,8 @@ class Controls:
         try:
             value = schema[key].check(schema[key].from_text(value) if isinstance(value, str) else value)
             self._config.frozen(self._values | {key: value})
+            if key in self._momentum:
+                self._check_momentum(self._momentum_from(value).through(step, value), step)
         except ValueError as error:
             raise ConfigError(f"{key} = {command.val}: {error}") from None
         return Command.read({"a": "set", "key": key, "val": to_jsonable_python(value), "id": command.id})
@@ -140,6 +149,12 @@ class Controls:
     def _momentum_from(self, initial: float) -> curves.Curve:
         return curves.Segments(curves.parse(self.ctx.momentum_curve), initial, self.extent, "momentum_curve")
 
+    def _check_momentum(self, curve: curves.Curve, first: int) -> None:
+        last = max(first, self.extent.total or 0)
+        for step in range(first, last + 1, (last - first) // 1000 + 1):
+            if not 0 <= curve(step) < 1:
+                raise ConfigError(f"momentum_curve would reach {curve(step):g} at step {step}, outside 0 to below 1")
+
     def _bend(self, step: int, command: Command) -> None:
         value: Any = command.val
         if command.a == "reset" or command.key in ("lr_initial", "lr_curve"):
@@ -163,6 +178,12 @@ class Controls:
                     f"Something set an optimizer's lr to {group['lr']}, and dtrain would overwrite it. In place of a"
                     ' scheduler use lr_curve or build_curve, and in a hook trainer.command("lr", ...).'
                 )
+        for optimizer, count in self._group_counts:
+            if len(optimizer.param_groups) != count:
+                raise ConfigError(
+                    "A parameter group was added in mid-run, and could not be resumed. Build the optimizer with all"
+                    " its groups, and thaw layers with requires_grad_(True)."
+                )
         lr = self.rate(step)
         if self._stale:
             for setting, knob in self._knobs.items():
@@ -172,8 +193,4 @@ class Controls:
             self._knobs["lr_initial"].write(lr)
             self._written = [(group, group["lr"]) for group in self._knobs["lr_initial"].groups()]
         for setting, curve in self._momentum.items():
-            if not 0 <= (momentum := curve(step)) < 1:
-                raise self._config.mistake(
-                    "momentum_curve", f"it reaches {momentum:g} at step {step}; stay from 0 to below 1"
-                )
-            self._knobs[setting].write(momentum)
+            self._knobs[setting].write(curve(step))

@@ -11,6 +11,7 @@ from dtrain.link.messages import Command, Message
 # Hooks and the schedule issue their commands again whenever the run passes their step. These sources do not.
 USER, RESTART, REPLAY, ON_NAN = _OUTSIDE = ("user", "restart", "replay", "on_nan")
 HOOK, SCHEDULE = "hook", "schedule"
+ORIGINAL = "as it began"  # the id of the changes that give a replay its source's first settings
 
 
 class Order(NamedTuple):
@@ -61,8 +62,8 @@ def to_replay(source: Path) -> list[tuple[int, Command]]:
     if not (source / journal.JOURNAL).is_file():
         raise ConfigError(f"replay = {source}: that is not a run folder; it has no {journal.JOURNAL}.")
     ledger = read_ledger(source)
-    first = [(0, Command(a="set", key=key, val=value)) for key, value in ledger.originals.items()]
-    return first + [(order.step, order.command.model_copy(update={"id": None})) for order in ledger.surviving]
+    first = [(0, Command(a="set", key=key, val=value, id=ORIGINAL)) for key, value in ledger.originals.items()]
+    return first + [(order.step, order.command) for order in ledger.surviving]
 
 
 def overruled(orders: Iterable[Order], key: str) -> list[Order]:

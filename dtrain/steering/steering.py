@@ -1,5 +1,6 @@
 """Keeps the changes in force and those to come, identically on every rank, and words the answer to each command."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,19 +21,26 @@ class Steering:
         self.acks: list[Message] = []  # waiting to be published
         self.recoveries = ledger.recoveries
         self._number = ledger.next_number
-        self.schedule: dict[int, list[Command]] = {}
+        self._schedule = []
         estimator.ctx = controls.ctx
-        for when, command in read_schedule(controls.ctx.schedule):
+        for number, (when, command) in enumerate(read_schedule(controls.ctx.schedule), 1):
             try:
                 command = controls.check(0, command) if command.is_change else command
             except ConfigError as error:
                 raise ConfigError(f"schedule: {command}: {error}.") from None
-            self.schedule.setdefault(controls.extent.step_at(when, "schedule"), []).append(command)
+            label = f"{number} at {when.amount:g} {when.unit}"
+            self._schedule.append((when, command.model_copy(update={"id": label})))
+        self.next_due(0)  # raises now if a time cannot be told
+
+    def scheduled(self, step: int) -> list[Command]:
+        """Extending a run moves the percentages of its schedule, but makes no change twice."""
+        due = [c for when, c in self._schedule if self.controls.extent.step_at(when, "schedule") == step]
+        return [command for command in due if not any(order.command == command for order in self.in_force)]
 
     def next_due(self, step: int) -> float:
         """The next step after this one at which a command is waiting."""
-        steps = (*self.schedule, *(order.step for order in self.pending[:1]))
-        return min((due for due in steps if due > step), default=float("inf"))
+        steps = [self.controls.extent.step_at(when, "schedule") for when, _ in self._schedule]
+        return min((due for due in (*steps, *(order.step for order in self.pending)) if due > step), default=math.inf)
 
     @property
     def pinned(self) -> int | None:
@@ -46,25 +54,28 @@ class Steering:
         self.acks.append(order.to_message() | ({"ok": False, "why": why} if why else {}) | more)
         return order
 
-    def change(self, command: Command, by: str, step: int, **more: Any) -> None:
+    def change(self, command: Command, by: str, step: int) -> None:
         """Record and make a change that has been checked."""
-        self._enforce(self.answer(command, by, step, **more))
+        self._enforce(self.answer(command, by, step))
 
     def _enforce(self, order: Order) -> None:
         self.in_force.append(order)
         self.controls.apply(order.step, order.command)
         self._estimator.ctx = self.controls.ctx
 
-    def catch_up(self, step: int) -> bool:
-        """Make the recorded changes whose step has come. Returns whether there were any."""
-        due = [order for order in self.pending if order.step <= step]
-        self.pending = self.pending[len(due) :]
-        for order in due:
-            self._enforce(order)
-        return bool(due)
+    def _await(self, *more: Order) -> None:
+        self.pending = sorted([*self.pending, *more])
+
+    def catch_up(self, step: int, settled: bool) -> None:
+        """Make the recorded changes whose turn has come. At their own step, the hooks' and schedule's go first."""
+        while self.pending:
+            order = self.pending[0]
+            if order.step > step or (order.step == step and not settled and order.command.id != orders.ORIGINAL):
+                return
+            self._enforce(self.pending.pop(0))
 
     def replay(self, changes: list[tuple[int, Command]]) -> None:
-        self.pending = sorted([*self.pending, *(self.answer(c, orders.REPLAY, step) for step, c in changes)])
+        self._await(*(self.answer(command, orders.REPLAY, step) for step, command in changes))
 
     def restore(self, step: int, saved: list[Message]) -> None:
         """Take up a checkpoint's changes. Those from outside that it lacks wait for their steps."""
@@ -75,22 +86,22 @@ class Steering:
         self.controls.restart((order.step, order.command) for order in self.in_force)
         self._estimator.ctx = self.controls.ctx
 
-    def rolled_back(self, command: Command, by: str, step: int, left: int) -> None:
-        """After `restore`: abandon the later changes. A replay goes on, and so do the settings of this start."""
-        kept_until = step if by == orders.ON_NAN else -1  # a recovery builds on the one before
-        later = [order for order in self.pending if order.by != orders.REPLAY and order.step > kept_until]
+    def rolled_back(self, command: Command, by: str, step: int, left: int, recovering: bool) -> None:
+        """After `restore`: abandon the later changes, but not a replay's, nor the settings of this start.
+
+        A recovery from a non-finite loss builds on the one before, and keeps what was `set` by hand too.
+        """
+        later = [o for o in self.pending if o.by != orders.REPLAY and (o.step > step or not recovering)]
         self.pending = [order for order in self.pending if order not in later]
         self.answer(command, by, step, left=left, dropped=[order.number for order in later])
-        self.catch_up(step)
         for order in later:
-            if order.by == orders.RESTART:
-                self.change(order.command, order.by, step)
+            if order.by == orders.RESTART or (recovering and order.command.key not in (None, "lr")):
+                self._await(self.answer(order.command, order.by, step))
 
     def restarted(self, step: int, changed: Mapping[str, tuple[Any, Any]]) -> None:
-        """Record the settings that this start changes. They win over any waiting command that would undo them."""
-        self.catch_up(step)
+        """Record the settings that this start changes. They win over any later command that would undo them."""
         for key, (old, new) in changed.items():
-            beaten = orders.overruled(self.pending, key)
+            beaten = orders.overruled((order for order in self.pending if order.step > step), key)
             self.pending = [order for order in self.pending if order not in beaten]
-            command = Command(a="set", key=key, val=new)
-            self.change(command, orders.RESTART, step, was=old, dropped=[order.number for order in beaten])
+            command, dropped = Command(a="set", key=key, val=new), [order.number for order in beaten]
+            self._await(self.answer(command, orders.RESTART, step, was=old, dropped=dropped))

@@ -47,6 +47,8 @@ def export(parts: Parts, output: Path) -> Path:
             run = write(model, batches[0], json.dumps(parts.data.about.to_dict()), draft)
             for size, batch in zip(CHECKED_SIZES, batches[1:], strict=True):
                 _compare(run(batch), nests.tensors(model(batch)), size)
+    if any(split.recipe.transform for split in parts.data.splits() if not split.training):
+        log.std.warning("valid_transform is not part of the file: apply it to the inputs yourself.")
     log.std.info("The model is in %s, and gives the same output from there.", output)
     return output
 

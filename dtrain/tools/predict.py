@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtrain import log
+from dtrain import criteria, log
 from dtrain.errors import ConfigError
 from dtrain.estimator import ClassEstimator
 from dtrain.parts.parts import Parts
@@ -75,6 +75,8 @@ def _columns(parts: Parts, output: Any, count: int, mark: str) -> Columns:
     values = _as_rows(output, count)
     if not _classifies(parts, values):
         return _values("prediction", values, mark)
+    if isinstance(parts.estimator.loss_function, nn.BCELoss):  # probabilities already
+        values = values.logit()
     scores = torch.cat([-values, values], 1).sigmoid() if values.shape[1] == 1 else values.softmax(1)
     classes = [str(name) for name in parts.data.classes or ()]
     classes += map(str, range(len(classes), scores.shape[1]))  # a model may have outputs to spare
@@ -91,9 +93,9 @@ def _columns(parts: Parts, output: Any, count: int, mark: str) -> Columns:
 def _classifies(parts: Parts, values: Tensor) -> bool:
     """Whether each sample has one label. Several outputs under binary cross-entropy are a label each."""
     loss = parts.estimator.loss_function
-    if isinstance(loss, nn.BCEWithLogitsLoss):
+    if isinstance(loss, criteria.BINARY):
         return values.shape[1] == 1
-    by_loss = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
+    by_loss = isinstance(loss, criteria.BY_CLASS)
     return by_loss or bool(parts.data.classes) or isinstance(parts.estimator, ClassEstimator)
 
 

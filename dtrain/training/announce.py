@@ -1,11 +1,12 @@
 """The first and the last lines that a run prints."""
 
+import math
 import shlex
 from collections.abc import Sequence
 
 import torch
 
-from dtrain import log
+from dtrain import curves, log
 from dtrain.parts.parts import Parts
 from dtrain.training.run import Run
 from dtrain.training.terminal import scores_text
@@ -19,6 +20,10 @@ def opening(run: Run) -> None:
     log.std.info("run     %s%s", run.start.folder, f", resumed at step {step:,}" if step else "")
     for key, (old, new) in run.start.changes().items():
         log.std.info("%s changes from %s to %s.", key, old, new)
+    extent = run.controls.extent
+    for segment in curves.parse(run.controls.ctx.lr_curve)[:1]:
+        if segment.op == "warmup" and extent.steps(segment.length, "lr_curve") > (extent.total or math.inf):
+            log.std.warning('The run ends before its warm-up does. A bare length is in epochs, unlike "500 steps".')
 
 
 def closing(run: Run, words: Sequence[str] | None) -> None:
@@ -36,8 +41,11 @@ def closing(run: Run, words: Sequence[str] | None) -> None:
     if words is not None:
         kept = list(words)
         for key, value in settings.items():
-            at = kept.index(f"--{key}") if f"--{key}" in kept else len(kept)
-            kept[at : at + 2] = [f"--{key}", str(value)]
+            flag = f"--{key}"
+            at = next(
+                (i for i, w in enumerate(kept) if w.partition("=")[0] in (flag, flag.replace("_", "-"))), len(kept)
+            )
+            kept[at : at + (1 if "=" in "".join(kept[at : at + 1]) else 2)] = [flag, str(value)]
         how = shlex.join(["python", *kept])
     log.std.info("To %s: %s", "train on" if finished else "resume", how)
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from dtrain.hooks import Hook
+from dtrain.parts.parts import Parts
 
 
 class Callbacks:
@@ -28,9 +29,10 @@ class Callbacks:
             call()
 
     @contextmanager
-    def begun(self) -> Iterator[None]:
+    def begun(self, parts: Parts) -> Iterator[None]:
         try:
-            self.call("begin")
+            with parts.aside("begin"):  # it runs once per start, so its draws must not count
+                self.call("begin")
             yield
         finally:
             self.call("end")

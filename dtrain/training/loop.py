@@ -15,7 +15,7 @@ class Loop:
     def __init__(self, run: Run, hooks: Callbacks) -> None:
         self.run, self.hooks = run, hooks
         self.due: float = 0  # the step after which the next sync point falls
-        self._meter = Meter(run.parts.sum_metrics)
+        self._meter = Meter(run.parts.sum_metrics, run.parts.graphed)
         self._updates = [Update(run.parts, name, self._meter) for name in run.parts.optimizers]
 
     def advance(self, sync: Callable[[], bool]) -> None:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 
 from dtrain import log
-from dtrain.errors import ConfigError, did_you_mean
+from dtrain.errors import ConfigError, Error, did_you_mean
 from dtrain.link.messages import RESERVED
 from dtrain.metrics.meter import Tally
 from dtrain.metrics.named import direction
@@ -37,6 +38,8 @@ class Milestones:
         run, progress, ctx = self.run, self.parts.progress, self.run.controls.ctx
         step, epoch_ended = progress.step, progress.step > 0 and progress.position == 0
         regular = (epoch_ended and _every(ctx.validate_ep, progress.epoch)) or _every(ctx.validate_steps, step)
+        if step and (epoch_ended or run.done()) and not (progress.train if epoch_ended else progress.sums):
+            raise ConfigError("step has returned None for every batch. It must return the loss.")
         scores: dict[str, float] = {}
         improved = False
         if regular or run.done():
@@ -46,6 +49,10 @@ class Milestones:
                     progress.valid = scores = self._validate(regular)
                 except validation.Abandoned:
                     return
+                except Exception:
+                    if self.parts.cluster.size == 1:  # other ranks may not have failed, and would not take part
+                        self._keep_progress()
+                    raise
                 improved = bool(scores) and self._judge(scores, regular)
                 run.publisher.send("tm", s=step, ep=run.epoch(), **scores, **({"best": True} if improved else {}))
         if scores or epoch_ended or run.done():
@@ -93,13 +100,18 @@ class Milestones:
             raise ConfigError(f"{min(clash)!r} is taken, so it cannot name a metric. Rename it.")
         return scores
 
+    def _keep_progress(self) -> None:
+        """A fault in validation should not cost what has been trained."""
+        with suppress(Error):
+            self.run.save()
+            self.run.wait_for_save()
+
     def _judge(self, scores: dict[str, float], regular: bool) -> bool:
         progress, name = self.parts.progress, self.run.goal()
         if name not in scores:
-            self.run.save()  # so that what has been trained is not lost
-            self.run.wait_for_save()
+            self._keep_progress()
             hint = did_you_mean(name, scores) or f" There are: {', '.join(scores) or 'none'}."
-            raise ConfigError(f"best_metric = {name}: validation gave no such metric.{hint}")
+            raise self.run.start.config.mistake("best_metric", f"validation gave no {name}.{hint}")
         sign = 1 if (self.run.controls.ctx.best_mode or direction(name)) == "max" else -1
         to_beat = sign * progress.best.get(name, -sign * math.inf)
         improved = math.isfinite(scores[name]) and not sign * scores[name] <= to_beat

@@ -92,7 +92,7 @@ class Pace:
             "memory": self._process.memory_info().rss,
         }
         if self._device.type == "cuda":
-            with suppress(ImportError, RuntimeError):  # without nvidia-ml-py there is no figure
+            with suppress(Exception):  # nvidia-ml-py may be missing, and has errors of its own for some GPUs
                 fields["gpu"] = torch.cuda.utilization(self._device)
         self._laps = []
         return fields

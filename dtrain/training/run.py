@@ -16,6 +16,7 @@ from dtrain.link.messages import Command
 from dtrain.link.status import read_status
 from dtrain.metrics.named import direction
 from dtrain.parts import checkpoint
+from dtrain.parts.average import Average
 from dtrain.run import folder as folders
 from dtrain.run import saver as savers
 from dtrain.run.publisher import Publisher
@@ -26,6 +27,8 @@ from dtrain.steering.controls import Controls
 from dtrain.steering.steering import Steering
 from dtrain.training.pace import Pace
 from dtrain.training.start import Start
+
+LIVE = ("running", "paused")
 
 
 class Run:
@@ -46,10 +49,11 @@ class Run:
         self.controls = Controls(start.config, parts.optimizers, parts.data.train.num_batch, parts.curve)
         self.steering = Steering(self.controls, parts.estimator, ledger)
         self.pace = Pace(parts.device)
-        parts.start_average(self.controls.extent)
+        if start.config.ctx.average != "none":
+            parts.average = Average(parts.model, start.config.ctx, lambda: self.controls.extent)
         self._check_goal()
         checkpoint.hook_states(parts)  # a state that cannot be saved is better found now
-        self._saved: Key | None = None
+        self.saved: Key | None = None
         self.saved_at = monotonic()
         if saved or ledger.surviving:
             start.refuse_fixed_changes(parts.data.train.num_total)
@@ -59,6 +63,10 @@ class Run:
             self.steering.restarted(parts.progress.step, start.steered_changes())
         elif source := start.config.ctx.replay:
             self.steering.replay(self.cluster.from_chief(lambda: orders.to_replay(source)))
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        self.steering.catch_up(self.parts.progress.step, self.parts.progress.settled)
 
     def _read(self) -> tuple[Checkpoint | None, orders.Ledger, bool]:
         folder, finished = self.start.folder, False
@@ -79,7 +87,7 @@ class Run:
         checkpoint.restore(self.parts, saved)
         progress = self.parts.progress
         self.steering.restore(progress.step, saved["state"]["changes"])
-        self._saved = Key(progress.step, progress.settled)
+        self.saved = Key(progress.step, progress.settled)
         self.pace.forget()
 
     def _check_goal(self) -> None:
@@ -132,6 +140,8 @@ class Run:
         self._log.path = folder / "log.txt"
         self._stack.callback(self.publisher.close)
         server = self.publisher.open(folder, ctx.host, ctx.port, on_command)
+        # Once more on the way out, since torch reports a dead loader worker at any moment, even during `fail`.
+        self._stack.push(lambda _, error, __: self.fail(error) if error and self.state in LIVE else None)
         log.net.debug("The datalink listens on %s", server.address)
         if ctx.tensorboard:
             self.publisher.listeners.append(
@@ -212,7 +222,7 @@ class Run:
         `pin` keeps it as the one before a manual change, and `anchor` as the one that `on_nan` goes back to.
         """
         parts, progress = self.parts, self.parts.progress
-        if self._saved == (key := Key(progress.step, progress.settled)):
+        if self.saved == (key := Key(progress.step, progress.settled)):
             return
         if self._saver is not None:
             self._saver.wait()  # so that there is one snapshot in memory at a time
@@ -220,14 +230,11 @@ class Run:
         about = {"step": key.step, "epoch": progress.epoch, "valid": progress.valid, "data": parts.data.about}
         snapshot = checkpoint.capture(parts, changes, about | {"settings": self.start.config.plain()})
         progress.anchor = key.step if anchor else progress.anchor  # only now that the weights are known to be finite
-        self._saved, self.saved_at = key, monotonic()
+        self.saved, self.saved_at = key, monotonic()
         if self._saver is not None and snapshot is not None:
             snapshot["state"]["progress"]["anchor"] = progress.anchor
-            pinned = [
-                None if pin else self.steering.pinned,
-                *[progress.anchor] * (self.controls.ctx.on_nan == "rollback"),
-            ]
-            self._saver.save(key, snapshot, progress.best_step, pinned)
+            fallback = progress.anchor if self.controls.ctx.on_nan == "rollback" else None
+            self._saver.save(key, snapshot, progress.best_step, fallback, None if pin else self.steering.pinned)
 
     def wait_for_save(self) -> None:
         if self._saver is not None:
@@ -240,11 +247,12 @@ class Run:
         pinned = self.steering.pinned if self.steering.pinned in steps else None
         self.publisher.send("save", s=self.parts.progress.step, checkpoints=steps, pinned=pinned)
 
-    def rollback(self, command: Command, by: str) -> None:
+    def rollback(self, command: Command, by: str, recovering: bool = False) -> None:
         """Go back to a checkpoint. Raises ConfigError, with nothing changed, if there is no such one."""
         left = self.parts.progress.step
         self._restore(self.cluster.from_chief(lambda: self._rewind(command.val)))
-        self.steering.rolled_back(command, by, self.parts.progress.step, left)
+        self.steering.rolled_back(command, by, self.parts.progress.step, left, recovering)
+        self.catch_up()
         if self._saver is not None:
             self._publish_checkpoints()
 

@@ -16,11 +16,12 @@ from dtrain.cluster.join import join
 from dtrain.cluster.local import Cluster
 from dtrain.config.resolve import Config
 from dtrain.config.schema import Schema
-from dtrain.config.sources import APP, DEFAULT, STORED, Given, Sources
+from dtrain.config.sources import APP, DEFAULT, OPTIMIZER, STORED, Given, Sources
 from dtrain.data import Data, Normalize
 from dtrain.data.workers import deaths_explained
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
+from dtrain.link.folders import status_of
 from dtrain.parts import checkpoint, machine
 from dtrain.parts.parts import Parts
 from dtrain.run import folder as folders
@@ -42,6 +43,8 @@ class Start:
     @classmethod
     def resolve(cls, kind: type[Estimator], schema: Schema, given: Sequence[Given], folder: Path | None) -> "Start":
         """Only the chief need see the run folder."""
+        name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__.removesuffix("Estimator")).lower()
+        schema["name"] = replace(schema["name"], default=schema["name"].default or name or "run")
         early = Sources(schema, given, {})
         cluster = join(early.winner("cluster_timeout"))
         # A script may train several runs, and each must find its own folder when the launcher restarts it.
@@ -52,10 +55,13 @@ class Start:
             found = folder or early.winner("model_dir")
             if found is None and job and launch.is_restart():
                 found = folders.of_job(early.winner("work_dir"), job)
-            return found, found and folders.read_stored(found)
+            stored = found and folders.read_stored(found)
+            if found and stored and not saver.listed(found) and status_of(found)["state"] == "failed":
+                stored.values, stored.origins = {}, {}  # they may be what it failed by, and nothing rests on them
+            return found, stored
 
         found, stored = cluster.from_chief(find)
-        return cls(kind, given, _configure(kind, schema, given, stored), cluster, found, stored, job)
+        return cls(kind, given, _configure(schema, given, stored), cluster, found, stored, job)
 
     def again(self) -> "Start":
         return self.resolve(self.kind, self.config.schema, self.given, self.folder)
@@ -67,9 +73,7 @@ class Start:
     def changed(self, **settings: Any) -> "Start":
         """With the run's settings and these on top, but apart from the run."""
         given = [*self.given, *(Given(key, value, "rehearsal") for key, value in settings.items())]
-        return replace(
-            self, config=_configure(self.kind, self.config.schema, given, self.stored), folder=None, stored=None
-        )
+        return replace(self, config=_configure(self.config.schema, given, self.stored), folder=None, stored=None)
 
     def threads(self) -> int:
         """The count changes the last bits, so a run keeps it for as long as it has the same ranks and the cores."""
@@ -91,6 +95,7 @@ class Start:
         """The estimator's parts, with the process set up for them."""
         ctx, cluster = self.config.ctx, self.cluster
         device = machine.choose_device(ctx, cluster.local_rank, cluster.size)
+        cluster.check_device(device)
         with machine.claimed(device, self.threads(), ctx.deterministic), deaths_explained():
             parts = Parts(self.kind, self.config, cluster, device, fresh, data)
             try:
@@ -155,13 +160,10 @@ class Start:
             threads=torch.get_num_threads(),
             channels_last=parts.channels_last,
             samples=parts.data.train.num_total,
-            about=parts.data.about,
         )
 
 
-def _configure(kind: type[Estimator], schema: Schema, given: Sequence[Given], stored: Stored | None) -> Config:
-    config = Config(Sources(schema, given, stored.values if stored else {}), stored.origins if stored else {})
-    if not config.ctx.name:
-        name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__.removesuffix("Estimator")).lower()
-        config.adopt("name", name or "run", DEFAULT)
-    return config
+def _configure(schema: Schema, given: Sequence[Given], stored: Stored | None) -> Config:
+    origins = stored.origins if stored else {}
+    values = {key: value for key, value in stored.values.items() if origins.get(key) != OPTIMIZER} if stored else {}
+    return Config(Sources(schema, given, values), origins)

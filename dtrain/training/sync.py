@@ -10,18 +10,16 @@ from collections import deque
 from time import monotonic, sleep
 from typing import NamedTuple
 
-from dtrain import log
 from dtrain.errors import ConfigError, Diverged, Error
 from dtrain.link.messages import Command
 from dtrain.parts import checkpoint
 from dtrain.steering import orders
 from dtrain.tools.profile import Profiler
+from dtrain.training import recovery
 from dtrain.training.loop import Loop
 from dtrain.training.milestones import Milestones
 from dtrain.training.signals import Signals
 
-MAX_RECOVERIES = 5
-RECOVERY_FACTOR = 0.5
 REPLICA_SECONDS = 10.0
 PAUSE_SECONDS = 0.05
 PROFILE_STEPS = 10
@@ -49,6 +47,7 @@ class SyncPoint:
         self._milestones = Milestones(self.run, loop.hooks, lambda: signals.received)
         self._asked: list[Request] = []
         self._inbox: deque[Command] = deque()
+        self._agreed: deque[Request] = deque()
         self._paused = False
         self._planned: object = None
         self._to_profile: list[Request] = []
@@ -94,38 +93,38 @@ class SyncPoint:
         return going_on
 
     def _run_schedule(self) -> None:
-        for command in self.steering.schedule.get(self.parts.progress.step, ()):
+        for command in self.steering.scheduled(self.parts.progress.step):
             self.ask(command, orders.SCHEDULE)
 
     def _agree(self) -> None:
         run = self.run
-        if self.parts.progress.settled:
-            self.steering.catch_up(self.parts.progress.step)
+        run.catch_up()
         self.loop.due = math.inf  # from here on, `wake` is noticed
         word = self._exchange()
         if word.compare:
             checkpoint.check_replicas(self.parts)
             self._compared = monotonic()
         stop = word.stop
-        for command, by in word.asked + word.received:
+        self._agreed += word.asked + word.received
+        while self._agreed:
+            command, by = self._agreed[0]
             try:
                 if stop and not self.parts.progress.settled:
                     raise ConfigError("the run is stopping")
                 stop = self._obey(command, by) or stop
             except ConfigError as error:
                 self.steering.answer(command, by, self.parts.progress.step, why=str(error))
+            self._agreed.popleft()
             run.publish_acks()
         run.publish_acks()
 
         progress = self.parts.progress
-        if progress.settled and (limit := run.done()) and (stop or not self._paused):
-            self.end = "finished", limit
-        elif stop:
-            self.end = "stopped", stop
+        limit = progress.settled and (stop or not self._paused) and run.done()
         if word.stop.startswith("SIG"):
             self.signals.received = word.stop
-        if word.save or self.end:
-            run.save()
+        if word.save or limit or stop:
+            run.save()  # which may raise Diverged, so the end is set only now
+            self.end = ("finished", limit) if limit else ("stopped", stop) if stop else None
         if self._planned != (planned := self.steering.in_force[-1:]):
             self._planned = planned
             run.publish_plan()
@@ -149,8 +148,10 @@ class SyncPoint:
         words = self.parts.cluster.exchange(own)
         if len({word.changes for word in words}) > 1:
             raise Error("A hook changed the rate or a setting on some ranks only. It must do the same on every rank.")
-        stop, asked = next(filter(None, (w.stop for w in words)), ""), next(filter(None, (w.asked for w in words)), [])
-        return words[0]._replace(stop=stop, asked=asked)
+        asked = list(words[0].asked)
+        for word in words[1:]:  # what several ranks ask for is done once
+            asked += [request for request in word.asked if request not in asked]
+        return words[0]._replace(stop=next(filter(None, (word.stop for word in words)), ""), asked=asked)
 
     def _obey(self, command: Command, by: str) -> str:
         """Returns a reason to stop, if the command is one. Raises ConfigError to refuse it."""
@@ -192,25 +193,14 @@ class SyncPoint:
                 self.steering.answer(*self._to_profile.pop(), step, report=report)
 
     def recover(self, error: Diverged) -> None:
-        """Go back to the latest checkpoint that the settings asked for, at a lower rate, or else raise."""
-        run, anchor = self.run, self.parts.progress.anchor
+        """Commands that were agreed on but not yet obeyed are obeyed afterwards."""
         self.close()
-        if run.controls.ctx.on_nan != "rollback" or anchor is None:
-            raise error
-        if self.steering.recoveries >= MAX_RECOVERIES:
-            raise Diverged(f"{error} Lowering the rate {MAX_RECOVERIES} times has not helped.", error.step)
-        log.train.warning("%s Going back to step %d at %g times the rate.", error, anchor, RECOVERY_FACTOR)
-        try:
-            run.rollback(Command(a="rollback", val=anchor), orders.ON_NAN)
-        except ConfigError as refusal:
-            raise Diverged(f"{error} It cannot be rolled back: {refusal}.", error.step) from None
         self._asked.clear()
-        self.steering.recoveries += 1
-        self.steering.change(Command(a="scale", val=RECOVERY_FACTOR), orders.ON_NAN, anchor)
-        run.publish_acks()
+        recovery.recover(self.run, error)
 
     def refuse_the_rest(self) -> None:
-        for command, by in self._to_profile + [(command, orders.USER) for command in self._inbox.copy()]:
+        waiting = [*self._agreed, *self._to_profile, *((command, orders.USER) for command in self._inbox.copy())]
+        for command, by in waiting:
             self.steering.answer(command, by, self.parts.progress.step, why="the run has ended")
         self.run.publish_acks()
 

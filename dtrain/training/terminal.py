@@ -44,9 +44,9 @@ class Terminal(logging.Handler):
         if record.exc_info:  # it is for log.txt: the exception itself is on its way to the user
             return
         line, warning = self._prefix + record.getMessage(), record.levelno >= logging.WARNING
-        self._shown = monotonic()
         try:
             if not self._console.is_terminal:
+                self._shown = monotonic()
                 print(line, file=sys.stderr if warning else sys.stdout, flush=True)
                 return
             text = Text(line, style="yellow" if warning else "")
@@ -107,7 +107,8 @@ def _log_ack(ack: Message) -> None:
     if ack["by"] in ("replay", "restart"):
         log.net.debug("step %d: %s (%s)", ack["s"], command, ack["by"])
     elif ack["ok"]:
-        log.net.info("step %d: %s (%s)", ack["s"], command, ack["by"])
+        words = f"rollback to step {ack['s']}" if "left" in ack else command
+        log.net.info("step %d: %s (%s)", ack.get("left", ack["s"]), words, ack["by"])
     else:
         log.net.warning("step %d: %s was refused: %s", ack["s"], ascii(str(command)), ascii(ack["why"])[1:-1])
 

@@ -4,7 +4,7 @@ import shlex
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -57,7 +57,7 @@ class Result:
     best: dict[str, float]  # and of the best
     history: list[dict[str, Any]]  # a row per epoch and validation: step, epoch, lr, train, valid
     run_dir: Path
-    model: nn.Module  # with the last weights, or their average
+    model: nn.Module  # in eval mode, with the last weights or their average
 
 
 class Trainer:
@@ -91,7 +91,7 @@ class Trainer:
                 run = Run(self._start, stack)
                 self._parts, dashboard = run.parts, None
                 if run.finished_before():
-                    log.std.info("This run is finished, and stays as it is.")
+                    log.std.info("This run is finished: it has reached %s = %s.", run.reason, self.ctx[run.reason])
                 else:
                     run.publisher.listeners.append(screen.listen)
                     dashboard = self._train(run, signals, outer)
@@ -103,7 +103,7 @@ class Trainer:
         if run.parts.average:
             run.parts.average.adopt()
         done, folder = run.parts.progress, Path(str(self.run_dir))
-        return Result(run.state, run.reason, done.step, done.valid, done.best, done.history, folder, self.model)
+        return Result(run.state, run.reason, done.step, done.valid, done.best, done.history, folder, self.model.eval())
 
     def _train(self, run: Run, signals: Signals, outer: ExitStack) -> Dashboard | None:
         self._hooks, dashboard = Callbacks(run.parts.hooks, self), None
@@ -117,7 +117,7 @@ class Trainer:
                 dashboard = outer.enter_context(closing(Dashboard(self.run_dir, server.token)))
                 print(f"page    {dashboard.url}", flush=True)  # not logged, because it holds the token
             signals.defer(sync.wake)
-            with self._hooks.begun():
+            with self._hooks.begun(self.parts):
                 while not sync.end:
                     try:
                         loop.advance(sync)
@@ -128,6 +128,8 @@ class Trainer:
             run.publish_status(*sync.end)
             self.cluster.exchange(None)  # a launcher may kill the chief as soon as another rank exits
         except BaseException as error:
+            with suppress(Error):
+                sync.refuse_the_rest()
             run.fail(error)
             raise
         finally:
@@ -148,7 +150,7 @@ class Trainer:
                 raise ConfigError("The data has no valid split.")
             self._hooks = Callbacks(self.parts.hooks, self)
             self._hooks.muted = True
-            with self._hooks.begun():
+            with self._hooks.begun(self.parts):
                 scores = validation.validate(self.parts, self._hooks)
             log.valid.info("step %d: valid %s", self.step, terminal.scores_text(scores))
         return scores

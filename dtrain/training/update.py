@@ -72,6 +72,8 @@ class Update:
             if result is None:
                 continue
             step = as_step(result)
+            if not step.loss.requires_grad:
+                raise ConfigError("The loss that step returned has no gradient. Is it detached, or every layer frozen?")
             count = samples if step.count is None else step.count
             meter.add(step, count, self.loss_name)
             loss = step.loss
@@ -107,6 +109,9 @@ class Update:
             scaler.unscale_(optimizer)
         if clip_norm := self.parts.estimator.ctx["clip_norm"]:
             torch.nn.utils.clip_grad_norm_(self.params, clip_norm)
+        if isinstance(optimizer, torch.optim.SparseAdam):  # the ranks exchange gradients as dense ones
+            for param in self.params:
+                param.grad = param.grad if param.grad is None or param.grad.is_sparse else param.grad.to_sparse(1)
         optim.mend_fused(optimizer)
         if scaler is None:
             optimizer.step()

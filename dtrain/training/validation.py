@@ -6,6 +6,7 @@ from itertools import islice
 from time import perf_counter
 
 from dtrain.data.split import Split
+from dtrain.errors import ConfigError
 from dtrain.metrics.meter import Meter, Tally
 from dtrain.metrics.whole import WholeSet
 from dtrain.parts.parts import Parts
@@ -29,15 +30,19 @@ def validate(parts: Parts, hooks: Callbacks, stopping: Callable[[], object] = bo
             hooks.call("pre_epoch")
             for label, split in parts.data.valid_sets.items():
                 scores |= {f"{label}/{k}".lstrip("/"): v for k, v in _score(parts, split, hooks, stopping).items()}
-        hooks.metrics = dict(scores)
-        hooks.call("post_epoch")
+            hooks.metrics = dict(scores)
+            hooks.call("post_epoch")
     finally:
         hooks.phase = "train"
     return scores
 
 
 def _score(parts: Parts, split: Split, hooks: Callbacks, stopping: Callable[[], object]) -> dict[str, float]:
-    cluster, meter, whole = parts.cluster, Meter(parts.sum_metrics), WholeSet(parts.whole_metrics, parts.cluster)
+    cluster, meter, whole = (
+        parts.cluster,
+        Meter(parts.sum_metrics, parts.graphed),
+        WholeSet(parts.whole_metrics, parts.cluster),
+    )
     stride, due, since = 1, 1, perf_counter()
     with closing(split.read()) as batches:
         for number, batch in enumerate(batches, 1):
@@ -61,7 +66,12 @@ def _score(parts: Parts, split: Split, hooks: Callbacks, stopping: Callable[[], 
     total = Tally()
     for tally, _ in cluster.exchange(meter.drain()):
         total.add(tally)
-    return total.values(parts.sum_metrics) | whole.values()
+    scores = total.values(parts.sum_metrics) | whole.values()
+    if missing := [name for name in parts.config.ctx.metrics if name in parts.sum_metrics and name not in scores]:
+        raise ConfigError(
+            f"metrics = {missing[0]}: it needs a step that returns dt.Step(loss, output=..., target=...)."
+        )
+    return scores
 
 
 def measure_statistics(parts: Parts) -> None:

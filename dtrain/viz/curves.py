@@ -70,6 +70,9 @@ def system_charts(shown: Sequence[Shown], focus: Shown) -> Layout:
         for name, color in zip(("compute", "data", "sync"), PALETTE, strict=False)
     ]
     charts.insert(1, (Spec(_of("step, ms", shown, focus), from_zero=True), split))
+    ranks = sorted((name for name in focus.history.names("sys") if name.startswith("rank ")), key=lambda n: (len(n), n))
+    by_rank = [Curve(name, color, focus.history, "sys", name, 1000) for name, color in zip(ranks, cycle(PALETTE))]
+    charts.insert(2, (Spec(_of("work by rank, ms", shown, focus), from_zero=True), by_rank))
     return {spec: curves for spec, curves in charts if any((c.kind, c.name) in c.history.series for c in curves)}
 
 

@@ -17,6 +17,7 @@ from dtrain.viz.series import Array, Series
 MAX_POINTS = 5_000_000  # over all series of a run, at 16 bytes each; beyond it the longest is thinned
 MAX_SERIES = 256
 MAX_ACKS = 1000
+MAX_RANKS = 64
 MAX_IMAGES = 12
 
 MEASUREMENTS = frozenset({"tb", "tm", "sys", "mon"})
@@ -103,6 +104,7 @@ class History:
         self.step = int(message["s"])
         for series in (self._clock, *self.series.values()):
             series.rewind(self.step)
+        self.images = {name: image for name, image in self.images.items() if image.get("s", 0) <= self.step}
         self.bests = [best for best in self.bests if best["s"] <= self.step]
         if not len(self._clock):
             self._clock.extend(self.step, 0)
@@ -122,6 +124,7 @@ class History:
             if not np.isfinite(steps + times).all():
                 raise ValueError
             rows = [dict(message["values"]) for message in batch] if kind == "mon" else batch
+            rows = [_with_ranks(message) for message in batch] if kind == "sys" else rows
         except MALFORMED:
             for message in batch if len(batch) > 1 else ():
                 self._add_measurements(kind, [message])
@@ -154,6 +157,14 @@ class History:
                 return
             self.series[kind, name] = Series()
         self.series[kind, name].extend(steps, values)
+
+
+def _with_ranks(message: Message) -> Message:
+    """A series for each of several ranks. Of very many, the slowest stands for those left out."""
+    ranks = list(message.get("ranks", ()))
+    each = {f"rank {rank}": seconds for rank, seconds in enumerate(ranks[:MAX_RANKS]) if len(ranks) > 1}
+    rest = {f"rank {MAX_RANKS} and up, slowest": max(ranks[MAX_RANKS:])} if len(ranks) > MAX_RANKS else {}
+    return {key: value for key, value in message.items() if key != "ranks"} | each | rest
 
 
 def _column(rows: list[Message], name: str) -> Array:

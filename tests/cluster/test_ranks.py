@@ -14,7 +14,7 @@ import dtrain as dt
 
 LAUNCHERS = ["horovodrun", "torchrun"]
 OTHERS = """overlap noisy resumed scaled half_exchange overflow_on_one_rank gan_with_batchnorm sharded_stream steered
-signalled drifting diverging_on_one_rank"""
+signalled stopped_by_one_rank drifting diverging_on_one_rank"""
 
 
 def launch(name, size, *scenes, folder=".", options=()):
@@ -123,6 +123,10 @@ def test_a_signal_to_one_rank_saves_and_stops_all(job):
     )
 
 
+def test_a_hook_on_any_rank_can_stop_all(job):
+    assert job.returned("stopped_by_one_rank") == [6] * job.size
+
+
 def test_replicas_that_differ_stop_the_run_and_are_not_saved(job):
     assert all("Ranks 0 and 1 hold different values of 2.bias" in message for message in job.returned("drifting"))
     assert checkpoints(job / "drifting") == [6]
@@ -134,8 +138,8 @@ def test_a_nan_on_one_rank_rolls_all_back(job):
 
 def test_a_run_moves_from_horovod_to_torchrun_to_one_process(tmp_path):
     seen = []
-    for launcher, size in [("horovodrun", 2), ("torchrun", 3)]:
-        seen += [x for rank in Job(launcher, size, tmp_path, "travelling").returned("travelling") for x in rank]
+    for name, size in [("horovodrun", 2), ("torchrun", 3)]:
+        seen += [x for rank in Job(name, size, tmp_path, "travelling").returned("travelling") for x in rank]
     assert status("travelling")["step"] == 13
     with dt.ctx(model_dir="travelling"):
         seen += scenarios.travelling()

@@ -10,7 +10,7 @@ from torchvision import transforms
 
 import dtrain as dt
 from dtrain.data import ImageNet
-from dtrain.data.sets.images import image_files, load_image
+from dtrain.data.sets.images import load_image, walk
 
 COLOUR = {"shape": [3, 8, 8]}
 
@@ -30,7 +30,7 @@ def test_image_files_are_sorted_and_without_strays(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "link").symlink_to(tmp_path / "a/deep")
     (tmp_path / "folder.png").mkdir()
-    assert image_files(tmp_path) == [tmp_path / name for name in wanted]
+    assert list(walk(tmp_path)) == [str(tmp_path / name) for name in wanted]
 
 
 def palette(**info):
@@ -122,7 +122,7 @@ def test_the_hold_out_is_stratified_and_the_same_wherever_the_folder_is(tmp_path
     data = ImageNet(folder, hold_out=0.2)
     train, valid = listed(data.train), listed(data.valid)
     assert [label for _, label in valid] == [0] * 6 + [1] * 2 + [2]
-    assert sorted(path for path, _ in train + valid) == sorted(map(str, image_files(folder)))
+    assert sorted(path for path, _ in train + valid) == sorted(walk(folder))
     (tmp_path / "b").mkdir()
     moved = folder.rename(tmp_path / "b/train")
     with dt.ctx(random_seed=5):

@@ -111,6 +111,6 @@ def test_a_step_that_reports_nonsense_is_told_so(step, cause):
 def test_an_unknown_metric_suggests_the_nearest():
     with pytest.raises(dt.ConfigError, match="Did you mean rmse"):
         dt.train(Plain, metrics="rsme")
-    with pytest.raises(dt.ConfigError, match=r"best_metric = top5: .* Did you mean top1"):
+    with pytest.raises(dt.ConfigError, match=r"best_metric = 'top5': .* Did you mean top1"):
         dt.train(Plain, best_metric="top5", model_dir="run")
     assert dt.train(Plain, best_metric="top1", model_dir="run").state == "finished"

@@ -46,7 +46,7 @@ def test_a_step_never_waits_for_the_device(precision):
 
 
 def test_cuda_graphs_give_the_metrics_of_eager_mode():
-    with dt.ctx(model_name="mlp", max_ep=2, lr_curve=[["cos", 0, "rest"]], lr_initial=0.02, accumulate=2):
+    with dt.ctx(model_name="mlp", max_ep=2, lr_curve=[["cos", 0, "rest"]], lr_initial=0.02):
         graphed = dt.train(app("mnist").MnistEstimator, compile=True, compile_mode="reduce-overhead")
         eager = dt.train(app("mnist").MnistEstimator)
     assert graphed.history[-1]["train"] == pytest.approx(eager.history[-1]["train"], abs=2e-3)

@@ -307,3 +307,62 @@ def test_a_second_trainer_is_kept_out_and_a_users_files_are_not_written_over():
     Path("config.ini").write_text("mine")
     with pytest.raises(dt.ConfigError, match=r"its config\.ini would be lost"):
         dt.train(Noisy, model_dir=".")
+
+
+def test_hooks_that_sample_from_the_model_change_nothing():
+    class Sampler(dt.Hook):
+        def begin(self, trainer):
+            self.noise = torch.randn(8, 6)
+
+        def post_epoch(self, trainer):
+            if trainer.phase == "valid":
+                trainer.model(self.noise + torch.randn(6))
+
+    first, second = Sampler(), Sampler()
+    dt.train(hooked(Noisy, first), model_dir="run", max_steps=10, schedule=[["3 steps", "validate"]])
+    assert_same(dt.train(hooked(Noisy, second), model_dir="run", max_steps=18), dt.train(Noisy))
+    assert first.noise.equal(second.noise)
+
+
+def test_a_late_parameter_a_module_in_a_tuple_and_a_buffer_outside_the_state_dict_resume():
+    class Odd(Noisy):
+        def build_model(self):
+            self.pair = (nn.Linear(3, 3), nn.Tanh())
+            model = super().build_model()
+            model.register_buffer("drift", torch.zeros(3), persistent=False)
+            return model
+
+        def build_optimizer(self):
+            self.gain = nn.Parameter(torch.ones(()))
+            return super().build_optimizer()
+
+        def forward(self, inputs):
+            self.model.drift += 0.01 * inputs[0, :3]
+            return self.pair[0](self.model(inputs)) * self.gain + self.model.drift
+
+    dt.train(hooked(Odd, stop_at(8)), model_dir="run")
+    assert_same(dt.train(Odd, model_dir="run"), dt.train(Odd))
+
+
+def test_an_edit_to_a_users_optimizer_holds_on_resume():
+    def with_rate(lr, *hooks):
+        own = {"Settings": dt.Settings, "build_optimizer": lambda self: torch.optim.Adam(self.model.parameters(), lr)}
+        return hooked(type("Own", (Noisy,), own | {"build_data": lambda _: dt.data.Data(points(53))}), *hooks)
+
+    dt.train(with_rate(3e-3, stop_at(2)), model_dir="run")
+    dt.train(with_rate(1e-4, rates := Rates()), model_dir="run")
+    assert set(rates.seen.values()) == {1e-4}
+    assert events("run", "start")[-1]["changed"] == {"lr_initial": [3e-3, 1e-4]}
+
+
+def test_a_fault_in_validation_costs_no_training():
+    with pytest.raises(ZeroDivisionError):
+        dt.train(type("Faulty", (Noisy,), {"valid_step": lambda *_: 1 / 0}), model_dir="run")
+    assert checkpoints("run") == [6]
+    assert_same(dt.train(Noisy, model_dir="run"), dt.train(Noisy))
+
+
+def test_the_settings_of_a_start_that_failed_before_any_checkpoint_do_not_stick():
+    with pytest.raises(dt.Diverged):
+        dt.train(Noisy, model_dir="run", lr_initial=1e30)
+    assert_same(dt.train(Noisy, model_dir="run"), dt.train(Noisy))

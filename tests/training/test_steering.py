@@ -202,3 +202,62 @@ def test_a_run_steered_over_the_socket_killed_and_resumed_ends_as_its_replay():
     resumed = dt.train(hooked(Noisy, rates), model_dir="run", max_steps=last + 5)
     assert rates.seen[last] == 0.01
     assert_same(resumed, dt.train(Noisy, "run/config.ini", replay="run"))
+
+
+def test_a_command_that_makes_the_run_diverge_does_not_do_so_at_every_resume():
+    with pytest.raises(dt.Diverged, match=r"back at step 8, from before `lr 1e\+25`"):
+        dt.train(hooked(Noisy, by_hand(8, "lr 1e25")), model_dir="run")
+    assert_same(dt.train(Noisy, model_dir="run"), dt.train(Noisy))
+
+
+def test_a_momentum_that_its_curve_would_take_out_of_range_is_refused():
+    run = dt.train(hooked(Plain, by_hand(2, "set momentum 0.97")), momentum_curve=[["+", 0.02, 1, 2]])
+    assert "momentum_curve would reach 1.01" in answers(run)[0][2]
+    with pytest.raises(dt.ConfigError, match="momentum_curve would reach"):
+        dt.train(Plain, momentum_curve=[["+", 0.2, 1, 1]])
+
+
+def poison_at(step):
+    return At(step, lambda trainer: trainer.model[2].bias.data.fill_(math.nan))
+
+
+def test_weights_that_go_bad_at_the_last_save_are_recovered_from_and_no_command_is_lost():
+    run = dt.train(hooked(Plain, poison_at(16)), on_nan="rollback", max_steps=16)
+    assert (run.state, run.step) == ("finished", 16)
+    run = dt.train(hooked(Plain, poison_at(8), by_hand(8, "stop")), on_nan="rollback")
+    assert (run.state, answers(run)[-1]) == ("stopped", ("stop", 6, None))
+
+
+def test_a_recovery_keeps_a_rescue_by_hand():
+    trainer = dt.Trainer(hooked(Plain, by_hand(8, "set clip_norm 0.5", "lr 0.001"), poison_at(10)), on_nan="rollback")
+    run = trainer.train()
+    assert (trainer.ctx.clip_norm, trainer.optimizer.param_groups[0]["lr"]) == (0.5, pytest.approx(0.0005))
+    assert_same(dt.train(Plain, replay=run.run_dir), run)
+
+
+def test_a_run_that_goes_back_to_a_checkpoint_can_still_recover():
+    hooks = by_hand(8, "scale 0.9"), by_hand(40, "rollback")
+    late = poison_at(None)
+    arm = At(40, lambda _: setattr(late, "step", 9))
+    run = dt.train(hooked(Plain, *hooks, arm, late), on_nan="rollback", max_ep=7, keep=1, validate_ep=0)
+    assert (run.step, answers(run)[-2][:2]) == (42, ("rollback 6", 6))
+
+
+def test_extending_a_run_makes_no_scheduled_change_twice_and_still_replays():
+    settings = {"schedule": [[0, "scale", 0.9], ["50%", "scale", 0.1]], "average": "swa"}
+    dt.train(Plain, model_dir="run", **settings)
+    run = dt.train(Plain, model_dir="run", max_ep=8, lr_initial=0.04)
+    assert [step for words, step, _ in answers(run) if words == "scale 0.1"] == [9]
+    assert_same(dt.train(Plain, "run/config.ini", replay="run"), run)
+
+
+def test_a_change_at_a_restart_in_mid_validation_replays():
+    class Interrupt(dt.Hook):
+        def pre_step(self, trainer):
+            if (trainer.phase, trainer.step) == ("valid", 12):
+                signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt):
+        dt.train(hooked(Plain, Interrupt()), model_dir="run", valid_size=2, schedule=[[2, "scale", 0.1]])
+    run = dt.train(Plain, model_dir="run", lr_initial=0.04)
+    assert_same(dt.train(Plain, "run/config.ini", replay="run"), run)

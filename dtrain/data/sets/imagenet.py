@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from dtrain import extras, seeding
+from dtrain import extras, log, seeding
 from dtrain.config.context import with_ctx
 from dtrain.data.data import Data
 from dtrain.data.normalize import Normalize
@@ -112,6 +112,8 @@ def _find(folder: Path, hold_out: float) -> tuple[Files, Files]:
     if len(train) < 2:
         raise ConfigError(f"{folder} has only the class {next(iter(train))}. Give the folder that holds the classes.")
     valid_folder = next((parts[name] for name in ("val", "valid", "validation") if name in parts), None)
+    if "train" in parts and "test" in parts:
+        log.data.info("%s is not read in training. `predict --input` takes it.", parts["test"])
     if valid_folder is None:
         return _set_aside(train, hold_out)
     if "train" not in parts:

@@ -15,13 +15,8 @@ from dtrain.errors import ConfigError
 SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
-def image_files(folder: Path | str) -> list[Path]:
-    """The images at any depth under a folder, sorted. Hidden files and folders are passed over."""
-    return [Path(path) for path in walk(folder)]
-
-
 def walk(folder: Path | str) -> Iterator[str]:
-    """`image_files` as text, which is much quicker for a million of them."""
+    """The images at any depth under a folder, sorted. Hidden files and folders are passed over."""
     for entry in visible(folder):
         if entry.is_dir():
             yield from walk(entry.path)

@@ -1,0 +1,79 @@
+"""Fitting targets to torch's own losses, which broadcast or go to zero in silence when a shape is off."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dtrain.errors import ConfigError
+
+BY_CLASS = nn.CrossEntropyLoss | nn.NLLLoss
+BINARY = nn.BCELoss | nn.BCEWithLogitsLoss
+BY_ELEMENT = nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss | BINARY
+
+_MODULES = {
+    F.cross_entropy: nn.CrossEntropyLoss,
+    F.nll_loss: nn.NLLLoss,
+    F.mse_loss: nn.MSELoss,
+    F.l1_loss: nn.L1Loss,
+    F.smooth_l1_loss: nn.SmoothL1Loss,
+    F.huber_loss: nn.HuberLoss,
+    F.binary_cross_entropy: nn.BCELoss,
+    F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
+}
+_OTHER_LOSS = "Give another loss, such as F.mse_loss for amounts or nn.BCEWithLogitsLoss() for yes-or-no answers."
+
+
+def recognised(criterion: Any) -> Any:
+    """torch's functions as the modules that do the same, so that one check knows both."""
+    if isinstance(criterion, type) or not (criterion is None or callable(criterion)):
+        raise ConfigError(f"The loss is {criterion!r:.80}. Give a function or a module, as in nn.MSELoss().")
+    return next((kind() for function, kind in _MODULES.items() if criterion is function), criterion)
+
+
+def fitted(criterion: Any, output: Any, target: Any, first: bool) -> Any:
+    """The target in the shape and type that the loss expects. Values are looked at only if this is the `first`."""
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+        return target
+    if first and isinstance(criterion, BY_CLASS | BY_ELEMENT) and criterion.reduction != "mean":
+        raise ConfigError(f'The loss has reduction="{criterion.reduction}", and dtrain needs the mean.')
+    if isinstance(criterion, BY_CLASS):
+        return _labels(output, target, first)
+    if not isinstance(criterion, BY_ELEMENT):
+        return target
+    if target.shape != output.shape:
+        if target.squeeze().shape != output.squeeze().shape:
+            raise ConfigError(
+                f"The model's output has the shape {list(output.shape)}, and its target {list(target.shape)}."
+            )
+        target = target.reshape(output.shape)
+    return target if target.is_floating_point() else target.to(torch.promote_types(output.dtype, torch.float32))
+
+
+def _labels(output: Tensor, target: Tensor, first: bool) -> Tensor:
+    if output.ndim < 2 or output.shape[1] < 2:
+        raise ConfigError(f"Cross-entropy needs a score for each class, and the model gives one. {_OTHER_LOSS}")
+    if target.ndim == output.ndim and target.shape[1] == 1:
+        target = target.squeeze(1)
+    if target.dtype == torch.int64 and target.ndim < output.ndim:
+        return target
+    if target.shape == output.shape:  # the probability of each class
+        if first and not (target.min() >= 0 and ((target.sum(1) - 1).abs() < 0.01).all()):
+            raise ConfigError(
+                f"The targets are neither labels nor probabilities, as cross-entropy needs. {_OTHER_LOSS}"
+            )
+        return target if target.is_floating_point() else target.to(output.dtype)
+    if first and (target != target.long()).any():
+        raise ConfigError(f"The targets are not whole numbers, so they are no labels for cross-entropy. {_OTHER_LOSS}")
+    return target.long()
+
+
+def count(criterion: Any, target: Any) -> Tensor | None:
+    """What a cross-entropy is a mean over, where that is not the samples."""
+    if not isinstance(criterion, BY_CLASS) or target.dtype != torch.int64:
+        return None
+    if criterion.weight is None and criterion.ignore_index == -100 and target.ndim == 1:
+        return None
+    counted = target != criterion.ignore_index
+    return counted.sum() if criterion.weight is None else (criterion.weight[target * counted] * counted).sum()

@@ -1,0 +1,49 @@
+"""format1/ was written by version 0.1.0, and is never rewritten. Every later version must resume and display it.
+
+It is `App` below with SETTINGS, steered by hand with `lr 0.02` at step 8, and stopped at step 14.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from toys import events, weights
+
+import dtrain as dt
+from dtrain.cli.program import main
+
+SETTINGS = {"batch_size": 10, "max_ep": 4, "optim": "Adam", "lr_initial": 0.05, "lr_curve": [["cos", 0, "rest"]]}
+SETTINGS |= {"average": "ema", "keep": 1, "device": "cpu"}
+EXPECTED = [0.25263458422015284, 0.10512087039930634, -0.6912545751049745]  # from the same run, unbroken
+
+
+class App(dt.ClassEstimator):
+    def build_data(self):
+        x = torch.arange(70 * 3, dtype=torch.float64).square().sin().view(70, 3)
+        return dt.data.Data((x[:50], x[:50].argmax(1)), (x[50:], x[50:].argmax(1)))
+
+    def build_model(self):
+        return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout(0.2)).double()
+
+    def build_hooks(self):
+        return [dt.Plateau(patience=1, threshold=0.5, factor=0.9)]
+
+
+@pytest.fixture
+def run():
+    return shutil.copytree(Path(__file__).with_name("format1"), "run", symlinks=True)
+
+
+def test_it_resumes_to_the_weights_that_its_own_version_reached(run):
+    result = dt.train(App, model_dir=run)
+    assert [row["step"] for row in result.history] == [5, 10, 15, 20]
+    assert weights(run)["0.weight"][0].tolist() == pytest.approx(EXPECTED, abs=1e-9)
+    assert [message["s"] for message in events(run, "start")] == [0, 14]
+
+
+def test_it_is_listed_and_displayed(run, capsys):
+    assert main(["runs", run]) == main(["viz", run, "--html", "run.html"]) == 0
+    assert "stopped" in capsys.readouterr().out
+    assert "lr 0.02" in Path("run.html").read_text()
