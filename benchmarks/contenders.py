@@ -6,6 +6,7 @@ saving. "bare" is a hand-written loop, tuned so, and "bare-malloc" also keeps fr
 """
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -48,7 +49,7 @@ def dtrain(work: Work, turn: Turn) -> None:
                 while (
                     trainer.step and dt.is_chief() and not list(trainer.run_dir.glob(f"checkpoints/*0{trainer.step}"))
                 ):
-                    os.sched_yield()  # the save runs in the background, and must not run into another's turn
+                    time.sleep(0.001)  # the save runs in the background, and must not reach into the next turn
                 turn(trainer.metrics.get("top1", trainer.metrics.get("loss", 0)))
 
     settings: dict[str, Any] = {
@@ -71,7 +72,7 @@ def loop(work: Work, turn: Turn, tuned: bool, metrics: bool = False, engine: str
     optimizer = sgd(model, tuned)
     if engine == "ddp":
         torch.distributed.init_process_group("gloo")
-        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, forward_sync_buffers=False)
         place = torch.distributed.get_rank(), torch.distributed.get_world_size()
     elif engine == "horovod":
         import horovod.torch as hvd

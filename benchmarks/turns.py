@@ -23,6 +23,8 @@ from benchmarks import contenders, works
 PEERS = [f"{peer}{variant}" for variant in ("", "-tuned") for peer in ("lightning", "ignite", "accelerate", "keras")]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 HOROVODRUN = ["-m", "horovod.runner.launch", "--gloo", "-np", "2", sys.executable]
+# A contender is frozen between its turns, which Horovod must not take for a failure.
+RANKS = {"OMP_NUM_THREADS": "1", "HOROVOD_GLOO_TIMEOUT_SECONDS": "3600", "HOROVOD_STALL_CHECK_DISABLE": "1"}
 
 
 class Contender:
@@ -52,7 +54,7 @@ class Contender:
 def started(name: str, work: str, folders: dict[str, str], launcher: Sequence[str] = ()) -> Iterator[Contender]:
     with tempfile.TemporaryDirectory() as scratch, socket.create_server(("127.0.0.1", 0)) as server:
         words = [*launcher, "-m", "benchmarks.turns", name, work, json.dumps(folders), str(server.getsockname()[1])]
-        environment = os.environ | {"PYTHONPATH": str(works.ROOT)} | ({"OMP_NUM_THREADS": "1"} if launcher else {})
+        environment = os.environ | {"PYTHONPATH": str(works.ROOT)} | (RANKS if launcher else {})
         with (log := Path(scratch, "log")).open("w") as output:
             process = psutil.Popen([sys.executable, *words], cwd=scratch, env=environment, stdout=output, stderr=output)
         try:
