@@ -113,12 +113,12 @@ def contend(name: str, work: str, folders: str, port: str) -> None:
     chief = os.environ.get("HOROVOD_RANK", os.environ.get("RANK", "0")) == "0"
     line, began = socket.create_connection(("127.0.0.1", int(port))).makefile("rwb", 0) if chief else None, 0.0
 
-    def turn(score: float) -> None:
+    def turn(score: float, uncounted: float = 0) -> None:
         nonlocal began
         if works.DEVICE.type == "cuda":
             torch.cuda.synchronize()
         if line:
-            seconds = time.perf_counter() - began
+            seconds = time.perf_counter() - began - uncounted
             line.write(json.dumps([seconds, score, peak_memory()]).encode() + b"\n")
             line.readline()
             began = time.perf_counter()

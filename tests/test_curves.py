@@ -92,7 +92,8 @@ def test_anything_is_a_curve_or_refused(segments):
 @pytest.mark.parametrize(
     "bad",
     [["cos", 0, 1], [["cos", 0]], [["exp", 0, 1]], [["/", 0, 1, 1]], [["hold", -1]], [["hold", "5s"]],
-     [["*", 0.1, 1, 0]], [["*", 0.1, 1, -1], ["hold", 1]], [["hold", "rest"], ["cos", 0, "rest"]], [["hold", 1]] * 1001],
+     [["*", 0.1, 1, 0]], [["*", 0.1, 1, -1], ["hold", 1]], [["hold", "rest"], ["cos", 0, "rest"]],
+     [["hold", 1]] * 1001],
 )  # fmt: skip
 def test_bad_arguments_never_become_a_constant(bad):
     with pytest.raises(ValueError, match="segment"):

@@ -18,7 +18,7 @@ class Steering:
         self.controls, self._estimator = controls, estimator
         self.in_force: list[Order] = []
         self.pending = ledger.surviving  # recorded, and waiting for their step
-        self.acks: list[Message] = []  # waiting to be published
+        self._acks: list[Message] = []  # waiting to be published
         self.recoveries = ledger.recoveries
         self._number = ledger.next_number
         self._schedule = []
@@ -51,8 +51,12 @@ class Steering:
         """Accept a command, or with `why` refuse it."""
         order = Order(step, self._number, by, command)
         self._number += 1
-        self.acks.append(order.to_message() | ({"ok": False, "why": why} if why else {}) | more)
+        self._acks.append(order.to_message() | ({"ok": False, "why": why} if why else {}) | more)
         return order
+
+    def take_acks(self) -> list[Message]:
+        acks, self._acks = self._acks, []
+        return acks
 
     def change(self, command: Command, by: str, step: int) -> None:
         """Record and make a change that has been checked."""

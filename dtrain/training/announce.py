@@ -8,6 +8,7 @@ import torch
 
 from dtrain import curves, log
 from dtrain.parts.parts import Parts
+from dtrain.training import goal
 from dtrain.training.run import Run
 from dtrain.training.terminal import scores_text
 
@@ -28,15 +29,18 @@ def opening(run: Run) -> None:
 
 def closing(run: Run, words: Sequence[str] | None) -> None:
     """`words` are those of the command line, if there was one."""
-    progress, goal = run.parts.progress, run.goal()
-    line = f"{run.state.capitalize()} at step {progress.step:,} ({run.reason})."
-    if goal in progress.best:
-        line += f" Best {scores_text({goal: progress.best[goal]})} at step {progress.best_step:,}."
-    log.std.info(line)
-    finished = run.state == "finished"
-    settings = {"model_dir": str(run.start.folder)} | (
-        {run.reason: 2 * run.controls.ctx[run.reason]} if finished else {}
+    progress, metric, state, reason = (
+        run.parts.progress,
+        goal.metric(run.parts),
+        run.bulletin.state,
+        run.bulletin.reason,
     )
+    line = f"{state.capitalize()} at step {progress.step:,} ({reason})."
+    if metric in progress.best:
+        line += f" Best {scores_text({metric: progress.best[metric]})} at step {progress.best_step:,}."
+    log.std.info(line)
+    finished = state == "finished"
+    settings = {"model_dir": str(run.start.folder)} | ({reason: 2 * run.controls.ctx[reason]} if finished else {})
     how = ", ".join(f"{key}={value!r}" for key, value in settings.items())
     if words is not None:
         kept = list(words)

@@ -9,9 +9,8 @@ from dtrain import log
 from dtrain.errors import ConfigError, Error, did_you_mean
 from dtrain.link.messages import RESERVED
 from dtrain.metrics.meter import Tally
-from dtrain.metrics.named import direction
 from dtrain.parts import checkpoint
-from dtrain.training import terminal, validation
+from dtrain.training import goal, terminal, validation
 from dtrain.training.callbacks import Callbacks
 from dtrain.training.run import Run
 
@@ -38,11 +37,15 @@ class Milestones:
         run, progress, ctx = self.run, self.parts.progress, self.run.controls.ctx
         step, epoch_ended = progress.step, progress.step > 0 and progress.position == 0
         regular = (epoch_ended and _every(ctx.validate_ep, progress.epoch)) or _every(ctx.validate_steps, step)
-        if step and (epoch_ended or run.done()) and not (progress.train if epoch_ended else progress.sums):
+        if (
+            step
+            and (epoch_ended or goal.reached(self.parts))
+            and not (progress.train if epoch_ended else progress.sums)
+        ):
             raise ConfigError("step has returned None for every batch. It must return the loss.")
         scores: dict[str, float] = {}
         improved = False
-        if regular or run.done():
+        if regular or goal.reached(self.parts):
             validation.measure_statistics(self.parts)
             if self.parts.data.valid:
                 try:
@@ -54,12 +57,12 @@ class Milestones:
                         self._keep_progress()
                     raise
                 improved = bool(scores) and self._judge(scores, regular)
-                run.publisher.send("tm", s=step, ep=run.epoch(), **scores, **({"best": True} if improved else {}))
-        if scores or epoch_ended or run.done():
+                run.bulletin.measured("tm", **scores, **({"best": True} if improved else {}))
+        if scores or epoch_ended or goal.reached(self.parts):
             train = progress.train if epoch_ended else Tally(progress.sums).values(self.parts.sum_metrics)
             row = {
                 "step": step,
-                "epoch": run.epoch(),
+                "epoch": run.bulletin.epoch(),
                 "lr": run.controls.rate(step - 1),
                 "train": train,
                 "valid": scores,
@@ -80,7 +83,7 @@ class Milestones:
             scores = self._validate(regular=False)
         except validation.Abandoned:
             raise ConfigError("the run is stopping") from None
-        self.run.publisher.send("tm", s=self.parts.progress.step, ep=self.run.epoch(), **scores, by_hand=True)
+        self.run.bulletin.measured("tm", **scores, by_hand=True)
         log.valid.info("step %d, on request: valid %s", self.parts.progress.step, terminal.scores_text(scores))
 
     def _validate(self, regular: bool) -> dict[str, float]:
@@ -107,12 +110,12 @@ class Milestones:
             self.run.wait_for_save()
 
     def _judge(self, scores: dict[str, float], regular: bool) -> bool:
-        progress, name = self.parts.progress, self.run.goal()
+        progress, name = self.parts.progress, goal.metric(self.parts)
         if name not in scores:
             self._keep_progress()
             hint = did_you_mean(name, scores) or f" There are: {', '.join(scores) or 'none'}."
             raise self.run.start.config.mistake("best_metric", f"validation gave no {name}.{hint}")
-        sign = 1 if (self.run.controls.ctx.best_mode or direction(name)) == "max" else -1
+        sign = 1 if goal.mode(self.parts) == "max" else -1
         to_beat = sign * progress.best.get(name, -sign * math.inf)
         improved = math.isfinite(scores[name]) and not sign * scores[name] <= to_beat
         if improved:

@@ -29,7 +29,7 @@ def recover(run: Run, error: Diverged) -> None:
     factor = FACTOR * (steered / restored if 0 < steered < (restored := run.controls.rate(step)) else 1)
     log.train.warning("%s Going back to step %d at %.3g times the rate.", error, anchor, factor)
     steering.change(Command(a="scale", val=factor), orders.ON_NAN, anchor)
-    run.publish_acks()
+    run.bulletin.acks()
 
 
 def _give_up(run: Run, error: Diverged, advice: str) -> NoReturn:
@@ -38,6 +38,6 @@ def _give_up(run: Run, error: Diverged, advice: str) -> NoReturn:
     if pinned is not None and run.saved == (pinned, True):
         changes = [str(o.command) for o in run.steering.in_force if (o.step, o.by) == (pinned, orders.USER)]
         run.rollback(Command(a="rollback", val=pinned), orders.ON_NAN)
-        run.publish_acks()
+        run.bulletin.acks()
         advice = f"The run is back at step {pinned}, from before `{changes[-1]}`. Start it again to go on from there."
     raise Diverged(f"{error} {advice}", error.step)

@@ -31,9 +31,9 @@ def report(run: Run, meter: Meter, updates: Sequence[Update]) -> Sums:
         float(f"{loss:.6g}") if count else None for loss, count in zip(losses.tolist(), counts.tolist(), strict=True)
     ]
     listed = {"losses": each} if steps > 1 else {}
-    run.publisher.send("tb", s=progress.step, ep=run.epoch(), lr=run.controls.lr, **scores, **listed)
+    run.bulletin.measured("tb", lr=run.controls.lr, **scores, **listed)
     if system := run.pace.system(progress.step, list(laps)):
-        run.publisher.send("sys", s=progress.step, eta=run.pace.eta(progress.step, run.controls.extent.total), **system)
+        run.bulletin.send("sys", s=progress.step, eta=run.pace.eta(progress.step, run.controls.extent.total), **system)
     log.train.log(log.TRACE, "step %d: %s", progress.step, scores)
 
     for name in (update.loss_name for update in updates):

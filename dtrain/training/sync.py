@@ -15,7 +15,7 @@ from dtrain.link.messages import Command
 from dtrain.parts import checkpoint
 from dtrain.steering import orders
 from dtrain.tools.profile import Profiler
-from dtrain.training import recovery
+from dtrain.training import goal, recovery
 from dtrain.training.loop import Loop
 from dtrain.training.milestones import Milestones
 from dtrain.training.signals import Signals
@@ -115,11 +115,11 @@ class SyncPoint:
             except ConfigError as error:
                 self.steering.answer(command, by, self.parts.progress.step, why=str(error))
             self._agreed.popleft()
-            run.publish_acks()
-        run.publish_acks()
+            run.bulletin.acks()
+        run.bulletin.acks()
 
         progress = self.parts.progress
-        limit = progress.settled and (stop or not self._paused) and run.done()
+        limit = progress.settled and (stop or not self._paused) and goal.reached(self.parts)
         if word.stop.startswith("SIG"):
             self.signals.received = word.stop
         if word.save or limit or stop:
@@ -127,8 +127,9 @@ class SyncPoint:
             self.end = ("finished", limit) if limit else ("stopped", stop) if stop else None
         if self._planned != (planned := self.steering.in_force[-1:]):
             self._planned = planned
-            run.publish_plan()
-        run.publish_status()
+            run.bulletin.plan()
+        run.bulletin.status()
+        run.poll_save()
         stride = PROFILE_STEPS if self._to_profile else word.stride
         due = min(progress.step + stride, self.steering.next_due(progress.step), self._milestones.next_due())
         self.loop.due = min(self.loop.due, due)
@@ -180,10 +181,10 @@ class SyncPoint:
 
     def _pause(self, paused: bool) -> None:
         if self._paused == paused:
-            raise ConfigError(f"the run is {self.run.state} already")
+            raise ConfigError(f"the run is {self.run.bulletin.state} already")
         self._paused = paused
         self.run.pace.forget()
-        self.run.publish_status("paused" if paused else "running")
+        self.run.bulletin.enter("paused" if paused else "running")
 
     def _finish_profile(self) -> None:
         if self._profiler is not None and (folder := self.run.start.folder):
@@ -202,7 +203,7 @@ class SyncPoint:
         waiting = [*self._agreed, *self._to_profile, *((command, orders.USER) for command in self._inbox.copy())]
         for command, by in waiting:
             self.steering.answer(command, by, self.parts.progress.step, why="the run has ended")
-        self.run.publish_acks()
+        self.run.bulletin.acks()
 
     def close(self) -> None:
         if self._profiler is not None:

@@ -91,9 +91,10 @@ class Trainer:
                 run = Run(self._start, stack)
                 self._parts, dashboard = run.parts, None
                 if run.finished_before():
-                    log.std.info("This run is finished: it has reached %s = %s.", run.reason, self.ctx[run.reason])
+                    limit = run.bulletin.reason
+                    log.std.info("This run is finished: it has reached %s = %s.", limit, self.ctx[limit])
                 else:
-                    run.publisher.listeners.append(screen.listen)
+                    run.bulletin.listeners.append(screen.listen)
                     dashboard = self._train(run, signals, outer)
                 announce.closing(run, self._command_line.words if self._command_line else None)
             if dashboard:
@@ -102,8 +103,8 @@ class Trainer:
             raise Interrupted(signals.received)
         if run.parts.average:
             run.parts.average.adopt()
-        done, folder = run.parts.progress, Path(str(self.run_dir))
-        return Result(run.state, run.reason, done.step, done.valid, done.best, done.history, folder, self.model.eval())
+        done, end, folder = run.parts.progress, run.bulletin, Path(str(self.run_dir))
+        return Result(end.state, end.reason, done.step, done.valid, done.best, done.history, folder, self.model.eval())
 
     def _train(self, run: Run, signals: Signals, outer: ExitStack) -> Dashboard | None:
         self._hooks, dashboard = Callbacks(run.parts.hooks, self), None
@@ -113,7 +114,7 @@ class Trainer:
             run.open(sync.receive)
             self._sync, self._thread = sync, threading.current_thread()
             announce.opening(run)
-            if self.ctx.dashboard and (server := run.publisher.server) and self.run_dir:
+            if self.ctx.dashboard and (server := run.bulletin.server) and self.run_dir:
                 dashboard = outer.enter_context(closing(Dashboard(self.run_dir, server.token)))
                 print(f"page    {dashboard.url}", flush=True)  # not logged, because it holds the token
             signals.defer(sync.wake)
@@ -125,12 +126,12 @@ class Trainer:
                         sync.recover(error)
                 self.cluster.from_chief(run.wait_for_save)
             sync.refuse_the_rest()
-            run.publish_status(*sync.end)
+            run.bulletin.enter(*sync.end)
             self.cluster.exchange(None)  # a launcher may kill the chief as soon as another rank exits
         except BaseException as error:
             with suppress(Error):
                 sync.refuse_the_rest()
-            run.fail(error)
+            run.bulletin.fail(error)
             raise
         finally:
             self._sync = None
@@ -234,12 +235,12 @@ class Trainer:
     def plot(self, values: Mapping[str, float | Tensor]) -> None:
         """Add a point at this step to each named series in the dashboard."""
         if self._sync is not None and self.cluster.is_chief:
-            self._sync.run.publisher.send("mon", s=self.step, values={k: float(v) for k, v in values.items()})
+            self._sync.run.bulletin.send("mon", s=self.step, values={k: float(v) for k, v in values.items()})
 
     def show(self, name: str, images: Tensor) -> None:
         """Show images, of shape [count, 1 or 3, height, width] and values from 0 to 1, in the dashboard."""
         if self._sync is not None and self.cluster.is_chief:
-            self._sync.run.publisher.send("image", s=self.step, name=name, png=pictures.sheet(images))
+            self._sync.run.bulletin.send("image", s=self.step, name=name, png=pictures.sheet(images))
 
     @property
     def parts(self) -> Parts:

@@ -92,6 +92,7 @@ class Update:
             start = perf_counter()
             with region("exchange"):
                 total = reducer.finish(total)
+            total = total.item() if total.is_cpu else total  # which spares most steps the rescaling below
             self._waited += perf_counter() - start
         grads = [param.grad for param in self.params if param.grad is not None]
         # The passes were weighted as if the counts added up to the samples, which tokens do not.
