@@ -53,7 +53,7 @@ class Terminal(logging.Handler):
             text.highlight_regex(
                 r"^(model|data|optim|device|run|page) (?= )|\b(train|valid)(?= \S+ [-\dn])|[\d.:]+s?$(?<=\ds)", "dim"
             )
-            text.highlight_regex(r"^(Finished|Stopped|epoch [\d./]+)", "bold")
+            text.highlight_regex(r"^(Finished|Stopped|epoch +[\d./]+)", "bold")
             text.highlight_regex(r" \*(?= |$)", "bold green")
             self._console.print(text)
         except OSError:  # a closed pipe or a lost terminal is no reason to lose the run
@@ -134,7 +134,8 @@ def scores_text(scores: Mapping[str, float]) -> str:
 def row_line(row: Mapping[str, Any], max_ep: int | None, best: bool, seconds: float) -> str:
     """A line of the history. top5 is left to the dashboard, so that the line fits."""
     words = [
-        f"epoch {round(row['epoch'], 2):g}" + (f"/{max_ep}" if max_ep else f" step {row['step']}"),
+        f"epoch {round(row['epoch'], 2):>{len(str(max_ep or 0))}g}"
+        + (f"/{max_ep}" if max_ep else f" step {row['step']}"),
         f"lr {row['lr']:<8.3g}",
     ]
     for phase in ("train", "valid"):
