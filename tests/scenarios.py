@@ -15,7 +15,7 @@ import torch
 import torchmetrics
 from torch import nn
 from torch.utils.data import IterableDataset
-from toys import At, Noisy, Plain, Rates, Tokens, Weighted, hooked, points, status, stop_at, wait_for
+from toys import At, Noisy, Plain, Rates, Tokens, Weighted, checkpoints, hooked, points, status, stop_at, wait_for
 
 import dtrain as dt
 from dtrain.cluster import reducer
@@ -284,12 +284,21 @@ def travelling():
     return seen
 
 
+def on_rank_1(trouble):
+    def after_the_first_save(trainer):
+        if dt.rank() == 1:
+            wait_for(lambda: checkpoints(trainer.run_dir))
+            trouble()
+
+    dt.train(hooked(Noisy, At(8, after_the_first_save)), max_ep=10**6)
+
+
 def raising():
-    dt.train(hooked(Noisy, At(8, lambda _: 1 / (1 - dt.rank()))), max_ep=10**6)
+    on_rank_1(lambda: 1 / 0)
 
 
 def dying():
-    dt.train(hooked(Noisy, At(8, lambda _: dt.rank() == 1 and os.kill(os.getpid(), signal.SIGKILL))), max_ep=10**6)
+    on_rank_1(lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
 def restarted():

@@ -97,10 +97,8 @@ class Bulletin(Publisher):
         }
         self.set_status(status)
 
-    def fail(self, error: BaseException | None) -> None:
-        """Leave a last word, unless there is one, if the folder can still be written."""
-        if error is None or self.state not in ("running", "paused"):
-            return
+    def fail(self, error: BaseException) -> None:
+        """Leave a last word, if the folder can still be written."""
         interrupted = isinstance(error, KeyboardInterrupt)
         reason = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
         if not interrupted:

@@ -113,8 +113,6 @@ class Run:
         self._log.path = folder / "log.txt"
         self._stack.callback(self.bulletin.close)
         server = self.bulletin.open(folder, ctx.host, ctx.port, on_command)
-        # Once more on the way out, since torch reports a dead loader worker at any moment, even during `fail`.
-        self._stack.push(lambda _, error, __: self.bulletin.fail(error))
         log.net.debug("The datalink listens on %s", server.address)
         if ctx.tensorboard:
             self.bulletin.listeners.append(

@@ -27,6 +27,8 @@ class Signals:
         numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
         in_main = threading.current_thread() is threading.main_thread()
         before = {number: signal.signal(number, self._handle) for number in numbers if in_main}
+        if in_main:
+            before[signal.SIGCHLD] = signal.getsignal(signal.SIGCHLD)  # loader workers change it
         try:
             yield self
         finally:

@@ -18,7 +18,6 @@ from dtrain.config.resolve import Config
 from dtrain.config.schema import Schema
 from dtrain.config.sources import APP, DEFAULT, OPTIMIZER, STORED, Given, Sources
 from dtrain.data import Data, Normalize
-from dtrain.data.workers import deaths_explained
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
 from dtrain.link.folders import status_of
@@ -96,7 +95,7 @@ class Start:
         ctx, cluster = self.config.ctx, self.cluster
         device = machine.choose_device(ctx, cluster.local_rank, cluster.size)
         cluster.check_device(device)
-        with machine.claimed(device, self.threads(), ctx.deterministic), deaths_explained():
+        with machine.claimed(device, self.threads(), ctx.deterministic):
             parts = Parts(self.kind, self.config, cluster, device, fresh, data)
             try:
                 parts.prepare(None if fresh or self.stored is None else self.stored.channels_last)
