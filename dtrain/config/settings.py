@@ -165,6 +165,9 @@ class Settings(BaseModel):
     data_format: Literal["auto", "channels_last", "channels_first"] = setting(
         "auto", "The memory layout of image batches."
     )
+    matmul: Literal["auto", "onednn", "torch"] = setting(
+        "auto", "Whose kernels multiply large matrices on a CPU. auto is oneDNN's on AMD processors with AVX-512."
+    )
     fp16_allreduce: bool = setting(False, "Exchange gradients as 16-bit floats.")
     sync_bn: bool = setting(False, "Take BatchNorm's statistics over all workers.")
     cluster_timeout: float = setting(600.0, "Seconds that a rank waits for the others before it fails.", ge=1)

@@ -22,9 +22,10 @@ from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, ignored_label
 from dtrain.hooks import Hook, Monitor
 from dtrain.metrics import named
-from dtrain.parts import checks, finetune, layout
+from dtrain.parts import checks, finetune, shortcuts
 from dtrain.parts.average import Average
 from dtrain.progress import Progress
+from dtrain.run.folder import Stored
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -135,15 +136,11 @@ class Parts:
             else:
                 raise ConfigError(f"The metric {name} is not a name, a function or a torchmetrics object: {metric!r}.")
 
-    def prepare(self, channels_last: bool | None) -> None:
-        """Choose the layout, unless the run has one, and make the modules ready for their first step."""
+    def prepare(self, stored: Stored | None) -> None:
+        """Choose the shortcuts, unless the run has them, and make the modules ready for their first step."""
         ctx, cluster, train = self.config.ctx, self.cluster, self.data.train
-        if ctx.data_format != "auto":
-            channels_last = ctx.data_format == "channels_last"
-        elif channels_last is None:
-            channels_last = bool(train) and all(cluster.exchange(layout.probe(self.estimator, train, self.autocast)))
-        self.channels_last = channels_last
-        self.feed = replace(self.feed, channels_last=channels_last)
+        self.shortcuts = shortcuts.choose(self.estimator, cluster, self.autocast, stored)
+        self.feed = replace(self.feed, channels_last=self.shortcuts.channels_last)
         for split in self.data.splits():
             split.feed = self.feed
         if ctx.sync_bn and cluster.size > 1 and train:

@@ -21,7 +21,7 @@ from dtrain.data import Data, Normalize
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
 from dtrain.link.folders import status_of
-from dtrain.parts import checkpoint, machine
+from dtrain.parts import checkpoint, machine, shortcuts
 from dtrain.parts.parts import Parts
 from dtrain.run import folder as folders
 from dtrain.run import saver
@@ -98,8 +98,9 @@ class Start:
         with machine.claimed(device, self.threads(), ctx.deterministic):
             parts = Parts(self.kind, self.config, cluster, device, fresh, data)
             try:
-                parts.prepare(None if fresh or self.stored is None else self.stored.channels_last)
-                yield parts
+                parts.prepare(None if fresh else self.stored)
+                with shortcuts.taken(parts.shortcuts, parts.estimator):
+                    yield parts
             finally:
                 parts.data.close()
 
@@ -157,7 +158,8 @@ class Start:
             job=self.job,
             workers=self.cluster.size,
             threads=torch.get_num_threads(),
-            channels_last=parts.channels_last,
+            channels_last=parts.shortcuts.channels_last,
+            products=sorted(parts.shortcuts.products),
             samples=parts.data.train.num_total,
         )
 
