@@ -1,5 +1,9 @@
 """Choosing the back end from the launcher's environment."""
 
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
 from dtrain.cluster.horovod import Horovod
 from dtrain.cluster.launch import launch
 from dtrain.cluster.local import Cluster
@@ -14,7 +18,24 @@ def join(timeout: float) -> Cluster:
     if started.size == 1:
         return Cluster()
     if not _joined:
-        cluster = (Horovod if started.launcher in ("horovodrun", "mpirun") else Torch)(started, timeout)
+        with patient_threads():
+            cluster = (Horovod if started.launcher in ("horovodrun", "mpirun") else Torch)(started, timeout)
         cluster.share_cores()
         _joined.append(cluster)
     return _joined[0]
+
+
+@contextmanager
+def patient_threads() -> Iterator[None]:
+    """Threads that start inside do not push a running one off its core when they wake. Linux only.
+
+    Gloo's socket thread otherwise displaces the one that holds its lock, and retries that lock for a whole time slice.
+    Where the ranks use every core, that is most of the time that a small exchange takes.
+    """
+    with ExitStack() as undo:
+        if hasattr(os, "SCHED_BATCH"):
+            with suppress(OSError):  # a sandbox may forbid it
+                if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                    undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
