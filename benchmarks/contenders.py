@@ -2,12 +2,15 @@
 
 "Documented" is the set-up of a framework's own introduction, with loss and accuracy logged. "Tuned" has the data of
 `feeds.Tensors`, a fused optimizer where the framework can take one, and no training metrics, progress bar, logging or
-saving. "bare" is a hand-written loop, tuned so, and "bare-malloc" also keeps freed memory as dtrain does.
+saving. "bare" is a hand-written loop, tuned so, and "bare-shortcuts" also takes those of dtrain's
+shortcuts that such a loop lacks, which shows what dtrain's own bookkeeping costs.
 """
 
 import os
 import time
 from collections.abc import Callable, Iterable
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +18,8 @@ from torch import Tensor, nn
 
 from benchmarks.feeds import feeds
 from benchmarks.works import DEVICE, MOMENTUM, RATE, VALID_BATCH, Pair, Work
+from dtrain import Opt
+from dtrain.parts import pooling, products
 from dtrain.parts.machine import memory_kept
 
 FOREVER = 10_000  # epochs
@@ -104,6 +109,18 @@ def loop(work: Work, turn: Turn, tuned: bool, metrics: bool = False, engine: str
                 losses += loss.detach()
                 hits += 0 if y.is_floating_point() else summed_score(output, y)
         score = evaluate(model, valid)
+
+
+def with_shortcuts(work: Work, turn: Turn) -> None:
+    model, shapes = work.model(), set[products.Shape]()
+    if products.preferred(Opt(matmul="auto")):
+        with products.noted(shapes):
+            copy, (x, y) = deepcopy(model), work.train
+            work.loss(copy(work.scaled(x[: work.batch])), y[: work.batch]).backward()
+            copy(work.scaled(x[:VALID_BATCH]))
+            del copy
+    with memory_kept(DEVICE), products.through_onednn(shapes), pooling.pooled_first(model.modules()):
+        loop(replace(work, model=lambda: model), turn, tuned=True)
 
 
 def lightning(work: Work, turn: Turn, tuned: bool, ranks: int = 1) -> None:
@@ -212,9 +229,8 @@ def run(name: str, work: Work, turn: Turn) -> None:
     framework, _, variant = name.partition("-")
     if framework == "dtrain":
         dtrain(work, turn)
-    elif name == "bare-malloc":
-        with memory_kept(DEVICE):
-            loop(work, turn, tuned=True)
+    elif name == "bare-shortcuts":
+        with_shortcuts(work, turn)
     elif framework in ("plain", "bare"):
         loop(work, turn, framework == "bare", variant == "metrics", variant if variant != "metrics" else "")
     elif name == "lightning-ddp":

@@ -95,9 +95,9 @@ def spread(values: Sequence[float]) -> str:
 
 
 def epochs(work: str, folders: dict[str, str], rounds: int, only: Sequence[str] | None) -> None:
-    others = (
-        ["bare-malloc", "plain", *PEERS] if work in ("lenet", "mlp", "cifar10") else ["bare-metrics", "plain-metrics"]
-    )
+    with_peers = work in ("lenet", "mlp", "cifar10")
+    others = ["plain", *PEERS] if with_peers else ["bare-metrics", "plain-metrics"]
+    others = ["bare-shortcuts"] * (with_peers and works.DEVICE.type == "cpu") + others
     race(work, dict.fromkeys(only or ["dtrain", "bare", *others], ()), folders, rounds)
 
 
