@@ -15,7 +15,8 @@ import torch
 import torchmetrics
 from torch import nn
 from torch.utils.data import IterableDataset
-from toys import At, Noisy, Plain, Rates, Tokens, Weighted, checkpoints, hooked, points, status, stop_at, wait_for
+from toys import At, Noisy, Plain, Rates, Tokens, Weighted, Wide, checkpoints, hooked, points, status, stop_at
+from waiting import wait_for
 
 import dtrain as dt
 from dtrain.cluster import reducer
@@ -145,6 +146,20 @@ def overlap():
     finally:
         cluster.start_sum, reducer.BUCKET_BYTES = send, size
     return early
+
+
+def scheduling():
+    """Linux's policy for this thread, and whether the engine's threads have the one that does not preempt."""
+    dt.Trainer(Plain)
+    policies = {os.sched_getscheduler(int(thread.name)) for thread in Path("/proc/self/task").iterdir()}
+    return [os.sched_getscheduler(0) == os.SCHED_OTHER, os.SCHED_BATCH in policies]
+
+
+def wide():
+    """Shares of 33 and 34 samples, or 22 and 23, so that the ranks' products differ in shape."""
+    dt.train(Wide, model_dir="wide_unbroken")
+    dt.train(hooked(Wide, stop_at(4)))
+    dt.train(Wide)
 
 
 def noisy():

@@ -6,7 +6,8 @@ import threading
 from pathlib import Path
 
 import pytest
-from toys import ROOT, Noisy, app, events, wait_for
+from toys import ROOT, Noisy, app, events
+from waiting import wait_for
 
 import dtrain as dt
 from dtrain import seeding

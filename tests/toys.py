@@ -3,9 +3,9 @@
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -56,6 +56,21 @@ class Noisy(Plain):
         return nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Dropout(0.3), nn.Linear(12, 3))
 
 
+class Wide(Plain):
+    """Its middle layer is large enough for oneDNN."""
+
+    class Settings(Plain.Settings):
+        samples: int = 150
+        batch_size: int = 67
+        matmul: str = "onednn"
+
+    def build_data(self):
+        return dt.data.Data(points(self.ctx.samples), points(self.ctx.valid_samples, 1))
+
+    def build_model(self):
+        return nn.Sequential(nn.Linear(6, 600), nn.Tanh(), nn.Linear(600, 500), nn.Tanh(), nn.Linear(500, 3))
+
+
 class Tokens(Plain):
     """Each sample has another number of tokens, and some have none."""
 
@@ -97,6 +112,17 @@ def stop_at(step):
     return At(step, lambda trainer: trainer.command("stop"))
 
 
+class Interrupt(dt.Hook):
+    """Sends SIGTERM during the validation at a step."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def pre_step(self, trainer):
+        if (trainer.phase, trainer.step) == ("valid", self.step):
+            signal.raise_signal(signal.SIGTERM)
+
+
 class Rates(dt.Hook):
     """Notes the optimizer's value of a key at each step."""
 
@@ -130,14 +156,6 @@ def events(run, kind):
 
 def checkpoints(run):
     return sorted(int(p.name.split("-")[1]) for p in Path(getattr(run, "run_dir", run)).glob("checkpoints/step-*"))
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return result
 
 
 def exit_status(estimator, *words):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.module import _has_any_global_hook
 
@@ -14,24 +15,29 @@ _PATTERNS = {(first, nn.ReLU, nn.MaxPool2d) for first in (nn.Conv2d, nn.BatchNor
 @contextmanager
 def pooled_first(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Inside, each plain `nn.Sequential` runs such layers in that order. Its own list of them is not changed."""
-    changed = [
-        module
-        for module in dict.fromkeys(modules)
+    calls = {
+        module: partial(_call, module)
+        for module in modules
         if isinstance(module, nn.Sequential)
-        and getattr(module.forward, "__func__", None) is nn.Sequential.forward
+        and type(module).forward is nn.Sequential.forward
+        and module._compiled_call_impl is None
         and _reordered(module) != list(module)
-    ]
-    for module in changed:
-        vars(module)["forward"] = partial(_forward, module)
+    }
+    for module, call in calls.items():
+        module._compiled_call_impl = call  # where `Module.compile` puts its own, which copies and scripts leave out
     try:
         yield
     finally:
-        for module in changed:
-            vars(module).pop("forward", None)
+        for module, call in calls.items():
+            if module._compiled_call_impl is call:
+                del module._compiled_call_impl
 
 
-def _forward(module: nn.Sequential, input: Any) -> Any:
-    for layer in _reordered(module):  # each time, since hooks come and go
+def _call(module: nn.Sequential, input: Any) -> Any:
+    """Decided at each call, since hooks come and go. A compiler or an exporter sees the model as it was written."""
+    if torch.compiler.is_compiling() or _has_any_global_hook() or _is_watched(module):
+        return module._call_impl(input)
+    for layer in _reordered(module):
         input = layer(input)
     return input
 
@@ -42,7 +48,7 @@ def _reordered(module: nn.Sequential) -> list[nn.Module]:
     for at in range(len(layers) - 2):
         if kinds[at : at + 3] in _PATTERNS:
             _, relu, pool = three = layers[at : at + 3]
-            if not (pool.return_indices or _has_any_global_hook() or any(map(_is_watched, three))):
+            if not (pool.return_indices or any(map(_is_watched, three))):
                 layers[at + 1 : at + 3] = pool, relu
     return layers
 

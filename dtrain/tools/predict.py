@@ -1,7 +1,6 @@
 """A model's answers, as a CSV file beside the columns of its input."""
 
 import csv
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -16,11 +15,9 @@ from dtrain.estimator import ClassEstimator
 from dtrain.parts.parts import Parts
 from dtrain.tools import samples
 from dtrain.tools.output import drafted
+from dtrain.tools.text import inert
 
 MAX_CLASS_COLUMNS = 100
-
-_FORMULA = re.compile(r"[\t\r]|\s*[-+=@]")
-_HARMLESS = re.compile(r"\s*(-|[-+][.,]?\d[\d.,'\u2019\u00a0\u202f ]*+([eE][-+]?\d+)?%?)\s*")
 
 Columns = dict[str, list[str]]
 
@@ -54,11 +51,6 @@ def predict(parts: Parts, source: Path | None, output: Path) -> Path:
             raise ConfigError(f"input = {source}: it holds no rows or images to predict from.")
     log.std.info("%s predictions are in %s", f"{done:,}", output)
     return output
-
-
-def inert(cell: str) -> str:
-    """The cell, behind an apostrophe if a spreadsheet would run it as a formula."""
-    return f"'{cell}" if _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell) else cell
 
 
 def _unused(names: list[str], taken: Sequence[str]) -> list[str]:

@@ -19,7 +19,7 @@ from torch.profiler import ProfilerActivity, record_function
 from dtrain import regions
 from dtrain.parts.parts import Parts
 from dtrain.run.folder import writing
-from dtrain.tools.text import columns, spreadsheet_safe
+from dtrain.tools.text import columns, inert
 
 PHASES = ("data", "forward", "backward", "exchange", "optimizer")
 _LAYER = "layer "
@@ -186,4 +186,4 @@ def _write(folder: Path, ranks: list[tuple[Profile, bytes]]) -> None:
                 for kind in ("phase", "region", "layer", "operator"):
                     for name, seconds in getattr(profile, f"{kind}s").items():
                         size = round(profile.memory.get(name, 0)) if kind == "operator" else ""
-                        table.writerow([rank, kind, spreadsheet_safe(name), f"{seconds * 1e3:.4f}", size])
+                        table.writerow([rank, kind, inert(name), f"{seconds * 1e3:.4f}", size])

@@ -1,6 +1,10 @@
-"""Plain text for the tools' reports."""
+"""Plain text for the tools' reports and tables."""
 
+import re
 from collections.abc import Sequence
+
+_FORMULA = re.compile(r"[\t\r]|\s*[-+=@]")
+_HARMLESS = re.compile(r"\s*(-|[-+][.,]?\d[\d.,'\u2019\u00a0\u202f ]*+([eE][-+]?\d+)?%?)\s*")
 
 
 def columns(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
@@ -16,5 +20,6 @@ def columns(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
     return ["  ".join(cells).rstrip() for cells in aligned]
 
 
-def spreadsheet_safe(text: str) -> str:
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+def inert(cell: str) -> str:
+    """The cell, behind an apostrophe if a spreadsheet would run it as a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell) else cell

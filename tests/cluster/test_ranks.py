@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 import scenarios
-from toys import ROOT, Noisy, Plain, assert_same, checkpoints, events, exit_status, launcher, points, status
+from toys import ROOT, Noisy, Plain, Wide, assert_same, checkpoints, events, exit_status, launcher, points, status
 
 import dtrain as dt
 
 LAUNCHERS = ["horovodrun", "torchrun"]
 OTHERS = """overlap noisy resumed scaled half_exchange overflow_on_one_rank gan_with_batchnorm sharded_stream steered
-signalled stopped_by_one_rank drifting diverging_on_one_rank"""
+signalled stopped_by_one_rank drifting diverging_on_one_rank scheduling wide"""
 
 
 def launch(name, size, *scenes, folder=".", options=()):
@@ -66,6 +66,15 @@ def test_ranks_start_alike_draw_differently_and_log_the_saved_models_score(job):
 
 def test_on_the_same_ranks_resume_is_bit_identical(job):
     assert_same(job / "resumed", job / "unbroken")
+
+
+def test_products_through_onednn_resume_exactly_and_agree_with_one_rank(job):
+    assert_same(job / "wide", job / "wide_unbroken")
+    assert_same(job / "wide", dt.train(Wide, matmul="torch"), 1e-5)
+
+
+def test_only_the_engines_threads_give_way(job):
+    assert job.returned("scheduling") == [[True, True]] * job.size
 
 
 def test_linear_scaling_happens_once(job):

@@ -10,15 +10,6 @@ from dtrain.link.server import Server
 from dtrain.link.status import LOCK, STATUS, replace_file
 
 
-def wait_for(condition, seconds=60):
-    """The condition's first true value."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return value
-
-
 class ScriptedRun:
     """Live from construction to `end`. Accepts every command, unless `refusal` is set."""
 

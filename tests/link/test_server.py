@@ -7,7 +7,8 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
-from link.scripted import ScriptedRun, wait_for
+from link.scripted import ScriptedRun
+from waiting import wait_for
 
 from dtrain.errors import ConfigError
 from dtrain.link import journal, server

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from toys import (
     At,
+    Interrupt,
     Noisy,
     Plain,
     Rates,
@@ -26,9 +27,9 @@ from toys import (
     start,
     status,
     stop_at,
-    wait_for,
     weights,
 )  # fmt: skip
+from waiting import wait_for
 
 import dtrain as dt
 
@@ -69,6 +70,14 @@ def test_a_run_stopped_at_every_step_ends_as_the_unbroken_one(estimator, setting
     assert resumed.best == unbroken.best
 
 
+def test_loader_workers_leave_the_programs_own_handler_of_sigchld():
+    before = signal.signal(signal.SIGCHLD, own := lambda *_: None)
+    try:
+        dt.train(Loaded, num_workers=1)
+    finally:
+        assert signal.signal(signal.SIGCHLD, before) is own
+
+
 def test_loader_workers_change_nothing():
     dt.train(hooked(Loaded, stop_at(8)), model_dir="run", num_workers=2)
     assert_same(dt.train(Loaded, model_dir="run", num_workers=1), dt.train(Loaded))
@@ -80,13 +89,8 @@ def test_a_run_cut_at_max_steps_and_extended_ends_as_the_unbroken_one():
 
 
 def test_a_signal_in_mid_validation_neither_loses_nor_repeats_it():
-    class Interrupt(dt.Hook):
-        def pre_step(self, trainer):
-            if (trainer.phase, trainer.step) == ("valid", 12):
-                signal.raise_signal(signal.SIGTERM)
-
     with pytest.raises(KeyboardInterrupt):
-        dt.train(hooked(Loaded, Interrupt()), model_dir="run", valid_size=2)
+        dt.train(hooked(Loaded, Interrupt(12)), model_dir="run", valid_size=2)
     assert [m["s"] for m in events("run", "tm")] == [6]
     assert_same(dt.train(Loaded, model_dir="run"), dt.train(Loaded, valid_size=2))
     assert [m["s"] for m in events("run", "tm")] == [6, 12, 18]

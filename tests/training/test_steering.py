@@ -5,7 +5,8 @@ import threading
 from pathlib import Path
 
 import pytest
-from toys import At, Noisy, Plain, Rates, assert_same, checkpoints, events, hooked, start, status, stop_at, wait_for
+from toys import At, Interrupt, Noisy, Plain, Rates, assert_same, checkpoints, events, hooked, start, status, stop_at
+from waiting import wait_for
 
 import dtrain as dt
 from dtrain.link.client import Client
@@ -252,12 +253,7 @@ def test_extending_a_run_makes_no_scheduled_change_twice_and_still_replays():
 
 
 def test_a_change_at_a_restart_in_mid_validation_replays():
-    class Interrupt(dt.Hook):
-        def pre_step(self, trainer):
-            if (trainer.phase, trainer.step) == ("valid", 12):
-                signal.raise_signal(signal.SIGTERM)
-
     with pytest.raises(KeyboardInterrupt):
-        dt.train(hooked(Plain, Interrupt()), model_dir="run", valid_size=2, schedule=[[2, "scale", 0.1]])
+        dt.train(hooked(Plain, Interrupt(12)), model_dir="run", valid_size=2, schedule=[[2, "scale", 0.1]])
     run = dt.train(Plain, model_dir="run", lr_initial=0.04)
     assert_same(dt.train(Plain, "run/config.ini", replay="run"), run)

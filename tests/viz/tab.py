@@ -2,7 +2,7 @@
 
 from urllib.parse import urlsplit
 
-from link.scripted import wait_for
+from waiting import wait_for
 
 # Not `get_model_by_name`, which also finds the charts that have left the page.
 MODEL = """(name) => window.Bokeh?.documents[0]?.roots()

@@ -9,7 +9,8 @@ import sys
 import numpy as np
 import psutil
 import pytest
-from link.scripted import ScriptedRun, wait_for
+from link.scripted import ScriptedRun
+from waiting import wait_for
 
 from dtrain.link.address import Link
 from dtrain.viz.chart import GREY

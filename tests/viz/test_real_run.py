@@ -5,8 +5,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from link.scripted import wait_for
 from toys import launcher
+from waiting import wait_for
 
 from dtrain.link.status import read_status
 

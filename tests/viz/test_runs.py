@@ -1,7 +1,8 @@
 import shutil
 import weakref
 
-from link.scripted import ScriptedRun, wait_for
+from link.scripted import ScriptedRun
+from waiting import wait_for
 
 from dtrain.link.address import Link
 from dtrain.link.messages import Command

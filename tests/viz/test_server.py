@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 
 import psutil
 import pytest
-from link.scripted import wait_for
 from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.websocket import websocket_connect
+from waiting import wait_for
 
 from dtrain.viz import launch
 

@@ -1,0 +1,171 @@
+"""Products through oneDNN and pooling before ReLU: quicker ways to the same numbers."""
+
+import copy
+import io
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from toys import At, Wide, assert_same, hooked, stop_at
+
+import dtrain as dt
+from dtrain.parts import pooling, products
+
+ONEDNN = "mkldnn::_linear_pointwise"
+
+
+def calls(function, name):
+    """The shapes of the first input of each call to an operator."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        function()
+    return Counter(tuple(event.input_shapes[0]) for event in profile.events() if event.name == name)
+
+
+def stored_products(run):
+    return json.loads(Path(run, "checkpoints/settings.json").read_text())["products"]
+
+
+LAYOUTS = {
+    "rows": lambda m, n: torch.randn(m, n),
+    "columns": lambda m, n: torch.randn(n, m).T,
+    "offset": lambda m, n: torch.randn(m + 1, n)[1:],
+    "gaps": lambda m, n: torch.randn(m, 2 * n)[:, ::2],
+    "repeated": lambda m, n: torch.randn(1, n).expand(m, n),
+}
+
+
+@given(st.tuples(*[st.integers(8, 40)] * 3), *[st.sampled_from(list(LAYOUTS))] * 3, st.sampled_from([1, 0.5]))
+def test_a_product_is_torchs_in_any_layout(shape, first, second, third, beta):
+    m, k, n = shape
+    torch.manual_seed(0)
+    left, right, bias = LAYOUTS[first](m, k), LAYOUTS[second](k, n), LAYOUTS[third](m, n)
+
+    def results():
+        return [left @ right, *(torch.addmm(b, left, right, beta=beta) for b in (bias, bias[0], bias[0, :1]))]
+
+    with products.through_onednn({shape}):
+        found = results()
+    torch.testing.assert_close(found, results(), check_stride=True)
+
+
+def test_second_derivatives_transforms_and_errors_are_as_before():
+    layer, x = nn.Linear(9, 10), torch.randn(8, 9, requires_grad=True)
+
+    def results():
+        (slope,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+        with pytest.raises(RuntimeError, match=r"shapes cannot be multiplied \(8x9 and 8x10\)"):
+            x @ torch.ones(8, 10)
+        with pytest.raises(RuntimeError, match="same dtype"):
+            layer(x.double())
+        return (
+            torch.autograd.grad(slope.square().sum(), layer.weight),
+            torch.vmap(layer)(x),
+            torch.func.jacfwd(layer)(x),
+        )
+
+    with products.through_onednn({(8, 9, 10), (8, 10, 9), (10, 8, 9)}):
+        assert calls(results, ONEDNN)
+        found = results()
+    torch.testing.assert_close(found, results())
+
+
+def test_only_the_large_products_of_full_batches_are_routed_and_only_during_the_run():
+    full_steps, validations = 2 * 3, 3
+    assert calls(lambda: dt.train(Wide, model_dir="run", valid_samples=45, valid_size=30), ONEDNN) == {
+        (67, 600): full_steps,
+        (67, 500): full_steps,
+        (500, 67): full_steps,
+        (30, 600): validations,
+    }
+    assert not calls(lambda: torch.ones(67, 600) @ torch.ones(600, 500), ONEDNN)
+    assert not calls(lambda: dt.train(Wide, model_dir="plain", matmul="torch"), ONEDNN)
+    assert_same("run", "plain", 1e-5)
+
+
+def test_shapes_that_follow_the_weights_are_not_chosen_anew_on_resume():
+    class Sifting(Wide):
+        def build_model(self):
+            model = super().build_model()
+            model[0].bias.data += not self.fresh  # as when pretrained weights are left for a checkpoint to replace
+            return model
+
+        def forward(self, x):
+            hidden = self.model[:2](x)
+            kept = hidden.mean(1) > 0
+            return hidden[:, :3].index_put((kept,), self.model[2:](hidden[kept]))
+
+    dt.train(hooked(Sifting, stop_at(1)), model_dir="run")
+    chosen = stored_products("run")
+    assert_same(dt.train(Sifting, model_dir="run"), dt.train(Sifting))
+    assert stored_products("run") == chosen != []
+
+
+def test_an_estimator_that_cannot_be_copied_trains_with_torchs_products():
+    class Uncopied(Wide):
+        def __deepcopy__(self, memo):
+            raise TypeError
+
+    assert_same(dt.train(Uncopied), dt.train(Wide, matmul="torch"))
+
+
+def stack(inplace=False, **pool):
+    torch.manual_seed(0)
+    first = nn.Conv2d(1, 4, 3), nn.ReLU(inplace), nn.MaxPool2d(**{"kernel_size": 2} | pool)
+    second = nn.Conv2d(4, 3, 1), nn.BatchNorm2d(3), nn.ReLU(inplace), nn.MaxPool2d(2)
+    return nn.Sequential(*first, nn.Sequential(*second), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+IMAGES = torch.randn(20, 1, 14, 14, generator=torch.Generator().manual_seed(0)).round()  # rounded, for ties
+DATA = IMAGES, torch.arange(20) % 3
+
+
+@given(st.booleans(), st.integers(2, 4), st.integers(1, 3), st.integers(0, 1), st.booleans())
+def test_pooling_first_gives_the_same_bits(inplace, size, stride, padding, ceil_mode):
+    model = stack(inplace, kernel_size=size, stride=stride, padding=padding, ceil_mode=ceil_mode)
+
+    def results():
+        return (output := model(IMAGES)), torch.autograd.grad(output.square().sum(), model.parameters())
+
+    with pooling.pooled_first(model.modules()):
+        found = results()
+    torch.testing.assert_close(found, results(), rtol=0, atol=0)
+
+
+def test_a_run_pools_first_unless_a_layer_is_watched_and_leaves_the_model_as_it_was():
+    model, seen = stack(), []
+    watch = At(2, lambda _: model[1].register_forward_hook(lambda _, __, output: seen.append(output.shape[2])))
+    relus = calls(lambda: dt.fit(model, DATA, max_ep=3, hooks=[watch], data_format="channels_first"), "aten::relu")
+    assert relus == {(20, 4, 6, 6): 2, (20, 4, 12, 12): 1, (20, 3, 3, 3): 3}
+    assert seen == [12]
+    assert calls(lambda: model(IMAGES), "aten::relu") == {(20, 4, 12, 12): 1, (20, 3, 6, 6): 1}
+
+
+def pickled(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        copy.deepcopy,
+        pickled,
+        torch.fx.symbolic_trace,
+        torch.jit.script,
+        lambda model: torch.jit.trace(model, IMAGES),
+        lambda model: torch.compile(model, backend="eager", fullgraph=True),
+        lambda model: torch.export.export(model, (IMAGES,)).module(),
+    ],
+)
+def test_a_hook_can_copy_save_and_trace_the_model(convert):
+    outputs = []
+    dt.fit(
+        stack(), DATA, max_ep=1, hooks=[At(1, lambda t: outputs.extend([convert(t.model)(IMAGES), t.model(IMAGES)]))]
+    )
+    torch.testing.assert_close(*outputs)
