@@ -16,15 +16,12 @@ class Workers:
     def __init__(self) -> None:
         self._iterator: Any = None
         self._processes: list[Any] = []
-        self._usual: Any = signal.SIG_DFL  # the program's own handler of SIGCHLD
 
     def iterate(self, source: Iterable[Any]) -> Iterator[Any]:
         """`iter(source)`. Processes that it starts are deaf to the signals that ask a run to stop.
 
         Such a signal often reaches the whole process group, and the trainer needs its workers until it has saved.
         """
-        if (handler := signal.getsignal(signal.SIGCHLD)) and "torch" not in getattr(handler, "__module__", ""):
-            self._usual = handler
         known = multiprocessing.active_children()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         with self._watched():
@@ -58,7 +55,7 @@ class Workers:
             raise
         finally:
             if in_main and self._processes:
-                signal.signal(signal.SIGCHLD, self._usual)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def _check(self, *_: Any) -> None:
         if any(process.exitcode for process in self._processes):
