@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from benchmarks.feeds import feeds
 from benchmarks.works import DEVICE, MOMENTUM, RATE, VALID_BATCH, Pair, Work
-from dtrain import Opt
 from dtrain.parts import pooling, products
 from dtrain.parts.machine import memory_kept
 
@@ -113,11 +112,10 @@ def loop(work: Work, turn: Turn, tuned: bool, metrics: bool = False, engine: str
 
 def with_shortcuts(work: Work, turn: Turn) -> None:
     model, shapes = work.model(), set[products.Shape]()
-    if products.preferred(Opt(matmul="auto")):
+    if products.preferred("auto"):
         with products.noted(shapes):
             copy, (x, y) = deepcopy(model), work.train
             work.loss(copy(work.scaled(x[: work.batch])), y[: work.batch]).backward()
-            copy(work.scaled(x[:VALID_BATCH]))
             del copy
     with memory_kept(DEVICE), products.through_onednn(shapes), pooling.pooled_first(model.modules()):
         loop(replace(work, model=lambda: model), turn, tuned=True)

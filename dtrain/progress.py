@@ -18,3 +18,4 @@ class Progress:
     stale: int = 0  # validations since the best
     anchor: int | None = None  # the step of the latest checkpoint that the settings, not the clock, asked for
     history: list[dict[str, Any]] = field(default_factory=list)
+    products: dict[str, list[tuple[int, int, int]]] = field(default_factory=dict)  # the shapes that oneDNN takes

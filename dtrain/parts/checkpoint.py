@@ -116,6 +116,7 @@ def load_weights(parts: Parts, checkpoint: Checkpoint) -> None:
             f"The model does not fit the run's checkpoint: {cause} Undo the change, or start a new run."
         ) from None
     parts.estimator.progress = Progress(**states.revive(checkpoint["state"]["progress"]))
+    parts.products.follow(parts.progress)
 
 
 def _alike(a: Any, b: Any) -> bool:

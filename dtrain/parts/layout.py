@@ -1,26 +1,90 @@
 """Choosing channels-last. Only batches are converted: the weights keep their layout, and so do their gradients."""
 
-from torch import nn
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from types import FunctionType
+from typing import Any
 
-from dtrain import log, nests
+import torch
+from torch import Tensor, nn
+
+from dtrain import log, nests, seeding
+from dtrain.data.split import Split
 from dtrain.estimator import Estimator
-from dtrain.parts import trial
+from dtrain.parts.pooling import additions
 
 
-def probe(estimator: Estimator, autocast: trial.Autocast) -> bool:
+def probe(estimator: Estimator, split: Split, autocast: Callable[[], AbstractContextManager[Any]]) -> bool:
     """Whether channels-last applies, and a copy of the estimator can train and validate on it."""
-    layers = (layer for module in estimator.modules().values() for layer in module.modules())
-    if estimator.device.type == "mps" or not any(isinstance(layer, nn.Conv2d) for layer in layers):
+    if estimator.device.type == "mps" or not any(isinstance(layer, nn.Conv2d) for layer in _layers(estimator)):
         return False
-    if (batch := trial.first_pass(estimator.data.train, channels_last=True)) is None:
-        return True  # this rank has no samples, so the others decide
-    if not any(tensor.ndim == 4 and tensor.is_floating_point() for tensor in nests.tensors(batch)):
-        return False
-    try:
-        trial.run(estimator, autocast, batch, trial.first_pass(estimator.data.valid, channels_last=True))
-    except Exception as error:  # a fault that the plain layout has too is raised by the first real step
-        if "view size is not compatible" in str(error):
-            log.model.info("The model calls .view, which rules out channels-last. With .reshape it trains faster.")
-        log.model.debug("Not using channels-last: %r", error)
-        return False
+    with seeding.undisturbed(estimator.device):
+        if (batch := split.peek()) is None:
+            return True  # this rank has no samples, so the others decide
+        batch = replace(split.feed, channels_last=True).lay_out(batch)
+        if not any(tensor.ndim == 4 and tensor.is_floating_point() for tensor in nests.tensors(batch)):
+            return False
+        try:
+            with _stand_in(estimator) as copy:
+                _try(copy, batch, autocast)
+        except _Entangled as why:
+            log.model.info("%s, so channels-last cannot be tried safely. It may be faster: see data_format.", why)
+            return False
+        except Exception as error:  # a fault that the plain layout has too is raised by the first real step
+            if "view size is not compatible" in str(error):
+                log.model.info("The model calls .view, which rules out channels-last. With .reshape it trains faster.")
+            log.model.debug("Not using channels-last: %r", error)
+            return False
     return True
+
+
+class _Entangled(Exception):
+    """A pass through the copy would change the original."""
+
+
+@contextmanager
+def _stand_in(estimator: Estimator) -> Iterator[Estimator]:
+    """A deep copy, except for the data. Functions are never copied, and may still lead to the original."""
+
+    def refuse(*_: Any) -> None:
+        raise _Entangled("The step reaches the model other than through the estimator")
+
+    layers = [layer for layer in _layers(estimator) if not isinstance(layer, torch.jit.ScriptModule)]
+    for layer in layers:
+        if any(isinstance(getattr(added, "func", added), FunctionType) for added in additions(layer)):
+            raise _Entangled(f"A {type(layer).__name__} has a function as its hook or forward")
+    copy = deepcopy(estimator, {id(value): value for value in _data_of(estimator)})
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(refuse, prepend=True))
+        yield copy
+
+
+def _layers(estimator: Estimator) -> list[nn.Module]:
+    return [layer for module in estimator.modules().values() for layer in module.modules()]
+
+
+def _data_of(estimator: Estimator) -> Iterator[Any]:
+    held = nests.tensors([getattr(split, "tensors", ()) for split in estimator.data.splits()])
+    places = {tensor.untyped_storage().data_ptr() for tensor in held if not tensor.is_sparse}
+    yield estimator.data
+    for value in vars(estimator).values():
+        dense = type(value) is Tensor and value.layout is torch.strided
+        if isinstance(value, torch.utils.data.Dataset) or (dense and value.untyped_storage().data_ptr() in places):
+            yield value
+
+
+def _try(estimator: Estimator, batch: Any, autocast: Callable[[], AbstractContextManager[Any]]) -> None:
+    names = [(name,) for name in estimator.optimizer] if isinstance(estimator.optimizer, Mapping) else [()]
+    for name in names:
+        with autocast():
+            result = estimator.step(batch, *name)
+        if result is not None:
+            (result if isinstance(result, Tensor) else result.loss).backward()
+    if estimator.data.valid:
+        for module in estimator.modules().values():
+            module.eval()
+        with torch.no_grad(), autocast():
+            estimator.valid_step(batch)

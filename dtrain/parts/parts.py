@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -22,10 +22,9 @@ from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, ignored_label
 from dtrain.hooks import Hook, Monitor
 from dtrain.metrics import named
-from dtrain.parts import checks, finetune, shortcuts
+from dtrain.parts import checks, finetune, layout, pooling, products
 from dtrain.parts.average import Average
 from dtrain.progress import Progress
-from dtrain.run.folder import Stored
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -44,6 +43,7 @@ class Parts:
     ) -> None:
         self.config, self.cluster, self.device = config, cluster, device
         self._half = _HALVES.get(config.ctx.precision)
+        self.eager_cpu = device.type == "cpu" and not config.ctx.compile
         seeding.seed(config.ctx.random_seed, device)
         checks.method_names(kind, Estimator)
         with context.ctx(**config.ctx):
@@ -136,11 +136,15 @@ class Parts:
             else:
                 raise ConfigError(f"The metric {name} is not a name, a function or a torchmetrics object: {metric!r}.")
 
-    def prepare(self, stored: Stored | None) -> None:
-        """Choose the shortcuts, unless the run has them, and make the modules ready for their first step."""
+    def prepare(self, channels_last: bool | None, stack: ExitStack) -> None:
+        """Choose the layout, unless the run has one, and make the modules ready for steps until `stack` closes."""
         ctx, cluster, train = self.config.ctx, self.cluster, self.data.train
-        self.shortcuts = shortcuts.choose(self.estimator, cluster, self.autocast, stored)
-        self.feed = replace(self.feed, channels_last=self.shortcuts.channels_last)
+        if ctx.data_format != "auto":
+            channels_last = ctx.data_format == "channels_last"
+        elif channels_last is None:
+            channels_last = bool(train) and all(cluster.exchange(layout.probe(self.estimator, train, self.autocast)))
+        self.channels_last = channels_last
+        self.feed = replace(self.feed, channels_last=channels_last)
         for split in self.data.splits():
             split.feed = self.feed
         if ctx.sync_bn and cluster.size > 1 and train:
@@ -155,6 +159,9 @@ class Parts:
         if ctx.compile:  # in place, so that the keys and the module's type stay as they are
             for module in self.model.values() if isinstance(self.model, nn.ModuleDict) else [self.model]:
                 module.compile(mode=ctx.compile_mode)
+        stack.enter_context(pooling.pooled_first(self.layers() if self.eager_cpu else []))
+        onednn = self.eager_cpu and ctx.precision == "fp32" and products.preferred(ctx.matmul)
+        self.products = stack.enter_context(closing(products.Products(onednn, cluster, ctx.accumulate)))
         if not cluster.is_chief:
             seeding.seed(seeding.derive(ctx.random_seed, cluster.rank), self.device)
 

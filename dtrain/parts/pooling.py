@@ -35,7 +35,7 @@ def pooled_first(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 def _call(module: nn.Sequential, input: Any) -> Any:
     """Decided at each call, since hooks come and go. A compiler or an exporter sees the model as it was written."""
-    if torch.compiler.is_compiling() or _has_any_global_hook() or _is_watched(module):
+    if torch.compiler.is_compiling() or _has_any_global_hook() or additions(module):
         return module._call_impl(input)
     for layer in _reordered(module):
         input = layer(input)
@@ -48,11 +48,13 @@ def _reordered(module: nn.Sequential) -> list[nn.Module]:
     for at in range(len(layers) - 2):
         if kinds[at : at + 3] in _PATTERNS:
             _, relu, pool = three = layers[at : at + 3]
-            if not (pool.return_indices or any(map(_is_watched, three))):
+            if not (pool.return_indices or any(map(additions, three))):
                 layers[at + 1 : at + 3] = pool, relu
     return layers
 
 
-def _is_watched(layer: nn.Module) -> bool:
-    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
-    return any(hooks) or "forward" in vars(layer)
+def additions(layer: nn.Module) -> list[Any]:
+    """The hooks on a layer's passes, and any `forward` of its own."""
+    tables = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    own = [vars(layer)["forward"]] if "forward" in vars(layer) else []
+    return [hook for table in tables for hook in table.values()] + own

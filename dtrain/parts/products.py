@@ -1,37 +1,58 @@
 """Large matrix products through oneDNN, which on AMD's processors is twice as fast as torch's choice, MKL.
 
 Both compute in float32, so only the order of the additions differs. oneDNN compiles a kernel for each shape and keeps
-it, with megabytes of scratch space, so it gets only the shapes of a trial pass: never those that vary with the data.
+it, with megabytes of scratch space, so it gets only the shapes of the first step, and not all that the data may bring.
 """
 
 import warnings
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dtrain.config.opt import Opt
+from dtrain.cluster.local import Cluster
+from dtrain.progress import Progress
 
 Shape = tuple[int, int, int]  # (m, k, n), of an m by k matrix times a k by n
 
 LEAST_WORK = 6_000_000  # multiply-adds. A call to oneDNN costs what it saves on fewer.
 LEAST_SIDE = 8
 LEAST_COLUMNS = 256  # for a left side that has to be copied first
-LEAST_WEIGHTS = 4096  # in a model's largest matrix, for it to be worth a trial
 
 
-def possible(ctx: Opt, device: torch.device, params: Collection[Tensor]) -> bool:
-    if device.type != "cpu" or ctx.compile or ctx.precision != "fp32" or not torch.backends.mkldnn.is_available():
-        return False
-    return any(p.ndim == 2 and p.dtype == torch.float32 and p.numel() >= LEAST_WEIGHTS for p in params)
-
-
-def preferred(ctx: Opt) -> bool:
+def preferred(matmul: str) -> bool:
+    """Whether this value of the setting means oneDNN here."""
     cpu = torch.cpu.get_capabilities()
     suits = bool(cpu.get("sse4a") and cpu.get("avx512_f"))  # only AMD has the first
-    return suits if ctx.matmul == "auto" else ctx.matmul == "onednn"
+    return torch.backends.mkldnn.is_available() and (suits if matmul == "auto" else matmul == "onednn")
+
+
+class Products:
+    """The shapes are part of a run's progress, so each step takes the same kernels however often it is resumed."""
+
+    def __init__(self, wanted: bool, cluster: Cluster, accumulate: int) -> None:
+        self._cluster, self._routing = cluster, ExitStack()
+        self._wanted = self.undecided = all(cluster.exchange(wanted))
+        self._cut = f"{cluster.size}x{accumulate}"  # a batch that is cut otherwise has other shapes
+
+    def follow(self, progress: Progress) -> None:
+        self.close()
+        if self._wanted:
+            self.undecided = self._cut not in progress.products
+            self._routing.enter_context(through_onednn(progress.products.get(self._cut, ())))
+
+    @contextmanager
+    def deciding(self, progress: Progress) -> Iterator[None]:
+        """Around one step, on every rank. The steps after it take oneDNN for the shapes that it had."""
+        with noted(shapes := set[Shape]()):
+            yield
+        progress.products[self._cut] = sorted(shapes.union(*self._cluster.exchange(shapes)))
+        self.follow(progress)
+
+    def close(self) -> None:
+        self._routing.close()
 
 
 @contextmanager
@@ -49,11 +70,9 @@ def noted(shapes: set[Shape]) -> Iterator[None]:
 
 
 @contextmanager
-def through_onednn(shapes: Collection[Shape]) -> Iterator[None]:
-    if not shapes:
-        yield
-        return
-    with _routed(lambda shape, _: shape in shapes):
+def through_onednn(shapes: Iterable[Shape]) -> Iterator[None]:
+    chosen = set(shapes)
+    with _routed(lambda shape, _: shape in chosen) if chosen else nullcontext():
         yield
 
 

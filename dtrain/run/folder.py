@@ -29,7 +29,6 @@ class Stored(BaseModel):
     workers: int
     threads: int
     channels_last: bool
-    products: list[tuple[int, int, int]] = []  # the shapes of those that go through oneDNN
     samples: int | None  # in the training set
 
 

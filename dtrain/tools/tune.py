@@ -26,10 +26,10 @@ def candidates(parts: Parts) -> Iterator[Choice]:
     """The changes worth timing. Compiling comes last, because each change after it would compile again."""
     ctx, device, threads = parts.config.ctx, parts.device.type, torch.get_num_threads()
     if any(isinstance(layer, nn.Conv2d) for layer in parts.layers()):
-        yield {"data_format": "channels_first" if parts.shortcuts.channels_last else "channels_last"}
+        yield {"data_format": "channels_first" if parts.channels_last else "channels_last"}
+    if parts.eager_cpu and ctx.precision == "fp32":
+        yield {"matmul": "torch" if products.preferred(ctx.matmul) else "onednn"}
     if device == "cpu":
-        if products.possible(ctx, parts.device, parts.estimator.named_parameters().values()):
-            yield {"matmul": "torch" if products.preferred(ctx) else "onednn"}
         yield from ({"threads": count} for count in sorted({1, threads // 2} - {0, threads}))
     if isinstance(parts.data.train, DatasetSplit):
         counts = {0, 1, threads // 2, threads} - {ctx.num_workers}

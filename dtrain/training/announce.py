@@ -80,8 +80,7 @@ def _device(parts: Parts) -> str:
         torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         f"{threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else "",
         ctx.precision,
-        "channels-last" if parts.shortcuts.channels_last else "",
-        "oneDNN products" if parts.shortcuts.products else "",
+        "channels-last" if parts.channels_last else "",
         "compiled" if ctx.compile else "",
     ]
     return ", ".join(filter(None, words))

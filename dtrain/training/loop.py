@@ -1,7 +1,7 @@
 """The one loop."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 from dtrain.metrics.meter import Meter, Tally
 from dtrain.metrics.named import Sums
@@ -32,8 +32,9 @@ class Loop:
                 for hook in pre_step:
                     hook()
                 controls.write(progress.step)
-                for update in self._updates:
-                    update(batch)
+                with parts.products.deciding(progress) if parts.products.undecided else nullcontext():
+                    for update in self._updates:
+                        update(batch)
                 progress.step += 1
                 progress.position += batch.samples
                 progress.settled = False

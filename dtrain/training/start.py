@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from dtrain.data import Data, Normalize
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
 from dtrain.link.folders import status_of
-from dtrain.parts import checkpoint, machine, shortcuts
+from dtrain.parts import checkpoint, machine
 from dtrain.parts.parts import Parts
 from dtrain.run import folder as folders
 from dtrain.run import saver
@@ -95,14 +95,11 @@ class Start:
         ctx, cluster = self.config.ctx, self.cluster
         device = machine.choose_device(ctx, cluster.local_rank, cluster.size)
         cluster.check_device(device)
-        with machine.claimed(device, self.threads(), ctx.deterministic):
+        with machine.claimed(device, self.threads(), ctx.deterministic), ExitStack() as stack:
             parts = Parts(self.kind, self.config, cluster, device, fresh, data)
-            try:
-                parts.prepare(None if fresh else self.stored)
-                with shortcuts.taken(parts.shortcuts, parts.estimator):
-                    yield parts
-            finally:
-                parts.data.close()
+            stack.callback(parts.data.close)
+            parts.prepare(None if fresh or self.stored is None else self.stored.channels_last, stack)
+            yield parts
 
     @contextmanager
     def loaded(self, which: str | int | Path, described: bool = False) -> Iterator[Parts]:
@@ -158,8 +155,7 @@ class Start:
             job=self.job,
             workers=self.cluster.size,
             threads=torch.get_num_threads(),
-            channels_last=parts.shortcuts.channels_last,
-            products=sorted(parts.shortcuts.products),
+            channels_last=parts.channels_last,
             samples=parts.data.train.num_total,
         )
 

@@ -166,5 +166,6 @@ def test_tune_finds_that_a_waiting_loader_needs_workers(monkeypatch):
 
     offered, candidates = [], tune.candidates
     monkeypatch.setattr(tune, "candidates", lambda parts: offered.extend(candidates(parts)) or [{"num_workers": 4}])
-    assert dt.Trainer(Slow).tune().settings == {"num_workers": 4}
-    assert offered == [{"num_workers": 1}, {"precision": "bf16"}, {"compile": True, "compile_mode": "default"}]
+    assert dt.Trainer(Slow, matmul="torch").tune().settings == {"num_workers": 4}
+    compiled = {"compile": True, "compile_mode": "default"}
+    assert offered == [{"matmul": "onednn"}, {"num_workers": 1}, {"precision": "bf16"}, compiled]

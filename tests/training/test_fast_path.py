@@ -44,6 +44,51 @@ def test_a_model_that_calls_view_trains_in_the_plain_layout_and_is_told_of_resha
     assert "With .reshape it trains faster" in capsys.readouterr().out
 
 
+class Hooking(Convolutional):
+    """The hook is a closure over the real estimator, which a copy of the model would write to as well."""
+
+    def build_model(self):
+        model, self.features = super().build_model(), []
+        model[0].register_forward_hook(lambda _, __, output: self.features.append(output.detach().mean()))
+        return model
+
+    def step(self, batch):
+        return super().step(batch).loss * (1 + self.features.pop(0))
+
+
+class Reaching(Convolutional):
+    def build_model(self):
+        model = super().build_model()
+        self.forward = lambda x: model[3](model[:3](x).flatten(1))
+        return model
+
+
+@pytest.mark.parametrize("estimator", [Hooking, Reaching])
+def test_the_probe_is_given_up_where_a_closure_leads_to_the_real_model(estimator, capsys):
+    assert_same(dt.train(estimator), dt.train(estimator, data_format="channels_first"))
+    assert "channels-last cannot be tried safely" in capsys.readouterr().out
+
+
+def test_the_probe_copies_no_data_and_copes_with_hooks_that_are_objects():
+    places = set()
+
+    class Holding(Convolutional):
+        def build_data(self):
+            self.images = torch.zeros(30, 1, 6, 6)
+            return dt.data.Data((self.images, torch.arange(30) % 3))
+
+        def build_model(self):
+            nn.utils.spectral_norm((model := super().build_model())[0])
+            return model
+
+        def step(self, batch):
+            places.add(self.images.data_ptr())
+            return super().step(batch)
+
+    (trainer := dt.Trainer(Holding)).train()
+    assert (len(places), trainer.estimator.layouts) == (1, {"channels-last"})
+
+
 def test_a_run_keeps_its_layout_and_its_thread_count():
     dt.train(hooked(Viewing, stop_at(4)), model_dir="run")
     assert_same(dt.train(Convolutional, model_dir="run"), dt.train(Viewing))

@@ -2,9 +2,7 @@
 
 import copy
 import io
-import json
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -24,10 +22,6 @@ def calls(function, name):
     with torch.profiler.profile(record_shapes=True) as profile:
         function()
     return Counter(tuple(event.input_shapes[0]) for event in profile.events() if event.name == name)
-
-
-def stored_products(run):
-    return json.loads(Path(run, "checkpoints/settings.json").read_text())["products"]
 
 
 LAYOUTS = {
@@ -74,43 +68,42 @@ def test_second_derivatives_transforms_and_errors_are_as_before():
     torch.testing.assert_close(found, results())
 
 
-def test_only_the_large_products_of_full_batches_are_routed_and_only_during_the_run():
-    full_steps, validations = 2 * 3, 3
-    assert calls(lambda: dt.train(Wide, model_dir="run", valid_samples=45, valid_size=30), ONEDNN) == {
-        (67, 600): full_steps,
-        (67, 500): full_steps,
-        (500, 67): full_steps,
-        (30, 600): validations,
+def test_only_large_products_like_the_first_steps_are_routed_and_only_during_the_run():
+    later_full_steps, validations = 2 * 3 - 1, 3
+    assert calls(lambda: dt.train(Wide, model_dir="run", valid_samples=100), ONEDNN) == {
+        (67, 600): later_full_steps + validations,
+        (67, 500): later_full_steps,
+        (500, 67): later_full_steps,
     }
+    assert calls(dt.Trainer(Wide, model_dir="run").validate, ONEDNN) == {(67, 600): 1}
     assert not calls(lambda: torch.ones(67, 600) @ torch.ones(600, 500), ONEDNN)
     assert not calls(lambda: dt.train(Wide, model_dir="plain", matmul="torch"), ONEDNN)
     assert_same("run", "plain", 1e-5)
 
 
-def test_shapes_that_follow_the_weights_are_not_chosen_anew_on_resume():
-    class Sifting(Wide):
-        def build_model(self):
-            model = super().build_model()
-            model[0].bias.data += not self.fresh  # as when pretrained weights are left for a checkpoint to replace
-            return model
+class Sifting(Wide):
+    """The shapes of its products follow the weights and the batch."""
 
-        def forward(self, x):
-            hidden = self.model[:2](x)
-            kept = hidden.mean(1) > 0
-            return hidden[:, :3].index_put((kept,), self.model[2:](hidden[kept]))
-
-    dt.train(hooked(Sifting, stop_at(1)), model_dir="run")
-    chosen = stored_products("run")
-    assert_same(dt.train(Sifting, model_dir="run"), dt.train(Sifting))
-    assert stored_products("run") == chosen != []
+    def forward(self, x):
+        hidden = self.model[:2](x)
+        kept = hidden.mean(1) > 0
+        return hidden[:, :3].index_put((kept,), self.model[2:](hidden[kept]))
 
 
-def test_an_estimator_that_cannot_be_copied_trains_with_torchs_products():
-    class Uncopied(Wide):
-        def __deepcopy__(self, memo):
-            raise TypeError
+@pytest.mark.parametrize("estimator", [Wide, Sifting])
+@pytest.mark.parametrize("step", [1, 2, 4])
+def test_a_resumed_run_takes_the_kernels_of_an_unbroken_one(estimator, step):
+    def in_two_starts():
+        dt.train(hooked(estimator, stop_at(step)), model_dir="run")
+        dt.train(estimator, model_dir="run")
 
-    assert_same(dt.train(Uncopied), dt.train(Wide, matmul="torch"))
+    assert calls(in_two_starts, ONEDNN) == calls(lambda: dt.train(estimator, model_dir="unbroken"), ONEDNN)
+    assert_same("run", "unbroken")
+
+
+def test_a_batch_that_is_cut_anew_is_looked_at_anew():
+    dt.train(hooked(Wide, stop_at(3)), model_dir="run")
+    assert (33, 600) in calls(lambda: dt.train(Wide, model_dir="run", accumulate=2), ONEDNN)
 
 
 def stack(inplace=False, **pool):
