@@ -4,6 +4,7 @@ import atexit
 import os
 import socket
 import subprocess
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -26,6 +27,7 @@ class Torch(Distributed):
         if not dist.is_available():
             raise ConfigError(f"{launch.launcher} needs torch.distributed, which this build of torch lacks.")
         self.rank, self.size = launch.rank, launch.size
+        self._latest: deque[Any] = deque(maxlen=4)
         self.local_rank = int(os.environ.get("SLURM_LOCALID" if launch.launcher == "srun" else "LOCAL_RANK", 0))
         if launch.launcher == "srun":
             _meet_on_first_node()
@@ -50,15 +52,19 @@ class Torch(Distributed):
 
     def _gather(self, tensor: Tensor) -> Tensor:
         gathered = tensor.new_empty(self.size, len(tensor))
-        dist.all_gather(list(gathered), tensor, self._group)
+        self._kept(dist.all_gather(list(gathered), tensor, self._group, async_op=True)).wait()
         return gathered
 
     def _broadcast(self, tensor: Tensor) -> None:
-        dist.broadcast(tensor, 0, None if tensor.is_cuda else self._group)
+        self._kept(dist.broadcast(tensor, 0, None if tensor.is_cuda else self._group, async_op=True)).wait()
 
     def _start_sum(self, tensor: Tensor) -> Callable[[], Any]:
-        work: Any = dist.all_reduce(tensor, group=None if tensor.is_cuda else self._group, async_op=True)
-        return work.wait
+        return self._kept(dist.all_reduce(tensor, group=None if tensor.is_cuda else self._group, async_op=True)).wait
+
+    def _kept(self, work: Any) -> Any:
+        """If Gloo's thread were the last to let go of a tensor just as Python exits, it would abort the process."""
+        self._latest.append(work)
+        return work
 
 
 def _meet_on_first_node() -> None:
