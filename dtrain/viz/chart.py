@@ -61,7 +61,7 @@ class Chart:
         self.gaps = _source(f"gaps of {spec.title}", "x y color label")  # values that the y axis has no place for
         self.marks = _source(f"marks of {spec.title}", "x color label caption")
         self._y_range = models.Range1d(start=1, end=10)
-        self._x_range = x_range
+        self._x_range, self._log_ticker = x_range, models.FixedTicker()
         self._heading = markup.div("heading")
         self.plot = self._build_plot(by_time, cursor)
         self.card = models.Column(children=[self._heading, self.plot], css_classes=["card", "chart"])
@@ -96,6 +96,8 @@ class Chart:
         _fill(self.marks, self._captioned(marks))
         low, high = self._extent(heights, abandoned_heights)
         self._y_range.update(start=low, end=high)
+        if self.spec.log:
+            self._log_ticker.ticks = log_ticks(low, high)
 
     def _captioned(self, marks: Sequence[Mark]) -> list[tuple[float, str, str, str]]:
         """Leaves out the captions that would overlap a later one."""
@@ -143,9 +145,9 @@ class Chart:
         x_ticker = models.AdaptiveTicker(desired_num_ticks=5, min_interval=1)
         if by_time:
             x_ticker.update(base=60, mantissas=[1, 2, 5, 10, 15, 30], min_interval=0)
-        y_ticker = models.LogTicker if self.spec.log else models.BasicTicker
+        y_ticker = self._log_ticker if self.spec.log else models.BasicTicker(desired_num_ticks=5)
         _add_axis(plot, "below", x_ticker, "duration" if by_time else "tick")
-        _add_axis(plot, "left", y_ticker(desired_num_ticks=5), "tick")
+        _add_axis(plot, "left", y_ticker, "tick")
         self._add_glyphs(plot)
 
         zoom = models.BoxZoomTool(dimensions="width")
@@ -171,6 +173,16 @@ class Chart:
         if self.spec.captions:
             caption = models.Text(x="x", y=0.03, text="caption", angle=math.pi / 2, x_offset=-3, **caption_style)
             plot.add_glyph(self.marks, caption, **in_frame)
+
+
+def log_ticks(low: float, high: float) -> list[float]:
+    """Bokeh's own are evenly spaced in value, not on the axis, unless it spans more than two decades."""
+    first, last = math.log10(low), math.log10(high)
+    digits = (
+        (1, 2, 3, 5) if last - first < 1 else (1, 2, 5) if last - first < 2 else (1, 3) if last - first < 3 else (1,)
+    )
+    powers = range(math.floor(first), math.ceil(last) + 1, math.ceil((last - first) / 6))
+    return [tick for power in powers for digit in digits if low <= (tick := float(f"{digit}e{power}")) <= high]
 
 
 def _add_axis(plot: models.Plot, side: Literal["below", "left"], ticker: models.Ticker, script: str) -> None:

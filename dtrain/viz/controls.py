@@ -63,6 +63,8 @@ class Controls:
         for widget in self._widgets:
             widget.disabled = not live or (widget is self._rollback and not self._checkpoints())
         if focus:
+            if self._asked == "rollback":  # checkpoints come and go while the question is open
+                self._offer_checkpoints(focus, self._checkpoint.value)
             self._pause.label = "Resume" if focus.run.state == "paused" else "Pause"
             idle = ("", "" if live else "Controls work while the run is live.")
             self._answer.text = markup.render("answer", *self._answers.get(focus.run.name, idle))
@@ -81,12 +83,14 @@ class Controls:
         self._question.text = markup.render("question", action, self._focus.run.name)
         self._confirm.label = "Yes, stop" if action == "stop" else "Yes, roll back"
         self._checkpoint.visible = action == "rollback"
-        pinned = self._focus.history.latest["save"].get("pinned")
-        options = [
-            (str(step), f"step {step:,}" + (", before the last change" if step == pinned else ""))
-            for step in self._checkpoints()
-        ]
-        self._checkpoint.update(options=options, value=options[0][0] if options else "")
+        self._offer_checkpoints(self._focus, kept="")
+
+    def _offer_checkpoints(self, focus: Shown, kept: str) -> None:
+        """Selects `kept`, or else the one before the last change, or else the newest."""
+        pinned = focus.history.latest["save"].get("pinned")
+        labels = {str(s): f"step {s:,}" + ", before the last change" * (s == pinned) for s in self._checkpoints()}
+        chosen = next((step for step in (kept, str(pinned), *labels) if step in labels), "")
+        self._checkpoint.update(options=list(labels.items()), value=chosen)
 
     def _confirmed(self) -> None:
         action = self._asked

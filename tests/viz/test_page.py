@@ -114,7 +114,8 @@ def test_each_control_sends_its_command_and_shows_the_answer(run, viz, tab):
 
     run.refusal = "not today"
     tab.button("Roll back").click()
-    tab.page.get_by_role("combobox").select_option(label="step 10, before the last change")
+    run.write("save", s=run.step, checkpoints=[10, 25], pinned=10)
+    wait_for(lambda: tab.page.get_by_role("option").all_inner_texts() == ["step 25", "step 10, before the last change"])
     tab.button("Yes, roll back").click()
     tab.sees("rollback 10: refused: not today")
     tab.button("Stop").click()

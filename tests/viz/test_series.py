@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from dtrain.viz.chart import log_ticks
 from dtrain.viz.series import SMOOTHING_SPANS, Series, between, outline, smooth
 
 
@@ -43,3 +46,10 @@ def test_a_rewind_sets_the_rest_apart_from_the_point_where_it_left():
     series.extend([3], [33])
     assert series.points.tolist() == [[1, 2, 3], [10, 20, 33]]
     assert [branch.tolist() for branch in series.abandoned] == [[[2, 3, 4], [20, 30, 40]]]
+
+
+@given(st.floats(-200, 200), st.floats(0.7, 40))
+def test_a_log_axis_has_a_few_ticks_and_no_long_gap(first, decades):
+    ticks = np.log10(log_ticks(10**first, 10 ** (first + decades)))
+    assert 2 <= len(ticks) <= 7
+    assert np.diff([first, *ticks, first + decades]).max() <= decades / 2
