@@ -155,6 +155,15 @@ def scheduling():
     return [os.sched_getscheduler(0) == os.SCHED_OTHER, os.SCHED_BATCH in policies]
 
 
+def straggling():
+    class Straggling(Plain):
+        def step(self, batch):
+            time.sleep(0.3 * (dt.rank() == 1 and self.progress.step >= 5))
+            return super().step(batch)
+
+    return str(dt.Trainer(Straggling).profile(2))
+
+
 def wide():
     """Shares of 33 and 34 samples, or 22 and 23, so that the ranks' products differ in shape."""
     dt.train(Wide, model_dir="wide_unbroken")

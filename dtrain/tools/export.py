@@ -49,7 +49,8 @@ def export(parts: Parts, output: Path) -> Path:
                 _compare(run(batch), nests.tensors(model(batch)), size)
     if any(split.recipe.transform for split in parts.data.splits() if not split.training):
         log.std.warning("valid_transform is not part of the file: apply it to the inputs yourself.")
-    log.std.info("The model is in %s, and gives the same output from there.", output)
+    shapes = ", ".join(f"[{', '.join(['batch', *map(str, t.shape[1:])])}]" for t in nests.tensors(batches[0]))
+    log.std.info("The model is in %s, and gives the same output from there. It takes the shape %s.", output, shapes)
     return output
 
 
@@ -139,7 +140,7 @@ def _quiet() -> Iterator[None]:
     logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            warnings.filterwarnings("ignore", ".*The axis name: batch")
+            warnings.filterwarnings("ignore", ".*The axis name: batch|The tensor attributes? .*_flat_weights")
             yield
     finally:
         logger.setLevel(level)

@@ -7,7 +7,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -25,7 +25,7 @@ PHASES = ("data", "forward", "backward", "exchange", "optimizer")
 _LAYER = "layer "
 _ADVICE = {
     "data": "the data loader. Raise num_workers, or hold the data as tensors",
-    "exchange": "the gradient exchange, or waiting for a slower rank. Try a larger batch or fp16_allreduce",
+    "exchange": "the gradient exchange. Try a larger batch or fp16_allreduce",
     "optimizer": "the optimizer. Try a larger batch",
     "other": "what lies outside the step, such as hooks",
 }
@@ -42,6 +42,7 @@ class Profile:
     operators: dict[str, float]
     memory: dict[str, float]  # by operator
     folder: Path
+    work: tuple[float, ...] = ()  # each rank's step, less its exchange
 
     @property
     def bottleneck(self) -> str:
@@ -59,12 +60,6 @@ class Profile:
             return [*columns([(title, "ms a step", "share"), *rows]), ""] if rows else []
 
         memory = [(name, f"{size / 1e6:.2f}") for name, size in list(self.memory.items())[:5]]
-        name = self.bottleneck
-        cause = (
-            f"the model, and in it {name} ({self.layers[name] / total:.0%} of a step)"
-            if name in self.layers
-            else "the model"
-        )
         return "\n".join(
             [
                 *times("phase", self.phases),
@@ -74,10 +69,24 @@ class Profile:
                 *columns([("operator", "MB allocated"), *memory]),
                 "",
                 f"A step takes {total * 1e3:.2f} ms under the profiler, over {self.steps} steps.",
-                f"The bottleneck is {_ADVICE.get(name, cause)}.",
+                f"The bottleneck is {self._cause(total)}.",
                 f"profile.csv and a Chrome trace per rank are in {self.folder}",
             ]
         )
+
+    def _cause(self, total: float) -> str:
+        name, slowest = self.bottleneck, max(self.work)
+        if name == "exchange" and slowest - self.work[0] > self.phases[name] / 2:
+            return (
+                f"rank {self.work.index(slowest)}, which works for {slowest * 1e3:.1f} ms a step against rank 0's"
+                f" {self.work[0] * 1e3:.1f}. profile.csv has its figures"
+            )
+        if name in _ADVICE or name not in self.layers:
+            return _ADVICE.get(name, "the model")
+        share = self.layers[name] / total
+        if share < 0.15:
+            return f"the model as a whole: no layer takes more than {share:.0%} of a step"
+        return f"the model, and in it {name} ({share:.0%} of a step)"
 
 
 class Profiler:
@@ -89,7 +98,10 @@ class Profiler:
         self._stack = ExitStack()
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's profiler logs each start and stop
         activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (parts.device.type == "cuda")]
+        older = torch.empty(1)
         self._torch = self._stack.enter_context(torch.profiler.profile(activities=activities, profile_memory=True))
+        with _stderr_muted():  # torch warns of the first tensor that is freed but was made before it began to look
+            del older
         if not parts.config.ctx.compile:  # a compiled model has no layers, and hooks would make it compile again
             self._mark_layers()
         regions.marker = self._timed
@@ -152,7 +164,18 @@ class Profiler:
             self._torch.export_chrome_trace(str(trace := Path(scratch, "trace.json")))
             ranks = cluster.exchange((own, gzip.compress(trace.read_bytes(), 1)))
         cluster.from_chief(lambda: _write(folder, ranks))
-        return ranks[0][0]
+        work = tuple(sum(profile.phases.values()) - profile.phases["exchange"] for profile, _ in ranks)
+        return replace(ranks[0][0], work=work)
+
+
+@contextmanager
+def _stderr_muted() -> Iterator[None]:
+    with Path(os.devnull).open("w") as nowhere, os.fdopen(os.dup(2), "w") as usual:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(usual.fileno(), 2)
 
 
 def _by_layer(events: Any, gpu: bool) -> dict[str, float]:

@@ -65,7 +65,11 @@ def summarize(parts: Parts) -> Summary:
             )
             stack.enter_context(module.register_forward_pre_hook(lambda *_: starts.append(counter.get_total_flops())))
             stack.enter_context(module.register_forward_hook(partial(leave, layer)))
-        # With gradients, since a step may need them, and with the attention kernel whose products can be counted.
+        # With gradients, since a step may need them, and with the kernels whose products can be counted.
+        libraries: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+        for backend in libraries:  # theirs hide those of recurrent layers
+            stack.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False
         for context in (parts.evaluating(), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), counter):
             stack.enter_context(context)
         for name in parts.optimizers:

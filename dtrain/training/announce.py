@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from dtrain import curves, log
+from dtrain.cluster.launch import launch
 from dtrain.parts.parts import Parts
 from dtrain.training import goal
 from dtrain.training.run import Run
@@ -39,7 +40,7 @@ def closing(run: Run, words: Sequence[str] | None) -> None:
     if metric in progress.best:
         line += f" Best {scores_text({metric: progress.best[metric]})} at step {progress.best_step:,}."
     log.std.info(line)
-    finished = state == "finished"
+    finished, launcher = state == "finished", launch().launcher if run.cluster.size > 1 else ""
     settings = {"model_dir": str(run.start.folder)} | ({reason: 2 * run.controls.ctx[reason]} if finished else {})
     how = ", ".join(f"{key}={value!r}" for key, value in settings.items())
     if words is not None:
@@ -50,8 +51,9 @@ def closing(run: Run, words: Sequence[str] | None) -> None:
                 (i for i, w in enumerate(kept) if w.partition("=")[0] in (flag, flag.replace("_", "-"))), len(kept)
             )
             kept[at : at + (1 if "=" in "".join(kept[at : at + 1]) else 2)] = [flag, str(value)]
-        how = shlex.join(["python", *kept])
-    log.std.info("To %s: %s", "train on" if finished else "resume", how)
+        how = shlex.join(kept if launcher == "torchrun" else ["python", *kept])
+    under = f", under {launcher} as before" if launcher else ""
+    log.std.info("To %s%s: %s", "train on" if finished else "resume", under, how)
 
 
 def _model(parts: Parts) -> str:

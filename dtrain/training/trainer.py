@@ -197,6 +197,8 @@ class Trainer:
 
     def find_lr(self, output: File = "find_lr.html") -> RangeTest:
         """Suggest a learning rate from a range test, and plot the test."""
+        if Path(output).suffix.lower() not in (".html", ".htm"):
+            raise ConfigError(f"output = {output}: the plot is a web page, so end the name in .html.")
         with self._attached():
             return _shown(rehearsal.range_test(self._start, Path(output)))
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ import dtrain as dt
 
 LAUNCHERS = ["horovodrun", "torchrun"]
 OTHERS = """overlap noisy resumed scaled half_exchange overflow_on_one_rank gan_with_batchnorm sharded_stream steered
-signalled stopped_by_one_rank drifting diverging_on_one_rank scheduling wide"""
+signalled stopped_by_one_rank drifting diverging_on_one_rank scheduling straggling wide"""
 
 
 def launch(name, size, *scenes, folder=".", options=()):
@@ -75,6 +76,14 @@ def test_products_through_onednn_resume_exactly_and_agree_with_one_rank(job):
 
 def test_only_the_engines_threads_give_way(job):
     assert job.returned("scheduling") == [[True, True]] * job.size
+
+
+def test_a_profile_names_the_slow_rank(job):
+    assert "The bottleneck is rank 1, which works for" in job.returned("straggling")[0]
+
+
+def test_the_closing_line_names_the_launcher(job):
+    assert re.search("To resume, under (torchrun|horovodrun) as before: model_dir=", job.output)
 
 
 def test_linear_scaling_happens_once(job):

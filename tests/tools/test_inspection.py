@@ -95,6 +95,23 @@ def test_summary_counts_attention():
     assert layers["blocks"].flops == layers["blocks.0"].flops > 0
 
 
+def test_summary_counts_recurrent_layers():
+    class Recurrent(Noisy):
+        def build_model(self):
+            return nn.LSTM(2, 3, batch_first=True)
+
+        def forward(self, x):
+            return self.model(x.view(-1, 3, 2))[0][:, -1]
+
+    assert dt.Trainer(Recurrent).summary().layers[0].flops == 2 * 10 * 3 * (2 + 3) * 4 * 3
+    assert torch.backends.mkldnn.enabled
+
+
+def test_the_plot_of_a_range_test_is_not_written_under_a_pictures_name():
+    with pytest.raises(dt.ConfigError, match="web page"):
+        dt.Trainer(Plain).find_lr("plot.png")
+
+
 def test_the_monitor_plots_norms_of_the_matching_layers():
     trainer = dt.Trainer(Plain, monitor="*.weight", monitor_steps=6)
     messages = events(trainer.train(), "mon")

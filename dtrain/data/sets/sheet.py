@@ -41,7 +41,7 @@ class Sheet:
             with self.path.open(encoding=self.encoding, errors="replace") as file:
                 head = file.read(BLOCK_BYTES).removeprefix("\ufeff")
         except (OSError, LookupError, UnicodeError) as error:
-            raise ConfigError(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from None
+            raise ConfigError(f"{self.path.absolute()} cannot be read: {getattr(error, 'strerror', error)}.") from None
         if "\0" in head:
             raise self._not_text(str(self.path))
         keys = set(map(key, wanted))
