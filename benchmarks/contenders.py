@@ -71,6 +71,7 @@ def dtrain(work: Work, turn: Turn) -> None:
     }
     if work.app:
         estimator, own = work.app
+        work.train = work.valid = torch.empty(0), torch.empty(0)  # the app holds its own, and memory is compared
         dt.train(type(estimator.__name__, (estimator,), {"build_hooks": lambda _: [Between()]}), **settings | own)
     else:
         normalize = dt.data.Normalize(*([255 * v for v in vs] for vs in (work.mean, work.std))) if work.mean else None
