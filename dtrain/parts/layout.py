@@ -16,9 +16,11 @@ from dtrain.estimator import Estimator
 from dtrain.parts.pooling import additions
 
 
-def probe(estimator: Estimator, split: Split, autocast: Callable[[], AbstractContextManager[Any]]) -> bool:
+def probe(
+    estimator: Estimator, layers: list[nn.Module], split: Split, autocast: Callable[[], AbstractContextManager[Any]]
+) -> bool:
     """Whether channels-last applies, and a copy of the estimator can train and validate on it."""
-    if estimator.device.type == "mps" or not any(isinstance(layer, nn.Conv2d) for layer in _layers(estimator)):
+    if estimator.device.type == "mps" or not any(isinstance(layer, nn.Conv2d) for layer in layers):
         return False
     with seeding.undisturbed(estimator.device):
         if (batch := split.peek()) is None:
@@ -27,7 +29,7 @@ def probe(estimator: Estimator, split: Split, autocast: Callable[[], AbstractCon
         if not any(tensor.ndim == 4 and tensor.is_floating_point() for tensor in nests.tensors(batch)):
             return False
         try:
-            with _stand_in(estimator) as copy:
+            with _stand_in(estimator, layers) as copy:
                 _try(copy, batch, autocast)
         except _Entangled as why:
             log.model.info("%s, so channels-last cannot be tried safely. It may be faster: see data_format.", why)
@@ -45,13 +47,13 @@ class _Entangled(Exception):
 
 
 @contextmanager
-def _stand_in(estimator: Estimator) -> Iterator[Estimator]:
+def _stand_in(estimator: Estimator, layers: list[nn.Module]) -> Iterator[Estimator]:
     """A deep copy, except for the data. Functions are never copied, and may still lead to the original."""
 
     def refuse(*_: Any) -> None:
         raise _Entangled("The step reaches the model other than through the estimator")
 
-    layers = [layer for layer in _layers(estimator) if not isinstance(layer, torch.jit.ScriptModule)]
+    layers = [layer for layer in layers if not isinstance(layer, torch.jit.ScriptModule)]
     for layer in layers:
         if any(isinstance(getattr(added, "func", added), FunctionType) for added in additions(layer)):
             raise _Entangled(f"A {type(layer).__name__} has a function as its hook or forward")
@@ -60,10 +62,6 @@ def _stand_in(estimator: Estimator) -> Iterator[Estimator]:
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(refuse, prepend=True))
         yield copy
-
-
-def _layers(estimator: Estimator) -> list[nn.Module]:
-    return [layer for module in estimator.modules().values() for layer in module.modules()]
 
 
 def _data_of(estimator: Estimator) -> Iterator[Any]:

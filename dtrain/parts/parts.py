@@ -43,7 +43,8 @@ class Parts:
     ) -> None:
         self.config, self.cluster, self.device = config, cluster, device
         self._half = _HALVES.get(config.ctx.precision)
-        self.eager_cpu = device.type == "cpu" and not config.ctx.compile
+        self._eager_cpu = device.type == "cpu" and not config.ctx.compile
+        self.matmul_applies = self._eager_cpu and config.ctx.precision == "fp32"
         seeding.seed(config.ctx.random_seed, device)
         checks.method_names(kind, Estimator)
         with context.ctx(**config.ctx):
@@ -142,7 +143,9 @@ class Parts:
         if ctx.data_format != "auto":
             channels_last = ctx.data_format == "channels_last"
         elif channels_last is None:
-            channels_last = bool(train) and all(cluster.exchange(layout.probe(self.estimator, train, self.autocast)))
+            channels_last = bool(train) and all(
+                cluster.exchange(layout.probe(self.estimator, self.layers(), train, self.autocast))
+            )
         self.channels_last = channels_last
         self.feed = replace(self.feed, channels_last=channels_last)
         for split in self.data.splits():
@@ -159,8 +162,8 @@ class Parts:
         if ctx.compile:  # in place, so that the keys and the module's type stay as they are
             for module in self.model.values() if isinstance(self.model, nn.ModuleDict) else [self.model]:
                 module.compile(mode=ctx.compile_mode)
-        stack.enter_context(pooling.pooled_first(self.layers() if self.eager_cpu else []))
-        onednn = self.eager_cpu and ctx.precision == "fp32" and products.preferred(ctx.matmul)
+        stack.enter_context(pooling.pooled_first(self.layers() if self._eager_cpu else []))
+        onednn = self.matmul_applies and products.preferred(ctx.matmul)
         self.products = stack.enter_context(closing(products.Products(onednn, cluster, ctx.accumulate)))
         if not cluster.is_chief:
             seeding.seed(seeding.derive(ctx.random_seed, cluster.rank), self.device)

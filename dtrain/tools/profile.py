@@ -81,7 +81,7 @@ class Profile:
                 f"rank {self.work.index(slowest)}, which works for {slowest * 1e3:.1f} ms a step against rank 0's"
                 f" {self.work[0] * 1e3:.1f}. profile.csv has its figures"
             )
-        if name in _ADVICE or name not in self.layers:
+        if name not in self.layers:
             return _ADVICE.get(name, "the model")
         share = self.layers[name] / total
         if share < 0.15:

@@ -27,7 +27,7 @@ def candidates(parts: Parts) -> Iterator[Choice]:
     ctx, device, threads = parts.config.ctx, parts.device.type, torch.get_num_threads()
     if any(isinstance(layer, nn.Conv2d) for layer in parts.layers()):
         yield {"data_format": "channels_first" if parts.channels_last else "channels_last"}
-    if parts.eager_cpu and ctx.precision == "fp32":
+    if parts.matmul_applies:
         yield {"matmul": "torch" if products.preferred(ctx.matmul) else "onednn"}
     if device == "cpu":
         yield from ({"threads": count} for count in sorted({1, threads // 2} - {0, threads}))

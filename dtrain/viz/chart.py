@@ -178,10 +178,9 @@ class Chart:
 def log_ticks(low: float, high: float) -> list[float]:
     """Bokeh's own are evenly spaced in value, not on the axis, unless it spans more than two decades."""
     first, last = math.log10(low), math.log10(high)
-    digits = (
-        (1, 2, 3, 5) if last - first < 1 else (1, 2, 5) if last - first < 2 else (1, 3) if last - first < 3 else (1,)
-    )
-    powers = range(math.floor(first), math.ceil(last) + 1, math.ceil((last - first) / 6))
+    decades = last - first
+    digits = (1, 2, 3, 5) if decades < 1 else (1, 2, 5) if decades < 2 else (1, 3) if decades < 3 else (1,)
+    powers = range(math.floor(first), math.ceil(last) + 1, math.ceil(decades / 6))
     return [tick for power in powers for digit in digits if low <= (tick := float(f"{digit}e{power}")) <= high]
 
 
