@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from benchmarks.feeds import feeds
 from benchmarks.works import DEVICE, MOMENTUM, RATE, VALID_BATCH, Pair, Work
-from dtrain.parts import pooling, products
-from dtrain.parts.machine import memory_kept
+from dtrain.engine import onednn_matmul
+from dtrain.engine.process import memory_kept
 
 FOREVER = 10_000  # epochs
 
@@ -112,13 +112,13 @@ def loop(work: Work, turn: Turn, tuned: bool, metrics: bool = False, engine: str
 
 
 def with_shortcuts(work: Work, turn: Turn) -> None:
-    model, shapes = work.model(), set[products.Shape]()
-    if products.preferred("auto"):
-        with products.noted(shapes):
+    model, shapes = work.model(), set[onednn_matmul.Shape]()
+    if onednn_matmul.preferred("auto"):
+        with onednn_matmul.noted(shapes):
             copy, (x, y) = deepcopy(model), work.train
             work.loss(copy(work.scaled(x[: work.batch])), y[: work.batch]).backward()
             del copy
-    with memory_kept(DEVICE), products.through_onednn(shapes), pooling.pooled_first(model.modules()):
+    with memory_kept(DEVICE), onednn_matmul.through_onednn(shapes):
         loop(replace(work, model=lambda: model), turn, tuned=True)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dtrain.errors import ConfigError, did_you_mean
-from dtrain.link import text
+from dtrain.link import display
 from dtrain.link.address import TOKEN_VARIABLE
 from dtrain.link.client import Client
 from dtrain.link.folders import find_runs, status_of
@@ -55,18 +55,18 @@ def run(args: argparse.Namespace) -> None:
             raise ConfigError(f"To reach {args.run}, set {TOKEN_VARIABLE} to the token in the run's link.json.")
         client = Client(args.run, os.environ[TOKEN_VARIABLE], offset="end")
     else:
-        live = ", ".join(text.printable(run) for run in find_runs(folder) if is_live(run))
+        live = ", ".join(display.printable(run) for run in find_runs(folder) if is_live(run))
         hint = f"Live runs in it: {live}" if live else "`dtrain runs` lists them."
         raise ConfigError(f"{folder} is not a run folder. {hint}")
     with client:
         answer = client.send(command, timeout=args.timeout)
     if not answer["ok"]:
-        raise ConfigError(text.printable(f"{command}: {text.outcome(answer)}"))
+        raise ConfigError(display.printable(f"{command}: {display.outcome(answer)}"))
     if command.a == "status":
         print(_describe(answer["status"]))
     else:
-        lines = [f"{command}: {text.outcome(answer)}", *answer.get("report", "").splitlines()]
-        print(*map(text.printable, lines), sep="\n")
+        lines = [f"{command}: {display.outcome(answer)}", *answer.get("report", "").splitlines()]
+        print(*map(display.printable, lines), sep="\n")
 
 
 def _parse(words: list[str]) -> Command:
@@ -78,17 +78,17 @@ def _parse(words: list[str]) -> Command:
 
 def _describe(status: dict[str, Any]) -> str:
     def metrics(key: str) -> str:
-        return ", ".join(f"{name} {text.number(value)}" for name, value in (status.get(key) or {}).items())
+        return ", ".join(f"{name} {display.number(value)}" for name, value in (status.get(key) or {}).items())
 
     state = status.get("state", "starting")
     rows = {"name": status.get("name"), "state": f"{state} ({status['reason']})" if status.get("reason") else state}
     if "step" in status:
-        rows["step"] = f"{text.number(status['step'])} of {text.number(status.get('total'))}"
-        rows["epoch"] = text.number(status.get("epoch"))
-        rows["lr"] = text.number(status.get("lr"))
+        rows["step"] = f"{display.number(status['step'])} of {display.number(status.get('total'))}"
+        rows["epoch"] = display.number(status.get("epoch"))
+        rows["lr"] = display.number(status.get("lr"))
     if state == "running":
-        rows["speed"] = f"{text.number(status.get('speed'))} samples/s"
-        rows["time left"] = text.duration(status.get("eta"))
+        rows["speed"] = f"{display.number(status.get('speed'))} samples/s"
+        rows["time left"] = display.duration(status.get("eta"))
     rows["valid"] = metrics("valid")
-    rows["best"] = metrics("best") and f"{metrics('best')} (step {text.number(status.get('best_step'))})"
-    return "\n".join(f"{label:<11}{text.printable(value)}" for label, value in rows.items() if value)
+    rows["best"] = metrics("best") and f"{metrics('best')} (step {display.number(status.get('best_step'))})"
+    return "\n".join(f"{label:<11}{display.printable(value)}" for label, value in rows.items() if value)

@@ -53,7 +53,7 @@ CPU_ONLY = Patch(
 )
 
 
-class Recipe:
+class HorovodRecipe:
     """The build that fits this interpreter, its torch, this machine and the user's build variables.
 
     Two recipes with the same `version` give interchangeable wheels.

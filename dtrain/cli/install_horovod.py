@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
-from dtrain.cli.horovod_recipe import RELEASE, SHA256, Recipe, require_tools
+from dtrain.cli.horovod_recipe import RELEASE, SHA256, HorovodRecipe, require_tools
 from dtrain.errors import ConfigError, Error
 
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input"]
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
 
 def install() -> None:
     """Leave a working Horovod in this interpreter's environment, doing only the steps that are still needed."""
-    recipe = Recipe()
+    recipe = HorovodRecipe()
     if _installed_version() == recipe.version:
         print(f"{recipe} is already installed.")
         return
@@ -70,7 +70,7 @@ def install() -> None:
     print(f"{recipe} is installed.")
 
 
-def build(recipe: Recipe, cache: Path) -> Path:
+def build(recipe: HorovodRecipe, cache: Path) -> Path:
     """Build a wheel and return its path in `cache`, where it appears whole or not at all."""
     require_tools()
     with tempfile.TemporaryDirectory(prefix="dtrain-horovod-") as temporary:
@@ -99,7 +99,7 @@ def fetch(folder: Path) -> Path:
     return folder / f"horovod-{RELEASE}.tar.gz"
 
 
-def check(recipe: Recipe) -> None:
+def check(recipe: HorovodRecipe) -> None:
     """Have two ranks add up their numbers, over each transport that was built."""
     launch = [sys.executable, "-m", "horovod.runner.launch", "-np", "2", "-H", "localhost:2"]
     for name, built in [("Gloo", recipe.gloo), ("MPI", recipe.mpi)]:

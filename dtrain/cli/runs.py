@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from dtrain.errors import ConfigError
-from dtrain.link import text
+from dtrain.link import display
 from dtrain.link.folders import default_root, find_runs, status_of
 
 STYLES = {"running": "green", "paused": "yellow", "finished": "blue", "failed": "red", "dead": "red"}
@@ -34,8 +34,10 @@ def run(args: argparse.Namespace) -> None:
     figures = (Column(title, justify="right") for title in ("step", "epoch", "lr", "best", "left", "updated"))
     table = Table(Column("run", overflow="fold"), "state", *figures, box=None, pad_edge=False)
     for folder, status in sorted(statuses.items(), key=lambda item: item[1].get("ts", 0)):
-        state = Text(text.printable(status["state"]), STYLES.get(status["state"], ""))
-        table.add_row(Text(text.printable(folder)), state, *(Text(text.printable(cell)) for cell in _figures(status)))
+        state = Text(display.printable(status["state"]), STYLES.get(status["state"], ""))
+        table.add_row(
+            Text(display.printable(folder)), state, *(Text(display.printable(cell)) for cell in _figures(status))
+        )
     console = Console()
     if not console.is_terminal:
         console.width = 10_000  # one line a run, for grep
@@ -45,10 +47,10 @@ def run(args: argparse.Namespace) -> None:
 def _figures(status: dict[str, Any]) -> list[str]:
     metric, best = status.get("best_metric"), status.get("best") or {}
     return [
-        f"{text.number(status.get('step'))}/{text.number(status.get('total'))}",
-        text.number(status.get("epoch")),
-        text.number(status.get("lr")),
-        f"{metric} {text.number(best[metric])}" if metric in best else text.MISSING,
-        text.duration(status.get("eta") if status["state"] == "running" else None),
-        f"{text.duration(max(time.time() - status['ts'], 0))} ago" if "ts" in status else text.MISSING,
+        f"{display.number(status.get('step'))}/{display.number(status.get('total'))}",
+        display.number(status.get("epoch")),
+        display.number(status.get("lr")),
+        f"{metric} {display.number(best[metric])}" if metric in best else display.MISSING,
+        display.duration(status.get("eta") if status["state"] == "running" else None),
+        f"{display.duration(max(time.time() - status['ts'], 0))} ago" if "ts" in status else display.MISSING,
     ]

@@ -60,7 +60,7 @@ def _names(value: Any) -> Any:
     return re.findall(r"[^\s,]+", value) if isinstance(value, str) else value
 
 
-Curve = Annotated[list[Any], _checked_by(curves.parse, [])]
+CurveSetting = Annotated[list[Any], _checked_by(curves.parse, [])]
 Names = Annotated[list[str], BeforeValidator(lambda value: _names(value or []))]
 Channel = Literal["std", "net", "data", "model", "train", "valid"]
 
@@ -109,8 +109,8 @@ class Settings(BaseModel):
     clip_norm: float | None = setting(None, "The largest norm of all gradients together.", gt=0, live=True)
     lr_initial: float = setting(0.001, "The learning rate that the curve starts from.", ge=0)
     lr_minimal: float = setting(0.0, "The floor of the learning rate.", ge=0)
-    lr_curve: Curve = setting([], "Segments that the learning rate follows.")
-    momentum_curve: Curve = setting([], "Segments that the momentum, or beta1, follows.")
+    lr_curve: CurveSetting = setting([], "Segments that the learning rate follows.")
+    momentum_curve: CurveSetting = setting([], "Segments that the momentum, or beta1, follows.")
     schedule: Annotated[list[Any], _checked_by(read_schedule, [])] = setting(
         [], 'Commands given in advance, as in [[2, "lr", 0.01]].'
     )

@@ -1,6 +1,7 @@
 """Data: the train, valid and test splits, made from whatever the user has."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from dtrain.config.context import get_ctx
@@ -8,7 +9,7 @@ from dtrain.config.opt import Opt
 from dtrain.data.draws import Augment
 from dtrain.data.normalize import Normalize
 from dtrain.data.sources import is_array, loader_settings, make_split
-from dtrain.data.split import Feed, Recipe, Split
+from dtrain.data.split import Pipeline, Placement, Split
 
 Transform = Callable[[Any], Any]
 
@@ -42,8 +43,8 @@ class Data:
         self.normalize, self.about = normalize, Opt(about or {})
         if normalize is not None:
             self.about.update(mean=normalize.mean.tolist(), std=normalize.std.tolist())
-        training = Recipe(transform, collate, normalize, [augment] if callable(augment) else list(augment))
-        evaluation = Recipe(valid_transform, collate, normalize)
+        training = Pipeline(transform, collate, normalize, [augment] if callable(augment) else list(augment))
+        evaluation = Pipeline(valid_transform, collate, normalize)
         named = valid if isinstance(valid, Mapping) and not any(map(is_array, valid.values())) else {"": valid}
         self.train: Any = make_split("train", train, training)
         self.test: Any = make_split("test", test, evaluation)
@@ -57,7 +58,7 @@ class Data:
         self.settings |= {key: value for key, value in given.items() if value is not None}
         ctx = get_ctx() * self.settings
         size = ctx.batch_size or 64
-        self.connect(Feed(ctx.random_seed or 0, workers=ctx.num_workers or 0), size, ctx.valid_size or size)
+        self.connect(Placement(ctx.random_seed or 0, workers=ctx.num_workers or 0), size, ctx.valid_size or size)
 
     @property
     def classes(self) -> list[str] | None:
@@ -67,12 +68,19 @@ class Data:
     def splits(self) -> Iterator[Split]:
         return (split for split in (self.train, *self.valid_sets.values(), self.test) if split is not None)
 
-    def connect(self, feed: Feed, batch_size: int, valid_size: int) -> None:
+    def connect(self, placement: Placement, batch_size: int, valid_size: int) -> None:
+        self.placement = placement
         if self.normalize is not None:
-            self.normalize.to(feed.device)
+            self.normalize.to(placement.device)
         for split in self.splits():
             split.batch_size = batch_size if split.training else valid_size
-            split.connect(feed)
+            split.connect(placement)
+
+    def lay_out(self, channels_last: bool) -> None:
+        """Choose the memory layout of image batches."""
+        self.placement = replace(self.placement, channels_last=channels_last)
+        for split in self.splits():
+            split.placement = self.placement
 
     def close(self) -> None:
         for split in self.splits():

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from dtrain import nests
-from dtrain.data.split import Batch, Feed, Indexed, Recipe
+from dtrain.data.split import Batch, Indexed, Pipeline, Placement
 from dtrain.data.workers import Workers
 from dtrain.errors import Error
 
@@ -20,13 +20,13 @@ class _Fetcher(Dataset[Any]):
     """Loads the passes of one step."""
 
     dataset: Any
-    recipe: Recipe
+    pipeline: Pipeline
 
     def __getitem__(self, request: Request) -> list[Any] | Error:
         epoch, seed, pieces = request
         getattr(self.dataset, "set_epoch", lambda _: None)(epoch)
         try:
-            return [self.recipe.collated(self.dataset, rows, seed) for rows in pieces]
+            return [self.pipeline.collated(self.dataset, rows, seed) for rows in pieces]
         except Error as error:  # raised in a worker, it would reach the user inside a traceback
             return error
 
@@ -46,10 +46,10 @@ def _unchanged(passes: Any) -> Any:
 
 
 class DatasetSplit(Indexed):
-    def __init__(self, dataset: Any, training: bool, recipe: Recipe) -> None:
-        super().__init__(training, recipe)
+    def __init__(self, dataset: Any, training: bool, pipeline: Pipeline) -> None:
+        super().__init__(training, pipeline)
         self.dataset, self.num_total = dataset, len(dataset)
-        self._fetcher = _Fetcher(dataset, Recipe(recipe.transform, recipe.collate))
+        self._fetcher = _Fetcher(dataset, Pipeline(pipeline.transform, pipeline.collate))
         self._requests = _Requests()
         self._loader: DataLoader[Any] | None = None
         self._workers = Workers()
@@ -76,10 +76,10 @@ class DatasetSplit(Indexed):
             loaded.close()
 
     def _load(self, requests: Iterator[Request]) -> Generator[Any, None, None]:
-        feed = self.feed
-        if not feed.workers:
+        placement = self.placement
+        if not placement.workers:
             loaded = (self._fetcher[request] for request in requests)
-            yield from _copied_ahead(loaded, feed.device)
+            yield from _copied_ahead(loaded, placement.device)
             return
         if self._loader is None:
             self._loader = DataLoader(
@@ -87,24 +87,24 @@ class DatasetSplit(Indexed):
                 batch_size=None,
                 sampler=self._requests,
                 collate_fn=_unchanged,
-                num_workers=feed.workers,
+                num_workers=placement.workers,
                 persistent_workers=True,
-                pin_memory=feed.device.type == "cuda",
+                pin_memory=placement.device.type == "cuda",
                 generator=torch.Generator(),  # or it would draw from training's stream
             )
         self._requests.pending = requests
-        yield from _copied_ahead(self._workers.iterate(self._loader), feed.device)
+        yield from _copied_ahead(self._workers.iterate(self._loader), placement.device)
 
     def peek(self) -> Any:
-        feed, self.feed = self.feed, replace(self.feed, workers=0)
+        placement, self.placement = self.placement, replace(self.placement, workers=0)
         try:
             return super().peek()
         finally:
-            self.feed = feed
+            self.placement = placement
 
-    def connect(self, feed: Feed) -> None:
+    def connect(self, placement: Placement) -> None:
         self.close()
-        super().connect(feed)
+        super().connect(placement)
 
     def close(self) -> None:
         self._loader = None

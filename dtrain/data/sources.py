@@ -13,7 +13,7 @@ from torch.utils import data as tud
 from dtrain import nests
 from dtrain.data.loader import DatasetSplit
 from dtrain.data.memory import TensorSplit
-from dtrain.data.split import Indexed, Recipe, Split
+from dtrain.data.split import Indexed, Pipeline, Split
 from dtrain.data.stream import StreamSplit
 from dtrain.errors import ConfigError
 
@@ -25,14 +25,14 @@ class Batches:
     source: Iterable[Any]
 
 
-def make_split(name: str, source: Any, recipe: Recipe) -> Split | None:
+def make_split(name: str, source: Any, pipeline: Pipeline) -> Split | None:
     training = name == "train"
     if source is None:
         return None
     if isinstance(source, Batches):
-        return _of_batches(name, source.source, recipe)
+        return _of_batches(name, source.source, pipeline)
     if isinstance(source, tud.DataLoader):
-        return _from_loader(name, source, recipe)
+        return _from_loader(name, source, pipeline)
     if isinstance(source, Iterator):
         raise ConfigError(
             f"The {name} split is an iterator, which can be read only once. Give an object with __iter__."
@@ -41,15 +41,15 @@ def make_split(name: str, source: Any, recipe: Recipe) -> Split | None:
         lengths = [len(leaf) if leaf.ndim else 0 for leaf in nests.tensors(held)]
         if len(set(lengths)) > 1:
             raise ConfigError(f"The tensors of the {name} split differ in length: {lengths}.")
-        if recipe.transform is None and recipe.collate is None:
-            return TensorSplit(held, training, recipe)
-        return DatasetSplit(_Rows(held, lengths[0]), training, recipe)
+        if pipeline.transform is None and pipeline.collate is None:
+            return TensorSplit(held, training, pipeline)
+        return DatasetSplit(_Rows(held, lengths[0]), training, pipeline)
     indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
     if isinstance(source, str | Mapping) or not (indexed or isinstance(source, Iterable)):
         raise ConfigError(f"The {name} split is a {type(source).__name__}; give tensors, a Dataset or an iterable.")
     if indexed and not isinstance(source, tud.IterableDataset):
-        return DatasetSplit(source, training, recipe)
-    return StreamSplit(source, training, recipe, batched=False)
+        return DatasetSplit(source, training, pipeline)
+    return StreamSplit(source, training, pipeline, batched=False)
 
 
 def _is_plain(loader: Any) -> bool:
@@ -61,19 +61,19 @@ def _is_plain(loader: Any) -> bool:
     return whole and not own_ways and loader.batch_size is not None
 
 
-def _of_batches(name: str, source: Iterable[Any], recipe: Recipe) -> Split:
-    if recipe.transform or recipe.collate:
+def _of_batches(name: str, source: Iterable[Any], pipeline: Pipeline) -> Split:
+    if pipeline.transform or pipeline.collate:
         raise ConfigError(f"The {name} split makes its own batches, so transform and collate cannot apply to it.")
-    return StreamSplit(source, name == "train", recipe, batched=True)
+    return StreamSplit(source, name == "train", pipeline, batched=True)
 
 
-def _from_loader(name: str, loader: Any, recipe: Recipe) -> Split | None:
+def _from_loader(name: str, loader: Any, pipeline: Pipeline) -> Split | None:
     if not _is_plain(loader):
         loader = copy(loader)
         vars(loader)["persistent_workers"] = False  # their random streams would carry over from epoch to epoch
-        return _of_batches(name, loader, recipe)
+        return _of_batches(name, loader, pipeline)
     collate = None if loader.collate_fn is tud.default_collate else loader.collate_fn
-    split = make_split(name, loader.dataset, replace(recipe, collate=recipe.collate or collate))
+    split = make_split(name, loader.dataset, replace(pipeline, collate=pipeline.collate or collate))
     if isinstance(split, Indexed) and split.training:
         split.shuffle = getattr(loader.sampler, "shuffle", isinstance(loader.sampler, tud.RandomSampler))
         split.drop_last = loader.drop_last

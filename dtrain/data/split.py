@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Feed:
+class Placement:
     """Where a split's batches go."""
 
     seed: int = 0
@@ -51,7 +51,7 @@ class Feed:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Pipeline:
     """What is done to a split's samples, in order. `Data` describes each part."""
 
     transform: Callable[[Any], Any] | None = None
@@ -82,19 +82,19 @@ class Split:
 
     num_total: int | None = None  # None for a stream of unknown length
 
-    def __init__(self, training: bool, recipe: Recipe) -> None:
-        self.training, self.recipe = training, recipe
+    def __init__(self, training: bool, pipeline: Pipeline) -> None:
+        self.training, self.pipeline = training, pipeline
         self.shuffle = training
         self.batch_size = 64
-        self.feed = Feed()
+        self.placement = Placement()
 
     @property
     def num_batch(self) -> int | None:
         raise NotImplementedError
 
-    def connect(self, feed: Feed) -> None:
+    def connect(self, placement: Placement) -> None:
         """Say where the batches go."""
-        self.feed = feed
+        self.placement = placement
 
     def examine(self) -> list[str]:
         """The promises that cannot be kept with this split, and why. Every rank calls this, before it reads."""
@@ -130,14 +130,14 @@ class Split:
     @property
     def step_size(self) -> int:
         """The samples in a full Batch, over all ranks."""
-        return self.batch_size * (1 if self.training else self.feed.cluster.size)
+        return self.batch_size * (1 if self.training else self.placement.cluster.size)
 
     def cuts(self, samples: int) -> tuple[tuple[int, int], ...]:
-        cluster, passes = self.feed.cluster, self.feed.accumulate if self.training else 1
+        cluster, passes = self.placement.cluster, self.placement.accumulate if self.training else 1
         return order.cuts(samples, self.step_size, cluster.rank, cluster.size, passes)
 
     def require_samples_in_every_pass(self, setting: str) -> None:
-        cluster, passes = self.feed.cluster, self.feed.accumulate
+        cluster, passes = self.placement.cluster, self.placement.accumulate
         last = self.batch_size if self.num_total is None else self.num_total - (len(self) - 1) * self.batch_size
         if any(
             len(order.cuts(n, self.batch_size, cluster.size - 1, cluster.size, passes)) < passes
@@ -149,15 +149,15 @@ class Split:
             )
 
     def sample_seed(self, epoch: int) -> int:
-        return seeding.derive(self.feed.seed, epoch if self.training else "evaluation")
+        return seeding.derive(self.placement.seed, epoch if self.training else "evaluation")
 
     def finished(self, collated: Any, rows: list[int], epoch: int) -> Any:
-        """A pass on the device, through the recipe's whole-batch steps."""
-        inputs = self.recipe.normalized(self.feed.move(collated))
-        if self.recipe.augment:
-            keys = sample_keys(self.feed.move(torch.tensor(rows)), self.feed.seed, epoch)
-            inputs = augmented(inputs, self.recipe.augment, keys)
-        return self.feed.lay_out(inputs)
+        """A pass on the device, through the pipeline's whole-batch steps."""
+        inputs = self.pipeline.normalized(self.placement.move(collated))
+        if self.pipeline.augment:
+            keys = sample_keys(self.placement.move(torch.tensor(rows)), self.placement.seed, epoch)
+            inputs = augmented(inputs, self.pipeline.augment, keys)
+        return self.placement.lay_out(inputs)
 
 
 class Indexed(Split):
@@ -177,7 +177,7 @@ class Indexed(Split):
     def plan(self, epoch: int) -> tuple[order.Batching, NDArray[np.int64]]:
         """How an epoch is batched, and its samples in order."""
         total = self.num_total
-        rows = order.permutation(total, self.feed.seed, epoch) if self.shuffle else np.arange(total)
+        rows = order.permutation(total, self.placement.seed, epoch) if self.shuffle else np.arange(total)
         return self._batching(self.step_size), rows
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dtrain import nests, seeding
 from dtrain.data import order
-from dtrain.data.split import Batch, Recipe, Split
+from dtrain.data.split import Batch, Pipeline, Split
 from dtrain.data.workers import Workers
 from dtrain.errors import ConfigError
 
@@ -34,8 +34,8 @@ class StreamSplit(Split):
     that differs by rank has been sharded by the user, so each rank trains on all of its own.
     """
 
-    def __init__(self, source: Any, training: bool, recipe: Recipe, batched: bool) -> None:
-        super().__init__(training, recipe)
+    def __init__(self, source: Any, training: bool, pipeline: Pipeline, batched: bool) -> None:
+        super().__init__(training, pipeline)
         self.source, self.batched, self.shuffle = source, batched, False
         self._lengths = [len(source)] if _has_length(source) else []
         self._sharded = False
@@ -53,16 +53,16 @@ class StreamSplit(Split):
 
     def _quota(self, rank: int) -> int:
         """The items that one step takes from a rank's stream."""
-        size = self.feed.cluster.size
+        size = self.placement.cluster.size
         total = size * self._passes if self.batched else self.step_size
         return max(1, (total + size - 1 - rank) // size) if self._sharded else total
 
     @property
     def _passes(self) -> int:
-        return self.feed.accumulate if self.training else 1
+        return self.placement.accumulate if self.training else 1
 
     def examine(self) -> list[str]:
-        cluster, caveats = self.feed.cluster, []
+        cluster, caveats = self.placement.cluster, []
         signature = self._signature()
         if signature != self._signature():
             caveats.append(
@@ -84,7 +84,7 @@ class StreamSplit(Split):
                 f"The training loader makes its own batches, and a step takes {cluster.size * self._passes} of them."
                 " The result then depends on the number of workers and on accumulate."
             )
-        if self.feed.workers and not hasattr(self.source, "num_workers"):
+        if self.placement.workers and not hasattr(self.source, "num_workers"):
             caveats.append("num_workers has no effect on a stream. Wrap it in a DataLoader if it can be divided.")
         return caveats
 
@@ -105,7 +105,7 @@ class StreamSplit(Split):
         spare, waiting = int(self._joins), list[tuple[int, Any]]()
         try:
             with seeding.undisturbed():
-                seeding.seed(seeding.derive(self.feed.seed, "stream", epoch))
+                seeding.seed(seeding.derive(self.placement.seed, "stream", epoch))
                 items, state = enumerate(self._workers.iterate(self.source)), seeding.get_state()
             while True:
                 with seeding.undisturbed():
@@ -122,7 +122,7 @@ class StreamSplit(Split):
 
     def _steps(self, groups: Iterator[_Group]) -> Iterator[tuple[list[Any], int, bool]]:
         """Each step's pieces for this rank, its samples over all ranks, and whether it is the last."""
-        cluster = self.feed.cluster
+        cluster = self.placement.cluster
         rank, ranks = (0, 1) if self._sharded else (cluster.rank, cluster.size)
 
         def pieces(group: _Group) -> list[Any]:
@@ -152,7 +152,7 @@ class StreamSplit(Split):
 
     def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
         done, seed = 0, self.sample_seed(epoch)
-        with closing(self._groups(epoch, self._quota(self.feed.cluster.rank))) as groups:
+        with closing(self._groups(epoch, self._quota(self.placement.cluster.rank))) as groups:
             for pieces, samples, last in self._steps(groups):
                 if (done := done + samples) > position:
                     yield Batch(
@@ -162,11 +162,14 @@ class StreamSplit(Split):
             raise ConfigError("A stream gave no samples. It must start anew each time it is read.")
 
     def _pass(self, piece: list[tuple[int, Any]], seed: int, epoch: int) -> Any:
-        rows = [row * self.feed.cluster.size + self.feed.cluster.rank if self._sharded else row for row, _ in piece]
+        rows = [
+            row * self.placement.cluster.size + self.placement.cluster.rank if self._sharded else row
+            for row, _ in piece
+        ]
         if self.batched:
             return self.finished(piece[0][1], [rows[0] << 24 | i for i in range(self._samples(piece))], epoch)
         items = dict(zip(rows, (item for _, item in piece), strict=True))
-        return self.finished(self.recipe.collated(items, rows, seed), rows, epoch)
+        return self.finished(self.pipeline.collated(items, rows, seed), rows, epoch)
 
     def peek(self) -> Any:
         with closing(self._groups(0, 1 if self.batched else math.ceil(self.batch_size / self._passes))) as groups:

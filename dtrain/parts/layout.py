@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from dtrain import log, nests, seeding
 from dtrain.data.split import Split
 from dtrain.estimator import Estimator
-from dtrain.parts.pooling import additions
 
 
 def probe(
@@ -25,7 +24,7 @@ def probe(
     with seeding.undisturbed(estimator.device):
         if (batch := split.peek()) is None:
             return True  # this rank has no samples, so the others decide
-        batch = replace(split.feed, channels_last=True).lay_out(batch)
+        batch = replace(split.placement, channels_last=True).lay_out(batch)
         if not any(tensor.ndim == 4 and tensor.is_floating_point() for tensor in nests.tensors(batch)):
             return False
         try:
@@ -55,13 +54,20 @@ def _stand_in(estimator: Estimator, layers: list[nn.Module]) -> Iterator[Estimat
 
     layers = [layer for layer in layers if not isinstance(layer, torch.jit.ScriptModule)]
     for layer in layers:
-        if any(isinstance(getattr(added, "func", added), FunctionType) for added in additions(layer)):
+        if any(isinstance(getattr(added, "func", added), FunctionType) for added in _additions(layer)):
             raise _Entangled(f"A {type(layer).__name__} has a function as its hook or forward")
     copy = deepcopy(estimator, {id(value): value for value in _data_of(estimator)})
     with ExitStack() as stack:
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(refuse, prepend=True))
         yield copy
+
+
+def _additions(layer: nn.Module) -> list[Any]:
+    """The hooks on a layer's passes, and any `forward` of its own."""
+    tables = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    own = [vars(layer)["forward"]] if "forward" in vars(layer) else []
+    return [hook for table in tables for hook in table.values()] + own
 
 
 def _data_of(estimator: Estimator) -> Iterator[Any]:

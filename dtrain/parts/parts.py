@@ -1,28 +1,26 @@
 """Everything that an estimator builds, on its device and the same on every rank."""
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dtrain import criteria, log, seeding
+from dtrain import criteria, seeding
 from dtrain.cluster.batchnorm import synchronise_batchnorm
 from dtrain.cluster.local import Cluster
 from dtrain.config import context
 from dtrain.config.resolve import Config
-from dtrain.config.sources import APP, DEFAULT
 from dtrain.data import Data
-from dtrain.data.split import Feed
+from dtrain.data.connect import connect
+from dtrain.engine import onednn_matmul
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, ignored_label
 from dtrain.hooks import Hook, Monitor
 from dtrain.metrics import named
-from dtrain.parts import checks, finetune, layout, pooling, products
+from dtrain.parts import checks, finetune, layout
 from dtrain.parts.average import Average
 from dtrain.progress import Progress
 
@@ -43,15 +41,14 @@ class Parts:
     ) -> None:
         self.config, self.cluster, self.device = config, cluster, device
         self._half = _HALVES.get(config.ctx.precision)
-        self._eager_cpu = device.type == "cpu" and not config.ctx.compile
-        self.matmul_applies = self._eager_cpu and config.ctx.precision == "fp32"
+        self.matmul_applies = device.type == "cpu" and not config.ctx.compile and config.ctx.precision == "fp32"
         seeding.seed(config.ctx.random_seed, device)
         checks.method_names(kind, Estimator)
         with context.ctx(**config.ctx):
             self.estimator = estimator = kind()
         estimator.device, estimator.progress, estimator.fresh = device, Progress(), fresh
         self.data = estimator.data = data or self._build("data", Data)
-        self._connect_data()
+        connect(self.data, config, device, cluster)
         self._build_modules(fresh)
         self.optimizers = self._build_optimizers()
         self._build_metrics()
@@ -80,22 +77,6 @@ class Parts:
         self.estimator.ctx = self.config.ctx
         with context.ctx(**self.config.ctx):
             return checks.expect(f"build_{what}", getattr(self.estimator, f"build_{what}")(), kind)
-
-    def _connect_data(self) -> None:
-        config, size = self.config, self.cluster.size
-        for key, value in self.data.settings.items():
-            if value != config.ctx[key]:
-                if config.origin(key) not in (DEFAULT, APP, "data"):
-                    log.data.warning("%s has no effect: the data was made with %s.", config.sources[key][-1], value)
-                config.adopt(key, value, "data")
-        if config.ctx.batch_scaling == "linear" and config.ctx.scaled_for is None:
-            config.adopt("scaled_for", size, "batch_scaling")
-        ctx = config.ctx
-        batch_size = ctx.batch_size * (ctx.scaled_for or 1)
-        self.feed = Feed(ctx.random_seed, ctx.accumulate, ctx.num_workers, self.device, False, self.cluster)
-        self.data.connect(self.feed, batch_size, ctx.valid_size or math.ceil(batch_size / size / ctx.accumulate))
-        for caveat in dict.fromkeys(caveat for split in self.data.splits() for caveat in split.examine()):
-            log.data.warning(caveat)
 
     def _build_modules(self, fresh: bool) -> None:
         ctx, estimator = self.config.ctx, self.estimator
@@ -147,9 +128,7 @@ class Parts:
                 cluster.exchange(layout.probe(self.estimator, self.layers(), train, self.autocast))
             )
         self.channels_last = channels_last
-        self.feed = replace(self.feed, channels_last=channels_last)
-        for split in self.data.splits():
-            split.feed = self.feed
+        self.data.lay_out(channels_last)
         if ctx.sync_bn and cluster.size > 1 and train:
             train.require_samples_in_every_pass("sync_bn")
             for module in self.modules.values():
@@ -162,9 +141,8 @@ class Parts:
         if ctx.compile:  # in place, so that the keys and the module's type stay as they are
             for module in self.model.values() if isinstance(self.model, nn.ModuleDict) else [self.model]:
                 module.compile(mode=ctx.compile_mode)
-        stack.enter_context(pooling.pooled_first(self.layers() if self._eager_cpu else []))
-        onednn = self.matmul_applies and products.preferred(ctx.matmul)
-        self.products = stack.enter_context(closing(products.Products(onednn, cluster, ctx.accumulate)))
+        onednn = self.matmul_applies and onednn_matmul.preferred(ctx.matmul)
+        self.products = stack.enter_context(closing(onednn_matmul.Products(onednn, cluster, ctx.accumulate)))
         if not cluster.is_chief:
             seeding.seed(seeding.derive(ctx.random_seed, cluster.rank), self.device)
 

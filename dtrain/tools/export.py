@@ -47,7 +47,7 @@ def export(parts: Parts, output: Path) -> Path:
             run = write(model, batches[0], json.dumps(parts.data.about.to_dict()), draft)
             for size, batch in zip(CHECKED_SIZES, batches[1:], strict=True):
                 _compare(run(batch), nests.tensors(model(batch)), size)
-    if any(split.recipe.transform for split in parts.data.splits() if not split.training):
+    if any(split.pipeline.transform for split in parts.data.splits() if not split.training):
         log.std.warning("valid_transform is not part of the file: apply it to the inputs yourself.")
     shapes = ", ".join(f"[{', '.join(['batch', *map(str, t.shape[1:])])}]" for t in nests.tensors(batches[0]))
     log.std.info("The model is in %s, and gives the same output from there. It takes the shape %s.", output, shapes)

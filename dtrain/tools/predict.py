@@ -26,12 +26,12 @@ def predict(parts: Parts, source: Path | None, output: Path) -> Path:
     """Write a row for each sample of `source`, or else of the test split, in order and a batch at a time."""
     source, output = source and source.expanduser(), output.expanduser()
     read = samples.of_test_split(parts) if source is None else samples.of_source(parts, source)
-    sheet, done = read.sheet, 0
-    for taken in (source, sheet and sheet.path, *(v for v in parts.config.ctx.values() if isinstance(v, Path))):
+    csv_file, done = read.csv_file, 0
+    for taken in (source, csv_file and csv_file.path, *(v for v in parts.config.ctx.values() if isinstance(v, Path))):
         if taken and taken.is_file() and output.exists() and output.samefile(taken):
             raise ConfigError(f"output = {output}: that would replace the input {taken}. Choose another name.")
     # The file is written as its input was, so that the same spreadsheet opens it.
-    delimiter, mark = (sheet.delimiter, sheet.decimal or ".") if sheet else (",", ".")
+    delimiter, mark = (csv_file.delimiter, csv_file.decimal or ".") if csv_file else (",", ".")
     with (
         drafted(output) as draft,
         draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,

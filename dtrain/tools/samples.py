@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dtrain.data.sets import features, images
-from dtrain.data.sets.sheet import Block, Sheet
+from dtrain.data.sets.csv_file import Block, CsvFile
 from dtrain.data.sets.table import Csv
 from dtrain.errors import ConfigError
 from dtrain.parts.parts import Parts
@@ -25,7 +25,7 @@ Batches = Generator[tuple[Rows, Any], None, None]
 class Samples(NamedTuple):
     names: Sequence[str]
     batches: Batches
-    sheet: Sheet | None = None  # the file that the cells are from
+    csv_file: CsvFile | None = None  # the file that the cells are from
 
 
 def of_source(parts: Parts, source: Path) -> Samples:
@@ -35,8 +35,10 @@ def of_source(parts: Parts, source: Path) -> Samples:
         raise ConfigError(f"input = {source}: there is no such file or folder.")
     if about.kind == "table":
         columns, warned = about.columns, set[str]()
-        sheet = Sheet(source, [column["name"] for column in columns], ctx.get("encoding"), ctx.get("decimal"))
-        return _of_blocks(parts, sheet, sheet.blocks(), lambda b: torch.from_numpy(features.encode(b, columns, warned)))
+        csv_file = CsvFile(source, [column["name"] for column in columns], ctx.get("encoding"), ctx.get("decimal"))
+        return _of_blocks(
+            parts, csv_file, csv_file.blocks(), lambda b: torch.from_numpy(features.encode(b, columns, warned))
+        )
     if about.kind != "image":
         raise ConfigError(
             f'input = {source}: the data\'s `about` has no kind "table" or "image", so dtrain cannot read files for'
@@ -44,8 +46,8 @@ def of_source(parts: Parts, source: Path) -> Samples:
         )
     if source.is_dir() or source.suffix.lower() in images.SUFFIXES:
         return Samples(["path"], _image_batches(parts, images.walk(source) if source.is_dir() else [str(source)]))
-    sheet = Sheet(source, PATH_COLUMNS, ctx.get("encoding"))
-    name = next(filter(sheet.has, PATH_COLUMNS), PATH_COLUMNS[0])
+    csv_file = CsvFile(source, PATH_COLUMNS, ctx.get("encoding"))
+    name = next(filter(csv_file.has, PATH_COLUMNS), PATH_COLUMNS[0])
 
     def load(block: Block) -> Tensor:
         cells = block.column(name)
@@ -54,7 +56,7 @@ def of_source(parts: Parts, source: Path) -> Samples:
         cells.refuse(absent, "is not a file. Give its whole path, or the path from this table's folder")
         return torch.stack([images.load_image(path, about) for path in paths])
 
-    return _of_blocks(parts, sheet, sheet.blocks(), load)
+    return _of_blocks(parts, csv_file, csv_file.blocks(), load)
 
 
 def of_test_split(parts: Parts) -> Samples:
@@ -64,7 +66,9 @@ def of_test_split(parts: Parts) -> Samples:
     if isinstance(data, Csv):
         block, columns = data.test_rows, data.about.columns
         warned = {column["name"] for column in columns}  # when the data was built
-        return _of_blocks(parts, block.sheet, [block], lambda b: torch.from_numpy(features.encode(b, columns, warned)))
+        return _of_blocks(
+            parts, block.csv_file, [block], lambda b: torch.from_numpy(features.encode(b, columns, warned))
+        )
     first = unpacked(parts, data.test.peek())[1]
     targeted = isinstance(first, Tensor) and first.shape[1:].numel() == 1
     return Samples(["index", "target"] if targeted else ["index"], _split_batches(parts, targeted))
@@ -98,28 +102,28 @@ def unpacked(parts: Parts, batch: Any) -> tuple[Any, Any]:
         ) from None
 
 
-def _of_blocks(parts: Parts, sheet: Sheet, blocks: Iterable[Block], load: Callable[[Block], Tensor]) -> Samples:
+def _of_blocks(parts: Parts, csv_file: CsvFile, blocks: Iterable[Block], load: Callable[[Block], Tensor]) -> Samples:
     def batches() -> Batches:
         for block in blocks:
             for start in range(0, len(block), _size(parts)):
                 span = slice(start, start + _size(parts))
-                part = Block(sheet, block.table[span], block.rows[span])
-                yield list(zip(*part.table.to_pydict().values(), strict=True)), _fed(parts, load(part))
+                part = Block(csv_file, block.table[span], block.rows[span])
+                yield list(zip(*part.table.to_pydict().values(), strict=True)), _placed(parts, load(part))
 
-    return Samples(sheet.names, batches(), sheet)
+    return Samples(csv_file.names, batches(), csv_file)
 
 
 def _image_batches(parts: Parts, paths: Iterable[str]) -> Batches:
     left = iter(paths)
     while some := list(islice(left, _size(parts))):
         loaded = torch.stack([images.load_image(path, parts.data.about) for path in some])
-        yield [[path] for path in some], _fed(parts, loaded)
+        yield [[path] for path in some], _placed(parts, loaded)
 
 
 def _size(parts: Parts) -> int:
     return parts.config.ctx.valid_size or max(1, parts.config.ctx.batch_size // parts.config.ctx.accumulate)
 
 
-def _fed(parts: Parts, inputs: Tensor) -> Tensor:
-    moved, normalize = parts.feed.move(inputs), parts.data.normalize
-    return parts.feed.lay_out(moved if normalize is None else normalize(moved))
+def _placed(parts: Parts, inputs: Tensor) -> Tensor:
+    moved, normalize = parts.data.placement.move(inputs), parts.data.normalize
+    return parts.data.placement.lay_out(moved if normalize is None else normalize(moved))

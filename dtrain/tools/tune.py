@@ -12,7 +12,7 @@ from torch import nn
 from dtrain import log
 from dtrain.config import ini
 from dtrain.data.loader import DatasetSplit
-from dtrain.parts import products
+from dtrain.engine import onednn_matmul
 from dtrain.parts.parts import Parts
 from dtrain.run.folder import writing
 
@@ -28,7 +28,7 @@ def candidates(parts: Parts) -> Iterator[Choice]:
     if any(isinstance(layer, nn.Conv2d) for layer in parts.layers()):
         yield {"data_format": "channels_first" if parts.channels_last else "channels_last"}
     if parts.matmul_applies:
-        yield {"matmul": "torch" if products.preferred(ctx.matmul) else "onednn"}
+        yield {"matmul": "torch" if onednn_matmul.preferred(ctx.matmul) else "onednn"}
     if device == "cpu":
         yield from ({"threads": count} for count in sorted({1, threads // 2} - {0, threads}))
     if isinstance(parts.data.train, DatasetSplit):

@@ -18,10 +18,11 @@ from dtrain.config.resolve import Config
 from dtrain.config.schema import Schema
 from dtrain.config.sources import APP, DEFAULT, OPTIMIZER, STORED, Given, Sources
 from dtrain.data import Data, Normalize
+from dtrain.engine import process
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
 from dtrain.link.folders import status_of
-from dtrain.parts import checkpoint, machine
+from dtrain.parts import checkpoint
 from dtrain.parts.parts import Parts
 from dtrain.run import folder as folders
 from dtrain.run import saver
@@ -93,9 +94,9 @@ class Start:
     def built(self, fresh: bool, data: Data | None = None) -> Iterator[Parts]:
         """The estimator's parts, with the process set up for them."""
         ctx, cluster = self.config.ctx, self.cluster
-        device = machine.choose_device(ctx, cluster.local_rank, cluster.size)
+        device = process.choose_device(ctx, cluster.local_rank, cluster.size)
         cluster.check_device(device)
-        with machine.claimed(device, self.threads(), ctx.deterministic), ExitStack() as stack:
+        with process.claimed(device, self.threads(), ctx.deterministic), ExitStack() as stack:
             parts = Parts(self.kind, self.config, cluster, device, fresh, data)
             stack.callback(parts.data.close)
             parts.prepare(None if fresh or self.stored is None else self.stored.channels_last, stack)

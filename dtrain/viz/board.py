@@ -11,7 +11,7 @@ from bokeh.core.validation import silence
 from bokeh.core.validation.warnings import EMPTY_LAYOUT
 
 from dtrain.viz.chart import GREY, Chart, Line, Spec
-from dtrain.viz.curves import MAX_CHARTS, Curve, Shown, View, metric_charts, monitor_charts, system_charts
+from dtrain.viz.curves import MAX_CHARTS, Shown, Trace, View, metric_charts, monitor_charts, system_charts
 
 SECTIONS = ("metrics", "monitors", "system")
 MAX_LEGEND = 6
@@ -72,7 +72,7 @@ class Board:
             classes = ["grid", section, f"of-{len(cards)}"]
             self._sections[section].update(children=cards, css_classes=classes, visible=bool(cards))
 
-    def _legend(self, curves: list[Curve], lines: list[Line]) -> list[tuple[str, str, str]]:
+    def _legend(self, curves: list[Trace], lines: list[Line]) -> list[tuple[str, str, str]]:
         # Runs are not listed: the run picker is their legend.
         names = {run.name for run, _, _ in self._shown} if len(self._shown) > 1 else set()
         named = [

@@ -12,7 +12,7 @@ import numpy as np
 from bokeh import models
 from bokeh.core.properties import value
 
-from dtrain.link import text
+from dtrain.link import display
 from dtrain.viz import markup
 from dtrain.viz.series import Array, Points
 
@@ -91,7 +91,10 @@ class Chart:
         _fill(self.dots, dots)
         _fill(
             self.gaps,
-            [(x, 0.03 if y <= 0 else 0.97, GREY if math.isfinite(y) else RED, text.number(y)) for x, y in gaps.items()],
+            [
+                (x, 0.03 if y <= 0 else 0.97, GREY if math.isfinite(y) else RED, display.number(y))
+                for x, y in gaps.items()
+            ],
         )
         _fill(self.marks, self._captioned(marks))
         low, high = self._extent(heights, abandoned_heights)

@@ -11,14 +11,14 @@ from typing import Any
 from bokeh import events, models
 
 from dtrain.errors import Error
-from dtrain.link import text
+from dtrain.link import display
 from dtrain.link.messages import Command
 from dtrain.viz import markup
 from dtrain.viz.curves import Shown
-from dtrain.viz.runs import LIVE, Run
+from dtrain.viz.runs import LIVE, RunSource
 
 
-class Controls:
+class CommandBar:
     def __init__(self) -> None:
         self._focus: Shown | None = None
         self._asked = ""  # the action that awaits confirmation
@@ -111,10 +111,10 @@ class Controls:
             threading.Thread(target=self._await_answer, args=[run, command], daemon=True).start()
         self.show(self._focus)
 
-    def _await_answer(self, run: Run, command: Command) -> None:
+    def _await_answer(self, run: RunSource, command: Command) -> None:
         try:
             ack = run.send(command)
-            self._answers[run.name] = "good" if ack["ok"] else "bad", f"{command}: {text.outcome(ack)}"
+            self._answers[run.name] = "good" if ack["ok"] else "bad", f"{command}: {display.outcome(ack)}"
         except Error as error:
             self._answers[run.name] = "bad", f"{command}: {error}"
 

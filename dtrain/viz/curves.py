@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dtrain.link import text
+from dtrain.link import display
 from dtrain.viz.chart import GREY, Line, Mark, Spec
 from dtrain.viz.history import History
-from dtrain.viz.runs import Run
+from dtrain.viz.runs import RunSource
 from dtrain.viz.series import Array, Points, between, outline, smooth
 
 PALETTE = ("#3e6ff4", "#f0801a", "#16a37f", "#d6409f", "#8e5ce6", "#0ea5c6", "#b59a0b", "#a1665e")
@@ -30,12 +30,12 @@ LOADS = (
 class Shown(NamedTuple):
     """A run on a page."""
 
-    run: Run
+    run: RunSource
     history: History
     color: str
 
 
-class Curve(NamedTuple):
+class Trace(NamedTuple):
     label: str
     color: str
     history: History
@@ -44,7 +44,7 @@ class Curve(NamedTuple):
     factor: float = 1
 
 
-Layout = dict[Spec, list[Curve]]
+Layout = dict[Spec, list[Trace]]
 
 
 def metric_charts(shown: Sequence[Shown], log_loss: bool) -> Layout:
@@ -57,7 +57,7 @@ def metric_charts(shown: Sequence[Shown], log_loss: bool) -> Layout:
             for run, history, run_color in shown:
                 if (kind, name) in history.series:
                     label, color = (phase, phase_color) if len(shown) == 1 else (run.name, run_color)
-                    charts.setdefault(spec, []).append(Curve(label, color, history, kind, name))
+                    charts.setdefault(spec, []).append(Trace(label, color, history, kind, name))
         if name == "loss" and shown:
             charts[Spec("learning rate", log=True, captions=True)] = _each_run(shown, "tb", "lr")
     return charts
@@ -66,12 +66,12 @@ def metric_charts(shown: Sequence[Shown], log_loss: bool) -> Layout:
 def system_charts(shown: Sequence[Shown], focus: Shown) -> Layout:
     charts = [(Spec(title, from_zero=True), _each_run(shown, "sys", name, factor)) for title, name, factor in LOADS]
     split = [
-        Curve(name, color, focus.history, "sys", name, 1000)
+        Trace(name, color, focus.history, "sys", name, 1000)
         for name, color in zip(("compute", "data", "sync"), PALETTE, strict=False)
     ]
     charts.insert(1, (Spec(_of("step, ms", shown, focus), from_zero=True), split))
     ranks = sorted((name for name in focus.history.names("sys") if name.startswith("rank ")), key=lambda n: (len(n), n))
-    by_rank = [Curve(name, color, focus.history, "sys", name, 1000) for name, color in zip(ranks, cycle(PALETTE))]
+    by_rank = [Trace(name, color, focus.history, "sys", name, 1000) for name, color in zip(ranks, cycle(PALETTE))]
     charts.insert(2, (Spec(_of("work by rank, ms", shown, focus), from_zero=True), by_rank))
     return {spec: curves for spec, curves in charts if any((c.kind, c.name) in c.history.series for c in curves)}
 
@@ -85,16 +85,16 @@ def monitor_charts(shown: Sequence[Shown], focus: Shown) -> Layout:
     for group, names in groups.items():
         positive = not any((focus.history.series["mon", name].points[1] < 0).any() for name in names)
         charts[Spec(_of(group, shown, focus), log=positive)] = [
-            Curve(name.partition("/")[2] or name, color, focus.history, "mon", name)
+            Trace(name.partition("/")[2] or name, color, focus.history, "mon", name)
             for name, color in zip(names, cycle(PALETTE))
         ]
     return charts
 
 
-def _each_run(shown: Sequence[Shown], kind: str, name: str, factor: float = 1) -> list[Curve]:
+def _each_run(shown: Sequence[Shown], kind: str, name: str, factor: float = 1) -> list[Trace]:
     if len(shown) == 1:
-        return [Curve(name, PALETTE[0], shown[0].history, kind, name, factor)]
-    return [Curve(run.name, color, history, kind, name, factor) for run, history, color in shown]
+        return [Trace(name, PALETTE[0], shown[0].history, kind, name, factor)]
+    return [Trace(run.name, color, history, kind, name, factor) for run, history, color in shown]
 
 
 def _of(title: str, shown: Sequence[Shown], focus: Shown) -> str:
@@ -113,7 +113,7 @@ class View:
     def x(self, history: History, steps: Array | float) -> Array:
         return history.seconds_at(steps) if self.by_time else np.asarray(steps, dtype=float)
 
-    def lines(self, curve: Curve, alone: bool) -> Iterator[Line]:
+    def lines(self, curve: Trace, alone: bool) -> Iterator[Line]:
         """`alone` says that the page has one run, and so room for more in a tooltip."""
         label, color, history, kind, name, factor = curve
         steps = (-np.inf, np.inf) if not self.zoom else history.steps_at(self.zoom) if self.by_time else self.zoom
@@ -146,6 +146,6 @@ class View:
             for ack in [ack for ack in history.acks if ack.get("ok") and "s" in ack][-MAX_MARKS:]:
                 dropped = ack.get("dropped_later")
                 steers = ack.get("a") in ("set", "scale", "reset", "rollback") and not dropped
-                label = text.command(ack) + (" (abandoned)" if dropped else "")
+                label = display.command(ack) + (" (abandoned)" if dropped else "")
                 shade = (PALETTE[4] if len(shown) == 1 else color) if steers else GREY
                 yield Mark(float(self.x(history, ack["s"])), shade, label, caption=steers)

@@ -6,12 +6,14 @@ from typing import Any
 from bokeh.models.widgets.markups import Div
 from jinja2 import Environment, FileSystemLoader
 
-from dtrain.link import text
+from dtrain.link import display
 
 ASSETS = Path(__file__).with_name("assets")
 
 _environment = Environment(loader=FileSystemLoader(ASSETS), autoescape=True, trim_blocks=True, auto_reload=False)
-_environment.filters.update(number=text.number, duration=text.duration, command=text.command, outcome=text.outcome)
+_environment.filters.update(
+    number=display.number, duration=display.duration, command=display.command, outcome=display.outcome
+)
 
 PAGE = _environment.get_template("page.html")
 PARTS_CSS = (ASSETS / "parts.css").read_text(encoding="utf-8")

@@ -11,9 +11,9 @@ from bokeh.document import Document
 
 from dtrain.viz import markup, panels
 from dtrain.viz.board import Board
-from dtrain.viz.controls import Controls
+from dtrain.viz.controls import CommandBar
 from dtrain.viz.curves import PALETTE, Shown
-from dtrain.viz.runs import LIVE, Run, Runs
+from dtrain.viz.runs import LIVE, Runs, RunSource
 
 BUCKETS = 512  # about one to a pixel
 SNAPSHOT_BUCKETS = 4096  # a file cannot fetch detail on a zoom, so it carries more
@@ -24,8 +24,8 @@ class Page:
 
     def __init__(self, document: Document, runs: Runs, served: bool = True) -> None:
         self._document, self._runs = document, runs
-        self._listed: list[Run] = runs.all
-        self._shown: dict[Run, Shown] = {}
+        self._listed: list[RunSource] = runs.all
+        self._shown: dict[RunSource, Shown] = {}
         self._drawn: object = None
         self._sheet = models.InlineStyleSheet(css=markup.PARTS_CSS)
 
@@ -34,7 +34,7 @@ class Page:
         self._focus = next((run for run in foremost if run in self._shown), None)
 
         self.board = Board(BUCKETS if served else SNAPSHOT_BUCKETS, self._style, served)
-        self.controls = Controls() if served else None
+        self.controls = CommandBar() if served else None
         self._panels = {name: markup.div("panel", name=name) for name in panels.render([], None)}
         self._picker = models.CheckboxGroup(name="picker", css_classes=["picker"], margin=0)
         self._picker_colors = models.InlineStyleSheet(css="")
@@ -78,7 +78,7 @@ class Page:
                 self._panels[name].update(text=html, visible=bool(html))
             self.board.show(shown, focus)
 
-    def _choose(self, runs: Sequence[Run]) -> None:
+    def _choose(self, runs: Sequence[RunSource]) -> None:
         """A run keeps its colour while it is shown. Those for which no colour is left stay hidden."""
         self._shown = {run: shown for run, shown in self._shown.items() if run in runs}
         free = [color for color in PALETTE if color not in {shown.color for shown in self._shown.values()}]

@@ -29,7 +29,7 @@ ANSWER_SECONDS = 600  # a trainer answers between steps, so not during a long va
 CHUNK_BYTES = 1 << 18
 
 
-class Run(ABC):
+class RunSource(ABC):
     name: str
     state: str
     updated: float
@@ -55,7 +55,7 @@ class Run(ABC):
             return client.send(command, timeout=ANSWER_SECONDS)
 
 
-class LocalRun(Run):
+class LocalRun(RunSource):
     """Followed through its files, which costs the trainer nothing and works the same when it is gone."""
 
     def __init__(self, folder: Path, name: str) -> None:
@@ -97,7 +97,7 @@ class LocalRun(Run):
         return Client(self.folder, offset="end")
 
 
-class RemoteRun(Run):
+class RemoteRun(RunSource):
     """Followed over the datalink. Raises if the first connection fails; after that it keeps trying."""
 
     def __init__(self, link: Link) -> None:
@@ -144,17 +144,17 @@ class RemoteRun(Run):
 class Runs:
     """The runs under some folders, as they come and go, and any remote ones. For one thread."""
 
-    def __init__(self, roots: Sequence[Path], remote: Sequence[Run] = ()) -> None:
+    def __init__(self, roots: Sequence[Path], remote: Sequence[RunSource] = ()) -> None:
         self._roots, self._remote = roots, remote
         self._local: dict[Path, LocalRun] = {}
         self._warm: list[History] = []
         self.scan()
 
     @property
-    def all(self) -> list[Run]:
+    def all(self) -> list[RunSource]:
         return [*self._remote, *self._local.values()]
 
-    def foremost(self) -> list[Run]:
+    def foremost(self) -> list[RunSource]:
         """What a new page shows: the live runs, then the most recent."""
         return sorted(self.all, key=lambda run: (run.state not in LIVE, -run.updated))[:SHOWN_AT_FIRST]
 

@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from dtrain.cli import horovod_recipe, install_horovod
-from dtrain.cli.horovod_recipe import RELEASE, SHA256, Recipe
+from dtrain.cli.horovod_recipe import RELEASE, SHA256, HorovodRecipe
 from dtrain.errors import ConfigError, Error
 
 
@@ -55,7 +55,7 @@ def index(tmp_path, monkeypatch):
 @pytest.fixture
 def pip_calls(tmp_path, monkeypatch):
     """A cached wheel, and a pip that only writes what it is asked to do into the returned file."""
-    cache = tmp_path / "cache" / "dtrain" / "horovod" / Recipe().label
+    cache = tmp_path / "cache" / "dtrain" / "horovod" / HorovodRecipe().label
     cache.mkdir(parents=True)
     (cache / "horovod.whl").touch()
     write_tool(tmp_path / "pip", f'echo "$1" >> "{tmp_path}/calls"')
@@ -97,7 +97,7 @@ def test_an_old_cmake_is_refused_unless_another_is_named(tools, monkeypatch):
 
 @pytest.mark.parametrize("copies", [0, 2])
 def test_a_patch_must_fit_exactly_once(tmp_path, copies):
-    recipe = Recipe()
+    recipe = HorovodRecipe()
     for file, old, _ in recipe.patches:
         (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / file).write_text(old * (copies if file == "setup.py" else 1))
@@ -125,15 +125,15 @@ def test_the_cache_key_follows_what_the_binary_depends_on(tools, tmp_path, monke
     versions = set()
     for change in changes:
         change()
-        versions.add(Recipe().version)
+        versions.add(HorovodRecipe().version)
     assert len(versions) == len(changes)
 
 
 def test_the_cache_key_ignores_run_time_variables(monkeypatch):
-    before = Recipe().version
+    before = HorovodRecipe().version
     monkeypatch.setenv("HOROVOD_CYCLE_TIME", "0.1")
     monkeypatch.setenv("MAKEFLAGS", "s")
-    assert Recipe().version == before
+    assert HorovodRecipe().version == before
 
 
 @pytest.mark.parametrize(
@@ -148,18 +148,18 @@ def test_the_cache_key_ignores_run_time_variables(monkeypatch):
 def test_mpi_is_built_where_it_compiles_unless_told_otherwise(tools, monkeypatch, mpicxx, variable, expected):
     write_tool(tools / "mpicxx", mpicxx)
     monkeypatch.setenv(variable, "1")
-    assert {"HOROVOD_WITH_MPI", "HOROVOD_WITHOUT_MPI"} & Recipe().environment().keys() == {expected}
+    assert {"HOROVOD_WITH_MPI", "HOROVOD_WITHOUT_MPI"} & HorovodRecipe().environment().keys() == {expected}
 
 
 def test_gpu_variables_reach_the_build_and_leave_cuda_on(monkeypatch):
-    assert horovod_recipe.CPU_ONLY in Recipe().patches
+    assert horovod_recipe.CPU_ONLY in HorovodRecipe().patches
     monkeypatch.setenv("HOROVOD_GPU_OPERATIONS", "NCCL")
-    assert horovod_recipe.CPU_ONLY not in Recipe().patches
-    assert Recipe().environment()["HOROVOD_GPU_OPERATIONS"] == "NCCL"
+    assert horovod_recipe.CPU_ONLY not in HorovodRecipe().patches
+    assert HorovodRecipe().environment()["HOROVOD_GPU_OPERATIONS"] == "NCCL"
 
 
 def test_a_fitting_build_is_left_alone(pip_calls, monkeypatch):
-    monkeypatch.setattr(install_horovod, "_installed_version", lambda: Recipe().version)
+    monkeypatch.setattr(install_horovod, "_installed_version", lambda: HorovodRecipe().version)
     install_horovod.install()
     assert not pip_calls.exists()
 

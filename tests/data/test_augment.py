@@ -6,7 +6,7 @@ import dtrain as dt
 from dtrain.cluster.local import Cluster
 from dtrain.data import Crop, Cutout, Data, Draws, Flip, Mixup
 from dtrain.data.draws import sample_keys
-from dtrain.data.split import Feed
+from dtrain.data.split import Placement
 
 
 def noise(*shape):
@@ -99,7 +99,7 @@ def test_augmentation_depends_on_seed_and_epoch_but_not_on_batch_size_or_ranks()
             data = Data((noise(60, 3, 8, 8), torch.arange(60)), augment=[Flip(), Crop(2), Cutout(3), Mixup(60)])
             data.train.shuffle, cluster = False, Cluster()
             cluster.rank, cluster.size = rank, ranks
-            data.connect(Feed(seed, cluster=cluster), batch_size, batch_size)
+            data.connect(Placement(seed, cluster=cluster), batch_size, batch_size)
             parts.append(epoch_of(data, epoch))
         return [torch.cat(column) for column in zip(*parts, strict=True)]
 

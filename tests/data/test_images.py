@@ -148,7 +148,7 @@ def test_crops_change_with_the_epoch_but_not_with_batch_size_or_workers(tmp_path
 def test_workers_can_be_spawned_as_on_macos(tmp_path):
     data = ImageNet(write_folders(tmp_path, {0: 2, 1: 2}), 16)
     for split in (data.train, data.valid):
-        dataset, transform = pickle.loads(pickle.dumps((split.dataset, split.recipe.transform)))
+        dataset, transform = pickle.loads(pickle.dumps((split.dataset, split.pipeline.transform)))
         assert transform(dataset[0][0]).shape == (3, 16, 16)
 
 

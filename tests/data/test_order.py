@@ -10,7 +10,7 @@ from toys import jitter, points
 
 import dtrain as dt
 from dtrain.cluster.local import Cluster
-from dtrain.data.split import Feed
+from dtrain.data.split import Placement
 
 
 def as_rank(rank, size):
@@ -20,7 +20,7 @@ def as_rank(rank, size):
 
 
 def read(data, rank=0, size=1, batch=10, accumulate=1, epoch=0, position=0, split="train", workers=0):
-    data.connect(Feed(3, accumulate, workers, cluster=as_rank(rank, size)), batch, batch)
+    data.connect(Placement(3, accumulate, workers, cluster=as_rank(rank, size)), batch, batch)
     try:
         return list(getattr(data, split).read(epoch, position))
     finally:

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dtrain as dt
-from dtrain.data.sets import features, sheet, table
-from dtrain.data.sets.sheet import Sheet
+from dtrain.data.sets import csv_file, features, table
+from dtrain.data.sets.csv_file import CsvFile
 
 CLEAN = "town,area,new,kind\nZürich,1250.5,true,flat\nBern,80,false,house\nBern,-0.25,true,flat\nZürich,,false,house\n"
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
@@ -109,7 +109,7 @@ REFUSED = [
     ("", "no column is named kind"),
     ("x,kind\n" + "".join(f"{i % 3},{i}.5\n" for i in range(50)), "task = regression"),
     ("x,kind\n" + "".join(f"name{i},{i % 2}\n" for i in range(50)), "column x: 'name0' is one of 50.*ignore"),
-    ("x,kind\n1,a\n" + "2" * 3 * sheet.BLOCK_BYTES + ",b\n", "over the limit"),
+    ("x,kind\n1,a\n" + "2" * 3 * csv_file.BLOCK_BYTES + ",b\n", "over the limit"),
 ]
 
 
@@ -128,9 +128,9 @@ def test_an_ambiguous_number_needs_the_decimal_mark(cell, as_point, as_comma):
 
 
 def test_rows_keep_their_numbers_across_blocks(monkeypatch):
-    monkeypatch.setattr(sheet, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(csv_file, "BLOCK_BYTES", 64)
     lines = ["x,y", *("" if row % 7 < 2 else f"{row},0" for row in range(2, 200))]
-    block = Sheet(written("\n".join(lines)), ["x"]).whole()
+    block = CsvFile(written("\n".join(lines)), ["x"]).whole()
     assert block.rows.tolist() == block.column("x").numbers().tolist() == [r for r in range(2, 200) if r % 7 > 1]
 
 
@@ -200,7 +200,7 @@ def test_every_class_gives_its_share_and_keeps_a_training_row(labels, fraction, 
 def test_numbers_read_back_in_any_convention(values, marks, delimiter):
     texts = [f"{value:,.2f}".translate(str.maketrans(",.", marks)) for value in [0.5, *values]]
     csv.writer(file := io.StringIO(), delimiter=delimiter).writerows([["x", "y"], *([text, "a"] for text in texts)])
-    found = Sheet(written(file.getvalue()), ["x"]).whole().column("x").numbers()
+    found = CsvFile(written(file.getvalue()), ["x"]).whole().column("x").numbers()
     assert found.tolist() == [float(f"{value:.2f}") for value in [0.5, *values]]
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from toys import ROOT, Plain, exit_status, points
 
 import dtrain as dt
-from dtrain.data.sets import sheet
+from dtrain.data.sets import csv_file
 from dtrain.tools.text import inert
 
 Tabular = runpy.run_path(ROOT / "apps/tabular.py")["TabularEstimator"]
@@ -63,7 +63,7 @@ def test_a_tables_held_out_rows_give_validates_error_in_the_targets_units():
 
 
 def test_a_table_keeps_its_rows_and_columns_and_needs_only_the_run(species, monkeypatch):
-    monkeypatch.setattr(sheet, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(csv_file, "BLOCK_BYTES", 4096)
     assert exit_status(Tabular, "predict", "--model_dir", species.run_dir, "--input", PENGUINS, "--output", "o/p") == 0
     found, source = rows("o/p"), rows(PENGUINS)
     assert [{name: row[name] for name in source[0]} for row in found] == source
@@ -102,7 +102,7 @@ def test_numbers_stay_numbers(number, sign, formula):
 
 
 def test_a_late_fault_leaves_the_old_output(species, monkeypatch):
-    monkeypatch.setattr(sheet, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(csv_file, "BLOCK_BYTES", 4096)
     Path("in.csv").write_text(PENGUINS.read_text() + "Adelie,Dream,long,1,1,1,male,2007\n")
     Path("out.csv").write_text("old")
     with pytest.raises(dt.ConfigError, match="row 346, column bill_length_mm"):

@@ -1,4 +1,4 @@
-"""Products through oneDNN and pooling before ReLU: quicker ways to the same numbers."""
+"""Matrix products through oneDNN: a quicker way to the same numbers."""
 
 import copy
 import io
@@ -12,7 +12,7 @@ from torch import nn
 from toys import At, Wide, assert_same, hooked, stop_at
 
 import dtrain as dt
-from dtrain.parts import pooling, products
+from dtrain.engine import onednn_matmul
 
 ONEDNN = "mkldnn::_linear_pointwise"
 
@@ -42,7 +42,7 @@ def test_a_product_is_torchs_in_any_layout(shape, first, second, third, beta):
     def results():
         return [left @ right, *(torch.addmm(b, left, right, beta=beta) for b in (bias, bias[0], bias[0, :1]))]
 
-    with products.through_onednn({shape}):
+    with onednn_matmul.through_onednn({shape}):
         found = results()
     torch.testing.assert_close(found, results(), check_stride=True)
 
@@ -62,7 +62,7 @@ def test_second_derivatives_transforms_and_errors_are_as_before():
             torch.func.jacfwd(layer)(x),
         )
 
-    with products.through_onednn({(8, 9, 10), (8, 10, 9), (10, 8, 9)}):
+    with onednn_matmul.through_onednn({(8, 9, 10), (8, 10, 9), (10, 8, 9)}):
         assert calls(results, ONEDNN)
         found = results()
     torch.testing.assert_close(found, results())
@@ -106,36 +106,15 @@ def test_a_batch_that_is_cut_anew_is_looked_at_anew():
     assert (33, 600) in calls(lambda: dt.train(Wide, model_dir="run", accumulate=2), ONEDNN)
 
 
-def stack(inplace=False, **pool):
+def stack():
     torch.manual_seed(0)
-    first = nn.Conv2d(1, 4, 3), nn.ReLU(inplace), nn.MaxPool2d(**{"kernel_size": 2} | pool)
-    second = nn.Conv2d(4, 3, 1), nn.BatchNorm2d(3), nn.ReLU(inplace), nn.MaxPool2d(2)
+    first = nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(2)
+    second = nn.Conv2d(4, 3, 1), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2)
     return nn.Sequential(*first, nn.Sequential(*second), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
-IMAGES = torch.randn(20, 1, 14, 14, generator=torch.Generator().manual_seed(0)).round()  # rounded, for ties
+IMAGES = torch.randn(20, 1, 14, 14, generator=torch.Generator().manual_seed(0))
 DATA = IMAGES, torch.arange(20) % 3
-
-
-@given(st.booleans(), st.integers(2, 4), st.integers(1, 3), st.integers(0, 1), st.booleans())
-def test_pooling_first_gives_the_same_bits(inplace, size, stride, padding, ceil_mode):
-    model = stack(inplace, kernel_size=size, stride=stride, padding=padding, ceil_mode=ceil_mode)
-
-    def results():
-        return (output := model(IMAGES)), torch.autograd.grad(output.square().sum(), model.parameters())
-
-    with pooling.pooled_first(model.modules()):
-        found = results()
-    torch.testing.assert_close(found, results(), rtol=0, atol=0)
-
-
-def test_a_run_pools_first_unless_a_layer_is_watched_and_leaves_the_model_as_it_was():
-    model, seen = stack(), []
-    watch = At(2, lambda _: model[1].register_forward_hook(lambda _, __, output: seen.append(output.shape[2])))
-    relus = calls(lambda: dt.fit(model, DATA, max_ep=3, hooks=[watch], data_format="channels_first"), "aten::relu")
-    assert relus == {(20, 4, 6, 6): 2, (20, 4, 12, 12): 1, (20, 3, 3, 3): 3}
-    assert seen == [12]
-    assert calls(lambda: model(IMAGES), "aten::relu") == {(20, 4, 12, 12): 1, (20, 3, 6, 6): 1}
 
 
 def pickled(model):

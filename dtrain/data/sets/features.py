@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from dtrain import log
 from dtrain.data.sets.cells import Cells
-from dtrain.data.sets.sheet import Block
+from dtrain.data.sets.csv_file import Block
 from dtrain.errors import ConfigError
 
 Column = Mapping[str, Any]
@@ -69,7 +69,7 @@ def encode(block: Block, columns: Sequence[Column], warned: set[str]) -> NDArray
     width = len(inputs(columns))
     if len(block) * width > MAX_NUMBERS:
         raise ConfigError(
-            f"{block.sheet.path}: {len(block):,} rows of {width:,} inputs are over the limit of {MAX_NUMBERS:,}"
+            f"{block.csv_file.path}: {len(block):,} rows of {width:,} inputs are over the limit of {MAX_NUMBERS:,}"
             " numbers. Use fewer rows, or name the columns with the most categories in ignore."
         )
     encoded, at = np.zeros((len(block), width), np.float32), 0

@@ -13,7 +13,7 @@ from dtrain.data.data import Data
 from dtrain.data.normalize import Normalize
 from dtrain.data.sets import features
 from dtrain.data.sets.cells import Cells, Mask
-from dtrain.data.sets.sheet import Block, Sheet
+from dtrain.data.sets.csv_file import Block, CsvFile
 from dtrain.errors import ConfigError
 
 MAX_BYTES = 1 << 30
@@ -54,20 +54,20 @@ class Csv(Data):
         if not 0 <= valid_fraction < 1:
             raise ConfigError(f"valid_fraction = {valid_fraction}: it should be at least 0 and less than 1.")
 
-        sheet = Sheet(table, [target], encoding, decimal)
-        names = _feature_names(sheet, target, _named(sheet, ignore))
-        train = _usable_rows(sheet, target, names)
+        csv_file = CsvFile(table, [target], encoding, decimal)
+        names = _feature_names(csv_file, target, _named(csv_file, ignore))
+        train = _usable_rows(csv_file, target, names)
         classes = _classes(train.column(target)) if task == "classification" else None
         held = np.zeros(len(train), bool)
         if not valid_table:
             groups = train.column(target).codes(classes) if classes else np.zeros(len(train), np.int64)
             held = hold_out(groups, valid_fraction, random_seed)
         train, valid = train.only(~held), train.only(held)
-        columns = _describe(train, names, _named(sheet, categorical))
+        columns = _describe(train, names, _named(csv_file, categorical))
         names = [column["name"] for column in columns]
 
         def read(path: Path | str) -> Block:
-            return _usable_rows(Sheet(path, [target, *names], encoding, decimal), target, names)
+            return _usable_rows(CsvFile(path, [target, *names], encoding, decimal), target, names)
 
         def encoded(block: Block) -> tuple[Any, Any] | None:
             targets = _targets(block.column(target), classes)
@@ -79,7 +79,7 @@ class Csv(Data):
         splits.append(encoded(self.test_rows) if test_table else splits[1])
         inputs, mean, std = zip(*features.inputs(columns), strict=True)
         about = {
-            "name": sheet.path.name,
+            "name": csv_file.path.name,
             "kind": "table",
             "shape": [len(inputs)],
             "inputs": list(inputs),
@@ -101,47 +101,47 @@ def hold_out(groups: NDArray[np.int64], fraction: float, seed: int) -> Mask:
     return held
 
 
-def _named(sheet: Sheet, names: Sequence[str] | str) -> set[int]:
+def _named(csv_file: CsvFile, names: Sequence[str] | str) -> set[int]:
     """The columns in a list, or in a text such as "id, full name"."""
-    return {sheet.index(name) for name in (names.split(",") if isinstance(names, str) else names) if name.strip()}
+    return {csv_file.index(name) for name in (names.split(",") if isinstance(names, str) else names) if name.strip()}
 
 
-def _feature_names(sheet: Sheet, target: str, ignored: set[int]) -> list[str]:
-    left_out = {sheet.index(target), *ignored}
-    names = [name for index, name in enumerate(sheet.names) if name and index not in left_out]
+def _feature_names(csv_file: CsvFile, target: str, ignored: set[int]) -> list[str]:
+    left_out = {csv_file.index(target), *ignored}
+    names = [name for index, name in enumerate(csv_file.names) if name and index not in left_out]
     if not names:
-        raise ConfigError(f"{sheet.path} has no column to learn {target} from. Add one, or take one out of ignore.")
+        raise ConfigError(f"{csv_file.path} has no column to learn {target} from. Add one, or take one out of ignore.")
     return names
 
 
-def _usable_rows(sheet: Sheet, target: str, names: Sequence[str]) -> Block:
-    if (size := sheet.path.stat().st_size) > MAX_BYTES:
-        raise ConfigError(f"{sheet.path} has {size:,} bytes, over the limit of {MAX_BYTES:,}. Use fewer rows.")
-    block = sheet.whole()
-    for index in range(min(2, len(sheet.names))):
+def _usable_rows(csv_file: CsvFile, target: str, names: Sequence[str]) -> Block:
+    if (size := csv_file.path.stat().st_size) > MAX_BYTES:
+        raise ConfigError(f"{csv_file.path} has {size:,} bytes, over the limit of {MAX_BYTES:,}. Use fewer rows.")
+    block = csv_file.whole()
+    for index in range(min(2, len(csv_file.names))):
         cells = block.column(index)
         sums = cells.matching(r"(?i)^((grand |sub)?totals?|sum|average|mean):?$")
         if sums[-1] and sums.sum() == 1:
             cells.refuse(sums, "seems to begin a row of totals. Delete the row, or move it up if it is a sample")
     unusable = block.column(target).missing() | np.all([block.column(name).missing() for name in names], 0)
     if unusable.all():
-        raise ConfigError(f"{sheet.path} has no row with both a value for {target} and something to learn it from.")
+        raise ConfigError(f"{csv_file.path} has no row with both a value for {target} and something to learn it from.")
     if unusable.any():
         message = "%s: rows with no %s, or with nothing else, are left out: %d, from row %d."
-        log.data.warning(message, sheet.path, target, unusable.sum(), block.rows[unusable][0])
+        log.data.warning(message, csv_file.path, target, unusable.sum(), block.rows[unusable][0])
     return block.only(~unusable)
 
 
 def _describe(train: Block, names: Sequence[str], categorical: set[int]) -> list[features.Column]:
-    sheet, columns = train.sheet, []
-    for index, name in enumerate(sheet.names):
+    csv_file, columns = train.csv_file, []
+    for index, name in enumerate(csv_file.names):
         cells = train.column(index)
         empty = cells.missing().all()
         if name in names and not empty:
             columns.append(features.describe(cells, index in categorical))
         elif name in names or not (name or empty):
             lack = "values" if name else "name"
-            log.data.warning("%s: column %s has no %s, so it is left out.", sheet.path, cells.name, lack)
+            log.data.warning("%s: column %s has no %s, so it is left out.", csv_file.path, cells.name, lack)
     return columns
 
 

@@ -30,7 +30,7 @@ def key(name: str) -> str:
     return unicodedata.normalize("NFC", " ".join(name.split())).casefold()
 
 
-class Sheet:
+class CsvFile:
     """The header is the first row with the most `wanted` names, which settles the delimiter and passes over a title."""
 
     def __init__(
@@ -147,9 +147,9 @@ class Sheet:
 
 @dataclass
 class Block:
-    """Some rows of a sheet."""
+    """Some rows of a CSV file."""
 
-    sheet: Sheet
+    csv_file: CsvFile
     table: Any  # Arrow's, of the cells as they are in the file
     rows: NDArray[np.int64]  # their numbers, as a spreadsheet shows them
 
@@ -157,14 +157,16 @@ class Block:
         return len(self.rows)
 
     def only(self, chosen: NDArray[np.bool_]) -> "Block":
-        return self if chosen.all() else Block(self.sheet, self.table.filter(chosen), self.rows[chosen])
+        return self if chosen.all() else Block(self.csv_file, self.table.filter(chosen), self.rows[chosen])
 
     def column(self, which: str | int) -> cells.Cells:
-        sheet = self.sheet
-        index = sheet.index(which) if isinstance(which, str) else which
-        name = sheet.names[index] or str(index + 1)
+        csv_file = self.csv_file
+        index = csv_file.index(which) if isinstance(which, str) else which
+        name = csv_file.names[index] or str(index + 1)
         # Semicolons are what spreadsheets write where 1.234 may be over a thousand.
-        return cells.Cells(self.table.column(index), self.rows, sheet.path, name, sheet.decimal, sheet.delimiter == ";")
+        return cells.Cells(
+            self.table.column(index), self.rows, csv_file.path, name, csv_file.decimal, csv_file.delimiter == ";"
+        )
 
 
 def _first_rows(text: str, delimiter: str) -> list[tuple[list[str], int]]:

@@ -1,0 +1,29 @@
+"""Fitting an estimator's data to a run: its settings, device and ranks."""
+
+import math
+
+import torch
+
+from dtrain import log
+from dtrain.cluster.local import Cluster
+from dtrain.config.resolve import Config
+from dtrain.config.sources import APP, DEFAULT
+from dtrain.data.data import Data
+from dtrain.data.split import Placement
+
+
+def connect(data: Data, config: Config, device: torch.device, cluster: Cluster) -> None:
+    """Sizes that the data was made with become the run's settings. Every rank calls this."""
+    for key, value in data.settings.items():
+        if value != config.ctx[key]:
+            if config.origin(key) not in (DEFAULT, APP, "data"):
+                log.data.warning("%s has no effect: the data was made with %s.", config.sources[key][-1], value)
+            config.adopt(key, value, "data")
+    if config.ctx.batch_scaling == "linear" and config.ctx.scaled_for is None:
+        config.adopt("scaled_for", cluster.size, "batch_scaling")
+    ctx = config.ctx
+    batch_size = ctx.batch_size * (ctx.scaled_for or 1)
+    placement = Placement(ctx.random_seed, ctx.accumulate, ctx.num_workers, device, False, cluster)
+    data.connect(placement, batch_size, ctx.valid_size or math.ceil(batch_size / cluster.size / ctx.accumulate))
+    for caveat in dict.fromkeys(caveat for split in data.splits() for caveat in split.examine()):
+        log.data.warning(caveat)

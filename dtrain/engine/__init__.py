@@ -1,0 +1,1 @@
+"""Training itself: the state, the step, validation and the loop."""
