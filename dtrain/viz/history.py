@@ -80,6 +80,8 @@ class History:
             self._rewind(message)
             self.latest["start"] = message
             self.latest["state"] = {"state": "running"}
+        elif kind == "rewind":
+            self._rewind(message)
         elif kind == "ack":
             self.acks.append(message)
             if message["ok"] and message["a"] == "rollback":

@@ -58,6 +58,20 @@ def test_a_rollback_abandons_later_bests_and_the_commands_that_it_names():
     assert [ack["n"] for ack in history.acks if ack["dropped_later"]] == [2]
 
 
+def test_a_rewind_lets_a_run_return_to_a_branch_that_it_left():
+    left = [{"t": "tb", "s": 2, "loss": 2}, {"t": "tb", "s": 3, "loss": 3}]
+    history = history_of(
+        {"t": "tb", "s": 1, "loss": 1},
+        *left,
+        {"t": "ack", "a": "rollback", "ok": True, "s": 1},
+        {"t": "tb", "s": 2, "loss": 9},
+        {"t": "rewind", "s": 1},
+        *left,
+        {"t": "ack", "a": "rollback", "ok": True, "s": 3},
+    )
+    assert history.series["tb", "loss"].points.tolist() == [[1, 2, 3], [1, 2, 3]]
+
+
 def test_points_are_bounded_however_long_the_run(monkeypatch):
     monkeypatch.setattr(module, "MAX_POINTS", 5000)
     history = History()
