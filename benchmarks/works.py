@@ -118,6 +118,6 @@ def _on(estimator: Any, train: Pair, valid: Pair) -> Any:
 
     def build_data(self: Any) -> dt.data.Data:
         whole = estimator.build_data(self)
-        return dt.data.Data(train, valid, normalize=whole.normalize, augment=whole.train.recipe.augment)
+        return dt.data.Data(train, valid, normalize=whole.normalize, augment=whole.train.pipeline.augment)
 
     return type(estimator.__name__, (estimator,), {"build_data": build_data})

@@ -1,49 +1,121 @@
-"""Batches and states are nests of sequences and Mappings, with tensors and other things at the leaves."""
+"""Batches and states are nests of sequences, Mappings and dataclasses, with tensors and other things at the leaves."""
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from copy import copy
+from dataclasses import fields, is_dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
     """The same nest, in the same container types, with `function` applied to each tensor."""
     if isinstance(nest, Tensor):
         return function(nest)
-    if isinstance(nest, Mapping):
-        mapped = {key: map_tensors(function, value) for key, value in nest.items()}
-        if type(nest) is dict or not isinstance(nest, MutableMapping):
-            return mapped
-        nest = copy(nest)
-        for key, value in mapped.items():
-            nest[key] = value
-        return nest
-    if isinstance(nest, list | tuple):
-        return _like(nest, [map_tensors(function, item) for item in nest])
-    return nest
+    return _map_children(lambda child: map_tensors(function, child), nest)
+
+
+def leaves(nest: Any) -> list[Any]:
+    """Everything in a nest that is not itself a nest."""
+    if not isinstance(nest, list | tuple | Mapping) and not _is_record(nest):
+        return [nest]
+    return [leaf for child in _children(nest) for leaf in leaves(child)]
 
 
 def tensors(nest: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, nest)
-    return found
+    return [leaf for leaf in leaves(nest) if isinstance(leaf, Tensor)]
+
+
+def to_device(nest: Any, device: torch.device) -> Any:
+    """Moves the tensors, and any object that has a `to` method. Apple's GPUs have no float64, so they get float32."""
+    if isinstance(nest, Tensor):
+        narrowed = device.type == "mps" and nest.dtype == torch.float64
+        return (nest.float() if narrowed else nest).to(device, non_blocking=True)
+    if not isinstance(nest, list | tuple | Mapping) and callable(getattr(nest, "to", None)):
+        moved = nest.to(device)
+        return nest if moved is None else moved
+    return _map_children(lambda child: to_device(child, device), nest)
 
 
 def split(nest: Any, sizes: list[int]) -> Sequence[Any]:
     """Cut a nest of tensors into nests of so many rows each, without copying."""
     if isinstance(nest, Tensor):
         return nest.split_with_sizes(sizes)
-    if isinstance(nest, Mapping):
-        return [dict(zip(nest, row, strict=True)) for row in split(tuple(nest.values()), sizes)]
-    rows = list(zip(*(split(item, sizes) for item in nest), strict=True))
-    return rows if type(nest) is tuple else [_like(nest, row) for row in rows]
+    rows = list(zip(*(split(child, sizes) for child in _children(nest)), strict=True))
+    return rows if type(nest) is tuple else [with_children(nest, row) for row in rows]
 
 
 def map_input(function: Callable[[Any], Any], nest: Any) -> Any:
     """Apply `function` to the first element of an (input, target, ...) sequence, or else to the whole."""
-    return _like(nest, [function(nest[0]), *nest[1:]]) if isinstance(nest, list | tuple) else function(nest)
+    return with_children(nest, [function(nest[0]), *nest[1:]]) if isinstance(nest, list | tuple) else function(nest)
 
 
-def _like(model: Any, items: Sequence[Any]) -> Any:
-    return type(model)(*items) if hasattr(model, "_fields") else type(model)(items)
+def count_samples(batch: Any) -> int:
+    """How many samples a batch holds that someone else has put together."""
+    if isinstance(batch, list) and _are_records(batch) and _differ_in_rows(batch):
+        return len(batch)
+    return min(_counts(batch, nested=False), key=lambda count: count[0], default=(0, 1))[1]
+
+
+def _counts(nest: Any, nested: bool) -> list[tuple[float, int]]:
+    """What each part suggests, after the doubt about it.
+
+    For a tensor that is its number of dimensions: labels tell best, and a sequence may have time as its first.
+    """
+    if isinstance(nest, Tensor):
+        return [(nest.ndim, len(nest))] if nest.ndim else []
+    if isinstance(nest, PackedSequence):
+        return [(0, int(nest.batch_sizes[0]))]
+    if hasattr(nest, "num_graphs"):  # PyTorch Geometric's
+        return [(0, nest.num_graphs)]
+    if nested and isinstance(nest, list | tuple) and nest and not hasattr(nest, "_fields"):
+        alike = all(isinstance(item, Tensor) and item.ndim == nest[0].ndim for item in nest)
+        if _are_records(nest) or all(isinstance(item, str) for item in nest) or (alike and _differ_in_rows(nest)):
+            return [(1.5, len(nest))]  # an item for each sample, as a detector's targets are
+    return [count for child in _children(nest) for count in _counts(child, nested=True)]
+
+
+def _are_records(items: Sequence[Any]) -> bool:
+    return all(isinstance(item, Mapping) and item.keys() == items[0].keys() for item in items)
+
+
+def _differ_in_rows(nest: Any) -> bool:
+    return len({tensor.shape[:1] for tensor in tensors(nest)}) > 1
+
+
+def _is_record(value: Any) -> bool:
+    return is_dataclass(value) and not isinstance(value, type)
+
+
+def _children(nest: Any) -> Sequence[Any]:
+    if isinstance(nest, PackedSequence):  # its batch_sizes must stay as they are, on the CPU
+        return nest.data, nest.sorted_indices, nest.unsorted_indices
+    if isinstance(nest, list | tuple):
+        return nest
+    if isinstance(nest, Mapping):
+        return list(nest.values())
+    return [getattr(nest, field.name, None) for field in fields(nest)] if _is_record(nest) else ()
+
+
+def _map_children(function: Callable[[Any], Any], nest: Any) -> Any:
+    children = _children(nest)
+    return with_children(nest, [function(child) for child in children]) if children else nest
+
+
+def with_children(nest: Any, children: Sequence[Any]) -> Any:
+    """A container like `nest` that holds these."""
+    if isinstance(nest, PackedSequence):
+        return PackedSequence(children[0], nest.batch_sizes, *children[1:])
+    if isinstance(nest, list | tuple):
+        return type(nest)(*children) if hasattr(nest, "_fields") else type(nest)(children)
+    if isinstance(nest, Mapping):
+        mapping = copy(nest) if isinstance(nest, MutableMapping) else {}
+        for key, child in zip(nest, children, strict=True):
+            mapping[key] = child
+        return mapping
+    record = copy(nest)
+    for field, child in zip(fields(nest), children, strict=True):
+        object.__setattr__(record, field.name, child)  # it may be frozen
+    return record

@@ -56,11 +56,21 @@ def _device(value: str) -> str:
     return value.lower()
 
 
+def _limit(value: int | str | None) -> int | str | None:
+    share = re.fullmatch(r"(\d*\.?\d+) ?%", value) if isinstance(value, str) else None
+    if share and 0 < float(share[1]) <= 100:
+        return f"{float(share[1]):g}%"
+    if value is None or (str(value).isdecimal() and int(value) > 0):
+        return value and int(value)
+    raise ValueError('give a number of samples, or a share such as "10%"')
+
+
 def _names(value: Any) -> Any:
     return re.findall(r"[^\s,]+", value) if isinstance(value, str) else value
 
 
 CurveSetting = Annotated[list[Any], _checked_by(curves.parse, [])]
+Limit = Annotated[int | str | None, AfterValidator(_limit)]
 Names = Annotated[list[str], BeforeValidator(lambda value: _names(value or []))]
 Channel = Literal["std", "net", "data", "model", "train", "valid"]
 
@@ -88,6 +98,8 @@ class Settings(BaseModel):
     dataset: str | None = setting(None, "Which data set the app loads.", fixed=_ORDER)
     data_dir: Path | None = setting(None, "Where data sets are found or put (default: ~/.cache/dtrain).")
     num_workers: int = setting(0, "Loader processes per rank, for data that is not held as tensors.", ge=0, le=256)
+    limit_train: Limit = setting(None, 'Train on a fixed, seeded part of the data: a count, or "10%".', fixed=_ORDER)
+    limit_valid: Limit = setting(None, 'Validate on a fixed, seeded part of each set: a count, or "10%".')
     batch_size: int = setting(64, "Samples in one optimizer step, over all workers.", ge=1, fixed=_ORDER)
     valid_size: int | None = setting(None, "Samples in one evaluation pass (default: as in training).", ge=1)
     accumulate: int = setting(1, "Passes that each worker splits its share of a batch into.", ge=1, le=65536)

@@ -8,8 +8,10 @@ from dtrain.config.context import get_ctx
 from dtrain.config.opt import Opt
 from dtrain.data.draws import Augment
 from dtrain.data.normalize import Normalize
+from dtrain.data.order import Limit
+from dtrain.data.pipeline import Pipeline
 from dtrain.data.sources import is_array, loader_settings, make_split
-from dtrain.data.split import Pipeline, Placement, Split
+from dtrain.data.split import Placement, Split
 
 Transform = Callable[[Any], Any]
 
@@ -54,7 +56,7 @@ class Data:
 
         given = {"batch_size": batch_size, "valid_size": valid_size, "num_workers": num_workers}
         # The trainer takes these over as the run's settings.
-        self.settings = loader_settings(train, next(iter(named.values()), None))
+        self.settings = loader_settings(train, next(iter(named.values()), None), self.train)
         self.settings |= {key: value for key, value in given.items() if value is not None}
         ctx = get_ctx() * self.settings
         size = ctx.batch_size or 64
@@ -76,11 +78,23 @@ class Data:
             split.batch_size = batch_size if split.training else valid_size
             split.connect(placement)
 
+    def limit(self, train: Limit, valid: Limit) -> None:
+        """Use a fixed part of the training split, and of each validation set. Every rank calls this."""
+        for split in self.splits():
+            split.limit(train if split.training else None if split is self.test else valid)
+
     def lay_out(self, channels_last: bool) -> None:
         """Choose the memory layout of image batches."""
-        self.placement = replace(self.placement, channels_last=channels_last)
+        self._place(replace(self.placement, channels_last=channels_last))
+
+    def set_accumulate(self, passes: int) -> None:
+        """Choose into how many passes later reads cut a rank's share of each step."""
+        self._place(replace(self.placement, accumulate=passes))
+
+    def _place(self, placement: Placement) -> None:
+        self.placement = placement
         for split in self.splits():
-            split.placement = self.placement
+            split.placement = placement
 
     def close(self) -> None:
         for split in self.splits():

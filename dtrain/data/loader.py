@@ -1,32 +1,43 @@
-"""Splits over a map-style Dataset, read through torch's DataLoader."""
+"""Splits over a map-style Dataset, read here or in the workers of a torch DataLoader."""
 
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from dtrain import nests
-from dtrain.data.split import Batch, Indexed, Pipeline, Placement
-from dtrain.data.workers import Workers
+from dtrain.data import datasets
+from dtrain.data.indexed import Indexed
+from dtrain.data.order import Plan, Share
+from dtrain.data.pipeline import Pass, Pipeline, SampleReader
+from dtrain.data.sampler import set_epoch
+from dtrain.data.split import Batch, Placement
+from dtrain.data.workers import Workers, start_method
 from dtrain.errors import Error
 
-Request = tuple[int, int, list[list[int]]]  # the epoch, a seed, and the samples of each pass of one step
+
+class _Request(NamedTuple):
+    """For this rank's part of one step."""
+
+    epoch: int
+    seed: int
+    rows: list[int]
+    share: Share
 
 
-@dataclass
 class _Fetcher(Dataset[Any]):
     """Loads the passes of one step."""
 
-    dataset: Any
-    pipeline: Pipeline
+    def __init__(self, dataset: Any, pipeline: Pipeline) -> None:
+        self._dataset, self._reader = dataset, SampleReader(pipeline)
 
-    def __getitem__(self, request: Request) -> list[Any] | Error:
-        epoch, seed, pieces = request
-        getattr(self.dataset, "set_epoch", lambda _: None)(epoch)
+    def __getitem__(self, request: _Request) -> list[Pass] | Error:
+        set_epoch(request.epoch, self._dataset)
         try:
-            return [self.pipeline.collated(self.dataset, rows, seed) for rows in pieces]
+            return self._reader.passes(self._dataset, request.rows, request.seed, request.share)
         except Error as error:  # raised in a worker, it would reach the user inside a traceback
             return error
 
@@ -35,72 +46,54 @@ class _Fetcher(Dataset[Any]):
 class _Requests:
     """The loader's sampler. It is pointed at each new epoch, so that the workers can stay."""
 
-    pending: Iterator[Request] = field(default_factory=lambda: iter(()))
+    pending: Iterator[_Request] = field(default_factory=lambda: iter(()))
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[_Request]:
         return self.pending
-
-
-def _unchanged(passes: Any) -> Any:
-    return passes
 
 
 class DatasetSplit(Indexed):
     def __init__(self, dataset: Any, training: bool, pipeline: Pipeline) -> None:
-        super().__init__(training, pipeline)
-        self.dataset, self.num_total = dataset, len(dataset)
-        self._fetcher = _Fetcher(dataset, Pipeline(pipeline.transform, pipeline.collate))
+        super().__init__(len(dataset), training, pipeline)
+        self.dataset = dataset
+        self.worker_options: dict[str, Any] = {}  # those of the user's DataLoader
+        self._fetcher = _Fetcher(dataset, pipeline)
         self._requests = _Requests()
         self._loader: DataLoader[Any] | None = None
         self._workers = Workers()
 
-    def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
-        batching, rows = self.plan(epoch)
-        steps = range(position // batching.size, len(batching))
-        seed = self.sample_seed(epoch)
+    def _batches(self, plan: Plan, first: int, epoch: int, peeking: bool = False) -> Generator[Batch, None, None]:
+        steps, seed, share = range(first, len(plan)), self.sample_seed(epoch), self.share(plan.usual)
+        requests = (_Request(epoch, seed, plan[step].tolist(), share) for step in steps)
+        here = peeking or not self.placement.workers
+        loaded = (self._fetcher[request] for request in requests) if here else self._in_workers(requests)
+        with closing(_copied_ahead(loaded, self.placement.device)) as arriving:
+            for step, passes in zip(steps, arriving, strict=False):
+                if isinstance(passes, Error):
+                    raise passes
+                ready = [(self.finished(inputs, rows, epoch), len(rows)) for inputs, rows in passes]
+                yield Batch(ready, len(plan[step]), step == steps[-1])
 
-        def pieces(step: int) -> list[list[int]]:
-            start, end = batching.span(step)
-            return [rows[start + a : start + b].tolist() for a, b in self.cuts(end - start)]
-
-        loaded = self._load((epoch, seed, pieces(step)) for step in steps)
-        try:
-            for step in steps:
-                start, end = batching.span(step)
-                if isinstance(fetched := next(loaded), Error):
-                    raise fetched
-                passes = zip(fetched, pieces(step), strict=True)
-                ready = [(self.finished(inputs, piece, epoch), len(piece)) for inputs, piece in passes]
-                yield Batch(ready, end - start, end == batching.total)
-        finally:
-            loaded.close()
-
-    def _load(self, requests: Iterator[Request]) -> Generator[Any, None, None]:
-        placement = self.placement
-        if not placement.workers:
-            loaded = (self._fetcher[request] for request in requests)
-            yield from _copied_ahead(loaded, placement.device)
-            return
+    def _in_workers(self, requests: Iterator[_Request]) -> Iterator[Any]:
         if self._loader is None:
+            options = dict(self.worker_options)
+            options["multiprocessing_context"] = start_method(options.get("multiprocessing_context"))
             self._loader = DataLoader(
                 self._fetcher,
                 batch_size=None,
                 sampler=self._requests,
-                collate_fn=_unchanged,
-                num_workers=placement.workers,
+                collate_fn=datasets.unchanged,
+                num_workers=self.placement.workers,
                 persistent_workers=True,
-                pin_memory=placement.device.type == "cuda",
+                pin_memory=self.placement.device.type == "cuda",
                 generator=torch.Generator(),  # or it would draw from training's stream
+                **options,
             )
         self._requests.pending = requests
-        yield from _copied_ahead(self._workers.iterate(self._loader), placement.device)
+        return self._workers.iterate(self._loader)
 
-    def peek(self) -> Any:
-        placement, self.placement = self.placement, replace(self.placement, workers=0)
-        try:
-            return super().peek()
-        finally:
-            self.placement = placement
+    def _content(self) -> str:
+        return datasets.fingerprint_of(self.dataset)
 
     def connect(self, placement: Placement) -> None:
         self.close()
@@ -111,7 +104,7 @@ class DatasetSplit(Indexed):
         self._workers.close()
 
 
-def _copied_ahead(loaded: Iterator[Any], device: torch.device) -> Iterator[Any]:
+def _copied_ahead(loaded: Iterator[Any], device: torch.device) -> Generator[Any, None, None]:
     """On CUDA, copy on a stream of its own, beside the compute that is still queued for the step before."""
     if device.type != "cuda":
         yield from loaded

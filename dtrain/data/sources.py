@@ -11,11 +11,18 @@ from torch import Tensor
 from torch.utils import data as tud
 
 from dtrain import nests
+from dtrain.data import fingerprint, workers
+from dtrain.data.datasets import unwrapped
+from dtrain.data.indexed import Indexed
 from dtrain.data.loader import DatasetSplit
 from dtrain.data.memory import TensorSplit
-from dtrain.data.split import Indexed, Pipeline, Split
+from dtrain.data.pipeline import Pipeline
+from dtrain.data.sampler import SamplerOrder, has_length
+from dtrain.data.split import Split
 from dtrain.data.stream import StreamSplit
 from dtrain.errors import ConfigError
+
+_WORKER_OPTIONS = "worker_init_fn", "multiprocessing_context", "prefetch_factor", "timeout"
 
 
 @dataclass(frozen=True)
@@ -57,8 +64,13 @@ def _is_plain(loader: Any) -> bool:
     sampler = loader.sampler
     shuffled = type(sampler) is tud.RandomSampler and not sampler.replacement and len(sampler) == len(loader.dataset)
     whole = shuffled or type(sampler) in (tud.SequentialSampler, tud.DistributedSampler)
-    own_ways = type(loader).__iter__ is not tud.DataLoader.__iter__ or loader.worker_init_fn is not None
-    return whole and not own_ways and loader.batch_size is not None
+    return whole and loader.worker_init_fn is None and loader.batch_size is not None
+
+
+def _is_indexed(loader: Any) -> bool:
+    """Whether a loader does no more than fetch the rows that its samplers name, and collate them."""
+    own_ways = type(loader).__iter__ is not tud.DataLoader.__iter__ or isinstance(loader.dataset, tud.IterableDataset)
+    return not own_ways and has_length(loader.dataset) and (_is_plain(loader) or SamplerOrder(loader).can_be_listed())
 
 
 def _of_batches(name: str, source: Iterable[Any], pipeline: Pipeline) -> Split:
@@ -68,25 +80,35 @@ def _of_batches(name: str, source: Iterable[Any], pipeline: Pipeline) -> Split:
 
 
 def _from_loader(name: str, loader: Any, pipeline: Pipeline) -> Split | None:
-    if not _is_plain(loader):
+    if not _is_indexed(loader):
         loader = copy(loader)
         vars(loader)["persistent_workers"] = False  # their random streams would carry over from epoch to epoch
+        if loader.num_workers:
+            loader.multiprocessing_context = workers.start_method(loader.multiprocessing_context)
         return _of_batches(name, loader, pipeline)
     collate = None if loader.collate_fn is tud.default_collate else loader.collate_fn
-    split = make_split(name, loader.dataset, replace(pipeline, collate=pipeline.collate or collate))
-    if isinstance(split, Indexed) and split.training:
+    pipeline, dataset = replace(pipeline, collate=pipeline.collate or collate), loader.dataset
+    # To a loader even a pair of tensors is two samples.
+    own = isinstance(dataset, list | tuple | Mapping)
+    split = DatasetSplit(dataset, name == "train", pipeline) if own else make_split(name, dataset, pipeline)
+    assert isinstance(split, Indexed)
+    if isinstance(split, DatasetSplit):
+        split.worker_options = {option: getattr(loader, option) for option in _WORKER_OPTIONS}
+    if not _is_plain(loader):
+        split.sampler = SamplerOrder(loader)
+    elif split.training:
         split.shuffle = getattr(loader.sampler, "shuffle", isinstance(loader.sampler, tud.RandomSampler))
-        split.drop_last = loader.drop_last
+    split.drop_last = loader.drop_last and split.training
     return split
 
 
-def loader_settings(train: Any, valid: Any) -> dict[str, int]:
-    """The settings that the user's loaders were made with."""
+def loader_settings(train: Any, valid: Any, split: Split | None) -> dict[str, int]:
+    """The settings that the user's loaders were made with. `split` is what became of `train`."""
     settings = {}
     if isinstance(train, tud.DataLoader) and train.batch_size:
         settings["batch_size"] = train.batch_size * getattr(train.sampler, "num_replicas", 1)
-        if train.num_workers and _is_plain(train):
-            settings["num_workers"] = train.num_workers
+    if isinstance(train, tud.DataLoader) and train.num_workers and isinstance(split, Indexed):
+        settings["num_workers"] = train.num_workers
     if isinstance(valid, tud.DataLoader) and valid.batch_size:
         settings["valid_size"] = valid.batch_size
     return settings
@@ -98,10 +120,9 @@ def is_array(value: Any) -> bool:
 
 def _as_tensors(source: Any) -> Any:
     """The source as a nest of tensors, or None if it is to be read sample by sample."""
-    if type(source) is tud.TensorDataset:
-        return source.tensors
-    if type(source) is tud.Subset and type(source.dataset) is tud.TensorDataset:
-        return tuple(tensor[list(source.indices)] for tensor in source.dataset.tensors)
+    dataset, rows = unwrapped(source)
+    if type(dataset) is tud.TensorDataset:
+        return dataset.tensors if rows is None else tuple(tensor[rows] for tensor in dataset.tensors)
     if isinstance(source, Tensor):
         return source.detach()
     if is_array(source):
@@ -138,6 +159,9 @@ class _Rows(tud.Dataset[Any]):
 
     def __len__(self) -> int:
         return self.length
+
+    def dtrain_fingerprint(self) -> str:
+        return fingerprint.of_tensors(self.tensors)
 
     def __getitem__(self, row: int) -> Any:
         return nests.map_tensors(lambda tensor: tensor[row].clone(), self.tensors)  # a transform may work in place

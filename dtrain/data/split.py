@@ -1,19 +1,17 @@
 """A split of a data set, as the trainer reads it."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from dtrain import nests, seeding
 from dtrain.cluster.local import Cluster
 from dtrain.data import order
-from dtrain.data.draws import Augment, augmented, sample_keys
+from dtrain.data.draws import augmented, sample_keys
+from dtrain.data.pipeline import Pipeline
 from dtrain.errors import ConfigError
 
 
@@ -37,9 +35,7 @@ class Placement:
     cluster: Cluster = field(default_factory=Cluster)
 
     def move(self, batch: Any) -> Any:
-        if self.device.type == "cpu":
-            return batch
-        return nests.map_tensors(lambda tensor: tensor.to(self.device, non_blocking=True), batch)
+        return batch if self.device.type == "cpu" else nests.to_device(batch, self.device)
 
     def lay_out(self, batch: Any) -> Any:
         return nests.map_tensors(self._lay_out, batch)
@@ -47,31 +43,7 @@ class Placement:
     def _lay_out(self, tensor: Tensor) -> Tensor:
         if self.channels_last and tensor.ndim == 4 and tensor.is_floating_point():
             return tensor.to(memory_format=torch.channels_last)
-        return tensor if tensor.is_sparse else tensor.contiguous()
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    """What is done to a split's samples, in order. `Data` describes each part."""
-
-    transform: Callable[[Any], Any] | None = None
-    collate: Callable[[list[Any]], Any] | None = None
-    normalize: Callable[[Tensor], Tensor] | None = None
-    augment: Sequence[Augment] = ()
-
-    def collated(self, samples: Any, rows: list[int], seed: int) -> Any:
-        """Each sample is fetched and transformed under a seed of its own."""
-
-        def fetched() -> Iterator[Any]:  # a generator, so that a user's StopIteration is an error and ends no epoch
-            for row in rows:
-                seeding.seed(seeding.derive(seed, row))
-                yield samples[row] if self.transform is None else nests.map_input(self.transform, samples[row])
-
-        with seeding.undisturbed():
-            return (self.collate or _stacked)(list(fetched()))
-
-    def normalized(self, batch: Any) -> Any:
-        return batch if self.normalize is None else nests.map_input(self.normalize, batch)
+        return tensor.contiguous() if tensor.layout is torch.strided else tensor
 
 
 class Split:
@@ -80,13 +52,16 @@ class Split:
     A training split's `batch_size` is that of a step, over all ranks. Another's is that of one rank's pass.
     """
 
-    num_total: int | None = None  # None for a stream of unknown length
-
     def __init__(self, training: bool, pipeline: Pipeline) -> None:
         self.training, self.pipeline = training, pipeline
         self.shuffle = training
         self.batch_size = 64
         self.placement = Placement()
+
+    @property
+    def num_total(self) -> int | None:
+        """The samples in an epoch, or None for a stream that does not tell."""
+        raise NotImplementedError
 
     @property
     def num_batch(self) -> int | None:
@@ -100,18 +75,31 @@ class Split:
         """The promises that cannot be kept with this split, and why. Every rank calls this, before it reads."""
         return []
 
+    def limit(self, limit: order.Limit) -> None:
+        """Use only a fixed part of the samples, or with None all of them. Every rank calls this, after `examine`."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        """A digest of what the data is, whatever the machine, the ranks, the folder and the augmentation.
+
+        It is empty where that cannot be told, so only two that are not empty prove anything by differing.
+        """
+        raise NotImplementedError
+
     def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
         """The batches of an epoch that follow `position` samples."""
         raise NotImplementedError
 
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data by which this rank finds its way back to after the last batch that `read` gave."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """For the next `read`, which passes over a state that is not of its position."""
+
     def peek(self) -> Any:
-        """A first pass of this rank, or None if it has none. No later read is affected."""
-        batches = self.read()
-        try:
-            first = next(batches, None)
-            return first.passes[0][0] if first and first.passes else None
-        finally:
-            batches.close()
+        """A first pass of this rank, or None if it has none. No later read is affected, and no other rank needed."""
+        raise NotImplementedError
 
     def close(self) -> None:
         """End any processes that reading started."""
@@ -132,21 +120,26 @@ class Split:
         """The samples in a full Batch, over all ranks."""
         return self.batch_size * (1 if self.training else self.placement.cluster.size)
 
-    def cuts(self, samples: int) -> tuple[tuple[int, int], ...]:
-        cluster, passes = self.placement.cluster, self.placement.accumulate if self.training else 1
-        return order.cuts(samples, self.step_size, cluster.rank, cluster.size, passes)
+    @property
+    def passes(self) -> int:
+        """That each rank makes in a step."""
+        return self.placement.accumulate if self.training else 1
+
+    def share(self, usual: int) -> order.Share:
+        return order.Share(usual, self.placement.cluster.rank, self.placement.cluster.size, self.passes)
 
     def require_samples_in_every_pass(self, setting: str) -> None:
-        cluster, passes = self.placement.cluster, self.placement.accumulate
-        last = self.batch_size if self.num_total is None else self.num_total - (len(self) - 1) * self.batch_size
-        if any(
-            len(order.cuts(n, self.batch_size, cluster.size - 1, cluster.size, passes)) < passes
-            for n in (last, self.batch_size)
-        ):
+        ranks, (least, usual) = self.placement.cluster.size, self._step_sizes()
+        if any(len(order.cuts(n, usual, ranks - 1, ranks, self.passes)) < self.passes for n in (least, usual)):
             raise ConfigError(
-                f"{setting} needs samples in all {cluster.size * passes} passes of each step, and a batch of"
-                f" {min(last, self.batch_size)} is too small for that. Choose another batch_size."
+                f"{setting} needs samples in all {ranks * self.passes} passes of each step, and a batch of"
+                f" {min(least, usual)} is too small for that. Choose another batch_size."
             )
+
+    def _step_sizes(self) -> tuple[int, int]:
+        """The samples in the smallest step, and in a full one."""
+        total, size = self.num_total, self.batch_size
+        return size if total is None else total - (len(self) - 1) * size, size
 
     def sample_seed(self, epoch: int) -> int:
         return seeding.derive(self.placement.seed, epoch if self.training else "evaluation")
@@ -159,32 +152,15 @@ class Split:
             inputs = augmented(inputs, self.pipeline.augment, keys)
         return self.placement.lay_out(inputs)
 
+    def not_repeatable(self, what: str) -> str:
+        return (
+            f"{'Resume is not exact: the training' if self.training else 'Scores may vary: the validation'} {what}"
+            " differs each time it is read. It must start anew in __iter__, and shuffle with the global generators"
+            " of torch, numpy or random, which dtrain seeds."
+        )
 
-class Indexed(Split):
-    """A split whose samples have numbers, so that any position is a seek away."""
-
-    num_total: int
-    drop_last = False
-
-    @property
-    def num_batch(self) -> int:
-        return len(self._batching(self.batch_size))
-
-    def _batching(self, size: int) -> order.Batching:
-        dropped = self.num_total % size if self.drop_last and self.num_total > size else 0
-        return order.Batching(self.num_total - dropped, size, self.training)
-
-    def plan(self, epoch: int) -> tuple[order.Batching, NDArray[np.int64]]:
-        """How an epoch is batched, and its samples in order."""
-        total = self.num_total
-        rows = order.permutation(total, self.placement.seed, epoch) if self.shuffle else np.arange(total)
-        return self._batching(self.step_size), rows
-
-
-def _stacked(samples: list[Any]) -> Any:
-    try:
-        return default_collate(samples)
-    except (RuntimeError, TypeError) as error:
-        raise ConfigError(
-            f"The samples cannot be stacked into a batch ({error}). Give Data a collate function."
-        ) from None
+    def differs_by_rank(self, what: str) -> str:
+        return (
+            f"The {'training' if self.training else 'validation'} {what} differs by rank, so each rank reads all"
+            " of its own. The result then depends on the number of workers."
+        )

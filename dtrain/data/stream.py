@@ -1,29 +1,28 @@
-"""Splits that can only be read from the start: iterable data sets, and loaders that batch in their own way."""
+"""Splits that are read in order: iterable data sets, and loaders that iterate in their own way."""
 
-import hashlib
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from itertools import islice
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from dtrain import nests, seeding
-from dtrain.data import order
-from dtrain.data.split import Batch, Pipeline, Split
-from dtrain.data.workers import Workers
+from dtrain import log, nests
+from dtrain.data import datasets, fingerprint, order
+from dtrain.data.cursor import Cursor, Item, Stream
+from dtrain.data.pipeline import Pipeline, SampleReader
+from dtrain.data.sampler import has_length
+from dtrain.data.split import Batch, Split
 from dtrain.errors import ConfigError
 
 AHEAD = 8  # steps that ranks with streams of their own read before they compare counts
-_SIGNATURE = 16  # samples by which two streams are told apart
+_SIGNATURE = 16  # samples by which two readings are told apart
 
 
 class _Group(NamedTuple):
-    """The items of one step, each with its place in the stream."""
+    """The items that one step takes from this rank's stream."""
 
-    items: list[tuple[int, Any]]
+    items: list[Item]
+    samples: int
     last: bool
 
 
@@ -37,163 +36,214 @@ class StreamSplit(Split):
     def __init__(self, source: Any, training: bool, pipeline: Pipeline, batched: bool) -> None:
         super().__init__(training, pipeline)
         self.source, self.batched, self.shuffle = source, batched, False
-        self._lengths = [len(source)] if _has_length(source) else []
+        self._stream, self._reader = Stream(source), SampleReader(pipeline, once=True)
+        self._lengths = self._own_length()  # in items; of each rank's stream, if they differ
         self._sharded = False
-        self._workers = Workers()
-        self.num_total = self._lengths[0] if self._lengths and not batched else None
+        self._limits: list[int] = []  # likewise
+        self._state: Mapping[str, Any] = {}
+        self._readings = 0
+
+    def _own_length(self) -> list[int]:
+        return [len(self.source)] if has_length(self.source) else []
+
+    @property
+    def _counts(self) -> list[int]:
+        return list(map(min, self._lengths, self._limits)) if self._limits else self._lengths
+
+    @property
+    def num_total(self) -> int | None:
+        return sum(self._counts) if self._lengths and not self.batched else None
 
     @property
     def num_batch(self) -> int | None:
-        counts = (len(order.Batching(n, self._quota(rank), self._joins)) for rank, n in enumerate(self._lengths))
+        counts = (order.count_batches(n, self._quota(rank), self._joins) for rank, n in enumerate(self._counts))
         return max(counts, default=None)
 
     @property
     def _joins(self) -> bool:
         return self.training and not self.batched
 
+    @property
+    def _place(self) -> tuple[int, int]:
+        """Which stream this is, and of how many."""
+        return (self.placement.cluster.rank, self.placement.cluster.size) if self._sharded else (0, 1)
+
     def _quota(self, rank: int) -> int:
         """The items that one step takes from a rank's stream."""
-        size = self.placement.cluster.size
-        total = size * self._passes if self.batched else self.step_size
-        return max(1, (total + size - 1 - rank) // size) if self._sharded else total
-
-    @property
-    def _passes(self) -> int:
-        return self.placement.accumulate if self.training else 1
+        total = self.placement.cluster.size * self.passes if self.batched else self.step_size
+        return _dealt(total, rank, self._place[1])
 
     def examine(self) -> list[str]:
-        cluster, caveats = self.placement.cluster, []
-        signature = self._signature()
-        if signature != self._signature():
-            caveats.append(
-                f"{'Resume is not exact: the training' if self.training else 'Scores may vary: the validation'} stream"
-                " differs each time it is read. It must start anew in __iter__, and shuffle with the global generators"
-                " of torch, numpy or random, which dtrain seeds."
-            )
-        signatures, lengths = zip(*cluster.exchange((signature, self._lengths[:1])), strict=True)
+        cluster, count = self.placement.cluster, 1 if self.batched else _SIGNATURE
+        self._stream.try_state(self.placement.seed, count)
+        if self.training and self._stream.owner is not None and not self._stream.seeks:
+            log.data.info("The stream's state_dict does not restore its place exactly, so a resume reads up to it.")
+        signature = fingerprint.digest(self._first(count))
+        caveats = [self.not_repeatable("stream")] * (signature != fingerprint.digest(self._first(count)))
+        signatures, lengths = zip(*cluster.exchange((signature, self._own_length())), strict=True)
         self._sharded = len(set(signatures)) > 1
+        self._lengths = [length for (length,) in lengths[: self._place[1]]] if all(lengths) else []
         if self._sharded:
-            self._lengths = [length[0] for length in lengths] if all(lengths) else []
-            self.num_total = sum(self._lengths) if self._lengths and not self.batched else None
+            caveats.append(self.differs_by_rank("stream"))
+        elif self.batched and self.training and cluster.size * self.passes > 1:
             caveats.append(
-                f"The {'training' if self.training else 'validation'} stream differs by rank, so each rank reads all"
-                " of its own. The result then depends on the number of workers."
-            )
-        elif self.batched and self.training and cluster.size * self._passes > 1:
-            caveats.append(
-                f"The training loader makes its own batches, and a step takes {cluster.size * self._passes} of them."
+                f"The training loader makes its own batches, and a step takes {cluster.size * self.passes} of them."
                 " The result then depends on the number of workers and on accumulate."
             )
         if self.placement.workers and not hasattr(self.source, "num_workers"):
             caveats.append("num_workers has no effect on a stream. Wrap it in a DataLoader if it can be divided.")
         return caveats
 
-    def _signature(self) -> bytes:
-        with closing(self._groups(0, 1 if self.batched else _SIGNATURE)) as groups:
-            digest = hashlib.sha256()
-            _digest([item for group in islice(groups, 1) for item in group.items], digest)
-        return digest.digest()
+    def _first(self, count: int) -> list[Item]:
+        self._readings += 1
+        with closing(self._stream.open(self.placement.seed, 0)) as cursor:
+            return cursor.take(count)
 
-    def _groups(self, epoch: int, quota: int) -> Generator[_Group, None, None]:
-        """The stream draws from random streams of its own, which begin anew with each epoch."""
-        epoch = epoch if self.training else 0
-        for owner in (
-            self.source,
-            *(getattr(self.source, part, None) for part in ("dataset", "sampler", "batch_sampler")),
-        ):
-            getattr(owner, "set_epoch", lambda _: None)(epoch)
-        spare, waiting = int(self._joins), list[tuple[int, Any]]()
-        try:
-            with seeding.undisturbed():
-                seeding.seed(seeding.derive(self.placement.seed, "stream", epoch))
-                items, state = enumerate(self._workers.iterate(self.source)), seeding.get_state()
-            while True:
-                with seeding.undisturbed():
-                    seeding.set_state(state)
-                    waiting += islice(items, quota + spare + 1 - len(waiting))
-                    state = seeding.get_state()
-                if len(waiting) <= quota + spare:
-                    yield from [_Group(waiting, True)] if waiting else []
+    def limit(self, limit: order.Limit) -> None:
+        """It keeps the beginning of the first epoch, in whole batches if it has its own."""
+        self._limits = []
+        if isinstance(limit, str):
+            if not self._lengths:
+                setting = "limit_train" if self.training else "limit_valid"
+                raise ConfigError(f"{setting} = {limit}: the stream's length is unknown. Give a number of samples.")
+            self._limits = [order.limited(length, limit) for length in self._lengths]
+        elif limit:
+            each, streams = max(1, self._samples(self._first(1))), self._place[1]
+            items = math.ceil(limit / max(self.placement.cluster.exchange(each)))
+            self._limits = [_dealt(items, rank, streams) for rank in range(streams)]
+
+    def fingerprint(self) -> str:
+        varies = self._sharded or bool(getattr(self.source, "num_workers", 0)) or (self.batched and not self.training)
+        if varies or datasets.has_own_generator(self.source):
+            return ""
+        count, readings = 1 if self.batched else _SIGNATURE, []
+        self._readings += 1
+        for seed in range(2):
+            with closing(self._stream.open(seed, 0)) as cursor:
+                readings.append([item for _, item in cursor.take(count)])
+            if cursor.drew:
+                return ""
+        content = fingerprint.of_samples(readings.pop)
+        return content and fingerprint.of_parts(content, self._limits)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._state, self._stream.ended = state, None
+
+    def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
+        while True:
+            self._readings += 1
+            own = self._readings
+            with closing(self._read(epoch, position)) as batches:
+                for batch in batches:
+                    state = self._state
+                    yield batch
+                    position, self._state = position + batch.samples, state
+                    # Another reading, as by a hook, has moved a stream that keeps its own place.
+                    if self._readings != own and self._stream.owner is not None and not batch.last:
+                        break
+                else:
                     return
-                yield _Group(waiting[:quota], False)
-                waiting = waiting[quota:]
-        finally:
-            self._workers.close()
 
-    def _steps(self, groups: Iterator[_Group]) -> Iterator[tuple[list[Any], int, bool]]:
-        """Each step's pieces for this rank, its samples over all ranks, and whether it is the last."""
-        cluster = self.placement.cluster
-        rank, ranks = (0, 1) if self._sharded else (cluster.rank, cluster.size)
+    def _read(self, epoch: int, position: int) -> Generator[Batch, None, None]:
+        state, seed, (rank, streams) = self._state_at(epoch, position), self.sample_seed(epoch), self._place
+        # Without a state, the samples before the position have to be counted.
+        done, index = (position, state["items"]) if state else (0, 0)
+        with closing(self._open(epoch, state.get("mark"))) as cursor:
+            while cursor.index < index and cursor.take(min(index - cursor.index, self._quota(rank))):
+                pass
+            while self.batched and not self._sharded and done < position and (skipped := cursor.take(1)):
+                done += self._samples(skipped)
+            for items, samples, last in self._steps(self._groups(cursor)):
+                done, index = done + samples, items[-1][0] + 1 if items else index
+                if done > position:
+                    passes = self._passes(items, seed, epoch)
+                    self._state = {"epoch": epoch, "position": done, "place": [rank, streams], "items": index}
+                    self._state["mark"] = cursor.mark_before(index)
+                    yield Batch(passes, samples, last)
+        if not done:
+            raise ConfigError("A stream gave no samples. It must start anew each time it is read.")
 
-        def pieces(group: _Group) -> list[Any]:
-            cuts = order.cuts(len(group.items), self._quota(cluster.rank), rank, ranks, self._passes)
-            return [group.items[a:b] for a, b in cuts]
+    def _state_at(self, epoch: int, position: int) -> Mapping[str, Any]:
+        """The state, if it is of this position on every rank."""
+        state = self._state
+        fits = [state.get(key) for key in ("epoch", "position", "place")] == [epoch, position, list(self._place)]
+        if self._sharded and position:
+            fits = all(self.placement.cluster.exchange(fits))
+        return state if fits else {}
 
+    def _open(self, epoch: int, mark: Any) -> Cursor:
+        stream, seed, before = self._stream, self.placement.seed, self._state
+        mark = mark if stream.seeks else None
+        if self._limits or not self.training:
+            return stream.open(seed, 0, mark)
+        follows = before.get("epoch") == epoch - 1 and before["place"] == list(self._place)
+        if follows and before["mark"] and stream.seeks and stream.ended != epoch - 1:
+            # What a stream does at its end, such as going on to other files, belongs to the next epoch's start.
+            with closing(stream.open(seed, epoch - 1, before["mark"])) as cursor:
+                cursor.take(before["items"] - cursor.index + 1)
+        return stream.open(seed, epoch, mark)
+
+    def _groups(self, cursor: Cursor) -> Iterator[_Group]:
+        rank = self._place[0]
+        quota, spare, waiting = self._quota(rank), int(self._joins), list[Item]()
+
+        def fill(count: int) -> bool:
+            left = self._limits[rank] - cursor.index if self._limits else count
+            waiting.extend(cursor.take(max(0, min(count - len(waiting), left))))
+            return len(waiting) >= count
+
+        while True:
+            if cursor.wants_mark and fill(quota):
+                cursor.mark()
+            if not fill(quota + spare + 1):
+                yield from [_Group(waiting, self._samples(waiting), True)] if waiting else []
+                return
+            yield _Group(waiting[:quota], self._samples(waiting[:quota]), False)
+            del waiting[:quota]
+
+    def _steps(self, groups: Iterator[_Group]) -> Iterator[_Group]:
+        """The groups, with their samples and their end counted over all ranks."""
         if not self._sharded:
-            yield from ((pieces(group), self._samples(group.items), group.last) for group in groups)
+            yield from groups
             return
         more = True
         while more:  # a rank whose stream has ended goes on with empty shares
             own = list(islice(groups, AHEAD))
             counts, ends = zip(
-                *cluster.exchange(([self._samples(g.items) for g in own], not own or own[-1].last)), strict=True
+                *self.placement.cluster.exchange(([group.samples for group in own], not own or own[-1].last)),
+                strict=True,
             )
             more, steps = not all(ends), max(map(len, counts))
             for i in range(steps):
                 samples = sum(count[i] for count in counts if i < len(count))
-                yield pieces(own[i]) if i < len(own) else [], samples, not more and i == steps - 1
+                yield _Group(own[i].items if i < len(own) else [], samples, not more and i == steps - 1)
 
-    def _samples(self, items: list[tuple[int, Any]]) -> int:
-        if not self.batched:
-            return len(items)
-        # The tensor of fewest dimensions, such as the labels, since a sequence may have time as its first.
-        columns = ([tensor for tensor in nests.tensors(item) if tensor.ndim] for _, item in items)
-        return sum(len(min(tensors, key=Tensor.dim)) if tensors else 1 for tensors in columns)
+    def _samples(self, items: list[Item]) -> int:
+        return sum(nests.count_samples(item) for _, item in items) if self.batched else len(items)
 
-    def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
-        done, seed = 0, self.sample_seed(epoch)
-        with closing(self._groups(epoch, self._quota(self.placement.cluster.rank))) as groups:
-            for pieces, samples, last in self._steps(groups):
-                if (done := done + samples) > position:
-                    yield Batch(
-                        [(self._pass(piece, seed, epoch), self._samples(piece)) for piece in pieces], samples, last
-                    )
-        if not done:
-            raise ConfigError("A stream gave no samples. It must start anew each time it is read.")
-
-    def _pass(self, piece: list[tuple[int, Any]], seed: int, epoch: int) -> Any:
-        rows = [
-            row * self.placement.cluster.size + self.placement.cluster.rank if self._sharded else row
-            for row, _ in piece
-        ]
+    def _passes(self, items: list[Item], seed: int, epoch: int, whole: bool = False) -> list[tuple[Any, int]]:
+        """This rank's passes over a step's items, or with `whole` one pass over all of them."""
+        if not items:
+            return []
+        (rank, streams), quota = self._place, self._quota(self._place[0])
+        share = order.Share(quota, passes=self.passes) if self._sharded else self.share(quota)
+        share = order.Share(quota) if whole else share
+        by_row = {index * streams + rank: item for index, item in items}
         if self.batched:
-            return self.finished(piece[0][1], [rows[0] << 24 | i for i in range(self._samples(piece))], epoch)
-        items = dict(zip(rows, (item for _, item in piece), strict=True))
-        return self.finished(self.pipeline.collated(items, rows, seed), rows, epoch)
+            own = [list(by_row.items())[start] for start, _ in share.cuts(len(items))]
+            passes = [(item, [row << 24 | i for i in range(nests.count_samples(item))]) for row, item in own]
+        else:
+            passes = self._reader.passes(by_row, list(by_row), seed, share)
+        return [(self.finished(inputs, rows, epoch), len(rows)) for inputs, rows in passes]
 
     def peek(self) -> Any:
-        with closing(self._groups(0, 1 if self.batched else math.ceil(self.batch_size / self._passes))) as groups:
-            return next((self._pass(group.items, 0, 0) for group in groups), None)
+        items = self._first(1 if self.batched else math.ceil(self.batch_size / self.passes))
+        return next((inputs for inputs, _ in self._passes(items, 0, 0, whole=True)), None)
 
 
-def _has_length(source: Any) -> bool:
-    """A DataLoader has `__len__` even where its data set has none."""
-    try:
-        len(source)
-    except TypeError:
-        return False
-    return True
-
-
-def _digest(value: Any, digest: Any) -> None:
-    if isinstance(value, Tensor):
-        digest.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
-    elif hasattr(value, "values") and callable(value.values):
-        _digest(list(value.values()), digest)
-    elif isinstance(value, list | tuple):
-        for item in value:
-            _digest(item, digest)
-    elif hasattr(value, "tobytes"):
-        digest.update(value.tobytes())
-    elif isinstance(value, str | bytes | int | float):
-        digest.update(repr(value).encode())
+def _dealt(total: int, rank: int, ranks: int) -> int:
+    """A rank's part of `total`, and at least one."""
+    return max(1, (total + ranks - 1 - rank) // ranks)

@@ -2,39 +2,60 @@
 
 import multiprocessing
 import signal
+import sys
 import threading
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from multiprocessing import resource_tracker
+from pathlib import Path
+from pickle import PicklingError
 from typing import Any
 
-from dtrain.errors import Error
+from dtrain.errors import ConfigError, Error
 
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
+
+
+def start_method(context: Any = None) -> str:
+    """Fork on Linux, unless the program or the loader's `context` has chosen otherwise, and else spawn.
+
+    A fork server is never used: its children take their signal mask from it, and not from us.
+    """
+    chosen = context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
+    default = not context and chosen in (None, multiprocessing.get_all_start_methods()[0])
+    return "fork" if chosen == "fork" or (default and sys.platform == "linux") else "spawn"
 
 
 class Workers:
     def __init__(self) -> None:
         self._iterator: Any = None
         self._processes: list[Any] = []
+        self._spawned = False
 
     def iterate(self, source: Iterable[Any]) -> Iterator[Any]:
         """`iter(source)`. Processes that it starts are deaf to the signals that ask a run to stop.
 
         Such a signal often reaches the whole process group, and the trainer needs its workers until it has saved.
         """
+        context = getattr(source, "multiprocessing_context", None)
+        self._spawned = context is not None and context.get_start_method() == "spawn"
         known = multiprocessing.active_children()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        with self._watched():
-            try:
-                self._iterator = iter(source)
-            finally:
-                self._processes += [child for child in multiprocessing.active_children() if child not in known]
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        try:
+            with self._watched():
+                try:
+                    self._iterator = _spawn(source) if self._spawned else iter(source)
+                finally:
+                    self._processes += [child for child in multiprocessing.active_children() if child not in known]
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return self._items() if self._processes else self._iterator
 
     def _items(self) -> Iterator[Any]:
         while True:
             with self._watched():
+                self._check()
                 item = next(self._iterator, self)
             if item is self:
                 return
@@ -42,10 +63,20 @@ class Workers:
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
-        """A worker's death raises inside this, and only here. torch's own handler would raise even in a clean-up."""
+        """A worker's death raises inside this, and only here. Afterwards SIGCHLD has the handler that it had before.
+
+        The one that torch installs with its first workers would raise even in a clean-up.
+        """
         in_main = threading.current_thread() is threading.main_thread()
-        if in_main and self._processes:
-            signal.signal(signal.SIGCHLD, self._check)
+        before = signal.getsignal(signal.SIGCHLD)
+
+        def notice(*signalled: Any) -> None:
+            self._check()
+            if callable(before):
+                before(*signalled)
+
+        if in_main:
+            signal.signal(signal.SIGCHLD, notice)
         try:
             yield
         except (OSError, EOFError, RuntimeError):  # as when one dies while it hands over a batch
@@ -54,11 +85,17 @@ class Workers:
             self._check()
             raise
         finally:
-            if in_main and self._processes:
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            if in_main:
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL if before is None else before)
 
-    def _check(self, *_: Any) -> None:
-        if any(process.exitcode for process in self._processes):
+    def _check(self) -> None:
+        codes = {process.exitcode for process in self._processes} - {None, 0}
+        if self._spawned and codes == {1}:
+            raise Error(
+                "A loader worker could not start. Here each imports your program anew, so define the Dataset and its"
+                " transforms at the top level of a file, or set num_workers = 0."
+            )
+        if codes:
             raise Error("A loader worker died, perhaps for want of memory.")
 
     def close(self) -> None:
@@ -69,3 +106,26 @@ class Workers:
             process = self._processes.pop()
             process.kill()
             process.join()
+
+
+def _spawn(loader: Iterable[Any]) -> Iterator[Any]:
+    """Start workers that are new interpreters, as on macOS. The stop signals are blocked."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    if script.is_file() and script.name != "__main__.py" and b"__main__" not in script.read_bytes():
+        raise ConfigError(
+            f'Here each loader worker would run {script.name} again. Train under `if __name__ == "__main__":`,'
+            " or set num_workers = 0."
+        )
+    resource_tracker.ensure_running()
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # starting the tracker has unblocked some
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Got pickle error")
+            return iter(loader)
+    except (PicklingError, AttributeError, TypeError) as error:
+        if "pickle" not in str(error) and "local object" not in str(error):
+            raise
+        raise ConfigError(
+            f"Here the data must be pickled to reach a loader worker, and it cannot be ({error}). Use functions and"
+            " classes from the top level of a file, not lambdas or local ones, or set num_workers = 0."
+        ) from None

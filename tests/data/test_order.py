@@ -5,30 +5,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from reading import read, rows
 from torch.utils.data import DataLoader, TensorDataset, random_split
 from toys import jitter, points
 
 import dtrain as dt
-from dtrain.cluster.local import Cluster
-from dtrain.data.split import Placement
-
-
-def as_rank(rank, size):
-    cluster = Cluster()
-    cluster.rank, cluster.size = rank, size
-    return cluster
-
-
-def read(data, rank=0, size=1, batch=10, accumulate=1, epoch=0, position=0, split="train", workers=0):
-    data.connect(Placement(3, accumulate, workers, cluster=as_rank(rank, size)), batch, batch)
-    try:
-        return list(getattr(data, split).read(epoch, position))
-    finally:
-        data.close()
-
-
-def rows(batch):
-    return [row for inputs, _ in batch.passes for row in inputs.tolist()]
 
 
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 5), st.integers(1, 3), st.booleans())
@@ -137,3 +118,38 @@ def test_a_plain_loader_is_read_in_dtrains_order_with_its_own_collate_and_drop_l
 def test_what_cannot_be_a_split_is_refused(source, cause):
     with pytest.raises(dt.ConfigError, match=cause):
         dt.data.Data(source)
+
+
+@pytest.mark.parametrize("source", [torch.arange(200), list(range(200))], ids=["tensors", "Dataset"])
+def test_a_limit_keeps_one_part_for_all_epochs_and_ranks(source):
+    data = dt.data.Data(source, source, source)
+    data.limit(30, "10%")
+    first, second = ([row for step in read(data, epoch=epoch) for row in rows(step)] for epoch in range(2))
+    assert first != second
+    assert sorted(first) == sorted(second) != list(range(30))
+    assert {row for rank in range(3) for step in read(data, rank, 3) for row in rows(step)} == set(first)
+    assert [(split.num_total, split.num_batch) for split in data.splits()] == [(30, 3), (20, 2), (200, 20)]
+    assert set(torch.cat(list(data.valid)).tolist()) < set(first)
+
+
+def test_the_limits_are_settings_and_do_not_outlast_a_fit():
+    data, model = dt.data.Data(points(100), points(50)), torch.nn.Linear(6, 3)
+    assert dt.fit(model, data, limit_train="20%", limit_valid=7, batch_size=10, max_ep=1).step == 2
+    assert data.valid.num_total == 7
+    assert dt.fit(model, data, limit_train=1000, batch_size=10, max_ep=1).step == 10
+
+
+def test_mixing_keeps_to_the_part_in_use():
+    data = dt.data.Data(torch.arange(200), augment=lambda batch, draws: torch.stack([batch, draws.others()], 1))
+    data.limit(30, None)
+    own, others = torch.cat(list(data.train)).T.tolist()
+    assert set(others) <= set(own)
+
+
+def test_the_passes_of_a_step_can_change_between_reads():
+    data = dt.data.Data(list(range(40)), batch_size=12)
+    whole = list(data.train.read())
+    data.set_accumulate(3)
+    cut = list(data.train.read(0, 12))
+    assert list(map(rows, cut)) == list(map(rows, whole[1:]))
+    assert [count for _, count in cut[0].passes] == [4, 4, 4]

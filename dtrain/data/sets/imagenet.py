@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 from dtrain import extras, log, seeding
 from dtrain.config.context import with_ctx
+from dtrain.data import fingerprint
 from dtrain.data.data import Data
 from dtrain.data.normalize import Normalize
 from dtrain.data.sets import images
@@ -87,6 +88,9 @@ class _Listing(Dataset[tuple[str, int]]):
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    def dtrain_fingerprint(self) -> str:
+        return fingerprint.of_files(self)
 
     def __getitem__(self, row: int) -> tuple[str, int]:
         return os.fsdecode(self.paths[row]), int(self.labels[row])

@@ -1,0 +1,137 @@
+"""Reading a stream under random generators of its own, from its start or from a mark that its `state_dict` gave."""
+
+from collections import deque
+from collections.abc import Mapping
+from contextlib import closing
+from copy import deepcopy
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from dtrain import nests, seeding
+from dtrain.data import fingerprint, generators
+from dtrain.data.sampler import set_epoch
+from dtrain.data.workers import Workers
+
+Item = tuple[int, Any]  # with its place in the stream
+Mark = Mapping[str, Any]  # "index": the items read so far; "source": the stream's own state; "random": the generators'
+
+_PLAIN = type(None), int, float, str, bytes, Tensor, np.ndarray, np.generic
+
+
+class Stream:
+    """An iterable, and what is known of its way to save and restore its place."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        through = isinstance(source, DataLoader) and not source.num_workers  # workers would hold the state
+        owners = (source, source.dataset) if through else (source,)
+        self.owner = next((o for o in owners if hasattr(o, "state_dict") and hasattr(o, "load_state_dict")), None)
+        self.seeks = False
+        self.ended: int | None = None  # the epoch that was last read, if that was to its end
+        self._initial: Any = None
+        self._sticky = False  # a loaded state also holds for later readings
+        self._draws_as_it_goes = True  # and not only at its start, as for a shuffle
+
+    def try_state(self, seed: int, count: int) -> None:
+        """Find out whether the stream goes on from a state with the very items that followed it."""
+        if self.owner is None:
+            return
+        try:
+            if self._initial is None:
+                with generators.Private(seed):
+                    self._initial = deepcopy(self.owner.state_dict())
+            with closing(self.open(seed, 0)) as cursor:
+                cursor.take(count)
+                mark, following = cursor.mark(), [item for _, item in cursor.take(count)]
+            if mark is None or not following:
+                return
+            expected = fingerprint.digest(following)
+            for draws in (True, False):
+                self._draws_as_it_goes = draws
+                self.seeks = self._digest(seed, count, mark) == expected
+                if self.seeks:
+                    self.ended = -1  # so that nothing is loaded
+                    self._sticky = self._digest(seed, count, None) == expected
+                    return
+        except Exception:  # its state is of no use; any other fault is raised by the next reading
+            self.seeks, self._initial = False, None
+
+    def _digest(self, seed: int, count: int, mark: Mark | None) -> bytes:
+        with closing(self.open(seed, 0, mark)) as cursor:
+            return fingerprint.digest([item for _, item in cursor.take(count)])
+
+    def open(self, seed: int, epoch: int, mark: Mark | None = None) -> "Cursor":
+        """An epoch that follows the end of the one before goes on from whatever state that left."""
+        follows, self.ended = self.ended == epoch - 1 and not self._sticky, None
+        state = mark["source"] if mark else None if follows else self._initial
+        private = generators.Private(seeding.derive(seed, "stream", epoch))
+        owners = self.source, *(getattr(self.source, part, None) for part in ("dataset", "sampler", "batch_sampler"))
+        with private:
+            set_epoch(epoch, *owners)
+            if self.owner is not None and state is not None:
+                self.owner.load_state_dict(deepcopy(state))
+                if not mark:  # the initial state may name the first epoch
+                    set_epoch(epoch, *owners)
+        cursor = Cursor(self, epoch, private, mark)
+        if mark and self._draws_as_it_goes:
+            private.states = mark["random"]
+        return cursor
+
+
+class Cursor:
+    """One reading of a stream. It owns any processes that the reading starts."""
+
+    def __init__(self, stream: Stream, epoch: int, private: generators.Private, mark: Mark | None) -> None:
+        self._stream, self._epoch, self._private, self._workers = stream, epoch, private, Workers()
+        self.index = mark["index"] if mark else 0
+        self._marks = deque([mark] if mark else [])
+        self._next_mark = 0
+        try:
+            with private:
+                self._items = enumerate(self._workers.iterate(stream.source), self.index)
+        except BaseException:
+            self.close()
+            raise
+        self._started = private.states
+
+    @property
+    def drew(self) -> bool:
+        """Whether the items so far took any random number."""
+        return self._private.states != self._started
+
+    def take(self, count: int) -> list[Item]:
+        """The next items. They are fewer only at the end."""
+        with self._private:
+            items = list(islice(self._items, count))
+        self.index += len(items)
+        if len(items) < count:
+            self._stream.ended = self._epoch
+        return items
+
+    @property
+    def wants_mark(self) -> bool:
+        return self._stream.seeks and self.index >= self._next_mark
+
+    def mark(self) -> Mark | None:
+        """Note the present place, if it is plain data. A large state, such as a shuffle buffer, is noted seldom."""
+        assert self._stream.owner is not None
+        state = self._stream.owner.state_dict()
+        parts = nests.leaves(state)
+        self._next_mark = self.index + len(parts)
+        if not all(isinstance(part, _PLAIN) for part in parts):
+            return None
+        self._marks.append({"index": self.index, "source": deepcopy(state), "random": self._private.states})
+        return self._marks[-1]
+
+    def mark_before(self, index: int) -> Mark | None:
+        """The latest mark from which the item at `index` can be reached. Earlier ones are forgotten."""
+        while len(self._marks) > 1 and self._marks[1]["index"] <= index:
+            self._marks.popleft()
+        return self._marks[0] if self._marks and self._marks[0]["index"] <= index else None
+
+    def close(self) -> None:
+        self._workers.close()

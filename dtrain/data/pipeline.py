@@ -1,0 +1,126 @@
+"""From a set's samples to collated passes, with random draws that belong to each sample."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from dtrain import nests, seeding
+from dtrain.data import fingerprint, generators
+from dtrain.data.datasets import unwrapped
+from dtrain.data.draws import Augment
+from dtrain.data.generators import GlobalGenerator
+from dtrain.data.order import Share
+from dtrain.errors import ConfigError
+
+Pass = tuple[Any, list[int]]  # collated samples, and their rows
+
+_TRIED = 8  # samples that are read twice to see if they depend on a seed
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """What is done to a split's samples, in order. `Data` describes each part."""
+
+    transform: Callable[[Any], Any] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    normalize: Callable[[Tensor], Tensor] | None = None
+    augment: Sequence[Augment] = ()
+
+    def normalized(self, batch: Any) -> Any:
+        return batch if self.normalize is None else nests.map_input(self.normalize, batch)
+
+
+class SampleReader:
+    """Fetches, transforms and collates samples as if the global generators were seeded for each.
+
+    Seeding takes longer than reading a simple sample, so only the generators that have been seen to move are seeded.
+    When another moves, the samples are read again. Those that can be read only `once` have all three seeded.
+    """
+
+    def __init__(self, pipeline: Pipeline, once: bool = False) -> None:
+        self._transform, self._collate = pipeline.transform, pipeline.collate
+        self._drawn = list(generators.ALL if once and (self._transform or self._collate) else ())
+        self._tried = once
+        self._in_batches = True  # whether the set may be asked for many samples at once
+
+    def passes(self, source: Any, rows: list[int], seed: int, share: Share) -> list[Pass]:
+        """One rank's passes over the `rows` of a step. `source[row]` is a sample."""
+        while True:
+            with generators.watched(self._drawn) as moved:
+                pieces = [rows[start:end] for start, end in share.cuts(len(rows))]
+                passes = [(self._collated(self._samples(source, piece, seed)), piece) for piece in pieces]
+            if not moved and not self._tried:
+                moved, self._tried = self._read_in_secret(source, rows[:_TRIED]), True
+                self._in_batches &= not moved
+            if not moved:
+                return passes
+            self._drawn += moved
+
+    def _read_in_secret(self, source: Any, rows: list[int]) -> list[GlobalGenerator]:
+        """The generators to seed for code that does not move them, as with `torch.initial_seed` or `fork_rng`."""
+        unseeded, readings = [generator for generator in generators.ALL if generator not in self._drawn], set()
+        with generators.watched(generators.ALL):
+            for other in range(2):
+                samples = []
+                for row in rows:
+                    for generator in generators.ALL:
+                        generator.seed(seeding.derive(row, other * (generator in unseeded)))
+                    samples.append(self._transformed(source[row]))
+                readings.add(fingerprint.digest(samples))
+        return unseeded if len(readings) > 1 else []
+
+    def _samples(self, source: Any, rows: list[int], seed: int) -> Any:
+        fetched = [source[row] for row in rows] if isinstance(source, dict) else self._at_once(source, rows)
+        if fetched is not None and self._transform is None:
+            self._seed(seed, rows[-1])  # for `collate`
+            return fetched
+
+        def samples() -> Iterator[Any]:  # a generator, so that a user's StopIteration is an error and ends no epoch
+            for place, row in enumerate(rows):
+                if self._drawn:
+                    self._seed(seed, row)
+                yield self._transformed(source[row] if fetched is None else fetched[place])
+
+        return list(samples())
+
+    def _seed(self, seed: int, row: int) -> None:
+        own = seeding.derive(seed, row)
+        for generator in self._drawn:
+            generator.seed(own)
+
+    def _at_once(self, source: Any, rows: list[int]) -> Any:
+        """The result of `__getitems__`, unless that draws random numbers, which would then depend on the batch."""
+        if not (self._in_batches and fetches_batches(source)):
+            return None
+        if not self._drawn:  # any draw is then seen by `passes`
+            fetched, moved = source.__getitems__(rows), []
+        else:
+            with generators.watched() as moved:
+                fetched = source.__getitems__(rows)
+        listed = isinstance(fetched, list) and len(fetched) == len(rows)
+        self._in_batches = not moved and (listed or (self._collate is not None and self._transform is None))
+        return fetched if self._in_batches else None
+
+    def _transformed(self, sample: Any) -> Any:
+        return sample if self._transform is None else nests.map_input(self._transform, sample)
+
+    def _collated(self, samples: Any) -> Any:
+        if self._collate is not None:
+            return self._collate(samples)
+        try:
+            return default_collate(samples)
+        except (RuntimeError, TypeError) as error:
+            raise ConfigError(
+                f"The samples cannot be stacked into a batch ({error}). Give Data a collate function."
+            ) from None
+
+
+def fetches_batches(dataset: Any) -> bool:
+    """Whether it has a `__getitems__` that no subclass has outdated with a `__getitem__` of its own."""
+    for kind in type(unwrapped(dataset)[0]).__mro__:
+        if "__getitems__" in vars(kind) or "__getitem__" in vars(kind):
+            return callable(vars(kind).get("__getitems__"))
+    return False
