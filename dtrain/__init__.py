@@ -13,14 +13,14 @@ if TYPE_CHECKING:
     from dtrain.config.context import ctx, get_ctx, with_ctx
     from dtrain.config.opt import Opt
     from dtrain.config.settings import Settings, setting
+    from dtrain.engine.finetune import load_what_fits
     from dtrain.errors import ConfigError, Diverged, Error
     from dtrain.estimator import ClassEstimator, Estimator
+    from dtrain.fitting import fit
     from dtrain.hooks import Hook, Monitor, Plateau
     from dtrain.metrics.meter import Step
-    from dtrain.parts.finetune import load_what_fits
     from dtrain.regions import region
-    from dtrain.training.fit import fit
-    from dtrain.training.trainer import Result, Trainer, train
+    from dtrain.trainer import Result, Trainer, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,7 +32,7 @@ __all__ = [
 # Lightest first. A name comes from the first that has it.
 _HOMES = (
     "errors", "regions", "cluster.launch", "config.context", "config.settings", "hooks", "estimator",
-    "parts.finetune", "training.trainer", "training.fit", "cli.app",
+    "engine.finetune", "trainer", "fitting", "cli.app",
 )  # fmt: skip
 
 

@@ -1,7 +1,7 @@
 """The errors that dtrain raises on purpose. Each message is complete without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class Error(Exception):
@@ -29,3 +29,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when no name is close."""
     match = nearest(name, known)
     return f" Did you mean {match}?" if match else ""
+
+
+def some_of(names: Collection[str], most: int = 8) -> str:
+    return ", ".join(list(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

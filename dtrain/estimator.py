@@ -1,6 +1,6 @@
 """The Estimator says what to train. The Trainer does the rest."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -120,12 +120,15 @@ class Estimator:
     def modules(self) -> dict[str, nn.Module]:
         """The model and every other module or parameter among the attributes, also those in a list or a dict."""
         found: dict[str, nn.Module] = {"model": self.model}
-        for name, value in vars(self).items():
-            listed = isinstance(value, list | tuple)
-            held = value if isinstance(value, dict) else dict(enumerate(value)) if listed else {"": value}
-            for key, item in held.items():
-                if isinstance(item, nn.Module | nn.Parameter) and not any(item is known for known in found.values()):
-                    found[f"{name}{key}"] = item if isinstance(item, nn.Module) else nn.ParameterList([item])
+        seen = {id(self.model)}
+        for attribute, value in vars(self).items():
+            for keys, item in _modules_in(value):
+                name = "".join([attribute, *keys[:1]])
+                if len(keys) > 1 or name in found or (keys and name in vars(self)):
+                    name = ".".join([attribute, *keys])
+                if id(item) not in seen:
+                    seen.add(id(item))
+                    found[name] = item if isinstance(item, nn.Module) else nn.ParameterList([item])
         return found
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
@@ -135,6 +138,45 @@ class Estimator:
             for name, param in module.named_parameters("" if owner == "model" else owner):
                 found.setdefault(param, name.replace("_orig_mod.", ""))
         return {name: param for param, name in found.items()}
+
+
+def _modules_in(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """With the keys that lead to each. Below the first level, only a container that begins with one is searched."""
+    if isinstance(value, nn.Module | nn.Parameter):
+        yield keys, value
+    elif isinstance(value, dict | list | tuple) and len(keys) < 4:
+        for number, (key, item) in enumerate(value.items() if isinstance(value, dict) else enumerate(value)):
+            inner = list(_modules_in(item, (*keys, str(key))))
+            if not inner and (keys or number > 1000):  # it is data
+                return
+            yield from inner
+
+
+def all_layers(estimator: Estimator) -> list[nn.Module]:
+    return [layer for module in estimator.modules().values() for layer in module.modules()]
+
+
+def all_buffers(estimator: Estimator) -> list[Tensor]:
+    return [buffer for module in estimator.modules().values() for buffer in module.buffers()]
+
+
+def step_names(estimator: Estimator) -> list[str]:
+    """What `call_step` takes in one training step, in order."""
+    return list(estimator.optimizer) if isinstance(estimator.optimizer, Mapping) else [""]
+
+
+def call_step(estimator: Estimator, batch: Any, name: str) -> Step | None:
+    """The one place where dtrain calls `step`. `name` is the optimizer's, or empty if it has none."""
+    return as_step(estimator.step(batch, name) if name else estimator.step(batch))
+
+
+def as_step(result: Any) -> Step | None:
+    """What `step` or `valid_step` returned, in one form."""
+    step = result if result is None or type(result) is Step else Step(result)
+    if step is not None and not (isinstance(step.loss, Tensor) and step.loss.numel() == 1):
+        found = f"a tensor of shape {list(step.loss.shape)}" if isinstance(step.loss, Tensor) else repr(step.loss)
+        raise ConfigError(f"A step must return its mean loss as a tensor of one number, or a dt.Step; not {found:.80}.")
+    return step
 
 
 class ClassEstimator(Estimator):

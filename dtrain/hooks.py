@@ -11,7 +11,9 @@ from dtrain.metrics.named import direction
 from dtrain.optim import under
 
 if TYPE_CHECKING:
-    from dtrain.training.trainer import Trainer
+    from dtrain.trainer import Trainer
+
+EVENTS = ("begin", "pre_epoch", "pre_step", "post_step", "post_epoch", "end")
 
 
 class Hook:

@@ -51,6 +51,16 @@ def is_ours(optimizer: Optimizer) -> bool:
     return "lr_multiple" in optimizer.param_groups[0]
 
 
+def parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether it evaluates the loss for itself, as LBFGS does."""
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
 def under(name: str, prefix: str) -> bool:
     """Whether a name lies under a prefix of whole parts: `layer1.0.weight` under `layer1`, but not `layer10.bias`."""
     return f"{name}.".startswith(f"{prefix.rstrip('.')}.")

@@ -1,21 +1,44 @@
-"""How far a run has come. All of it is in each checkpoint."""
+"""How far a run has come, and how well it scores. Both are in each checkpoint."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 
-@dataclass(slots=True)
-class Progress:
+class Record:
+    """A dataclass whose fields are its state."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+@dataclass
+class Progress(Record):
     step: int = 0  # optimizer steps done
     epoch: int = 0  # epochs done
     position: int = 0  # samples done in this epoch
     settled: bool = False  # whether the validation and commands that are due at this step have run
     sums: dict[str, Any] = field(default_factory=dict)  # of this epoch's training metrics
     train: dict[str, float] = field(default_factory=dict)  # the metrics of the latest whole epoch
+    anchor: int | None = None  # the step of the latest checkpoint that the settings, not the clock, asked for
+
+    def epochs(self, samples: int | None) -> float:
+        """Epochs done, with the fraction where the number of samples in one is known."""
+        return round(self.epoch + (self.position / samples if samples else 0), 5)
+
+
+@dataclass
+class Scores(Record):
     valid: dict[str, float] = field(default_factory=dict)  # the metrics of the latest validation
     best: dict[str, float] = field(default_factory=dict)
     best_step: int | None = None
     stale: int = 0  # validations since the best
-    anchor: int | None = None  # the step of the latest checkpoint that the settings, not the clock, asked for
-    history: list[dict[str, Any]] = field(default_factory=list)
-    products: dict[str, list[tuple[int, int, int]]] = field(default_factory=dict)  # the shapes that oneDNN takes
+
+
+def limit_reached(ctx: Mapping[str, Any], progress: Progress, scores: Scores) -> str:
+    """The setting by which the run is finished, if it is."""
+    counts = {"max_ep": progress.epoch, "max_steps": progress.step, "patience": scores.stale}
+    return next((limit for limit, count in counts.items() if ctx[limit] and count >= ctx[limit]), "")

@@ -171,6 +171,11 @@ def wide():
     dt.train(Wide)
 
 
+def left_behind():
+    """The attributes that a run with shared statistics adds to a BatchNorm layer."""
+    return sorted(vars(dt.train(Normed, sync_bn=True, samples=57).model[2]).keys() - vars(nn.BatchNorm2d(1)).keys())
+
+
 def noisy():
     class Own(Noisy):
         def build_model(self):

@@ -11,7 +11,7 @@ from dtrain.cluster.launch import rank
 from dtrain.config.schema import Schema
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator
-from dtrain.training.trainer import CommandLine, Trainer
+from dtrain.trainer import CommandLine, Trainer
 
 FAILURE, MISTAKE, RESUMABLE = 1, 2, 75
 

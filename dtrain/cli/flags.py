@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from pydantic_core import PydanticUndefined, to_jsonable_python
-from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from dtrain.config import ini
@@ -15,6 +13,7 @@ from dtrain.config.resolve import Config
 from dtrain.config.schema import Declared, Schema
 from dtrain.config.sources import FLAG, Given
 from dtrain.errors import ConfigError, did_you_mean
+from dtrain.text_table import text_table
 
 
 class _Parser(argparse.ArgumentParser):
@@ -104,16 +103,9 @@ def shown(value: Any) -> str:
 
 
 def explain(config: Config) -> None:
-    console = Console(highlight=False)
-    table = Table("setting", "value", "from", "overrides", box=None, pad_edge=False)
-    for column in table.columns:
-        column.overflow = "fold"
+    rows = []
     for key, (*lower, winner) in config.sources.items():
         beaten = (f"{shown(entry.value)} ({entry.origin})" for entry in reversed(lower))
         cells = key, shown(config.values[key]), winner.origin, ", ".join(beaten)
-        table.add_row(*map(Text, cells), style="" if lower else "dim")
-    if not console.is_terminal:
-        console.width = 500
-    with console.capture() as captured:
-        console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+        rows.append([Text(cell, "" if lower else "dim") for cell in cells])
+    print(text_table(("setting", "value", "from", "overrides"), rows, left=4, styled=True))

@@ -5,13 +5,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 
 from dtrain.errors import ConfigError
 from dtrain.link import display
 from dtrain.link.folders import default_root, find_runs, status_of
+from dtrain.text_table import text_table
 
 STYLES = {"running": "green", "paused": "yellow", "finished": "blue", "failed": "red", "dead": "red"}
 
@@ -31,17 +30,11 @@ def run(args: argparse.Namespace) -> None:
     if not statuses:
         print(f"No runs in {', '.join(str(root.absolute()) for root in roots)}.")
         return
-    figures = (Column(title, justify="right") for title in ("step", "epoch", "lr", "best", "left", "updated"))
-    table = Table(Column("run", overflow="fold"), "state", *figures, box=None, pad_edge=False)
+    rows: list[list[Any]] = []
     for folder, status in sorted(statuses.items(), key=lambda item: item[1].get("ts", 0)):
         state = Text(display.printable(status["state"]), STYLES.get(status["state"], ""))
-        table.add_row(
-            Text(display.printable(folder)), state, *(Text(display.printable(cell)) for cell in _figures(status))
-        )
-    console = Console()
-    if not console.is_terminal:
-        console.width = 10_000  # one line a run, for grep
-    console.print(table)
+        rows.append([display.printable(folder), state, *map(display.printable, _figures(status))])
+    print(text_table(("run", "state", "step", "epoch", "lr", "best", "left", "updated"), rows, left=2, styled=True))
 
 
 def _figures(status: dict[str, Any]) -> list[str]:

@@ -1,5 +1,7 @@
 """BatchNorm whose statistics are those of all ranks' samples, on any back end and device."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -23,10 +25,14 @@ class _Sum(torch.autograd.Function):
         return _Sum.apply(grad, ctx.cluster), None
 
 
-def synchronise_batchnorm(module: nn.Module, cluster: Cluster) -> None:
-    for layer in module.modules():
-        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
-            layer.forward = partial(_forward, layer, cluster)  # type: ignore[method-assign]
+@contextmanager
+def synchronised(layers: Iterable[nn.Module], cluster: Cluster) -> Iterator[None]:
+    with ExitStack() as undo:
+        for layer in layers:
+            if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) and "forward" not in vars(layer):
+                vars(layer)["forward"] = partial(_forward, layer, cluster)
+                undo.callback(vars(layer).pop, "forward")
+        yield
 
 
 def _forward(layer: Any, cluster: Cluster, x: Tensor) -> Tensor:

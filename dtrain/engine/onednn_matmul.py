@@ -6,50 +6,72 @@ it, with megabytes of scratch space, so it gets only the shapes of the first ste
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dtrain.cluster.local import Cluster
-from dtrain.progress import Progress
+from dtrain.config.opt import Opt
 
 Shape = tuple[int, int, int]  # (m, k, n), of an m by k matrix times a k by n
 
 LEAST_WORK = 6_000_000  # multiply-adds. A call to oneDNN costs what it saves on fewer.
 LEAST_SIDE = 8
+_NOTHING = nullcontext()
 LEAST_COLUMNS = 256  # for a left side that has to be copied first
 
 
+def applies(ctx: Opt, device: torch.device) -> bool:
+    return device.type == "cpu" and not ctx.compile and ctx.precision == "fp32"
+
+
 def preferred(matmul: str) -> bool:
-    """Whether this value of the setting means oneDNN here."""
-    cpu = torch.cpu.get_capabilities()
-    suits = bool(cpu.get("sse4a") and cpu.get("avx512_f"))  # only AMD has the first
-    return torch.backends.mkldnn.is_available() and (suits if matmul == "auto" else matmul == "onednn")
+    """Whether this value of the setting means oneDNN here. It never does if torch's private names are gone."""
+    try:
+        cpu = torch.cpu.get_capabilities()
+        suits = bool(cpu.get("sse4a") and cpu.get("avx512_f"))  # only AMD has the first
+        wanted = torch.backends.mkldnn.is_available() and (suits if matmul == "auto" else matmul == "onednn")
+        with noted(set()) if wanted else _NOTHING:
+            return wanted
+    except (AttributeError, RuntimeError, TypeError):
+        return False
 
 
-class Products:
-    """The shapes are part of a run's progress, so each step takes the same kernels however often it is resumed."""
+class Router:
+    """Owns the shapes that go to oneDNN. They are saved, so a step takes the same kernels however it is resumed."""
 
-    def __init__(self, wanted: bool, cluster: Cluster, accumulate: int) -> None:
-        self._cluster, self._routing = cluster, ExitStack()
-        self._wanted = self.undecided = all(cluster.exchange(wanted))
-        self._cut = f"{cluster.size}x{accumulate}"  # a batch that is cut otherwise has other shapes
+    def __init__(self, wanted: bool, cluster: Cluster, ctx: Callable[[], Opt]) -> None:
+        self._wanted, self._cluster, self._ctx = all(cluster.exchange(wanted)), cluster, ctx
+        self._routing = ExitStack()
+        self.load_state_dict({})
 
-    def follow(self, progress: Progress) -> None:
-        self.close()
-        if self._wanted:
-            self.undecided = self._cut not in progress.products
-            self._routing.enter_context(through_onednn(progress.products.get(self._cut, ())))
+    def around_step(self) -> AbstractContextManager[None]:
+        """The first step shows the shapes for those after it. So does the first whose batch is cut another way."""
+        return self._deciding() if self._wanted and self._routed != self._cut() else _NOTHING
+
+    def _cut(self) -> str:
+        return f"{self._cluster.size}x{self._ctx().accumulate}"
 
     @contextmanager
-    def deciding(self, progress: Progress) -> Iterator[None]:
-        """Around one step, on every rank. The steps after it take oneDNN for the shapes that it had."""
+    def _deciding(self) -> Iterator[None]:
+        self.load_state_dict(self._shapes)
+        if self._routed:
+            yield
+            return
         with noted(shapes := set[Shape]()):
             yield
-        progress.products[self._cut] = sorted(shapes.union(*self._cluster.exchange(shapes)))
-        self.follow(progress)
+        self.load_state_dict(self._shapes | {self._cut(): sorted(shapes.union(*self._cluster.exchange(shapes)))})
+
+    def state_dict(self) -> dict[str, list[Shape]]:
+        return self._shapes
+
+    def load_state_dict(self, shapes: dict[str, list[Shape]]) -> None:
+        self.close()
+        self._shapes, self._routed = shapes, self._cut() if self._cut() in shapes else ""
+        if self._wanted and self._routed:
+            self._routing.enter_context(through_onednn(shapes[self._routed]))
 
     def close(self) -> None:
         self._routing.close()

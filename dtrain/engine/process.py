@@ -3,14 +3,20 @@
 import ctypes
 import os
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
 import torch
 
 from dtrain import seeding
+from dtrain.cluster.local import Cluster
 from dtrain.config.opt import Opt
+from dtrain.config.spec import RunSpec
 from dtrain.errors import ConfigError
+
+_IN_USE = threading.RLock()
 
 
 def choose_device(ctx: Opt, local_rank: int, size: int) -> torch.device:
@@ -31,23 +37,50 @@ def choose_device(ctx: Opt, local_rank: int, size: int) -> torch.device:
     return torch.device("cuda", index)
 
 
+def choose_threads(spec: RunSpec, cluster: Cluster) -> int:
+    """The count changes the last bits, so a run keeps it for as long as it has the same ranks and the cores."""
+    stored, cores = spec.stored, psutil.cpu_count() or 1
+    kept = (
+        stored.threads
+        if stored and stored.workers == cluster.size and stored.threads * cluster.local_size <= cores
+        else 0
+    )
+    return spec.config.ctx.threads or kept or cluster.threads or torch.get_num_threads()
+
+
 @contextmanager
-def claimed(device: torch.device, threads: int, deterministic: bool) -> Iterator[None]:
-    """Afterwards the switches and the random streams are as they were, so a sweep's own draws are not reset."""
+def exclusive() -> Iterator[None]:
+    """Keep other threads' trainers out, since the random streams, torch's switches and the log are the process's."""
+    if not _IN_USE.acquire(blocking=False):
+        raise ConfigError(
+            "Another thread of this process is using a trainer, and the two would share their random streams."
+            " Run them in turn, or in processes of their own."
+        )
+    try:
+        yield
+    finally:
+        _IN_USE.release()
+
+
+@contextmanager
+def claimed(spec: RunSpec, cluster: Cluster) -> Iterator[torch.device]:
+    """The run's device. Afterwards the switches and the random streams are as they were."""
+    device = choose_device(spec.config.ctx, cluster.local_rank, cluster.size)
+    cluster.check_device(device)
     cudnn = torch.backends.cudnn
     before = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), cudnn.benchmark
-    deterministic = deterministic or before[1]
+    deterministic = spec.config.ctx.deterministic or before[1]
     if device.type == "cuda":
         torch.cuda.set_device(device)
         cudnn.benchmark = not deterministic
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.set_num_threads(threads)
+    torch.set_num_threads(choose_threads(spec, cluster))
     if deterministic != before[1]:
         torch.use_deterministic_algorithms(True)
     try:
         with seeding.undisturbed(device), memory_kept(device):
-            yield
+            yield device
     finally:
         torch.set_num_threads(before[0])
         if deterministic != before[1]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from dtrain.link.messages import Message, decode
 
@@ -14,30 +15,32 @@ class Journal:
     """The writing end. One thread of one process appends; any number of readers follow the file."""
 
     def __init__(self, folder: Path) -> None:
-        self.path = folder / JOURNAL
-        self._file = self.path.open("ab")
-        # A killed writer may have left half a line. Ending it keeps every reader's offset valid.
-        if self._file.tell():
-            with self.path.open("rb") as old:
-                old.seek(-1, os.SEEK_END)
-                if old.read() != b"\n":
-                    self.append(b"\n")
+        self.path = folder.absolute() / JOURNAL
+        self._file: BinaryIO | None = None  # opened by the first line, so that looking at a run changes nothing
 
     def append(self, lines: bytes, sync: bool = False) -> None:
         """With `sync`, the lines are on the disk when this returns."""
+        if self._file is None:
+            self._file = self.path.open("a+b")
+            # A killed writer may have left half a line. Ending it keeps every reader's offset valid.
+            if self._file.tell():
+                self._file.seek(-1, os.SEEK_END)
+                lines = lines if self._file.read() == b"\n" else b"\n" + lines
         self._file.write(lines)
         self._file.flush()
         if sync:
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        with suppress(OSError):  # `append` has reported it
-            self._file.close()
+        if self._file is not None:
+            with suppress(OSError):  # `append` has reported it
+                self._file.close()
 
 
-def read(folder: Path, kind: str = "") -> Iterator[Message]:
-    """The whole messages in a run's journal, of one kind if given. Torn lines are passed over."""
-    prefix = f'{{"t":"{kind}"'.encode() if kind else b""
+def read(folder: Path, kind: str | tuple[str, ...] = "") -> Iterator[Message]:
+    """The whole messages in a run's journal, of some kinds if given. Torn lines are passed over."""
+    kinds = (kind,) if isinstance(kind, str) else kind
+    prefix = tuple(f'{{"t":"{name}"'.encode() if name else b"" for name in kinds)
     with suppress(FileNotFoundError), (folder / JOURNAL).open("rb") as file:
         for line in file:
             if line.startswith(prefix):

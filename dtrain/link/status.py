@@ -1,26 +1,19 @@
 """A run's state as other processes see it: status.json, and the lock that its trainer holds."""
 
 import fcntl
-import os
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
+
+from dtrain.files import replace_file
 
 STATUS = "status.json"
 LOCK = ".lock"
 
 
-def replace_file(path: Path, content: bytes, mode: int = 0o666, sync: bool = False) -> None:
-    """Readers see the old content or the new, never a part."""
-    draft = path.with_name(f".{path.name}.part")
-    draft.unlink(missing_ok=True)
-    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(content)
-        if sync:
-            file.flush()
-            os.fsync(file.fileno())
-    draft.replace(path)
+def write_status(folder: Path, status: dict[str, Any]) -> None:
+    replace_file(folder / STATUS, to_json(status, inf_nan_mode="strings"))
 
 
 def is_live(folder: Path) -> bool:

@@ -1,7 +1,7 @@
 """Collects what steps report without reading from the device, until it is drained."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -43,6 +43,13 @@ class Tally:
     """Sums by metric. Those of several stretches or ranks add up."""
 
     sums: dict[str, Sums] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, tallies: Iterable["Tally"]) -> "Tally":
+        total = cls()
+        for tally in tallies:
+            total.add(tally)
+        return total
 
     def add(self, other: "Tally") -> None:
         for name, sums in other.sums.items():

@@ -1,111 +1,171 @@
-"""Keeps the changes in force and those to come, identically on every rank, and words the answer to each command."""
+"""The live settings, and the changes that make them so."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+from torch.optim import Optimizer
+
+from dtrain.config.opt import Frozen
+from dtrain.config.resolve import Config
 from dtrain.config.settings import read_schedule
+from dtrain.config.spec import SHAPING
+from dtrain.curves import Length
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
 from dtrain.link.messages import Command, Message
-from dtrain.steering import orders
-from dtrain.steering.controls import Controls
-from dtrain.steering.orders import Ledger, Order
+from dtrain.steering.groups import KEYS, OptimizerGroups
+from dtrain.steering.rates import Rates
+from dtrain.storage.changes import ORIGINAL, Change, ChangeLog
+
+_NO_CLIPPING = "an optimizer like LBFGS estimates the curvature from its gradients, so they cannot be clipped"
 
 
 class Steering:
-    def __init__(self, controls: Controls, estimator: Estimator, ledger: Ledger) -> None:
-        self.controls, self._estimator = controls, estimator
-        self.in_force: list[Order] = []
-        self.pending = ledger.surviving  # recorded, and waiting for their step
-        self._acks: list[Message] = []  # waiting to be published
-        self.recoveries = ledger.recoveries
-        self._number = ledger.next_number
-        self._schedule = []
-        estimator.ctx = controls.ctx
-        for number, (when, command) in enumerate(read_schedule(controls.ctx.schedule), 1):
+    """Owns the one live `ctx`, which is the estimator's, the changes and the curves. It is alike on every rank.
+
+    The settings at any step are those that the run began with, and the changes in force.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        estimator: Estimator,
+        optimizers: Iterable[Optimizer],
+        function: Callable[[int], float] | None,
+        changes: ChangeLog,
+    ) -> None:
+        if function is not None and config.ctx.lr_curve:
+            raise config.mistake("lr_curve", "the estimator's build_curve gives the rate, so this would be ignored")
+        self.changes, self.groups = changes, OptimizerGroups(optimizers, config)
+        self._config, self._estimator, self._function = config, estimator, function
+        self._momenta = [setting for setting in ("momentum", "beta1") if setting in self.groups.settings]
+        if config.ctx.momentum_curve and not self._momenta:
+            raise config.mistake("momentum_curve", "the optimizer has no momentum")
+        if config.ctx.clip_norm and not self.groups.can_clip:
+            raise config.mistake("clip_norm", _NO_CLIPPING)
+        self.load_state_dict([])
+
+    @property
+    def ctx(self) -> Frozen:
+        return self._estimator.ctx
+
+    @cached_property
+    def rates(self) -> Rates:
+        """Laid out when it is needed, since one of a pair of changes may leave the run without a length."""
+        rates = Rates(self.ctx, self._estimator.data.train.num_batch, self._function, self._momenta)
+        for change in self.in_force:
+            rates.bend(change.step, change.command)
+        return rates
+
+    def follow(self, function: Callable[[int], float]) -> None:
+        """Take the rate from a function of the step, whatever the settings say."""
+        self._function = function
+        vars(self).pop("rates", None)
+
+    def write(self, step: int) -> None:
+        """Give the optimizers their values for the step that follows `step` finished ones."""
+        values, rates = self._for_groups, self.rates
+        values["lr_initial"] = rates.lr(step)
+        for setting, curve in rates.momentum.items():
+            values[setting] = curve(step)
+        self.groups.write(values)
+
+    def plain(self) -> dict[str, Any]:
+        """The settings now, as JSON holds them."""
+        return {key: to_jsonable_python(self._values[key]) for key in self._config.plain()}
+
+    # Making changes.
+
+    def check(self, step: int, command: Command) -> Command:
+        """The change as it will be recorded. Raises ConfigError with the reason if it cannot be made."""
+        key, value, schema = command.key, command.val, self._config.schema
+        if key is not None and key != "lr":
+            key = "beta1" if key == "momentum" and self._momenta == ["beta1"] else key
+            if key not in schema or not schema[key].live:
+                live = ", ".join(["lr", *(name for name, declared in schema.items() if declared.live)])
+                problem = "cannot change while the run goes on" if key in self._values else "is not a setting"
+                raise ConfigError(f"{key} {problem}; these can be set: {live}")
+            if key in KEYS and key not in self.groups.settings:
+                raise ConfigError(f"the optimizer has no {key}")
+            if key == "clip_norm" and not self.groups.can_clip:
+                raise ConfigError(_NO_CLIPPING)
             try:
-                command = controls.check(0, command) if command.is_change else command
+                value = schema[key].check(schema[key].from_text(value) if isinstance(value, str) else value)
+                self._config.frozen(self._values | {key: value})
+            except ValueError as error:
+                raise ConfigError(f"{key} = {command.val}: {error}") from None
+            command = Command.read({"a": "set", "key": key, "val": to_jsonable_python(value), "id": command.id})
+        self.rates.check(step, command)
+        return command
+
+    def make(self, command: Command, by: str, step: int) -> None:
+        """Record a change that has been checked, and put it in force."""
+        self.enforce(self.changes.answer(command, by, step))
+
+    def enforce(self, change: Change) -> None:
+        self.in_force.append(change)
+        self._enforced.add(change.number)
+        if (key := change.command.key or "lr") != "lr" and key in self._config.schema:
+            self._set({key: change.command.val})
+        if "rates" in vars(self):
+            self.rates.bend(change.step, change.command)
+
+    def _set(self, values: dict[str, Any]) -> None:
+        schema = self._config.schema
+        self._values |= {key: schema[key].check(value) for key, value in values.items() if key in schema}
+        self._estimator.ctx = self._config.frozen(self._values)
+        self._for_groups = {setting: self.ctx[setting] or 0.0 for setting in self.groups.settings}
+        if values.keys() & SHAPING:
+            vars(self).pop("rates", None)
+
+    def state_dict(self) -> list[Message]:
+        return [change.to_ack() for change in self.in_force]
+
+    def load_state_dict(self, acks: list[Message]) -> None:
+        self.in_force: list[Change] = []
+        self._enforced: set[int] = set()
+        self._values = dict(self._config.values)
+        vars(self).pop("rates", None)
+        self._set(self.changes.originals)
+        self.groups.forget()
+        for ack in acks:
+            self.enforce(Change.from_ack(ack))
+
+    # Changes that wait for their step: those that are recorded, and the schedule's.
+
+    def _pending(self) -> list[Change]:
+        return sorted(self.changes.surviving[number] for number in self.changes.surviving.keys() - self._enforced)
+
+    def recorded(self, step: int, settled: bool) -> list[Change]:
+        """The recorded changes whose turn has come. At their own step, the hooks' and the schedule's go first."""
+        return [c for c in self._pending() if c.step < step + (settled or c.command.id == ORIGINAL)]
+
+    @cached_property
+    def _schedule(self) -> list[tuple[Length, Command]]:
+        entries = []
+        for number, (when, command) in enumerate(read_schedule(self.ctx.schedule), 1):
+            try:
+                command = self.check(0, command) if command.is_change else command
             except ConfigError as error:
                 raise ConfigError(f"schedule: {command}: {error}.") from None
-            label = f"{number} at {when.amount:g} {when.unit}"
-            self._schedule.append((when, command.model_copy(update={"id": label})))
-        self.next_due(0)  # raises now if a time cannot be told
+            entries.append((when, command.model_copy(update={"id": f"{number} at {when.amount:g} {when.unit}"})))
+        return entries
 
     def scheduled(self, step: int) -> list[Command]:
         """Extending a run moves the percentages of its schedule, but makes no change twice."""
-        due = [c for when, c in self._schedule if self.controls.extent.step_at(when, "schedule") == step]
-        return [command for command in due if not any(order.command == command for order in self.in_force)]
+        due = [command for when, command in self._schedule if self.rates.extent.step_at(when, "schedule") == step]
+        return [command for command in due if not any(change.command == command for change in self.in_force)]
 
     def next_due(self, step: int) -> float:
         """The next step after this one at which a command is waiting."""
-        steps = [self.controls.extent.step_at(when, "schedule") for when, _ in self._schedule]
-        return min((due for due in (*steps, *(order.step for order in self.pending)) if due > step), default=math.inf)
+        steps = [self.rates.extent.step_at(when, "schedule") for when, _ in self._schedule]
+        return min((due for due in (*steps, *(c.step for c in self._pending())) if due > step), default=math.inf)
 
-    @property
-    def pinned(self) -> int | None:
-        """The step of the latest change by hand."""
-        return next((order.step for order in reversed(self.in_force) if order.by == orders.USER), None)
-
-    def answer(self, command: Command, by: str, step: int, why: str = "", **more: Any) -> Order:
-        """Accept a command, or with `why` refuse it."""
-        order = Order(step, self._number, by, command)
-        self._number += 1
-        self._acks.append(order.to_message() | ({"ok": False, "why": why} if why else {}) | more)
-        return order
-
-    def take_acks(self) -> list[Message]:
-        acks, self._acks = self._acks, []
-        return acks
-
-    def change(self, command: Command, by: str, step: int) -> None:
-        """Record and make a change that has been checked."""
-        self._enforce(self.answer(command, by, step))
-
-    def _enforce(self, order: Order) -> None:
-        self.in_force.append(order)
-        self.controls.apply(order.step, order.command)
-        self._estimator.ctx = self.controls.ctx
-
-    def _await(self, *more: Order) -> None:
-        self.pending = sorted([*self.pending, *more])
-
-    def catch_up(self, step: int, settled: bool) -> None:
-        """Make the recorded changes whose turn has come. At their own step, the hooks' and schedule's go first."""
-        while self.pending:
-            order = self.pending[0]
-            if order.step > step or (order.step == step and not settled and order.command.id != orders.ORIGINAL):
-                return
-            self._enforce(self.pending.pop(0))
-
-    def replay(self, changes: list[tuple[int, Command]]) -> None:
-        self._await(*(self.answer(command, orders.REPLAY, step) for step, command in changes))
-
-    def restore(self, step: int, saved: list[Message]) -> None:
-        """Take up a checkpoint's changes. Those from outside that it lacks wait for their steps."""
-        known, self.in_force = [*self.in_force, *self.pending], [Order.from_message(ack) for ack in saved]
-        numbers = {order.number for order in self.in_force}
-        outside = (order for order in known if order.by not in (orders.HOOK, orders.SCHEDULE))
-        self.pending = sorted(order for order in outside if order.number not in numbers)
-        self.controls.restart((order.step, order.command) for order in self.in_force)
-        self._estimator.ctx = self.controls.ctx
-
-    def rolled_back(self, command: Command, by: str, step: int, left: int, recovering: bool) -> None:
-        """After `restore`: abandon the later changes, but not a replay's, nor the settings of this start.
-
-        A recovery from a non-finite loss builds on the one before, and keeps what was `set` by hand too.
-        """
-        later = [o for o in self.pending if o.by != orders.REPLAY and (o.step > step or not recovering)]
-        self.pending = [order for order in self.pending if order not in later]
-        self.answer(command, by, step, left=left, dropped=[order.number for order in later])
-        for order in later:
-            if order.by == orders.RESTART or (recovering and order.command.key not in (None, "lr")):
-                self._await(self.answer(order.command, order.by, step))
-
-    def restarted(self, step: int, changed: Mapping[str, tuple[Any, Any]]) -> None:
-        """Record the settings that this start changes. They win over any later command that would undo them."""
-        for key, (old, new) in changed.items():
-            beaten = orders.overruled((order for order in self.pending if order.step > step), key)
-            self.pending = [order for order in self.pending if order not in beaten]
-            command, dropped = Command(a="set", key=key, val=new), [order.number for order in beaten]
-            self._await(self.answer(command, orders.RESTART, step, was=old, dropped=dropped))
+    def check_plan(self) -> None:
+        """Raises ConfigError if the curves or the schedule cannot be followed."""
+        for setting in self.rates.momentum:
+            self.rates.check(0, Command(a="set", key=setting, val=self.ctx[setting]))
+        self.next_due(0)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from dtrain import log, nests, seeding
 from dtrain.errors import ConfigError, Error
+from dtrain.estimator import Estimator
 from dtrain.extras import require
-from dtrain.parts.parts import Parts
 from dtrain.tools.output import drafted
 from dtrain.tools.samples import unpacked
 
@@ -26,39 +26,39 @@ Runner = Callable[[Any], list[Tensor]]
 
 
 class _Served(nn.Module):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, estimator: Estimator) -> None:
         super().__init__()
-        self.held = nn.ModuleList(parts.modules.values())  # so that their weights count as this module's
-        self.normalize, self.run = parts.data.normalize, parts.estimator.forward
+        self.held = nn.ModuleList(estimator.modules().values())  # so that their weights count as this module's
+        self.normalize, self.run = estimator.data.normalize, estimator.forward
 
     def forward(self, input: Any) -> Any:
         return self.run(input if self.normalize is None else self.normalize(input))
 
 
-def export(parts: Parts, output: Path) -> Path:
+def export(estimator: Estimator, output: Path) -> Path:
     """The suffix chooses the format. The file appears once it has given the model's output at other batch sizes."""
     output = output.expanduser()
     write = {".onnx": _write_onnx, ".pt2": _write_program}.get(output.suffix)
     if write is None:
         raise ConfigError(f"output = {output}: end the name in .onnx for ONNX, or in .pt2 for torch.export.")
-    with drafted(output) as draft, parts.evaluating():
-        batches = [_example(parts, size) for size in (TRACED_SIZE, *CHECKED_SIZES)]
-        with _on_cpu(parts, _Served(parts).eval()) as model, torch.compiler.set_stance("force_eager"), _quiet():
-            run = write(model, batches[0], json.dumps(parts.data.about.to_dict()), draft)
+    with drafted(output) as draft:
+        batches = [_example(estimator, size) for size in (TRACED_SIZE, *CHECKED_SIZES)]
+        with _on_cpu(estimator, _Served(estimator).eval()) as model, torch.compiler.set_stance("force_eager"), _quiet():
+            run = write(model, batches[0], json.dumps(estimator.data.about.to_dict()), draft)
             for size, batch in zip(CHECKED_SIZES, batches[1:], strict=True):
                 _compare(run(batch), nests.tensors(model(batch)), size)
-    if any(split.pipeline.transform for split in parts.data.splits() if not split.training):
+    if any(split.pipeline.transform for split in estimator.data.splits() if not split.training):
         log.std.warning("valid_transform is not part of the file: apply it to the inputs yourself.")
     shapes = ", ".join(f"[{', '.join(['batch', *map(str, t.shape[1:])])}]" for t in nests.tensors(batches[0]))
     log.std.info("The model is in %s, and gives the same output from there. It takes the shape %s.", output, shapes)
     return output
 
 
-def _example(parts: Parts, size: int) -> Any:
+def _example(estimator: Estimator, size: int) -> Any:
     """A batch of inputs as they are before scaling, on the CPU."""
-    data, normalize = parts.data, parts.data.normalize
+    data, normalize = estimator.data, estimator.data.normalize
     if split := next(data.splits(), None):
-        inputs = unpacked(parts, split.peek())[0]
+        inputs = unpacked(estimator, split.peek())[0]
         inputs = nests.map_tensors(lambda t: t.cpu()[torch.arange(size) % len(t)].contiguous(), inputs)
     elif data.about.shape:
         inputs = torch.randn(size, *data.about.shape)
@@ -122,14 +122,14 @@ def _compare(found: list[Tensor], expected: list[Tensor], size: int) -> None:
 
 
 @contextmanager
-def _on_cpu(parts: Parts, model: nn.Module) -> Iterator[nn.Module]:
+def _on_cpu(estimator: Estimator, model: nn.Module) -> Iterator[nn.Module]:
     """A program traced on a GPU would load only where there is one."""
-    parts.estimator.device = seeding.CPU
+    device, estimator.device = estimator.device, seeding.CPU
     try:
         yield model.cpu()
     finally:
-        parts.estimator.device = parts.device
-        model.to(parts.device)
+        estimator.device = device
+        model.to(device)
 
 
 @contextmanager

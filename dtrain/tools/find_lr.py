@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from dtrain.errors import Error
-from dtrain.run.folder import writing
+from dtrain.files import writing
 
 LOWEST, HIGHEST, STEPS = 1e-6, 10.0, 140
 _WINDOW = 9  # steps that the loss is smoothed over

@@ -1,11 +1,11 @@
 """A tool's output appears whole or not at all."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from dtrain.errors import ConfigError, Error
+from dtrain.files import atomic
 
 
 @contextmanager
@@ -14,16 +14,14 @@ def drafted(output: Path) -> Iterator[Path]:
     target = output.resolve()
     if target.exists() and not target.is_file():
         raise ConfigError(f"output = {output}: that is a folder or a device. Give a file's name.")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = TemporaryDirectory(prefix=".draft-", dir=target.parent)
-    except OSError as error:
-        raise ConfigError(f"output = {output}: {error.strerror}. Choose a folder that can be written to.") from None
-    with scratch as folder:
-        draft = Path(folder, target.name)
+    with ExitStack() as stack:
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft = stack.enter_context(atomic(target))
+        except OSError as error:
+            raise ConfigError(f"output = {output}: {error.strerror}. Choose a folder that can be written to.") from None
         try:
             yield draft
-            for path in sorted(draft.parent.iterdir(), key=lambda path: path == draft):
-                path.replace(target.with_name(path.name))
+            stack.close()
         except OSError as error:
             raise Error(f"{output} was not written: {error}.") from error

@@ -1,7 +1,7 @@
 """A model's answers, as a CSV file beside the columns of its input."""
 
 import csv
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,23 +11,22 @@ from torch import Tensor, nn
 
 from dtrain import criteria, log
 from dtrain.errors import ConfigError
-from dtrain.estimator import ClassEstimator
-from dtrain.parts.parts import Parts
+from dtrain.estimator import ClassEstimator, Estimator
+from dtrain.spreadsheet import inert
 from dtrain.tools import samples
 from dtrain.tools.output import drafted
-from dtrain.tools.text import inert
 
 MAX_CLASS_COLUMNS = 100
 
 Columns = dict[str, list[str]]
 
 
-def predict(parts: Parts, source: Path | None, output: Path) -> Path:
+def predict(estimator: Estimator, autocast: Callable[[], Any], source: Path | None, output: Path) -> Path:
     """Write a row for each sample of `source`, or else of the test split, in order and a batch at a time."""
     source, output = source and source.expanduser(), output.expanduser()
-    read = samples.of_test_split(parts) if source is None else samples.of_source(parts, source)
+    read = samples.of_test_split(estimator) if source is None else samples.of_source(estimator, source)
     csv_file, done = read.csv_file, 0
-    for taken in (source, csv_file and csv_file.path, *(v for v in parts.config.ctx.values() if isinstance(v, Path))):
+    for taken in (source, csv_file and csv_file.path, *(v for v in estimator.ctx.values() if isinstance(v, Path))):
         if taken and taken.is_file() and output.exists() and output.samefile(taken):
             raise ConfigError(f"output = {output}: that would replace the input {taken}. Choose another name.")
     # The file is written as its input was, so that the same spreadsheet opens it.
@@ -36,12 +35,11 @@ def predict(parts: Parts, source: Path | None, output: Path) -> Path:
         drafted(output) as draft,
         draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
         closing(read.batches),
-        parts.evaluating(),
     ):
         writer = csv.writer(file, delimiter=delimiter)
         for rows, inputs in read.batches:
-            with parts.autocast():
-                added = _columns(parts, parts.estimator.forward(inputs), len(rows), mark)
+            with autocast():
+                added = _columns(estimator, estimator.forward(inputs), len(rows), mark)
             if not done:
                 writer.writerow(map(inert, [*read.names, *_unused(list(added), read.names)]))
             answers = zip(*added.values(), strict=True)
@@ -59,20 +57,20 @@ def _unused(names: list[str], taken: Sequence[str]) -> list[str]:
     return names
 
 
-def _columns(parts: Parts, output: Any, count: int, mark: str) -> Columns:
+def _columns(estimator: Estimator, output: Any, count: int, mark: str) -> Columns:
     if isinstance(output, Mapping | tuple | list):  # several outputs are written as they are
         named = output.items() if isinstance(output, Mapping) else ((f"output{i}", o) for i, o in enumerate(output))
         tensors = {str(name): _as_rows(value, count) for name, value in named if value is not None}
         return {key: texts for name, value in tensors.items() for key, texts in _values(name, value, mark).items()}
     values = _as_rows(output, count)
-    if not _classifies(parts, values):
+    if not _classifies(estimator, values):
         return _values("prediction", values, mark)
-    if isinstance(parts.estimator.loss_function, nn.BCELoss):  # probabilities already
+    if isinstance(estimator.loss_function, nn.BCELoss):  # probabilities already
         values = values.logit()
     scores = torch.cat([-values, values], 1).sigmoid() if values.shape[1] == 1 else values.softmax(1)
-    classes = [str(name) for name in parts.data.classes or ()]
+    classes = [str(name) for name in estimator.data.classes or ()]
     classes += map(str, range(len(classes), scores.shape[1]))  # a model may have outputs to spare
-    labels = parts.estimator.pred(output).long().reshape(count)
+    labels = estimator.pred(output).long().reshape(count)
     columns = {
         "label": [inert(classes[label]) for label in labels.tolist()],
         "score": _texts(scores.gather(1, labels[:, None])[:, 0], mark),
@@ -82,13 +80,13 @@ def _columns(parts: Parts, output: Any, count: int, mark: str) -> Columns:
     return columns
 
 
-def _classifies(parts: Parts, values: Tensor) -> bool:
+def _classifies(estimator: Estimator, values: Tensor) -> bool:
     """Whether each sample has one label. Several outputs under binary cross-entropy are a label each."""
-    loss = parts.estimator.loss_function
+    loss = estimator.loss_function
     if isinstance(loss, criteria.BINARY):
         return values.shape[1] == 1
     by_loss = isinstance(loss, criteria.BY_CLASS)
-    return by_loss or bool(parts.data.classes) or isinstance(parts.estimator, ClassEstimator)
+    return by_loss or bool(estimator.data.classes) or isinstance(estimator, ClassEstimator)
 
 
 def _as_rows(output: Any, count: int) -> Tensor:

@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dtrain import nests
 from dtrain.errors import ConfigError
-from dtrain.parts.parts import Parts
-from dtrain.tools.text import columns
+from dtrain.estimator import Estimator, call_step, step_names
+from dtrain.text_table import text_table
 
 
 @dataclass
@@ -34,22 +34,22 @@ class Summary:
     samples: int
 
     def __str__(self) -> str:
-        rows = [("layer", "output", "parameters", "trainable", "FLOPs")]
+        rows = []
         for layer in self.layers:
             indent = "  " * (layer.name.count(".") + 1 if layer.name else 0)
             title = f"{indent}{layer.name.rpartition('.')[2]} ({layer.kind})" if layer.name else layer.kind
             shapes = ", ".join("x".join(map(str, shape)) or "scalar" for shape in layer.shapes[:3])
             counts = (f"{count:,}" if count else "" for count in (layer.parameters, layer.trainable, layer.flops))
-            rows.append((title, shapes + ", ..." * (len(layer.shapes) > 3), *counts))  # type: ignore[arg-type]
-        model = self.layers[0]
+            rows.append((title, shapes + ", ..." * (len(layer.shapes) > 3), *counts))
+        model, titles = self.layers[0], ("layer", "output", "parameters", "trainable", "FLOPs")
         total = f"{model.parameters:,} parameters, {model.trainable:,} trainable."
         cost = f"{model.flops / self.samples:,.0f} FLOPs a sample, forward, from a batch of {self.samples}."
-        return "\n".join([*columns(rows, left=2), "", f"{total} {cost}"])
+        return f"{text_table(titles, rows, left=2)}\n\n{total} {cost}"
 
 
-def summarize(parts: Parts) -> Summary:
-    """The model is run in eval mode, and left as it was."""
-    if not parts.data.train or (batch := parts.data.train.peek()) is None:
+def summarize(estimator: Estimator) -> Summary:
+    """Call this with the model in eval mode."""
+    if not estimator.data.train or (batch := estimator.data.train.peek()) is None:
         raise ConfigError("build_data gave no training samples to run the model on.")
     counter, layers, starts = FlopCounterMode(display=False), {}, list[int]()
 
@@ -58,7 +58,7 @@ def summarize(parts: Parts) -> Summary:
         layer.shapes = layer.shapes or [list(tensor.shape) for tensor in nests.tensors(output)]
 
     with ExitStack() as stack:
-        for name, module in parts.model.named_modules():
+        for name, module in estimator.model.named_modules():
             sizes = [(param.numel(), param.numel() * param.requires_grad) for param in module.parameters()]
             layer = layers[name] = Layer(
                 name, type(module).__name__, sum(n for n, _ in sizes), sum(n for _, n in sizes)
@@ -70,10 +70,10 @@ def summarize(parts: Parts) -> Summary:
         for backend in libraries:  # theirs hide those of recurrent layers
             stack.callback(setattr, backend, "enabled", backend.enabled)
             backend.enabled = False
-        for context in (parts.evaluating(), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), counter):
+        for context in (torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), counter):
             stack.enter_context(context)
-        for name in parts.optimizers:
-            parts.estimator.step(batch, *[name] * bool(name))
+        for name in step_names(estimator):
+            call_step(estimator, batch, name)
     for name, layer in reversed(layers.items()):
         if not layer.shapes:  # a container that is not itself called
             layer.flops = sum(child.flops for key, child in layers.items() if key and key.rpartition(".")[0] == name)

@@ -13,8 +13,8 @@ from dtrain import log
 from dtrain.config import ini
 from dtrain.data.loader import DatasetSplit
 from dtrain.engine import onednn_matmul
-from dtrain.parts.parts import Parts
-from dtrain.run.folder import writing
+from dtrain.estimator import Estimator, all_layers
+from dtrain.files import writing
 
 ROUNDS = 3
 LEAST_GAIN = 1.05  # anything less is lost in the noise
@@ -22,16 +22,16 @@ LEAST_GAIN = 1.05  # anything less is lost in the noise
 Choice = dict[str, Any]
 
 
-def candidates(parts: Parts) -> Iterator[Choice]:
+def candidates(estimator: Estimator) -> Iterator[Choice]:
     """The changes worth timing. Compiling comes last, because each change after it would compile again."""
-    ctx, device, threads = parts.config.ctx, parts.device.type, torch.get_num_threads()
-    if any(isinstance(layer, nn.Conv2d) for layer in parts.layers()):
-        yield {"data_format": "channels_first" if parts.channels_last else "channels_last"}
-    if parts.matmul_applies:
+    ctx, device, threads = estimator.ctx, estimator.device.type, torch.get_num_threads()
+    if any(isinstance(layer, nn.Conv2d) for layer in all_layers(estimator)):
+        yield {"data_format": "channels_first" if estimator.data.placement.channels_last else "channels_last"}
+    if onednn_matmul.applies(ctx, estimator.device):
         yield {"matmul": "torch" if onednn_matmul.preferred(ctx.matmul) else "onednn"}
     if device == "cpu":
         yield from ({"threads": count} for count in sorted({1, threads // 2} - {0, threads}))
-    if isinstance(parts.data.train, DatasetSplit):
+    if isinstance(estimator.data.train, DatasetSplit):
         counts = {0, 1, threads // 2, threads} - {ctx.num_workers}
         yield from ({"num_workers": count} for count in sorted(counts))
     if ctx.precision == "fp32":

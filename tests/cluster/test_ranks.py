@@ -15,7 +15,7 @@ import dtrain as dt
 
 LAUNCHERS = ["horovodrun", "torchrun"]
 OTHERS = """overlap noisy resumed scaled half_exchange overflow_on_one_rank gan_with_batchnorm sharded_stream steered
-signalled stopped_by_one_rank drifting diverging_on_one_rank scheduling straggling wide"""
+signalled stopped_by_one_rank drifting diverging_on_one_rank scheduling straggling wide left_behind"""
 
 
 def launch(name, size, *scenes, folder=".", options=()):
@@ -72,6 +72,10 @@ def test_on_the_same_ranks_resume_is_bit_identical(job):
 def test_products_through_onednn_resume_exactly_and_agree_with_one_rank(job):
     assert_same(job / "wide", job / "wide_unbroken")
     assert_same(job / "wide", dt.train(Wide, matmul="torch"), 1e-5)
+
+
+def test_shared_statistics_do_not_stay_on_the_model(job):
+    assert job.returned("left_behind") == [[]] * job.size
 
 
 def test_only_the_engines_threads_give_way(job):

@@ -141,3 +141,10 @@ def test_a_hook_can_copy_save_and_trace_the_model(convert):
         stack(), DATA, max_ep=1, hooks=[At(1, lambda t: outputs.extend([convert(t.model)(IMAGES), t.model(IMAGES)]))]
     )
     torch.testing.assert_close(*outputs)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(torch.library, "_scoped_library"), (torch.cpu, "get_capabilities")])
+def test_training_goes_on_with_torchs_own_kernels_if_its_private_names_are_gone(owner, name, monkeypatch):
+    expected = dt.train(Wide, matmul="torch")
+    monkeypatch.delattr(owner, name)
+    assert_same(dt.train(Wide), expected)

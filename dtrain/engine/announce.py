@@ -1,0 +1,87 @@
+"""The first and the last lines that a run prints."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from dtrain import curves, log
+from dtrain.cluster.launch import launch
+from dtrain.config.spec import RunSpec
+from dtrain.engine.build import Engine
+from dtrain.engine.loop import Loop
+from dtrain.engine.runtime import Runtime
+from dtrain.engine.state import TrainState
+from dtrain.estimator import Estimator
+from dtrain.reporting.terminal import scores_text
+
+
+def opening(spec: RunSpec, engine: Engine, folder: Path) -> None:
+    estimator, step, extent = engine.state.estimator, engine.state.progress.step, engine.steering.rates.extent
+    log.std.info("model   %s", _model(engine.state))
+    log.std.info("data    %s", _data(estimator))
+    log.std.info("device  %s", _device(estimator, engine.runtime))
+    log.std.info("run     %s%s", folder, f", resumed at step {step:,}" if step else "")
+    for key, (old, new) in spec.changed().items():
+        log.std.info("%s changes from %s to %s.", key, old, new)
+    for segment in curves.parse(estimator.ctx.lr_curve)[:1]:
+        if segment.op == "warmup" and extent.steps(segment.length, "lr_curve") > (extent.total or math.inf):
+            log.std.warning('The run ends before its warm-up does. A bare length is in epochs, unlike "500 steps".')
+
+
+def closing(loop: Loop, words: Sequence[str] | None) -> None:
+    """`words` are those of the command line, if there was one."""
+    assert loop.end
+    (state, reason), scores, metric = loop.end, loop.evaluator.scores, loop.evaluator.metric
+    line = f"{state.capitalize()} at step {loop.progress.step:,} ({reason})."
+    if metric in scores.best:
+        line += f" Best {scores_text({metric: scores.best[metric]})} at step {scores.best_step:,}."
+    log.std.info(line)
+    finished, launcher = state == "finished", launch().launcher if loop.cluster.size > 1 else ""
+    settings = {"model_dir": str(loop.reporter.folder)} | ({reason: 2 * loop.steering.ctx[reason]} if finished else {})
+    how = ", ".join(f"{key}={value!r}" for key, value in settings.items())
+    if words is not None:
+        kept = list(words)
+        for key, value in settings.items():
+            flag = f"--{key}"
+            at = next(
+                (i for i, w in enumerate(kept) if w.partition("=")[0] in (flag, flag.replace("_", "-"))), len(kept)
+            )
+            kept[at : at + (1 if "=" in "".join(kept[at : at + 1]) else 2)] = [flag, str(value)]
+        how = shlex.join(kept if launcher == "torchrun" else ["python", *kept])
+    under = f", under {launcher} as before" if launcher else ""
+    log.std.info("To %s%s: %s", "train on" if finished else "resume", under, how)
+
+
+def _model(state: TrainState) -> str:
+    params = list(state.estimator.model.parameters())
+    total, trained = sum(p.numel() for p in params), sum(p.numel() for p in params if p.requires_grad)
+    size = f"{total:,} parameters" + (f", {trained:,} trained" if trained != total else "")
+    optimizers = ", ".join(f"{name} {type(o).__name__}".strip() for name, o in state.optimizers.items())
+    return f"{type(state.estimator.model).__name__}, {size}; {optimizers}"
+
+
+def _data(estimator: Estimator) -> str:
+    data, accumulate = estimator.data, estimator.ctx.accumulate
+    splits = {"training": data.train} | {label or "validation": split for label, split in data.valid_sets.items()}
+    sizes = ", ".join(
+        f"{'streamed' if s.num_total is None else format(s.num_total, ',')} {n}" for n, s in splits.items()
+    )
+    batch = f"batch {data.train.batch_size}" + (f" in {accumulate} passes" if accumulate > 1 else "")
+    steps = f", {data.train.num_batch:,} steps an epoch" if data.train.num_batch else ""
+    return f"{data.about.name}: " * bool(data.about.name) + f"{sizes} samples; {batch}{steps}"
+
+
+def _device(estimator: Estimator, runtime: Runtime) -> str:
+    ctx, cluster, device, threads = estimator.ctx, runtime.cluster, runtime.device, torch.get_num_threads()
+    words = [
+        f"{cluster.size} ranks ({cluster.name})" if cluster.size > 1 else "",
+        torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        f"{threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else "",
+        ctx.precision,
+        "channels-last" if runtime.channels_last else "",
+        "compiled" if ctx.compile else "",
+    ]
+    return ", ".join(filter(None, words))

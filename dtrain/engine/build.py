@@ -1,0 +1,158 @@
+"""The one way from a spec and a checkpoint to a state that can be trained, scored or exported."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from dtrain import criteria, seeding
+from dtrain.cluster.local import Cluster
+from dtrain.config import context
+from dtrain.config.resolve import Config
+from dtrain.config.spec import RunSpec
+from dtrain.data import Data
+from dtrain.data.connect import connect
+from dtrain.engine import checks, finetune, process
+from dtrain.engine.average import Average
+from dtrain.engine.evaluator import Evaluator
+from dtrain.engine.hook_runner import HookRunner
+from dtrain.engine.runtime import Runtime
+from dtrain.engine.state import Stateful, TrainState
+from dtrain.engine.step import StepRunner
+from dtrain.errors import ConfigError
+from dtrain.estimator import Estimator, all_buffers, call_step, ignored_label
+from dtrain.hooks import Hook, Monitor
+from dtrain.metrics import named
+from dtrain.metrics.meter import Meter
+from dtrain.progress import Progress
+from dtrain.steering.steering import Steering
+from dtrain.storage.changes import ChangeLog
+from dtrain.storage.checkpoints import Checkpoint
+
+
+class Engine(NamedTuple):
+    """What `build` returns. It owns nothing: each of these owns its share."""
+
+    state: TrainState
+    runtime: Runtime
+    steering: Steering
+    runner: StepRunner
+    evaluator: Evaluator
+    hooks: HookRunner
+
+
+@contextmanager
+def build(
+    spec: RunSpec,
+    cluster: Cluster,
+    checkpoint: Checkpoint | None = None,
+    *,
+    changes: ChangeLog | None = None,
+    trainer: Any = None,
+    data: Data | None = None,
+) -> Iterator[Engine]:
+    """Afterwards the process and the model are as they were, but for the weights.
+
+    `changes` are those of a run that is to be trained on. Hooks run only if there is a `trainer` to call them with.
+    `data` stands in for `build_data`'s.
+    """
+    config, fresh = spec.config, checkpoint is None
+    with ExitStack() as undo:
+        device = undo.enter_context(process.claimed(spec, cluster))
+        seeding.seed(config.ctx.random_seed, device)
+        checks.method_names(spec.estimator, Estimator)
+        with context.ctx(**config.ctx):
+            estimator = spec.estimator()
+        estimator.device, estimator.progress, estimator.fresh = device, Progress(), fresh
+        estimator.data = data or _call(estimator, config, "data", Data)
+        undo.callback(estimator.data.close)
+        connect(estimator.data, config, device, cluster)
+        _build_modules(estimator, config, cluster)
+        optimizers = _build_optimizers(estimator, config)
+        metrics = _build_metrics(estimator, config)
+        curve = _call(estimator, config, "curve")
+        hook_list = _build_hooks(estimator, config)
+        _place(estimator)  # again, for modules that the later methods made
+        cluster.copy_from_chief([*estimator.named_parameters().values(), *all_buffers(estimator)])
+        checks.optimizers(estimator, optimizers)
+        checks.unused_settings(config, estimator, optimizers)
+
+        steering = Steering(config, estimator, optimizers.values(), curve, changes or ChangeLog())
+        layout = None if fresh or spec.stored is None else spec.stored.channels_last
+        runtime = Runtime(config, cluster, estimator, layout, undo)
+        hooks, average = HookRunner(hook_list if trainer else [], trainer), Average(estimator.model, config.ctx)
+        evaluator = Evaluator(estimator, metrics, runtime, hooks, average)
+        runner = StepRunner(estimator, optimizers, runtime, Meter(evaluator.additive, runtime.cuda_graphs))
+        entries: dict[str, Stateful] = {"scores": evaluator.scores, "changes": steering, "scalers": runner}
+        state = TrainState(
+            estimator, optimizers, average, entries | {"matmul": runtime.matmul, "hooks": hooks}, cluster
+        )
+        state.set_modes()
+        if not cluster.is_chief:
+            seeding.seed(seeding.derive(config.ctx.random_seed, cluster.rank), device)
+        if changes and estimator.data.train and (checkpoint or changes.surviving):
+            spec.refuse_fixed_changes(estimator.data.train.num_total)
+        if checkpoint:
+            state.restore(checkpoint)
+        yield Engine(state, runtime, steering, runner, evaluator, hooks)
+
+
+def _call(estimator: Estimator, config: Config, what: str, kind: Any = object) -> Any:
+    """A `build_` method, with the settings as they stand: what it builds may add to them."""
+    estimator.ctx = config.ctx
+    with context.ctx(**config.ctx):
+        return checks.expect(f"build_{what}", getattr(estimator, f"build_{what}")(), kind)
+
+
+def _place(estimator: Estimator) -> None:
+    for module in estimator.modules().values():
+        module.to(estimator.device)
+
+
+def _build_modules(estimator: Estimator, config: Config, cluster: Cluster) -> None:
+    ctx = config.ctx
+    seeding.seed(ctx.random_seed, estimator.device)  # again, so that the weights do not depend on what the data drew
+    model = _call(estimator, config, "model", nn.Module | Mapping)
+    estimator.model = nn.ModuleDict(model) if isinstance(model, dict) else model
+    estimator.loss_function = criteria.recognised(_call(estimator, config, "criterion"))
+    _place(estimator)
+    tensors = [*estimator.named_parameters().values(), *all_buffers(estimator)]
+    if any(map(nn.parameter.is_lazy, tensors)) and estimator.data.train:
+        # A pass gives lazy layers their shapes. Only a first draft of the optimizers can tell their names.
+        names = [""] if checks.step_takes(estimator, "batch") else _build_optimizers(estimator, config)
+        with torch.no_grad():
+            estimator.model.eval()
+            for name in names:
+                call_step(estimator, estimator.data.train.peek(), name)
+    if ctx.init_from and estimator.fresh:
+        weights = cluster.from_chief(lambda: finetune.read_weights(ctx.init_from))
+        finetune.load_what_fits(estimator.model, weights, ctx.init_from)
+    finetune.freeze(estimator.named_parameters(), ctx.freeze)
+
+
+def _build_optimizers(estimator: Estimator, config: Config) -> dict[str, Optimizer]:
+    built = estimator.optimizer = _call(estimator, config, "optimizer", Optimizer | Mapping)
+    optimizers = dict(built) if isinstance(built, Mapping) else {"": built}
+    return {name: checks.expect("build_optimizer", optimizer, Optimizer) for name, optimizer in optimizers.items()}
+
+
+def _build_metrics(estimator: Estimator, config: Config) -> dict[str, Any]:
+    wanted, metrics = _call(estimator, config, "metrics"), {}
+    for name, metric in (wanted if isinstance(wanted, Mapping) else {name: name for name in wanted}).items():
+        if isinstance(metric, str):
+            metric = named.by_name(metric.rpartition("/")[2], estimator.pred, ignored_label(estimator))
+        elif not (isinstance(metric, named.Additive) or callable(metric)):
+            raise ConfigError(f"The metric {name} is not a name, a function or a torchmetrics object: {metric!r}.")
+        metrics[name] = metric.to(estimator.device) if isinstance(metric, nn.Module) else metric
+    return metrics
+
+
+def _build_hooks(estimator: Estimator, config: Config) -> list[Hook]:
+    built = _call(estimator, config, "hooks") or []
+    hooks = [built] if isinstance(built, Hook) else list(built)
+    for hook in hooks:
+        checks.method_names(type(checks.expect("build_hooks", hook, Hook)), Hook)
+    return hooks + ([Monitor(config.ctx.monitor, config.ctx.monitor_steps)] if config.ctx.monitor else [])

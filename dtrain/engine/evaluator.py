@@ -1,0 +1,163 @@
+"""Scoring every validation sample exactly once, and judging the scores."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from itertools import islice
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from dtrain.data.split import Split
+from dtrain.engine.average import Average
+from dtrain.engine.hook_runner import HookRunner
+from dtrain.engine.runtime import Runtime
+from dtrain.errors import ConfigError, did_you_mean
+from dtrain.estimator import Estimator, all_buffers, all_layers, as_step
+from dtrain.link.messages import RESERVED
+from dtrain.metrics.meter import Meter, Tally
+from dtrain.metrics.named import Additive, direction
+from dtrain.metrics.whole import WholeSet
+from dtrain.progress import Scores
+from dtrain.reporting.timer import next_stride
+from dtrain.storage.serialization import revive
+
+STATISTICS_STEPS = 200
+
+
+class Abandoned(Exception):
+    """A rank was asked to stop before the validation was through."""
+
+
+class Evaluator:
+    """Owns validation, the best score and the count towards patience."""
+
+    def __init__(
+        self, estimator: Estimator, metrics: Mapping[str, Any], runtime: Runtime, hooks: HookRunner, average: Average
+    ) -> None:
+        self.scores = Scores()
+        self.additive = {name: metric for name, metric in metrics.items() if isinstance(metric, Additive)}
+        self._whole = {name: metric for name, metric in metrics.items() if name not in self.additive}
+        self._estimator, self._runtime, self._hooks, self._average = estimator, runtime, hooks, average
+
+    @property
+    def metric(self) -> str:
+        """What picks the best: as set, or else the first validation set's top1 or loss."""
+        label, chosen = next(iter(self._estimator.data.valid_sets), ""), self._estimator.ctx.best_metric
+        options = (
+            option for name in ([chosen] if chosen else ["top1", "loss"]) for option in (name, f"{label}/{name}")
+        )
+        expected = chosen or ("top1" if "top1" in self.additive else "loss")
+        return next((option for option in options if option in self.scores.valid), expected)
+
+    @property
+    def mode(self) -> str | None:
+        return self._estimator.ctx.best_mode or direction(self.metric)
+
+    def judge(self, valid: dict[str, float], step: int, regular: bool) -> bool:
+        """Take in a validation's metrics, and return whether they are the best. Only a regular one tries patience."""
+        scores, scores.valid = self.scores, valid
+        if (name := self.metric) not in valid:
+            hint = did_you_mean(name, valid) or f" There are: {', '.join(valid) or 'none'}."
+            raise ConfigError(f"best_metric = {name}: validation gave no {name}.{hint}")
+        sign = 1 if self.mode == "max" else -1
+        improved = math.isfinite(valid[name]) and not sign * valid[name] <= sign * scores.best.get(
+            name, -sign * math.inf
+        )
+        if improved:
+            scores.best, scores.best_step, scores.stale = valid, step, 0
+        elif regular:
+            scores.stale += 1
+        return improved
+
+    def validate(self, regular: bool = False, stopping: Callable[[], object] = bool) -> dict[str, float]:
+        """The metrics over all ranks. With several sets, each name begins with its set's: "noisy/top1".
+
+        Hooks see every validation, but only a whole, regular one may change their state or take their commands.
+        Raises Abandoned once `stopping` says so on any rank.
+        """
+        hooks, valid, lasting = self._hooks, dict[str, float](), False
+        before = hooks.state_dict()
+        hooks.phase, muted, hooks.muted = "valid", hooks.muted, not regular
+        try:
+            with self.eval_mode():
+                hooks.call("pre_epoch")
+                for label, split in self._estimator.data.valid_sets.items():
+                    valid |= {f"{label}/{k}".lstrip("/"): v for k, v in self._score(split, stopping).items()}
+                if clash := RESERVED & valid.keys():
+                    raise ConfigError(f"{min(clash)!r} is taken, so it cannot name a metric. Rename it.")
+                hooks.metrics = dict(valid)
+                hooks.call("post_epoch")
+            lasting = regular
+        finally:
+            hooks.phase, hooks.muted = "train", muted
+            if not lasting:
+                hooks.load_state_dict(revive(before))
+        return valid
+
+    def _score(self, split: Split, stopping: Callable[[], object]) -> dict[str, float]:
+        cluster, hooks = self._runtime.cluster, self._hooks
+        meter, whole = Meter(self.additive, self._runtime.cuda_graphs), WholeSet(self._whole, cluster)
+        stride, due, since = 1, 1, perf_counter()
+        with closing(split.read()) as batches:
+            for number, batch in enumerate(batches, 1):
+                hooks.call("pre_step")
+                for inputs, samples in batch.passes:
+                    with self._runtime.autocast():
+                        step = as_step(self._estimator.valid_step(inputs))
+                    if step is not None:
+                        meter.add(step, samples if step.count is None else step.count)
+                        whole.add(number, step.output, step.target)
+                meter.steps += 1
+                hooks.call("post_step")
+                if number == due and not batch.last:  # a scheduler's grace period may be shorter than a validation
+                    ranks = cluster.exchange((bool(stopping()), next_stride(stride, perf_counter() - since)))
+                    if any(stop for stop, _ in ranks):
+                        raise Abandoned
+                    stride, due, since = ranks[0][1], number + ranks[0][1], perf_counter()
+        total = Tally.of(tally for tally, _ in cluster.exchange(meter.drain()))
+        valid = total.values(self.additive) | whole.values()
+        if missing := [name for name in self._estimator.ctx.metrics if name in self.additive and name not in valid]:
+            raise ConfigError(
+                f"metrics = {missing[0]}: it needs a step that returns dt.Step(loss, output=..., target=...)."
+            )
+        return valid
+
+    @contextmanager
+    def eval_mode(self) -> Iterator[None]:
+        """With the averaged weights and the chief's buffers. Training goes on afterwards as if unbroken."""
+        modes = {layer: layer.training for layer in all_layers(self._estimator)}
+        own = {buffer: buffer.clone() for buffer in all_buffers(self._estimator)}
+        with self._runtime.isolated_rng("valid"), torch.no_grad():
+            try:
+                with self._average.applied():
+                    self._runtime.cluster.copy_from_chief(list(own))
+                    for module in self._estimator.modules().values():
+                        module.eval()
+                    yield
+            finally:
+                for buffer, value in own.items():
+                    buffer.copy_(value)
+                for layer, mode in modes.items():
+                    layer.training = mode
+
+    def measure_statistics(self) -> None:
+        """Measure BatchNorm's statistics anew for SWA's weights, which no training batch has passed through."""
+        layers: list[Any] = list(self._estimator.model.modules()) if self._average.is_swa else []
+        momenta = {n: n.momentum for n in layers if getattr(n, "track_running_stats", False) and n.training}
+        if not momenta:
+            return
+        with self.eval_mode(), closing(self._estimator.data.train.read()) as batches:
+            try:
+                for layer in momenta:
+                    layer.train().reset_running_stats()
+                    layer.momentum = None
+                for batch in islice(batches, STATISTICS_STEPS):
+                    for inputs, _ in batch.passes:
+                        with self._runtime.autocast():
+                            self._estimator.valid_step(inputs)
+                self._average.keep_statistics()
+            finally:
+                for layer, momentum in momenta.items():
+                    layer.momentum = momentum

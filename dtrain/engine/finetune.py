@@ -1,0 +1,65 @@
+"""Starting from trained weights, and keeping some of them as they are."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from dtrain import extras, log, optim
+from dtrain.errors import ConfigError, some_of
+from dtrain.storage import checkpoints, serialization
+from dtrain.storage.checkpoints import CHECKPOINTS
+
+
+def read_weights(source: Path) -> dict[str, Tensor]:
+    """From a run (its best), a checkpoint, a file of torch.save, or a safetensors file."""
+    path = checkpoints.choose(source, "best") if (source / CHECKPOINTS).is_dir() else source
+    path = path / "model.pt" if path.is_dir() else path
+    try:
+        if path.suffix == ".safetensors" and path.exists():
+            return dict(extras.require("safetensors.torch", "init_from").load_file(path))
+        content: Any = serialization.read(path)
+    except ValueError as error:
+        raise ConfigError(f"init_from = {source}: {error}.") from None
+    for wrapper in ("model_state_dict", "state_dict", "model"):
+        if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping):
+            content = content[wrapper]
+    if not isinstance(content, Mapping):
+        raise ConfigError(f"init_from = {source}: it holds a {type(content).__name__}, not a state dict.")
+    return {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
+
+
+def load_what_fits(model: nn.Module, weights: Mapping[str, Tensor], source: Path | str = "the weights") -> None:
+    """Load each tensor whose name and shape match, and report the rest, such as a new head."""
+    own = serialization.plain_state(model)
+    weights = {key.replace("_orig_mod.", ""): value for key, value in weights.items()}
+    for prefix in ("module.", "model."):  # as DistributedDataParallel and most LightningModules save them
+        if not own.keys() & weights.keys():
+            weights = {key.removeprefix(prefix): value for key, value in weights.items()}
+    fitting = {key: value for key, value in weights.items() if key in own and own[key].shape == value.shape}
+    if not fitting:
+        raise ConfigError(f"{source}: none of its tensors ({some_of(weights)}) fits the model ({some_of(own)}).")
+    serialization.load_plain_state(model, fitting, strict=False)
+    log.model.info("Loaded %d of the model's %d tensors from %s.", len(fitting), len(own), source)
+    if fresh := [key for key in own if key not in fitting]:
+        log.model.warning("Not loaded, as the source lacks them or has another shape: %s.", some_of(fresh))
+    if unused := [key for key in weights if key not in own]:
+        log.model.warning("In the source but not in the model: %s.", some_of(unused))
+
+
+def freeze(parameters: Mapping[str, nn.Parameter], prefixes: Sequence[str]) -> None:
+    optim.check_prefixes("freeze", prefixes, parameters)
+    for name, param in parameters.items():
+        if any(optim.under(name, prefix) for prefix in prefixes):
+            param.requires_grad_(False)
+
+
+def hold_frozen_statistics(module: nn.Module, trained: Collection[Tensor], frozen: bool = False) -> None:
+    """Put the norm layers of frozen parts in eval mode. One without parameters goes with the module around it."""
+    if params := list(module.parameters()):
+        frozen = not any(param in trained for param in params)
+    if frozen and getattr(module, "track_running_stats", False):
+        module.eval()
+    for child in module.children():
+        hold_frozen_statistics(child, trained, frozen)

@@ -1,0 +1,288 @@
+"""The one loop: steps, with a sync point between two of them about five times a second.
+
+At a sync point the ranks combine their metrics and look for a non-finite loss; whatever the settings ask for at this
+step is done; then the ranks agree on commands, on stopping, and on the next sync point. Only the last part depends on
+the clock, and it leaves the weights alone unless a command says otherwise.
+"""
+
+import math
+from collections.abc import Generator
+from enum import Enum, auto
+from time import monotonic, sleep
+
+import numpy as np
+
+from dtrain.data.split import Batch
+from dtrain.engine.build import Engine
+from dtrain.engine.checkpointer import Checkpointer
+from dtrain.engine.evaluator import Abandoned
+from dtrain.engine.inbox import Inbox, RankMessage, Request
+from dtrain.engine.signals import Signals
+from dtrain.engine.weights import check_replicas, non_finite
+from dtrain.errors import ConfigError, Diverged
+from dtrain.link.messages import Command
+from dtrain.metrics.meter import Tally
+from dtrain.profiling import Profiler
+from dtrain.progress import limit_reached
+from dtrain.reporting.reporter import Reporter
+from dtrain.storage.changes import SCHEDULE
+
+REPLICA_SECONDS = 10.0
+PAUSE_SECONDS = 0.05
+PROFILE_STEPS = 10
+
+
+class Next(Enum):
+    """What a sync point tells the loop to do."""
+
+    GO_ON = auto()
+    RELOAD = auto()  # the run has moved to another step, so the data is read from there
+    STOP = auto()
+
+
+class Loop:
+    """Owns the next sync point, the pause and the end of the run. Every rank runs one, in step with the others."""
+
+    def __init__(self, engine: Engine, checkpointer: Checkpointer, reporter: Reporter, inbox: Inbox, signals: Signals):
+        self.engine = engine
+        self.state, self.runtime, self.steering, self.runner, self.evaluator, self.hooks = engine
+        self.progress, self.data, self.cluster = self.state.progress, self.state.estimator.data, self.runtime.cluster
+        self.checkpointer, self.reporter, self.inbox, self.signals = checkpointer, reporter, inbox, signals
+        self.end: tuple[str, str] | None = None  # the last state and its reason
+        self.losses = np.zeros(0)  # of the steps before the latest sync point
+        self._due: float = 0  # the step after which the next sync point falls
+        self._batches: Generator[Batch, None, None] | None = None  # the rest of this epoch
+        self._last = math.inf  # the step at which `run` returns
+        self._paused = False
+        self._to_profile: list[Request] = []
+        self._profiler: Profiler | None = None
+        self._began = self._compared = monotonic()
+
+    def run(self, steps: float = math.inf) -> None:
+        """Train until the run ends, or for so many steps whatever its limits."""
+        self._last = self.progress.step + steps
+        while True:
+            try:
+                verdict = self._sync()
+                if verdict is Next.STOP or self.progress.step >= self._last:
+                    return
+                if verdict is Next.RELOAD:
+                    self._close_batches()
+                self._train(min(self._due, self._last))
+            except Diverged as error:
+                self.close()
+                self.inbox.drop_asked()
+                self.checkpointer.recover(error)
+
+    def _train(self, until: float) -> None:
+        """Take steps until a sync point is due, or the epoch ends."""
+        progress, hooks, inbox, average = self.progress, self.hooks, self.inbox, self.state.average
+        pre_step, post_step = hooks.calls["pre_step"], hooks.calls["post_step"]
+        if self._to_profile:
+            self._profiler = Profiler(self.state.estimator, self.cluster)
+        self.reporter.timer.start()
+        if self._batches is None:
+            if progress.position == 0:
+                self.state.set_modes()
+                hooks.call("pre_epoch")
+            self._batches = self.data.train.read(progress.epoch, progress.position)
+        for batch in self.reporter.timer.timed(self._batches):
+            for hook in pre_step:
+                hook()
+            self.steering.write(progress.step)
+            self.runner.run(batch)
+            progress.step += 1
+            progress.position += batch.samples
+            progress.settled = False
+            if average.wanted:
+                average.update(progress.step, self.steering.rates.extent)
+            for hook in post_step:
+                hook()
+            if (progress.step >= until or inbox.urgent) and not batch.last:
+                return
+        self._end_epoch()
+
+    def _end_epoch(self) -> None:
+        progress = self.progress
+        self._close_batches()
+        self._collect()
+        progress.train, progress.sums = Tally(progress.sums).values(self.evaluator.additive), {}
+        progress.epoch, progress.position = progress.epoch + 1, 0
+        self.hooks.metrics = dict(progress.train)
+        self.hooks.call("post_epoch")
+
+    def _sync(self) -> Next:
+        self._finish_profile()
+        self._collect()
+        if not self.progress.settled:
+            self._settle()
+        verdict = self._agree()
+        while self._paused and not self.end:
+            sleep(PAUSE_SECONDS)
+            verdict = Next.RELOAD if self._agree() is Next.RELOAD else verdict
+        return Next.STOP if self.end else verdict
+
+    def _collect(self) -> None:
+        """Combine and report the ranks' metrics since the last call. Raises Diverged, on every rank."""
+        if not (steps := self.runner.meter.steps):
+            return
+        own = *self.runner.meter.drain(), self.reporter.timer.stop(steps, self.runner.take_waited())
+        tallies, by_step, intervals = zip(*self.cluster.exchange(own), strict=True)
+        Tally(self.progress.sums).add(tally := Tally.of(tallies))
+        sums, counts = np.sum(by_step, 0)
+        self.losses = np.divide(sums, counts, out=np.full(steps, np.nan), where=counts > 0)
+        metrics = tally.values(self.evaluator.additive)
+        self.reporter.trained(metrics, self.losses, counts, list(intervals))
+        for name in self.runner.loss_names.values():
+            if not np.isfinite(tally.sums.get(name, 0)).all():
+                bad = np.flatnonzero(~np.isfinite(sums))
+                step = self.progress.step - steps + 1 + int(bad[0]) if bad.size else self.progress.step
+                value = f"{self.losses[bad[0]]} at" if bad.size else f"{metrics[name]} by"
+                affected = non_finite(self.state.estimator)
+                weights = f"Parameters affected: {affected}." if affected else "The weights are still finite."
+                raise Diverged(f"The {name} became {value} step {step}. {weights}", step)
+
+    def _limit(self) -> str:
+        return limit_reached(self.steering.ctx, self.progress, self.evaluator.scores) if self._last == math.inf else ""
+
+    def _settle(self) -> None:
+        """Do what the settings ask for at this step. If a signal cuts a validation short, the next start does it."""
+        progress, ctx, step = self.progress, self.steering.ctx, self.progress.step
+        epoch_ended, finished = step > 0 and progress.position == 0, self._limit()
+        if step and (epoch_ended or finished) and not (progress.train if epoch_ended else progress.sums):
+            raise ConfigError("step has returned None for every batch. It must return the loss.")
+        regular = (epoch_ended and _every(ctx.validate_ep, progress.epoch)) or _every(ctx.validate_steps, step)
+        valid, best = dict[str, float](), False
+        if regular or finished:
+            self.evaluator.measure_statistics()
+        if (regular or finished) and self.data.valid:
+            try:
+                with self.checkpointer.saving_on_error():
+                    valid = self.evaluator.validate(regular, lambda: self.signals.received)
+                    best = bool(valid) and self.evaluator.judge(valid, step, regular)
+            except Abandoned:
+                return
+            self.reporter.validated(valid, best=best)
+        if valid or epoch_ended or finished:
+            train = progress.train if epoch_ended else Tally(progress.sums).values(self.evaluator.additive)
+            self.reporter.row(train, valid, best)
+        for command in self.steering.scheduled(step):
+            self.ask(command, SCHEDULE)
+        progress.settled = True
+        anchor = (epoch_ended and _every(ctx.save_interval, progress.epoch)) or (step == 0 and ctx.on_nan == "rollback")
+        if anchor or best:
+            self.checkpointer.save(anchor=anchor)
+
+    def _agree(self) -> Next:
+        """Obey the commands that have come, end the run if it is to end, and plan the next sync point."""
+        progress, ctx, now, agreed = self.progress, self.steering.ctx, monotonic(), self.inbox.agreed
+        self.checkpointer.catch_up()
+        own = RankMessage(
+            stop=self.signals.received or ("time_limit" if now - self._began > (ctx.time_limit or math.inf) else ""),
+            changes=len(self.steering.in_force),
+            stride=self.reporter.timer.stride,
+            save=now - self.checkpointer.saved_at > 60 * (ctx.save_minutes or math.inf),
+            compare=now - self._compared > REPLICA_SECONDS,
+        )
+        message, verdict = self.inbox.agree(own), Next.GO_ON
+        if message.compare:
+            check_replicas(self.state.estimator, self.cluster)
+            self._compared = monotonic()
+        stop = message.stop
+        while agreed:  # a command stays in the queue until it is answered, so that a recovery does not lose it
+            command, by = agreed[0]
+            try:
+                if stop and not progress.settled:
+                    raise ConfigError("the run is stopping")
+                self._obey(command, by)
+                stop = "command" if command.a == "stop" else stop
+                verdict = Next.RELOAD if command.a == "rollback" else verdict
+            except ConfigError as error:
+                self.steering.changes.answer(command, by, progress.step, why=str(error))
+            agreed.popleft()
+            self.reporter.acks()
+
+        limit = progress.settled and (stop or not self._paused) and self._limit()
+        if message.stop.startswith("SIG"):
+            self.signals.received = message.stop
+        if message.save or limit or stop:
+            self.checkpointer.save()  # which may raise Diverged, so the end is set only now
+            self.end = ("finished", limit) if limit else ("stopped", stop) if stop else None
+        self.reporter.synced()
+        self.checkpointer.poll()
+        step, ctx = progress.step, self.steering.ctx
+        validation = (step // ctx.validate_steps + 1) * ctx.validate_steps if ctx.validate_steps else math.inf
+        end = ctx.max_steps if (ctx.max_steps or 0) > step else math.inf
+        stride = PROFILE_STEPS if self._to_profile else message.stride
+        self._due = min(step + stride, self.steering.next_due(step), validation, end)
+        return verdict
+
+    def ask(self, command: Command, by: str) -> None:
+        """Take a command from a hook or the schedule. A change is made at once, on the rank that asks."""
+        if command.is_change:
+            self.steering.make(self.steering.check(self.progress.step, command), by, self.progress.step)
+        else:
+            self.inbox.ask(command, by)
+
+    def _obey(self, command: Command, by: str) -> None:
+        """Raises ConfigError to refuse the command."""
+        if command.is_change:
+            self.checkpointer.change(self.steering.check(self.progress.step, command), by)
+        elif command.a == "rollback":
+            self.checkpointer.rollback(command, by)
+        elif command.a == "profile":
+            if self._paused:
+                raise ConfigError("the run is paused")
+            self._to_profile.append((command, by))  # it is answered with its report
+        else:
+            if command.a in ("pause", "resume"):
+                self._pause(command.a == "pause")
+            elif command.a in ("save", "stop"):
+                self.checkpointer.save()
+                self.checkpointer.wait()
+            elif command.a == "validate":
+                self._validate_by_hand()
+            self.steering.changes.answer(command, by, self.progress.step)
+
+    def _pause(self, paused: bool) -> None:
+        if self._paused == paused:
+            raise ConfigError(f"the run is {self.reporter.state} already")
+        self._paused = paused
+        self.reporter.enter("paused" if paused else "running")
+
+    def _validate_by_hand(self) -> None:
+        if not self.data.valid:
+            raise ConfigError("the data has no valid split")
+        try:
+            self.reporter.validated(self.evaluator.validate(False, lambda: self.signals.received), by_hand=True)
+        except Abandoned:
+            raise ConfigError("the run is stopping") from None
+
+    def _finish_profile(self) -> None:
+        if self._profiler is not None:
+            profiler, self._profiler, step = self._profiler, None, self.progress.step
+            report = str(profiler.finish(self.reporter.folder / "profiles" / f"step-{step}"))
+            while self._to_profile:
+                self.steering.changes.answer(*self._to_profile.pop(), step, report=report)
+
+    def refuse_the_rest(self) -> None:
+        for command, by in (*self.inbox.take_unanswered(), *self._to_profile):
+            self.steering.changes.answer(command, by, self.progress.step, why="the run has ended")
+        self._to_profile.clear()
+        self.reporter.acks()
+
+    def _close_batches(self) -> None:
+        if self._batches is not None:
+            self._batches.close()
+            self._batches = None
+
+    def close(self) -> None:
+        """Let go of the epoch's reader and of any profile that was being taken."""
+        self._close_batches()
+        if self._profiler is not None:
+            self._profiler.close()
+            self._profiler = None
+
+
+def _every(interval: int | None, count: int) -> bool:
+    return bool(interval and count and count % interval == 0)

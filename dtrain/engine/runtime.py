@@ -1,0 +1,96 @@
+"""How the model runs on this machine and this cluster."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dtrain import seeding
+from dtrain.cluster.batchnorm import synchronised
+from dtrain.cluster.local import Cluster
+from dtrain.cluster.reducer import Reducer
+from dtrain.config.resolve import Config
+from dtrain.engine import layout, onednn_matmul
+from dtrain.estimator import Estimator, all_layers
+
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_NOTHING = nullcontext()
+
+
+class Runtime:
+    """Owns autocast, the layout, compiling, matrix kernels, BatchNorm's statistics and the gradient exchange.
+
+    All that it does to the process and the model is undone when `undo` closes. `channels_last` is the layout that
+    the run has chosen before, if it has.
+    """
+
+    def __init__(
+        self, config: Config, cluster: Cluster, estimator: Estimator, channels_last: bool | None, undo: ExitStack
+    ) -> None:
+        ctx, train = config.ctx, estimator.data.train
+        self.cluster, self.device = cluster, estimator.device
+        self._ctx, self._half = ctx, _HALVES.get(ctx.precision)
+        self._reducers: dict[str, Reducer] = {}
+        self._undo = undo
+
+        if ctx.data_format != "auto":
+            channels_last = ctx.data_format == "channels_last"
+        elif channels_last is None:
+            channels_last = bool(train) and all(cluster.exchange(layout.probe(estimator, self.autocast)))
+        self.channels_last = channels_last
+        estimator.data.lay_out(channels_last)
+
+        if ctx.sync_bn and cluster.size > 1 and train:
+            train.require_samples_in_every_pass("sync_bn")
+            undo.enter_context(synchronised(all_layers(estimator), cluster))
+
+        graphs = ctx.compile_mode in ("reduce-overhead", "max-autotune")
+        self.cuda_graphs = ctx.compile and self.device.type == "cuda" and graphs
+        if self.cuda_graphs and ctx.accumulate > 1:
+            raise config.mistake("compile_mode", "CUDA graphs overwrite the gradients that accumulate adds up")
+        if ctx.compile:
+            model = estimator.model
+            for module in model.values() if isinstance(model, nn.ModuleDict) else [model]:
+                _compile(module, ctx.compile_mode, undo)
+
+        onednn = onednn_matmul.applies(ctx, self.device) and onednn_matmul.preferred(ctx.matmul)
+        self.matmul = undo.enter_context(closing(onednn_matmul.Router(onednn, cluster, lambda: estimator.ctx)))
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return _NOTHING if self._half is None else torch.autocast(self.device.type, self._half)
+
+    def scaler(self) -> torch.amp.GradScaler | None:
+        """A new one for an optimizer, if the precision needs it."""
+        return torch.amp.GradScaler(self.device.type) if self._half == torch.float16 else None
+
+    def reducer(self, name: str, params: Sequence[Tensor]) -> Reducer | None:
+        """What sums the gradients of one optimizer over the ranks, if there are several."""
+        if self.cluster.size == 1:
+            return None
+        trained, reducer = [param for param in params if param.requires_grad], self._reducers.get(name)
+        if reducer is None or list(map(id, trained)) != list(map(id, reducer.params)):
+            if reducer is not None:
+                reducer.close()
+            reducer = self._reducers[name] = Reducer(self.cluster, trained, self._ctx.fp16_allreduce)
+            self._undo.callback(lambda: self._reducers[name].close())
+        return reducer
+
+    @contextmanager
+    def isolated_rng(self, label: str) -> Iterator[None]:
+        """Random streams that are the same each time, and leave training's alone."""
+        with seeding.undisturbed(self.device):
+            seeding.seed(seeding.derive(self._ctx.random_seed, label, self.cluster.rank), self.device)
+            yield
+
+
+def _compile(module: nn.Module, mode: str, undo: ExitStack) -> None:
+    """In place, so that the keys and the module's type stay as they are."""
+    before = dict(vars(module))
+    module.compile(mode=mode)
+    for name, value in vars(module).items():
+        if name not in before:
+            undo.callback(vars(module).pop, name)
+        elif value is not before[name]:
+            undo.callback(vars(module).update, {name: before[name]})

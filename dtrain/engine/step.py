@@ -1,0 +1,137 @@
+"""One training step: for each optimizer, the passes, the gradient exchange and the update."""
+
+from collections.abc import Mapping
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dtrain import optim
+from dtrain.data.split import Batch
+from dtrain.engine.runtime import Runtime
+from dtrain.errors import ConfigError
+from dtrain.estimator import Estimator, call_step
+from dtrain.metrics.meter import Meter, Step
+from dtrain.regions import region
+
+
+class StepRunner:
+    """Turns a batch into gradients, and gradients into new weights. Owns the loss scales, and feeds `meter`."""
+
+    def __init__(self, estimator: Estimator, optimizers: Mapping[str, Optimizer], runtime: Runtime, meter: Meter):
+        self.meter = meter
+        self.loss_names = {name: f"{name}_loss" if i else "loss" for i, name in enumerate(optimizers)}
+        self._estimator, self._optimizers, self._runtime = estimator, optimizers, runtime
+        self._scalers = {name: scaler for name in optimizers if (scaler := runtime.scaler())}
+        self._params = {name: optim.parameters(optimizer) for name, optimizer in optimizers.items()}
+        every = {param for params in self._params.values() for param in params}
+        self._others = {name: list(every - set(params)) for name, params in self._params.items()}
+        self._by_closure = {name for name, optimizer in optimizers.items() if optim.needs_closure(optimizer)}
+        self._waited = 0.0
+
+    def run(self, batch: Batch) -> None:
+        with self._runtime.matmul.around_step():
+            for name, optimizer in self._optimizers.items():
+                if name in self._by_closure:
+                    closure: Any = partial(self._evaluate, batch, name, [self.meter])
+                    optimizer.step(closure)
+                else:
+                    self.compute_gradients(batch, name, self.meter)
+                    with region("optimizer"):
+                        self.apply_gradients(name)
+        self.meter.steps += 1
+
+    def compute_gradients(self, batch: Batch, name: str, meter: Meter) -> None:
+        """Leave the gradient of the whole batch's mean loss in one optimizer's parameters. The others' are frozen."""
+        params, scaler = self._params[name], self._scalers.get(name)
+        for param in params:
+            param.grad = None
+        reducer = self._runtime.reducer(name, params)
+        whole = reducer is None and len(batch.passes) == 1
+        total: Any = 0
+        frozen = [param.requires_grad_(False) for param in self._others[name] if param.requires_grad]
+        try:
+            for number, (inputs, samples) in enumerate(batch.passes, 1):
+                with region("forward"), self._runtime.autocast():
+                    step = call_step(self._estimator, inputs, name)
+                if step is None:
+                    continue
+                loss = step.loss
+                if not loss.requires_grad:
+                    raise ConfigError("The loss of step has no gradient. Is it detached, or every layer frozen?")
+                count = samples if step.count is None else step.count
+                meter.add(step, count, self.loss_names[name])
+                if not whole:
+                    if isinstance(count, Tensor):
+                        count = count.detach().to(torch.promote_types(loss.dtype, torch.float32))
+                    loss, total = loss * (count / batch.samples), total + count
+                if reducer and number == len(batch.passes):
+                    reducer.arm()
+                with region("backward"):
+                    (loss if scaler is None else scaler.scale(loss)).backward()
+        finally:
+            for param in frozen:
+                param.requires_grad = True
+        if reducer:
+            start = perf_counter()
+            with region("exchange"):
+                total = reducer.finish(total)
+            total = total.item() if total.is_cpu else total  # which spares most steps the reweighting
+            self._waited += perf_counter() - start
+        if not whole:
+            _reweight(params, batch.samples, total)
+
+    def apply_gradients(self, name: str) -> None:
+        params, optimizer, scaler = self._params[name], self._optimizers[name], self._scalers.get(name)
+        if all(param.grad is None for param in params):
+            return
+        if scaler is not None:
+            scaler.scale(torch.zeros((), device=self._runtime.device))  # a rank with no samples has not started it yet
+            scaler.unscale_(optimizer)
+        if clip_norm := self._estimator.ctx["clip_norm"]:
+            torch.nn.utils.clip_grad_norm_(params, clip_norm)
+        if isinstance(optimizer, torch.optim.SparseAdam):  # the ranks exchange gradients as dense ones
+            for param in params:
+                param.grad = param.grad if param.grad is None or param.grad.is_sparse else param.grad.to_sparse(1)
+        optim.mend_fused(optimizer)
+        if scaler is None:
+            optimizer.step()
+        else:
+            scaler.step(optimizer)
+            scaler.update()
+
+    def _evaluate(self, batch: Batch, name: str, meters: list[Meter]) -> Tensor:
+        """The closure of an optimizer like LBFGS. Only the first evaluation of a step is reported."""
+        cluster, meter = self._runtime.cluster, Meter({})
+        self.compute_gradients(batch, name, meter)
+        loss, count = np.sum(
+            [tally.sums.get(self.loss_names[name], np.zeros(2)) for tally, _ in cluster.exchange(meter.drain())], 0
+        )
+        if meters:
+            meters.pop().add(Step(torch.tensor(loss / count)), count / cluster.size, self.loss_names[name])
+        return torch.tensor(loss / count)
+
+    def take_waited(self) -> float:
+        """The seconds spent waiting for the other ranks' gradients, since the last call."""
+        waited, self._waited = self._waited, 0.0
+        return waited
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: scaler.state_dict() for name, scaler in self._scalers.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self._scalers.keys() & state.keys():
+            self._scalers[name].load_state_dict(state[name])
+
+
+def _reweight(params: list[Tensor], samples: int, total: float | Tensor) -> None:
+    """The passes were weighted as if their counts added up to the samples, which tokens do not."""
+    grads = [param.grad for param in params if param.grad is not None]
+    if grads and isinstance(total, Tensor):
+        torch._foreach_mul_(grads, torch.where(total > 0, samples / total, 0))
+    elif grads and total not in (0, samples):
+        torch._foreach_mul_(grads, samples / total)

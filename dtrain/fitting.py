@@ -1,0 +1,74 @@
+"""`dt.fit`: training a model and data that the user already has, with no subclass to write."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dtrain import criteria
+from dtrain.data import Data
+from dtrain.errors import ConfigError
+from dtrain.estimator import ClassEstimator, Estimator
+from dtrain.hooks import Hook
+from dtrain.trainer import Result, train
+
+
+def fit(
+    model: nn.Module,
+    train_set: Any,
+    valid_set: Any = None,
+    *,
+    loss: Callable[[Any, Any], Tensor] | None = None,
+    metrics: Sequence[Any] | Mapping[str, Any] = (),
+    optimizer: Optimizer | None = None,
+    hooks: Sequence[Hook] = (),
+    **settings: Any,
+) -> Result:
+    """Train `model` in place on (input, target) samples. The sets are whatever `dt.data.Data` takes, or one of those.
+
+    Without `loss`, or with a cross-entropy, the model is a classifier and reports top1.
+    """
+    if isinstance(train_set, Data) and valid_set is not None:
+        raise ConfigError("The training set is a Data, which has a valid split of its own. Put valid_set in there.")
+    loss = None if loss is F.cross_entropy else criteria.recognised(loss)
+    base: Any = ClassEstimator if loss is None or isinstance(loss, criteria.BY_CLASS) else Estimator
+
+    class Fit(base):
+        def build_data(self) -> Data:
+            return train_set if isinstance(train_set, Data) else Data(train_set, valid_set)
+
+        def build_model(self) -> nn.Module:
+            return model
+
+        def build_criterion(self) -> Any:
+            return super().build_criterion() if loss is None else loss
+
+        def build_optimizer(self) -> Any:
+            return optimizer or super().build_optimizer()
+
+        def build_metrics(self) -> Mapping[str, Any]:
+            return _by_name(super().build_metrics()) | _by_name(metrics)
+
+        def build_hooks(self) -> Sequence[Hook]:
+            return hooks
+
+    Fit.__name__ = type(model).__name__
+    with ExitStack() as undo:  # so that this fit's curve and `freeze` do not carry over into the next
+        for param in model.parameters():
+            undo.callback(setattr, param, "requires_grad", param.requires_grad)
+        if optimizer is not None:
+            undo.callback(setattr, optimizer, "param_groups", [dict(group) for group in optimizer.param_groups])
+        return train(Fit, **settings)
+
+
+def _by_name(metrics: Any) -> dict[str, Any]:
+    if isinstance(metrics, Mapping):
+        return dict(metrics)
+    listed = metrics if isinstance(metrics, list | tuple) else [metrics]
+    named = {m if isinstance(m, str) else getattr(m, "__name__", type(m).__name__): m for m in listed}
+    if len(named) < len(set(map(id, listed))):
+        raise ConfigError('Two of the metrics have one name. Give them as a dict, as in {"first": ..., "second": ...}.')
+    return named

@@ -1,1 +1,0 @@
-"""What an estimator builds: placed on its device, prepared, captured and restored."""

@@ -1,0 +1,1 @@
+"""What the outside sees of a run: messages, status, the terminal and loggers."""

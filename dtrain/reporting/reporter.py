@@ -1,0 +1,218 @@
+"""Wording a run's state as messages, as status.json and as lines of the log."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic, time
+from typing import Any
+
+from dtrain import log
+from dtrain.config.spec import StoredSettings
+from dtrain.errors import Error
+from dtrain.estimator import Estimator
+from dtrain.files import writing
+from dtrain.link.messages import Command, Message, encode
+from dtrain.link.server import Server
+from dtrain.link.status import write_status
+from dtrain.metrics.named import Sums
+from dtrain.progress import Scores
+from dtrain.reporting.tensorboard import TensorBoard
+from dtrain.reporting.terminal import history_line, scores_text
+from dtrain.reporting.timer import Interval, StepTimer
+from dtrain.steering.steering import Steering
+from dtrain.storage import history
+from dtrain.storage.changes import OUTSIDE
+from dtrain.storage.run_dir import RunDir
+
+STATUS_SECONDS = 0.5  # between two writes of status.json, if only the step has changed
+
+Listener = Callable[[str, Message], None]
+
+
+class Reporter:
+    """Owns the timing, the datalink and the run's published state. It is silent until the chief opens it.
+
+    `metric` names what picks the best. `rows` are those of the history that the journal may lack.
+    """
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        steering: Steering,
+        scores: Scores,
+        metric: Callable[[], str],
+        workers: int,
+        folder: Path,
+        rows: Sequence[Message],
+    ) -> None:
+        self.folder, self.timer = folder, StepTimer(estimator.device)
+        self.state, self.reason = "running", ""
+        self.server: Server | None = None
+        self._estimator, self._progress, self._steering = estimator, estimator.progress, steering
+        self._scores, self._metric, self._workers, self._rows = scores, metric, workers, rows
+        self._run_dir: RunDir | None = None
+        self._listeners: list[Listener] = []
+        self._tensorboard: TensorBoard | None = None
+        self._planned: object = None
+        self._status_due, self._last_row = 0.0, monotonic()
+
+    def open(self, run_dir: RunDir, on_command: Callable[[Command], None], listener: Listener) -> None:
+        ctx = self._steering.ctx
+        self._tensorboard = TensorBoard(run_dir.path / "tensorboard") if ctx.tensorboard else None
+        self._listeners = [listener, *([self._tensorboard.listen] if self._tensorboard else [])]
+        with writing(self.folder):
+            self.server = Server(run_dir.path, ctx.host, ctx.port, on_command)
+        self._run_dir = run_dir
+        log.net.debug("The datalink listens on %s", self.server.address)
+
+    def close(self) -> None:
+        for part in (self.server, self._tensorboard):
+            if part:
+                part.close()
+        self.server = self._run_dir = None
+
+    def send(self, kind: str, /, **fields: Any) -> None:
+        """A message of this step."""
+        self._send_all(kind, [{"s": self._progress.step, **fields}])
+
+    def _send_all(self, kind: str, messages: Sequence[Message], sync: bool = False) -> None:
+        """In one write. With `sync`, they are on the disk before a client is told."""
+        if self._run_dir is None or self.server is None or not messages:
+            return
+        with writing(self.folder):
+            self._run_dir.journal.append(b"".join(encode(kind, **fields) for fields in messages), sync)
+        self.server.notify()
+        for fields in messages:
+            for listener in self._listeners:
+                listener(kind, fields)
+
+    @property
+    def _epochs(self) -> float:
+        return self._progress.epochs(self._estimator.data.train.num_total)
+
+    def started(self, stored: StoredSettings, changed: dict[str, Any], best_mode: str | None) -> None:
+        extent = self._steering.rates.extent
+        self.send(
+            "start",
+            name=self._steering.ctx.name,
+            settings=stored.values,
+            origins=stored.origins,
+            changed=changed,
+            total=extent.total,
+            steps_per_epoch=extent.per_epoch,
+            workers=self._workers,
+            device=str(self._estimator.device),
+            parameters=sum(param.numel() for param in self._estimator.model.parameters()),
+            best_metric=self._metric(),
+            best_mode=best_mode,
+        )
+        self.moved(self._rows)
+
+    def moved(self, rows: Sequence[Message]) -> None:
+        """The run stands at a checkpoint, which may have brought rows of the history."""
+        self.acks()
+        self._send_all("row", [{"s": row["step"], **row} for row in rows])
+        self._planned = None
+        self.timer.forget()
+
+    def trained(self, metrics: dict[str, float], losses: Sums, counts: Sums, intervals: list[Interval]) -> None:
+        """The steps since the last call: their metrics, each one's loss and count, and each rank's timing."""
+        each = [float(f"{loss:.6g}") if n else None for loss, n in zip(losses.tolist(), counts.tolist(), strict=True)]
+        self.send(
+            "tb", ep=self._epochs, lr=self._steering.groups.lr, **metrics, **({"losses": each} if each[1:] else {})
+        )
+        if system := self.timer.system(step := self._progress.step, intervals):
+            self.send("sys", eta=self.timer.eta(step, self._steering.rates.extent.total), **system)
+        log.train.log(log.TRACE, "step %d: %s", step, metrics)
+
+    def validated(self, valid: dict[str, float], best: bool = False, by_hand: bool = False) -> None:
+        flags = {flag: True for flag, holds in (("best", best), ("by_hand", by_hand)) if holds}
+        self.send("tm", ep=self._epochs, **valid, **flags)
+        if by_hand:
+            log.valid.info("step %d, on request: valid %s", self._progress.step, scores_text(valid))
+
+    def row(self, train: dict[str, float], valid: dict[str, float], best: bool) -> None:
+        """A row of the history, for the end of an epoch or a validation."""
+        step = self._progress.step
+        row = {
+            "step": step,
+            "epoch": self._epochs,
+            "lr": self._steering.rates.lr(step - 1),
+            "train": train,
+            "valid": valid,
+        }
+        self.send("row", **row)
+        if self.server:
+            log.train.info(history_line(row, self._steering.ctx.max_ep, best, monotonic() - self._last_row))
+        self._last_row = monotonic()
+
+    def history(self) -> list[Message]:
+        """The rows of all the steps that led here, from the journal."""
+        path = self._run_dir.path if self._run_dir else self.folder
+        rows = {row["step"]: row for row in (*self._rows, *history.surviving(path, ("row",)))}
+        return [
+            {key: row[key] for key in ("step", "epoch", "lr")}
+            | {phase: {name: float(value) for name, value in row[phase].items()} for phase in ("train", "valid")}
+            for step, row in sorted(rows.items())
+            if step <= self._progress.step
+        ]
+
+    def acks(self) -> None:
+        """The answers that are waiting. Those that a resume relies on reach the disk first."""
+        if acks := self._steering.changes.take_acks():
+            self._send_all("ack", acks, sync=any(ack["ok"] and ack["by"] in OUTSIDE for ack in acks))
+            self._status_due = 0
+
+    def saved(self, steps: list[int], pinned: int | None) -> None:
+        self.send("save", checkpoints=steps, pinned=pinned if pinned in steps else None)
+
+    def synced(self) -> None:
+        """At the end of a sync point: the answers, the rest of the curve if it has changed, and the status."""
+        self.acks()
+        step, rates = self._progress.step, self._steering.rates
+        if self._planned != (planned := self._steering.in_force[-1:]) and step < (total := rates.extent.total or 0):
+            self._planned, steps = planned, sorted({step + (total - 1 - step) * i // 400 for i in range(401)})
+            self.send("plan", total=total, steps=steps, lr=list(map(rates.lr, steps)))
+        if monotonic() >= self._status_due:
+            self._write_status()
+
+    def enter(self, state: str, reason: str = "") -> None:
+        self.state, self.reason = state, reason
+        self.timer.forget()
+        self._write_status()
+        self.send("state", state=state, reason=reason)
+
+    def _write_status(self) -> None:
+        if self._run_dir is None or self.server is None:
+            return
+        self._status_due = monotonic() + STATUS_SECONDS
+        step, rates = self._progress.step, self._steering.rates
+        total = rates.extent.total
+        self.server.status = {
+            "state": self.state,
+            "reason": self.reason,
+            "name": self._steering.ctx.name,
+            "step": step,
+            "total": total,
+            "epoch": self._epochs,
+            "lr": rates.lr(min(step, total - 1) if total else step),
+            "eta": self.timer.eta(step, total),
+            "speed": self.timer.speed,
+            "valid": self._scores.valid,
+            "best": self._scores.best,
+            "best_step": self._scores.best_step,
+            "best_metric": self._metric(),
+            "workers": self._workers,
+            "ts": round(time(), 3),
+        }
+        with writing(self.folder):
+            write_status(self._run_dir.path, self.server.status)
+
+    def failed(self, error: BaseException) -> None:
+        """Leave a last word, if the folder can still be written."""
+        interrupted = isinstance(error, KeyboardInterrupt)
+        reason = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        if not interrupted:
+            log.std.error("The run failed.", exc_info=error)
+        with suppress(Error):
+            self.enter("stopped" if interrupted else "failed", reason[:1000])

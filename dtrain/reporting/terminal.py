@@ -1,0 +1,144 @@
+"""What a run prints: a header, a line per epoch, a progress bar on a terminal, and a closing line."""
+
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from time import monotonic
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.text import Text
+
+from dtrain import log
+from dtrain.config.opt import Opt
+from dtrain.link.messages import Command, Message
+
+REDRAW_SECONDS = 0.4
+PIPED_SECONDS = 30.0  # between two progress lines, when no other line has been printed
+
+
+class Terminal(logging.Handler):
+    """Prints the log, and follows the run's messages to show its progress."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        self._prefix = f"[rank {rank}] " if rank else ""
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._bar: Progress | None = None
+        self._shown = monotonic()
+        self._latest: Message = {}
+
+    @classmethod
+    @contextmanager
+    def attached(cls, ctx: Opt, rank: int) -> Iterator["Terminal"]:
+        terminal = cls(rank)
+        if rank and ctx.debug.level not in ("TRACE", "DEBUG"):
+            terminal.setLevel(logging.ERROR)  # the chief says the same
+        with log.levels(ctx.debug.level, ctx.debug.channel), log.handled_by(terminal):
+            yield terminal
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info:  # it is for log.txt: the exception itself is on its way to the user
+            return
+        line, warning = self._prefix + record.getMessage(), record.levelno >= logging.WARNING
+        try:
+            if not self._console.is_terminal:
+                self._shown = monotonic()
+                print(line, file=sys.stderr if warning else sys.stdout, flush=True)
+                return
+            text = Text(line, style="yellow" if warning else "")
+            text.highlight_regex(
+                r"^(model|data|optim|device|run|page) (?= )|\b(train|valid)(?= \S+ [-\dn])|[\d.:]+s?$(?<=\ds)", "dim"
+            )
+            text.highlight_regex(r"^(Finished|Stopped|epoch +[\d./]+)", "bold")
+            text.highlight_regex(r" \*(?= |$)", "bold green")
+            self._console.print(text)
+        except OSError:  # a closed pipe or a lost terminal is no reason to lose the run
+            pass
+
+    def listen(self, kind: str, message: Message) -> None:
+        if kind == "ack":
+            _log_ack(message)
+        elif kind == "state" and message["state"] not in ("running", "paused"):
+            self._hide()
+        elif kind in ("start", "plan", "tb", "sys", "state") and log.train.isEnabledFor(logging.INFO):
+            self._latest |= {
+                key: message[key] for key in ("s", "total", "loss", "speed", "eta", "state") if key in message
+            }
+            wait = REDRAW_SECONDS if self._console.is_terminal else PIPED_SECONDS
+            if (kind == "tb" and monotonic() - self._shown > wait) or (kind == "state" and self._console.is_terminal):
+                self._show(Opt(self._latest))
+
+    def _show(self, now: Opt) -> None:
+        words = [f"step {now.s:,}" + (f"/{now.total:,}" if now.total else "")]
+        words += [f"loss {_number(now.loss)}"] if now.loss is not None else []
+        if now.state == "paused":
+            words.append("paused")
+        elif now.speed:
+            words += [f"{now.speed:,.0f} samples/s", *([f"{duration(now.eta)} left"] if now.eta else [])]
+        self._shown = monotonic()
+        if not self._console.is_terminal:
+            log.train.info("  ".join(words))
+            return
+        if self._bar is None:
+            columns = BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=self._console, auto_refresh=False, transient=True)
+            self._bar.add_task("")
+            self._bar.start()
+        self._bar.update(
+            self._bar.task_ids[0], description="  ".join(words), total=now.total, completed=now.s, refresh=True
+        )
+
+    def _hide(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def close(self) -> None:
+        self._hide()
+        super().close()
+
+
+def _log_ack(ack: Message) -> None:
+    command = Command.read(ack)
+    if ack["by"] in ("replay", "restart"):
+        log.net.debug("step %d: %s (%s)", ack["s"], command, ack["by"])
+    elif ack["ok"]:
+        words = f"rollback to step {ack['s']}" if "left" in ack else command
+        log.net.info("step %d: %s (%s)", ack.get("left", ack["s"]), words, ack["by"])
+    else:
+        log.net.warning("step %d: %s was refused: %s", ack["s"], ascii(str(command)), ascii(ack["why"])[1:-1])
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds:.1f}s"
+        if seconds < 10
+        else f"{seconds:.0f}s"
+        if seconds < 100
+        else str(timedelta(seconds=round(seconds)))
+    )
+
+
+def _number(value: float) -> str:
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e3 else f"{value:.3e}"
+
+
+def scores_text(scores: Mapping[str, float]) -> str:
+    return " ".join(f"{name} {_number(value)}" for name, value in scores.items())
+
+
+def history_line(row: Mapping[str, Any], max_ep: int | None, best: bool, seconds: float) -> str:
+    """A line of the history. top5 is left to the dashboard, so that the line fits."""
+    words = [
+        f"epoch {round(row['epoch'], 2):>{len(str(max_ep or 0))}g}"
+        + (f"/{max_ep}" if max_ep else f" step {row['step']}"),
+        f"lr {row['lr']:<8.3g}",
+    ]
+    for phase in ("train", "valid"):
+        if scores := {name: value for name, value in row[phase].items() if not name.endswith("top5")}:
+            words.append(f"{phase} {scores_text(scores)}")
+    return "  ".join(words) + (" *  " if best else "    ") + duration(seconds)

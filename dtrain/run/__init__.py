@@ -1,1 +1,0 @@
-"""The run folder: its settings, checkpoints, journal and status. Only the chief touches it."""

@@ -1,0 +1,83 @@
+"""The one place that writes to the optimizers' parameter groups."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from dtrain import optim
+from dtrain.config.resolve import Config
+from dtrain.config.sources import DEFAULT, OPTIMIZER
+from dtrain.errors import ConfigError
+
+KEYS = {"lr_initial": "lr", "momentum": "momentum", "beta1": "betas", "weight_decay": "weight_decay"}  # by setting
+
+
+class OptimizerGroups:
+    """Owns the rate, momentum and decay in each group. A group keeps the multiple of each that it was built with."""
+
+    def __init__(self, optimizers: Iterable[Optimizer], config: Config) -> None:
+        self._counts = {optimizer: len(optimizer.param_groups) for optimizer in optimizers}
+        having = {setting: [o for o in self._counts if key in o.param_groups[0]] for setting, key in KEYS.items()}
+        self._optimizers = {setting: optimizers for setting, optimizers in having.items() if optimizers}
+        self.settings = list(self._optimizers)  # those that some optimizer has
+        self.can_clip = not any(map(optim.needs_closure, self._counts))
+        self._written: dict[str, float] = {}
+        self._rates: list[tuple[dict[str, Any], float]] = []
+        ours = any(map(optim.is_ours, self._counts))
+        for setting in self.settings:
+            self._find_multiples(setting, config, ours)
+
+    def _find_multiples(self, setting: str, config: Config, ours: bool) -> None:
+        key, wanted, defaults = KEYS[setting], config.ctx[setting], self._optimizers[setting][0].defaults
+        built = [_read(group, key) for group in self._groups(setting)]
+        default = _read(defaults, key) if key in defaults else None
+        given = config.origin(setting) != DEFAULT and wanted is not None
+        if (wanted in built and (given or ours)) or (ours and wanted == default):
+            base = wanted
+        else:  # the user's own value holds unless the setting is given
+            base = default if default and default in built else next(filter(None, built), 0.0)
+            if not given:
+                config.adopt(setting, base, OPTIMIZER)
+        for group, value in zip(self._groups(setting), built, strict=True):
+            group[f"{key}_multiple"] = value / base if base else group.get(f"{key}_multiple", 1.0)
+
+    def _groups(self, setting: str) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers[setting] for group in optimizer.param_groups]
+
+    @property
+    def lr(self) -> float:
+        """As last written."""
+        return self._written.get("lr_initial", math.nan)
+
+    def forget(self) -> None:
+        """Call when the optimizers have loaded a state, which gives them new groups."""
+        self._written, self._rates = {}, []
+
+    def write(self, values: Mapping[str, float]) -> None:
+        """`values` are by setting. Raises ConfigError if something else has changed the groups since the last call."""
+        for group, lr in self._rates:
+            if group["lr"] != lr:
+                raise ConfigError(
+                    f"Something set an optimizer's lr to {group['lr']}, and dtrain would overwrite it. In place of a"
+                    ' scheduler use lr_curve or build_curve, and in a hook trainer.command("lr", ...).'
+                )
+        for optimizer, count in self._counts.items():
+            if len(optimizer.param_groups) != count:
+                raise ConfigError(
+                    "A parameter group was added in mid-run, and could not be resumed. Build the optimizer with all"
+                    " its groups, and thaw layers with requires_grad_(True)."
+                )
+        if values == self._written:
+            return
+        for setting, value in values.items() - self._written.items():
+            key = KEYS[setting]
+            for group in self._groups(setting):
+                scaled = value * group[f"{key}_multiple"]
+                group[key] = (scaled, *group["betas"][1:]) if key == "betas" else scaled
+        self._written, self._rates = dict(values), [(group, group["lr"]) for group in self._groups("lr_initial")]
+
+
+def _read(group: Mapping[str, Any], key: str) -> float:
+    return float(group["betas"][0] if key == "betas" else group[key])

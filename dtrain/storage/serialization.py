@@ -1,0 +1,104 @@
+"""States in a form that `torch.load(weights_only=True)` accepts, under the plain module's names."""
+
+import pickle
+import zipfile
+from collections import OrderedDict, deque
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dtrain.errors import ConfigError
+
+_ARRAY, _DEQUE = "__ndarray__", "__deque__"
+
+
+def snapshot(state: Any, place: str = "the state", copies: dict[Any, Any] | None = None) -> Any:
+    """A copy on the CPU that later steps cannot change. Tensors that are tied stay tied."""
+    copies = {} if copies is None else copies
+    if isinstance(state, Tensor):
+        # Only an ordinary tensor has an address of its own: a sharded or an empty one has 0.
+        address = type(state) in (Tensor, nn.Parameter) and state.layout is torch.strided and state.data_ptr()
+        key = (state.device, address, state.dtype, state.shape, state.stride()) if address else id(state)
+        if key not in copies:
+            copies[key] = state.detach().to("cpu", copy=True), state  # kept, or its key might be used again
+        return copies[key][0]
+    if state is None or type(state) in (bool, int, float, complex, str, bytes):
+        return state
+    if isinstance(state, np.generic):
+        return state.item()
+    if isinstance(state, np.ndarray) and state.dtype.kind in "biufc":
+        return {_ARRAY: (torch.from_numpy(state.flatten().view(np.uint8)), state.dtype.str, state.shape)}
+    if isinstance(state, str | PurePath):
+        return "".join(str(state))
+    if isinstance(state, Mapping):
+        return {snapshot(k, place): snapshot(v, f"{place}[{k!r}]", copies) for k, v in state.items()}
+    if isinstance(state, deque):
+        return {_DEQUE: (snapshot(list(state), place, copies), state.maxlen)}
+    for kind in (list, tuple, set):
+        if isinstance(state, kind):
+            return kind(snapshot(item, place, copies) for item in state)
+    if isinstance(state, torch.dtype | torch.device):
+        return state
+    raise ConfigError(
+        f"{place} is a {type(state).__name__}, which cannot be saved. Use tensors, numbers, text and lists."
+    )
+
+
+def revive(state: Any) -> Any:
+    """Undo what `snapshot` did to arrays and deques."""
+    if isinstance(state, dict):
+        if _ARRAY in state:
+            content, dtype, shape = state[_ARRAY]
+            return content.numpy().view(dtype).reshape(shape).copy()
+        if _DEQUE in state:
+            return deque(*revive(state[_DEQUE]))
+        return {key: revive(value) for key, value in state.items()}
+    return type(state)(map(revive, state)) if type(state) in (list, tuple) else state
+
+
+def read(path: Path) -> Any:
+    """Raises ValueError, with the cause, for a file that is damaged or that holds code."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():
+                raise ValueError(f"{path.name} fails its checksum")
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise ValueError(f"{path.name} holds code or other objects, which dtrain does not load") from None
+    except OSError as error:
+        raise ValueError(f"{path.name}: {error.strerror}") from None
+    except (zipfile.BadZipFile, RuntimeError, EOFError):
+        raise ValueError(f"{path.name} is cut short, or is not a file of torch.save") from None
+
+
+def _plain_names(module: nn.Module, keys: Any) -> dict[str, str]:
+    """Each key, less the levels that torch.compile and the parallel wrappers add."""
+    wrappers = nn.DataParallel | nn.parallel.DistributedDataParallel | torch.optim.swa_utils.AveragedModel
+    levels = {
+        f"{name}.{inner}".lstrip(".")
+        for name, child in module.named_modules(remove_duplicate=False)
+        for inner, _ in child.named_children()
+        if inner == "_orig_mod" or (inner == "module" and isinstance(child, wrappers))
+    }
+    names = {}
+    for key in keys:
+        parts = key.split(".")
+        names[key] = ".".join(part for i, part in enumerate(parts, 1) if ".".join(parts[:i]) not in levels)
+    return names
+
+
+def plain_state(module: nn.Module) -> dict[str, Any]:
+    state = module.state_dict()
+    return {plain: state[key] for key, plain in _plain_names(module, state).items()}
+
+
+def load_plain_state(module: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:
+    own = module.state_dict()
+    wrapped = {plain: key for key, plain in _plain_names(module, own).items()}
+    renamed = OrderedDict((wrapped.get(key, key), value) for key, value in state.items())
+    vars(renamed).update(vars(own))  # the modules' version numbers
+    module.load_state_dict(renamed, strict=strict)

@@ -1,0 +1,302 @@
+"""The Trainer: what users and hooks call."""
+
+import shlex
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor, nn
+
+from dtrain import log
+from dtrain.cluster import launch
+from dtrain.cluster.local import Cluster
+from dtrain.config.opt import Frozen
+from dtrain.config.resolve import Config
+from dtrain.config.schema import Schema
+from dtrain.config.sources import Given, gather
+from dtrain.data import Data, Normalize
+from dtrain.engine import announce, lifecycle, process
+from dtrain.engine.build import Engine, build
+from dtrain.engine.loop import Loop
+from dtrain.engine.signals import Interrupted, Signals
+from dtrain.errors import ConfigError, Error
+from dtrain.estimator import Estimator
+from dtrain.link.messages import Command
+from dtrain.profiling import Profile
+from dtrain.reporting.pictures import image_grid
+from dtrain.reporting.terminal import Terminal, scores_text
+from dtrain.storage import checkpoints
+from dtrain.storage.changes import HOOK
+from dtrain.tools import dry_run
+from dtrain.tools.find_lr import RangeTest
+from dtrain.tools.summary import Summary, summarize
+from dtrain.tools.tune import Tuning
+from dtrain.viz.launch import Dashboard
+
+T = TypeVar("T")
+File = str | PathLike[str]
+Which = str | int | Path  # a checkpoint: "best", "latest", a step or a path
+
+
+class CommandLine(NamedTuple):
+    """What `dt.main` was started with."""
+
+    flags: Sequence[Given]
+    words: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Result:
+    state: str  # "finished", or "stopped" if the run can go on
+    reason: str  # max_ep, max_steps or patience; command or time_limit
+    step: int
+    valid: dict[str, float]  # the metrics of the last validation
+    best: dict[str, float]  # and of the best
+    history: list[dict[str, Any]]  # a row per epoch and validation: step, epoch, lr, train, valid
+    run_dir: Path
+    model: nn.Module  # in eval mode, with the last weights or their average
+
+
+class Trainer:
+    """Resolves the settings at once, and builds nothing until a method needs it. Only `train` changes a run."""
+
+    def __init__(
+        self,
+        estimator: type[Estimator],
+        config: File | Sequence[File] | None = None,
+        *,
+        command_line: CommandLine | None = None,
+        **settings: Any,
+    ) -> None:
+        if not (isinstance(estimator, type) and issubclass(estimator, Estimator)):
+            raise ConfigError(f"Give a subclass of dt.Estimator itself, not {estimator!r:.60}.")
+        files = [Path(file) for file in ([config] if isinstance(config, str | PathLike) else config or [])]
+        schema, self._command_line = Schema(estimator.Settings), command_line
+        given = gather(schema, files, command_line.flags if command_line else [], settings)
+        self._spec, self.cluster = lifecycle.resolve(estimator, given, schema, None)
+        self._folder = self._spec.folder
+        self._engine: Engine | None = None  # the last that was built
+        self._loop: Loop | None = None  # while it trains
+        self._thread = threading.current_thread()
+
+    def train(self) -> Result:
+        """Start the run, or resume it. After a signal it saves, then raises KeyboardInterrupt."""
+        with self._attached() as terminal, ExitStack() as stack:
+            signals, dashboard = stack.enter_context(Signals(launched=bool(launch.launch().launcher)).installed()), None
+            with lifecycle.opened(self._spec, self.cluster, self, signals, terminal.listen) as loop:
+                self._engine, self._folder = loop.engine, loop.reporter.folder
+                if self.ctx.dashboard and (server := loop.reporter.server):
+                    dashboard = stack.enter_context(closing(Dashboard(self._folder, server.token)))
+                    print(f"page    {dashboard.url}", flush=True)  # not logged, because it holds the token
+                if not loop.end:
+                    self._run(loop)
+                history = self.cluster.from_chief(loop.reporter.history)
+                announce.closing(loop, self._command_line.words if self._command_line else None)
+            if dashboard:
+                self._linger(dashboard, signals)
+        if signals.received:
+            raise Interrupted(signals.received)
+        assert loop.end
+        loop.state.average.adopt()
+        scores = loop.evaluator.scores
+        return Result(*loop.end, self.step, scores.valid, scores.best, history, self._folder, self.model.eval())
+
+    def _run(self, loop: Loop) -> None:
+        self._loop, self._thread = loop, threading.current_thread()
+        try:
+            lifecycle.run_to_end(loop)
+        finally:
+            self._loop = None
+
+    def _linger(self, dashboard: Dashboard, signals: Signals) -> None:
+        if self._command_line and sys.stdout.isatty() and not signals.received and not launch.launch().launcher:
+            print(f"The dashboard stays up at {dashboard.url} until Ctrl-C.", flush=True)
+            signals.defer(None)
+            dashboard.wait()
+        log.std.info("To see the run again: %s", shlex.join(["dtrain", "viz", str(self.run_dir)]))
+
+    def validate(self, checkpoint: Which = "best") -> dict[str, float]:
+        """Score a checkpoint of the run: "best", "latest", a step or a path."""
+        with self._attached(), self._loaded(checkpoint, self.cluster) as engine:
+            if not self.estimator.data.valid:
+                raise ConfigError("The data has no valid split.")
+            engine.hooks.muted = True
+            with engine.hooks.begun(engine.runtime.isolated_rng("begin")):
+                scores = engine.evaluator.validate()
+            log.valid.info("step %d: valid %s", self.step, scores_text(scores))
+        return scores
+
+    def predict(self, input: File | None = None, output: File | None = None, checkpoint: Which = "best") -> Path:
+        """Write a CSV of predictions for the test split, a folder of images or a CSV, and return its path."""
+        from dtrain.tools.predict import predict
+
+        def work() -> Path:
+            source, target = None if input is None else Path(input), Path(output or "predictions.csv")
+            with self._loaded(checkpoint, Cluster(), without_data=bool(source)) as engine, engine.evaluator.eval_mode():
+                return predict(self.estimator, engine.runtime.autocast, source, target)
+
+        with self._attached():
+            return self.cluster.from_chief(work)
+
+    def export(self, output: File | None = None, checkpoint: Which = "best") -> Path:
+        """Write the model as ONNX (.onnx) or for torch.export (.pt2), and return the file's path."""
+        from dtrain.tools.export import export
+
+        def work() -> Path:
+            with self._loaded(checkpoint, Cluster(), without_data=True) as engine, engine.evaluator.eval_mode():
+                return export(self.estimator, Path(output or "model.onnx"))
+
+        with self._attached():
+            return self.cluster.from_chief(work)
+
+    def summary(self) -> Summary:
+        """The module tree with output shapes, parameters and FLOPs, from a real batch."""
+
+        def work() -> Summary:
+            with build(self._spec.for_dry_run(compile=False), Cluster()) as engine, engine.evaluator.eval_mode():
+                return summarize(engine.state.estimator)
+
+        with self._attached():
+            return _shown(self.cluster.from_chief(work))
+
+    def profile(self, steps: int = 20, output: File = "profile") -> Profile:
+        """Time some steps after a warm-up, and write profile.csv and a Chrome trace per rank into `output`."""
+        if not str(steps).isdecimal() or not 1 <= int(steps) <= 1000:
+            raise ConfigError(f"steps = {steps}: a profile takes from 1 to 1000 steps.")
+        with self._attached():
+            return _shown(dry_run.profile(self._spec, self.cluster, int(steps), Path(output)))
+
+    def find_lr(self, output: File = "find_lr.html") -> RangeTest:
+        """Suggest a learning rate from a range test, and plot the test."""
+        if Path(output).suffix.lower() not in (".html", ".htm"):
+            raise ConfigError(f"output = {output}: the plot is a web page, so end the name in .html.")
+        with self._attached():
+            return _shown(dry_run.range_test(self._spec, self.cluster, Path(output)))
+
+    def tune(self, output: File = "tuned.ini") -> Tuning:
+        """Time the settings that affect speed, and write the winners as an ini file."""
+        with self._attached():
+            return _shown(dry_run.tuning(self._spec, self.cluster, Path(output)))
+
+    @contextmanager
+    def _attached(self) -> Iterator[Terminal]:
+        """Resolve again, since the run may have been started meanwhile, and attach the terminal."""
+        with process.exclusive():
+            spec, self._engine = self._spec, None
+            self._spec, _ = lifecycle.resolve(spec.estimator, spec.given, spec.config.schema, self._folder)
+            with Terminal.attached(self.ctx, self.cluster.rank) as terminal:
+                for note in self.config.overridden_flags():
+                    log.std.warning(note)
+                yield terminal
+
+    @contextmanager
+    def _loaded(self, which: Which, cluster: Cluster, without_data: bool = False) -> Iterator[Engine]:
+        """With a checkpoint's weights and live settings, or with the weights of `init_from` if there is no run.
+
+        With `without_data`, what the run stored of its data stands in for the data, where that is enough.
+        """
+        spec, checkpoint, data = self._spec, None, None
+        if spec.folder or which != "best" or not spec.config.ctx.init_from:
+            checkpoint = cluster.from_chief(lambda: checkpoints.read_chosen(spec.folder, which))
+            params = checkpoint["model"]["model_params"]
+            spec, about = spec.at(params["settings"]), params["data"]
+            if without_data and about.get("kind"):
+                data = Data(normalize=Normalize(about["mean"], about["std"]) if "mean" in about else None, about=about)
+        with build(spec, cluster, checkpoint, trainer=self, data=data) as self._engine:
+            yield self._engine
+
+    # What hooks may call and look at.
+
+    def command(self, action: str, *values: Any) -> None:
+        """Steer the run as `dtrain ctl` does: `command("lr", 0.01)`, `command("set", "momentum", 0.8)`.
+
+        From a hook, a change holds from the next step, and a bad one raises. From another thread, the command is
+        taken as one from outside.
+        """
+        command, loop = Command.from_words([action, *values]), self._loop
+        if loop and threading.current_thread() is not self._thread:
+            loop.inbox.receive(command)
+        elif self._engine and self._engine.hooks.muted:
+            return
+        elif loop:
+            loop.ask(command, HOOK)
+        else:
+            raise Error("The trainer takes commands only while it trains.")
+
+    def plot(self, values: Mapping[str, float | Tensor]) -> None:
+        """Add a point at this step to each named series in the dashboard."""
+        if self._loop and self.cluster.is_chief:
+            self._loop.reporter.send("mon", values={k: float(v) for k, v in values.items()})
+
+    def show(self, name: str, images: Tensor) -> None:
+        """Show images, of shape [count, 1 or 3, height, width] and values from 0 to 1, in the dashboard."""
+        if self._loop and self.cluster.is_chief:
+            self._loop.reporter.send("image", name=name, png=image_grid(images))
+
+    @property
+    def config(self) -> Config:
+        """The settings of this start, with their origins."""
+        return self._spec.config
+
+    @property
+    def _built(self) -> Engine:
+        if self._engine is None:
+            raise Error("Nothing is built until the trainer trains or validates.")
+        return self._engine
+
+    @property
+    def ctx(self) -> Frozen:
+        """The resolved settings, with any live changes."""
+        return self._engine.steering.ctx if self._engine else self.config.ctx
+
+    @property
+    def run_dir(self) -> Path | None:
+        return self._folder
+
+    @property
+    def estimator(self) -> Any:
+        return self._built.state.estimator
+
+    @property
+    def model(self) -> Any:
+        return self.estimator.model
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer, or the Mapping of named ones."""
+        return self.estimator.optimizer
+
+    @property
+    def step(self) -> int:
+        """Optimizer steps done."""
+        return self._built.state.progress.step
+
+    @property
+    def epoch(self) -> int:
+        """Epochs done."""
+        return self._built.state.progress.epoch
+
+    @property
+    def phase(self) -> str:
+        """Either "train" or "valid"."""
+        return self._built.hooks.phase
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Those of the epoch or validation that ended last, over all ranks."""
+        return self._built.hooks.metrics
+
+
+def _shown(report: T) -> T:
+    log.std.info(str(report))
+    return report
+
+
+def train(estimator: type[Estimator], config: File | Sequence[File] | None = None, **settings: Any) -> Result:
+    """`Trainer(estimator, config, **settings).train()`."""
+    return Trainer(estimator, config, **settings).train()

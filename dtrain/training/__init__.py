@@ -1,1 +1,0 @@
-"""The trainer. One step passes through loop.py, update.py and the estimator."""
