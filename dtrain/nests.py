@@ -12,9 +12,14 @@ from torch.nn.utils.rnn import PackedSequence
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
     """The same nest, in the same container types, with `function` applied to each tensor."""
-    if isinstance(nest, Tensor):
+    return map_instances(Tensor, function, nest)
+
+
+def map_instances(kind: type, function: Callable[[Any], Any], nest: Any) -> Any:
+    """As `map_tensors`, for the things of another type."""
+    if isinstance(nest, kind):
         return function(nest)
-    return _map_children(lambda child: map_tensors(function, child), nest)
+    return _map_children(lambda child: map_instances(kind, function, child), nest)
 
 
 def leaves(nest: Any) -> list[Any]:
@@ -41,15 +46,26 @@ def to_device(nest: Any, device: torch.device) -> Any:
 
 def split(nest: Any, sizes: list[int]) -> Sequence[Any]:
     """Cut a nest of tensors into nests of so many rows each, without copying."""
+    return _divided(lambda tensor: tensor.split_with_sizes(sizes), nest)
+
+
+def unbind(nest: Any) -> Sequence[Any]:
+    """Each row of a nest of tensors as a nest, without copying."""
+    return _divided(Tensor.unbind, nest)
+
+
+def _divided(divide: Callable[[Tensor], Sequence[Tensor]], nest: Any) -> Sequence[Any]:
     if isinstance(nest, Tensor):
-        return nest.split_with_sizes(sizes)
-    rows = list(zip(*(split(child, sizes) for child in _children(nest)), strict=True))
-    return rows if type(nest) is tuple else [with_children(nest, row) for row in rows]
+        return divide(nest)
+    rows = list(zip(*(_divided(divide, child) for child in _children(nest)), strict=True))
+    if type(nest) is dict:
+        return [dict(zip(nest, row, strict=True)) for row in rows]
+    return rows if type(nest) is tuple else [_with_children(nest, row) for row in rows]
 
 
 def map_input(function: Callable[[Any], Any], nest: Any) -> Any:
     """Apply `function` to the first element of an (input, target, ...) sequence, or else to the whole."""
-    return with_children(nest, [function(nest[0]), *nest[1:]]) if isinstance(nest, list | tuple) else function(nest)
+    return _with_children(nest, [function(nest[0]), *nest[1:]]) if isinstance(nest, list | tuple) else function(nest)
 
 
 def count_samples(batch: Any) -> int:
@@ -101,10 +117,10 @@ def _children(nest: Any) -> Sequence[Any]:
 
 def _map_children(function: Callable[[Any], Any], nest: Any) -> Any:
     children = _children(nest)
-    return with_children(nest, [function(child) for child in children]) if children else nest
+    return _with_children(nest, [function(child) for child in children]) if children else nest
 
 
-def with_children(nest: Any, children: Sequence[Any]) -> Any:
+def _with_children(nest: Any, children: Sequence[Any]) -> Any:
     """A container like `nest` that holds these."""
     if isinstance(nest, PackedSequence):
         return PackedSequence(children[0], nest.batch_sizes, *children[1:])

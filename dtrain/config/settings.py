@@ -98,6 +98,7 @@ class Settings(BaseModel):
     dataset: str | None = setting(None, "Which data set the app loads.", fixed=_ORDER)
     data_dir: Path | None = setting(None, "Where data sets are found or put (default: ~/.cache/dtrain).")
     num_workers: int = setting(0, "Loader processes per rank, for data that is not held as tensors.", ge=0, le=256)
+    cache: bool = setting(False, "Read, decode and put each sample through its fixed transforms only once.")
     limit_train: Limit = setting(None, 'Train on a fixed, seeded part of the data: a count, or "10%".', fixed=_ORDER)
     limit_valid: Limit = setting(None, 'Validate on a fixed, seeded part of each set: a count, or "10%".')
     batch_size: int = setting(64, "Samples in one optimizer step, over all workers.", ge=1, fixed=_ORDER)

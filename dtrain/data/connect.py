@@ -28,3 +28,4 @@ def connect(data: Data, config: Config, device: torch.device, cluster: Cluster) 
     for caveat in dict.fromkeys(caveat for split in data.splits() for caveat in split.examine()):
         log.data.warning(caveat)
     data.limit(ctx.limit_train, ctx.limit_valid)
+    data.use_cache(ctx.cache)

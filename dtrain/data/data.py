@@ -21,7 +21,8 @@ class Data:
 
     `valid` may also be a Mapping of several named sets. `transform` and `valid_transform` are called on the input of
     one sample at a time, with the global random streams seeded for that sample, and `collate` joins samples. Then
-    `normalize` and, in training, each `augment(batch, draws)` are called on whole batches. `about` holds what a
+    `normalize` and, in training, each `augment(batch, draws)` are called on whole batches. Given a
+    sample's `length`, each step is cut into passes of like length. `about` holds what a
     trained model needs to know of its data, such as `classes`; it is stored with the run. The sizes come from the
     context unless they are given here or by a DataLoader.
     """
@@ -37,6 +38,7 @@ class Data:
         collate: Callable[[list[Any]], Any] | None = None,
         normalize: Normalize | None = None,
         augment: Augment | Sequence[Augment] = (),
+        length: Callable[[Any], float] | None = None,
         about: Mapping[str, Any] | None = None,
         batch_size: int | None = None,
         valid_size: int | None = None,
@@ -45,11 +47,11 @@ class Data:
         self.normalize, self.about = normalize, Opt(about or {})
         if normalize is not None:
             self.about.update(mean=normalize.mean.tolist(), std=normalize.std.tolist())
-        training = Pipeline(transform, collate, normalize, [augment] if callable(augment) else list(augment))
-        evaluation = Pipeline(valid_transform, collate, normalize)
+        training = Pipeline(transform, collate, normalize, [augment] if callable(augment) else list(augment), length)
+        evaluation = Pipeline(valid_transform, collate, normalize, length=length)
         named = valid if isinstance(valid, Mapping) and not any(map(is_array, valid.values())) else {"": valid}
         self.train: Any = make_split("train", train, training)
-        self.test: Any = make_split("test", test, evaluation)
+        self.test: Any = make_split("test", test, replace(evaluation, length=None))  # predictions keep their order
         sets = {name: make_split("valid", source, evaluation) for name, source in named.items()}
         self.valid_sets = {name: split for name, split in sets.items() if split}
         self.valid: Any = next(iter(self.valid_sets.values()), None)
@@ -82,6 +84,22 @@ class Data:
         """Use a fixed part of the training split, and of each validation set. Every rank calls this."""
         for split in self.splits():
             split.limit(train if split.training else None if split is self.test else valid)
+
+    def use_cache(self, wanted: bool) -> None:
+        """Cache the training and validation samples until `close`, or do not. Every rank calls this."""
+        sets = {"train": self.train} | {f"{name} valid".strip(): split for name, split in self.valid_sets.items()}
+        for name, split in sets.items():
+            if split is not None:
+                split.use_cache(name if wanted else None)
+
+    def advice(self) -> str:
+        """One sentence on what would help a run that mostly waits for its data. It is empty if nothing is known to."""
+        ways = ", or ".join(words for _, words in (self.train.remedies() if self.train else ()) if words)
+        return ways and f"{ways[0].upper()}{ways[1:]}."
+
+    def speed_choices(self) -> list[dict[str, Any]]:
+        """The changes of settings that are worth timing. `cache` pays only when samples are read again."""
+        return [settings for settings, _ in (self.train.remedies() if self.train else ()) if settings]
 
     def lay_out(self, channels_last: bool) -> None:
         """Choose the memory layout of image batches."""

@@ -1,21 +1,53 @@
-"""Looking into a map-style Dataset: what it wraps, what it is made of, and whether it has randomness of its own."""
+"""Map-style Datasets: two of dtrain's, and looking into any for what it wraps, holds and draws."""
 
+import os
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import Dataset, Subset
 
+from dtrain import nests
 from dtrain.data import fingerprint
 from dtrain.data.order import Rows
 
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
 _FEW = 32  # items in a container that holds parts, not samples
+
+
+class TensorRows(Dataset[Any]):
+    """A nest of tensors, read by sample. Samples are copies, since a transform may work in place."""
+
+    def __init__(self, tensors: Any) -> None:
+        self.tensors = tensors
+
+    def __len__(self) -> int:
+        return len(nests.tensors(self.tensors)[0])
+
+    def __getitem__(self, row: int) -> Any:
+        return nests.map_tensors(lambda tensor: tensor[row].clone(), self.tensors)
+
+    def __getitems__(self, rows: list[int]) -> list[Any]:
+        return list(nests.unbind(nests.map_tensors(lambda tensor: tensor[rows], self.tensors)))
+
+
+class Listing(Dataset[tuple[str, int]]):
+    """Paths and labels, in arrays: each worker would end up with its own copy of a million Python objects."""
+
+    def __init__(self, pairs: Sequence[tuple[str, int]]) -> None:
+        self.paths = np.array([os.fsencode(path) for path, _ in pairs])
+        self.labels = np.array([label for _, label in pairs], np.int64)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, row: int) -> tuple[str, int]:
+        return os.fsdecode(self.paths[row]), int(self.labels[row])
 
 
 def unwrapped(dataset: Any) -> tuple[Any, Rows | None]:
@@ -41,12 +73,18 @@ def is_image_folder(dataset: Any) -> bool:
     return reads_as(dataset, "torchvision.datasets", "DatasetFolder")
 
 
-def with_transform(dataset: Any, transform: Callable[[Any], Any]) -> Any:
-    """A copy of the set that has this as its `transform`, if it has one. Files that the copy opens stay its own."""
-    if hasattr(dataset, "__del__") or not hasattr(dataset, "__dict__"):  # the copy might close what both use
+def copied(dataset: Any, transform: Callable[[Any], Any] | None = None) -> Any:
+    """A shallow copy, with this in place of any `transform` that it has.
+
+    Samples are tried on one, since a file that a set opens on first use must not be open when workers are forked.
+    """
+    if type(dataset) is Subset:
+        return Subset(copied(dataset.dataset, transform), dataset.indices)
+    delegates = hasattr(type(dataset), "__getattr__")  # which makes `copy` recurse, as a rule
+    if delegates or hasattr(dataset, "__del__") or not hasattr(dataset, "__dict__"):  # or close what both use
         return dataset
     dataset = copy(dataset)
-    if callable(vars(dataset).get("transform")):
+    if transform is not None and callable(vars(dataset).get("transform")):
         dataset.transform = transform
     return dataset
 
@@ -69,10 +107,10 @@ def has_own_generator(value: Any, depth: int = 4) -> bool:
 def fingerprint_of(dataset: Any) -> str:
     """Of a set without its `transform`."""
     inner, rows = unwrapped(dataset)
-    if callable(own := getattr(type(inner), "dtrain_fingerprint", None)):
-        content = own(inner)
-    elif is_image_folder(inner):
-        content = fingerprint.of_files(inner.samples)
+    if type(inner) is TensorRows:
+        content = fingerprint.of_tensors(inner.tensors)
+    elif type(inner) is Listing or is_image_folder(inner):
+        content = fingerprint.of_files(getattr(inner, "samples", inner))
     elif hasattr(inner, "set_epoch"):
         content = ""
     else:
@@ -81,5 +119,5 @@ def fingerprint_of(dataset: Any) -> str:
 
 
 def _some_samples(dataset: Any) -> Any:
-    bare = with_transform(dataset, unchanged)
+    bare = copied(dataset, unchanged)
     return () if has_own_generator(bare) else (bare[row] for row in fingerprint.spread(len(bare)))

@@ -2,7 +2,6 @@
 
 import ctypes
 import random
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,7 +12,6 @@ import torch
 from dtrain import seeding
 
 _TWISTER_BYTES = 4 * 625  # a Mersenne Twister's words, and its place among them
-_without_normal: deque[bytes] = deque(maxlen=4)  # numpy states that are known to hold no spare normal number
 
 
 class GlobalGenerator(NamedTuple):
@@ -29,23 +27,24 @@ def _twister() -> int | None:
 
 def _get_numpy() -> Any:
     """numpy takes 40 microseconds to give or take a state, as long as a small batch takes, so its bytes are copied."""
-    address = _twister()
-    raw = ctypes.string_at(address, _TWISTER_BYTES) if address else None
-    if raw in _without_normal:
-        return raw
-    state: Any = np.random.get_state(legacy=False)
-    if raw is None or state["has_gauss"]:
-        return state | {"state": {name: np.asarray(part).tolist() for name, part in state["state"].items()}}
-    _without_normal.append(raw)
-    return raw
+    if not (address := _twister()):
+        return np.random.get_state(legacy=False)
+    raw, normal = ctypes.string_at(address, _TWISTER_BYTES), np.random.standard_normal()
+    # Normal numbers are made in pairs. One that came without a draw was waiting, and is part of the state.
+    state = raw, normal if ctypes.string_at(address, _TWISTER_BYTES) == raw else None
+    _set_numpy(state)
+    return state
 
 
 def _set_numpy(state: Any) -> None:
-    if isinstance(state, bytes) and len(state) == _TWISTER_BYTES and (address := _twister()):
-        np.random.seed(0)  # which drops any spare normal number
-        ctypes.memmove(address, state, _TWISTER_BYTES)
-    else:
+    if not (address := _twister()):
         np.random.set_state(state)
+        return
+    raw, normal = state
+    np.random.seed(0)  # which drops any waiting normal number
+    ctypes.memmove(address, raw, min(len(raw), _TWISTER_BYTES))
+    if normal is not None:
+        np.random.set_state(np.random.get_state(legacy=False) | {"has_gauss": 1, "gauss": normal})
 
 
 ALL = (

@@ -1,20 +1,27 @@
 """Splits over a map-style Dataset, read here or in the workers of a torch DataLoader."""
 
 from collections.abc import Generator, Iterator
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from dtrain import nests
+from dtrain import log, nests
+from dtrain.cluster.local import Cluster
 from dtrain.data import datasets
+from dtrain.data.cache import Cache
 from dtrain.data.indexed import Indexed
+from dtrain.data.known_sets import KnownSet
+from dtrain.data.memory import Columns, in_blocks
 from dtrain.data.order import Plan, Share
 from dtrain.data.pipeline import Pass, Pipeline, SampleReader
 from dtrain.data.sampler import set_epoch
-from dtrain.data.split import Batch, Placement
+from dtrain.data.split import Batch, Placement, Remedy
+from dtrain.data.stages import NotFixed, divide
 from dtrain.data.workers import Workers, start_method
 from dtrain.errors import Error
 
@@ -31,13 +38,17 @@ class _Request(NamedTuple):
 class _Fetcher(Dataset[Any]):
     """Loads the passes of one step."""
 
-    def __init__(self, dataset: Any, pipeline: Pipeline) -> None:
-        self._dataset, self._reader = dataset, SampleReader(pipeline)
+    def __init__(self, source: Any, pipeline: Pipeline) -> None:
+        self.source = source
+        self.reader = SampleReader(replace(pipeline, transform=None) if isinstance(source, Cache) else pipeline)
 
     def __getitem__(self, request: _Request) -> list[Pass] | Error:
-        set_epoch(request.epoch, self._dataset)
+        epoch, seed, rows, share = request
+        set_epoch(epoch, self.source)
         try:
-            return self._reader.passes(self._dataset, request.rows, request.seed, request.share)
+            if isinstance(self.source, Cache) and (passes := self.source.passes(rows, share)) is not None:
+                return passes
+            return self.reader.passes(self.source, rows, seed, share)
         except Error as error:  # raised in a worker, it would reach the user inside a traceback
             return error
 
@@ -57,15 +68,69 @@ class DatasetSplit(Indexed):
         super().__init__(len(dataset), training, pipeline)
         self.dataset = dataset
         self.worker_options: dict[str, Any] = {}  # those of the user's DataLoader
-        self._fetcher = _Fetcher(dataset, pipeline)
+        self._known, self._fetcher = KnownSet(dataset, pipeline), _Fetcher(dataset, pipeline)
+        self._cache: Cache | None = None
+        self._lengths: np.ndarray | None = None  # of a validation set's samples
         self._requests = _Requests()
         self._loader: DataLoader[Any] | None = None
         self._workers = Workers()
 
+    def use_cache(self, name: str | None) -> None:
+        self._cache, cluster = None, self.placement.cluster
+        if name is None or not self.size or all(cluster.exchange(isinstance(self._known.source(), Columns))):
+            return
+        stages, why = None, "another rank's is random"
+        try:
+            stages = divide(self.dataset, self.pipeline.transform)
+        except NotFixed as error:
+            why = str(error)
+        if all(cluster.exchange(stages is not None)) and stages:
+            self._cache = Cache(self.dataset, stages, self.pipeline, name, cluster)
+        else:
+            log.data.warning("cache has no effect on the %s split: %s.", name, why)
+
+    def remedies(self) -> list[Remedy]:
+        if isinstance(self._known.source(), Columns):
+            return []
+        found, workers, cores = list[Remedy](), self.placement.workers, min(torch.get_num_threads(), 16)
+        if self._cache is None:
+            with suppress(NotFixed):
+                divide(self.dataset, self.pipeline.transform)
+                found.append(({"cache": True}, "set cache = true to read and decode each sample only once"))
+        for count in sorted({0, 1, cores // 2, cores} - {workers}, reverse=True):
+            most = count == cores > workers
+            found.append(({"num_workers": count}, f"set num_workers = {count} to read beside training" * most))
+        return found
+
+    def plan(self, epoch: int, cluster: Cluster | None = None) -> Plan:
+        """Validation goes from the longest sample to the shortest."""
+        plan = super().plan(epoch, cluster)
+        if self.training or self.pipeline.length is None or self._makes_batches or not len(plan):
+            return plan
+        if self._lengths is None:
+            read = partial(self._fetcher.reader.lengths, self._fetcher.source, seed=self.sample_seed(0))
+            self._lengths = np.concatenate([read(plan[step].tolist()) for step in range(len(plan))])
+        return replace(plan, rows=plan.rows[np.argsort(-self._lengths, kind="stable")])
+
+    def _source(self, epoch: int) -> Any:
+        """What to read this time: the cache, whole tensors, or the samples."""
+        if self._cache is not None and not self._cache.is_current(epoch):
+            log.data.warning("A Dataset or its transform has changed during the run, so its cache is no longer used.")
+            self._cache = None
+        return self._known.source() if self._cache is None else self._cache
+
     def _batches(self, plan: Plan, first: int, epoch: int, peeking: bool = False) -> Generator[Batch, None, None]:
+        source = self._fetcher.source if peeking else self._source(epoch)
+        if isinstance(source, Columns):
+            source.place(self.placement.device)
+            yield from in_blocks(self, source, plan, first, epoch)
+            return
+        if source is not self._fetcher.source:
+            self._end_workers()
+            self._fetcher = _Fetcher(source, self.pipeline)
         steps, seed, share = range(first, len(plan)), self.sample_seed(epoch), self.share(plan.usual)
         requests = (_Request(epoch, seed, plan[step].tolist(), share) for step in steps)
-        here = peeking or not self.placement.workers
+        here = peeking or not self.placement.workers or (isinstance(source, Cache) and source.has_batches(plan.rows))
         loaded = (self._fetcher[request] for request in requests) if here else self._in_workers(requests)
         with closing(_copied_ahead(loaded, self.placement.device)) as arriving:
             for step, passes in zip(steps, arriving, strict=False):
@@ -100,6 +165,10 @@ class DatasetSplit(Indexed):
         super().connect(placement)
 
     def close(self) -> None:
+        self._end_workers()
+        self._fetcher, self._cache, self._lengths = _Fetcher(self.dataset, self.pipeline), None, None
+
+    def _end_workers(self) -> None:
         self._loader = None
         self._workers.close()
 

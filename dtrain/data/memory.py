@@ -24,10 +24,13 @@ MAX_BLOCK_STEPS = 128
 
 
 class Columns:
-    """A nest of tensors with a row for each sample. `decode` turns some of its rows into a batch, on the CPU."""
+    """A nest of tensors with a row for each sample, or of which the `chosen` rows are the samples.
 
-    def __init__(self, tensors: Any, decode: Callable[[Any], Any] | None = None) -> None:
-        self.tensors, self._decode = tensors, decode
+    `decode` turns some rows into a batch. With it they stay on the CPU, where a set would have computed them.
+    """
+
+    def __init__(self, tensors: Any, decode: Callable[[Any], Any] | None = None, chosen: Rows | None = None) -> None:
+        self.tensors, self._decode, self._chosen = tensors, decode, chosen
         leaves = nests.tensors(tensors)
         self.sample_size = max(1, sum(leaf.shape[1:].numel() for leaf in leaves))
         self.home = leaves[0].device
@@ -40,6 +43,7 @@ class Columns:
         self.tensors = nests.map_tensors(lambda tensor: tensor.to(self.home), self.tensors)
 
     def __getitem__(self, rows: Tensor) -> Any:
+        rows = rows if self._chosen is None else torch.from_numpy(self._chosen)[rows]
         block = nests.map_tensors(lambda tensor: tensor.index_select(0, rows), self.tensors)
         return block if self._decode is None else self._decode(block)
 

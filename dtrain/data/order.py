@@ -80,6 +80,7 @@ class Share:
     rank: int = 0
     ranks: int = 1
     passes: int = 1
+    on_cpu: bool = True
 
     def cuts(self, samples: int) -> tuple[tuple[int, int], ...]:
         return cuts(samples, self.usual, self.rank, self.ranks, self.passes)

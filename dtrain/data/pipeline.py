@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.utils.data import default_collate
@@ -12,9 +12,11 @@ from dtrain.data import fingerprint, generators
 from dtrain.data.datasets import unwrapped
 from dtrain.data.draws import Augment
 from dtrain.data.generators import GlobalGenerator
+from dtrain.data.lengths import passes_by_length
 from dtrain.data.order import Share
 from dtrain.errors import ConfigError
 
+T = TypeVar("T")
 Pass = tuple[Any, list[int]]  # collated samples, and their rows
 
 _TRIED = 8  # samples that are read twice to see if they depend on a seed
@@ -28,6 +30,10 @@ class Pipeline:
     collate: Callable[[list[Any]], Any] | None = None
     normalize: Callable[[Tensor], Tensor] | None = None
     augment: Sequence[Augment] = ()
+    length: Callable[[Any], float] | None = None
+
+    def transformed(self, sample: Any) -> Any:
+        return sample if self.transform is None else nests.map_input(self.transform, sample)
 
     def normalized(self, batch: Any) -> Any:
         return batch if self.normalize is None else nests.map_input(self.normalize, batch)
@@ -41,22 +47,47 @@ class SampleReader:
     """
 
     def __init__(self, pipeline: Pipeline, once: bool = False) -> None:
-        self._transform, self._collate = pipeline.transform, pipeline.collate
+        self._pipeline, self._transform, self._collate = pipeline, pipeline.transform, pipeline.collate
         self._drawn = list(generators.ALL if once and (self._transform or self._collate) else ())
         self._tried = once
         self._in_batches = True  # whether the set may be asked for many samples at once
 
     def passes(self, source: Any, rows: list[int], seed: int, share: Share) -> list[Pass]:
         """One rank's passes over the `rows` of a step. `source[row]` is a sample."""
+        make = self._passes_in_order if self._pipeline.length is None else self._passes_by_length
+        return self._seeded(lambda: make(source, rows, seed, share), source, rows)
+
+    def lengths(self, source: Any, rows: list[int], seed: int) -> list[float]:
+        return self._seeded(lambda: self._measured(self._samples(source, rows, seed)), source, rows)
+
+    def _passes_in_order(self, source: Any, rows: list[int], seed: int, share: Share) -> list[Pass]:
+        pieces = [rows[start:end] for start, end in share.cuts(len(rows))]
+        return [(self._collated(self._samples(source, piece, seed)), piece) for piece in pieces]
+
+    def _passes_by_length(self, source: Any, rows: list[int], seed: int, share: Share) -> list[Pass]:
+        samples, passes = self._samples(source, rows, seed), []
+        for places in passes_by_length(self._measured(samples), share):
+            self._seed(seed, rows[places[-1]])
+            passes.append((self._collated([samples[place] for place in places]), [rows[place] for place in places]))
+        return passes
+
+    def _measured(self, samples: list[Any]) -> list[float]:
+        assert self._pipeline.length is not None
+        lengths = list(map(self._pipeline.length, samples))
+        try:
+            return list(map(float, lengths))
+        except (TypeError, ValueError):
+            raise ConfigError(f"Data's length must give a number for a sample, not {lengths[0]!r:.60}.") from None
+
+    def _seeded(self, read: Callable[[], T], source: Any, rows: list[int]) -> T:
         while True:
             with generators.watched(self._drawn) as moved:
-                pieces = [rows[start:end] for start, end in share.cuts(len(rows))]
-                passes = [(self._collated(self._samples(source, piece, seed)), piece) for piece in pieces]
+                result = read()
             if not moved and not self._tried:
                 moved, self._tried = self._read_in_secret(source, rows[:_TRIED]), True
                 self._in_batches &= not moved
             if not moved:
-                return passes
+                return result
             self._drawn += moved
 
     def _read_in_secret(self, source: Any, rows: list[int]) -> list[GlobalGenerator]:
@@ -68,7 +99,7 @@ class SampleReader:
                 for row in rows:
                     for generator in generators.ALL:
                         generator.seed(seeding.derive(row, other * (generator in unseeded)))
-                    samples.append(self._transformed(source[row]))
+                    samples.append(self._pipeline.transformed(source[row]))
                 readings.add(fingerprint.digest(samples))
         return unseeded if len(readings) > 1 else []
 
@@ -82,7 +113,7 @@ class SampleReader:
             for place, row in enumerate(rows):
                 if self._drawn:
                     self._seed(seed, row)
-                yield self._transformed(source[row] if fetched is None else fetched[place])
+                yield self._pipeline.transformed(source[row] if fetched is None else fetched[place])
 
         return list(samples())
 
@@ -101,11 +132,10 @@ class SampleReader:
             with generators.watched() as moved:
                 fetched = source.__getitems__(rows)
         listed = isinstance(fetched, list) and len(fetched) == len(rows)
-        self._in_batches = not moved and (listed or (self._collate is not None and self._transform is None))
+        self._in_batches = not moved and (
+            listed or bool(self._collate and not (self._transform or self._pipeline.length))
+        )
         return fetched if self._in_batches else None
-
-    def _transformed(self, sample: Any) -> Any:
-        return sample if self._transform is None else nests.map_input(self._transform, sample)
 
     def _collated(self, samples: Any) -> Any:
         if self._collate is not None:

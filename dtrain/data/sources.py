@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils import data as tud
 
 from dtrain import nests
-from dtrain.data import fingerprint, workers
-from dtrain.data.datasets import unwrapped
+from dtrain.data import workers
+from dtrain.data.datasets import TensorRows, unwrapped
 from dtrain.data.indexed import Indexed
 from dtrain.data.loader import DatasetSplit
 from dtrain.data.memory import TensorSplit
@@ -40,6 +40,8 @@ def make_split(name: str, source: Any, pipeline: Pipeline) -> Split | None:
         return _of_batches(name, source.source, pipeline)
     if isinstance(source, tud.DataLoader):
         return _from_loader(name, source, pipeline)
+    if pipeline.length and not pipeline.collate:
+        raise ConfigError("length needs a collate function that pads each pass to its own longest sample.")
     if isinstance(source, Iterator):
         raise ConfigError(
             f"The {name} split is an iterator, which can be read only once. Give an object with __iter__."
@@ -50,7 +52,7 @@ def make_split(name: str, source: Any, pipeline: Pipeline) -> Split | None:
             raise ConfigError(f"The tensors of the {name} split differ in length: {lengths}.")
         if pipeline.transform is None and pipeline.collate is None:
             return TensorSplit(held, training, pipeline)
-        return DatasetSplit(_Rows(held, lengths[0]), training, pipeline)
+        return DatasetSplit(TensorRows(held), training, pipeline)
     indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
     if isinstance(source, str | Mapping) or not (indexed or isinstance(source, Iterable)):
         raise ConfigError(f"The {name} split is a {type(source).__name__}; give tensors, a Dataset or an iterable.")
@@ -74,8 +76,10 @@ def _is_indexed(loader: Any) -> bool:
 
 
 def _of_batches(name: str, source: Iterable[Any], pipeline: Pipeline) -> Split:
-    if pipeline.transform or pipeline.collate:
-        raise ConfigError(f"The {name} split makes its own batches, so transform and collate cannot apply to it.")
+    if pipeline.transform or pipeline.collate or pipeline.length:
+        raise ConfigError(
+            f"The {name} split makes its own batches, so transform, collate and length cannot apply to it."
+        )
     return StreamSplit(source, name == "train", pipeline, batched=True)
 
 
@@ -151,17 +155,3 @@ def _stacked(values: Any) -> Any:
 
 def _is_column(value: Any) -> bool:
     return is_array(value) or (isinstance(value, Mapping) and all(map(is_array, value.values())))
-
-
-class _Rows(tud.Dataset[Any]):
-    def __init__(self, tensors: Any, length: int) -> None:
-        self.tensors, self.length = tensors, length
-
-    def __len__(self) -> int:
-        return self.length
-
-    def dtrain_fingerprint(self) -> str:
-        return fingerprint.of_tensors(self.tensors)
-
-    def __getitem__(self, row: int) -> Any:
-        return nests.map_tensors(lambda tensor: tensor[row].clone(), self.tensors)  # a transform may work in place

@@ -14,6 +14,8 @@ from dtrain.data.draws import augmented, sample_keys
 from dtrain.data.pipeline import Pipeline
 from dtrain.errors import ConfigError
 
+Remedy = tuple[dict[str, Any], str]  # settings to try, and the words that advise them; either may be empty
+
 
 class Batch(NamedTuple):
     """This rank's part of one step."""
@@ -79,6 +81,13 @@ class Split:
         """Use only a fixed part of the samples, or with None all of them. Every rank calls this, after `examine`."""
         raise NotImplementedError
 
+    def use_cache(self, name: str | None) -> None:
+        """Keep the samples' fixed stage, under this name for the split, or with None do not. Every rank calls this."""
+
+    def remedies(self) -> list[Remedy]:
+        """What may make reading quicker, the likeliest first."""
+        return []
+
     def fingerprint(self) -> str:
         """A digest of what the data is, whatever the machine, the ranks, the folder and the augmentation.
 
@@ -126,7 +135,8 @@ class Split:
         return self.placement.accumulate if self.training else 1
 
     def share(self, usual: int) -> order.Share:
-        return order.Share(usual, self.placement.cluster.rank, self.placement.cluster.size, self.passes)
+        cluster = self.placement.cluster
+        return order.Share(usual, cluster.rank, cluster.size, self.passes, self.placement.device.type == "cpu")
 
     def require_samples_in_every_pass(self, setting: str) -> None:
         ranks, (least, usual) = self.placement.cluster.size, self._step_sizes()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from dtrain.data import datasets, fingerprint, order
 from dtrain.data.cursor import Cursor, Item, Stream
 from dtrain.data.pipeline import Pipeline, SampleReader
 from dtrain.data.sampler import has_length
-from dtrain.data.split import Batch, Split
+from dtrain.data.split import Batch, Remedy, Split
 from dtrain.errors import ConfigError
 
 AHEAD = 8  # steps that ranks with streams of their own read before they compare counts
@@ -111,6 +112,13 @@ class StreamSplit(Split):
             each, streams = max(1, self._samples(self._first(1))), self._place[1]
             items = math.ceil(limit / max(self.placement.cluster.exchange(each)))
             self._limits = [_dealt(items, rank, streams) for rank in range(streams)]
+
+    def use_cache(self, name: str | None) -> None:
+        if name is not None:
+            log.data.warning("cache has no effect on the %s split, which is a stream.", name)
+
+    def remedies(self) -> list[Remedy]:
+        return [({}, "give the stream a DataLoader with more workers, among which it divides its samples")]
 
     def fingerprint(self) -> str:
         varies = self._sharded or bool(getattr(self.source, "num_workers", 0)) or (self.batched and not self.training)
@@ -229,7 +237,7 @@ class StreamSplit(Split):
         if not items:
             return []
         (rank, streams), quota = self._place, self._quota(self._place[0])
-        share = order.Share(quota, passes=self.passes) if self._sharded else self.share(quota)
+        share = replace(self.share(quota), rank=0, ranks=1) if self._sharded else self.share(quota)
         share = order.Share(quota) if whole else share
         by_row = {index * streams + rank: item for index, item in items}
         if self.batched:

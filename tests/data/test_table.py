@@ -66,6 +66,9 @@ SAME = {
     "footnote": CLEAN + "Source: the land registry,,,\n",
     "capitals": CLEAN.replace("true", "TRUE").replace("kind", "Kind"),
     "other spellings": CLEAN.replace("80", "8.0E+01").replace("-0", "\u2212").replace(",,", ",#N/A,"),
+    "lines of spaces": CLEAN.replace("\nBern", "\n  \n\t\nBern") + " ",
+    "lines of spaces, from Windows": CLEAN.replace("\nBern", "\n\u00a0\nBern").replace("\n", "\r\n"),
+    "typed by hand": CLEAN.replace("Bern,-0.25,true,flat", "BERN\u200b,-0.25,true,Flat."),
     "decomposed accent": CLEAN.replace("ü", "u\u0308", 1),
 }
 
@@ -145,7 +148,9 @@ def test_a_table_past_a_limit_is_refused(monkeypatch, module, limit):
     ("content", "message"),
     [
         (CLEAN + "Bern,3,true,NA\n", "left out: 1, from row 6"),
-        (CLEAN.replace("Bern", "bern", 1), "row 3, column town: 'bern' counts as another value than 'Bern'"),
+        (CLEAN + "bern,3,true,FLAT\n", "column town: read 'bern' as 'Bern'"),
+        ("gene,kind\nAA,x\nAa,y\n", "row 3, column gene: 'Aa' counts as another value than 'AA'"),
+        (numbered(70) + "1,**a**\n", "row 72, column kind: '**a**' is a class of this row alone"),
         (CLEAN.replace("town", ""), "column 1 has no name"),
         ("id,kind\n" + "".join(f"{i},{i // 20}\n" for i in range(40)), "column id seems to count the rows"),
     ],
@@ -216,3 +221,9 @@ def test_a_damaged_file_gives_finite_inputs_or_a_message(edits):
         assert str(error).startswith("t.csv")
     else:
         assert data.train.peek()[0].isfinite().all()
+
+
+def test_a_seldom_spelling_of_a_code_is_merged_also_in_another_file():
+    valid = written("x,kind\n1,B\n2,A\n", "valid.csv")
+    data = read(numbered(40) + "5,A\n", valid_table=valid)
+    assert (data.classes, data.train.tensors[1][-1], data.valid.tensors[1].tolist()) == (["a", "b"], 0, [1, 0])

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ Mask = NDArray[np.bool_]
 
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "?", "-"]  # in any letter case
 LARGEST = float(np.finfo(np.float32).max)
+_SHORT, _RARE = 2, 4  # codes of so few letters may differ by case alone, unless one is so many times as common
 _SPACES = " '\u2019\u00a0\u202f"  # between thousands, whatever the decimal mark
 
 
@@ -93,24 +95,40 @@ class Cells:
         return values
 
     def categories(self) -> list[str]:
-        """The distinct values, with whole numbers first and in their order."""
-        found = set(map(_category, self.texts.filter(~self.missing()).unique().to_pylist()))
+        """The distinct values, with whole numbers first and in their order.
+
+        Male, male and MALE are one value, under its commonest spelling. A and a stay two if both are common.
+        """
+        counts = Counter[str]()
+        for entry in self.texts.filter(~self.missing()).value_counts().to_pylist():
+            counts[_category(entry["values"])] += entry["counts"]
+        usual, found, merged = dict[str, str](), list[str](), list[str]()
+        for text, count in counts.most_common():
+            other = usual.setdefault(_spelling(text), text)
+            if other != text and (len(text) > _SHORT or _RARE * count < counts[other]):
+                merged.append(f"{text!r} as {other!r}")
+                continue
+            found.append(text)
+            if other != text:
+                where = self.first(self.codes([other, text]) == 1)
+                log.data.warning("%s counts as another value than %r. Spell them alike if they are one.", where, other)
+        if merged:
+            log.data.warning("%s, column %s: read %.300s.", self.path, self.name, ", ".join(merged))
         return sorted(found, key=lambda text: (float(text) if re.fullmatch("-?[0-9]+", text) else np.inf, text))
 
     def codes(self, categories: Sequence[str]) -> NDArray[np.int64]:
-        """Each cell's place among the categories, or -1."""
+        """Each cell's place among the categories, however it is spelled, or -1."""
         places, coded = {text: place for place, text in enumerate(categories)}, self.texts.dictionary_encode()
-        distinct = [places.get(_category(text), -1) for text in coded.dictionary.to_pylist()]
+        alike = {_spelling(text): place for text, place in reversed(places.items())}
+        texts = map(_category, coded.dictionary.to_pylist())
+        distinct = [places.get(text, alike.get(_spelling(text), -1)) for text in texts]
         return np.array(distinct, np.int64)[_array(coded.indices)]
 
-    def warn_of_spellings(self, categories: Sequence[str]) -> None:
-        """Male and male are probably one value, but A and a may be two, so they are not merged."""
-        firsts: dict[str, str] = {}
-        for place, text in enumerate(categories):
-            if (other := firsts.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)) != text:
-                where = self.first(self.codes(categories) == place)
-                log.data.warning("%s counts as another value than %r. Spell them alike if they are one.", where, other)
-                return
+
+def _spelling(text: str) -> str:
+    """What the ways to type one word have in common."""
+    visible = (letter for letter in unicodedata.normalize("NFKC", text) if unicodedata.category(letter) != "Cf")
+    return "".join(visible).casefold().rstrip(".")
 
 
 def _category(text: str) -> str:

@@ -2,8 +2,8 @@
 
 import csv
 import io
+import mmap
 import re
-import shutil
 import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -84,7 +84,7 @@ class CsvFile:
             reader.ConvertOptions(column_types=dict.fromkeys(columns, "string")),
         )
         try:
-            with self._in_utf8() as path, reader.open_csv(path, *options) as batches:
+            with self._for_arrow() as path, reader.open_csv(path, *options) as batches:
                 for batch in batches:
                     block = self._tidied(Block(self, batch, np.arange(last + 1, last + 1 + len(batch))))
                     last += len(batch)
@@ -96,13 +96,18 @@ class CsvFile:
             raise self._explained(str(error), last) from None
 
     @contextmanager
-    def _in_utf8(self) -> Iterator[str]:
-        """Arrow can decode, but it calls Python from a thread to do so, which hangs a process that exits meanwhile."""
-        if self.encoding == "utf-8":
+    def _for_arrow(self) -> Iterator[str]:
+        """The file in UTF-8, with lines of spaces emptied.
+
+        Arrow can see to both, but it calls Python from a thread to do so, which hangs a process that exits meanwhile.
+        """
+        with self.path.open("rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            as_it_is = self.encoding == "utf-8" and not re.search(rb"\n(?:[ \t]|\xc2\xa0)+(?:[\r\n]|\Z)", content)
+        if as_it_is:
             yield str(self.path)
             return
         with self.path.open(encoding=self.encoding) as file, NamedTemporaryFile("w", encoding="utf-8") as copy:
-            shutil.copyfileobj(file, copy)
+            copy.writelines("\n" if line.isspace() else line for line in file)
             copy.flush()
             yield copy.name
 

@@ -48,7 +48,6 @@ def describe(cells: Cells, categorical: bool) -> Column:
             f"{cells.first(~cells.missing())} is one of {len(categories):,} different texts, too many to learn from."
             f" Name the column in {fix}."
         )
-    cells.warn_of_spellings(categories)
     return {"name": cells.name, "categories": categories}
 
 

@@ -1,21 +1,21 @@
 """ImageNet, and any other folder of class folders."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from dtrain import extras, log, seeding
 from dtrain.config.context import with_ctx
-from dtrain.data import fingerprint
 from dtrain.data.data import Data
+from dtrain.data.datasets import Listing
 from dtrain.data.normalize import Normalize
 from dtrain.data.sets import images
+from dtrain.data.transforms import Chain
 from dtrain.errors import ConfigError, did_you_mean
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -68,10 +68,11 @@ class ImageNet(Data):
         }
         # The smallest crop of a large photograph should still have all the pixels that it is scaled to.
         enough = None if transform else int(image_size / (0.75 * min_crop) ** 0.5)
+        transform = transform or _crop_and_flip(image_size, min_crop, interpolation)
         super().__init__(
-            _Listing(train, list(train)),
-            _Listing(valid, list(train)),
-            transform=partial(_load, transform or _crop_and_flip(image_size, min_crop, interpolation), enough),
+            _listing(train, list(train)),
+            _listing(valid, list(train)),
+            transform=Chain([partial(images.read_image, enough=enough), transform, _to_bytes]),
             valid_transform=partial(images.load_image, about=about),
             normalize=Normalize([255 * value for value in mean], [255 * value for value in std]),
             about=about,
@@ -79,21 +80,8 @@ class ImageNet(Data):
         )
 
 
-class _Listing(Dataset[tuple[str, int]]):
-    """Paths and labels, in arrays: each worker would end up with its own copy of a million Python objects."""
-
-    def __init__(self, files: Mapping[str, list[str]], classes: list[str]) -> None:
-        self.paths = np.array([os.fsencode(path) for name in classes for path in files.get(name, ())])
-        self.labels = np.repeat(np.arange(len(classes)), [len(files.get(name, ())) for name in classes])
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def dtrain_fingerprint(self) -> str:
-        return fingerprint.of_files(self)
-
-    def __getitem__(self, row: int) -> tuple[str, int]:
-        return os.fsdecode(self.paths[row]), int(self.labels[row])
+def _listing(files: Files, classes: list[str]) -> Listing:
+    return Listing([(path, label) for label, name in enumerate(classes) for path in files.get(name, ())])
 
 
 def _crop_and_flip(size: int, min_crop: float, interpolation: str) -> Callable[[Any], Any]:
@@ -102,9 +90,8 @@ def _crop_and_flip(size: int, min_crop: float, interpolation: str) -> Callable[[
     return transforms.Compose([crop, transforms.RandomHorizontalFlip()])
 
 
-def _load(transform: Callable[[Any], Any], enough: int | None, path: str) -> Tensor:
+def _to_bytes(image: Any) -> Tensor:
     """Bytes, which are a quarter the size of floats on their way to the device."""
-    image = transform(images.read_image(path, enough=enough))
     if isinstance(image, Tensor | np.ndarray):
         raise ConfigError("ImageNet's transform must return a PIL image. Leave out ToTensor and Normalize.")
     return images.to_bytes(image)

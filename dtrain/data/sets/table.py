@@ -159,7 +159,9 @@ def _classes(cells: Cells) -> list[str]:
         log.data.warning(
             "%s: %d numbers are taken as classes. For amounts, set task = regression.", place, len(classes)
         )
-    cells.warn_of_spellings(classes)
+    codes = cells.codes(classes)
+    if (lone := np.bincount(codes)[codes] == 1).any() and len(codes) >= 20 * len(classes):
+        log.data.warning("%s is a class of this row alone. Correct it if it is a slip.", cells.first(lone))
     return classes
 
 

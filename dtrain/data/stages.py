@@ -1,0 +1,126 @@
+"""Dividing the making of a sample into a fixed stage, which can be cached, and the random one that follows it."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from PIL import Image
+
+from dtrain import nests
+from dtrain.data import datasets, fingerprint, generators
+from dtrain.data.transforms import Chain, Step, count_fixed, is_torchvision, repeated, steps_of
+
+TRIED = 8  # samples by which a set is judged
+
+
+class NotFixed(Exception):
+    """Why a set has no fixed stage."""
+
+
+@dataclass
+class _Unfinished:
+    """Stands in a sample for what the set's own `transform` would have returned."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Shrink:
+    """Scales an image down to at most so many pixels."""
+
+    pixels: int
+
+    def __call__(self, image: Any) -> Any:
+        if not isinstance(image, Image.Image) or image.width * image.height <= self.pixels:
+            return image
+        scale = math.sqrt(self.pixels / (image.width * image.height))
+        size = max(1, int(image.width * scale)), max(1, int(image.height * scale))
+        return image.resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
+
+
+@dataclass(frozen=True)
+class Stages:
+    """`finish(fixed(row))` is the sample, through the set's own transform and then the `outer` one of its `Data`.
+
+    The steps of one of the two are divided: the `early` ones are fixed, and the `late` ones begin with a random one.
+    """
+
+    dataset: Any
+    early: list[Step]
+    late: list[Step]
+    outer: list[Step] | None = None  # given if it is the set's own that is divided
+
+    def fixed(self, row: int) -> Any:
+        return self._map(self.early, self.dataset[row], done=False)
+
+    def finish(self, sample: Any) -> Any:
+        sample = self._map(self.late, sample, done=True)
+        return nests.map_input(Chain(self.outer), sample) if self.outer else sample
+
+    def _map(self, steps: list[Step], sample: Any, done: bool) -> Any:
+        if self.outer is None:
+            return nests.map_input(Chain(steps), sample) if steps else sample
+        wrap = datasets.unchanged if done else _Unfinished
+        return nests.map_instances(_Unfinished, lambda part: wrap(Chain(steps)(part.value)), sample)
+
+    def on_copy(self, dataset: Any) -> "Stages":
+        """The same, on a new copy of the set that they were made from."""
+        return replace(self, dataset=datasets.copied(dataset, None if self.outer is None else _Unfinished))
+
+    def shrunk(self) -> "Stages":
+        """Before a crop of random scale, images are kept at twice its size: 597 by 448 pixels for a crop of 224."""
+        crop: Any = self.late[0] if self.late else None
+        if not is_torchvision(crop, "RandomResizedCrop"):
+            return self
+        return replace(self, early=[*self.early, Shrink(math.prod(crop.size) * 16 // 3)])
+
+
+def own_steps(dataset: Any) -> list[Step]:
+    return steps_of(getattr(datasets.unwrapped(dataset)[0], "transform", None))
+
+
+def divide(dataset: Any, transform: Step | None) -> Stages:
+    """Raises NotFixed."""
+    inner, tried = datasets.unwrapped(dataset)[0], fingerprint.spread(len(dataset), TRIED)
+    if hasattr(inner, "set_epoch"):
+        raise NotFixed("it has a set_epoch method, so its samples may change with the epoch")
+    outer = steps_of(transform)
+    stages = _divide_own(dataset, outer, tried)
+    if stages is not None:
+        return stages
+    if datasets.has_own_generator(inner):
+        raise NotFixed("it holds a random generator of its own")
+    copy = datasets.copied(dataset)
+    samples = repeated(lambda: [copy[row] for row in tried])
+    if samples is None:
+        raise NotFixed("its __getitem__ is random. Move the random part into Data(transform=...)")
+    inputs = list[Any]()
+    for sample in samples[0]:
+        nests.map_input(inputs.append, sample)
+    count = count_fixed(outer, inputs)
+    return Stages(dataset, outer[:count], outer[count:])
+
+
+def _divide_own(dataset: Any, outer: list[Step], tried: list[int]) -> Stages | None:
+    """If the set's own `transform` has a random step, and its result goes into the sample as it is."""
+    if not (steps := own_steps(dataset)):
+        return None
+    with suppress(Exception):  # the set goes on to work with the result
+        bare, whole = datasets.copied(dataset, _Unfinished), datasets.copied(dataset)
+        samples = None if datasets.has_own_generator(bare) else repeated(lambda: [bare[row] for row in tried])
+        inputs = list[Any]()
+        nests.map_instances(_Unfinished, lambda part: inputs.append(part.value), samples)
+        if inputs and (count := count_fixed(steps, inputs)) < len(steps):
+            stages = Stages(bare, steps[:count], steps[count:], outer)
+            # A generator of the transform's own gives other numbers each time, so only the forms can be compared.
+            alike = _form if datasets.has_own_generator(steps) else fingerprint.digest
+            with generators.Private(0):
+                ours = [replace(stages, outer=[]).finish(stages.fixed(row)) for row in tried[:2]]
+            with generators.Private(0):
+                return stages.on_copy(dataset) if alike(ours) == alike([whole[row] for row in tried[:2]]) else None
+    return None
+
+
+def _form(samples: Any) -> list[type]:
+    return list(map(type, nests.leaves(samples)))

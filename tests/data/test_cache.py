@@ -1,0 +1,198 @@
+import os
+import random
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from reading import as_rank
+from torch.utils.data import Dataset, Subset
+from torchvision import transforms as T
+from torchvision.datasets import ImageFolder
+from toys import Noisy, assert_same, hooked, jitter, points, stop_at
+
+import dtrain as dt
+from dtrain.data import fingerprint
+from dtrain.data.split import Placement
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache/dtrain/samples"
+
+
+def epochs(data, cache, numbers=(0, 1), workers=0):
+    data.connect(Placement(3, 2, workers, cluster=as_rank(0, 1)), 10, 10)
+    data.use_cache(cache)
+    try:
+        return [[step.passes for split in data.splits() for step in split.read(epoch)] for epoch in numbers]
+    finally:
+        data.close()
+
+
+class Costly(Dataset):
+    def __init__(self, transform=None, form=lambda x, y: (x, int(y))):
+        (self.x, self.y), self.transform, self.form, self.reads = points(53), transform, form, Counter()
+
+    def __len__(self):
+        return 53
+
+    def __getitem__(self, row):
+        self.reads[row] += 1
+        return self.form(self.transform(self.x[row]) if self.transform else self.x[row], self.y[row])
+
+
+def noise(x):
+    return x + torch.rand(()) + random.random()
+
+
+SETS = {
+    "fixed": lambda: (Costly(), {}),
+    "with text": lambda: (Costly(form=lambda x, y: {"x": x, "name": str(y)}), {}),
+    "own random steps": lambda: (Costly(T.Compose([torch.sin, noise]), lambda x, y: {"x": x}), {}),
+    "random steps of Data": lambda: (Costly(torch.cos), {"transform": T.Compose([torch.sin, noise])}),
+    "both": lambda: (Costly(noise), {"transform": noise, "augment": jitter}),
+    "collated": lambda: (Costly(form=lambda x, y: x[: y + 1]), {"collate": torch.cat}),
+}
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_the_batches_are_the_same_and_the_second_epoch_reads_one_sample(name, caplog):
+    dataset, options = SETS[name]()
+    data = dt.data.Data(Subset(dataset, range(52, 0, -1)), **options)
+    expected = fingerprint.digest(epochs(data, False))
+    assert fingerprint.digest(epochs(data, True, workers=2)) == expected
+    counts = []
+    for numbers in ([0], [0, 1]):
+        dataset.reads.clear()
+        found = epochs(data, True, numbers)
+        counts.append(dataset.reads.total())
+    assert fingerprint.digest(found) == expected
+    assert counts[1] - counts[0] == 1
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("form", [lambda x, y: x, lambda x, y: (x, "text")], ids=["tensors", "other"])
+def test_a_sample_that_alone_is_random_stays_so(form):
+    class Seldom(Costly):
+        def __getitem__(self, row):
+            return form(noise(self.x[row]) if row == 3 else self.x[row], None)
+
+    data = dt.data.Data(Seldom())
+    assert fingerprint.digest(epochs(data, True)) == fingerprint.digest(epochs(data, False))
+
+
+def test_a_transform_with_a_generator_of_its_own_stays_random():
+    class Seldom:
+        def __init__(self):
+            self.generator = np.random.default_rng(0)
+
+        def __call__(self, x):
+            return x + (self.generator.random() < 0.05)
+
+    found = epochs(dt.data.Data(valid=Costly(T.Compose([torch.sin, Seldom()]))), True, [0] * 4)
+    assert len(set(map(fingerprint.digest, found))) == 4
+
+
+def test_what_cannot_be_cached_is_named(caplog):
+    data = dt.data.Data(Costly(form=lambda x, y: noise(x)), iter_only := {1, 2})
+    assert fingerprint.digest(epochs(data, True)) == fingerprint.digest(epochs(data, False))
+    assert "no effect on the train split: its __getitem__ is random" in caplog.text
+    assert "no effect on the valid split, which is a stream" in caplog.text
+    assert "cache" not in data.advice() + dt.data.Data(iter_only).advice()
+
+
+@pytest.mark.parametrize("change", [{"transform": torch.cos}, {"x": torch.ones(53, 6)}])
+def test_a_set_that_changes_during_a_run_is_read_anew(change, caplog):
+    data = dt.data.Data(valid=(dataset := Costly(torch.sin)), valid_size=53)
+    data.use_cache(True)
+    list(data.valid)
+    vars(dataset).update(change)
+    assert next(iter(data.valid))[0].equal(dataset.transform(dataset.x))
+    assert "has changed during the run" in caplog.text
+
+
+def test_a_later_run_sees_a_change_of_one_sample():
+    data = dt.data.Data(valid=(dataset := Costly()))
+    epochs(data, True)
+    dataset.x[3] = 5
+    assert epochs(data, True)[0][0][0][0][0][3].tolist() == [5] * 6
+
+
+def test_a_run_resumes_exactly_with_or_without_it_and_advice_names_it():
+    class Loaded(Noisy):
+        def build_data(self):
+            return dt.data.Data(Costly(), Costly(), augment=jitter)
+
+    dt.train(hooked(Loaded, stop_at(8)), model_dir="run", cache=True, num_workers=1)
+    assert_same(dt.train(Loaded, model_dir="run"), dt.train(Loaded))
+    data = dt.data.Data(Costly())
+    assert data.advice().startswith("Set cache = true")
+    assert data.speed_choices() == [{"cache": True}, {"num_workers": 1}]
+    assert dt.data.Data(points(9)).advice() == ""
+
+
+def paint(path, seed, size=(24, 18)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(seed).integers(256, size=(*size[::-1], 3), dtype=np.uint8)).save(path)
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """A folder of 40 images, and the names of those that get decoded."""
+    for number in range(40):
+        paint(Path(f"images/{number % 2}/{number}.png"), number)
+    names, original = [], Image.open
+    monkeypatch.setattr(Image, "open", lambda file: names.append(getattr(file, "name", file)) or original(file))
+    return names
+
+
+FOLDERS = {
+    "ImageNet": lambda size=16: dt.data.ImageNet("images", size, hold_out=0.5),
+    "torchvision": lambda size=16: dt.data.Data(
+        ImageFolder("images", T.Compose([T.RandomResizedCrop(size), T.ToTensor()])),
+        ImageFolder("images", T.Compose([T.Resize((size, size)), T.ToTensor()])),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_later_runs_share_a_folders_cache_and_see_every_change(name, opened, cache_folder):
+    def decoded(size=16):
+        expected = fingerprint.digest(epochs(FOLDERS[name](size), False, [0]))
+        data = FOLDERS[name](size)
+        data.connect(Placement(3, 2), 10, 10)
+        data.use_cache(True)
+        opened.clear()
+        assert fingerprint.digest([[step.passes for split in data.splits() for step in split.read()]]) == expected
+        return {Path(name).name for name in opened}
+
+    assert len(decoded()) == 40
+    assert decoded() == set()
+    before = (path := Path("images/1/3.png")).stat()
+    paint(path, 99)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert decoded() == {"3.png"}
+    paint(Path("images/0/00.png"), 98)
+    assert "00.png" in decoded()
+    assert len(list(cache_folder.iterdir())) == 2
+    assert len(decoded(size=14)) == 41
+
+
+def test_it_says_what_it_takes_and_that_it_stores_images_smaller(opened, caplog, monkeypatch):
+    caplog.set_level("INFO", "dtrain")
+    sizes = []
+    data = dt.data.Data(ImageFolder("images", T.Compose([T.RandomResizedCrop(6), T.ToTensor()])))
+    crop = data.train.dataset.transform.transforms[0]
+    crop.register_forward_pre_hook(lambda _, images: sizes.append(images[0].size))
+    epochs(data, True)
+    assert sizes[-1] == (16, 12)
+    assert "The cache of 40 samples takes about 1 MB in" in caplog.text
+    assert "stores images of over 192 pixels smaller" in caplog.text
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(100, 0, 100))
+    with pytest.raises(dt.ConfigError, match=r"would take about .* Set TMPDIR"):
+        epochs(dt.data.Data(Costly()), True)

@@ -1,0 +1,61 @@
+import multiprocessing
+import os
+import signal
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from reading import read, rows
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import signal_handling
+
+import dtrain as dt
+from dtrain.data import workers
+from dtrain.data.split import Placement
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_workers_outlast_stop_signals_fill_the_cache_and_leave_sigchld_as_it_was(method, monkeypatch):
+    monkeypatch.setattr(signal_handling, "_SIGCHLD_handler_set", False)  # as before torch's first workers
+    loader = DataLoader(range(200), 10, num_workers=1, multiprocessing_context=method)
+    data, expected = dt.data.Data(loader), list(map(rows, read(dt.data.Data(loader))))
+    data.connect(Placement(3, workers=1), 10, 10)
+    data.use_cache(True)
+    before = signal.signal(signal.SIGCHLD, own := lambda *_: None)
+    try:
+        batches = data.train.read()
+        found = [next(batches)]
+        (worker,) = multiprocessing.active_children()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+            os.kill(worker.pid, number)
+        assert list(map(rows, [*found, *batches])) == expected
+        assert signal.getsignal(signal.SIGCHLD) is own
+        worker.kill()
+        assert list(map(rows, data.train.read())) == expected
+    finally:
+        data.close()
+        assert signal.signal(signal.SIGCHLD, before) is own
+
+
+@pytest.mark.parametrize(
+    ("platform", "default", "chosen", "expected"),
+    [("linux", "forkserver", None, "fork"), ("linux", "forkserver", "forkserver", "fork"),
+     ("linux", "fork", "spawn", "spawn"), ("darwin", "spawn", None, "spawn"), ("darwin", "spawn", "fork", "fork")],
+)  # fmt: skip
+def test_linux_forks_unless_the_program_has_chosen_otherwise(monkeypatch, platform, default, chosen, expected):
+    monkeypatch.setattr(sys, "platform", platform)
+    monkeypatch.setattr(multiprocessing, "get_all_start_methods", lambda: [default])
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: chosen)
+    assert workers.start_method() == expected
+
+
+def test_what_spawned_workers_cannot_take_is_explained(monkeypatch):
+    loader = DataLoader(range(9), 3, num_workers=1, multiprocessing_context="spawn", collate_fn=lambda s: torch.ones(1))
+    with pytest.raises(dt.ConfigError, match=r"not lambdas or local ones, or set num_workers = 0"):
+        read(dt.data.Data(loader), workers=1)
+    Path("app.py").write_text("import dtrain as dt\n")
+    monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(__file__="app.py"))
+    with pytest.raises(dt.ConfigError, match=r"would run app.py again. Train under `if __name__"):
+        read(dt.data.Data(dt.data.Batches(loader)))
