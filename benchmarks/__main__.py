@@ -9,16 +9,17 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import costs, recipe, turns
+from benchmarks import costs, own_works, recipe, turns
 
-NAMES = """lenet mlp cifar10 transformer resnet18 regression ranks mnist-recipe cifar10-recipe start saving memory
-commands data datalink predict"""
+NAMES = f"""{" ".join(own_works.BENCHMARKS)} lenet mlp cifar10 transformer resnet18 regression ranks mnist-recipe
+cifar10-recipe start saving memory commands data datalink predict"""
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {NAMES}")
 parser.add_argument("--mnist", type=Path, default=Path.home() / ".cache/dtrain/mnist", help="its folder")
 parser.add_argument("--cifar10", type=Path, default=Path.home() / ".cache/dtrain/cifar10", help="its folder")
 parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--size", type=float, default=1, help="multiplies the samples in the works on users' own data")
 parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="such as dtrain, bare or lightning-tuned")
 args = parser.parse_args()
 if unknown := set(args.names) - set(NAMES.split()):
@@ -34,6 +35,8 @@ for name in args.names or NAMES.split():
         subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py"), *more], check=True)
     elif name.endswith("-recipe"):
         getattr(recipe, name.removesuffix("-recipe"))(folders, args.rounds)
+    elif name in own_works.BENCHMARKS:
+        turns.own_data(name, folders, args.rounds, args.size, args.only)
     elif name == "ranks":
         turns.ranks(folders, args.rounds)
     elif name in ("start", "saving", "memory", "commands"):

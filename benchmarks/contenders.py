@@ -16,10 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import dtrain as dt
 from benchmarks.feeds import feeds
 from benchmarks.works import DEVICE, MOMENTUM, RATE, VALID_BATCH, Pair, Work
 from dtrain.engine import onednn_matmul
 from dtrain.engine.process import memory_kept
+from dtrain.hooks import Hook
 
 FOREVER = 10_000  # epochs
 
@@ -43,26 +45,27 @@ def evaluate(model: nn.Module, batches: Iterable[Pair]) -> float:
     return float(sum(score for score, _ in scores)) / sum(count for _, count in scores)
 
 
+class TurnHook(Hook):
+    """Takes dtrain's turns. Without `with_saving`, the time between the epochs does not count."""
+
+    def __init__(self, turn: Turn, with_saving: bool = True) -> None:
+        self.turn, self.with_saving, self.ended = turn, with_saving, 0.0
+
+    def post_epoch(self, trainer: Any) -> None:
+        self.ended = time.perf_counter()
+
+    def pre_epoch(self, trainer: Any) -> None:
+        if trainer.phase == "train":
+            while trainer.step and dt.is_chief() and not list(trainer.run_dir.glob(f"checkpoints/*0{trainer.step}")):
+                time.sleep(0.001)  # the save runs in the background, and must not reach into the next turn
+            saving = 0 if self.with_saving else time.perf_counter() - self.ended
+            self.turn(trainer.metrics.get("top1", trainer.metrics.get("loss", 0)), saving)
+
+
 def dtrain(work: Work, turn: Turn) -> None:
     """With every default: metrics, the journal, the datalink, and a checkpoint after each epoch."""
-    import dtrain as dt
-
-    class Between(dt.Hook):
-        ended = 0.0
-
-        def post_epoch(self, trainer: Any) -> None:
-            self.ended = time.perf_counter()
-
-        def pre_epoch(self, trainer: Any) -> None:
-            if trainer.phase == "train":
-                while (
-                    trainer.step and dt.is_chief() and not list(trainer.run_dir.glob(f"checkpoints/*0{trainer.step}"))
-                ):
-                    time.sleep(0.001)  # the save runs in the background, and must not reach into the next turn
-                # ResNet-18's epoch is cut to 20 steps, of which a whole checkpoint would be an unfair share.
-                saving = time.perf_counter() - self.ended if work.name == "resnet18" else 0
-                turn(trainer.metrics.get("top1", trainer.metrics.get("loss", 0)), saving)
-
+    # ResNet-18's epoch is cut to 20 steps, of which a whole checkpoint would be an unfair share.
+    hook = TurnHook(turn, with_saving=work.name != "resnet18")
     settings: dict[str, Any] = {
         "batch_size": work.batch,
         "valid_size": VALID_BATCH,
@@ -72,11 +75,11 @@ def dtrain(work: Work, turn: Turn) -> None:
     if work.app:
         estimator, own = work.app
         work.train = work.valid = torch.empty(0), torch.empty(0)  # the app holds its own, and memory is compared
-        dt.train(type(estimator.__name__, (estimator,), {"build_hooks": lambda _: [Between()]}), **settings | own)
+        dt.train(type(estimator.__name__, (estimator,), {"build_hooks": lambda _: [hook]}), **settings | own)
     else:
         normalize = dt.data.Normalize(*([255 * v for v in vs] for vs in (work.mean, work.std))) if work.mean else None
         data = dt.data.Data(work.train, work.valid, normalize=normalize)
-        dt.fit(work.model(), data, loss=work.loss, hooks=[Between()], **settings)
+        dt.fit(work.model(), data, loss=work.loss, hooks=[hook], **settings)
 
 
 def loop(work: Work, turn: Turn, tuned: bool, metrics: bool = False, engine: str = "") -> None:
@@ -210,9 +213,7 @@ def keras(work: Work, turn: Turn, tuned: bool) -> None:
 
         arguments = {"x": batches(), "steps_per_epoch": len(train), "verbose": 0, "shuffle": False}
     else:
-        train, valid = (
-            (work.scaled(x).permute(0, 2, 3, 1).contiguous().numpy(), y.numpy()) for x, y in (work.train, work.valid)
-        )
+        train, valid = _arrays(work)
         arguments = {"x": train[0], "y": train[1], "batch_size": work.batch, "validation_data": valid}
         arguments["validation_batch_size"] = VALID_BATCH
 
@@ -221,6 +222,38 @@ def keras(work: Work, turn: Turn, tuned: bool) -> None:
 
     between = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: turn(score[0]), on_epoch_end=note)
     model.fit(**arguments, epochs=FOREVER, callbacks=[between])
+
+
+def keras_on_jax(work: Work, turn: Turn, tuned: bool) -> None:
+    """`fit` on arrays. Tuned, it runs many steps in each call, and scores only in validation."""
+    os.environ["KERAS_BACKEND"] = "jax"
+    import keras
+
+    from benchmarks import keras_models
+
+    model, (train, valid), score = keras_models.build(work), _arrays(work), [0.0]
+    model.compile(
+        keras.optimizers.SGD(RATE, MOMENTUM),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        metrics=[] if tuned else ["accuracy"],
+        steps_per_execution=64 if tuned else 1,
+    )
+
+    def note(epoch: int, logs: dict[str, float]) -> None:
+        score[0] = (
+            float((model.predict(valid[0], VALID_BATCH, 0).argmax(1) == valid[1]).mean())
+            if tuned
+            else logs["val_accuracy"]
+        )
+
+    between = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: turn(score[0]), on_epoch_end=note)
+    options = {"verbose": 0} if tuned else {"validation_data": valid, "validation_batch_size": VALID_BATCH}
+    model.fit(*train, work.batch, FOREVER, callbacks=[between], **options)
+
+
+def _arrays(work: Work) -> list[tuple[Any, Any]]:
+    """The training and the validation set as Keras takes them."""
+    return [(work.scaled(x).permute(0, 2, 3, 1).contiguous().numpy(), y.numpy()) for x, y in (work.train, work.valid)]
 
 
 def run(name: str, work: Work, turn: Turn) -> None:
@@ -234,5 +267,7 @@ def run(name: str, work: Work, turn: Turn) -> None:
         loop(work, turn, framework == "bare", variant == "metrics", variant if variant != "metrics" else "")
     elif name == "lightning-ddp":
         lightning(work, turn, False, int(os.environ["WORLD_SIZE"]))
+    elif name.startswith("keras-jax"):
+        keras_on_jax(work, turn, variant == "jax-tuned")
     else:
         globals()[framework](work, turn, variant == "tuned")

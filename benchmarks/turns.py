@@ -4,6 +4,7 @@ A first epoch warms each up and is not counted.
 """
 
 import json
+import math
 import os
 import socket
 import statistics
@@ -18,9 +19,10 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks import contenders, works
+from benchmarks import contenders, own_contenders, own_works, works
 
-PEERS = [f"{peer}{variant}" for variant in ("", "-tuned") for peer in ("lightning", "ignite", "accelerate", "keras")]
+FRAMEWORKS = "lightning", "ignite", "accelerate", "keras", "keras-jax"
+PEERS = [f"{peer}{variant}" for variant in ("", "-tuned") for peer in FRAMEWORKS]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 HOROVODRUN = ["-m", "horovod.runner.launch", "--gloo", "-np", "2", sys.executable]
 # A contender is frozen between its turns, which Horovod must not take for a failure.
@@ -51,9 +53,12 @@ class Contender:
 
 
 @contextmanager
-def started(name: str, work: str, folders: dict[str, str], launcher: Sequence[str] = ()) -> Iterator[Contender]:
+def started(
+    name: str, work: str, folders: dict[str, str], launcher: Sequence[str] = (), size: float = 1
+) -> Iterator[Contender]:
     with tempfile.TemporaryDirectory() as scratch, socket.create_server(("127.0.0.1", 0)) as server:
-        words = [*launcher, "-m", "benchmarks.turns", name, work, json.dumps(folders), str(server.getsockname()[1])]
+        port = server.getsockname()[1]
+        words = [*launcher, "-m", "benchmarks.turns", name, work, json.dumps(folders), str(size), str(port)]
         environment = os.environ | {"PYTHONPATH": str(works.ROOT)} | (RANKS if launcher else {})
         with (log := Path(scratch, "log")).open("w") as output:
             process = psutil.Popen([sys.executable, *words], cwd=scratch, env=environment, stdout=output, stderr=output)
@@ -71,11 +76,12 @@ def started(name: str, work: str, folders: dict[str, str], launcher: Sequence[st
             process.wait()
 
 
-def race(work: str, entries: dict[str, Sequence[str]], folders: dict[str, str], rounds: int) -> None:
+def race(work: str, entries: dict[str, Sequence[str]], folders: dict[str, str], rounds: int, size: float = 1) -> None:
     """Ratios are to the first contender, within each round."""
     with ExitStack() as stack:
         field = {
-            name: stack.enter_context(started(name, work, folders, launcher)) for name, launcher in entries.items()
+            name: stack.enter_context(started(name, work, folders, launcher, size))
+            for name, launcher in entries.items()
         }
         for number in range(rounds + 1):
             for contender in list(field.values())[:: -1 if number % 2 else 1]:
@@ -101,6 +107,13 @@ def epochs(work: str, folders: dict[str, str], rounds: int, only: Sequence[str] 
     race(work, dict.fromkeys(only or ["dtrain", "bare", *others], ()), folders, rounds)
 
 
+def own_data(benchmark: str, folders: dict[str, str], rounds: int, size: float, only: Sequence[str] | None) -> None:
+    """A round of text takes as long as three of all else, so it has a third as many."""
+    for work, (_, names) in own_works.BENCHMARKS[benchmark].items():
+        entries = {name: () for name in names if name in (only or names)}
+        race(work, dict(entries), folders, math.ceil(rounds / 3) if work == "text" else rounds, size)
+
+
 def ranks(folders: dict[str, str], rounds: int) -> None:
     entries: dict[str, Sequence[str]] = {"dtrain-torchrun": TORCHRUN, "bare-ddp": TORCHRUN}
     entries |= {"dtrain-horovod": HOROVODRUN, "bare-horovod": HOROVODRUN}
@@ -108,7 +121,7 @@ def ranks(folders: dict[str, str], rounds: int) -> None:
     race("resnet18", entries, folders, rounds)
 
 
-def contend(name: str, work: str, folders: str, port: str) -> None:
+def contend(name: str, work: str, folders: str, size: str, port: str) -> None:
     """The contender's end. Of several ranks the first reports, and the others wait for it in their next collective."""
     chief = os.environ.get("HOROVOD_RANK", os.environ.get("RANK", "0")) == "0"
     line, began = socket.create_connection(("127.0.0.1", int(port))).makefile("rwb", 0) if chief else None, 0.0
@@ -123,7 +136,10 @@ def contend(name: str, work: str, folders: str, port: str) -> None:
             line.readline()
             began = time.perf_counter()
 
-    contenders.run(name, works.load(work, json.loads(folders)), turn)
+    if work in own_works.WORKS:
+        own_contenders.run(name, work, json.loads(folders), float(size), turn)
+    else:
+        contenders.run(name, works.load(work, json.loads(folders)), turn)
 
 
 def peak_memory() -> int:

@@ -19,6 +19,8 @@ def map_instances(kind: type, function: Callable[[Any], Any], nest: Any) -> Any:
     """As `map_tensors`, for the things of another type."""
     if isinstance(nest, kind):
         return function(nest)
+    if type(nest) in (list, tuple):  # most batches, at every step
+        return type(nest)([map_instances(kind, function, child) for child in nest])
     return _map_children(lambda child: map_instances(kind, function, child), nest)
 
 
@@ -81,7 +83,7 @@ def _counts(nest: Any, nested: bool) -> list[tuple[float, int]]:
     For a tensor that is its number of dimensions: labels tell best, and a sequence may have time as its first.
     """
     if isinstance(nest, Tensor):
-        return [(nest.ndim, len(nest))] if nest.ndim else []
+        return [(nest.ndim, nest.shape[0])] if nest.ndim else []
     if isinstance(nest, PackedSequence):
         return [(0, int(nest.batch_sizes[0]))]
     if hasattr(nest, "num_graphs"):  # PyTorch Geometric's

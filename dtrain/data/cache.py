@@ -21,11 +21,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from dtrain import log, nests, seeding
 from dtrain.cluster.local import Cluster
 from dtrain.data import datasets, fingerprint, generators, stages
+from dtrain.data.collate import stacked
 from dtrain.data.order import Rows, Share
 from dtrain.data.pipeline import Pass, Pipeline
 from dtrain.data.slots import SlotFile
@@ -44,9 +44,9 @@ class Cache:
         self._dataset, self._own_steps, self._stages = dataset, stages.own_steps(dataset), divided.shrunk()
         self._tried = fingerprint.spread(len(dataset), stages.TRIED)
         samples = list(map(self._stages.on_copy(dataset).fixed, self._tried))
-        self._template = None if self._stages.late or pipeline.collate or pipeline.length else _template(samples)
+        self._template = None if self._stages.late or pipeline.collate or pipeline.length else _as_tensors(samples)
         if self._template is not None:
-            widths = [leaf.nbytes for leaf in nests.tensors(self._template)]
+            widths = [leaf[0].nbytes for leaf in nests.tensors(self._template)]
             each = sum(widths)
         else:
             sizes = [len(_pickled(sample)) for sample in samples]
@@ -99,7 +99,7 @@ class Cache:
         turn = epoch % len(self._tried)
         if not self._digests:  # the stamps tell
             return True
-        with generators.watched():
+        with generators.Watch():
             sample = self._stages.on_copy(self._dataset).fixed(self._tried[turn])
         return fingerprint.digest(sample) == self._digests[turn]
 
@@ -117,22 +117,26 @@ class Cache:
     def _collated(self, rows: list[int]) -> Any:
         index = np.array(rows)
         stamps = np.array([self._files.stamp(row) for row in rows]) if self._files else np.ones_like(index)
-        for place in np.flatnonzero(self._slots.stamps[index] != stamps):
-            if not self._store_tensors(rows[place], stamps[place]):
-                return None
+        missing = self._slots.stamps[index] != stamps
+        if missing.any() and not self._store(index[missing].tolist(), stamps[missing].tolist()):
+            return None
         columns, chosen = count(), torch.from_numpy(index)
         return nests.map_tensors(
             lambda like: self._slots.column(next(columns), like).index_select(0, chosen), self._template
         )
 
-    def _store_tensors(self, row: int, stamp: int) -> bool:
-        with generators.watched() as drawn:
-            batch = _template([self._stages.fixed(row)])
+    def _store(self, rows: list[int], stamps: list[int]) -> bool:
+        """Whether all could be stored, which a sample cannot if it is random or of another form."""
+        with generators.Watch() as drawn:
+            batch = _as_tensors([self._stages.fixed(row) for row in rows])
         if drawn or _form(batch) != _form(self._template):
+            for row, stamp in zip(rows, stamps, strict=True) if len(rows) > 1 else ():
+                self._store([row], [stamp])
             return False
-        return self._slots.write(
-            row, stamp, [leaf.detach().flatten().view(torch.uint8).numpy() for leaf in nests.tensors(batch)]
-        )
+        columns = [
+            leaf.detach().reshape(len(rows), -1).contiguous().view(torch.uint8).numpy() for leaf in nests.tensors(batch)
+        ]
+        return all(map(self._slots.write, rows, stamps, zip(*columns, strict=True)))
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -143,7 +147,7 @@ class Cache:
         stamp = self._files.stamp(row) if self._files else 1
         if self._slots.stamps[row] == stamp:
             return self._stages.finish(pickle.loads(self._slots.slot(0, row)))
-        with generators.watched() as drawn:
+        with generators.Watch() as drawn:
             sample = self._stages.fixed(row)
         if drawn:  # unlike those tried, this sample is random, and its draws have just been undone
             return self._stages.finish(self._stages.fixed(row))
@@ -194,18 +198,17 @@ def _description(steps: Sequence[Any]) -> list[Any]:
     return [hashlib.sha256(_pickled(steps)).hexdigest(), str(torch.get_default_dtype()), *map(str, versions)]
 
 
-def _template(samples: list[Any]) -> Any:
-    """The first sample as a batch, if each would make a batch of tensors alone, and of the same form."""
-    try:
-        batches = [default_collate([sample]) for sample in samples]
-    except (RuntimeError, TypeError):
-        return None
-    plain = all(type(leaf) is Tensor and leaf.is_cpu and leaf.numel() for leaf in nests.leaves(batches))
-    return batches[0] if plain and len(set(map(_form, batches))) == 1 else None
+def _as_tensors(samples: list[Any]) -> Any:
+    """The samples as a batch, if that consists of tensors alone."""
+    with suppress(ConfigError):
+        batch = stacked(samples)
+        if all(type(leaf) is Tensor and leaf.is_cpu and leaf.numel() for leaf in nests.leaves(batch)):
+            return batch
+    return None
 
 
 def _form(batch: Any) -> str:
-    return repr(nests.map_tensors(lambda tensor: (tensor.shape, tensor.dtype), batch))
+    return repr(nests.map_tensors(lambda tensor: (tensor.shape[1:], tensor.dtype), batch))
 
 
 class _Pickler(pickle.Pickler):
@@ -213,15 +216,14 @@ class _Pickler(pickle.Pickler):
         """torch's own way is slow, and stores all of the tensor that a row is a view of."""
         if type(value) is not Tensor or value.layout is not torch.strided or not value.is_cpu:
             return NotImplemented
-        return _tensor, (
-            value.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes(),
-            value.dtype,
-            value.shape,
-        )
+        order = value.dim_order()  # an image keeps its channels last, which resizes several times as fast
+        content = bytearray(value.detach().permute(order).flatten().contiguous().view(torch.uint8).numpy())
+        return _tensor, (content, value.dtype, [value.shape[dim] for dim in order], np.argsort(order).tolist())
 
 
-def _tensor(content: bytes, dtype: torch.dtype, shape: torch.Size) -> Tensor:
-    return torch.frombuffer(bytearray(content), dtype=dtype).view(shape) if content else torch.empty(shape, dtype=dtype)
+def _tensor(content: bytearray, dtype: torch.dtype, shape: list[int], order: list[int]) -> Tensor:
+    flat = torch.frombuffer(content, dtype=dtype) if content else torch.empty(0, dtype=dtype)
+    return flat.view(shape).permute(order)
 
 
 def _pickled(sample: Any) -> bytes:

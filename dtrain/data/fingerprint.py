@@ -62,7 +62,7 @@ def of_samples(read: Callable[[], Iterable[Any]]) -> str:
     readings, deadline = [], monotonic() + SECONDS
     try:
         for seed in range(2):
-            with generators.Private(seed), generators.watched() as drawn:
+            with generators.Private(seed), generators.Watch() as drawn:
                 samples = []
                 for _, sample in zip(range(SAMPLES), read(), strict=False):
                     if monotonic() > deadline:

@@ -1,9 +1,13 @@
-"""Lending the global generators of Python, numpy and torch to data code, cheaply enough to do so at every step."""
+"""Lending the global generators of Python, numpy and torch to data code, cheaply enough to do so at every step.
+
+Python and numpy take 10 and 40 microseconds to give a state, and a small batch is read in 200. So the bytes of their
+Mersenne Twisters are looked at instead.
+"""
 
 import ctypes
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +15,9 @@ import torch
 
 from dtrain import seeding
 
-_TWISTER_BYTES = 4 * 625  # a Mersenne Twister's words, and its place among them
+_TWISTER_BYTES = 4 * 625  # its words, and its place among them
+_PYTHON: Any = getattr(random.random, "__self__")  # noqa: B009
+_PYTHON_TWISTER = (ctypes.c_char * _TWISTER_BYTES).from_address(id(_PYTHON) + object.__basicsize__)
 
 
 class GlobalGenerator(NamedTuple):
@@ -20,40 +26,51 @@ class GlobalGenerator(NamedTuple):
     set: Callable[[Any], Any]
 
 
-def _twister() -> int | None:
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    return generator.ctypes.state_address if type(generator) is np.random.MT19937 else None
+@lru_cache(maxsize=4)
+def _python_state(twister: bytes, waiting_normal: float | None) -> Any:
+    return random.getstate()
+
+
+@lru_cache(maxsize=1)
+def _twister_of(generator: Any) -> Any:
+    is_twister = type(generator) is np.random.MT19937
+    return (ctypes.c_char * _TWISTER_BYTES).from_address(generator.ctypes.state_address) if is_twister else None
+
+
+def _numpy_twister() -> Any:
+    return _twister_of(np.random.get_bit_generator())  # type: ignore[attr-defined]
 
 
 def _get_numpy() -> Any:
-    """numpy takes 40 microseconds to give or take a state, as long as a small batch takes, so its bytes are copied."""
-    if not (address := _twister()):
+    if (twister := _numpy_twister()) is None:
         return np.random.get_state(legacy=False)
-    raw, normal = ctypes.string_at(address, _TWISTER_BYTES), np.random.standard_normal()
+    raw, normal = twister.raw, np.random.standard_normal()
     # Normal numbers are made in pairs. One that came without a draw was waiting, and is part of the state.
-    state = raw, normal if ctypes.string_at(address, _TWISTER_BYTES) == raw else None
-    _set_numpy(state)
-    return state
+    if twister.raw == raw:
+        _set_numpy((raw, normal))
+        return raw, normal
+    np.random.standard_normal()  # the other of the pair
+    twister.raw = raw
+    return raw, None
 
 
 def _set_numpy(state: Any) -> None:
-    if not (address := _twister()):
+    if (twister := _numpy_twister()) is None:
         np.random.set_state(state)
         return
-    raw, normal = state
     np.random.seed(0)  # which drops any waiting normal number
-    ctypes.memmove(address, raw, min(len(raw), _TWISTER_BYTES))
+    twister.raw, normal = state
     if normal is not None:
         np.random.set_state(np.random.get_state(legacy=False) | {"has_gauss": 1, "gauss": normal})
 
 
 ALL = (
-    GlobalGenerator(random.seed, random.getstate, random.setstate),
+    GlobalGenerator(random.seed, lambda: _python_state(_PYTHON_TWISTER.raw, _PYTHON.gauss_next), random.setstate),
     GlobalGenerator(lambda seed: np.random.seed(seed % 2**32), _get_numpy, _set_numpy),
     GlobalGenerator(
         torch.default_generator.manual_seed,
-        lambda: torch.get_rng_state().numpy().tobytes(),
-        lambda state: torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+        lambda: torch.default_generator.get_state().numpy().tobytes(),
+        lambda state: torch.default_generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
     ),
 )
 
@@ -67,26 +84,30 @@ def set_states(states: Sequence[Any]) -> None:
         generator.set(state)
 
 
-@contextmanager
-def watched(known: Iterable[GlobalGenerator] = ()) -> Iterator[list[GlobalGenerator]]:
+class Watch:
     """Whatever is drawn inside is undone. Afterwards the list holds the generators that moved, besides the `known`."""
-    before, moved = get_states(), list[GlobalGenerator]()
-    try:
-        yield moved
-    finally:
-        for generator, state in zip(ALL, before, strict=True):
-            if generator in known:
+
+    def __init__(self, known: Sequence[GlobalGenerator] = ()) -> None:
+        self._known, self._moved = known, list[GlobalGenerator]()
+
+    def __enter__(self) -> list[GlobalGenerator]:
+        self._before = get_states()
+        return self._moved
+
+    def __exit__(self, *_: Any) -> None:
+        for generator, state in zip(ALL, self._before, strict=True):
+            if generator in self._known:
                 generator.set(state)
             elif generator.get() != state:
                 generator.set(state)
-                moved.append(generator)
+                self._moved.append(generator)
 
 
 class Private:
     """Inside this context the global generators go on from where they were when it was last left."""
 
     def __init__(self, seed: int) -> None:
-        with watched(ALL):
+        with Watch(ALL):
             seeding.seed(seed)
             self.states = get_states()
 

@@ -1,14 +1,14 @@
 """From a set's samples to collated passes, with random draws that belong to each sample."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from dtrain import nests, seeding
 from dtrain.data import fingerprint, generators
+from dtrain.data.collate import stacked
 from dtrain.data.datasets import unwrapped
 from dtrain.data.draws import Augment
 from dtrain.data.generators import GlobalGenerator
@@ -49,8 +49,9 @@ class SampleReader:
     def __init__(self, pipeline: Pipeline, once: bool = False) -> None:
         self._pipeline, self._transform, self._collate = pipeline, pipeline.transform, pipeline.collate
         self._drawn = list(generators.ALL if once and (self._transform or self._collate) else ())
-        self._tried = once
-        self._in_batches = True  # whether the set may be asked for many samples at once
+        self._collated, self._tried = pipeline.collate or stacked, once
+        self._harmless = once and not self._drawn  # no code of the user's runs
+        self._in_batches: bool | None = None  # whether the set may be asked for many samples at once
 
     def passes(self, source: Any, rows: list[int], seed: int, share: Share) -> list[Pass]:
         """One rank's passes over the `rows` of a step. `source[row]` is a sample."""
@@ -80,12 +81,14 @@ class SampleReader:
             raise ConfigError(f"Data's length must give a number for a sample, not {lengths[0]!r:.60}.") from None
 
     def _seeded(self, read: Callable[[], T], source: Any, rows: list[int]) -> T:
+        if self._harmless:
+            return read()
         while True:
-            with generators.watched(self._drawn) as moved:
+            with generators.Watch(self._drawn) as moved:
                 result = read()
             if not moved and not self._tried:
                 moved, self._tried = self._read_in_secret(source, rows[:_TRIED]), True
-                self._in_batches &= not moved
+                self._in_batches = False if moved else self._in_batches
             if not moved:
                 return result
             self._drawn += moved
@@ -93,7 +96,7 @@ class SampleReader:
     def _read_in_secret(self, source: Any, rows: list[int]) -> list[GlobalGenerator]:
         """The generators to seed for code that does not move them, as with `torch.initial_seed` or `fork_rng`."""
         unseeded, readings = [generator for generator in generators.ALL if generator not in self._drawn], set()
-        with generators.watched(generators.ALL):
+        with generators.Watch(generators.ALL):
             for other in range(2):
                 samples = []
                 for row in rows:
@@ -108,44 +111,39 @@ class SampleReader:
         if fetched is not None and self._transform is None:
             self._seed(seed, rows[-1])  # for `collate`
             return fetched
+        keys, source = (rows, source) if fetched is None else (range(len(rows)), fetched)
+        samples = (source[key] for key in self._seeding(keys, rows, seed)) if self._drawn else (source[k] for k in keys)
+        # In a generator a user's StopIteration is an error, and ends no epoch.
+        return list(samples if self._transform is None else (self._pipeline.transformed(one) for one in samples))
 
-        def samples() -> Iterator[Any]:  # a generator, so that a user's StopIteration is an error and ends no epoch
-            for place, row in enumerate(rows):
-                if self._drawn:
-                    self._seed(seed, row)
-                yield self._pipeline.transformed(source[row] if fetched is None else fetched[place])
-
-        return list(samples())
+    def _seeding(self, keys: Iterable[int], rows: list[int], seed: int) -> Iterator[int]:
+        """The keys, each after seeding for its row."""
+        seeders = [generator.seed for generator in self._drawn]
+        for key, own in zip(keys, seeding.derive_each(seed, rows), strict=True):
+            for seeder in seeders:
+                seeder(own)
+            yield key
 
     def _seed(self, seed: int, row: int) -> None:
-        own = seeding.derive(seed, row)
         for generator in self._drawn:
-            generator.seed(own)
+            generator.seed(seeding.derive(seed, row))
 
     def _at_once(self, source: Any, rows: list[int]) -> Any:
         """The result of `__getitems__`, unless that draws random numbers, which would then depend on the batch."""
-        if not (self._in_batches and fetches_batches(source)):
+        if self._in_batches is None:
+            self._in_batches = fetches_batches(source)
+        if not self._in_batches:
             return None
         if not self._drawn:  # any draw is then seen by `passes`
             fetched, moved = source.__getitems__(rows), []
         else:
-            with generators.watched() as moved:
+            with generators.Watch() as moved:
                 fetched = source.__getitems__(rows)
         listed = isinstance(fetched, list) and len(fetched) == len(rows)
         self._in_batches = not moved and (
             listed or bool(self._collate and not (self._transform or self._pipeline.length))
         )
         return fetched if self._in_batches else None
-
-    def _collated(self, samples: Any) -> Any:
-        if self._collate is not None:
-            return self._collate(samples)
-        try:
-            return default_collate(samples)
-        except (RuntimeError, TypeError) as error:
-            raise ConfigError(
-                f"The samples cannot be stacked into a batch ({error}). Give Data a collate function."
-            ) from None
 
 
 def fetches_batches(dataset: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 import weakref
 from collections.abc import Sequence
 from itertools import accumulate
@@ -36,11 +37,12 @@ class SlotFile:
         return cls(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), rows, widths)
 
     def write(self, row: int, stamp: int, contents: Sequence[Any]) -> bool:
-        """Whether it was stored: a content may be too long for its slot, or the disk full."""
-        parts = [memoryview(content).cast("B") for content in (np.int64(stamp).tobytes(), *contents)]
-        if any(len(part) > width for part, width in zip(parts, self._widths, strict=True)):
+        """Whether these bytes were stored: a content may be too long for its slot, or the disk full."""
+        if any(len(content) > width for content, width in zip(contents, self._widths[1:], strict=True)):
             return False
-        writes = [(0, memoryview(bytes(8))), *reversed(list(enumerate(parts)))]
+        if self.stamps[row] not in (0, stamp):
+            self.stamps[row] = 0
+        writes = [*enumerate(contents, 1), (0, stamp.to_bytes(8, sys.byteorder, signed=True))]
         try:  # not through the map, where a full disk would end the process
             return all(os.pwrite(self._descriptor, part, self._at(at, row)) == len(part) for at, part in writes)
         except OSError:
@@ -52,7 +54,7 @@ class SlotFile:
     def column(self, column: int, like: Tensor) -> Tensor:
         """All of its slots, as rows of the shape and type of `like`'s."""
         if column not in self._tensors:
-            count, offset = self._rows * like.numel(), self._at(column + 1, 0)
+            count, offset = self._rows * like[0].numel(), self._at(column + 1, 0)
             whole = torch.frombuffer(self._map, dtype=like.dtype, count=count, offset=offset)
             self._tensors[column] = whole.view(self._rows, *like.shape[1:])
         return self._tensors[column]

@@ -1,6 +1,6 @@
 """A split of a data set, as the trainer reads it."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -154,7 +154,7 @@ class Split:
     def sample_seed(self, epoch: int) -> int:
         return seeding.derive(self.placement.seed, epoch if self.training else "evaluation")
 
-    def finished(self, collated: Any, rows: list[int], epoch: int) -> Any:
+    def finished(self, collated: Any, rows: Sequence[int], epoch: int) -> Any:
         """A pass on the device, through the pipeline's whole-batch steps."""
         inputs = self.pipeline.normalized(self.placement.move(collated))
         if self.pipeline.augment:

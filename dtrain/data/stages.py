@@ -5,7 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch.nn.functional as F
 from PIL import Image
+from torch import Tensor
 
 from dtrain import nests
 from dtrain.data import datasets, fingerprint, generators
@@ -32,11 +34,15 @@ class Shrink:
     pixels: int
 
     def __call__(self, image: Any) -> Any:
-        if not isinstance(image, Image.Image) or image.width * image.height <= self.pixels:
+        if not isinstance(image, Image.Image | Tensor):
             return image
-        scale = math.sqrt(self.pixels / (image.width * image.height))
-        size = max(1, int(image.width * scale)), max(1, int(image.height * scale))
-        return image.resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
+        sides = image.shape[-2:] if isinstance(image, Tensor) else image.size
+        if (scale := math.sqrt(self.pixels / math.prod(sides))) >= 1:
+            return image
+        size = max(1, int(sides[0] * scale)), max(1, int(sides[1] * scale))
+        if isinstance(image, Tensor):
+            return F.interpolate(image[None], size, mode="bilinear", antialias=True)[0]
+        return image.resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Splits that are read in order: iterable data sets, and loaders that iterate in their own way."""
 
 import math
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -240,9 +240,10 @@ class StreamSplit(Split):
         share = replace(self.share(quota), rank=0, ranks=1) if self._sharded else self.share(quota)
         share = order.Share(quota) if whole else share
         by_row = {index * streams + rank: item for index, item in items}
+        passes: Sequence[tuple[Any, Sequence[int]]]
         if self.batched:
             own = [list(by_row.items())[start] for start, _ in share.cuts(len(items))]
-            passes = [(item, [row << 24 | i for i in range(nests.count_samples(item))]) for row, item in own]
+            passes = [(item, range(row << 24, (row << 24) + nests.count_samples(item))) for row, item in own]
         else:
             passes = self._reader.passes(by_row, list(by_row), seed, share)
         return [(self.finished(inputs, rows, epoch), len(rows)) for inputs, rows in passes]

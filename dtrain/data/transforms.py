@@ -45,7 +45,7 @@ def repeated(function: Callable[[], Any]) -> list[Any] | None:
     """The result in a list, if it takes no random number and comes out the same twice."""
     results = []
     for seed in range(2):
-        with generators.Private(seed), generators.watched() as drawn:
+        with generators.Private(seed), generators.Watch() as drawn:
             results.append(function())
         if drawn:
             return None

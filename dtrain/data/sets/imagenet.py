@@ -68,11 +68,11 @@ class ImageNet(Data):
         }
         # The smallest crop of a large photograph should still have all the pixels that it is scaled to.
         enough = None if transform else int(image_size / (0.75 * min_crop) ** 0.5)
-        transform = transform or _crop_and_flip(image_size, min_crop, interpolation)
+        steps = [transform, _to_bytes] if transform else _crop_and_flip(image_size, min_crop, interpolation)
         super().__init__(
             _listing(train, list(train)),
             _listing(valid, list(train)),
-            transform=Chain([partial(images.read_image, enough=enough), transform, _to_bytes]),
+            transform=Chain([partial(images.read_image, enough=enough), *steps]),
             valid_transform=partial(images.load_image, about=about),
             normalize=Normalize([255 * value for value in mean], [255 * value for value in std]),
             about=about,
@@ -84,10 +84,12 @@ def _listing(files: Files, classes: list[str]) -> Listing:
     return Listing([(path, label) for label, name in enumerate(classes) for path in files.get(name, ())])
 
 
-def _crop_and_flip(size: int, min_crop: float, interpolation: str) -> Callable[[Any], Any]:
-    transforms = extras.require("torchvision.transforms", "Training on a folder of images")
-    crop = transforms.RandomResizedCrop(size, (min_crop, 1), interpolation=transforms.InterpolationMode(interpolation))
-    return transforms.Compose([crop, transforms.RandomHorizontalFlip()])
+def _crop_and_flip(size: int, min_crop: float, interpolation: str) -> list[Callable[[Any], Any]]:
+    """From a PIL image to bytes. torch resizes them several times as fast as Pillow, but in fewer ways."""
+    v2 = extras.require("torchvision.transforms.v2", "Training on a folder of images")
+    crop = v2.RandomResizedCrop(size, (min_crop, 1), interpolation=v2.InterpolationMode(interpolation))
+    steps = [crop, v2.RandomHorizontalFlip()]
+    return [_to_bytes, *steps] if interpolation in ("bilinear", "bicubic") else [*steps, _to_bytes]
 
 
 def _to_bytes(image: Any) -> Tensor:

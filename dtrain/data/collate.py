@@ -1,0 +1,34 @@
+"""torch's `default_collate`, with quicker ways for arrays and numbers, which it turns into tensors one by one."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from dtrain.errors import ConfigError
+
+
+def stacked(samples: list[Any]) -> Any:
+    try:
+        return collate(samples, collate_fn_map=default_collate_fn_map | _QUICKER)
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(
+            f"The samples cannot be stacked into a batch ({error}). Give Data a collate function."
+        ) from None
+
+
+def _arrays(column: Any, *, collate_fn_map: Any) -> Any:
+    forms = {(type(value), getattr(value, "dtype", None), getattr(value, "shape", None)) for value in column}
+    if len(forms) == 1 and column[0].dtype.kind in "biuf" and column[0].dtype.isnative:
+        return torch.from_numpy(np.array(column))
+    return collate(column, collate_fn_map=default_collate_fn_map)
+
+
+def _integers(column: Any, *, collate_fn_map: Any) -> Any:
+    array = np.array(column)
+    return torch.from_numpy(array) if array.dtype == np.int64 else torch.tensor(column)
+
+
+_QUICKER: dict[Any, Any] = dict.fromkeys((np.ndarray, np.float32, np.float64, np.int32, np.int64), _arrays)
+_QUICKER[int] = _integers
