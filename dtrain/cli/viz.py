@@ -10,7 +10,7 @@ from pathlib import Path
 from dtrain.errors import ConfigError
 from dtrain.link.address import TOKEN_VARIABLE, Link
 from dtrain.link.folders import default_root
-from dtrain.viz.launch import DEFAULT_PORT, listen, page_url
+from dtrain.viz.launch import DEFAULT_PORT, PROXY_VARIABLE, hub_url, listen, page_url, proxy_url
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,13 +20,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--html", type=Path, metavar="FILE", help="write a page that needs no server, then exit")
     add("--host", default="127.0.0.1", help="the address to serve the page on (127.0.0.1)")
     add("--port", type=int, help=f"its port ({DEFAULT_PORT}, or a free one if that is taken)")
+    add("--proxy", metavar="URL", help=f"where a web proxy serves the page; may hold {{port}} (${PROXY_VARIABLE})")
 
 
 def run(args: argparse.Namespace) -> None:
     # Imported here so that --help does not wait for Bokeh.
-    from dtrain.viz.runs import RemoteRun, Runs
+    from dtrain.viz.index import RunIndex
     from dtrain.viz.server import serve
     from dtrain.viz.snapshot import write_html
+    from dtrain.viz.sources import RemoteRun
 
     for folder in args.folders:
         if not folder.is_dir():
@@ -34,15 +36,18 @@ def run(args: argparse.Namespace) -> None:
     if args.connect and args.html:
         raise ConfigError("--html reads run folders, not --connect. Run it where the folder is.")
     remote = [RemoteRun(Link.parse(args.connect, _ask_token()))] if args.connect else []
-    runs = Runs(args.folders or ([] if remote else [default_root()]), remote)
+    index = RunIndex(args.folders or ([] if remote else [default_root()]), remote)
     if args.html:
-        write_html(runs, args.html)
+        write_html(index, args.html)
         print(f"Wrote {args.html}")
         return
     token = secrets.token_hex(16)
     with listen(args.host, args.port) as listener:
-        print(f"Dashboard: {page_url(listener, token)}", flush=True)
-        serve(runs, listener, token)
+        behind = proxy_url(listener, args.proxy)
+        print(f"Dashboard: {page_url(listener, token, behind)}", flush=True)
+        if not behind and (path := hub_url(listener)):
+            print(f"On your JupyterHub: {page_url(listener, token, path)}", flush=True)
+        serve(index, listener, token, behind)
     for followed in remote:
         followed.close()
 

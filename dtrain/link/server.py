@@ -120,8 +120,10 @@ class Server:
         finally:
             with suppress(ValueError):
                 self._strangers.remove(task)
-        if hello.get("t") != "hello" or not same_token(hello.get("token"), self.token):
+        if hello.get("t") != "hello":
             raise ValueError(f"the first line must be a hello with the token from the run's {LINK}")
+        if not same_token(hello.get("token"), self.token):
+            raise ValueError(f"the token is wrong. The right one is in {LINK}, in the run's folder")
         if len(self._clients) >= MAX_CLIENTS:
             raise ValueError(f"the run has {MAX_CLIENTS} clients already")
         offset = hello.get("offset", 0)

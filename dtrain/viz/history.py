@@ -1,67 +1,44 @@
-"""What a run's journal amounts to: its curves, commands and latest figures, in bounded memory."""
+"""A run's curves and exhibits, in bounded memory."""
 
-import base64
-from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections import defaultdict
 from contextlib import suppress
 from itertools import chain
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dtrain.link.messages import RESERVED, Message
+from dtrain.viz import exhibits
+from dtrain.viz.digest import MALFORMED, Digest, rewinds
 from dtrain.viz.series import Array, Series
 
 MAX_POINTS = 5_000_000  # over all series of a run, at 16 bytes each; beyond it the longest is thinned
 MAX_SERIES = 256
-MAX_ACKS = 1000
 MAX_RANKS = 64
-MAX_IMAGES = 12
 
 MEASUREMENTS = frozenset({"tb", "tm", "sys", "mon"})
-MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 
 
-class History:
-    """Takes messages in the journal's order. Unknown and malformed ones are passed over."""
+class History(Digest):
+    """Owns all that a run measured or showed, step by step. Kept only while somebody looks at the run."""
 
-    def __init__(self) -> None:
-        self.version = 0  # rises with every change
-        self.clear()
+    IGNORED = ("save", "alert")
 
     def clear(self) -> None:
-        self.version += 1
+        super().clear()
         self.series: dict[tuple[str, str], Series] = {}  # by kind of message and name
-        self.latest: defaultdict[str, Message] = defaultdict(dict)  # by kind
-        self.acks: deque[Message] = deque(maxlen=MAX_ACKS)
-        self.bests: list[Message] = []
-        self.images: dict[str, Message] = {}
+        self.gallery = exhibits.Gallery()
         self.plan = np.empty((2, 0))
         self.step = 0
-        self.lr: Any = None
+        self.lr: float | None = None
+        self.loss: float | None = None
         self._clock = Series()  # seconds of training by step, without pauses, downtime and abandoned branches
-        self._clock_origin: float | None = None
+        self._clock_time: float | None = None  # since when the steps to come have been running
 
-    def add(self, messages: Iterable[Message]) -> None:
-        # Measurements are taken in bulk, which is what lets a million of them load in a second or two.
-        waiting: defaultdict[str, list[Message]] = defaultdict(list)
-        for message in messages:
-            kind = message.get("t") if type(message) is dict else None
-            if type(kind) is not str:
-                continue
-            if kind in MEASUREMENTS:
-                waiting[kind].append(message)
-            else:
-                self._flush(waiting)
-                with suppress(*MALFORMED):
-                    self._add_event(kind, message)
-        self._flush(waiting)
-        every = [self._clock, *self.series.values()]
-        while sum(map(len, every)) > MAX_POINTS:
-            max(every, key=len).thin()
-        self.version += 1
+    def last(self, kind: str, name: str) -> float | None:
+        series = self.series.get((kind, name))
+        return float(series.points[1, -1]) if series else None
 
     def names(self, kind: str) -> list[str]:
         return [name for series_kind, name in self.series if series_kind == kind]
@@ -75,45 +52,49 @@ class History:
         steps, known_seconds = self._clock.points
         return _interpolate(seconds, known_seconds, steps)
 
+    def _add(self, messages: list[Message]) -> None:
+        # Measurements are taken in bulk, which is what lets a million of them load in a second or two.
+        waiting: defaultdict[str, list[Message]] = defaultdict(list)
+        for message in messages:
+            if (kind := message["t"]) in MEASUREMENTS:
+                waiting[kind].append(message)
+                continue
+            with suppress(*MALFORMED):
+                if kind in exhibits.KINDS:
+                    self.gallery.add(message)
+                elif kind in ("plan", "state") or rewinds(message):
+                    self._flush(waiting)
+                    self._add_event(kind, message)
+        self._flush(waiting)
+        every = [self._clock, *self.series.values()]
+        while sum(map(len, every)) > MAX_POINTS:
+            max(every, key=len).thin()
+
     def _add_event(self, kind: str, message: Message) -> None:
-        if kind == "start":
-            self._rewind(message)
-            self.latest["start"] = message
-            self.latest["state"] = {"state": "running"}
-        elif kind == "rewind":
-            self._rewind(message)
-        elif kind == "ack":
-            self.acks.append(message)
-            if message["ok"] and message["a"] == "rollback":
-                self._rewind(message)
-                for ack in self.acks:
-                    ack["dropped_later"] = ack.get("dropped_later") or ack.get("n") in message.get("dropped", ())
-        elif kind == "plan":
+        if kind == "plan":
             self.plan = np.array([message["steps"], message["lr"]], dtype=float).reshape(2, -1)
             if self.plan.size:
-                self.lr = self.plan[1, 0]
-        elif kind == "state":
-            self.latest["state"] = message
-            if message["state"] == "running":
-                self._restart_clock(message)
-        elif kind == "save":
-            self.latest["save"] = message
-        elif kind == "image" and (message["name"] in self.images or len(self.images) < MAX_IMAGES):
-            base64.b64decode(message["png"], validate=True)
-            self.images[message["name"]] = message
+                self.lr = float(self.plan[1, 0])
+            return
+        if rewinds(message):
+            self._rewind(int(message["s"]))
+        if message.get("state", "running") == "running":
+            self._clock_time = float(message["ts"])
 
-    def _rewind(self, message: Message) -> None:
-        self.step = int(message["s"])
+    def _rewind(self, step: int) -> None:
         for series in (self._clock, *self.series.values()):
-            series.rewind(self.step)
-        self.images = {name: image for name, image in self.images.items() if image.get("s", 0) <= self.step}
-        self.bests = [best for best in self.bests if best["s"] <= self.step]
+            series.rewind(step)
+        self.gallery.rewind(step)
+        if step != self.step:
+            self.step, self.lr, self.loss = step, self.last("tb", "lr"), self.last("tb", "loss")
         if not len(self._clock):
-            self._clock.extend(self.step, 0)
-        self._restart_clock(message)
+            self._clock.extend(step, 0)
 
-    def _restart_clock(self, message: Message) -> None:
-        self._clock_origin = message["ts"] - float(self.seconds_at(self.step))
+    def _advance_clock(self, steps: Array, times: Array) -> None:
+        # A branch that is written again has its old times, which lie before the clock's.
+        spans = np.diff(times, prepend=times[0] if self._clock_time is None else self._clock_time).clip(0)
+        self._clock.extend(steps, self.seconds_at(self.step) + spans.cumsum())
+        self._clock_time = times[-1]
 
     def _flush(self, waiting: dict[str, list[Message]]) -> None:
         for kind, batch in waiting.items():
@@ -131,19 +112,14 @@ class History:
             for message in batch if len(batch) > 1 else ():
                 self._add_measurements(kind, [message])
             return
-        self.latest[kind] = batch[-1]
         names = set().union(*rows)
         if kind == "tb":
-            if self._clock_origin is None:
-                self._clock_origin = times[0]
-            self._clock.extend(steps, times - self._clock_origin)
-            self.step, self.lr = int(steps[-1]), batch[-1].get("lr")
+            self._advance_clock(steps, times)
+            self.step, self.lr, self.loss = int(steps[-1]), batch[-1].get("lr"), batch[-1].get("loss")
             if "losses" in names:
                 names.discard("loss")
                 with suppress(*MALFORMED):
                     self._extend(kind, "loss", *_step_losses(batch, steps))
-        elif kind == "tm":
-            self.bests += [message for message in batch if message.get("best")]
         for name in sorted(names - (set() if kind == "mon" else RESERVED - {"lr"})):
             with suppress(*MALFORMED):
                 try:

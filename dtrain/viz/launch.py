@@ -1,30 +1,39 @@
-"""Starting the dashboard beside a trainer. This module does not import Bokeh."""
+"""Starting the dashboard beside a trainer, or from a notebook. This module does not import Bokeh."""
 
 import os
+import secrets
 import socket
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
+from html import escape
 from urllib.parse import quote
 
 from dtrain.errors import ConfigError
 from dtrain.link.address import TOKEN_VARIABLE, Link
 
 DEFAULT_PORT = 5006
+PROXY_VARIABLE = "DTRAIN_PROXY"
+LAST_FRAME_SECONDS = 5  # how long a dashboard that is closing waits for a browser that does not answer
 
 
 class Dashboard:
-    """One run's dashboard, in a process of low priority that ends when this one does. `url` can be opened at once."""
+    """Owns a process of low priority that serves a folder's runs, and ends when this one does.
 
-    def __init__(self, folder: Path, token: str) -> None:
-        environment = {TOKEN_VARIABLE: token, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+    `url` can be opened at once. As the value of a notebook's cell, it shows the page there.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], token: str | None = None, proxy: str | None = None) -> None:
+        token = token or secrets.token_hex(16)
         # The socket is bound here, so a browser that comes early waits in its queue while Bokeh loads.
         with listen("127.0.0.1") as listener:
-            self.url = page_url(listener, token)
+            behind = proxy_url(listener, proxy)
+            self.url = page_url(listener, token, behind)
+            self._embedded_url = page_url(listener, token, behind or hub_url(listener))
+            environment = {TOKEN_VARIABLE: token, PROXY_VARIABLE: behind, "OPENBLAS_NUM_THREADS": "1"}
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "dtrain.viz.child", str(listener.fileno()), str(os.getpid()), folder],
-                env=os.environ | environment,
+                env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 pass_fds=[listener.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -37,8 +46,18 @@ class Dashboard:
             self._process.wait()
 
     def close(self) -> None:
-        self._process.kill()  # it only reads, so it has nothing to finish
-        self._process.wait()
+        """Returns once the open pages show the run's last state. With none open, that is at once."""
+        self._process.terminate()
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(LAST_FRAME_SECONDS + 1)
+        finally:
+            self._process.kill()
+            self._process.wait()
+
+    def _repr_html_(self) -> str:
+        address = escape(self._embedded_url)
+        return f'<iframe src="{address}" title="dtrain" width="100%" height="900" style="border: 0"></iframe>'
 
 
 def listen(host: str, port: int | None = None) -> socket.socket:
@@ -53,7 +72,21 @@ def listen(host: str, port: int | None = None) -> socket.socket:
         raise ConfigError(f"Cannot serve the page on {host}: {error}. Give another --host or --port.") from None
 
 
-def page_url(listener: socket.socket, token: str) -> str:
+def proxy_url(listener: socket.socket, pattern: str | None) -> str:
+    """Where a web proxy serves the listener's port, or "" if neither `pattern` nor the environment says."""
+    pattern = pattern or os.environ.get(PROXY_VARIABLE, "")
+    if pattern and not pattern.startswith(("http://", "https://", "/")):
+        raise ConfigError(f"{pattern} is not a proxy's address. Write it as in https://hub.example/proxy/{{port}}/")
+    return pattern and pattern.replace("{port}", str(listener.getsockname()[1])).rstrip("/") + "/"
+
+
+def hub_url(listener: socket.socket) -> str:
+    """The path at which JupyterHub serves the listener's port, or "" outside a hub."""
+    prefix = os.environ.get("JUPYTERHUB_SERVICE_PREFIX")
+    return proxy_url(listener, prefix + "proxy/{port}") if prefix else ""
+
+
+def page_url(listener: socket.socket, token: str, behind: str) -> str:
     host, port = listener.getsockname()[:2]
     link = Link(socket.gethostname() if host in ("0.0.0.0", "::") else host, port, token)
-    return f"http://{link.address}/?token={quote(token)}"
+    return f"{behind or f'http://{link.address}/'}?token={quote(token)}"

@@ -1,112 +1,104 @@
-"""One open page: which runs it shows, and keeping its parts up to date. assets/page.html places the parts."""
+"""One open page: the exchange of views and frames with its browser."""
 
-# Bokeh's stubs lack most of `bokeh.models` and reject arguments that it documents.
-# mypy: disable-error-code="attr-defined, name-defined, arg-type"
+import json
+import time
 
-from collections.abc import Sequence
-from typing import Any
-
-from bokeh import models
+from bokeh.core.properties import Instance, List, String
 from bokeh.document import Document
+from bokeh.model import DataModel
+from bokeh.models.callbacks import CustomJS
+from bokeh.models.plots import Plot
+from pydantic import BaseModel
 
-from dtrain.viz import markup, panels
-from dtrain.viz.board import Board
-from dtrain.viz.controls import CommandBar
-from dtrain.viz.curves import PALETTE, Shown
-from dtrain.viz.runs import LIVE, Runs, RunSource
+from dtrain.viz import markup
+from dtrain.viz.commands import Click, CommandSender
+from dtrain.viz.frame import FrameBuilder, Parts, difference
+from dtrain.viz.index import RunIndex
+from dtrain.viz.plot import blank_plot
+from dtrain.viz.view import View
 
-BUCKETS = 512  # about one to a pixel
-SNAPSHOT_BUCKETS = 4096  # a file cannot fetch detail on a zoom, so it carries more
+REFRESH_MS = 500
+HEARTBEAT_SECONDS = 2  # a browser that hears nothing for much longer says so
+
+
+class Exchange(DataModel):
+    """The root of a page's document. Each property has one writer, so neither side can undo the other's work."""
+
+    receipt = String()  # by the browser
+    click = String()  # by the browser
+    frame = String()  # by the server
+    plots = List(Instance(Plot))  # by the server: at least as many as the frame has charts
+
+    def attach(self, document: Document, served: bool) -> None:
+        document.add_root(self)
+        document.template, document.title = markup.PAGE, "dtrain"
+        document.template_variables["served"] = served
+        start = "follow(exchange)" if served else "replay(exchange)"
+        document.js_on_event("document_ready", CustomJS(args={"exchange": self}, code=start))
+
+    def provide_plots(self, count: int) -> None:
+        if (missing := count - len(self.plots)) > 0:  # type: ignore[arg-type]
+            self.plots = [*self.plots, *(blank_plot() for _ in range(missing))]  # type: ignore[misc, assignment]
+
+
+class Receipt(BaseModel):
+    """The browser's view, and the number of the last frame that it has drawn."""
+
+    view: str
+    drawn: int
 
 
 class Page:
-    """Fills `document`. Without `served` it has only what works in a file."""
+    """Owns what one browser has been sent. One frame at most is on its way, so a slow browser skips, and never lags."""
 
-    def __init__(self, document: Document, runs: Runs, served: bool = True) -> None:
-        self._document, self._runs = document, runs
-        self._listed: list[RunSource] = runs.all
-        self._shown: dict[RunSource, Shown] = {}
-        self._drawn: object = None
-        self._sheet = models.InlineStyleSheet(css=markup.PARTS_CSS)
+    def __init__(self, document: Document, index: RunIndex) -> None:
+        index.scan()  # the first run in focus stays there, so it must not come from an old list
+        self._document, self._index = document, index
+        self._sender = CommandSender()
+        self._builder = FrameBuilder(index, self._sender)
+        self._receipt: Receipt | None = None
+        self._sent_parts: Parts = {}
+        self._sent_view = ""
+        self._sent_count = 0
+        self._sent_time = self._built_time = -float("inf")
 
-        foremost = runs.foremost()
-        self._choose([run for run in self._listed if run in foremost] if served else self._listed)
-        self._focus = next((run for run in foremost if run in self._shown), None)
+        self._exchange = Exchange()
+        self._exchange.attach(document, served=True)
+        self._exchange.on_change("receipt", self._on_receipt)
+        self._exchange.on_change("click", self._on_click)
+        document.add_periodic_callback(self._refresh, REFRESH_MS)
+        # Bokeh's own reconnection needs the old session, which a restarted dashboard does not have.
+        document.config.update(reconnect_session=False, notify_connection_status=False)
+        document.js_on_event("connection_lost", CustomJS(code="awaitServer()"))
 
-        self.board = Board(BUCKETS if served else SNAPSHOT_BUCKETS, self._style, served)
-        self.controls = CommandBar() if served else None
-        self._panels = {name: markup.div("panel", name=name) for name in panels.render([], None)}
-        self._picker = models.CheckboxGroup(name="picker", css_classes=["picker"], margin=0)
-        self._picker_colors = models.InlineStyleSheet(css="")
-        self._focus_menu = models.Select(name="focus", css_classes=["focus"], margin=0)
-        roots = [*self._panels.values(), *self.board.roots]
-        if self.controls:
-            self._picker.on_change("active", self._on_pick)
-            self._focus_menu.on_change("value", self._on_focus)
-            roots += [self._picker, self._focus_menu, self.controls.root]
-        for root in roots:
-            self._style(root)
-        self._picker.stylesheets = [self._sheet, self._picker_colors]
-        self._writing = False
-        self.refresh()
-        with document.models.freeze():  # or Bokeh walks all models again for each root
-            for root in roots:
-                document.add_root(root)
-        document.template = markup.PAGE
-        document.template_variables["served"] = served
+    def is_behind(self, moment: float) -> bool:
+        """Whether a browser is there, and has yet to draw how things stood at `moment`."""
+        context = self._document.session_context
+        connected = context and context.session and context.session.connection_count  # type: ignore[attr-defined]
+        return bool(connected and self._receipt and (self._built_time < moment or self._is_waiting()))
 
-    def refresh(self) -> None:
-        """Bring the page up to date. Costs next to nothing when nothing has changed."""
-        listed = self._runs.all
-        if listed != self._listed:
-            self._choose([run for run in listed if run in self._shown or run not in self._listed])
-            self._listed = listed
-        # The focus stays put while its run is shown, or a click could land on a run that has just appeared.
-        if self._focus not in self._shown:
-            self._focus = min(self._shown, key=lambda run: run.state not in LIVE, default=None)
-        shown, focus = list(self._shown.values()), self._shown[self._focus] if self._focus else None
-        for run in self._shown:
-            run.look()
-        if self.controls:
-            self.controls.show(focus)
-        drawn = [(run, history.version) for run, history, _ in shown], [run.state for run in listed], self._focus
-        if drawn != self._drawn:
-            self._drawn = drawn
-            self._document.title = f"{focus.run.name} · dtrain" if focus else "dtrain"
-            self._show_choice()
-            for name, html in panels.render(shown, focus).items():
-                self._panels[name].update(text=html, visible=bool(html))
-            self.board.show(shown, focus)
+    def _is_waiting(self) -> bool:
+        return self._receipt is None or self._receipt.drawn < self._sent_count
 
-    def _choose(self, runs: Sequence[RunSource]) -> None:
-        """A run keeps its colour while it is shown. Those for which no colour is left stay hidden."""
-        self._shown = {run: shown for run, shown in self._shown.items() if run in runs}
-        free = [color for color in PALETTE if color not in {shown.color for shown in self._shown.values()}]
-        for run, color in zip([run for run in runs if run not in self._shown], free, strict=False):
-            self._shown[run] = Shown(run, run.history(), color)
+    def _on_receipt(self, attr: str, old: str, new: str) -> None:
+        self._receipt = Receipt.model_validate_json(new)
+        if self._receipt.view != self._sent_view or not self._sent_count:
+            self._refresh()
 
-    def _show_choice(self) -> None:
-        self._writing = True  # Bokeh calls back for our own changes too
-        colors = {index: self._shown[run].color for index, run in enumerate(self._listed) if run in self._shown}
-        labels = [f"{run.name} · {run.state}" if run.state != "finished" else run.name for run in self._listed]
-        self._picker.update(labels=labels, active=list(colors), visible=len(labels) > 1 or len(colors) < len(labels))
-        self._picker_colors.css = "".join(f"label:nth-child({i + 1}){{--run:{color}}}" for i, color in colors.items())
-        names = [run.name for run in self._shown]
-        self._focus_menu.update(options=names, value=self._focus.name if self._focus else "", visible=len(names) > 1)
-        self._writing = False
+    def _on_click(self, attr: str, old: str, new: str) -> None:
+        click = Click.model_validate_json(new)
+        self._sender.send(click, self._index.by_name.get(click.run))
+        self._refresh()
 
-    def _on_pick(self, attr: str, old: Any, new: list[int]) -> None:
-        if not self._writing:
-            self._choose([run for index, run in enumerate(self._listed) if index in new])
-            self._drawn = None
-            self.refresh()
-
-    def _on_focus(self, attr: str, old: Any, new: str) -> None:
-        if not self._writing:
-            self._focus = next((run for run in self._shown if run.name == new), self._focus)
-            self.refresh()
-
-    def _style(self, root: models.UIElement) -> None:
-        # Each of Bokeh's elements has a shadow tree, which the page's own style sheet does not reach.
-        for element in root.select({"type": (models.Widget, models.FlexBox)}):
-            element.update(stylesheets=[self._sheet], margin=0)
+    def _refresh(self) -> None:
+        if not self._receipt or self._is_waiting():
+            return
+        view, now = self._receipt.view, time.monotonic()
+        frame = self._builder.build(View.parse(view))
+        changes = difference(self._sent_parts, frame.parts)
+        self._built_time = now
+        if changes or view != self._sent_view or now - self._sent_time > HEARTBEAT_SECONDS:
+            self._sent_parts, self._sent_view, self._sent_time = frame.parts, view, now
+            self._sent_count += 1
+            self._exchange.provide_plots(frame.chart_count)
+            self._exchange.update(frame=json.dumps({"number": self._sent_count, "view": view, "changes": changes}))

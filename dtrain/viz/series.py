@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -94,6 +95,19 @@ def smooth(points: Points, buckets: int, weight: float) -> Points:
             total, mass = total + mean, mass + 1
             means[index] = total / mass
     return np.array([middles, means])
+
+
+def mean_and_band(lines: Sequence[Points]) -> tuple[Points, Points]:
+    """The mean of the lines that reach each step, and the way around their range: out on top, and back below."""
+    steps = np.unique(np.concatenate([line[0] for line in lines]))
+    steps = np.append(steps[: -1 : max(len(steps) // max(line.shape[1] for line in lines), 1)], steps[-1])
+    values = np.array([np.interp(steps, line[0], line[1], left=np.nan, right=np.nan) for line in lines])
+    present = np.isfinite(values)
+    values[~present] = np.nan
+    with np.errstate(all="ignore"):
+        mean = np.nansum(values, axis=0) / present.sum(axis=0)
+    highest, lowest = (np.array([steps, pick.reduce(values)])[:, present.any(axis=0)] for pick in (np.fmax, np.fmin))
+    return np.array([steps, mean]), np.hstack([highest, lowest[:, ::-1]])
 
 
 def _bucket_starts(steps: Array, buckets: int) -> NDArray[np.intp]:

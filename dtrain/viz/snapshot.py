@@ -1,6 +1,10 @@
 """The dashboard as one HTML file that needs no server and no network."""
 
+import gc
+import json
+from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import urlencode
 
 from bokeh.document import Document
 from bokeh.embed import file_html
@@ -8,21 +12,52 @@ from bokeh.resources import INLINE
 
 from dtrain.errors import ConfigError
 from dtrain.viz import markup
-from dtrain.viz.curves import PALETTE
-from dtrain.viz.page import Page
-from dtrain.viz.runs import Runs
+from dtrain.viz.frame import MAX_PICKED, FrameBuilder, Parts, difference
+from dtrain.viz.index import RunIndex
+from dtrain.viz.page import Exchange
+from dtrain.viz.table import RunTable
+from dtrain.viz.view import View
+
+Choices = dict[str, str]  # fields of a view
 
 
-def write_html(runs: Runs, path: Path) -> None:
-    if not 0 < len(runs.all) <= len(PALETTE):
-        raise ConfigError(f"--html takes 1 to {len(PALETTE)} runs, and found {len(runs.all)}. Name their folders.")
-    document = Document()
-    page = Page(document, runs, served=False)
-    while runs.read():
-        pass
-    page.refresh()
+def write_html(index: RunIndex, path: Path) -> None:
+    if not 0 < len(index.by_name) <= MAX_PICKED:
+        raise ConfigError(f"--html takes 1 to {MAX_PICKED} runs, and found {len(index.by_name)}. Name their folders.")
+    if path.exists() and not markup.is_our_page(path):
+        raise ConfigError(f"{path} exists, and dtrain did not write it. Give --html another name.")
+    gc.freeze()  # decoding a journal sets off many collections, which need not look through Bokeh's modules
+    document, exchange = Document(), Exchange()
+    exchange.update(frame=json.dumps(list(_alternatives(index, exchange))))
+    exchange.attach(document, served=False)
     html = file_html(document, INLINE, template=markup.PAGE, template_variables=document.template_variables)
     try:
         path.write_text(html, encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _alternatives(index: RunIndex, exchange: Exchange) -> Iterator[tuple[Choices, dict[str, str | None]]]:
+    """The first frame, then what each choice that a reader can make changes in it."""
+    builder, runs = FrameBuilder(index, sender=None), list(index.by_name.values())
+    histories = [run.history() for run in runs]
+    index.catch_up()
+
+    def parts(choices: Choices) -> Parts:
+        frame = builder.build(View.parse(urlencode(choices | {"run": list(index.by_name)}, doseq=True)))
+        exchange.provide_plots(frame.chart_count)
+        return frame.parts
+
+    first = parts({})
+    yield {}, difference({}, first)
+    for column in ("run", "state", "step", "score", "steered", *RunTable(runs, mean_of_seeds=False).columns):
+        for choices in ({"sort": column}, {"sort": f"-{column}"}):
+            yield choices, difference(first, parts(choices))
+    for run, history in zip(runs, histories, strict=True):
+        focus = {"focus": run.name}
+        focused = parts(focus)
+        yield focus, difference(first, focused)
+        for name, exhibits in history.gallery.by_name.items():
+            for exhibit in exhibits[:-1]:
+                choices = focus | {f"at.{name}": str(exhibit.step)}
+                yield choices, difference(focused, parts(choices))

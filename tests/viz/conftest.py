@@ -2,6 +2,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from link.scripted import ScriptedRun
@@ -9,31 +11,54 @@ from playwright.sync_api import sync_playwright
 from viz.tab import Tab
 
 
+@contextmanager
+def serving(*words, program=("-m", "dtrain"), **environment):
+    """The process of `dtrain viz`, with the page's address as `url`. It must not complain."""
+    command = [sys.executable, *program, "viz", "--port", "0", *words]
+    with (
+        tempfile.TemporaryFile("w+") as complaints,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=complaints, env=os.environ | environment) as process,
+    ):
+        try:
+            process.url = process.stdout.readline().decode().removeprefix("Dashboard: ").strip()
+            yield process
+        finally:
+            process.kill()
+        complaints.seek(0)
+        assert complaints.read() == ""
+
+
+@pytest.fixture(scope="module")
+def shared_dashboard(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    with serving(folder) as process:
+        yield folder, process.url
+
+
 @pytest.fixture
-def run(tmp_path):
-    with ScriptedRun(tmp_path / "toy") as run:
+def root(shared_dashboard):
+    """The folder that `url` shows. It is empty when a test begins."""
+    yield shared_dashboard[0]
+    for folder in shared_dashboard[0].iterdir():
+        shutil.rmtree(folder)
+
+
+@pytest.fixture
+def url(shared_dashboard, root):
+    return shared_dashboard[1]
+
+
+@pytest.fixture
+def run(root):
+    with ScriptedRun(root / "toy") as run:
         yield run
 
 
 @pytest.fixture
 def viz():
-    """Starts `dtrain viz` and gives its process, with the page's address as `url`."""
-    processes = []
-
-    def start(*words, program=("-m", "dtrain"), **environment):
-        command = [sys.executable, *program, "viz", "--port", "0", *words]
-        process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=os.environ | environment
-        )
-        processes.append(process)
-        process.url = process.stdout.readline().decode().removeprefix("Dashboard: ").strip()
-        return process
-
-    yield start
-    for process in processes:
-        process.kill()
-    complaints = "".join(process.communicate()[1].decode() for process in processes)
-    assert not complaints, complaints
+    """Starts a dashboard of the test's own."""
+    with ExitStack() as stack:
+        yield lambda *words, **options: stack.enter_context(serving(*words, **options))
 
 
 @pytest.fixture(scope="module")
@@ -48,5 +73,5 @@ def browser():
 def tab(browser):
     tab = Tab(browser)
     yield tab
-    tab.page.close()
+    tab.page.context.close()
     assert tab.errors == []

@@ -2,10 +2,11 @@ import numpy as np
 
 from dtrain.viz import history as module
 from dtrain.viz.history import History
+from dtrain.viz.summary import Summary
 
 
-def history_of(*messages):
-    history = History()
+def history_of(*messages, digest=History):
+    history = digest()
     history.add([{"ts": 0} | message if isinstance(message, dict) else message for message in messages])
     return history
 
@@ -47,15 +48,16 @@ def test_the_time_axis_leaves_out_pauses_and_downtime_and_runs_on_into_the_plan(
 
 
 def test_a_rollback_abandons_later_bests_and_the_commands_that_it_names():
-    history = history_of(
+    summary = history_of(
+        {"t": "start", "s": 0, "best_metric": "top1"},
         {"t": "tm", "s": 10, "top1": 0.5, "best": True},
         {"t": "ack", "a": "scale", "ok": True, "s": 5, "n": 1},
         {"t": "ack", "a": "scale", "ok": True, "s": 15, "n": 2},
         {"t": "tm", "s": 20, "top1": 0.7, "best": True},
         {"t": "ack", "a": "rollback", "ok": True, "s": 10, "n": 3, "dropped": [2]},
+        digest=Summary,
     )
-    assert [best["top1"] for best in history.bests] == [0.5]
-    assert [ack["n"] for ack in history.acks if ack["dropped_later"]] == [2]
+    assert summary.score == 0.5 and [ack["n"] for ack in summary.changes] == [1]
 
 
 def test_a_rewind_lets_a_run_return_to_a_branch_that_it_left():

@@ -53,9 +53,8 @@ def test_the_curves_grow_and_a_typed_rate_reaches_the_optimizer_and_the_plot(tra
     seen = max(wait_for(lambda: tab.line("loss")))
     wait_for(lambda: max(tab.line("loss")) > seen and tab.line("top1", "valid"))
 
-    rate = tab.page.get_by_placeholder("Learning rate")
-    rate.fill("0.0042")
-    rate.press("Enter")
+    tab.rate.fill("0.0042")
+    tab.rate.press("Enter")
     used, first_step = trainer.says("rate")
     assert float(used) == pytest.approx(0.0042)
     held_from = int(first_step) - 1
@@ -63,8 +62,10 @@ def test_the_curves_grow_and_a_typed_rate_reaches_the_optimizer_and_the_plot(tra
     wait_for(lambda: [(mark["label"], mark["x"]) for mark in tab.rows("marks", "loss")] == [("lr 0.0042", held_from)])
     wait_for(lambda: list(tab.line("learning rate", "lr").values())[-1] == pytest.approx(0.0042))
 
+    tab.button("Validate").click()
+    tab.page.locator(".result", has_text="top1").wait_for()
     tab.button("Profile").click()
-    tab.page.get_by_text("report", exact=True).wait_for()
+    tab.page.locator(".result pre").wait_for()
     assert list(tmp_path.glob("run/profiles/*/profile.csv"))
 
     tab.button("Stop").click()
@@ -72,18 +73,19 @@ def test_the_curves_grow_and_a_typed_rate_reaches_the_optimizer_and_the_plot(tra
     assert trainer.wait() == 0
     assert read_status(tmp_path / "run")["state"] == "stopped"
     assert not dashboard.is_running()
+    tab.sees("stopped")
 
 
 @pytest.mark.parametrize("trainer", ["horovodrun", "torchrun"], indirect=True)
 def test_a_typed_rate_reaches_every_rank_at_one_step_and_the_page_shows_each_ranks_time(trainer, tab):
     tab.open(trainer.says("page")[0])
     wait_for(lambda: tab.line("loss"))
-    rate = tab.page.get_by_placeholder("Learning rate")
-    rate.fill("0.0042")
-    rate.press("Enter")
+    tab.rate.fill("0.0042")
+    tab.rate.press("Enter")
     changes = (change for change in iter(lambda: trainer.says("rate"), None) if change[0] != "0.01")
     assert next(changes) == next(changes)
-    tab.sees("rank 1")
+    assert wait_for(lambda: tab.drawn("work by rank, ms")) == {"rank 0", "rank 1"}
+    assert all(min(tab.line("work by rank, ms", rank).values()) > 0 for rank in ("rank 0", "rank 1"))
 
 
 def test_training_outlives_a_killed_dashboard(trainer, tmp_path):

@@ -6,7 +6,8 @@ from waiting import wait_for
 
 from dtrain.link.address import Link
 from dtrain.link.messages import Command
-from dtrain.viz.runs import SHOWN_AT_FIRST, RemoteRun, Runs
+from dtrain.viz.index import FOREMOST, RunIndex
+from dtrain.viz.sources import RemoteRun
 
 
 def losses(run):
@@ -20,40 +21,41 @@ def test_a_torn_line_loses_only_itself(tmp_path):
     with ScriptedRun(tmp_path) as killed:
         killed.train([1])
         killed.journal.append(b'{"t":"tb","v":1,"s":2,"lo')
-    runs = Runs([tmp_path])
-    assert losses(runs.all[0]) == [1]
+    index = RunIndex([tmp_path])
+    assert losses(*index.by_name.values()) == [1]
     with ScriptedRun(tmp_path, step=1) as resumed:
         resumed.train([2])
-    assert losses(runs.all[0]) == [1, 2]
+    assert losses(*index.by_name.values()) == [1, 2]
 
 
 def test_a_new_run_in_an_old_folder_starts_afresh(tmp_path):
     with ScriptedRun(tmp_path / "a") as old:
         old.train([1])
-    runs = Runs([tmp_path])
-    assert losses(runs.all[0]) == [1]
+    index = RunIndex([tmp_path])
+    assert losses(*index.by_name.values()) == [1]
     shutil.rmtree(old.folder)
     with ScriptedRun(old.folder, name="new") as new:
         new.train([7, 8, 9])
-    assert losses(runs.all[0]) == [7, 8, 9]
+    assert losses(*index.by_name.values()) == [7, 8, 9]
 
 
-def test_runs_come_and_go_and_namesakes_are_told_apart(tmp_path):
-    runs = Runs([tmp_path])
+def test_runs_come_and_go_and_are_named_by_their_paths(tmp_path):
+    index = RunIndex([tmp_path])
     for sweep in "ab":
         ScriptedRun(tmp_path / sweep / "run").end()
-    runs.scan()
-    assert [run.name for run in runs.all] == ["run", "b/run"]
+    (tmp_path / "a/latest").symlink_to("run")
+    index.scan()
+    assert list(index.by_name) == ["a/run", "b/run"]
     shutil.rmtree(tmp_path / "a")
-    runs.scan()
-    assert [run.name for run in runs.all] == ["b/run"]
+    index.scan()
+    assert list(index.by_name) == ["b/run"]
 
 
 def test_an_old_run_is_in_memory_only_while_somebody_looks(tmp_path):
-    for index in range(SHOWN_AT_FIRST + 1):
+    for index in range(FOREMOST + 1):
         with ScriptedRun(tmp_path / str(index)) as run:
             run.train([index])
-    oldest = Runs([tmp_path]).all[0]
+    oldest = RunIndex([tmp_path]).by_name["0"]
     for _ in range(2):
         history = oldest.history()
         assert losses(oldest) == [0]
@@ -64,7 +66,6 @@ def test_an_old_run_is_in_memory_only_while_somebody_looks(tmp_path):
 def test_a_remote_run_has_its_history_once_across_a_restart(tmp_path):
     def state():
         remote.read()
-        remote.look()
         return remote.state
 
     with ScriptedRun(tmp_path) as first:

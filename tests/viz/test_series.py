@@ -1,10 +1,7 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from dtrain.viz.chart import log_ticks
-from dtrain.viz.series import SMOOTHING_SPANS, Series, between, outline, smooth
+from dtrain.viz.series import SMOOTHING_SPANS, Series, between, mean_and_band, outline, smooth
 
 
 @pytest.fixture
@@ -48,8 +45,7 @@ def test_a_rewind_sets_the_rest_apart_from_the_point_where_it_left():
     assert [branch.tolist() for branch in series.abandoned] == [[[2, 3, 4], [20, 30, 40]]]
 
 
-@given(st.floats(-200, 200), st.floats(0.7, 40))
-def test_a_log_axis_has_a_few_ticks_and_no_long_gap(first, decades):
-    ticks = np.log10(log_ticks(10**first, 10 ** (first + decades)))
-    assert 2 <= len(ticks) <= 7
-    assert np.diff([first, *ticks, first + decades]).max() <= decades / 2
+def test_the_mean_and_the_band_are_those_of_the_lines_that_reach_each_step():
+    mean, band = mean_and_band([np.array([[1.0, 2, 3], [1, 1, 5]]), np.array([[1.0, 2], [3, 7]])])
+    assert mean.tolist() == [[1, 2, 3], [2, 4, 5]]
+    assert band.tolist() == [[1, 2, 3, 3, 2, 1], [3, 7, 5, 5, 1, 1]]

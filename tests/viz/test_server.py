@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
@@ -15,8 +15,10 @@ import psutil
 import pytest
 from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.websocket import websocket_connect
+from viz.relay import Relay
 from waiting import wait_for
 
+from dtrain.cli.program import main
 from dtrain.viz import launch
 
 
@@ -49,30 +51,6 @@ def websocket_answers(url, session, origin):
     return any(answers)
 
 
-@contextmanager
-def tunnel(port):
-    """Forwards another local port to `port`, as ssh -L does."""
-
-    def pump(source, sink):
-        with source, suppress(OSError):
-            while data := source.recv(65536):
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_RDWR)
-
-    def accept():
-        with suppress(OSError):
-            while True:
-                near, far = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
-                for ends in ((near, far), (far, near)):
-                    threading.Thread(target=pump, args=ends, daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=accept, daemon=True).start()
-        yield listener.getsockname()[1]
-        with suppress(OSError):
-            listener.shutdown(socket.SHUT_RDWR)
-
-
 def test_only_the_page_itself_with_the_token_gets_in(run, viz):
     dashboard = viz(run.folder)
     url, root = dashboard.url, dashboard.url.partition("/?")[0]
@@ -90,12 +68,36 @@ def test_only_the_page_itself_with_the_token_gets_in(run, viz):
     assert not websocket_answers(url, session_of(viz(run.folder).url), origin=root)
 
 
-def test_the_page_works_through_a_tunnel_on_another_port(run, viz, tab):
-    url = urlsplit(viz(run.folder).url)
-    with tunnel(url.port) as port:
-        tab.open(f"http://localhost:{port}/?{url.query}")
-        tab.button("Save").click()
-        wait_for(lambda: run.commands == ["save"])
+def test_a_proxy_that_does_not_say_what_it_is_can_be_named(run, viz):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    printed = viz(run.folder, "--port", str(port), "--proxy", "https://hub.test/gpu/{port}").url
+    assert printed.startswith(f"https://hub.test/gpu/{port}/?token=")
+    url = f"http://127.0.0.1:{port}/?{urlsplit(printed).query}"
+    assert get(url, Host="hub.test")[0] == 200
+    assert get(url, Host="elsewhere.test")[0] == get(url.partition("?")[0], Host="hub.test")[0] == 403
+    assert websocket_answers(url, session_of(url), origin="https://hub.test")
+
+
+def test_a_wrong_token_for_a_trainer_is_called_that(run, monkeypatch, capsys):
+    monkeypatch.setenv("DTRAIN_TOKEN", "wrong")
+    assert main(["viz", "--connect", run.server.address]) == 2
+    assert "the token is wrong" in capsys.readouterr().err
+
+
+def test_a_page_that_hears_nothing_says_so_and_then_skips_ahead(run, url, tab):
+    with closing(Relay(url)) as link:
+        tab.open(link.url)
+        tab.page.evaluate("window.frames_drawn = 0; exchange.properties.frame.change.connect(() => frames_drawn++)")
+        link.flowing.clear()
+        with run.training():
+            tab.sees("No news from the dashboard")
+        tab.page.evaluate(f"""exchange.properties.frame.change.connect(() => {{
+            if (JSON.parse(parts.get("x axis")).done === {run.step}) window.frames_needed ??= frames_drawn
+        }}); frames_drawn = 0""")
+        link.flowing.set()
+        assert wait_for(lambda: tab.page.evaluate("window.frames_needed")) <= 3
+        tab.loses("No news from the dashboard")
 
 
 def test_fifty_reloads_leave_memory_flat(run, viz):
@@ -119,12 +121,31 @@ def free_port(monkeypatch):
         monkeypatch.setattr(launch, "DEFAULT_PORT", probe.getsockname()[1])
 
 
+@pytest.mark.parametrize(("state", "reason"), [("failed", "ValueError: bad batch"), ("stopped", "by SIGTERM")])
+def test_the_last_state_reaches_the_page_before_the_dashboard_closes(run, tab, free_port, state, reason):
+    with closing(launch.Dashboard(run.folder, run.server.token)) as dashboard:
+        tab.open(dashboard.url)
+        run.end(state, reason=reason.removeprefix("by "))
+    tab.sees("The dashboard has gone")
+    assert tab.page.locator(".name").inner_text().split("\n")[1:3] == [state, reason]
+
+
+def test_a_page_says_what_to_open_when_the_dashboard_is_back_with_another_token(run, viz, tab):
+    first = viz(run.folder)
+    tab.open(first.url)
+    first.kill()
+    first.wait()
+    tab.sees("The dashboard has gone")
+    assert tab.button("Stop").is_disabled()
+    viz(run.folder, "--port", str(urlsplit(first.url).port))
+    tab.sees("Open the address that it printed")
+
+
 def test_an_open_page_comes_back_with_a_restarted_dashboard(run, tab, free_port):
     with closing(launch.Dashboard(run.folder, run.server.token)) as first:
         tab.open(first.url)
     tab.sees("The dashboard has gone")
     with closing(launch.Dashboard(run.folder, run.server.token)):
-        tab.page.wait_for_event("load")
         tab.button("Save").click()
         wait_for(lambda: run.commands == ["save"])
 

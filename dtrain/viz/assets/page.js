@@ -1,84 +1,106 @@
-// What must happen in the browser: tick labels, the tooltip, linked zoom and coming back after a restart.
-const dtrain = {
-  pointer: { x: 0, y: 0 },
+// The browser's end of the exchange with page.py: it sends the view and commands, and shows the frames that come.
 
-  number(value, digits = 4) {
-    const size = Math.abs(value)
-    if (size !== 0 && (size < 1e-3 || size >= 1e12)) return value.toExponential(digits - 1).replace(/\.?0+e/, "e")
-    return size >= 1e4 && (Number.isInteger(value) || size >= 10 ** digits)
-      ? Math.round(value).toLocaleString("en")
-      : String(+value.toPrecision(digits))
-  },
+const SILENCE_SECONDS = 6
 
-  tick(value) {
-    const size = Math.abs(value)
-    if (size >= 1e6 && size < 1e9 && value % 1e4 === 0) return `${value / 1e6}M`
-    if (size >= 1e3 && size < 1e6 && value % 100 === 0) return `${value / 1e3}k`
-    return dtrain.number(value, 6)
-  },
+let exchange = null
+let frameView = null // the view that the parts were made for
+let online = true
 
-  duration(seconds) {
-    const parts = [[seconds / 3600, "h"], [(seconds % 3600) / 60, "m"]].map(([count, unit]) => [Math.trunc(count), unit])
-    parts.push([+(seconds % 60).toFixed(2), "s"])
-    return parts.filter(([count]) => count).map((part) => part.join("")).join(" ") || "0"
-  },
-
-  zoom(ranges, start, end) {
-    for (const range of ranges) range.setv({ start, end })
-  },
-
-  unzoom(ranges) {
-    for (const range of ranges) range.setv({ start: range.reset_start, end: range.reset_end })
-  },
-
-  hover({ curves, gaps, marks, range, byTime }, x) {
-    const reach = (range.end - range.start) / 60
-    const place = (at) => (byTime ? dtrain.duration(at) : `step ${Math.round(at).toLocaleString("en")}`)
-    const nearest = (xs) => xs.reduce((best, at, i) => (Math.abs(at - x) < Math.abs(xs[best] - x) ? i : best), 0)
-    const rows = []
-    for (const { data } of curves) {
-      data.xs.forEach((xs, line) => {
-        const i = nearest(xs)
-        const y = data.ys[line][i]
-        if (data.label[line] && !isNaN(y) && x > xs[0] - reach && x < xs.at(-1) + reach)
-          rows.push([data.color[line], data.label[line], dtrain.number(y), place(xs[i])])
-      })
-    }
-    const gap = nearest(gaps.data.x)
-    if (Math.abs(gaps.data.x[gap] - x) < reach)
-      rows.push([gaps.data.color[gap], "off the axis", gaps.data.label[gap], place(gaps.data.x[gap])])
-    marks.data.x.forEach((at, i) => {
-      if (Math.abs(at - x) < reach) rows.push([marks.data.color[i], marks.data.label[i], "", place(at)])
-    })
-    dtrain.showTip(x < range.start || x > range.end ? [] : rows.slice(0, 24))
-  },
-
-  unhover() {
-    dtrain.showTip([])
-  },
-
-  showTip(rows) {
-    const element = (tag, textContent = "") => Object.assign(document.createElement(tag), { textContent })
-    const tip = document.getElementById("tip")
-    tip.replaceChildren(...rows.map(([color, label, value, place]) => {
-      const [row, swatch] = [element("div"), element("i")]
-      swatch.style.background = color
-      row.append(swatch, element("span", label), element("b", value), element("small", place))
-      return row
-    }))
-    tip.hidden = rows.length === 0
-    const { x, y } = dtrain.pointer
-    tip.style.left = `${x + tip.offsetWidth + 32 < innerWidth ? x + 16 : x - tip.offsetWidth - 16}px`
-    tip.style.top = `${Math.min(y + 16, innerHeight - tip.offsetHeight - 8)}px`
-  },
-
-  async awaitServer() {
-    document.getElementById("offline").hidden = false
-    document.getElementById("steering").inert = true
-    do await new Promise((resolve) => setTimeout(resolve, 1000))
-    while (!(await fetch(`metadata${location.search}`).catch(() => null))?.ok)
-    location.reload()
-  },
+function show() {
+  if (!frameView) return
+  const { focus } = JSON.parse(parts.get("choice"))
+  // The first run in focus becomes the user's choice, so that the controls never move on by themselves.
+  if (focus && !view.has("focus")) return choose({ focus })
+  fillSlots(document)
+  showChoices()
+  for (const controls of document.querySelectorAll(".steering")) controls.disabled = !online || focus !== view.get("focus")
+  document.title = focus ? `${focus} · dtrain` : "dtrain"
+  drawCharts(exchange.plots, frameView)
 }
 
-addEventListener("pointermove", (event) => (dtrain.pointer = { x: event.clientX, y: event.clientY }), true)
+addEventListener("resize", show)
+
+// With a server.
+function follow(model) {
+  exchange = model
+  let [drawn, heard] = [0, performance.now()]
+  const report = () => online && (exchange.receipt = JSON.stringify({ view: String(view), drawn }))
+  exchange.properties.frame.change.connect(() => {
+    const frame = JSON.parse(exchange.frame)
+    applyChanges(frame.changes)
+    ;[drawn, heard, frameView] = [frame.number, performance.now(), new URLSearchParams(frame.view)]
+    try {
+      show()
+    } finally {
+      report()
+    }
+    announce("")
+  })
+  addEventListener("viewchange", () => (report(), show()))
+  setInterval(() => {
+    const silence = Math.round((performance.now() - heard) / 1000)
+    if (online && silence >= SILENCE_SECONDS) announce(`No news from the dashboard for ${silence} s. The page skips ahead when there is some.`)
+  }, 1000)
+  report()
+}
+
+// In a file, which holds what each choice changes; see snapshot.py.
+function replay(model) {
+  exchange = model
+  frameView = new URLSearchParams()
+  const alternatives = JSON.parse(exchange.frame)
+  const answer = () => {
+    parts.clear()
+    for (const [choices, changes] of alternatives)
+      if (Object.entries(choices).every(([name, value]) => view.get(name) === value)) applyChanges(changes)
+    show()
+  }
+  addEventListener("viewchange", answer)
+  answer()
+}
+
+function announce(textContent) {
+  Object.assign(document.getElementById("connection"), { textContent, hidden: !textContent })
+}
+
+async function awaitServer() {
+  online = false
+  document.body.classList.add("offline")
+  show()
+  let status = null
+  while (status !== 200) {
+    announce(status === 403
+      ? "The dashboard was started again, with a new token. Open the address that it printed."
+      : "The dashboard has gone, and this is the last that it showed. To see the runs again, start dtrain viz on their folder.")
+    await new Promise((resolve) => setTimeout(resolve, 1000))
+    status = (await fetch(`metadata${location.search}`).catch(() => null))?.status
+  }
+  location.reload()
+}
+
+// The element names the run that it was drawn for, so a command cannot reach any other.
+function sendCommand(element, ...values) {
+  const click = JSON.parse(element.dataset.command)
+  exchange.click = JSON.stringify({ ...click, words: [...click.words, ...values], time: performance.now() })
+}
+
+function ask(dialog, value) {
+  const radios = [...dialog.querySelectorAll("[type=radio]")]
+  const chosen = radios.find((radio) => (value ? radio.value === value : "first" in radio.dataset)) ?? radios[0]
+  if (chosen) chosen.checked = true
+  dialog.showModal()
+  chosen?.focus()
+}
+
+addEventListener("click", ({ target }) => {
+  const button = target.closest("button")
+  if (button?.dataset.command) sendCommand(button)
+  if (button?.dataset.ask) ask(document.getElementById(button.dataset.ask), button.value)
+  if (button?.matches("[data-cancel]")) button.closest("dialog").close()
+})
+
+addEventListener("submit", (event) => {
+  const form = event.target
+  if (form.method !== "dialog") event.preventDefault()
+  if (form.dataset.command) sendCommand(form, ...new FormData(form).getAll("value").map((value) => value.trim()))
+})

@@ -1,0 +1,157 @@
+"""A run in brief: all that its journal says, except for curves and exhibits."""
+
+import json
+import math
+import secrets
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from dtrain.link.messages import RESERVED, Message
+from dtrain.viz.digest import MALFORMED, Digest, rewinds
+
+MAX_ACKS = 1000
+MAX_ALERTS = 100
+CHANGES = ("set", "scale", "reset")
+
+
+class Parent(BaseModel):
+    run: str
+    step: int
+
+
+class StartMessage(BaseModel):
+    name: str | None = None
+    settings: dict[str, Any] = {}
+    origins: dict[str, Any] = {}
+    total: int | None = None
+    steps_per_epoch: float | None = None
+    workers: int | None = None
+    device: str | None = None
+    parameters: int | None = None
+    best_metric: str | None = None
+    best_mode: str | None = None
+    parent: Parent | None = None
+    command: list[str] | None = None
+
+
+class KeptCheckpoint(BaseModel):
+    label: str
+    step: int
+    branch: int | None = None  # the step at which its branch was left
+    score: float | None = None
+    size: int | None = None
+    why: list[str] = []
+
+
+class AlertMessage(BaseModel):
+    step: int = Field(alias="s")
+    kind: str
+    text: str
+    back: str | int | None = None
+
+
+class Summary(Digest):
+    """Owns a run's settings, commands, scores, checkpoints and alerts. Small enough to keep for every run."""
+
+    IGNORED = ("tb", "sys", "mon", "plan", "image", "text", "table", "confusion")
+
+    def clear(self) -> None:
+        super().clear()
+        self.id = secrets.token_hex(8)  # tells the run from an earlier one in the same folder
+        self.start = StartMessage()
+        self.settings: dict[str, str] = {}  # as the last start had them, spelled
+        self.state: Message = {}
+        self.acks: deque[Message] = deque(maxlen=MAX_ACKS)
+        self.abandoned: set[int] = set()  # the numbers of the commands that a rollback dropped
+        self.alerts: deque[AlertMessage] = deque(maxlen=MAX_ALERTS)
+        self.checkpoints: list[KeptCheckpoint] = []  # the newest first
+        self.pinned: int | None = None
+        self.branch_points: dict[int, int] = {}  # the step at which a branch was left: the step where it began
+        self.rewound_at = 0.0  # the time of the last start or rollback
+        self._bests: list[Message] = []
+        self._validation: Message = {}
+        self._common_step = math.inf
+
+    @property
+    def metric(self) -> str | None:
+        # With several validation sets, the run starts with "top1" as its goal and reports "set/top1".
+        goal, best = self.start.best_metric, self.best
+        return goal if goal in best else next((name for name in best if name.endswith(f"/{goal}")), goal)
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.start.best_mode == "min"
+
+    @property
+    def best(self) -> Message:
+        return self._bests[-1] if self._bests else {}
+
+    @property
+    def score(self) -> float | None:
+        return finite(self.best.get(self.metric or ""))
+
+    @property
+    def changes(self) -> list[Message]:
+        """The acks of the changes that the run's current line has."""
+        return [ack for ack in self.acks if ack["ok"] and ack["a"] in CHANGES and ack.get("n") not in self.abandoned]
+
+    def _add(self, messages: list[Message]) -> None:
+        for message in messages:
+            with suppress(*MALFORMED):
+                if rewinds(message):
+                    self._rewind(int(message["s"]), float(message["ts"]))
+                self._add_message(message["t"], message)
+
+    def _add_message(self, kind: str, message: Message) -> None:
+        if kind == "start":
+            parent, self.start = self.start.parent, StartMessage.model_validate(message)
+            self.start.parent = self.start.parent or parent
+            self.settings = {name: spell(value) for name, value in self.start.settings.items()}
+            self.state = {"state": "running"}
+        elif kind == "rewind":
+            self._common_step = message["s"]
+        elif kind == "state":
+            self.state = message
+        elif kind == "ack":
+            self._add_ack(message | {"ok": bool(message["ok"]), "a": message["a"], "s": int(message.get("s") or 0)})
+        elif kind == "tm":
+            self._validation = message
+            if message.get("best"):
+                self._bests.append(message | {"s": int(message["s"])})
+        elif kind == "alert":
+            self.alerts.append(AlertMessage.model_validate(message))
+        elif kind == "save":
+            kept = message.get("kept") or [{"label": str(step), "step": step} for step in message["checkpoints"]]
+            self.checkpoints = sorted(map(KeptCheckpoint.model_validate, kept), key=lambda kept: -kept.step)
+            self.pinned = message.get("pinned")
+
+    def _add_ack(self, ack: Message) -> None:
+        self.acks.append(ack)
+        if ack["ok"] and ack["a"] == "validate" and self._validation.get("s") == ack["s"]:
+            ack["scores"] = {name: value for name, value in self._validation.items() if name not in RESERVED}
+        if rewinds(ack):
+            self.abandoned.update(ack.get("dropped", ()))
+            self.branch_points[ack["left"]] = int(min(self._common_step, ack["s"]))
+            self._common_step = math.inf
+
+    def _rewind(self, step: int, time: float) -> None:
+        self.rewound_at = time
+        self._bests = [best for best in self._bests if best["s"] <= step]
+        self.alerts = deque((alert for alert in self.alerts if alert.step <= step), MAX_ALERTS)
+
+
+def spell(value: Any) -> str:
+    """A setting's value, as one would write it in a config."""
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def finite(value: Any) -> float | None:
+    """The finite number that `value` is or spells, if any."""
+    with suppress(TypeError, ValueError, OverflowError):
+        return float(value) if math.isfinite(float(value)) else None
+    return None

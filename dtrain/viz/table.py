@@ -1,0 +1,139 @@
+"""The table of all runs: its rows and columns, their order, and which of them pass the filter."""
+
+import operator
+import re
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from dtrain.link import display
+from dtrain.viz.sources import RunSource
+from dtrain.viz.summary import finite
+
+SEED = "random_seed"
+INCIDENTAL = ("model_dir", "work_dir", "port", "dashboard")  # they say nothing in a comparison
+UNATTENDED = ("hook", "schedule")  # their changes follow from the settings, so they are no steering
+COMPARISONS = {
+    "<=": operator.le, ">=": operator.ge, "!=": operator.ne, "<": operator.lt, ">": operator.gt, "=": operator.eq,
+}  # fmt: skip
+CONDITION = re.compile(f"(.+?)({'|'.join(COMPARISONS)})(.+)")
+
+
+class RunRow(NamedTuple):
+    """One run, or several that differ only in their seed."""
+
+    names: tuple[str, ...]
+    state: str
+    step: float
+    total: int | None
+    metric: str | None
+    score: float | None
+    spread: float | None  # the standard deviation over the seeds
+    steering: tuple[str, ...]  # the commands that changed it
+    overridden: frozenset[str]  # the settings that they made untrue
+    settings: tuple[tuple[str, str], ...]  # those in which runs differ
+
+    @property
+    def label(self) -> str:
+        return self.names[0] + (f" +{len(self.names) - 1}" if len(self.names) > 1 else "")
+
+    @property
+    def cells(self) -> dict[str, Any]:
+        """By column."""
+        own = {"run": self.names[0], "state": self.state, "step": self.step, "score": self.score}
+        return dict(self.settings) | own | {"steered": ", ".join(self.steering) or None}
+
+
+class RunTable:
+    """Owns the comparison of all runs at one moment."""
+
+    def __init__(self, runs: Sequence[RunSource], mean_of_seeds: bool) -> None:
+        self.metric, self.lower_is_better = _goal(runs)
+        self.columns = _differing(runs)  # the settings among them
+        seeds: dict[object, list[RunSource]] = {}
+        for run in runs:
+            others = [run.summary.settings.get(name) for name in self.columns if name != SEED]
+            steering = [(ack["s"], display.command(ack)) for ack in _steering(run)]
+            seeds.setdefault((*others, *steering) if SEED in run.summary.settings else run, []).append(run)
+        self.has_seeds = SEED in self.columns and len(seeds) < len(runs)
+        groups = list(seeds.values()) if mean_of_seeds and self.has_seeds else [[run] for run in runs]
+        self.rows = [self._row(group) for group in groups]
+        self.ranked = _sorted(filter(self.competes, self.rows), "score", descending=not self.lower_is_better)
+        self.default_sort = "score" if self.lower_is_better else "-score"
+
+    def competes(self, row: RunRow) -> bool:
+        """Whether it has a score that can be compared with the others."""
+        return row.score is not None and row.metric == self.metric
+
+    def listed(self, sort: str, terms: str) -> list[RunRow]:
+        """The rows that pass every term, such as `adam` or `lr_initial<0.1`."""
+        terms = re.sub(r"\s*([<>!=]+)\s*", r"\1", terms)
+        rows = [row for row in self.rows if all(self._passes(row, term) for term in terms.split())]
+        return _sorted(rows, sort.removeprefix("-"), sort.startswith("-"))
+
+    def _passes(self, row: RunRow, term: str) -> bool:
+        cells = {self.metric: row.score} | row.cells
+        if (condition := CONDITION.fullmatch(term)) and condition[1] in cells:
+            name, comparison, wanted = condition.groups()
+            have, want = _order(cells[name]), _order(wanted)
+            return COMPARISONS[comparison](have, want) if have[0] == want[0] else comparison == "!="
+        words = [*row.names, row.state, *row.steering, *(value for _, value in row.settings)]
+        return any(term.lower() in word.lower() for word in words)
+
+    def _row(self, runs: Sequence[RunSource]) -> RunRow:
+        first, steering = runs[0], _steering(runs[0])
+        scores = [score for run in runs if (score := run.summary.score) is not None]
+        values = ({run.summary.settings.get(name, "-"): None for run in runs} for name in self.columns)
+        return RunRow(
+            names=tuple(run.name for run in runs),
+            state=min(runs, key=lambda run: (not run.live, run.state == "finished")).state,
+            step=min(finite(run.status.get("step")) or 0 for run in runs),
+            total=first.summary.start.total,
+            metric=first.summary.metric,
+            score=statistics.fmean(scores) if scores else None,
+            spread=statistics.stdev(scores) if len(scores) > 1 else None,
+            steering=tuple(map(display.command, steering)),
+            overridden=frozenset("lr_initial" if ack.get("key") in (None, "lr") else ack["key"] for ack in steering),
+            settings=tuple(zip(self.columns, map(", ".join, values), strict=True)),
+        )
+
+
+def ranking(runs: Sequence[RunSource]) -> list[RunSource]:
+    """Those with a comparable score, the best first."""
+    metric, lower_is_better = _goal(runs)
+    scores = {run: score for run in runs if run.summary.metric == metric and (score := run.summary.score) is not None}
+    return sorted(scores, key=scores.__getitem__, reverse=not lower_is_better)
+
+
+def _goal(runs: Sequence[RunSource]) -> tuple[str | None, bool]:
+    """The metric that most runs are scored by, and whether lower is better."""
+    goals = Counter((run.summary.metric, run.summary.lower_is_better) for run in runs if run.summary.best)
+    return goals.most_common(1)[0][0] if goals else (None, False)
+
+
+def _differing(runs: Sequence[RunSource]) -> list[str]:
+    settings = [run.summary.settings for run in runs if run.summary.settings]
+    differing = {name for values in settings for name, _ in values.items() ^ settings[0].items()}
+    names = dict.fromkeys(name for values in settings for name in values)
+    return [name for name in names if name in differing and name not in INCIDENTAL]
+
+
+def _steering(run: RunSource) -> list[dict[str, Any]]:
+    return [ack for ack in run.summary.changes if ack.get("by") not in UNATTENDED]
+
+
+def _sorted(rows: Iterable[RunRow], column: str, descending: bool) -> list[RunRow]:
+    """Rows with nothing in the column come last, either way."""
+    cells = [(row.cells.get(column), row) for row in rows]
+    filled = sorted(
+        (cell for cell in cells if cell[0] is not None), key=lambda cell: _order(cell[0]), reverse=descending
+    )
+    return [row for _, row in filled] + [row for value, row in cells if value is None]
+
+
+def _order(value: Any) -> tuple[bool, Any]:
+    """Numbers by size, then words, in which trial9 comes before trial10."""
+    if (number := finite(value)) is not None:
+        return False, number
+    return True, re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(value).lower())

@@ -1,0 +1,70 @@
+"""A run as a tree: its line, the branches that it left, its forks, and the commands that go on from each."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from dtrain.link import display
+from dtrain.viz import markup
+from dtrain.viz.sources import RunSource
+from dtrain.viz.summary import KeptCheckpoint, finite
+
+FORK_FLAGS = ("--model_dir", "--fork_from", "--fork_at")
+
+
+class Lane(NamedTuple):
+    kind: str  # line, branch or fork
+    label: str
+    first: float
+    last: float
+    checkpoints: Sequence[KeptCheckpoint] = ()
+
+
+def render(run: RunSource, step: int, runs: Iterable[RunSource]) -> str:
+    summary, by_folder = run.summary, {other.folder: other for other in runs}
+    branches: dict[int | None, list[KeptCheckpoint]] = {None: []}
+    for checkpoint in summary.checkpoints:
+        branches.setdefault(checkpoint.branch, []).append(checkpoint)
+    lanes = [Lane("line", run.name, 0, step, branches.pop(None))]
+    for left, kept in branches.items():
+        assert left is not None
+        first = min(summary.branch_points.get(left, left), kept[-1].step)
+        lanes.append(Lane("branch", f"left at {display.number(left)}", first, left, kept))
+    forks = [
+        (other, parent.step)
+        for other in by_folder.values()
+        if (parent := other.summary.start.parent) and Path(parent.run).resolve() == run.folder
+    ]
+    lanes += [Lane("fork", fork.name, first, max(finite(fork.status.get("step")) or 0, first)) for fork, first in forks]
+    parent = summary.start.parent
+    if not (summary.checkpoints or forks or parent):
+        return ""
+    parent_run = by_folder.get(Path(parent.run).resolve()) if parent else None
+    commands = {checkpoint.label: fork_command(run, checkpoint) for checkpoint in summary.checkpoints}
+    return markup.render("tree.tree", run, lanes, forks, parent_run, commands)
+
+
+def fork_command(run: RunSource, checkpoint: KeptCheckpoint) -> str:
+    """A command line, or the keyword arguments for a run that was started from Python."""
+    folder = run.folder or Path("RUN")
+    names = (f"{folder.name}-at-{checkpoint.step}" + (f"-{n}" if n > 1 else "") for n in count(1))
+    new = next(name for name in names if not folder.with_name(name).exists())
+    at = f"{checkpoint.label} steps" if checkpoint.label.isdecimal() else checkpoint.label
+    return _command(run, model_dir=str(folder.with_name(new)), fork_from=str(folder), fork_at=at)
+
+
+def resume_command(run: RunSource) -> str:
+    return _command(run, model_dir=str(run.folder or "RUN"))
+
+
+def _command(run: RunSource, **settings: str) -> str:
+    if not (words := run.summary.start.command):
+        return ", ".join(f"{name}={value!r}" for name, value in settings.items())
+    kept = [
+        word
+        for before, word in zip(["", *words], words, strict=False)
+        if before not in FORK_FLAGS and word.partition("=")[0] not in FORK_FLAGS
+    ]
+    return shlex.join([*kept, *(word for name, value in settings.items() for word in (f"--{name}", value))])

@@ -1,0 +1,69 @@
+"""A run's checkpoints, branches, forks and alerts in headless Chromium."""
+
+import shlex
+
+from link.scripted import ScriptedRun
+from waiting import wait_for
+
+
+def kept(label, *why, branch=None, score=None):
+    step = int(label.rstrip("abc"))
+    return {"label": label, "step": step, "branch": branch, "score": score, "size": 2_000_000, "why": why}
+
+
+def test_an_alert_is_marked_and_one_click_goes_back_and_one_more_undoes_that(run, url, tab):
+    run.train([1.0] * 40 + [900.0] * 60)
+    run.write("save", checkpoints=[40], pinned=40, kept=[kept("40", "before lr 50")])
+    tab.open(url)
+    run.write("alert", s=60, kind="worse", text="lr 50 made the run worse.", back="40")
+    tab.sees("lr 50 made the run worse.")
+    assert [(mark["x"], mark["label"]) for mark in tab.rows("marks", "loss")] == [(60, "lr 50 made the run worse.")]
+
+    run.ack_fields = {"s": 40, "left": 100}
+    tab.button("Roll back to step 40").click()
+    tab.loses("lr 50 made the run worse.")
+    run.write("save", checkpoints=[40], pinned=None, kept=[kept("40"), kept("100", "branch left at 100", branch=100)])
+    tab.button("Undo").click()
+    wait_for(lambda: run.commands == ["rollback 40", "rollback 100"])
+
+
+def test_the_tree_lists_checkpoints_branches_and_forks_and_acts_on_them(root, url, tab):
+    command = ["python", "app.py", "--model_dir", "old", "--max_ep=3"]
+    with ScriptedRun(root / "a", command=command, settings={"optim": "SGD"}) as run:
+        run.train([1.0] * 90)
+        run.write("ack", a="rollback", ok=True, s=20, left=90)
+        run.step = 20
+        run.train([1.0] * 30)
+        line = [kept("20", "before lr 50", score=0.75), kept("50", "best", score=0.875)]
+        branch = [kept("50a", branch=90), kept("90", "branch left at 90", branch=90, score=0.125)]
+        run.write("save", checkpoints=[20, 50], pinned=20, kept=line + branch)
+        parent = {"run": str(run.folder), "step": 20}
+        ScriptedRun(root / "a-at-20", step=20, parent=parent, settings={"optim": "Adam"}).end("finished")
+        tab.open(url)
+
+        rows = tab.page.locator(".tree tbody tr")
+        assert [[cell.strip() for cell in row.locator("td").all_inner_texts()[:3]] for row in rows.all()] == [
+            ["50", "0.875", "best"],
+            ["20", "0.75", "before lr 50"],
+            ["90", "0.125", "branch left at 90"],
+            ["50", "-", ""],
+            ["20", "-", "forked as a-at-20 finished optim = Adam"],
+        ]
+        starts = tab.page.locator(".lanes g line:first-child").evaluate_all(
+            "(all) => all.map((l) => l.getAttribute('x1'))"
+        )
+        assert starts == ["0.0%", "22.2%", "22.2%"]
+
+        for index, new, at in ((1, "a-at-20-2", "20 steps"), (3, "a-at-50", "50a")):
+            rows.nth(index).get_by_role("button", name="Fork").click()
+            assert shlex.split(tab.page.locator("dialog[open] code").inner_text()) == [
+                "python", "app.py", "--max_ep=3",
+                "--model_dir", str(root / new), "--fork_from", str(run.folder), "--fork_at", at,
+            ]  # fmt: skip
+            tab.button("Close").click()
+
+        rows.nth(2).get_by_role("button", name="Return here").click()
+        tab.button("Yes, roll back").click()
+        wait_for(lambda: run.commands == ["rollback 90"])
+        rows.nth(4).get_by_role("button", name="a-at-20").click()
+        tab.sees("forked from a at step 20")
