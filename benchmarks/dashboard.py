@@ -115,8 +115,6 @@ def study(work: Path, page: Page) -> None:
             openings.append(page.evaluate(opened) / 1000)
         report("open", openings, "s")
 
-        # The table and the first charts are both on the screen.
-        page.locator(".study summary").click()
         sorts, picks = [], []
         for index in range(CLICKS):
             header = page.get_by_role("button", name="lr_initial", exact=True)
@@ -161,7 +159,7 @@ if __name__ == "__main__":
     only = parser.parse_args().only
     with tempfile.TemporaryDirectory() as work, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1440, "height": 1000})
+        page = browser.new_page(viewport={"width": 1440, "height": 1400})  # the table, the study and a row of charts
         page.add_init_script(
             SCRIPT + "Object.assign(window, { painted, linesOf, firstRow, runsDrawn, until, timeClick })"
         )

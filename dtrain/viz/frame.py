@@ -119,7 +119,7 @@ class FrameBuilder:
             arguments = row, table.metric, steered, served, *marks
             parts[f"row/{row.names[0]}"] = self._reuse(markup.render, "table.row", *arguments)
         passing = {row.label for row in listed}
-        trials = tuple(study.Trial.of(row, row.label in colors) for row in table.ranked if row.label in passing)
+        trials = tuple(study.Trial.of(row) for row in table.ranked if row.label in passing)
         return parts | {"study": self._reuse(study.render, table.metric, trials)}
 
     def _run_parts(self, run: RunSource) -> Parts:

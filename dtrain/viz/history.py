@@ -23,7 +23,7 @@ MEASUREMENTS = frozenset({"tb", "tm", "sys", "mon"})
 class History(Digest):
     """Owns all that a run measured or showed, step by step. Kept only while somebody looks at the run."""
 
-    IGNORED = ("save", "alert")
+    IGNORED = ("save", "alert", "row")
 
     def clear(self) -> None:
         super().clear()
@@ -120,7 +120,7 @@ class History(Digest):
                 names.discard("loss")
                 with suppress(*MALFORMED):
                     self._extend(kind, "loss", *_step_losses(batch, steps))
-        for name in sorted(names - (set() if kind == "mon" else RESERVED - {"lr"})):
+        for name in sorted(names - (set() if kind == "mon" else RESERVED - {"lr"} | {"ranks"})):
             with suppress(*MALFORMED):
                 try:
                     self._extend(kind, name, steps, _column(rows, name))
@@ -139,10 +139,11 @@ class History(Digest):
 
 def _with_ranks(message: Message) -> Message:
     """A series for each of several ranks. Of very many, the slowest stands for those left out."""
-    ranks = list(message.get("ranks", ()))
-    each = {f"rank {rank}": seconds for rank, seconds in enumerate(ranks[:MAX_RANKS]) if len(ranks) > 1}
+    if len(ranks := list(message.get("ranks", ()))) < 2:
+        return message
+    each = {f"rank {rank}": seconds for rank, seconds in enumerate(ranks[:MAX_RANKS])}
     rest = {f"rank {MAX_RANKS} and up, slowest": max(ranks[MAX_RANKS:])} if len(ranks) > MAX_RANKS else {}
-    return {key: value for key, value in message.items() if key != "ranks"} | each | rest
+    return message | each | rest
 
 
 def _column(rows: list[Message], name: str) -> Array:

@@ -11,7 +11,7 @@ from dtrain.link import display
 from dtrain.viz.charts import GREY, PALETTE, RED, Subject, Trace
 from dtrain.viz.history import History
 from dtrain.viz.series import Array, Points, between, mean_and_band, outline, smooth
-from dtrain.viz.summary import CHANGES
+from dtrain.viz.summary import is_change
 from dtrain.viz.view import Lens
 
 MAX_DOTS = 60
@@ -98,7 +98,7 @@ def _marks(subject: Subject, color: str, lens: Lens) -> Iterator[Mark]:
     summary, history = subject.runs[0].summary, subject.histories[0]
     for ack in [ack for ack in summary.acks if ack["ok"]][-MAX_MARKS:]:
         abandoned = ack.get("n") in summary.abandoned
-        steers = ack["a"] in (*CHANGES, "rollback") and not abandoned
+        steers = (is_change(ack) or ack["a"] == "rollback") and not abandoned
         label = display.command(ack) + (" (abandoned)" if abandoned else "")
         yield Mark(float(_x(history, ack["s"], lens)), color if steers else GREY, label, caption=steers)
     for alert in summary.alerts:

@@ -68,12 +68,13 @@ def outline(points: Points, buckets: int) -> Points:
     bad = ~np.isfinite(values)
     finite = np.where(bad, np.nan, values) if bad.any() else values
     masks = [bad, *(finite == np.repeat(pick.reduceat(finite, starts), counts) for pick in (np.fmin, np.fmax))]
-    chosen = [np.array([0, len(steps) - 1])]
+    chosen = np.zeros(len(steps), dtype=bool)
+    chosen[[0, -1]] = True
     for mask in masks:
         hits = np.flatnonzero(mask)
         firsts = np.searchsorted(hits, starts)
-        chosen.append(hits[firsts[firsts < len(hits)]])
-    return points[:, np.unique(np.concatenate(chosen))]
+        chosen[hits[firsts[firsts < len(hits)]]] = True
+    return points[:, chosen]
 
 
 def smooth(points: Points, buckets: int, weight: float) -> Points:
@@ -114,5 +115,5 @@ def _bucket_starts(steps: Array, buckets: int) -> NDArray[np.intp]:
     # Widths are powers of two on a fixed grid, so that a growing curve does not shimmer.
     width = 2.0 ** math.ceil(math.log2(max((steps[-1] - steps[0]) / buckets, 1)))
     edges = np.arange(steps[0] // width + 1, steps[-1] // width + 1) * width
-    starts = np.unique(np.append(0, np.searchsorted(steps, edges)))
-    return starts[starts < len(steps)]
+    starts = np.append(0, np.searchsorted(steps, edges))
+    return starts[np.diff(starts, append=len(steps)) > 0]

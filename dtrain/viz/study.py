@@ -32,13 +32,12 @@ class Trial(NamedTuple):
     label: str
     score: float
     steered: bool
-    picked: bool
     settings: tuple[tuple[str, str], ...]
 
     @classmethod
-    def of(cls, row: RunRow, picked: bool) -> "Trial":
+    def of(cls, row: RunRow) -> "Trial":
         assert row.score is not None
-        return cls(row.names, row.label, row.score, bool(row.steering), picked, row.settings)
+        return cls(row.names, row.label, row.score, bool(row.steering), row.settings)
 
 
 def render(metric: str, trials: tuple[Trial, ...]) -> str:

@@ -5,16 +5,15 @@ import math
 import secrets
 from collections import deque
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from dtrain.link.messages import RESERVED, Message
+from dtrain.link.messages import RESERVED, Command, Message
 from dtrain.viz.digest import MALFORMED, Digest, rewinds
 
 MAX_ACKS = 1000
 MAX_ALERTS = 100
-CHANGES = ("set", "scale", "reset")
 
 
 class Parent(BaseModel):
@@ -50,13 +49,13 @@ class AlertMessage(BaseModel):
     step: int = Field(alias="s")
     kind: str
     text: str
-    back: str | int | None = None
+    back: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
 
 
 class Summary(Digest):
     """Owns a run's settings, commands, scores, checkpoints and alerts. Small enough to keep for every run."""
 
-    IGNORED = ("tb", "sys", "mon", "plan", "image", "text", "table", "confusion")
+    IGNORED = ("tb", "sys", "mon", "row", "plan", "image", "text", "table", "confusion")
 
     def clear(self) -> None:
         super().clear()
@@ -96,7 +95,12 @@ class Summary(Digest):
     @property
     def changes(self) -> list[Message]:
         """The acks of the changes that the run's current line has."""
-        return [ack for ack in self.acks if ack["ok"] and ack["a"] in CHANGES and ack.get("n") not in self.abandoned]
+        return [ack for ack in self.acks if ack["ok"] and is_change(ack) and ack.get("n") not in self.abandoned]
+
+    def checkpoint(self, label: str | None) -> KeptCheckpoint | None:
+        """A label gains a letter when a second checkpoint has its step. Without, it means the one on the line."""
+        on_line = {str(kept.step): kept for kept in self.checkpoints if kept.branch is None}
+        return (on_line | {kept.label: kept for kept in self.checkpoints}).get(label or "")
 
     def _add(self, messages: list[Message]) -> None:
         for message in messages:
@@ -129,11 +133,14 @@ class Summary(Digest):
             self.pinned = message.get("pinned")
 
     def _add_ack(self, ack: Message) -> None:
+        if (number := ack.get("n")) in self.abandoned and ack["ok"]:  # the run has returned to the command's branch
+            self.abandoned.remove(number)
+            self.acks = deque((earlier for earlier in self.acks if earlier.get("n") != number), MAX_ACKS)
         self.acks.append(ack)
+        self.abandoned.update(ack.get("dropped", ()))
         if ack["ok"] and ack["a"] == "validate" and self._validation.get("s") == ack["s"]:
             ack["scores"] = {name: value for name, value in self._validation.items() if name not in RESERVED}
         if rewinds(ack):
-            self.abandoned.update(ack.get("dropped", ()))
             self.branch_points[ack["left"]] = int(min(self._common_step, ack["s"]))
             self._common_step = math.inf
 
@@ -141,6 +148,10 @@ class Summary(Digest):
         self.rewound_at = time
         self._bests = [best for best in self._bests if best["s"] <= step]
         self.alerts = deque((alert for alert in self.alerts if alert.step <= step), MAX_ALERTS)
+
+
+def is_change(ack: Message) -> bool:
+    return Command.model_construct(a=ack["a"]).is_change
 
 
 def spell(value: Any) -> str:

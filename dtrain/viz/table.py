@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from dtrain.link import display
+from dtrain.link.messages import Message
 from dtrain.viz.sources import RunSource
 from dtrain.viz.summary import finite
 
@@ -94,7 +95,7 @@ class RunTable:
             score=statistics.fmean(scores) if scores else None,
             spread=statistics.stdev(scores) if len(scores) > 1 else None,
             steering=tuple(map(display.command, steering)),
-            overridden=frozenset("lr_initial" if ack.get("key") in (None, "lr") else ack["key"] for ack in steering),
+            overridden=frozenset(map(_overridden, steering)),
             settings=tuple(zip(self.columns, map(", ".join, values), strict=True)),
         )
 
@@ -119,8 +120,12 @@ def _differing(runs: Sequence[RunSource]) -> list[str]:
     return [name for name in names if name in differing and name not in INCIDENTAL]
 
 
-def _steering(run: RunSource) -> list[dict[str, Any]]:
+def _steering(run: RunSource) -> list[Message]:
     return [ack for ack in run.summary.changes if ack.get("by") not in UNATTENDED]
+
+
+def _overridden(ack: Message) -> str:
+    return "lr_initial" if ack["a"] in ("scale", "reset") or ack.get("key") == "lr" else str(ack.get("key"))
 
 
 def _sorted(rows: Iterable[RunRow], column: str, descending: bool) -> list[RunRow]:

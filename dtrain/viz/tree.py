@@ -67,4 +67,5 @@ def _command(run: RunSource, **settings: str) -> str:
         for before, word in zip(["", *words], words, strict=False)
         if before not in FORK_FLAGS and word.partition("=")[0] not in FORK_FLAGS
     ]
-    return shlex.join([*kept, *(word for name, value in settings.items() for word in (f"--{name}", value))])
+    python = ["python"] if words[0].endswith(".py") else []
+    return shlex.join([*python, *kept, *(word for name, value in settings.items() for word in (f"--{name}", value))])

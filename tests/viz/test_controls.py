@@ -171,7 +171,7 @@ def test_results_appear_beside_the_buttons_and_go_with_their_run(run, url, tab):
 
 
 def test_a_dead_run_says_how_to_resume_and_is_followed_to_its_new_port(root, url, tab):
-    with ScriptedRun(root / "toy", command=["python", "my app.py", "--max_ep", "3"]) as run:
+    with ScriptedRun(root / "toy", command=["my app.py", "--max_ep", "3"]) as run:
         run.train([3, 2, 1])
         tab.open(url)
     tab.sees("it was killed, or its machine went down")

@@ -74,6 +74,19 @@ def test_a_rewind_lets_a_run_return_to_a_branch_that_it_left():
     assert history.series["tb", "loss"].points.tolist() == [[1, 2, 3], [1, 2, 3]]
 
 
+def test_a_command_holds_again_when_the_run_returns_to_its_branch():
+    change = {"t": "ack", "a": "scale", "ok": True, "s": 15, "n": 1}
+    summary = history_of(
+        change,
+        {"t": "ack", "a": "rollback", "ok": True, "s": 10, "left": 20, "n": 2, "dropped": [1]},
+        {"t": "rewind", "s": 10},
+        {"t": "ack", "a": "rollback", "ok": True, "s": 20, "left": 30, "n": 3},
+        change,
+        digest=Summary,
+    )
+    assert [ack["n"] for ack in summary.changes] == [1] and summary.branch_points == {20: 10, 30: 10}
+
+
 def test_points_are_bounded_however_long_the_run(monkeypatch):
     monkeypatch.setattr(module, "MAX_POINTS", 5000)
     history = History()

@@ -19,10 +19,9 @@ def test_an_alert_is_marked_and_one_click_goes_back_and_one_more_undoes_that(run
     tab.sees("lr 50 made the run worse.")
     assert [(mark["x"], mark["label"]) for mark in tab.rows("marks", "loss")] == [(60, "lr 50 made the run worse.")]
 
-    run.ack_fields = {"s": 40, "left": 100}
+    run.ack_fields = {"s": 40, "left": 100, "undo": "100"}
     tab.button("Roll back to step 40").click()
     tab.loses("lr 50 made the run worse.")
-    run.write("save", checkpoints=[40], pinned=None, kept=[kept("40"), kept("100", "branch left at 100", branch=100)])
     tab.button("Undo").click()
     wait_for(lambda: run.commands == ["rollback 40", "rollback 100"])
 

@@ -50,6 +50,7 @@ function replay(model) {
   frameView = new URLSearchParams()
   const alternatives = JSON.parse(exchange.frame)
   const answer = () => {
+    view.delete("axis") // a file has only steps
     parts.clear()
     for (const [choices, changes] of alternatives)
       if (Object.entries(choices).every(([name, value]) => view.get(name) === value)) applyChanges(changes)

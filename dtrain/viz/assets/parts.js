@@ -45,7 +45,7 @@ function mergeChildren(parent, wanted) {
   }
 }
 
-const isTheBrowsers = (attribute) => ["open", "aria-pressed", "data-roles"].includes(attribute)
+const isTheBrowsers = (attribute) => ["open", "aria-pressed", "data-roles", "data-picked"].includes(attribute)
 
 function mergeNode(old, node) {
   if (old.nodeType !== Node.ELEMENT_NODE) {

@@ -42,8 +42,11 @@ function switchAxis(axis) {
   zoomTo(zoom?.[0] < zoom?.[1] ? zoom : undefined, { axis })
 }
 
-// Until the user picks, the server chooses.
-const pickedRuns = () => new Set(view.has("run") ? view.getAll("run") : JSON.parse(parts.get("choice")).picked)
+// The server chooses until the user does, and adds a run's other seeds.
+function pickedRuns() {
+  const [wanted, answered] = [view, frameView].map((fields) => fields.getAll("run"))
+  return new Set(JSON.stringify(wanted) === JSON.stringify(answered) ? JSON.parse(parts.get("choice")).picked : wanted)
+}
 
 function togglePick(names) {
   const picked = pickedRuns()
@@ -55,9 +58,9 @@ function togglePick(names) {
 
 function showChoices() {
   const picked = pickedRuns()
-  for (const box of document.querySelectorAll("input[data-pick]")) {
-    const names = JSON.parse(box.dataset.pick)
-    box.checked = names.length > 0 && names.every((name) => picked.has(name))
+  for (const element of document.querySelectorAll("[data-pick]")) {
+    const names = JSON.parse(element.dataset.pick)
+    element.checked = element.toggleAttribute("data-picked", names.length > 0 && names.every((name) => picked.has(name)))
   }
   for (const control of document.querySelectorAll("[data-view]")) {
     const value = view.get(control.dataset.view)
