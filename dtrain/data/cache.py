@@ -4,7 +4,6 @@ The file lasts for one run, since nothing shows what else a Dataset's samples de
 known transforms has one that later runs share, in which each sample is stamped with the state of its file.
 """
 
-import hashlib
 import io
 import os
 import pickle
@@ -12,7 +11,6 @@ import shutil
 import sys
 import tempfile
 import uuid
-from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -29,7 +27,7 @@ from dtrain.data.collate import stacked
 from dtrain.data.order import Rows, Share
 from dtrain.data.pipeline import Pass, Pipeline
 from dtrain.data.slots import SlotFile
-from dtrain.data.transforms import is_torchvision, package_of
+from dtrain.data.transforms import is_torchvision, package_of, steps_of
 from dtrain.errors import ConfigError
 
 _VERSION = 1  # of what a shared file holds
@@ -41,7 +39,8 @@ class Cache:
 
     def __init__(self, dataset: Any, divided: stages.Stages, pipeline: Pipeline, name: str, cluster: Cluster) -> None:
         """Every rank calls this."""
-        self._dataset, self._own_steps, self._stages = dataset, stages.own_steps(dataset), divided.shrunk()
+        self._dataset, self._transform, self._stages = dataset, pipeline.transform, divided.shrunk()
+        self._steps = self._present_steps()
         self._tried = fingerprint.spread(len(dataset), stages.TRIED)
         samples = list(map(self._stages.on_copy(dataset).fixed, self._tried))
         self._template = None if self._stages.late or pipeline.collate or pipeline.length else _as_tensors(samples)
@@ -63,7 +62,7 @@ class Cache:
         layout = [_VERSION, len(self), widths, _form(self._template)]
         if self._files:
             folder, variable = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dtrain/samples"), "XDG_CACHE_HOME"
-            place = self._files.place, name, _description(_fixed_steps(self._dataset, self._stages))
+            place = self._files.place, name, self._files.recipe
             path = (
                 folder.expanduser() / f"{fingerprint.of_parts(place)}-{fingerprint.of_parts(layout, self._files.names)}"
             )
@@ -94,14 +93,17 @@ class Cache:
 
     def is_current(self, epoch: int) -> bool:
         """Whether the set has the same transform still, and gives the same for a sample that is read anew."""
-        if list(map(id, stages.own_steps(self._dataset))) != list(map(id, self._own_steps)):
+        if list(map(id, self._present_steps())) != list(map(id, self._steps)):
             return False
+        if self._files:  # the stamps tell of the rest
+            return self._files.recipe == _recipe(self._dataset, self._stages)
         turn = epoch % len(self._tried)
-        if not self._digests:  # the stamps tell
-            return True
         with generators.Watch():
             sample = self._stages.on_copy(self._dataset).fixed(self._tried[turn])
         return fingerprint.digest(sample) == self._digests[turn]
+
+    def _present_steps(self) -> list[Any]:
+        return stages.own_steps(self._dataset) + steps_of(self._transform)
 
     def has_batches(self, rows: Rows) -> bool:
         """Whether `passes` has next to nothing left to read for these rows."""
@@ -156,10 +158,10 @@ class Cache:
 
 
 class _Files:
-    """The image file of each row."""
+    """The image file of each row, and the `recipe` by which a file becomes a sample."""
 
-    def __init__(self, listing: Any, rows: Rows | None) -> None:
-        self._listing, self._rows = listing, rows
+    def __init__(self, listing: Any, rows: Rows | None, recipe: str) -> None:
+        self._listing, self._rows, self.recipe = listing, rows, recipe
         ends = (os.path.abspath(listing[row][0]) for row in (0, len(listing) - 1))  # noqa: PTH100
         self.place = os.path.commonpath(ends), fingerprint.digest(rows)
         self.names = fingerprint.of_files(listing)
@@ -179,23 +181,22 @@ class _Files:
 
 
 def _files(dataset: Any, divided: stages.Stages) -> _Files | None:
-    """If the fixed stage depends on nothing but a sample's file and steps that are known by their arguments."""
+    """If the fixed stage depends on nothing but a sample's file and a known recipe."""
     inner, rows = datasets.unwrapped(dataset)
-    steps = _fixed_steps(dataset, divided)
+    listed = type(inner) is datasets.Listing or datasets.is_image_folder(inner)
+    recipe = _recipe(dataset, divided) if listed else ""
+    return _Files(getattr(inner, "samples", inner), rows, recipe) if recipe else None
+
+
+def _recipe(dataset: Any, divided: stages.Stages) -> str:
+    """A digest of the fixed steps for a folder of images. It is empty if one is the user's code."""
+    inner = datasets.unwrapped(dataset)[0]
+    steps = [*steps_of(getattr(inner, "loader", None)), *steps_of(getattr(inner, "target_transform", None))]
+    steps += (stages.own_steps(dataset) if divided.outer is None else []) + divided.early
     if any(package_of(step) not in ("dtrain", "torchvision") or is_torchvision(step, "Lambda") for step in steps):
-        return None
-    if datasets.is_image_folder(inner) and package_of(inner.loader) == "torchvision" and not inner.target_transform:
-        return _Files(inner.samples, rows)
-    return _Files(inner, rows) if type(inner) is datasets.Listing else None
-
-
-def _fixed_steps(dataset: Any, divided: stages.Stages) -> list[Any]:
-    return (stages.own_steps(dataset) if divided.outer is None else []) + divided.early
-
-
-def _description(steps: Sequence[Any]) -> list[Any]:
+        return ""
     versions = [getattr(sys.modules.get(name), "__version__", "") for name in ("dtrain", "torch", "torchvision", "PIL")]
-    return [hashlib.sha256(_pickled(steps)).hexdigest(), str(torch.get_default_dtype()), *map(str, versions)]
+    return fingerprint.of_parts(_pickled(steps), str(torch.get_default_dtype()), *map(str, versions))
 
 
 def _as_tensors(samples: list[Any]) -> Any:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import Any
 
@@ -25,17 +25,23 @@ _PROJECTIONS = 3
 def digest(value: Any) -> bytes:
     """Equal for equal contents, to the bit."""
     hashed = hashlib.sha256()
-    for leaf in nests.leaves(value):
+    for leaf in _leaves(value):
         if isinstance(leaf, Tensor):
             dense = leaf if leaf.layout is torch.strided else leaf.to_dense()
             hashed.update(dense.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        elif isinstance(leaf, np.ndarray) and leaf.dtype == object:
+            hashed.update(digest(leaf.tolist()))
         elif hasattr(leaf, "tobytes"):
             hashed.update(leaf.tobytes())
         elif isinstance(leaf, str | bytes | int | float):
             hashed.update(repr(leaf).encode())
-        elif callable(getattr(leaf, "to_dict", None)):
-            hashed.update(digest(leaf.to_dict()))
     return hashed.digest()
+
+
+def _leaves(nest: Any) -> Iterator[Any]:
+    """Also those inside an object that has `to_dict`, as a graph of PyTorch Geometric has."""
+    for leaf in nests.leaves(nest):
+        yield from _leaves(leaf.to_dict()) if callable(getattr(leaf, "to_dict", None)) else [leaf]
 
 
 def of_parts(*parts: Any) -> str:
@@ -79,7 +85,7 @@ def of_samples(read: Callable[[], Iterable[Any]]) -> str:
 def _lasting(samples: list[Any]) -> str:
     """Pictures are left out, as decoders differ, and so are the folders of paths."""
     exact, floats = list[Any](), list[Tensor]()
-    for leaf in nests.leaves(samples):
+    for leaf in _leaves(samples):
         if isinstance(leaf, str):
             exact.append(leaf.rpartition("/")[2])
         elif isinstance(leaf, int):

@@ -110,7 +110,7 @@ class Indexed(Split):
         return first.passes[0][0] if first and first.passes else None
 
     def _batches(self, plan: Plan, first: int, epoch: int, peeking: bool = False) -> Generator[Batch, None, None]:
-        """The steps of a plan from `first` on. When `peeking` only one is wanted, and no process is to be started."""
+        """The steps of a plan from `first` on. When `peeking` only one is wanted, so nothing is worth preparing."""
         raise NotImplementedError
 
     def fingerprint(self) -> str:

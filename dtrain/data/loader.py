@@ -94,7 +94,7 @@ class DatasetSplit(Indexed):
             return []
         found, workers, cores = list[Remedy](), self.placement.workers, min(torch.get_num_threads(), 16)
         if self._cache is None:
-            with suppress(NotFixed):
+            with suppress(Exception):  # NotFixed, or a fault that training has yet to meet
                 divide(self.dataset, self.pipeline.transform)
                 found.append(({"cache": True}, "set cache = true to read and decode each sample only once"))
         for count in sorted({0, 1, cores // 2, cores} - {workers}, reverse=True):
@@ -130,7 +130,9 @@ class DatasetSplit(Indexed):
             self._fetcher = _Fetcher(source, self.pipeline)
         steps, seed, share = range(first, len(plan)), self.sample_seed(epoch), self.share(plan.usual)
         requests = (_Request(epoch, seed, plan[step].tolist(), share) for step in steps)
-        here = peeking or not self.placement.workers or (isinstance(source, Cache) and source.has_batches(plan.rows))
+        # A set may need what its `worker_init_fn` sets up.
+        here = not self.placement.workers or (peeking and not self.worker_options.get("worker_init_fn"))
+        here = here or (isinstance(source, Cache) and source.has_batches(plan.rows))
         loaded = (self._fetcher[request] for request in requests) if here else self._in_workers(requests)
         with closing(_copied_ahead(loaded, self.placement.device)) as arriving:
             for step, passes in zip(steps, arriving, strict=False):

@@ -107,7 +107,7 @@ class SampleReader:
         return unseeded if len(readings) > 1 else []
 
     def _samples(self, source: Any, rows: list[int], seed: int) -> Any:
-        fetched = [source[row] for row in rows] if isinstance(source, dict) else self._at_once(source, rows)
+        fetched = [source[row] for row in rows] if type(source) is dict else self._at_once(source, rows)
         if fetched is not None and self._transform is None:
             self._seed(seed, rows[-1])  # for `collate`
             return fetched

@@ -72,7 +72,15 @@ def _is_plain(loader: Any) -> bool:
 def _is_indexed(loader: Any) -> bool:
     """Whether a loader does no more than fetch the rows that its samplers name, and collate them."""
     own_ways = type(loader).__iter__ is not tud.DataLoader.__iter__ or isinstance(loader.dataset, tud.IterableDataset)
-    return not own_ways and has_length(loader.dataset) and (_is_plain(loader) or SamplerOrder(loader).can_be_listed())
+    if own_ways or _prepares_its_dataset(loader) or not has_length(loader.dataset):
+        return False
+    return _is_plain(loader) or SamplerOrder(loader).can_be_listed()
+
+
+def _prepares_its_dataset(loader: Any) -> bool:
+    """Whether `worker_init_fn` asks for `get_worker_info().dataset`, which in our workers would not be the user's."""
+    code = getattr(getattr(loader.worker_init_fn, "func", loader.worker_init_fn), "__code__", None)
+    return bool(loader.num_workers and code and "dataset" in code.co_names)
 
 
 def _of_batches(name: str, source: Iterable[Any], pipeline: Pipeline) -> Split:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from reading import read, rows
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import signal_handling
 
 import dtrain as dt
@@ -59,3 +59,28 @@ def test_what_spawned_workers_cannot_take_is_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(__file__="app.py"))
     with pytest.raises(dt.ConfigError, match=r"would run app.py again. Train under `if __name__"):
         read(dt.data.Data(dt.data.Batches(loader)))
+
+
+class Opened:
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, row):
+        return row + getattr(self, "offset", 0) + int(os.environ.get("OFFSET", 0))
+
+
+def through_the_set(_):
+    get_worker_info().dataset.offset = 10
+
+
+def through_the_process(_):
+    os.environ["OFFSET"] = "10"
+
+
+@pytest.mark.parametrize("prepare", [through_the_set, through_the_process])
+def test_samples_are_read_in_workers_that_a_loaders_own_function_has_prepared(prepare):
+    data = dt.data.Data(DataLoader(Opened(), 3, num_workers=1, worker_init_fn=prepare))
+    try:
+        assert [batch.tolist() for batch in (data.train.peek(), *data.train)] == [[10, 11, 12]] * 2 + [[13, 14, 15]]
+    finally:
+        data.close()
