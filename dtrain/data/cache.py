@@ -25,6 +25,7 @@ from dtrain.cluster.local import Cluster
 from dtrain.data import datasets, fingerprint, generators, stages
 from dtrain.data.collate import stacked
 from dtrain.data.order import Rows, Share
+from dtrain.data.packing import is_plain
 from dtrain.data.pipeline import Pass, Pipeline
 from dtrain.data.slots import SlotFile
 from dtrain.data.transforms import is_torchvision, package_of, steps_of
@@ -203,7 +204,7 @@ def _as_tensors(samples: list[Any]) -> Any:
     """The samples as a batch, if that consists of tensors alone."""
     with suppress(ConfigError):
         batch = stacked(samples)
-        if all(type(leaf) is Tensor and leaf.is_cpu and leaf.numel() for leaf in nests.leaves(batch)):
+        if all(is_plain(leaf) and leaf.numel() for leaf in nests.leaves(batch)):
             return batch
     return None
 
@@ -215,7 +216,7 @@ def _form(batch: Any) -> str:
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """torch's own way is slow, and stores all of the tensor that a row is a view of."""
-        if type(value) is not Tensor or value.layout is not torch.strided or not value.is_cpu:
+        if not is_plain(value):
             return NotImplemented
         order = value.dim_order()  # an image keeps its channels last, which resizes several times as fast
         content = bytearray(value.detach().permute(order).flatten().contiguous().view(torch.uint8).numpy())

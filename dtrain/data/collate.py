@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
+from dtrain.data.packing import SMALL, is_plain
 from dtrain.errors import ConfigError
 
 
@@ -25,10 +26,17 @@ def _arrays(column: Any, *, collate_fn_map: Any) -> Any:
     return collate(column, collate_fn_map=default_collate_fn_map)
 
 
+def _tensors(column: Any, *, collate_fn_map: Any) -> Any:
+    """In a worker torch would stack them into shared memory of their own, where small ones are to be packed."""
+    if is_plain(column[0]) and column[0].nbytes * len(column) <= SMALL:
+        return torch.stack(column)
+    return collate(column, collate_fn_map=default_collate_fn_map)
+
+
 def _integers(column: Any, *, collate_fn_map: Any) -> Any:
     array = np.array(column)
     return torch.from_numpy(array) if array.dtype == np.int64 else torch.tensor(column)
 
 
 _QUICKER: dict[Any, Any] = dict.fromkeys((np.ndarray, np.float32, np.float64, np.int32, np.int64), _arrays)
-_QUICKER[int] = _integers
+_QUICKER |= {int: _integers, torch.Tensor: _tensors}

@@ -4,6 +4,8 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +20,16 @@ from dtrain.data.indexed import Indexed
 from dtrain.data.known_sets import KnownSet
 from dtrain.data.memory import Columns, in_blocks
 from dtrain.data.order import Plan, Share
+from dtrain.data.packing import Packed
 from dtrain.data.pipeline import Pass, Pipeline, SampleReader
 from dtrain.data.sampler import set_epoch
 from dtrain.data.split import Batch, Placement, Remedy
 from dtrain.data.stages import NotFixed, divide
 from dtrain.data.workers import Workers, start_method
 from dtrain.errors import Error
+
+# A worker loads quick, small steps several at a time, up to these, which spreads the cost of handing them over.
+BUNDLE_SECONDS, BUNDLE_BYTES, BUNDLE_STEPS = 0.01, 1 << 21, 16
 
 
 class _Request(NamedTuple):
@@ -36,21 +42,28 @@ class _Request(NamedTuple):
 
 
 class _Fetcher(Dataset[Any]):
-    """Loads the passes of one step."""
+    """Loads the passes of a step, or for a worker those of several, with how many are best asked for at a time."""
 
     def __init__(self, source: Any, pipeline: Pipeline) -> None:
         self.source = source
         self.reader = SampleReader(replace(pipeline, transform=None) if isinstance(source, Cache) else pipeline)
 
-    def __getitem__(self, request: _Request) -> list[Pass] | Error:
+    def passes(self, request: _Request) -> list[Pass]:
         epoch, seed, rows, share = request
         set_epoch(epoch, self.source)
+        if isinstance(self.source, Cache) and (passes := self.source.passes(rows, share)) is not None:
+            return passes
+        return self.reader.passes(self.source, rows, seed, share)
+
+    def __getitem__(self, requests: list[_Request]) -> tuple[list[list[Pass]], int] | Error:
+        start = perf_counter()
         try:
-            if isinstance(self.source, Cache) and (passes := self.source.passes(rows, share)) is not None:
-                return passes
-            return self.reader.passes(self.source, rows, seed, share)
+            steps = [self.passes(request) for request in requests]
         except Error as error:  # raised in a worker, it would reach the user inside a traceback
             return error
+        size = sum(tensor.numel() * tensor.element_size() for inputs, _ in steps[0] for tensor in nests.tensors(inputs))
+        seconds = (perf_counter() - start) / len(steps)
+        return steps, max(1, int(min(BUNDLE_SECONDS / seconds, BUNDLE_BYTES / (size + 1), BUNDLE_STEPS)))
 
 
 @dataclass
@@ -58,9 +71,11 @@ class _Requests:
     """The loader's sampler. It is pointed at each new epoch, so that the workers can stay."""
 
     pending: Iterator[_Request] = field(default_factory=lambda: iter(()))
+    at_a_time: int = 1
 
-    def __iter__(self) -> Iterator[_Request]:
-        return self.pending
+    def __iter__(self) -> Iterator[list[_Request]]:
+        while bundle := list(islice(self.pending, self.at_a_time)):
+            yield bundle
 
 
 class DatasetSplit(Indexed):
@@ -133,11 +148,9 @@ class DatasetSplit(Indexed):
         # A set may need what its `worker_init_fn` sets up.
         here = not self.placement.workers or (peeking and not self.worker_options.get("worker_init_fn"))
         here = here or (isinstance(source, Cache) and source.has_batches(plan.rows))
-        loaded = (self._fetcher[request] for request in requests) if here else self._in_workers(requests)
+        loaded = (self._fetcher.passes(request) for request in requests) if here else self._in_workers(requests)
         with closing(_copied_ahead(loaded, self.placement.device)) as arriving:
             for step, passes in zip(steps, arriving, strict=False):
-                if isinstance(passes, Error):
-                    raise passes
                 ready = [(self.finished(inputs, rows, epoch), len(rows)) for inputs, rows in passes]
                 yield Batch(ready, len(plan[step]), step == steps[-1])
 
@@ -149,7 +162,7 @@ class DatasetSplit(Indexed):
                 self._fetcher,
                 batch_size=None,
                 sampler=self._requests,
-                collate_fn=datasets.unchanged,
+                collate_fn=Packed,
                 num_workers=self.placement.workers,
                 persistent_workers=True,
                 pin_memory=self.placement.device.type == "cuda",
@@ -157,7 +170,11 @@ class DatasetSplit(Indexed):
                 **options,
             )
         self._requests.pending = requests
-        return self._workers.iterate(self._loader)
+        for bundle in self._workers.iterate(self._loader):
+            if isinstance(bundle, Error):
+                raise bundle
+            steps, self._requests.at_a_time = bundle
+            yield from steps
 
     def _content(self) -> str:
         return datasets.fingerprint_of(self.dataset)

@@ -12,10 +12,12 @@ from torch.utils import data as tud
 
 from dtrain import nests
 from dtrain.data import workers
+from dtrain.data.collate import stacked
 from dtrain.data.datasets import TensorRows, unwrapped
 from dtrain.data.indexed import Indexed
 from dtrain.data.loader import DatasetSplit
 from dtrain.data.memory import TensorSplit
+from dtrain.data.packing import Packing
 from dtrain.data.pipeline import Pipeline
 from dtrain.data.sampler import SamplerOrder, has_length
 from dtrain.data.split import Split
@@ -95,7 +97,9 @@ def _from_loader(name: str, loader: Any, pipeline: Pipeline) -> Split | None:
     if not _is_indexed(loader):
         loader = copy(loader)
         vars(loader)["persistent_workers"] = False  # their random streams would carry over from epoch to epoch
+        loader.collate_fn = stacked if loader.collate_fn is tud.default_collate else loader.collate_fn
         if loader.num_workers:
+            loader.collate_fn = Packing(loader.collate_fn)
             loader.multiprocessing_context = workers.start_method(loader.multiprocessing_context)
         return _of_batches(name, loader, pipeline)
     collate = None if loader.collate_fn is tud.default_collate else loader.collate_fn

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 from torch_geometric.data import Data as Graph
 from torch_geometric.loader import DataLoader as GraphLoader
 
@@ -72,3 +73,27 @@ def test_an_apple_gpu_gets_float32_for_float64(monkeypatch):
     batch = torch.ones(2, dtype=torch.float64), torch.ones(2, dtype=torch.int64)
     assert [t.dtype for t in Placement(device=torch.device("mps")).move(batch)] == [torch.float32, torch.int64]
     assert META.move(batch)[0].dtype == torch.float64
+
+
+def varied(row):
+    return {
+        "numbers": (row, row / 3, row > 2, [row, row + 0.5 if row else 1], 2**63 - 1),
+        "numpy": (np.arange(3, dtype=np.uint8) + row, np.float64(row), np.float32(row) if row else np.float64(1)),
+        "tensors": (torch.tensor(row).bfloat16(), torch.ones(0, 2), torch.ones(3) > row, torch.ones(70_000) * row),
+    }
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("ready", [False, True], ids=["loader", "ready batches"])
+def test_batches_are_those_of_torchs_own_collate_also_from_workers(ready, workers):
+    class Own(DataLoader):
+        def __iter__(self):
+            return super().__iter__()
+
+    samples = [varied(row) for row in range(90)]
+    data = dt.data.Data((Own if ready else DataLoader)(samples, 4, num_workers=workers))
+    try:
+        expected = [default_collate(samples[start : start + 4]) for start in range(0, 90, 4)]
+        torch.testing.assert_close(list(data.train), expected, rtol=0, atol=0)
+    finally:
+        data.close()
