@@ -138,7 +138,7 @@ def live(work: Path, page: Page) -> None:
         page.wait_for_function("runsDrawn() === 2", timeout=90_000)
         frames = page.evaluate(f"""async () => {{
             const frames = []
-            exchange.properties.frame.change.connect(async () => {{
+            mailbox.properties.frame.change.connect(async () => {{
                 const lines = linesOf("learning rate").filter(({{ role }}) => role === "main")
                 await painted()
                 frames.push([Date.now() / 1000, Object.fromEntries(lines.map(({{ run, xs }}) => [run, xs.at(-1)]))])

@@ -4,8 +4,8 @@ import colorsys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dtrain.viz.history import History
 from dtrain.viz.sources import RunSource
+from dtrain.viz.timeline import Timeline
 
 PALETTE = ("#3e6ff4", "#f0801a", "#16a37f", "#d6409f", "#8e5ce6", "#0ea5c6", "#b59a0b", "#a1665e")
 GREY = "#8a92a3"  # a canvas cannot follow the page's colour scheme, so these suit both
@@ -27,7 +27,7 @@ class Subject(NamedTuple):
     label: str
     color: str
     runs: tuple[RunSource, ...]
-    histories: tuple[History, ...]
+    timelines: tuple[Timeline, ...]
 
 
 class Trace(NamedTuple):
@@ -42,7 +42,7 @@ class Trace(NamedTuple):
 
     @property
     def exists(self) -> bool:
-        return any((self.kind, self.name) in history.series for history in self.subject.histories)
+        return any((self.kind, self.name) in timeline.series for timeline in self.subject.timelines)
 
 
 class ChartSpec(NamedTuple):
@@ -80,8 +80,8 @@ def _existing(section: Section) -> Section:
 
 def _metrics(subjects: Sequence[Subject]) -> Section:
     """One subject has training and validation on one chart. Several have a colour each, and two charts."""
-    histories = [history for subject in subjects for history in subject.histories]
-    names = [name for history in histories for kind in ("tb", "tm") for name in history.names(kind) if name != "lr"]
+    timelines = [timeline for subject in subjects for timeline in subject.timelines]
+    names = [name for timeline in timelines for kind in ("tb", "tm") for name in timeline.names(kind) if name != "lr"]
     phases = (("tb", "train", PALETTE[0]), ("tm", "valid", PALETTE[1]))
     charts: Section = {}
     for name in dict.fromkeys(["loss", *names]):
@@ -98,7 +98,7 @@ def _metrics(subjects: Sequence[Subject]) -> Section:
 def _system(subjects: Sequence[Subject], focus: Subject | None, suffix: str) -> Section:
     charts = [(title, _each(subjects, "sys", name, factor)) for title, name, factor in LOADS]
     if focus:
-        ranks = sorted((n for n in focus.histories[0].names("sys") if n.startswith("rank ")), key=lambda n: (len(n), n))
+        ranks = sorted((n for n in focus.timelines[0].names("sys") if n.startswith("rank ")), key=lambda n: (len(n), n))
         charts[1:1] = [
             (title + suffix, [Trace(focus, "sys", name, name, color(index), 1000) for index, name in enumerate(names)])
             for title, names in (("step, ms", ["compute", "data", "sync"]), ("work by rank, ms", ranks))
@@ -108,13 +108,13 @@ def _system(subjects: Sequence[Subject], focus: Subject | None, suffix: str) -> 
 
 def _monitors(focus: Subject, suffix: str) -> Section:
     """Series named group/member share their group's chart."""
-    (history,) = focus.histories
+    (timeline,) = focus.timelines
     groups: dict[str, list[str]] = {}
-    for name in history.names("mon"):
+    for name in timeline.names("mon"):
         groups.setdefault(name.partition("/")[0], []).append(name)
     charts: Section = {}
     for group, names in groups.items():
-        negative = any((history.series["mon", name].points[1] < 0).any() for name in names)
+        negative = any((timeline.series["mon", name].points[1] < 0).any() for name in names)
         charts[ChartSpec(group + suffix, "linear" if negative else "log")] = [
             Trace(focus, "mon", name, name.partition("/")[2] or name, color(index)) for index, name in enumerate(names)
         ]

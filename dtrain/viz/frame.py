@@ -1,24 +1,20 @@
 """What a page shows at one moment, as parts that are named for their places in assets/page.html."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from dtrain.link.messages import Message
-from dtrain.viz import charts, exhibits, lines, markup, study, tree
+from dtrain.viz import charts, exhibits, lines, markup, panels, study, tree
 from dtrain.viz.charts import Subject, Trace
 from dtrain.viz.commands import CommandSender
-from dtrain.viz.history import History
 from dtrain.viz.index import RunIndex
 from dtrain.viz.sources import RunSource
-from dtrain.viz.summary import Summary, spell
 from dtrain.viz.table import RunTable
+from dtrain.viz.timeline import Timeline
 from dtrain.viz.view import Lens, View
 
 MAX_PICKED = 50
-MAX_COMMANDS = 200
 BUCKETS = 512  # about one to a pixel
 FILE_BUCKETS = 4096  # a file cannot fetch detail on a zoom, so it carries more
 LOAD_SECONDS = 0.1  # how long a frame waits for a run that was just picked
@@ -38,14 +34,14 @@ def difference(old: Parts, new: Parts) -> dict[str, str | None]:
 
 
 class FrameBuilder:
-    """Owns what one page keeps between frames: its runs' histories and colours, and the parts that are dear to make.
+    """Owns what one page keeps between frames: its runs' timelines and colours, and the parts that are dear to make.
 
     Without a `sender` the page is a file, and has only what works without a server.
     """
 
     def __init__(self, index: RunIndex, sender: CommandSender | None) -> None:
         self._index, self._sender = index, sender
-        self._histories: dict[RunSource, History] = {}
+        self._timelines: dict[RunSource, Timeline] = {}
         self._colors: dict[str, int] = {}  # a subject keeps its colour while it is drawn
         self._made: dict[Hashable, str] = {}
         self._made_before: dict[Hashable, str] = {}
@@ -69,7 +65,7 @@ class FrameBuilder:
             "choice": json.dumps({"focus": focus_name, "picked": picked}),
             "header": markup.render("layout.header", self._index.roots, list(runs), focus_name),
             "legend": markup.render("layout.legend", subjects, len(picked_rows), len(runs), bool(self._sender)),
-            "lagging": markup.render("layout.lagging", [r for r in self._histories if r.unread_bytes > LAGGING_BYTES]),
+            "lagging": markup.render("layout.lagging", [r for r in self._timelines if r.unread_bytes > LAGGING_BYTES]),
         }
         if len(runs) > 1 or (runs and not (focus and subjects)):
             parts |= self._table_parts(table, view, subjects, focus_name)
@@ -77,7 +73,7 @@ class FrameBuilder:
             parts |= self._run_parts(focus) | self._exhibit_parts(focus, view)
         else:
             parts["summary"] = markup.render("run.missing", focus_name, self._index.roots)
-        alone = Subject(focus.name, "", (focus,), (self._histories[focus],)) if focus else None
+        alone = Subject(focus.name, "", (focus,), (self._timelines[focus],)) if focus else None
         sections = charts.sections(subjects, alone)
         parts |= self._chart_parts(sections, subjects, view.lens)
         return Frame(parts, sum(map(len, sections.values())))
@@ -89,8 +85,8 @@ class FrameBuilder:
         return part
 
     def _hold(self, runs: Sequence[RunSource]) -> None:
-        held, self._histories = self._histories, {run: run.history() for run in runs}
-        if self._histories.keys() - held.keys():
+        held, self._timelines = self._timelines, {run: run.timeline() for run in runs}
+        if self._timelines.keys() - held.keys():
             self._index.catch_up(LOAD_SECONDS)
 
     def _subjects(self, groups: dict[str, list[RunSource]]) -> list[Subject]:
@@ -98,7 +94,7 @@ class FrameBuilder:
         free = (index for index in count() if index not in kept.values())
         self._colors = {label: kept[label] if label in kept else next(free) for label in groups}
         return [
-            Subject(label, charts.color(self._colors[label]), tuple(runs), tuple(self._histories[run] for run in runs))
+            Subject(label, charts.color(self._colors[label]), tuple(runs), tuple(self._timelines[run] for run in runs))
             for label, runs in groups.items()
         ]
 
@@ -112,35 +108,32 @@ class FrameBuilder:
         states = tuple((run.name, run.state) for run in self._index.by_name.values())
         parts = {
             "table": markup.render("table.table", table, listed, sort, steered, served),
-            "states": self._reuse(_render_states, states),
+            "states": self._reuse(markup.render, "table.states", states),
         }
         for row in listed:
             marks = colors.get(row.label), row is best, focus in row.names
             arguments = row, table.metric, steered, served, *marks
             parts[f"row/{row.names[0]}"] = self._reuse(markup.render, "table.row", *arguments)
         passing = {row.label for row in listed}
-        trials = tuple(study.Trial.of(row) for row in table.ranked if row.label in passing)
+        trials = tuple(study.StudyPoint.of(row) for row in table.ranked if row.label in passing)
         return parts | {"study": self._reuse(study.render, table.metric, trials)}
 
     def _run_parts(self, run: RunSource) -> Parts:
-        history, summary = self._histories[run], run.summary
+        timeline, summary = self._timelines[run], run.summary
         title = run.name if len(self._index.by_name) > 1 else ""
-        changes = tuple((ack["s"], ack.get("key"), spell(ack.get("val"))) for ack in _in_force(summary, history.step))
         parts = {
-            "summary": markup.render(
-                "run.summary", run, history, _seconds_left(run, history), tree.resume_command(run)
-            ),
+            "summary": panels.overview(run, timeline),
             "alerts": markup.render("run.alerts", run),
-            "tree": tree.render(run, history.step, self._index.by_name.values()),
-            "commands": self._reuse(_render_commands, summary, title, version=summary.version),
-            "settings": self._reuse(_render_settings, summary, changes, title, version=summary.version),
+            "tree": tree.render(run, timeline.step, self._index.by_name.values()),
+            "commands": self._reuse(panels.commands, summary, title, version=summary.version),
+            "settings": self._reuse(panels.settings, summary, timeline.step, title, version=summary.version),
         }
         if sender := self._sender:
             parts["controls"] = markup.render("run.controls", run, sender.latest(run), sender.results(run))
         return parts
 
     def _exhibit_parts(self, run: RunSource, view: View) -> Parts:
-        gallery = self._histories[run].gallery.by_name
+        gallery = self._timelines[run].gallery.by_name
         chosen = [exhibits.nearest(over_steps, view.exhibit_steps.get(name)) for name, over_steps in gallery.items()]
         parts = {f"exhibit/{one.name}": self._reuse(markup.render, "exhibits.exhibit", one) for one in chosen}
         parts |= {f"exhibit step/{one.name}": f"step {one.step:,}" for one in chosen}
@@ -155,7 +148,7 @@ class FrameBuilder:
                 keys = [f"trace/{name}/{spec.title}/{trace.label}" for trace in traces]
                 for key, trace in zip(keys, traces, strict=True):
                     subject = trace.subject
-                    version = *(history.version for history in subject.histories), *(run.live for run in subject.runs)
+                    version = *(timeline.version for timeline in subject.timelines), *(run.live for run in subject.runs)
                     parts[key] = self._reuse(_encode_lines, trace, lens, buckets, len(subjects) == 1, version=version)
                 named = [trace for trace in traces if trace.label != trace.subject.label]  # runs have their own legend
                 legend = named if len(traces) > 1 or any(trace.label != trace.name for trace in named) else []
@@ -166,31 +159,3 @@ class FrameBuilder:
 
 def _encode_lines(trace: Trace, lens: Lens, buckets: int, alone: bool) -> str:
     return json.dumps([line.encode(trace.subject.label) for line in lines.lines(trace, lens, buckets, alone)])
-
-
-def _render_states(states: Sequence[tuple[str, str]]) -> str:
-    return markup.render("table.states", states, Counter(state for _, state in states).most_common())
-
-
-def _render_commands(summary: Summary, title: str) -> str:
-    return markup.render("run.commands", title, list(summary.acks)[: -MAX_COMMANDS - 1 : -1], summary.abandoned)
-
-
-def _render_settings(summary: Summary, changes: Sequence[tuple[int, Any, str]], title: str) -> str:
-    """Each with the value in force and its origin, and those that somebody chose first."""
-    rows = {name: (value, str(summary.start.origins.get(name, ""))) for name, value in summary.settings.items()}
-    rows |= {name: (value, f"command at step {step:,}") for step, name, value in changes if name in rows}
-    return markup.render("run.settings", title, sorted(rows.items(), key=lambda row: "default" in row[1][1]))
-
-
-def _in_force(summary: Summary, step: int) -> list[Message]:
-    return [ack for ack in summary.changes if ack["s"] <= step]  # a replay's changes are written ahead of their steps
-
-
-def _seconds_left(run: RunSource, history: History) -> float | None:
-    """The trainer's last estimate on this line, corrected for the steps since."""
-    if estimates := history.series.get(("sys", "eta")):
-        step, seconds = estimates.points[:, -1]
-        return max(float(seconds + history.seconds_at(step) - history.seconds_at(history.step)), 0)
-    total = run.summary.start.total
-    return float(history.seconds_at(total) - history.seconds_at(history.step)) if total and history.step else None

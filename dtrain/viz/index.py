@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dtrain.link.folders import find_runs
-from dtrain.viz.history import History
 from dtrain.viz.sources import LocalRun, RunSource
 from dtrain.viz.summary import finite
 from dtrain.viz.table import ranking
+from dtrain.viz.timeline import Timeline
 
 FOREMOST = 5
 POLL_SECONDS = 0.2
@@ -25,7 +25,7 @@ class RunIndex:
         self.roots = [root.resolve() for root in roots]
         self.by_name: dict[str, RunSource] = {}
         self._remote = remote
-        self._warm: list[History] = []
+        self._warm: list[Timeline] = []
         self.scan()
 
     def foremost(self) -> list[RunSource]:
@@ -48,7 +48,7 @@ class RunIndex:
         local = [known.get((name, folder)) or LocalRun(folder, name) for name, folder in names.items()]
         self.by_name = {run.name: run for run in (*self._remote, *local)}
         self.read()
-        self._warm = [run.history() for run in self.foremost()]  # loaded before a page asks, and across reloads
+        self._warm = [run.timeline() for run in self.foremost()]  # loaded before a page asks, and across reloads
 
     def read(self) -> bool:
         """Returns whether there may be more."""

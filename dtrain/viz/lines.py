@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 
 from dtrain.link import display
 from dtrain.viz.charts import GREY, PALETTE, RED, Subject, Trace
-from dtrain.viz.history import History
 from dtrain.viz.series import Array, Points, between, mean_and_band, outline, smooth
 from dtrain.viz.summary import is_change
+from dtrain.viz.timeline import Timeline
 from dtrain.viz.view import Lens
 
 MAX_DOTS = 60
@@ -30,7 +30,7 @@ class Line(NamedTuple):
         return self._asdict() | {"run": run, "points": base64.b64encode(self.points.astype("<f8").tobytes()).decode()}
 
 
-class Mark(NamedTuple):
+class ChartMark(NamedTuple):
     x: float
     color: str
     label: str
@@ -41,8 +41,8 @@ def lines(trace: Trace, lens: Lens, buckets: int, alone: bool) -> list[Line]:
     """`alone` says that the page has one subject, and so room for more in a tooltip."""
     subject = trace.subject
     each = [
-        list(_lines_of_run(trace, history, run.live, lens, buckets, alone))
-        for run, history in zip(subject.runs, subject.histories, strict=True)
+        list(_lines_of_run(trace, timeline, run.live, lens, buckets, alone))
+        for run, timeline in zip(subject.runs, subject.timelines, strict=True)
     ]
     mains = [line for lines in each for line in lines if line.role in ("main", "dotted")]
     if len(each) == 1 or not mains:
@@ -51,19 +51,21 @@ def lines(trace: Trace, lens: Lens, buckets: int, alone: bool) -> list[Line]:
     return [Line("band", band, trace.color), mains[0]._replace(points=mean)]
 
 
-def _lines_of_run(trace: Trace, history: History, live: bool, lens: Lens, buckets: int, alone: bool) -> Iterator[Line]:
+def _lines_of_run(
+    trace: Trace, timeline: Timeline, live: bool, lens: Lens, buckets: int, alone: bool
+) -> Iterator[Line]:
     _, kind, name, label, color, factor = trace
-    steps = (-np.inf, np.inf) if not lens.zoom else history.steps_at(lens.zoom) if lens.by_time else lens.zoom
+    steps = (-np.inf, np.inf) if not lens.zoom else timeline.steps_at(lens.zoom) if lens.by_time else lens.zoom
 
     def place(points: Points) -> Points:
-        return np.array([_x(history, points[0], lens), points[1] * factor])
+        return np.array([_x(timeline, points[0], lens), points[1] * factor])
 
-    if (kind, name) == ("tb", "lr") and history.step < _last_planned(history, live):
-        plan = between(history.plan, max(history.step, steps[0]), steps[1]).copy()
-        if plan.shape[1] > 1 and plan[0, 0] < history.step:
-            plan[:, 0] = history.step, np.interp(history.step, *history.plan)
+    if (kind, name) == ("tb", "lr") and timeline.step < _last_planned(timeline, live):
+        plan = between(timeline.plan, max(timeline.step, steps[0]), steps[1]).copy()
+        if plan.shape[1] > 1 and plan[0, 0] < timeline.step:
+            plan[:, 0] = timeline.step, np.interp(timeline.step, *timeline.plan)
         yield Line("planned", place(plan), color, "planned" if alone else f"{label}, planned")
-    if (series := history.series.get((kind, name))) is None:
+    if (series := timeline.series.get((kind, name))) is None:
         return
     for branch in series.abandoned if kind != "sys" else ():
         if branch[0, 0] <= steps[1] and branch[0, -1] >= steps[0]:
@@ -81,33 +83,33 @@ def _lines_of_run(trace: Trace, history: History, live: bool, lens: Lens, bucket
 def x_axis(subjects: Sequence[Subject], lens: Lens) -> dict[str, Any]:
     """How far the runs have come and plan to go, their marks, and the first one's seconds by step."""
     done = planned = 0.0
-    marks: list[Mark] = []
+    marks: list[ChartMark] = []
     for subject in subjects:
-        for run, history in zip(subject.runs, subject.histories, strict=True):
-            tips = [branch[0, -1] for series in history.series.values() for branch in series.abandoned]
-            done = max(done, float(_x(history, max([history.step, *tips]), lens)))
-            planned = max(planned, done, float(_x(history, _last_planned(history, run.live), lens)))
+        for run, timeline in zip(subject.runs, subject.timelines, strict=True):
+            tips = [branch[0, -1] for series in timeline.series.values() for branch in series.abandoned]
+            done = max(done, float(_x(timeline, max([timeline.step, *tips]), lens)))
+            planned = max(planned, done, float(_x(timeline, _last_planned(timeline, run.live), lens)))
         marks += _marks(subject, subject.color if len(subjects) > 1 else PALETTE[4], lens)
-    first = subjects[0].histories[0] if subjects else History()
+    first = subjects[0].timelines[0] if subjects else Timeline()
     steps = np.linspace(0, max(first.step, 1), CLOCK_POINTS)
     clock = [steps.tolist(), first.seconds_at(steps).tolist()]
     return {"done": done, "planned": planned, "marks": [mark._asdict() for mark in sorted(marks)], "clock": clock}
 
 
-def _marks(subject: Subject, color: str, lens: Lens) -> Iterator[Mark]:
-    summary, history = subject.runs[0].summary, subject.histories[0]
+def _marks(subject: Subject, color: str, lens: Lens) -> Iterator[ChartMark]:
+    summary, timeline = subject.runs[0].summary, subject.timelines[0]
     for ack in [ack for ack in summary.acks if ack["ok"]][-MAX_MARKS:]:
         abandoned = ack.get("n") in summary.abandoned
         steers = (is_change(ack) or ack["a"] == "rollback") and not abandoned
         label = display.command(ack) + (" (abandoned)" if abandoned else "")
-        yield Mark(float(_x(history, ack["s"], lens)), color if steers else GREY, label, caption=steers)
+        yield ChartMark(float(_x(timeline, ack["s"], lens)), color if steers else GREY, label, caption=steers)
     for alert in summary.alerts:
-        yield Mark(float(_x(history, alert.step, lens)), RED, alert.text, caption=False)
+        yield ChartMark(float(_x(timeline, alert.step, lens)), RED, alert.text, caption=False)
 
 
-def _last_planned(history: History, live: bool) -> float:
-    return history.plan[0].max(initial=0) if live else 0
+def _last_planned(timeline: Timeline, live: bool) -> float:
+    return timeline.plan[0].max(initial=0) if live else 0
 
 
-def _x(history: History, steps: ArrayLike, lens: Lens) -> Array:
-    return history.seconds_at(steps) if lens.by_time else np.asarray(steps, dtype=float)
+def _x(timeline: Timeline, steps: ArrayLike, lens: Lens) -> Array:
+    return timeline.seconds_at(steps) if lens.by_time else np.asarray(steps, dtype=float)

@@ -1,4 +1,4 @@
-"""One open page: the exchange of views and frames with its browser."""
+"""One open page: the views that its browser sends, and the frames that it gets."""
 
 import json
 import time
@@ -21,7 +21,7 @@ REFRESH_MS = 500
 HEARTBEAT_SECONDS = 2  # a browser that hears nothing for much longer says so
 
 
-class Exchange(DataModel):
+class Mailbox(DataModel):
     """The root of a page's document. Each property has one writer, so neither side can undo the other's work."""
 
     receipt = String()  # by the browser
@@ -33,8 +33,8 @@ class Exchange(DataModel):
         document.add_root(self)
         document.template, document.title = markup.PAGE, "dtrain"
         document.template_variables["served"] = served
-        start = "follow(exchange)" if served else "replay(exchange)"
-        document.js_on_event("document_ready", CustomJS(args={"exchange": self}, code=start))
+        start = "follow(mailbox)" if served else "replay(mailbox)"
+        document.js_on_event("document_ready", CustomJS(args={"mailbox": self}, code=start))
 
     def provide_plots(self, count: int) -> None:
         if (missing := count - len(self.plots)) > 0:  # type: ignore[arg-type]
@@ -62,10 +62,10 @@ class Page:
         self._sent_count = 0
         self._sent_time = self._built_time = -float("inf")
 
-        self._exchange = Exchange()
-        self._exchange.attach(document, served=True)
-        self._exchange.on_change("receipt", self._on_receipt)
-        self._exchange.on_change("click", self._on_click)
+        self._mailbox = Mailbox()
+        self._mailbox.attach(document, served=True)
+        self._mailbox.on_change("receipt", self._on_receipt)
+        self._mailbox.on_change("click", self._on_click)
         document.add_periodic_callback(self._refresh, REFRESH_MS)
         # Bokeh's own reconnection needs the old session, which a restarted dashboard does not have.
         document.config.update(reconnect_session=False, notify_connection_status=False)
@@ -100,5 +100,5 @@ class Page:
         if changes or view != self._sent_view or now - self._sent_time > HEARTBEAT_SECONDS:
             self._sent_parts, self._sent_view, self._sent_time = frame.parts, view, now
             self._sent_count += 1
-            self._exchange.provide_plots(frame.chart_count)
-            self._exchange.update(frame=json.dumps({"number": self._sent_count, "view": view, "changes": changes}))
+            self._mailbox.provide_plots(frame.chart_count)
+            self._mailbox.update(frame=json.dumps({"number": self._sent_count, "view": view, "changes": changes}))

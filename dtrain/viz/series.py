@@ -13,6 +13,7 @@ Points = NDArray[np.float64]  # two rows: rising steps, and their values
 MAX_BRANCHES = 20
 BRANCH_BUCKETS = 512
 SMOOTHING_SPANS = 150
+SPIKE_FACTOR = 100
 
 
 class Series:
@@ -81,6 +82,7 @@ def smooth(points: Points, buckets: int, weight: float) -> Points:
     """An exponential moving average over the buckets' means. A bucket with nothing finite stays a gap.
 
     The past fades by `weight` for each SMOOTHING_SPANS-th of the steps, so a curve of few points does not lag.
+    A spike far above the recent average is drawn, but left out of it, or one 1e20 would hide the rest of the run.
     """
     steps, values = points
     starts = _bucket_starts(steps, buckets)
@@ -92,7 +94,8 @@ def smooth(points: Points, buckets: int, weight: float) -> Points:
     total = mass = 0.0
     for index, (mean, fade) in enumerate(zip(means.tolist(), fades.tolist(), strict=True)):
         total, mass = total * fade, mass * fade
-        if math.isfinite(mean):
+        spike = mass > 0.05 and abs(mean) * mass > SPIKE_FACTOR * abs(total)
+        if math.isfinite(mean) and not spike:
             total, mass = total + mean, mass + 1
             means[index] = total / mass
     return np.array([middles, means])

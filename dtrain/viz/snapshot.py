@@ -14,7 +14,7 @@ from dtrain.errors import ConfigError
 from dtrain.viz import markup
 from dtrain.viz.frame import MAX_PICKED, FrameBuilder, Parts, difference
 from dtrain.viz.index import RunIndex
-from dtrain.viz.page import Exchange
+from dtrain.viz.page import Mailbox
 from dtrain.viz.table import RunTable
 from dtrain.viz.view import View
 
@@ -27,9 +27,9 @@ def write_html(index: RunIndex, path: Path) -> None:
     if path.exists() and not markup.is_our_page(path):
         raise ConfigError(f"{path} exists, and dtrain did not write it. Give --html another name.")
     gc.freeze()  # decoding a journal sets off many collections, which need not look through Bokeh's modules
-    document, exchange = Document(), Exchange()
-    exchange.update(frame=json.dumps(list(_alternatives(index, exchange))))
-    exchange.attach(document, served=False)
+    document, mailbox = Document(), Mailbox()
+    mailbox.update(frame=json.dumps(list(_alternatives(index, mailbox))))
+    mailbox.attach(document, served=False)
     html = file_html(document, INLINE, template=markup.PAGE, template_variables=document.template_variables)
     try:
         path.write_text(html, encoding="utf-8")
@@ -37,15 +37,15 @@ def write_html(index: RunIndex, path: Path) -> None:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _alternatives(index: RunIndex, exchange: Exchange) -> Iterator[tuple[Choices, dict[str, str | None]]]:
+def _alternatives(index: RunIndex, mailbox: Mailbox) -> Iterator[tuple[Choices, dict[str, str | None]]]:
     """The first frame, then what each choice that a reader can make changes in it."""
     builder, runs = FrameBuilder(index, sender=None), list(index.by_name.values())
-    histories = [run.history() for run in runs]
+    timelines = [run.timeline() for run in runs]
     index.catch_up()
 
     def parts(choices: Choices) -> Parts:
         frame = builder.build(View.parse(urlencode(choices | {"run": list(index.by_name)}, doseq=True)))
-        exchange.provide_plots(frame.chart_count)
+        mailbox.provide_plots(frame.chart_count)
         return frame.parts
 
     first = parts({})
@@ -53,11 +53,11 @@ def _alternatives(index: RunIndex, exchange: Exchange) -> Iterator[tuple[Choices
     for column in ("run", "state", "step", "score", "steered", *RunTable(runs, mean_of_seeds=False).columns):
         for choices in ({"sort": column}, {"sort": f"-{column}"}):
             yield choices, difference(first, parts(choices))
-    for run, history in zip(runs, histories, strict=True):
+    for run, timeline in zip(runs, timelines, strict=True):
         focus = {"focus": run.name}
         focused = parts(focus)
         yield focus, difference(first, focused)
-        for name, exhibits in history.gallery.by_name.items():
+        for name, exhibits in timeline.gallery.by_name.items():
             for exhibit in exhibits[:-1]:
                 choices = focus | {f"at.{name}": str(exhibit.step)}
                 yield choices, difference(focused, parts(choices))

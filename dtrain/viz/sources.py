@@ -19,8 +19,8 @@ from dtrain.link.messages import Command, Message, decode
 from dtrain.link.status import STATUS
 from dtrain.link.tail import whole_lines
 from dtrain.viz.digest import Digest
-from dtrain.viz.history import History
-from dtrain.viz.summary import Summary
+from dtrain.viz.summary import RunSummary
+from dtrain.viz.timeline import Timeline
 
 LIVE = ("running", "paused")
 RETRY_SECONDS = 1.0
@@ -36,7 +36,7 @@ class RunSource(ABC):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.summary = Summary()
+        self.summary = RunSummary()
         self.status: Message = {"state": "running", "ts": time.time()}  # with the fields of status.json
 
     @property
@@ -53,11 +53,11 @@ class RunSource(ABC):
 
     @property
     def unread_bytes(self) -> int:
-        """How far the history lags behind the journal, where that is known."""
+        """How far the timeline lags behind the journal, where that is known."""
         return 0
 
     @abstractmethod
-    def history(self) -> History:
+    def timeline(self) -> Timeline:
         """Kept up to date for as long as somebody holds it."""
 
     @abstractmethod
@@ -118,25 +118,25 @@ class LocalRun(RunSource):
         super().__init__(name)
         self.folder = folder
         self._journal, self._status_file = folder / JOURNAL, folder / STATUS
-        self._history: weakref.ref[History] | None = None
-        self._summary_cursor, self._history_cursor = JournalCursor(self._journal), JournalCursor(self._journal)
+        self._timeline: weakref.ref[Timeline] | None = None
+        self._summary_cursor, self._timeline_cursor = JournalCursor(self._journal), JournalCursor(self._journal)
         self._status_stamp: object = None
         self._read_status()
 
     @property
     def unread_bytes(self) -> int:
-        return self._history_cursor.unread_bytes
+        return self._timeline_cursor.unread_bytes
 
-    def history(self) -> History:
-        if not (history := self._history and self._history()):
-            history = History()
-            self._history, self._history_cursor = weakref.ref(history), JournalCursor(self._journal)
-        return history
+    def timeline(self) -> Timeline:
+        if not (timeline := self._timeline and self._timeline()):
+            timeline = Timeline()
+            self._timeline, self._timeline_cursor = weakref.ref(timeline), JournalCursor(self._journal)
+        return timeline
 
     def read(self) -> bool:
         self._read_status()
-        history = self._history and self._history()
-        return self._summary_cursor.feed(self.summary) | bool(history and self._history_cursor.feed(history))
+        timeline = self._timeline and self._timeline()
+        return self._summary_cursor.feed(self.summary) | bool(timeline and self._timeline_cursor.feed(timeline))
 
     def connect(self) -> Client:
         return Client(self.folder, offset="end")
@@ -152,22 +152,22 @@ class RemoteRun(RunSource):
     def __init__(self, link: Link) -> None:
         super().__init__(link.address)
         self._link = link
-        self._history = History()
+        self._timeline = Timeline()
         self._inbox: queue.Queue[Message] = queue.Queue(2000)
         self._connected = True
         self._closed = threading.Event()
         self._client = Client(link.address, link.token)
         threading.Thread(target=self._receive, daemon=True).start()
 
-    def history(self) -> History:
-        return self._history
+    def timeline(self) -> Timeline:
+        return self._timeline
 
     def read(self) -> bool:
         connected = self._connected  # first, because the last state is in the inbox before the connection ends
         if messages := [self._inbox.get() for _ in range(self._inbox.qsize())]:
             self.summary.add(messages)
-            self._history.add(messages)
-        self.status = self.status | {"reason": None} | self.summary.state | {"step": self._history.step}
+            self._timeline.add(messages)
+        self.status = self.status | {"reason": None} | self.summary.state | {"step": self._timeline.step}
         if self.live and not connected:
             self.status["state"] = "unreachable"
         return bool(messages)

@@ -25,7 +25,7 @@ class StudyAxis(NamedTuple):
     ticks: list[tuple[float, str]]
 
 
-class Trial(NamedTuple):
+class StudyPoint(NamedTuple):
     """What the study's charts take from a row. Without its step, so that they are drawn anew only for a new score."""
 
     names: tuple[str, ...]
@@ -35,12 +35,12 @@ class Trial(NamedTuple):
     settings: tuple[tuple[str, str], ...]
 
     @classmethod
-    def of(cls, row: RunRow) -> "Trial":
+    def of(cls, row: RunRow) -> "StudyPoint":
         assert row.score is not None
         return cls(row.names, row.label, row.score, bool(row.steering), row.settings)
 
 
-def render(metric: str, trials: tuple[Trial, ...]) -> str:
+def render(metric: str, trials: tuple[StudyPoint, ...]) -> str:
     """`trials` come best first. Too few, or too much alike, give nothing."""
     if len(trials) < MIN_ROWS:
         return ""

@@ -14,6 +14,7 @@ from dtrain.viz.digest import MALFORMED, Digest, rewinds
 
 MAX_ACKS = 1000
 MAX_ALERTS = 100
+SHOWN_ALERTS = 3
 
 
 class Parent(BaseModel):
@@ -52,7 +53,7 @@ class AlertMessage(BaseModel):
     back: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
 
 
-class Summary(Digest):
+class RunSummary(Digest):
     """Owns a run's settings, commands, scores, checkpoints and alerts. Small enough to keep for every run."""
 
     IGNORED = ("tb", "sys", "mon", "row", "plan", "image", "text", "table", "confusion")
@@ -96,6 +97,14 @@ class Summary(Digest):
     def changes(self) -> list[Message]:
         """The acks of the changes that the run's current line has."""
         return [ack for ack in self.acks if ack["ok"] and is_change(ack) and ack.get("n") not in self.abandoned]
+
+    @property
+    def foremost_alerts(self) -> list[AlertMessage]:
+        """One for each way back: the latest that blames a change, or else the latest."""
+        by_way_back: dict[str | None, AlertMessage] = {}
+        for alert in sorted(self.alerts, key=lambda alert: (alert.kind != "worse", -alert.step)):
+            by_way_back.setdefault(alert.back, alert)
+        return list(by_way_back.values())[:SHOWN_ALERTS]
 
     def checkpoint(self, label: str | None) -> KeptCheckpoint | None:
         """A label gains a letter when a second checkpoint has its step. Without, it means the one on the line."""

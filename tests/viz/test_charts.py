@@ -108,7 +108,7 @@ def test_a_diverged_run_is_marked_at_the_edge_and_has_no_plan(root, url, tab):
 def test_switching_to_time_keeps_the_zoom(run, url, tab):
     run.write("state", state="running", ts=0)
     for step in range(1, 101):
-        run.write("tb", s=step, loss=1, ts=3 * step)
+        run.write("tb", s=step, loss=123_456_789 + step, ts=3 * step)  # with labels that widen the axis
     tab.open(url)
     tab.zoom("loss", 20, 60)
     steps = tab.range("loss")

@@ -13,7 +13,7 @@ from dtrain.viz.sources import RemoteRun
 def losses(run):
     while run.read():
         pass
-    series = run.history().series.get(("tb", "loss"))
+    series = run.timeline().series.get(("tb", "loss"))
     return series.points[1].tolist() if series else []
 
 
@@ -57,13 +57,13 @@ def test_an_old_run_is_in_memory_only_while_somebody_looks(tmp_path):
             run.train([index])
     oldest = RunIndex([tmp_path]).by_name["0"]
     for _ in range(2):
-        history = oldest.history()
+        timeline = oldest.timeline()
         assert losses(oldest) == [0]
-        history = weakref.ref(history)
-        assert history() is None
+        timeline = weakref.ref(timeline)
+        assert timeline() is None
 
 
-def test_a_remote_run_has_its_history_once_across_a_restart(tmp_path):
+def test_a_remote_run_has_its_timeline_once_across_a_restart(tmp_path):
     def state():
         remote.read()
         return remote.state
@@ -80,6 +80,6 @@ def test_a_remote_run_has_its_history_once_across_a_restart(tmp_path):
             assert remote.send(Command(a="save"))["ok"]
             second.end("finished")
         wait_for(lambda: state() == "finished")
-        assert not remote.history().series["tb", "loss"].abandoned
+        assert not remote.timeline().series["tb", "loss"].abandoned
     finally:
         remote.close()

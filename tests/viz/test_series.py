@@ -49,3 +49,9 @@ def test_the_mean_and_the_band_are_those_of_the_lines_that_reach_each_step():
     mean, band = mean_and_band([np.array([[1.0, 2, 3], [1, 1, 5]]), np.array([[1.0, 2], [3, 7]])])
     assert mean.tolist() == [[1, 2, 3], [2, 4, 5]]
     assert band.tolist() == [[1, 2, 3, 3, 2, 1], [3, 7, 5, 5, 1, 1]]
+
+
+def test_the_average_is_back_at_once_after_a_spike_and_follows_a_lasting_jump():
+    values = np.concatenate([np.ones(100), [1e20], np.ones(99), np.tile([900.0, 1100.0], 150)])
+    smoothed = smooth(np.array([np.arange(500.0), values]), 512, 0.6)[1]
+    assert smoothed[99:102].tolist() == [1, 1e20, 1] and smoothed[-2:] == pytest.approx(1000, abs=20)

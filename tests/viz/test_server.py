@@ -88,11 +88,11 @@ def test_a_wrong_token_for_a_trainer_is_called_that(run, monkeypatch, capsys):
 def test_a_page_that_hears_nothing_says_so_and_then_skips_ahead(run, url, tab):
     with closing(Relay(url)) as link:
         tab.open(link.url)
-        tab.page.evaluate("window.frames_drawn = 0; exchange.properties.frame.change.connect(() => frames_drawn++)")
+        tab.page.evaluate("window.frames_drawn = 0; mailbox.properties.frame.change.connect(() => frames_drawn++)")
         link.flowing.clear()
         with run.training():
             tab.sees("No news from the dashboard")
-        tab.page.evaluate(f"""exchange.properties.frame.change.connect(() => {{
+        tab.page.evaluate(f"""mailbox.properties.frame.change.connect(() => {{
             if (JSON.parse(parts.get("x axis")).done === {run.step}) window.frames_needed ??= frames_drawn
         }}); frames_drawn = 0""")
         link.flowing.set()

@@ -15,9 +15,11 @@ def test_an_alert_is_marked_and_one_click_goes_back_and_one_more_undoes_that(run
     run.train([1.0] * 40 + [900.0] * 60)
     run.write("save", checkpoints=[40], pinned=40, kept=[kept("40", "before lr 50")])
     tab.open(url)
-    run.write("alert", s=60, kind="worse", text="lr 50 made the run worse.", back="40")
-    tab.sees("lr 50 made the run worse.")
-    assert [(mark["x"], mark["label"]) for mark in tab.rows("marks", "loss")] == [(60, "lr 50 made the run worse.")]
+    run.write("alert", s=60, kind="worse", text="`lr 50` made the run worse.", back="40")
+    run.write("alert", s=70, kind="spike", text="The loss spiked.", back="40")
+    wait_for(lambda: len(tab.rows("marks", "loss")) == 2)
+    assert tab.page.locator(".alert span").all_inner_texts() == ["lr 50 made the run worse."]
+    assert [mark["x"] for mark in tab.rows("marks", "loss")] == [60, 70]
 
     run.ack_fields = {"s": 40, "left": 100, "undo": "100"}
     tab.button("Roll back to step 40").click()

@@ -2,7 +2,6 @@
 
 const GREY = "#8a92a3"
 const RED = "#e5484d"
-const BORDERS = { left: 56, right: 16 } // as in plot.py
 const CAPTION_PIXELS = 13
 const DRAG_PIXELS = 4
 const STROKES = {
@@ -68,7 +67,14 @@ class Chart {
 
   setVisible(visible) {
     this.plot.hold_render = !visible
-    if (visible) this.built ??= Bokeh.index.build_view(this.plot).then((plotView) => plotView.build(this.element))
+    if (visible) this.built ??= Bokeh.index.build_view(this.plot).then((built) => (this.plotView = built).build(this.element))
+  }
+
+  // Between the axes, in pixels. Long labels on the y axis make it narrower.
+  get area() {
+    const { min_border_left: left, min_border_right: right } = this.plot
+    const painted = this.plotView?.frame.bbox
+    return { left: painted?.left || left, width: this.outerWidth - (painted?.left || left) - right }
   }
 
   draw({ done, planned, marks }) {
@@ -79,12 +85,12 @@ class Chart {
     const scale = spec.scale === "loss" ? (view.get("loss") === "log" ? "log" : "linear") : spec.scale
     const traces = spec.traces.map((name) => parts.get(name))
     this.marks = spec.marked ? marks : []
-    const inputs = [from, to, scale, view.get("outliers"), view.get("axis"), innerWidth, JSON.stringify(this.marks), ...traces]
+    const inputs = [from, to, scale, view.get("outliers"), view.get("axis"), this.element.clientWidth, JSON.stringify(this.marks), ...traces]
     if (inputs.length === this.drawnFrom.length && inputs.every((input, index) => input === this.drawnFrom[index])) return
     this.drawnFrom = inputs
 
     Object.assign(this, { title: spec.title, scale, from, to, lines: traces.flatMap(decodeLines) })
-    this.width = this.element.clientWidth - BORDERS.left - BORDERS.right
+    this.outerWidth = this.element.clientWidth
     holder.parentElement.dataset.roles = this.lines.map(({ role }) => role).join(" ")
     this.fitAxes()
     this.drawLines()
@@ -183,11 +189,11 @@ class Chart {
   }
 
   pixel(x) {
-    return BORDERS.left + ((x - this.from) / (this.to - this.from)) * this.width
+    return this.area.left + ((x - this.from) / (this.to - this.from)) * this.area.width
   }
 
   xAt({ clientX }) {
-    const share = (clientX - this.element.getBoundingClientRect().left - BORDERS.left) / this.width
+    const share = (clientX - this.element.getBoundingClientRect().left - this.area.left) / this.area.width
     return this.from + Math.max(0, Math.min(share, 1)) * (this.to - this.from)
   }
 

@@ -1,8 +1,8 @@
-// The browser's end of the exchange with page.py: it sends the view and commands, and shows the frames that come.
+// The browser's side of page.py: it sends the view and commands, and shows the frames that come.
 
 const SILENCE_SECONDS = 6
 
-let exchange = null
+let mailbox = null
 let frameView = null // the view that the parts were made for
 let online = true
 
@@ -15,18 +15,18 @@ function show() {
   showChoices()
   for (const controls of document.querySelectorAll(".steering")) controls.disabled = !online || focus !== view.get("focus")
   document.title = focus ? `${focus} · dtrain` : "dtrain"
-  drawCharts(exchange.plots, frameView)
+  drawCharts(mailbox.plots, frameView)
 }
 
 addEventListener("resize", show)
 
 // With a server.
 function follow(model) {
-  exchange = model
+  mailbox = model
   let [drawn, heard] = [0, performance.now()]
-  const report = () => online && (exchange.receipt = JSON.stringify({ view: String(view), drawn }))
-  exchange.properties.frame.change.connect(() => {
-    const frame = JSON.parse(exchange.frame)
+  const report = () => online && (mailbox.receipt = JSON.stringify({ view: String(view), drawn }))
+  mailbox.properties.frame.change.connect(() => {
+    const frame = JSON.parse(mailbox.frame)
     applyChanges(frame.changes)
     ;[drawn, heard, frameView] = [frame.number, performance.now(), new URLSearchParams(frame.view)]
     try {
@@ -46,9 +46,9 @@ function follow(model) {
 
 // In a file, which holds what each choice changes; see snapshot.py.
 function replay(model) {
-  exchange = model
+  mailbox = model
   frameView = new URLSearchParams()
-  const alternatives = JSON.parse(exchange.frame)
+  const alternatives = JSON.parse(mailbox.frame)
   const answer = () => {
     view.delete("axis") // a file has only steps
     parts.clear()
@@ -82,7 +82,7 @@ async function awaitServer() {
 // The element names the run that it was drawn for, so a command cannot reach any other.
 function sendCommand(element, ...values) {
   const click = JSON.parse(element.dataset.command)
-  exchange.click = JSON.stringify({ ...click, words: [...click.words, ...values], time: performance.now() })
+  mailbox.click = JSON.stringify({ ...click, words: [...click.words, ...values], time: performance.now() })
 }
 
 function ask(dialog, value) {

@@ -5,7 +5,7 @@ const OUTLIER_FACTOR = { linear: 10, log: 1e4 }
 function formatNumber(value, digits = 4) {
   const size = Math.abs(value)
   if (!isFinite(value)) return String(value)
-  if (size !== 0 && (size < 1e-3 || size >= 1e12)) return value.toExponential(digits - 1).replace(/\.?0+e/, "e")
+  if (size !== 0 && (size < 1e-3 || size >= 1e9)) return value.toExponential(digits - 1).replace(/\.?0+e/, "e")
   return size >= 1e4 && (Number.isInteger(value) || size >= 10 ** digits)
     ? Math.round(value).toLocaleString("en")
     : String(+value.toPrecision(digits))
@@ -53,20 +53,20 @@ function interpolate(at, xs, ys) {
   return ys[index - 1] + ((at - xs[index - 1]) * (ys[index] - ys[index - 1])) / (xs[index] - xs[index - 1])
 }
 
-const quantile = (values, share) => Float64Array.from(values).sort()[Math.floor((values.length - 1) * share)]
+const median = (values) => Float64Array.from(values).sort()[Math.floor((values.length - 1) / 2)]
 const largest = (values) => values.reduce((most, value) => Math.max(most, value), -Infinity)
 const smallest = (values) => values.reduce((least, value) => Math.min(least, value), Infinity)
 
 // The values that an axis must hold, out of `lines`, each with its `run`, `role` and `values`.
-// A run's level is the size of its first value or of the bulk of the rest. A line that goes far beyond the middle
+// A run's level is the size of its first value or of its median. A line that goes far beyond the middle
 // run's level has diverged: like an abandoned one, it gets only the room that the others take anyway.
 function bulkOf(lines, scale) {
   const levels = new Map()
   const sized = lines.filter(({ values }) => values.length).map((line) => ({ ...line, sizes: line.values.map(Math.abs) }))
   for (const { run, role, sizes } of sized)
-    if (role !== "abandoned") levels.set(run, Math.max(levels.get(run) ?? 0, sizes[0], quantile(sizes, 0.75)))
+    if (role !== "abandoned") levels.set(run, Math.max(levels.get(run) ?? 0, sizes[0], median(sizes)))
   if (!levels.size) return lines.map(({ values }) => values)
-  const level = quantile([...levels.values()], 0.5)
+  const level = median([...levels.values()])
   const fence = Math.max(level * OUTLIER_FACTOR[scale], 1)
   const tame = sized.filter(({ role, sizes }) => role !== "abandoned" && largest(sizes) <= fence)
   const room = largest([level * (scale === "log" ? 10 : 1.5), ...tame.map(({ sizes }) => largest(sizes))])

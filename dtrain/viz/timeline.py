@@ -20,7 +20,7 @@ MAX_RANKS = 64
 MEASUREMENTS = frozenset({"tb", "tm", "sys", "mon"})
 
 
-class History(Digest):
+class Timeline(Digest):
     """Owns all that a run measured or showed, step by step. Kept only while somebody looks at the run."""
 
     IGNORED = ("save", "alert", "row")
