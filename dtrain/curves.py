@@ -3,7 +3,7 @@
 import bisect
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
@@ -57,13 +57,20 @@ class Length:
 
 @dataclass(frozen=True)
 class Extent:
-    """The steps in an epoch and in the run. With a stream of unknown length, either may be None."""
+    """The steps in an epoch and in the run. With a stream of unknown length, either may be None.
+
+    A fork may change the steps in an epoch. `rebatched` then has, for each such change, its step, the epochs done, and
+    the steps in an epoch before it. Curves go on counting in steps of the first size, so they follow the data.
+    """
 
     per_epoch: int | None
     total: int | None
+    rebatched: Sequence[tuple[int, float, int]] = ()
 
     def steps(self, length: Length, setting: str) -> float:
-        unit = {"epoch": self.per_epoch, "step": 1}.get(length.unit, self.total)
+        """A length in the curves' steps."""
+        per_epoch = self.rebatched[0][2] if self.rebatched else self.per_epoch
+        unit = {"epoch": per_epoch, "step": 1}.get(length.unit, self.total and self.on_curve(self.total))
         if unit is None:
             raise ConfigError(
                 f'{setting}: the data has no known length, so give max_steps and lengths like "500 steps".'
@@ -72,7 +79,23 @@ class Extent:
 
     def step_at(self, length: Length, setting: str) -> int:
         """The first whole step at or after so much training."""
-        return math.ceil(self.steps(length, setting) - _SLACK)
+        step = place = self.steps(length, setting)
+        for first, start, ratio in self._stretches() if length.unit != "step" else ():
+            step = first + (place - start) / ratio if place >= start else step
+        return math.ceil(step - _SLACK)
+
+    def on_curve(self, step: int) -> float:
+        """A step of the run in the curves' steps."""
+        place: float = step
+        for first, start, ratio in self._stretches():
+            place = start + (step - first) * ratio if step >= first else place
+        return place
+
+    def _stretches(self) -> Iterator[tuple[int, float, float]]:
+        """From each change on: its step, where that is on the curves, and how far a step moves along them."""
+        for number, (step, epochs, _) in enumerate(self.rebatched, 1):
+            after = self.rebatched[number][2] if number < len(self.rebatched) else self.per_epoch
+            yield step, epochs * self.rebatched[0][2], self.rebatched[0][2] / (after or self.rebatched[0][2])
 
 
 @dataclass(frozen=True)
@@ -176,6 +199,7 @@ class Segments:
 
     def __init__(self, segments: Sequence[Segment], initial: float, extent: Extent, setting: str = "lr_curve") -> None:
         self._arguments = (segments, initial, extent)
+        self._place = extent.on_curve if extent.rebatched else int
         fixed = sum(extent.steps(s.length, setting) * s.count for s in segments if s.length.unit != "rest")
         self._pieces: list[_Piece] = []
         start = 0.0
@@ -202,11 +226,12 @@ class Segments:
                 value = piece.at(piece.end)
 
     def __call__(self, step: int) -> float:
-        return self._pieces[bisect.bisect_right(self._starts, step) - 1].at(step)
+        place = self._place(step)
+        return self._pieces[bisect.bisect_right(self._starts, place) - 1].at(place)
 
     def through(self, step: int, value: float) -> "Segments":
-        index = bisect.bisect_right(self._starts, step) - 1
-        piece = replace(self._pieces[index], origin=step, value=value)
+        index = bisect.bisect_right(self._starts, self._place(step)) - 1
+        piece = replace(self._pieces[index], origin=self._place(step), value=value)
         if piece.segment.op == "warmup":
             piece = replace(piece, operand=value)
         curve = Segments(*self._arguments)

@@ -12,6 +12,18 @@ class ConfigError(Error, ValueError):
     """A user's mistake. The message gives the place, the value and the fix."""
 
 
+class WriteError(Error):
+    """A folder cannot be written to."""
+
+
+class LostContact(Error):
+    """Another rank has ended, or does not answer."""
+
+
+class PeerFailed(Error):
+    """Another rank has raised an exception, and said so."""
+
+
 class Diverged(Error):
     """The loss or the weights stopped being finite at `step`."""
 

@@ -1,12 +1,16 @@
 """Writing files so that a reader, or a kill, never meets half of one."""
 
+import errno
+import mmap
 import os
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from dtrain.errors import Error
+from dtrain.errors import ConfigError, WriteError
 
 DRAFT_PREFIX = ".draft-"
 
@@ -33,6 +37,25 @@ def replace_file(path: Path, content: bytes, mode: int = 0o666, sync: bool = Fal
         draft.write_bytes(content)
 
 
+def refuse_foreign(path: Path, signature: bytes) -> None:
+    """Raises ConfigError if there is a file that dtrain did not write. Its own have a match for `signature`."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if not re.search(signature, content):
+                raise ConfigError(
+                    f"{path} is not one of dtrain's, and would be lost. Choose another name, or delete it."
+                )
+
+
+def link_or_copy(target: Path, path: Path) -> None:
+    """`target` is relative to `path`'s folder. Some file systems, such as exFAT and mounted buckets, have no links."""
+    with atomic(path) as draft:
+        try:
+            draft.symlink_to(target)
+        except OSError:
+            shutil.copyfile(path.parent / target, draft)
+
+
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
     """Turn the system's refusal to write into one clear message."""
@@ -40,12 +63,15 @@ def writing(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         why = "it has been deleted" if isinstance(error, FileNotFoundError) and not folder.exists() else error.strerror
-        raise Error(f"Cannot write to {folder}: {why or error}. Any earlier checkpoints are untouched.") from error
+        raise WriteError(f"Cannot write to {folder}: {why or error}. Any earlier checkpoints are untouched.") from error
 
 
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # SMB and sshfs cannot sync a folder
+            raise
     finally:
         os.close(descriptor)

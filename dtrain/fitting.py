@@ -36,6 +36,8 @@ def fit(
     loss = None if loss is F.cross_entropy else criteria.recognised(loss)
     base: Any = ClassEstimator if loss is None or isinstance(loss, criteria.BY_CLASS) else Estimator
 
+    groups = optimizer.param_groups if optimizer else []
+
     class Fit(base):
         def build_data(self) -> Data:
             return train_set if isinstance(train_set, Data) else Data(train_set, valid_set)
@@ -47,7 +49,10 @@ def fit(
             return super().build_criterion() if loss is None else loss
 
         def build_optimizer(self) -> Any:
-            return optimizer or super().build_optimizer()
+            if optimizer is None:
+                return super().build_optimizer()
+            optimizer.param_groups = [dict(group) for group in groups]  # a fork may build the estimator twice
+            return optimizer
 
         def build_metrics(self) -> Mapping[str, Any]:
             return _by_name(super().build_metrics()) | _by_name(metrics)
@@ -60,7 +65,7 @@ def fit(
         for param in model.parameters():
             undo.callback(setattr, param, "requires_grad", param.requires_grad)
         if optimizer is not None:
-            undo.callback(setattr, optimizer, "param_groups", [dict(group) for group in optimizer.param_groups])
+            undo.callback(setattr, optimizer, "param_groups", groups)
         return train(Fit, **settings)
 
 

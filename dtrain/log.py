@@ -4,8 +4,11 @@ import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 TRACE = 5
+H = TypeVar("H", bound=logging.Handler)
+_secrets: list[str] = []
 
 std, net, data, model, train, valid = _CHANNELS = [
     logging.getLogger(f"dtrain.{channel}") for channel in ("std", "net", "data", "model", "train", "valid")
@@ -28,13 +31,30 @@ def levels(level: str, channels: Collection[str] | None) -> Iterator[None]:
 
 
 @contextmanager
-def handled_by(handler: logging.Handler) -> Iterator[None]:
+def hiding(secrets: Collection[str]) -> Iterator[None]:
+    """Inside, `masked` hides these. A very short one would garble other words, and is left."""
+    before = _secrets.copy()
+    _secrets.extend(sorted((secret for secret in secrets if len(secret) >= 4), key=len, reverse=True))
+    try:
+        yield
+    finally:
+        _secrets[:] = before
+
+
+def masked(text: str) -> str:
+    for secret in _secrets:
+        text = text.replace(secret, "*" * 10)
+    return text
+
+
+@contextmanager
+def handled_by(handler: H) -> Iterator[H]:
     """Send every channel to a handler, and not also to the root's, which would print each line twice."""
     parent = logging.getLogger("dtrain")
     propagated, parent.propagate = parent.propagate, False
     parent.addHandler(handler)
     try:
-        yield
+        yield handler
     finally:
         parent.removeHandler(handler)
         parent.propagate = propagated
@@ -51,7 +71,7 @@ class File(logging.Handler):
         self._held: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._held.append(f"{self.format(record)}\n")
+        self._held.append(f"{masked(self.format(record))}\n")
         if self.path is not None:
             with suppress(OSError), self.path.open("a", encoding="utf-8", errors="replace") as file:
                 file.writelines(self._held)

@@ -19,7 +19,7 @@ from torch.profiler import ProfilerActivity, record_function
 from dtrain import regions
 from dtrain.cluster.local import Cluster
 from dtrain.estimator import Estimator
-from dtrain.files import writing
+from dtrain.files import refuse_foreign, writing
 from dtrain.spreadsheet import inert
 from dtrain.text_table import text_table
 
@@ -201,6 +201,7 @@ def _by_layer(events: Any, gpu: bool) -> dict[str, float]:
 
 
 def _write(folder: Path, ranks: list[tuple[Profile, bytes]]) -> None:
+    refuse_foreign(folder / "profile.csv", rb"\Arank,kind,name")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "profile.csv").open("w", newline="", encoding="utf-8") as file:

@@ -1,8 +1,11 @@
 """How far a run has come, and how well it scores. Both are in each checkpoint."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from dtrain.curves import Extent, Length
 
 
 class Record:
@@ -24,6 +27,7 @@ class Progress(Record):
     sums: dict[str, Any] = field(default_factory=dict)  # of this epoch's training metrics
     train: dict[str, float] = field(default_factory=dict)  # the metrics of the latest whole epoch
     anchor: int | None = None  # the step of the latest checkpoint that the settings, not the clock, asked for
+    rebatched: list[tuple[int, float, int]] = field(default_factory=list)  # as `Extent` has it
 
     def epochs(self, samples: int | None) -> float:
         """Epochs done, with the fraction where the number of samples in one is known."""
@@ -33,12 +37,14 @@ class Progress(Record):
 @dataclass
 class Scores(Record):
     valid: dict[str, float] = field(default_factory=dict)  # the metrics of the latest validation
+    valid_step: int | None = None
     best: dict[str, float] = field(default_factory=dict)
     best_step: int | None = None
     stale: int = 0  # validations since the best
 
 
-def limit_reached(ctx: Mapping[str, Any], progress: Progress, scores: Scores) -> str:
+def limit_reached(ctx: Mapping[str, Any], progress: Progress, scores: Scores, extent: Extent) -> str:
     """The setting by which the run is finished, if it is."""
-    counts = {"max_ep": progress.epoch, "max_steps": progress.step, "patience": scores.stale}
+    fraction = (ctx["max_ep"] or 0) % 1 and progress.step >= extent.step_at(Length(ctx["max_ep"], "epoch"), "max_ep")
+    counts = {"max_ep": math.inf if fraction else progress.epoch, "max_steps": progress.step, "patience": scores.stale}
     return next((limit for limit, count in counts.items() if ctx[limit] and count >= ctx[limit]), "")

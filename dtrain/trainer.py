@@ -18,11 +18,14 @@ from dtrain.cluster.local import Cluster
 from dtrain.config.opt import Frozen
 from dtrain.config.resolve import Config
 from dtrain.config.schema import Schema
+from dtrain.config.secrets import masked_words
 from dtrain.config.sources import Given, gather
+from dtrain.config.spec import RunSpec
 from dtrain.data import Data, Normalize
 from dtrain.engine import announce, lifecycle, process
 from dtrain.engine.build import Engine, build
 from dtrain.engine.loop import Loop
+from dtrain.engine.resolve import resolve
 from dtrain.engine.signals import Interrupted, Signals
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator
@@ -78,38 +81,41 @@ class Trainer:
         files = [Path(file) for file in ([config] if isinstance(config, str | PathLike) else config or [])]
         schema, self._command_line = Schema(estimator.Settings), command_line
         given = gather(schema, files, command_line.flags if command_line else [], settings)
-        self._spec, self.cluster = lifecycle.resolve(estimator, given, schema, None)
-        self._folder = self._spec.folder
+        self._spec, self.cluster = resolve(estimator, given, schema, None)
+        self._given, self._folder, self._cwd = given, self._spec.folder, Path.cwd()
         self._engine: Engine | None = None  # the last that was built
         self._loop: Loop | None = None  # while it trains
         self._thread = threading.current_thread()
 
     def train(self) -> Result:
         """Start the run, or resume it. After a signal it saves, then raises KeyboardInterrupt."""
+        words = self._command_line and masked_words(self._command_line.words, list(self.config.secrets.values()))
         with self._attached() as terminal, ExitStack() as stack:
             signals, dashboard = stack.enter_context(Signals(launched=bool(launch.launch().launcher)).installed()), None
-            with lifecycle.opened(self._spec, self.cluster, self, signals, terminal.listen) as loop:
-                self._engine, self._folder = loop.engine, loop.reporter.folder
-                if self.ctx.dashboard and (server := loop.reporter.server):
-                    dashboard = stack.enter_context(closing(Dashboard(self._folder, server.token)))
-                    print(f"page    {dashboard.url}", flush=True)  # not logged, because it holds the token
-                if not loop.end:
-                    self._run(loop)
-                history = self.cluster.from_chief(loop.reporter.history)
-                announce.closing(loop, self._command_line.words if self._command_line else None)
+            for spec in lifecycle.stretches(self._spec, self.cluster):
+                with lifecycle.opened(spec, self.cluster, self, signals, terminal.listen, words) as loop:
+                    self._engine, self._folder = loop.engine, loop.reporter.folder
+                    if self.ctx.dashboard and not dashboard and (server := loop.reporter.server):
+                        dashboard = stack.enter_context(closing(Dashboard(self._folder.absolute(), server.token)))
+                        print(f"page    {dashboard.url}", flush=True)  # not logged, because it holds the token
+                    if not loop.end:
+                        self._run(loop, spec)
+                    if loop.end:
+                        history = self.cluster.from_chief(loop.reporter.history)
+                        announce.closing(loop, words)
             if dashboard:
                 self._linger(dashboard, signals)
         if signals.received:
             raise Interrupted(signals.received)
-        assert loop.end
+        assert loop.end and self.run_dir
         loop.state.average.adopt()
         scores = loop.evaluator.scores
-        return Result(*loop.end, self.step, scores.valid, scores.best, history, self._folder, self.model.eval())
+        return Result(*loop.end, self.step, scores.valid, scores.best, history, self.run_dir, self.model.eval())
 
-    def _run(self, loop: Loop) -> None:
+    def _run(self, loop: Loop, spec: RunSpec) -> None:
         self._loop, self._thread = loop, threading.current_thread()
         try:
-            lifecycle.run_to_end(loop)
+            lifecycle.run(loop, spec)
         finally:
             self._loop = None
 
@@ -188,8 +194,8 @@ class Trainer:
         """Resolve again, since the run may have been started meanwhile, and attach the terminal."""
         with process.exclusive():
             spec, self._engine = self._spec, None
-            self._spec, _ = lifecycle.resolve(spec.estimator, spec.given, spec.config.schema, self._folder)
-            with Terminal.attached(self.ctx, self.cluster.rank) as terminal:
+            self._spec, _ = resolve(spec.estimator, self._given, spec.config.schema, self.run_dir)
+            with Terminal.attached(self.ctx, self.cluster.rank) as terminal, log.hiding(self.config.secrets.values()):
                 for note in self.config.overridden_flags():
                     log.std.warning(note)
                 yield terminal
@@ -204,7 +210,7 @@ class Trainer:
         if spec.folder or which != "best" or not spec.config.ctx.init_from:
             checkpoint = cluster.from_chief(lambda: checkpoints.read_chosen(spec.folder, which))
             params = checkpoint["model"]["model_params"]
-            spec, about = spec.at(params["settings"]), params["data"]
+            spec, about = spec.with_settings_of(params["settings"]), params["data"]
             if without_data and about.get("kind"):
                 data = Data(normalize=Normalize(about["mean"], about["std"]) if "mean" in about else None, about=about)
         with build(spec, cluster, checkpoint, trainer=self, data=data) as self._engine:
@@ -224,7 +230,7 @@ class Trainer:
         elif self._engine and self._engine.hooks.muted:
             return
         elif loop:
-            loop.ask(command, HOOK)
+            loop.submit(command, HOOK)
         else:
             raise Error("The trainer takes commands only while it trains.")
 
@@ -256,7 +262,7 @@ class Trainer:
 
     @property
     def run_dir(self) -> Path | None:
-        return self._folder
+        return self._folder if self._folder is None or Path.cwd() == self._cwd else self._cwd / self._folder
 
     @property
     def estimator(self) -> Any:

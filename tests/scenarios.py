@@ -300,6 +300,37 @@ def diverging_on_one_rank():
     dt.train(Fragile, on_nan="rollback")
 
 
+def rescued():
+    """Both ranks fail in a step, and then one in validation. What each raised, and the last checkpoint after it."""
+
+    class Faulty(Noisy):
+        def step(self, batch):
+            return super().step(batch).loss * (1 / (self.progress.step - 3))
+
+    class Unscorable(Noisy):
+        def valid_step(self, batch):
+            return super().step(batch).loss * (1 / (dt.rank() - 1))
+
+    class Mended(Noisy):
+        def step(self, batch):
+            return super().step(batch).loss * (1 / (self.progress.step - 3) if self.progress.step < 3 else 1)
+
+    outcomes = []
+    for estimator in (Faulty, Unscorable):
+        try:
+            dt.train(estimator)
+        except (ZeroDivisionError, dt.Error) as error:
+            outcomes.append([type(error).__name__, dt.Trainer(Noisy).cluster.broadcast(checkpoints("rescued")[-1:])])
+    dt.train(Noisy)
+    dt.train(Mended, model_dir="never_failed")
+    return outcomes
+
+
+def forked():
+    dt.train(Noisy, model_dir="forked_parent", keep=1)
+    dt.train(Noisy, fork_from="forked_parent", fork_at="8 steps")
+
+
 def travelling():
     """Trains until a stop, and notes the samples that this rank has seen."""
     seen = []

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -112,6 +113,18 @@ def stop_at(step):
     return At(step, lambda trainer: trainer.command("stop"))
 
 
+def by_hand(step, *commands):
+    """Commands from outside that arrive exactly at a step."""
+
+    def send(trainer):
+        for words in commands:
+            thread = threading.Thread(target=trainer.command, args=words.split())
+            thread.start()
+            thread.join()
+
+    return At(step, send)
+
+
 class Interrupt(dt.Hook):
     """Sends SIGTERM during the validation at a step."""
 
@@ -156,6 +169,20 @@ def events(run, kind):
 
 def checkpoints(run):
     return sorted(int(p.name.split("-")[1]) for p in Path(getattr(run, "run_dir", run)).glob("checkpoints/step-*"))
+
+
+def kept(run):
+    """Why each checkpoint is kept, by its label."""
+    from dtrain.storage import offline
+
+    return {row["label"]: row["why"] for row in offline.listing(Path(getattr(run, "run_dir", run)))[1]}
+
+
+def ctl(*words):
+    """Run `dtrain ctl` in this process, and return its exit status."""
+    from dtrain.cli.program import main
+
+    return main(["ctl", *map(str, words)])
 
 
 def exit_status(estimator, *words):

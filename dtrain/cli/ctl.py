@@ -23,7 +23,9 @@ USAGE = {
     "save": "write a checkpoint",
     "validate": "validate now",
     "stop": "save, then end the run",
-    "rollback [STEP]": "go back to a checkpoint and carry on from it",
+    "rollback [STEP]": "go to a checkpoint, or to before a harmful change; the run need not be live",
+    "checkpoints": "list the checkpoints that are kept, and why",
+    "skip": "pass over the next batch",
     "profile": "profile the next few steps, and print where their time went",
     "status": "show how the run is doing; it need not be live",
 }
@@ -39,10 +41,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.words == ["checkpoints"]:
+        print(_checkpoints(Path(args.run)))
+        return
     command = _parse(args.words or ["status"])
     if not 0 < args.timeout < 1e9:
         raise ConfigError(f"--timeout needs a number of seconds above 0, not {args.timeout:g}.")
     folder = Path(args.run)
+    if command.a == "rollback" and (folder / "checkpoints").is_dir() and not is_live(folder):
+        from dtrain.storage import offline
+
+        print(
+            f"{command}: {display.outcome(offline.rollback(folder, command))}. The run's next start goes on from there."
+        )
+        return
     if (folder / STATUS).exists():
         if command.a == "status":
             print(_describe(status_of(folder)))
@@ -74,6 +86,22 @@ def _parse(words: list[str]) -> Command:
         hint = did_you_mean(words[0], ACTIONS) or f" The commands are {', '.join(ACTIONS)}."
         raise ConfigError(f"{words[0]} is not a command.{hint}")
     return Command.from_words(words)
+
+
+def _checkpoints(folder: Path) -> str:
+    from rich.filesize import decimal
+
+    from dtrain.storage import offline
+    from dtrain.text_table import text_table
+
+    if not (folder / "checkpoints").is_dir():
+        raise ConfigError(f"{folder} is not a run folder. `dtrain runs` lists them.")
+    metric, kept = offline.listing(folder)
+    rows = [(c["label"], display.number(c["score"]), decimal(c["size"]), "; ".join(c["why"])) for c in kept]
+    table = text_table(("step", metric, "size", "why"), [list(map(display.printable, row)) for row in rows], left=4)
+    frozen = sum(path.stat().st_size for path in folder.glob("checkpoints/frozen/*.pt"))
+    shared = f"\nThey share {decimal(frozen)} of frozen weights." if frozen else ""
+    return table + shared if rows else f"{folder} has no checkpoint yet."
 
 
 def _describe(status: dict[str, Any]) -> str:

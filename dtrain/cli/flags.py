@@ -11,6 +11,7 @@ from rich.text import Text
 from dtrain.config import ini
 from dtrain.config.resolve import Config
 from dtrain.config.schema import Declared, Schema
+from dtrain.config.secrets import MASK, text_of
 from dtrain.config.sources import FLAG, Given
 from dtrain.errors import ConfigError, did_you_mean
 from dtrain.text_table import text_table
@@ -63,7 +64,9 @@ def parse(schema: Schema, words: Sequence[str], commands: Mapping[str, str], opt
     for name, declared in schema.items():
         switch: dict[str, Any] = {"nargs": "?", "const": "true"} if bool in declared.kinds else {}
         default = (
-            "" if declared.default in (None, "", [], PydanticUndefined) else f" Default: {shown(declared.default)}."
+            ""
+            if declared.default in (None, "", [], PydanticUndefined)
+            else f" Default: {shown(declared.default, name)}."
         )
         help_ = f"{declared.help}{default}".strip().replace("%", "%%")
         groups[declared.by_app].add_argument(
@@ -97,7 +100,9 @@ def _metavar(declared: Declared) -> str:
     return next((names[n] for kind in declared.kinds if (n := getattr(kind, "__name__", "")) in names), "TEXT")
 
 
-def shown(value: Any) -> str:
+def shown(value: Any, key: str = "") -> str:
+    if text_of(key, value):
+        return MASK
     plain = None if value is PydanticUndefined else to_jsonable_python(value)
     return plain if isinstance(plain, str) and plain else json.dumps(plain, ensure_ascii=False)
 
@@ -105,7 +110,8 @@ def shown(value: Any) -> str:
 def explain(config: Config) -> None:
     rows = []
     for key, (*lower, winner) in config.sources.items():
-        beaten = (f"{shown(entry.value)} ({entry.origin})" for entry in reversed(lower))
-        cells = key, shown(config.values[key]), winner.origin, ", ".join(beaten)
+        show = (lambda _: MASK) if key in config.secrets else shown
+        beaten = (f"{show(entry.value)} ({entry.origin})" for entry in reversed(lower))
+        cells = key, show(config.values[key]), winner.origin, ", ".join(beaten)
         rows.append([Text(cell, "" if lower else "dim") for cell in cells])
     print(text_table(("setting", "value", "from", "overrides"), rows, left=4, styled=True))

@@ -4,8 +4,9 @@ import io
 import os
 import pickle
 import socket
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import psutil
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dtrain.cluster.local import Cluster
-from dtrain.errors import Error
+from dtrain.errors import LostContact, PeerFailed
 
 T = TypeVar("T")
 
@@ -34,6 +35,10 @@ class Distributed(Cluster):
     def _start_sum(self, tensor: Tensor) -> Callable[[], Any]:
         raise NotImplementedError
 
+    def _start_meeting(self, name: str) -> Callable[[], bool]:
+        """Say that this rank has come. The function returned tells, without waiting, whether all have."""
+        raise NotImplementedError
+
     def share_cores(self) -> None:
         """Count the ranks of this host, and divide its cores among those that may run on the same ones."""
         logical = os.cpu_count() or 1
@@ -52,7 +57,23 @@ class Distributed(Cluster):
             lengths, rows = [int.from_bytes(slot[:8].tobytes()) for slot in slots], slots[:, 8:]
             if max(lengths) > SLOT - 8:
                 rows = self._gather(_padded(own, max(lengths))).view(self.size, -1).numpy()
-        return [pickle.loads(row[:length].data) for row, length in zip(rows, lengths, strict=True)]
+        values = [pickle.loads(row[:length].data) for row, length in zip(rows, lengths, strict=True)]
+        if failed := [rank for rank, value in enumerate(values) if value is PeerFailed]:
+            raise PeerFailed(f"Rank {failed[0]} has failed. Its own output has the cause.")
+        return values
+
+    def announce_failure(self) -> None:
+        with suppress(PeerFailed, LostContact):
+            self.exchange(PeerFailed)
+
+    def meet(self, name: str, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        with suppress(RuntimeError):
+            all_there = self._start_meeting(name)
+            while not all_there() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            return all_there()
+        return False
 
     def broadcast(self, value: T) -> T:
         pickled = io.BytesIO()
@@ -98,4 +119,4 @@ def _in_contact() -> Iterator[None]:
         yield
     except RuntimeError as error:
         cause = str(error).strip().splitlines()[0][:200]
-        raise Error(f"Another rank has ended, or has not answered within cluster_timeout. ({cause})") from None
+        raise LostContact(f"Another rank has ended, or has not answered within cluster_timeout. ({cause})") from None

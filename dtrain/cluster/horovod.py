@@ -51,6 +51,10 @@ class Horovod(Distributed):
     def _broadcast(self, tensor: Tensor) -> None:
         self._hvd.broadcast_(tensor, 0, name=f"broadcast.{len(tensor)}")
 
+    def _start_meeting(self, name: str) -> Callable[[], bool]:
+        handle = self._hvd.allreduce_async_(torch.zeros(1), name=f"meet.{name}")
+        return lambda: self._hvd.poll(handle)
+
     def _start_sum(self, tensor: Tensor) -> Callable[[], Any]:
         name = f"sum.{self._in_flight}.{tensor.dtype}.{list(tensor.shape)}"
         handle = self._hvd.allreduce_async_(tensor, name=name, op=self._hvd.Sum)

@@ -41,18 +41,27 @@ class Cluster:
         """Begin to sum a contiguous tensor over all ranks, in place. The function returned waits for the end."""
         return lambda: None
 
+    def announce_failure(self) -> None:
+        """Take part in the others' next `exchange`, and have it raise PeerFailed."""
+
+    def meet(self, name: str, seconds: float) -> bool:
+        """Whether every rank calls this within so many seconds. It is safe while others are in another collective."""
+        return True
+
     def from_chief(self, function: Callable[[], T]) -> T:
         """Call a function on the chief alone. Every rank gets its result, or the error that it raised on purpose."""
+        return self.broadcast(self.on_chief(function))  # type: ignore[return-value]
+
+    def on_chief(self, function: Callable[[], T]) -> T | None:
+        """As `from_chief`, but the result stays on the chief."""
         if self.size == 1:
             return function()
-        result: Any = None
-        error = None
+        result = error = None
         if self.is_chief:
             try:
                 result = function()
             except Error as raised:
                 error = raised
-        result, error = self.broadcast((result, error))
-        if error:
+        if error := self.broadcast(error):
             raise error
         return result

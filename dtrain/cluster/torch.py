@@ -27,6 +27,7 @@ class Torch(Distributed):
         if not dist.is_available():
             raise ConfigError(f"{launch.launcher} needs torch.distributed, which this build of torch lacks.")
         self.rank, self.size = launch.rank, launch.size
+        self._store: dist.Store | None = None
         self._latest: deque[Any] = deque(maxlen=4)
         self.local_rank = int(os.environ.get("SLURM_LOCALID" if launch.launcher == "srun" else "LOCAL_RANK", 0))
         if launch.launcher == "srun":
@@ -42,7 +43,7 @@ class Torch(Distributed):
         try:
             shared, *_ = next(dist.rendezvous("env://", self.rank, self.size, timeout=timeout))
             # torchrun's store outlives a restart, with the addresses of the dead ranks in it.
-            store = dist.PrefixStore(f"dtrain{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
+            self._store = store = dist.PrefixStore(f"dtrain{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
             _avoid_loopback(store, self.rank, self.size)
             dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         except (RuntimeError, OSError) as error:
@@ -60,6 +61,12 @@ class Torch(Distributed):
 
     def _start_sum(self, tensor: Tensor) -> Callable[[], Any]:
         return self._kept(dist.all_reduce(tensor, group=None if tensor.is_cuda else self._group, async_op=True)).wait
+
+    def _start_meeting(self, name: str) -> Callable[[], bool]:
+        if (store := self._store) is None:  # the program has set torch.distributed up itself
+            return lambda: False
+        store.add(key := f"meet {name}", 1)
+        return lambda: store.add(key, 0) % self.size == 0
 
     def _kept(self, work: Any) -> Any:
         """If Gloo's thread were the last to let go of a tensor just as Python exits, it would abort the process."""

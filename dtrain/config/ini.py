@@ -94,6 +94,10 @@ def _depth(line: str) -> int:
     return sum(map(bare.count, "[({")) - sum(map(bare.count, "])}"))
 
 
+def spelled(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False).replace("$", "$$")
+
+
 def write(sections: Mapping[str, Mapping[str, Any]]) -> str:
     """Text that reads back as the same JSON values."""
     lines = []
@@ -101,6 +105,6 @@ def write(sections: Mapping[str, Mapping[str, Any]]) -> str:
         lines.append(f"[{section}]")
         for key, value in entries.items():
             spelling = key if re.fullmatch(r"[a-z0-9_.]+", key) else json.dumps(key)
-            lines.append(f"{spelling} = {json.dumps(value, ensure_ascii=False).replace('$', '$$')}")
+            lines.append(f"{spelling} = {spelled(value)}")
         lines.append("")
     return "\n".join(lines)

@@ -1,12 +1,13 @@
 """The settings of one start, resolved into a frozen context."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
-from dtrain.config import ini
+from dtrain.config import ini, secrets
 from dtrain.config.opt import Frozen
 from dtrain.config.schema import reason
 from dtrain.config.sources import APP, CONTEXT, DEFAULT, FLAG, KEYWORD, OPTIMIZER, STORED, Given, Sources
@@ -19,6 +20,12 @@ class Config:
     def __init__(self, sources: Sources, earlier: Mapping[str, str]) -> None:
         self.schema, self.sources, self._earlier = sources.schema, sources, earlier
         self.values = {key: sources.winner(key) for key in sources}
+        self._cwd: Path | None = None
+        self.secrets = {key: text for key, value in self.values.items() if (text := secrets.text_of(key, value))}
+        for text in [text for text in self.secrets.values() if len(text) >= 8]:  # as ${api_key} puts it into a URL
+            self.secrets |= {
+                key: text for key, value in self.values.items() if key not in self.secrets and text in str(value)
+            }
         self.ctx = self.frozen(self.values)
         if self.ctx.max_steps and self.origin("max_ep") in (DEFAULT, APP):
             self.adopt("max_ep", None, "max_steps")
@@ -29,6 +36,8 @@ class Config:
 
     def frozen(self, values: Mapping[str, Any]) -> Frozen:
         """A context of these values, once the app's own validators have passed them."""
+        if cwd := self._cwd:
+            values = {**values, **{key: cwd / values[key] for key in self.paths() if values[key]}}
         nested, settings = _nest(values), self.schema.settings
         if settings.__pydantic_decorators__.model_validators or settings.__pydantic_decorators__.field_validators:
             try:
@@ -38,6 +47,21 @@ class Config:
                 raise ConfigError(f"{place}: {reason(error)}") from None
             nested |= checked.model_dump(exclude_unset=True)
         return Frozen({name: {} for name in self.schema.open} | nested)
+
+    def paths(self) -> list[str]:
+        """The settings that name files and folders, apart from the run's own."""
+        return [k for k, value in self.values.items() if isinstance(value, Path) and k not in ("model_dir", "work_dir")]
+
+    def fix_paths(self) -> None:
+        """From now on the context has whole paths, which keep their meaning if the working folder changes."""
+        self._cwd = self._cwd or Path.cwd()
+        self.ctx = self.frozen(self.values)
+
+    def builtin(self, key: str) -> Any:
+        return self.sources.builtin(key)
+
+    def given_secrets(self) -> list[str]:
+        return [key for key in self.secrets if self.origin(key) not in (DEFAULT, APP)]
 
     def origin(self, key: str) -> str:
         origin = self.sources[key][-1].origin
@@ -53,8 +77,12 @@ class Config:
         self.ctx = self.frozen(self.values)
 
     def plain(self) -> dict[str, Any]:
-        """The values as JSON holds them, less the run's own folder."""
-        return {key: to_jsonable_python(value) for key, value in self.values.items() if key != "model_dir"}
+        """The values as JSON holds them, less the secrets and the run's own folder."""
+        return {
+            key: to_jsonable_python(value)
+            for key, value in self.values.items()
+            if key not in ("model_dir", *self.secrets)
+        }
 
     def origins(self) -> dict[str, str]:
         return {key: self.origin(key) for key in self.values}

@@ -8,11 +8,11 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, SecretStr, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from dtrain.config import values
-from dtrain.config.settings import Settings
+from dtrain.config.settings import YIELDING, Settings
 from dtrain.errors import ConfigError, nearest
 
 # What other trainers call these settings.
@@ -57,9 +57,14 @@ class Declared:
     def choices(self) -> list[Any]:
         return [kind for kind, chosen in _alternatives(self.field.annotation) if chosen]
 
+    @cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        annotated: Any = Annotated[self.field.annotation, self.field]
+        return TypeAdapter(annotated, config=_RULES)
+
     def from_text(self, source: str) -> Any:
         """Text settings keep the text, so that `name = no` is a name."""
-        if not self.kinds <= {str, Path, NoneType}:
+        if not self.kinds <= {str, Path, SecretStr, NoneType}:
             return values.parse(source)
         if NoneType in self.kinds and source.lower() in ("", "none", "null"):
             return None
@@ -71,9 +76,8 @@ class Declared:
             raise ValueError("it should be a number")
         if isinstance(value, str):
             value = next((c for c in self.choices if str(c).lower() == value.lower()), value)
-        annotated: Any = Annotated[self.field.annotation, self.field]
         try:
-            value = TypeAdapter(annotated, config=_RULES).validate_python(value)
+            value = self._adapter.validate_python(value)
         except ValidationError as error:
             raise ValueError(reason(error)) from None
         if isinstance(value, Path):
@@ -101,6 +105,16 @@ def _alternatives(annotation: Any) -> Iterator[tuple[Any, bool]]:
         yield origin or annotation, False
 
 
+def _is_only_a_default(own: Declared, base: FieldInfo) -> bool:
+    """Whether an app's declaration is dtrain's own, at most with another default."""
+    ours = Declared(base, base.default, False)
+    try:
+        ours.check(own.default)
+    except ValueError:
+        return False
+    return own.help in ("", ours.help) and own.kinds <= ours.kinds
+
+
 class Schema(dict[str, Declared]):
     """Declarations by name. Those of a nested model are named `section.key`."""
 
@@ -110,12 +124,16 @@ class Schema(dict[str, Declared]):
         self.settings = settings
         self.closed: set[str] = set()  # sections that take only their declared keys
         self.open: dict[str, Mapping[str, Any]] = {}  # declared sections that take any key, with their defaults
+        self.taken: set[str] = set()  # dtrain's names that the app has for something else
         for name, field in settings.model_fields.items():
             default, kind = (
                 field.get_default(call_default_factory=True),
                 get_origin(field.annotation) or field.annotation,
             )
             base = Settings.model_fields.get(name)
+            if name in YIELDING and base and not _is_only_a_default(Declared(field, default, True), base):
+                self.taken.add(name)
+                base = None
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 self.closed.add(name)
                 for key, inner in kind.model_fields.items():

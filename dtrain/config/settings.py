@@ -40,6 +40,11 @@ def _checked_by(reader: Callable[[Any], Any], empty: Any) -> BeforeValidator:
     return BeforeValidator(check)
 
 
+def _fork_point(value: Any) -> None:
+    if value is not None and not re.fullmatch(r"best|latest|\d+[a-z]", str(value)):
+        curves.Length.parse(value)
+
+
 def _seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
@@ -71,8 +76,21 @@ def _names(value: Any) -> Any:
 
 CurveSetting = Annotated[list[Any], _checked_by(curves.parse, [])]
 Limit = Annotated[int | str | None, AfterValidator(_limit)]
+Epochs = Annotated[float, Field(gt=0), AfterValidator(lambda n: int(n) if n.is_integer() else n)] | None
 Names = Annotated[list[str], BeforeValidator(lambda value: _names(value or []))]
 Channel = Literal["std", "net", "data", "model", "train", "valid"]
+
+LENGTHS = ("max_ep", "max_steps")
+# The curves are laid out from these. Like the live settings, they are steered by recorded changes.
+SHAPING = ("lr_initial", "lr_minimal", "lr_curve", "momentum_curve", *LENGTHS)
+# These say where and how a run is carried out and watched, and not what it is.
+INCIDENTAL = (
+    "name", "tag", "work_dir", "data_dir", "num_workers", "cache", "valid_size", "time_limit", "save_interval",
+    "save_minutes", "keep", "device", "gpu0", "threads", "cluster_timeout", "host", "port", "dashboard", "tensorboard",
+    "monitor", "monitor_steps", "debug.level", "debug.channel",
+)  # fmt: skip
+# An app may have had a setting or a section of one of these names before dtrain did, and then keeps it.
+YIELDING = ("fork_from", "fork_at", "on_spike", "cache", "limit_train", "limit_valid")
 
 _GROUPS = "the optimizer's saved state depends on it"
 _ORDER = "the order of the samples and the length of an epoch depend on it"
@@ -100,10 +118,12 @@ class Settings(BaseModel):
     num_workers: int = setting(0, "Loader processes per rank, for data that is not held as tensors.", ge=0, le=256)
     cache: bool = setting(False, "Read, decode and put each sample through its fixed transforms only once.")
     limit_train: Limit = setting(None, 'Train on a fixed, seeded part of the data: a count, or "10%".', fixed=_ORDER)
-    limit_valid: Limit = setting(None, 'Validate on a fixed, seeded part of each set: a count, or "10%".')
+    limit_valid: Limit = setting(
+        None, 'Validate on a fixed, seeded part of each set: a count, or "10%".', fixed="its scores would not compare"
+    )
     batch_size: int = setting(64, "Samples in one optimizer step, over all workers.", ge=1, fixed=_ORDER)
     valid_size: int | None = setting(None, "Samples in one evaluation pass (default: as in training).", ge=1)
-    accumulate: int = setting(1, "Passes that each worker splits its share of a batch into.", ge=1, le=65536)
+    accumulate: int = setting(1, "Passes that each worker splits its share of a batch into.", ge=1, le=65536, live=True)
     batch_scaling: Literal["none", "linear"] = setting(
         "none", "linear multiplies batch and rate by the number of workers, when the run is created.", fixed=_ORDER
     )
@@ -134,6 +154,12 @@ class Settings(BaseModel):
     init_from: Path | None = setting(
         None, "A run, checkpoint or weights file that the model starts from.", fixed="the run has weights of its own"
     )
+    fork_from: Path | None = setting(
+        None, "A run whose whole state this one starts from, with any settings changed.", fixed="it has begun already"
+    )
+    fork_at: Annotated[str | None, _checked_by(_fork_point, None)] = setting(
+        None, 'Where: epochs, "500 steps", best or latest (the default).', fixed="it has begun already"
+    )
     freeze: Names = setting([], "Name prefixes of the parameters that are not trained.", fixed=_GROUPS)
     lr_groups: dict[str, NonNegativeFloat] | None = setting(
         None, "Multiples of the rate by name prefix, as in {layer1: 0.1, fc: 10}.", fixed=_GROUPS
@@ -147,8 +173,8 @@ class Settings(BaseModel):
         None, 'When averaging begins: epochs, "500 steps" or "75%" (default: 0 for ema, 75% for swa).'
     )
 
-    max_ep: int | None = setting(10, "Epochs to train. The default gives way to max_steps.", ge=1)
-    max_steps: int | None = setting(None, "Steps to train.", ge=1)
+    max_ep: Epochs = setting(10, "Epochs to train, such as 3 or 0.5. The default gives way to max_steps.", live=True)
+    max_steps: int | None = setting(None, "Steps to train.", ge=1, live=True)
     time_limit: Annotated[float | None, BeforeValidator(_seconds)] = setting(
         None, "Save and stop after this long, counted per start: seconds, 90m, 2h or 1:30:00.", gt=0
     )
@@ -164,6 +190,7 @@ class Settings(BaseModel):
     best_mode: Literal["min", "max"] | None = setting(None, "Which way best_metric improves, if dtrain cannot tell.")
     patience: int | None = setting(None, "Finish after this many validations without a new best.", ge=1)
     on_nan: Literal["stop", "rollback"] = setting("stop", "What follows a non-finite loss.")
+    on_spike: Literal["mark", "rollback"] = setting("mark", "What follows a loss spike. rollback also skips its batch.")
 
     random_seed: int = setting(0, "Seeds weights, order, augmentation and dropout.", ge=0, lt=2**32, fixed=_ORDER)
     deterministic: bool = setting(False, "Use only deterministic kernels, which exact resume needs on CUDA.")

@@ -11,6 +11,8 @@ from pydantic_core import PydanticSerializationError, PydanticUndefined, to_json
 from dtrain.config import ini, values
 from dtrain.config.context import get_ctx
 from dtrain.config.schema import Schema
+from dtrain.config.secrets import MASK, text_of
+from dtrain.config.settings import YIELDING, Settings
 from dtrain.errors import ConfigError, nearest
 
 DEFAULT, APP, STORED, FLAG, CONTEXT, KEYWORD = "default", "app", "stored", "command line", "dt.ctx", "keyword"
@@ -34,16 +36,20 @@ class Given:
 
     def mistake(self, why: object) -> ConfigError:
         shown = " ".join((self.value if self.form != "value" else repr(self.value))[:200].split())
-        return ConfigError(f"{self} = {shown}: {why}" + ("" if str(why).endswith((".", "?")) else "."))
+        return ConfigError(
+            f"{self} = {MASK if text_of(self.key, self.value) else shown}: {why}"
+            + ("" if str(why).endswith((".", "?")) else ".")
+        )
+
+
+def from_ini(file: Path) -> Iterator[Given]:
+    for section, key, text, line in ini.read(file.expanduser()):
+        yield Given(key if section == "args" else f"{section}.{key}", text, f"{file}:{line}", "ini")
 
 
 def gather(schema: Schema, files: Sequence[Path], flags: Sequence[Given], keywords: Mapping[str, Any]) -> list[Given]:
     """What the user gives at this start, lowest precedence first."""
-    given = [
-        Given(key if section == "args" else f"{section}.{key}", text, f"{file}:{line}", "ini")
-        for file in files
-        for section, key, text, line in ini.read(file.expanduser())
-    ]
+    given = [entry for file in files for entry in from_ini(file)]
     # The context may carry values for other purposes, but a near miss is more likely a slip.
     carried = {
         name: value
@@ -55,7 +61,7 @@ def gather(schema: Schema, files: Sequence[Path], flags: Sequence[Given], keywor
 
 def _flatten(schema: Schema, source: Mapping[str, Any], origin: str) -> Iterator[Given]:
     for name, value in source.items():
-        if isinstance(value, Mapping) and name not in schema:
+        if isinstance(value, Mapping) and (name not in schema or (name in YIELDING and not schema[name].by_app)):
             yield from (Given(f"{name}.{key}", inner, origin) for key, inner in value.items())
         else:
             yield Given(name, value, origin)
@@ -67,6 +73,10 @@ class Sources(dict[str, list[Given]]):
     def __init__(self, schema: Schema, given: Sequence[Given], stored: Mapping[str, Any]) -> None:
         self.schema = schema
         self._texts: dict[str, str] = {}
+        for section in {key.partition(".")[0] for key in (*stored, *(entry.key for entry in given)) if "." in key}:
+            if section in YIELDING and section in schema and not schema[section].by_app:
+                schema.taken.add(section)
+                del schema[section]
         defaults = [Given(key, d.default, APP if d.by_app else DEFAULT) for key, d in schema.items()]
         kept = [Given(key, value, STORED) for key, value in stored.items() if key in schema or "." in key]
         for entry in (*defaults, *_flatten(schema, schema.open, APP), *kept):
@@ -77,6 +87,10 @@ class Sources(dict[str, list[Given]]):
 
     def winner(self, key: str) -> Any:
         return self.value(self[key][-1])
+
+    def builtin(self, key: str) -> Any:
+        """The value of one of dtrain's settings, which is its default where the app has taken the name."""
+        return Settings.model_fields[key].default if key in self.schema.taken else self.winner(key)
 
     def _named(self, entry: Given) -> list[Given]:
         """The entry, or a whole section's entries, once the name is known to be right."""

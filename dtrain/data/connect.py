@@ -27,5 +27,5 @@ def connect(data: Data, config: Config, device: torch.device, cluster: Cluster) 
     data.connect(placement, batch_size, ctx.valid_size or math.ceil(batch_size / cluster.size / ctx.accumulate))
     for caveat in dict.fromkeys(caveat for split in data.splits() for caveat in split.examine()):
         log.data.warning(caveat)
-    data.limit(ctx.limit_train, ctx.limit_valid)
-    data.use_cache(ctx.cache)
+    data.limit(config.builtin("limit_train"), config.builtin("limit_valid"))
+    data.use_cache(config.builtin("cache"))

@@ -20,10 +20,21 @@ from dtrain.reporting.terminal import scores_text
 
 def opening(spec: RunSpec, engine: Engine, folder: Path) -> None:
     estimator, step, extent = engine.state.estimator, engine.state.progress.step, engine.steering.rates.extent
+    fork = spec.stored and spec.stored.fork
+    if spec.until is not None:
+        log.std.info(
+            "The parent has no checkpoint of step %d, so its steps from %d on are taken again.", spec.until, step
+        )
+        return
+    how = (
+        f", forked from {fork.run} at step {step:,}"
+        if fork and spec.forking
+        else f", resumed at step {step:,}" * (step > 0)
+    )
     log.std.info("model   %s", _model(engine.state))
     log.std.info("data    %s", _data(estimator))
     log.std.info("device  %s", _device(estimator, engine.runtime))
-    log.std.info("run     %s%s", folder, f", resumed at step {step:,}" if step else "")
+    log.std.info("run     %s%s", folder, how)
     for key, (old, new) in spec.changed().items():
         log.std.info("%s changes from %s to %s.", key, old, new)
     for segment in curves.parse(estimator.ctx.lr_curve)[:1]:

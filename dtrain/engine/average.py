@@ -25,9 +25,12 @@ class Average:
         self._means: dict[int, Tensor] = {}  # by index in `_live`
 
     @property
-    def is_swa(self) -> bool:
+    def has_swa_mean(self) -> bool:
         """Whether there is an equal mean yet."""
         return bool(self._count) and self._decay is None
+
+    def covers(self, tensor: Tensor) -> bool:
+        return any(tensor is self._live[index] for index in self._means)
 
     def first_step(self, extent: Extent) -> int:
         return extent.step_at(self._start, "average_start") + 1
@@ -44,7 +47,8 @@ class Average:
         count = self._count
         decay = 1 - 1 / count if self._decay is None else min(self._decay, (count - 1) / (count + 9))
         live = [self._live[index].to(mean.dtype) for index, mean in self._means.items()]
-        torch._foreach_lerp_(list(self._means.values()), live, 1 - decay)
+        if live:
+            torch._foreach_lerp_(list(self._means.values()), live, 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

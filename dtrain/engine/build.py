@@ -15,10 +15,11 @@ from dtrain.config.resolve import Config
 from dtrain.config.spec import RunSpec
 from dtrain.data import Data
 from dtrain.data.connect import connect
-from dtrain.engine import checks, finetune, process
+from dtrain.engine import checks, finetune, forking, identity, process
 from dtrain.engine.average import Average
 from dtrain.engine.evaluator import Evaluator
 from dtrain.engine.hook_runner import HookRunner
+from dtrain.engine.loss_watch import LossWatch
 from dtrain.engine.runtime import Runtime
 from dtrain.engine.state import Stateful, TrainState
 from dtrain.engine.step import StepRunner
@@ -42,6 +43,7 @@ class Engine(NamedTuple):
     runner: StepRunner
     evaluator: Evaluator
     hooks: HookRunner
+    losses: LossWatch
 
 
 @contextmanager
@@ -60,6 +62,7 @@ def build(
     `data` stands in for `build_data`'s.
     """
     config, fresh = spec.config, checkpoint is None
+    config.fix_paths()
     with ExitStack() as undo:
         device = undo.enter_context(process.claimed(spec, cluster))
         seeding.seed(config.ctx.random_seed, device)
@@ -80,24 +83,33 @@ def build(
         checks.optimizers(estimator, optimizers)
         checks.unused_settings(config, estimator, optimizers)
 
-        steering = Steering(config, estimator, optimizers.values(), curve, changes or ChangeLog())
-        layout = None if fresh or spec.stored is None else spec.stored.channels_last
+        estimator.ctx = config.ctx
+        layout = spec.stored.channels_last if spec.stored and not fresh else None
+        if spec.stored and spec.forking and "model" in identity.differences(spec.stored, estimator):
+            layout = None
         runtime = Runtime(config, cluster, estimator, layout, undo)
+        steering = Steering(
+            config, estimator, optimizers.values(), curve, changes or ChangeLog(), runtime.check_accumulate
+        )
         hooks, average = HookRunner(hook_list if trainer else [], trainer), Average(estimator.model, config.ctx)
         evaluator = Evaluator(estimator, metrics, runtime, hooks, average)
         runner = StepRunner(estimator, optimizers, runtime, Meter(evaluator.additive, runtime.cuda_graphs))
         entries: dict[str, Stateful] = {"scores": evaluator.scores, "changes": steering, "scalers": runner}
+        entries["losses"] = losses = LossWatch()
         state = TrainState(
             estimator, optimizers, average, entries | {"matmul": runtime.matmul, "hooks": hooks}, cluster
         )
         state.set_modes()
         if not cluster.is_chief:
             seeding.seed(seeding.derive(config.ctx.random_seed, cluster.rank), device)
-        if changes and estimator.data.train and (checkpoint or changes.surviving):
-            spec.refuse_fixed_changes(estimator.data.train.num_total)
+        if changes and spec.stored and estimator.data.train:
+            if checkpoint and spec.forking:
+                checkpoint = cluster.broadcast(forking.adapted(checkpoint, spec.stored, state, config.plain()))
+            elif checkpoint or changes.surviving or spec.until is not None:
+                identity.refuse_another_run(spec, estimator)
         if checkpoint:
             state.restore(checkpoint)
-        yield Engine(state, runtime, steering, runner, evaluator, hooks)
+        yield Engine(state, runtime, steering, runner, evaluator, hooks, losses)
 
 
 def _call(estimator: Estimator, config: Config, what: str, kind: Any = object) -> Any:

@@ -1,135 +1,229 @@
-"""Moving the state to and from the run folder: saves, rollbacks, and recovery from a non-finite loss."""
+"""Moving the state to and from the run folder: saves, rollbacks, and recovery from a bad loss."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
-from typing import NoReturn
 
 from dtrain import log
-from dtrain.cluster.local import Cluster
-from dtrain.engine.evaluator import Abandoned
-from dtrain.engine.state import TrainState
-from dtrain.errors import ConfigError, Diverged, Error
+from dtrain.config.settings import LENGTHS
+from dtrain.engine.build import Engine
+from dtrain.engine.frozen import FrozenWeights
+from dtrain.engine.safeguard import Safeguard
+from dtrain.errors import ConfigError, Diverged
+from dtrain.estimator import all_buffers
 from dtrain.link.messages import Command
-from dtrain.progress import Scores
 from dtrain.reporting.reporter import Reporter
-from dtrain.steering.steering import Steering
-from dtrain.storage.changes import ON_NAN, USER
-from dtrain.storage.checkpoints import Checkpoints, Key
+from dtrain.storage.changes import ON_NAN, ON_SPIKE, RESTART, SCHEDULE, USER
+from dtrain.storage.checkpoints import Checkpoint
+from dtrain.storage.run_dir import RunDir
+from dtrain.storage.tree import Info, Move, Tree
 
 MAX_TRIES = 5
 FACTOR = 0.5
+AFTERMATH_STEPS = 5
+MAX_SKIPS = 16  # around one spike
 
 
 class Checkpointer:
-    """Knows which step is saved. Every rank calls its methods; only the chief has `checkpoints`, and a dry run none."""
+    """Knows which step is saved. Every rank calls its methods; only the chief has a `run_dir`, and a dry run none."""
 
-    def __init__(
-        self,
-        state: TrainState,
-        steering: Steering,
-        scores: Scores,
-        reporter: Reporter,
-        cluster: Cluster,
-        checkpoints: Checkpoints | None,
-    ) -> None:
-        self._state, self._progress, self._steering, self._scores = state, state.progress, steering, scores
-        self._reporter, self._cluster, self._checkpoints = reporter, cluster, checkpoints
-        self._dry = not cluster.broadcast(checkpoints is not None)
-        self._saved = None if state.estimator.fresh else self._key()
+    def __init__(self, engine: Engine, reporter: Reporter, run_dir: RunDir | None) -> None:
+        self._state, self._progress, self._steering = engine.state, engine.state.progress, engine.steering
+        self._scores, self._cluster, estimator = engine.evaluator.scores, engine.runtime.cluster, engine.state.estimator
+        self._reporter, self._run_dir = reporter, run_dir
+        self._checkpoints = checkpoints = run_dir.checkpoints if run_dir else None
+        self._dry = not self._cluster.broadcast(run_dir is not None)
+        self._saved = None if estimator.fresh else self._here()
         self.saved_at = monotonic()
+        self.safeguard = Safeguard(checkpoints, self._progress, engine.evaluator, engine.losses, reporter)
+        self._frozen = checkpoints and FrozenWeights(
+            lambda: [*estimator.named_parameters().values(), *all_buffers(estimator)]
+        )
 
-    def _key(self) -> Key:
-        return Key(self._progress.step, self._progress.settled)
+    def _here(self) -> tuple[int, bool]:
+        return self._progress.step, self._progress.settled
 
-    @property
-    def _pinned(self) -> int | None:
-        """The step of the latest change by hand."""
-        return next((change.step for change in reversed(self._steering.in_force) if change.by == USER), None)
+    # Saving.
 
-    def save(self, anchor: bool = False, pin: bool = False) -> None:
-        """Start to write a checkpoint of this step, unless there is one. `on_nan` goes back to an `anchor`."""
-        progress, key = self._progress, self._key()
-        if self._saved == key or self._dry:
+    def save(self, anchor: bool = False, last: bool = False, again: bool = False) -> None:
+        """Start to write a checkpoint of this step, unless there is one and it is not wanted `again`.
+
+        `on_nan` goes back to an `anchor`. The `last` save of a start, or one by hand, may take longer.
+        """
+        progress, scores, frozen = self._progress, self._scores, self._frozen
+        if self._dry or (self._saved == self._here() and not again):
             return
         if self._checkpoints:
             self._checkpoints.wait()  # so that there is one snapshot in memory at a time
-        checkpoint = self._state.capture({"valid": self._scores.valid, "settings": self._steering.plain()})
-        progress.anchor = key.step if anchor else progress.anchor  # only now that the weights are known to be finite
-        self._saved, self.saved_at = key, monotonic()
+        about = {"valid": scores.valid, "settings": self._steering.plain()}
+        checkpoint = self._state.capture(about, lambda: frozen.unchanged(last) if frozen else [])
+        progress.anchor = progress.step if anchor else progress.anchor  # now that the weights are known to be finite
+        self._saved, self.saved_at = self._here(), monotonic()
         if self._checkpoints and checkpoint:
             checkpoint["state"]["progress"]["anchor"] = progress.anchor
-            fallback = progress.anchor if self._steering.ctx.on_nan == "rollback" else None
-            self._checkpoints.save(key, checkpoint, self._scores.best_step, fallback, None if pin else self._pinned)
-
-    def change(self, command: Command, by: str) -> None:
-        """Make a change that has been checked, once the step before it is saved."""
-        self.save(pin=True)
-        self._steering.make(command, by, self._progress.step)
-
-    def catch_up(self) -> None:
-        """Put the recorded changes whose turn has come in force."""
-        for change in self._steering.recorded(self._progress.step, self._progress.settled):
-            self._steering.enforce(change)
-
-    @contextmanager
-    def saving_on_error(self) -> Iterator[None]:
-        """A fault in validation should not cost what has been trained."""
-        try:
-            yield
-        except Exception as error:
-            if self._cluster.size == 1 and not isinstance(error, Abandoned):  # other ranks may not have failed
-                with suppress(Error):
-                    self.save()
-                    self.wait()
-            raise
+            info = Info(
+                step=progress.step,
+                settled=progress.settled,
+                epoch=progress.epochs(self._state.estimator.data.train.num_total),
+                valid=scores.valid if scores.valid_step == progress.step else {},
+                best_step=scores.best_step,
+                fallback_step=progress.anchor if self._steering.ctx.on_nan == "rollback" else None,
+                frozen=sorted({digest for _, digest in checkpoint["frozen"]}),
+                whole=checkpoint["whole"],
+            )
+            for tensor, digest in checkpoint["frozen"]:
+                self._checkpoints.share(digest, tensor)
+            self._checkpoints.save(info, checkpoint)
 
     def wait(self) -> None:
         """Return once the last save is on the disk, or raise what went wrong with it."""
         if self._checkpoints:
             self._checkpoints.wait()
-            self._reporter.saved(self._checkpoints.steps(), self._pinned)
+            self._reporter.saved()
 
     def poll(self) -> None:
         if self._checkpoints and self._checkpoints.write_finished:
             self.wait()
 
-    def rollback(self, command: Command, by: str, recovering: bool = False) -> None:
-        """Go back to a checkpoint. Raises ConfigError, with nothing changed, if there is no such one."""
-        left, checkpoints = self._progress.step, self._checkpoints
-        checkpoint = self._cluster.from_chief(
-            lambda: checkpoints and checkpoints.rewind(command.val, self._pinned, left)
-        )
-        assert checkpoint
-        self._state.restore(checkpoint)
-        self._saved = self._key()
-        self._steering.changes.record_rollback(command, by, self._progress.step, left, recovering)
-        self._reporter.moved(checkpoint["history"])
+    def come_to_rest(self) -> None:
+        """The start is over: finish the last save, and the model files."""
+        self.wait()
+        if self._checkpoints:
+            self._checkpoints.publish(at_rest=True)
+
+    # Changes.
+
+    def keep_before(self, command: Command, undoable: bool = True) -> None:
+        """Save this step, and keep it until the run has recovered from a change that follows."""
+        self.save()
+        cause = str(command).removeprefix("set ")
+        undoable = undoable and command.key not in LENGTHS
+        self.safeguard.pin_change(cause, undoable, self._steering.rates.lr(self._progress.step))
+
+    def save_then_apply(self, command: Command, by: str) -> None:
+        """Make a change by hand that has been checked."""
+        self.keep_before(command)
+        self._steering.record_and_apply(command, by, self._progress.step)
+
+    def take_up(self) -> None:
+        """At a checkpoint that has just been loaded: make the changes of its step, which it is from before."""
+        step = self._progress.step
+        for command in self._steering.scheduled(step) if self._progress.settled else ():
+            if command.is_change:  # it was added to the schedule after the checkpoint was written
+                self._steering.record_and_apply(command, SCHEDULE, step)
         self.catch_up()
+
+    def catch_up(self) -> None:
+        """Put the recorded changes whose turn has come in force."""
+        changes = self._steering.due_changes(self._progress.step, self._progress.settled)
+        for change in changes:
+            if change.by in (USER, RESTART):
+                self.keep_before(change.command)
+        for change in changes:
+            self._steering.apply(change)
+
+    # Going back.
+
+    def rollback(self, command: Command, by: str) -> None:
+        """Save this step and go to a checkpoint. Raises ConfigError, with nothing changed, if there is no such one."""
+        label, now = command.val, self._progress.step
+        assert label is None or isinstance(label, int | str)
+        self._move(command, by, lambda tree: tree.target(label, now), saving=True)
+
+    def _move(
+        self, command: Command, by: str, choose: Callable[[Tree], Info], saving: bool = False, recovering: bool = False
+    ) -> None:
+        run_dir, now = self._run_dir, self._progress.step
+
+        def load() -> tuple[Info, Checkpoint]:
+            assert run_dir and run_dir.stored
+            run_dir.checkpoints.wait()
+            run_dir.stored.refuse_before_fork((target := choose(run_dir.checkpoints.tree)).step)
+            checkpoint = run_dir.checkpoints.load(target)
+            run_dir.checkpoints.tree.bound_for = target
+            return target, checkpoint
+
+        def plan() -> Move:
+            assert run_dir
+            run_dir.checkpoints.wait()
+            return run_dir.checkpoints.tree.plan(target, now)
+
+        if self._dry:
+            raise ConfigError("a dry run has no checkpoints")
+        target, checkpoint = self._cluster.from_chief(load)
+        if saving:
+            with suppress(Diverged):  # weights that are not finite are no loss
+                self.save()
+        move = self._cluster.from_chief(plan)
+        self._steering.changes.record_rollback(command, by, move, recovering)
+        self._state.restore(checkpoint)
+        self._saved = self._here()
+        self._reporter.at_checkpoint(checkpoint["history"], move)
+        if run_dir:  # only now that the journal has it, from which a start would finish it after a kill
+            run_dir.checkpoints.switch(move.parent, move.step)
+        self.take_up()
         self.wait()
 
     def recover(self, error: Diverged) -> None:
-        """Go back to the latest checkpoint that the settings asked for, at a lower rate, or else raise."""
+        """Undo the change that is to blame, or else do as `on_nan` says. Raises Diverged if the run cannot go on."""
         steering, anchor, step = self._steering, self._progress.anchor, self._progress.step
-        if steering.ctx.on_nan != "rollback" or anchor is None:
-            self._give_up(error, "Try a lower lr_initial, or clip_norm.")
-        if steering.changes.recoveries >= MAX_TRIES:
-            self._give_up(error, f"Lowering the rate {MAX_TRIES} times has not helped.")
-        steered = steering.rates.lr(step)
+        retrying, steered = steering.ctx.on_nan == "rollback" and anchor is not None, steering.rates.lr(step)
+
+        def blame() -> tuple[str, Info] | None:
+            assert self._checkpoints
+            self._checkpoints.wait()
+            tree = self._checkpoints.tree
+            # Where the rate is lowered anyway, a change that has not been seen to do harm is one only if it raised it.
+            suspects = [pin for pin in tree.pins_along() if not pin.recovered and (steered > pin.lr or not retrying)]
+            for pin in filter(None, (tree.culprit(), *reversed(suspects))):
+                if pin.undoable and (info := tree.pinned(pin)):
+                    return ", ".join(pin.causes), info
+            return None
+
         try:
-            self.rollback(Command(a="rollback", val=anchor), ON_NAN, recovering=True)
+            if not self._dry and (blamed := self._cluster.from_chief(blame)):
+                cause, info = blamed
+                log.train.warning("%s Going back to step %d and on from there, without `%s`.", error, info.step, cause)
+                self._move(Command(a="rollback", val=info.step), ON_NAN, lambda _: info)
+                return
+            if not retrying or anchor is None:
+                raise Diverged(f"{error} Try a lower lr_initial, or clip_norm.", error.step)
+            if steering.changes.recoveries >= MAX_TRIES:
+                raise Diverged(f"{error} Lowering the rate {MAX_TRIES} times has not helped.", error.step)
+            self._move(Command(a="rollback", val=anchor), ON_NAN, lambda tree: tree.find(anchor), recovering=True)
         except ConfigError as refusal:
-            self._give_up(error, f"It cannot be rolled back: {refusal}.")
+            raise Diverged(f"{error} It cannot be rolled back: {refusal}.", error.step) from None
         # The rollback abandons later changes of the rate, but one that had lowered it still counts.
         factor = FACTOR * (steered / restored if 0 < steered < (restored := steering.rates.lr(step)) else 1)
         log.train.warning("%s Going back to step %d at %.3g times the rate.", error, anchor, factor)
-        steering.make(Command(a="scale", val=factor), ON_NAN, anchor)
-        self._reporter.acks()
+        steering.record_and_apply(Command(a="scale", val=factor), ON_NAN, anchor)
+        self._reporter.send_acks()
 
-    def _give_up(self, error: Diverged, advice: str) -> NoReturn:
-        """If a resume would only apply the latest manual change again and diverge again, undo that change first."""
-        if (pinned := self._pinned) is not None and self._saved == (pinned, True):
-            command = next(change.command for change in reversed(self._steering.in_force) if change.by == USER)
-            self.rollback(Command(a="rollback", val=pinned), ON_NAN)
-            advice = f"The run is back at step {pinned}, from before `{command}`. Start it again to go on from there."
-        raise Diverged(f"{error} {advice}", error.step)
+    def after_spike(self, step: int, loss: float) -> bool:
+        """Do as `on_spike` says, and return whether the run has moved. One just after a change is held against that."""
+        by_hand = (c for c in self._steering.in_force if c.by in (USER, RESTART) and c.command.key not in LENGTHS)
+        if any(step - change.step <= AFTERMATH_STEPS for change in by_hand):
+            return False
+        self.safeguard.pin_spike(step, loss)
+        return self._steering.builtin("on_spike") == "rollback" and self._skip(step)
+
+    def _skip(self, spike: int) -> bool:
+        """If the loss spikes again close by, the cause lies in an earlier update, so earlier batches go too."""
+        skipped = self._steering.skipped
+        tries = sum(step in skipped for step in range(spike - 1 - MAX_SKIPS, spike))
+        first = max(0, spike - 1 - 2 * tries)
+
+        def choose(tree: Tree) -> Info:
+            return tree.find(max((info.step for info in tree.along() if info.step <= first), default=first))
+
+        if tries >= MAX_SKIPS // 2:
+            return False
+        steps = [step for step in range(first, spike) if step not in skipped]
+        try:
+            self._move(Command(a="rollback"), ON_SPIKE, choose)
+        except ConfigError:
+            return False
+        for step in steps:
+            self._steering.changes.answer(Command(a="skip"), ON_SPIKE, step)
+        self._reporter.send_acks()
+        return True

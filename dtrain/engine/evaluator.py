@@ -13,7 +13,7 @@ from dtrain.data.split import Split
 from dtrain.engine.average import Average
 from dtrain.engine.hook_runner import HookRunner
 from dtrain.engine.runtime import Runtime
-from dtrain.errors import ConfigError, did_you_mean
+from dtrain.errors import ConfigError, LostContact, PeerFailed, did_you_mean
 from dtrain.estimator import Estimator, all_buffers, all_layers, as_step
 from dtrain.link.messages import RESERVED
 from dtrain.metrics.meter import Meter, Tally
@@ -55,13 +55,18 @@ class Evaluator:
     def mode(self) -> str | None:
         return self._estimator.ctx.best_mode or direction(self.metric)
 
+    @property
+    def sign(self) -> int:
+        """1 if a higher score is better."""
+        return 1 if self.mode == "max" else -1
+
     def judge(self, valid: dict[str, float], step: int, regular: bool) -> bool:
         """Take in a validation's metrics, and return whether they are the best. Only a regular one tries patience."""
-        scores, scores.valid = self.scores, valid
+        scores, sign = self.scores, self.sign
+        scores.valid, scores.valid_step = valid, step
         if (name := self.metric) not in valid:
             hint = did_you_mean(name, valid) or f" There are: {', '.join(valid) or 'none'}."
             raise ConfigError(f"best_metric = {name}: validation gave no {name}.{hint}")
-        sign = 1 if self.mode == "max" else -1
         improved = math.isfinite(valid[name]) and not sign * valid[name] <= sign * scores.best.get(
             name, -sign * math.inf
         )
@@ -71,7 +76,7 @@ class Evaluator:
             scores.stale += 1
         return improved
 
-    def validate(self, regular: bool = False, stopping: Callable[[], object] = bool) -> dict[str, float]:
+    def validate(self, regular: bool = False, stopping: Callable[[], object] = lambda: False) -> dict[str, float]:
         """The metrics over all ranks. With several sets, each name begins with its set's: "noisy/top1".
 
         Hooks see every validation, but only a whole, regular one may change their state or take their commands.
@@ -89,7 +94,13 @@ class Evaluator:
                     raise ConfigError(f"{min(clash)!r} is taken, so it cannot name a metric. Rename it.")
                 hooks.metrics = dict(valid)
                 hooks.call("post_epoch")
+            self._runtime.cluster.exchange(None)  # so that a failure in the last hook is heard of too
             lasting = regular
+        except (Abandoned, PeerFailed, LostContact):
+            raise
+        except Exception:
+            self._runtime.cluster.announce_failure()  # the others wait at an exchange, and can then save with this one
+            raise
         finally:
             hooks.phase, hooks.muted = "train", muted
             if not lasting:
@@ -144,7 +155,7 @@ class Evaluator:
 
     def measure_statistics(self) -> None:
         """Measure BatchNorm's statistics anew for SWA's weights, which no training batch has passed through."""
-        layers: list[Any] = list(self._estimator.model.modules()) if self._average.is_swa else []
+        layers: list[Any] = list(self._estimator.model.modules()) if self._average.has_swa_mean else []
         momenta = {n: n.momentum for n in layers if getattr(n, "track_running_stats", False) and n.training}
         if not momenta:
             return

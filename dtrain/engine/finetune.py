@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dtrain import extras, log, optim
 from dtrain.errors import ConfigError, some_of
 from dtrain.storage import checkpoints, serialization
-from dtrain.storage.checkpoints import CHECKPOINTS
+from dtrain.storage.checkpoints import CHECKPOINTS, FROZEN
 
 
 def read_weights(source: Path) -> dict[str, Tensor]:
@@ -19,7 +19,7 @@ def read_weights(source: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors" and path.exists():
             return dict(extras.require("safetensors.torch", "init_from").load_file(path))
-        content: Any = serialization.read(path)
+        content: Any = serialization.read(path, path.resolve().parent.parent / FROZEN)
     except ValueError as error:
         raise ConfigError(f"init_from = {source}: {error}.") from None
     for wrapper in ("model_state_dict", "state_dict", "model"):

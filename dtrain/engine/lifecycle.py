@@ -1,7 +1,5 @@
-"""A run from its start to its end: finding its folder, resuming it, and leaving a last word."""
+"""A run from its start to its end: resuming or forking it, opening its folder, and leaving a last word."""
 
-import hashlib
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -11,153 +9,98 @@ from typing import Any
 import torch
 
 from dtrain import log
-from dtrain.cluster import launch
-from dtrain.cluster.join import join
 from dtrain.cluster.local import Cluster
-from dtrain.config.schema import Schema
-from dtrain.config.sources import Given, Sources
-from dtrain.config.spec import RunSpec, StoredSettings
-from dtrain.engine import announce
+from dtrain.config.settings import INCIDENTAL, LENGTHS, read_schedule
+from dtrain.config.spec import FORMAT, RunSpec, StoredSettings
+from dtrain.engine import announce, identity
 from dtrain.engine.build import Engine, build
-from dtrain.engine.checkpointer import Checkpointer
-from dtrain.engine.inbox import Inbox
 from dtrain.engine.loop import Loop
-from dtrain.engine.signals import Signals
+from dtrain.engine.signals import Interrupted, Signals
 from dtrain.errors import ConfigError, Error
 from dtrain.link.folders import status_of
-from dtrain.link.messages import Message
+from dtrain.link.messages import Command
 from dtrain.progress import limit_reached
-from dtrain.reporting.reporter import Listener, Reporter
-from dtrain.storage import run_dir as run_dirs
+from dtrain.reporting.reporter import Listener
+from dtrain.storage import forks
 from dtrain.storage.changes import ChangeLog, to_replay
-from dtrain.storage.checkpoints import Checkpoint, Checkpoints, listed
-from dtrain.storage.run_dir import RunDir
+from dtrain.storage.checkpoints import Checkpoint, read_tree
+from dtrain.storage.run_dir import LOG, RunDir, read_stored
 
 
-def resolve(
-    estimator: type[Any], given: Sequence[Given], schema: Schema, folder: Path | None
-) -> tuple[RunSpec, Cluster]:
-    """Join the cluster, and find the run that the settings mean. Only the chief need see its folder."""
-    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", estimator.__name__.removesuffix("Estimator")).lower()
-    schema["name"] = replace(schema["name"], default=schema["name"].default or name or "run")
-    early = Sources(schema, given, {})
-    cluster = join(early.winner("cluster_timeout"))
-    # A script may train several runs, and each must find its own folder when the launcher restarts it.
-    words = repr([estimator.__qualname__, *((entry.key, entry.value) for entry in given)])
-    job = launch.job() and hashlib.sha256(f"{launch.job()} {words}".encode()).hexdigest()[:16]
-
-    def find() -> tuple[Path | None, StoredSettings | None]:
-        found = folder or early.winner("model_dir")
-        if found is None and job and launch.is_restart():
-            found = run_dirs.of_job(early.winner("work_dir"), job)
-        stored = found and run_dirs.read_stored(found)
-        if found and stored and not listed(found) and status_of(found)["state"] == "failed":
-            stored.values, stored.origins = {}, {}  # they may be what it failed by, and nothing rests on them
-        return found, stored
-
-    found, stored = cluster.from_chief(find)
-    return RunSpec(estimator, given, RunSpec.configure(schema, given, stored), found, stored, job), cluster
+def stretches(spec: RunSpec, cluster: Cluster) -> Iterator[RunSpec]:
+    """What is to be trained, in turn: the run itself, and before that what a new fork lacks of its parent's steps."""
+    if spec.forking:
+        spec = replace(spec, folder=cluster.from_chief(lambda: _seed_fork(spec)))
+        for leg in spec.legs():
+            latest = cluster.from_chief(lambda: read_tree(spec.folder or Path()).latest())
+            if not latest or (latest.step, latest.settled) < (leg.until, True):
+                yield leg
+    yield spec
 
 
-def new_loop(
-    engine: Engine, reporter: Reporter, checkpoints: Checkpoints | None, inbox: Inbox, signals: Signals
-) -> Loop:
-    scores, cluster = engine.evaluator.scores, engine.runtime.cluster
-    checkpointer = Checkpointer(engine.state, engine.steering, scores, reporter, cluster, checkpoints)
-    return Loop(engine, checkpointer, reporter, inbox, signals)
+def _seed_fork(spec: RunSpec) -> Path:
+    """Make the fork's folder, unless an earlier start has."""
+    assert spec.stored and spec.stored.fork
+    config = spec.config
+    if not (spec.folder and (stored := read_stored(spec.folder))):
+        with closing(RunDir.create(spec.folder, config.ctx)) as run_dir:
+            run_dir.store(stored := spec.stored.model_copy(update=_settings(spec)), config.to_ini())
+            spec = replace(spec, folder=run_dir.shown)
+    assert spec.folder and stored.fork
+    for key in ("fork_from", "fork_at"):
+        if stored.values[key] != config.plain()[key]:
+            raise config.mistake(
+                key, f"{spec.folder} has been forked with {stored.values[key]}. Choose another model_dir"
+            )
+    if not stored.fork.copied:
+        with closing(RunDir(spec.folder, config.ctx.keep)) as run_dir:
+            forks.copy_parent(run_dir, stored.fork)
+            stored.fork.copied = True
+            run_dir.store(stored.model_copy(update=_settings(spec)), config.to_ini())
+    return spec.folder
 
 
 @contextmanager
-def opened(spec: RunSpec, cluster: Cluster, trainer: Any, signals: Signals, listener: Listener) -> Iterator[Loop]:
+def opened(
+    spec: RunSpec, cluster: Cluster, trainer: Any, signals: Signals, listener: Listener, words: Sequence[str] | None
+) -> Iterator[Loop]:
     """The run's loop, at its latest checkpoint and with its datalink open. A finished run's has its `end` already.
 
-    Nothing is written until the estimator has been built and found to fit the run.
+    Nothing is written until the estimator has been built and found to fit the run. `words` are the command line's.
     """
+    folder, ctx = spec.folder, spec.config.ctx
     with ExitStack() as stack:
-        log_file, inbox = log.File(), Inbox(cluster)
-        if cluster.is_chief:
-            stack.enter_context(log.handled_by(log_file))
-        run_dir: RunDir | None = None
-
-        def read() -> tuple[Checkpoint | None, ChangeLog, bool]:
-            nonlocal run_dir
-            if spec.folder is None or spec.stored is None:
-                return None, ChangeLog(), False
-            run_dir = stack.enter_context(closing(RunDir(spec.folder, spec.config.ctx.keep)))
-            finished = status_of(spec.folder)["state"] == "finished"
-            return run_dir.checkpoints.load_latest(), ChangeLog(spec.folder), finished
-
-        checkpoint, changes, finished = cluster.from_chief(read)
+        log_file = stack.enter_context(log.handled_by(log.File())) if cluster.is_chief else None
+        run_dir = None
+        if folder and spec.stored:
+            run_dir = cluster.on_chief(lambda: stack.enter_context(closing(RunDir(folder, ctx.keep))))
+        checkpoint, changes, finished = cluster.from_chief(lambda: _read(run_dir))
         engine = stack.enter_context(build(spec, cluster, checkpoint, changes=changes, trainer=trainer))
-        check_trainable(spec, engine)
         rows, resumed = checkpoint["history"] if checkpoint else [], bool(checkpoint or changes.surviving)
         del checkpoint  # it is as large as the state
+        check_trainable(spec, engine)
         if finished and (limit := _still_finished(spec, engine)):
             log.std.info("This run is finished: it has reached %s = %s.", limit, engine.steering.ctx[limit])
-            loop = new_loop(engine, new_reporter(engine, spec.folder, rows), None, inbox, signals)
+            loop = Loop(engine, signals, folder, rows=rows)
             loop.end = "finished", limit
-            yield loop
-            return
-        if resumed:
-            changes.record_restart(engine.state.progress.step, spec.steered())
-        elif source := spec.config.ctx.replay:
-            changes.record_replay(cluster.from_chief(lambda: to_replay(source)))
-
-        def claim() -> Path:
-            nonlocal run_dir
-            ctx = spec.config.ctx
-            run_dir = run_dir or stack.enter_context(closing(RunDir.create(spec.folder, ctx)))
-            log_file.path = run_dir.path / "log.txt"
-            return run_dir.path
-
-        reporter = stack.enter_context(closing(new_reporter(engine, cluster.from_chief(claim), rows)))
-        loop = new_loop(engine, reporter, run_dir.checkpoints if run_dir else None, inbox, signals)
-        stack.callback(loop.close)
-
-        def publish() -> None:
-            assert run_dir
-            stored = _to_store(spec, engine)
-            reporter.open(run_dir, inbox.receive, listener)
-            reporter.started(stored, spec.changed(), engine.evaluator.mode)
-            # Only now that its changes are in the journal, or a kill between the two would lose them.
-            run_dir.store(stored, spec.config.to_ini())
-            loop.checkpointer.wait()
-            reporter.enter("running")
-
-        try:
-            loop.checkpointer.catch_up()
-            cluster.from_chief(publish)
-            announce.opening(spec, engine, reporter.folder)
-            yield loop
-        except BaseException as error:
-            with suppress(Error):
-                loop.refuse_the_rest()
-            reporter.failed(error)
-            raise
+        else:
+            _record_start(spec, engine, cluster, resumed)
+            if not spec.stored:
+                run_dir = cluster.on_chief(lambda: stack.enter_context(closing(RunDir.create(folder, ctx))))
+            if log_file and run_dir:
+                log_file.path = run_dir.path / LOG
+            loop = Loop(engine, signals, cluster.broadcast(run_dir.shown if run_dir else None), run_dir, rows)
+            stack.enter_context(_last_word(loop))
+            _begin(spec, loop, run_dir, listener, words)
+        yield loop
 
 
-def run_to_end(loop: Loop) -> None:
-    loop.signals.defer(loop.inbox.wake)
-    with loop.hooks.begun(loop.runtime.isolated_rng("begin")):
-        loop.run()
-        loop.cluster.from_chief(loop.checkpointer.wait)
-    assert loop.end
-    loop.refuse_the_rest()
-    loop.reporter.enter(*loop.end)
-    loop.cluster.exchange(None)  # a launcher may kill the chief as soon as another rank exits
-
-
-def new_reporter(engine: Engine, folder: Path | None = None, rows: Sequence[Message] = ()) -> Reporter:
-    state, runtime, steering, _, evaluator, _ = engine
-    return Reporter(
-        state.estimator,
-        steering,
-        evaluator.scores,
-        lambda: evaluator.metric,
-        runtime.cluster.size,
-        folder or Path(),
-        rows,
-    )
+def _read(run_dir: RunDir | None) -> tuple[Checkpoint | None, ChangeLog, bool]:
+    """The latest checkpoint, the recorded changes, and whether the run is finished."""
+    if run_dir is None:
+        return None, ChangeLog(), False
+    run_dir.finish_rollbacks(changes := ChangeLog(run_dir.path))
+    return run_dir.checkpoints.load_latest(), changes, status_of(run_dir.path)["state"] == "finished"
 
 
 def check_trainable(spec: RunSpec, engine: Engine) -> None:
@@ -175,21 +118,115 @@ def check_trainable(spec: RunSpec, engine: Engine) -> None:
 
 def _still_finished(spec: RunSpec, engine: Engine) -> str:
     """The limit that the run stays at. Raises if this start tries to change the run without extending it."""
-    ctx = {**engine.steering.ctx, **{key: new for key, (_, new) in spec.changed().items()}}
-    limit = limit_reached(ctx, engine.state.progress, engine.evaluator.scores)
-    for key, (old, new) in spec.steered().items() if limit else ():
-        if old != new and key not in ("max_ep", "max_steps"):
-            raise spec.config.mistake(key, f"the run is finished, with {old}. Raise {limit} too, to extend it")
+    changed, steering = spec.changed(), engine.steering
+    ctx = {**steering.ctx, **{key: new for key, (_, new) in changed.items()}}
+    limit = limit_reached(ctx, engine.state.progress, engine.evaluator.scores, steering.rates.extent)
+    for key, (old, _) in changed.items() if limit else ():
+        if key not in (*INCIDENTAL, *LENGTHS, "patience"):
+            raise spec.config.mistake(key, f"the run is finished, with {old}. Raise {limit} too, or {spec.ways_on}")
     return limit
 
 
-def _to_store(spec: RunSpec, engine: Engine) -> StoredSettings:
-    return StoredSettings(
-        values=spec.config.plain(),
-        origins=spec.config.origins(),
-        job=spec.job,
-        workers=engine.runtime.cluster.size,
-        threads=torch.get_num_threads(),
-        channels_last=engine.runtime.channels_last,
-        samples=engine.state.estimator.data.train.num_total,
-    )
+def _record_start(spec: RunSpec, engine: Engine, cluster: Cluster, resumed: bool) -> None:
+    steering, step = engine.steering, engine.state.progress.step
+    if spec.until is not None:
+        return
+    if resumed:
+        old, new = map(read_schedule, spec.changed().get("schedule", ([], [])))
+        for when, command in (entry for entry in new if entry not in old):
+            if (due := steering.planned_step(when)) < step:
+                raise spec.config.mistake("schedule", f"`{command}` falls at step {due:,}, and the run is at {step:,}")
+        steering.changes.record_restart(step, spec.restart_changes())
+    elif source := spec.config.ctx.replay:
+        steering.changes.record_replay(cluster.from_chief(lambda: to_replay(source)))
+
+
+def _begin(spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener, words: Sequence[str] | None) -> None:
+    """Keep the checkpoint that this start changes anything at, store the settings, and tell the world."""
+    engine, reporter, changed = loop.engine, loop.reporter, spec.changed()
+    described = identity.describe(engine.state.estimator)
+    if run_dir:
+        run_dir.checkpoints.clean_up()
+        tree = run_dir.checkpoints.tree
+        tree.metric, tree.sign = engine.evaluator.metric, engine.evaluator.sign
+    if not engine.state.estimator.fresh:
+        if spec.forking:
+            loop.checkpointer.save(anchor=True, again=True)
+        for key in changed.keys() - {*INCIDENTAL, *spec.restart_changes()}:
+            loop.checkpointer.keep_before(Command(a="set", key=key, val=changed[key][1]), undoable=False)
+    loop.checkpointer.take_up()
+
+    def publish() -> None:
+        assert run_dir
+        fork = spec.stored.fork if spec.stored else None
+        machine: dict[str, Any] = {"workers": engine.runtime.cluster.size, "threads": torch.get_num_threads()}
+        stored = StoredSettings(**_settings(spec), **described, **machine, channels_last=engine.runtime.channels_last)
+        stored.fork = fork and fork.model_copy(update={"legs": []})
+        reporter.open(loop.inbox.receive, listener)
+        reporter.started(stored, changed, engine.evaluator.mode, words)
+        loop.checkpointer.wait()
+        if spec.until is None:  # only now that its changes are in the journal, or a kill would lose them
+            run_dir.store(stored, spec.config.to_ini())
+        run_dir.checkpoints.write_tree()
+        run_dir.checkpoints.publish()
+        reporter.enter("running")
+
+    engine.runtime.cluster.from_chief(publish)
+    announce.opening(spec, engine, reporter.folder)
+
+
+def _settings(spec: RunSpec) -> dict[str, Any]:
+    """The fields of StoredSettings that follow from the settings alone."""
+    config = spec.config
+    own = {
+        "format": FORMAT,
+        "values": config.plain(),
+        "origins": config.origins(),
+        "secrets": config.given_secrets(),
+        "job": spec.job,
+    }
+    return own | {"paths": [key for key in config.paths() if not config.values[key].is_absolute()]}
+
+
+@contextmanager
+def _last_word(loop: Loop) -> Iterator[None]:
+    """However the start ends, its files are complete and its state is published."""
+    with closing(loop.reporter), closing(loop):
+        try:
+            yield
+        except BaseException as error:
+            with suppress(Error):
+                loop.refuse_the_rest()
+                loop.checkpointer.come_to_rest()
+            loop.reporter.failed(error)
+            raise
+
+
+def run(loop: Loop, spec: RunSpec) -> None:
+    """Train to the end, or on the way to a fork up to its step."""
+    engine, until = loop.engine, spec.until
+    loop.signals.defer(loop.inbox.wake)
+    with engine.hooks.begun(engine.runtime.isolated_rng("begin")):
+        if until is None:
+            loop.run()
+        else:
+            _run_leg(loop, spec, until)
+        engine.runtime.cluster.from_chief(loop.checkpointer.come_to_rest)
+    loop.refuse_the_rest()
+    loop.reporter.enter(*(loop.end or ("running", "")))
+    engine.runtime.cluster.exchange(None)  # a launcher may kill the chief as soon as another rank exits
+
+
+def _run_leg(loop: Loop, spec: RunSpec, until: int) -> None:
+    """The parent went on after any stop that its hooks or its schedule asked for, and so does this."""
+    progress, fork = loop.progress, spec.stored and spec.stored.fork
+    while (progress.step, progress.settled) < (until, True):
+        loop.run(until - progress.step)
+        loop.end = None
+        if loop.signals.received:
+            raise Interrupted(loop.signals.received)
+    loop.checkpointer.save()
+    own = float(loop.losses[-1]) if loop.losses.size else None
+    if fork and fork.step == until and own and fork.loss and abs(own - fork.loss) > 1e-3 * abs(fork.loss):
+        message = "The loss at step %d is %.6g, where the parent had %.6g. Has its code or its machine changed?"
+        log.std.warning(message, until, own, fork.loss)

@@ -6,30 +6,37 @@ the clock, and it leaves the weights alone unless a command says otherwise.
 """
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
+from contextlib import suppress
 from enum import Enum, auto
+from pathlib import Path
 from time import monotonic, sleep
 
 import numpy as np
 
+from dtrain import log
+from dtrain.config.settings import LENGTHS
 from dtrain.data.split import Batch
 from dtrain.engine.build import Engine
 from dtrain.engine.checkpointer import Checkpointer
 from dtrain.engine.evaluator import Abandoned
 from dtrain.engine.inbox import Inbox, RankMessage, Request
+from dtrain.engine.rescue import StepUndo
 from dtrain.engine.signals import Signals
 from dtrain.engine.weights import check_replicas, non_finite
-from dtrain.errors import ConfigError, Diverged
-from dtrain.link.messages import Command
+from dtrain.errors import ConfigError, Diverged, LostContact, WriteError
+from dtrain.link.messages import Command, Message
 from dtrain.metrics.meter import Tally
 from dtrain.profiling import Profiler
 from dtrain.progress import limit_reached
 from dtrain.reporting.reporter import Reporter
 from dtrain.storage.changes import SCHEDULE
+from dtrain.storage.run_dir import RunDir
 
 REPLICA_SECONDS = 10.0
 PAUSE_SECONDS = 0.05
 PROFILE_STEPS = 10
+RESCUE_SECONDS = 3.0  # that a rank which has failed waits for the others to fail too
 
 
 class Next(Enum):
@@ -40,70 +47,105 @@ class Next(Enum):
     STOP = auto()
 
 
+class Spiked(Exception):
+    """The run has gone back, to pass over a batch at which its loss spiked."""
+
+
 class Loop:
     """Owns the next sync point, the pause and the end of the run. Every rank runs one, in step with the others."""
 
-    def __init__(self, engine: Engine, checkpointer: Checkpointer, reporter: Reporter, inbox: Inbox, signals: Signals):
-        self.engine = engine
-        self.state, self.runtime, self.steering, self.runner, self.evaluator, self.hooks = engine
-        self.progress, self.data, self.cluster = self.state.progress, self.state.estimator.data, self.runtime.cluster
-        self.checkpointer, self.reporter, self.inbox, self.signals = checkpointer, reporter, inbox, signals
-        self.end: tuple[str, str] | None = None  # the last state and its reason
+    def __init__(
+        self,
+        engine: Engine,
+        signals: Signals,
+        folder: Path | None = None,
+        run_dir: RunDir | None = None,
+        rows: Sequence[Message] = (),
+    ) -> None:
+        """Only the chief has a `run_dir`, and in a dry run no one. `rows` are those of the history that it may lack."""
+        self.engine, self.signals, self.progress = engine, signals, engine.state.progress
+        self.state, self.steering, self.runner = engine.state, engine.steering, engine.runner
+        self.evaluator, self.hooks, self.cluster = engine.evaluator, engine.hooks, engine.runtime.cluster
+        estimator, evaluator = engine.state.estimator, engine.evaluator
+        self.data, self.inbox = estimator.data, Inbox(self.cluster)
+        self.reporter = Reporter(
+            estimator, self.steering, evaluator.scores, lambda: evaluator.metric, folder or Path(), run_dir, rows
+        )
+        self.checkpointer = Checkpointer(engine, self.reporter, run_dir)
+        self.end: tuple[str, str] | None = None  # the run's last state, and the reason
         self.losses = np.zeros(0)  # of the steps before the latest sync point
         self._due: float = 0  # the step after which the next sync point falls
+        self._until = math.inf  # the step at which `run` returns, in place of the run's own limits
         self._batches: Generator[Batch, None, None] | None = None  # the rest of this epoch
-        self._last = math.inf  # the step at which `run` returns
-        self._paused = False
+        self._undo = StepUndo(estimator)
+        self._in_step = self._epoch_over = self._paused = False
         self._to_profile: list[Request] = []
         self._profiler: Profiler | None = None
         self._began = self._compared = monotonic()
 
     def run(self, steps: float = math.inf) -> None:
         """Train until the run ends, or for so many steps whatever its limits."""
-        self._last = self.progress.step + steps
+        self._until = self.progress.step + steps
         while True:
             try:
                 verdict = self._sync()
-                if verdict is Next.STOP or self.progress.step >= self._last:
+                if verdict is Next.STOP or self.progress.step >= self._until:
                     return
                 if verdict is Next.RELOAD:
                     self._close_batches()
-                self._train(min(self._due, self._last))
+                self._train(min(self._due, self._until))
+            except Spiked:
+                self._start_over()
             except Diverged as error:
-                self.close()
-                self.inbox.drop_asked()
+                self._start_over()
                 self.checkpointer.recover(error)
+            except Exception as error:
+                self._rescue(error)
+                raise
 
     def _train(self, until: float) -> None:
         """Take steps until a sync point is due, or the epoch ends."""
-        progress, hooks, inbox, average = self.progress, self.hooks, self.inbox, self.state.average
-        pre_step, post_step = hooks.calls["pre_step"], hooks.calls["post_step"]
+        progress, steering, runner, average = self.progress, self.steering, self.runner, self.state.average
+        pre_step, post_step, inbox = self.hooks.calls["pre_step"], self.hooks.calls["post_step"], self.inbox
         if self._to_profile:
             self._profiler = Profiler(self.state.estimator, self.cluster)
         self.reporter.timer.start()
+        self._undo.after_sync()
+        self._in_step = True
         if self._batches is None:
-            if progress.position == 0:
-                self.state.set_modes()
-                hooks.call("pre_epoch")
-            self._batches = self.data.train.read(progress.epoch, progress.position)
+            self._batches = self._read()
         for batch in self.reporter.timer.timed(self._batches):
             for hook in pre_step:
                 hook()
-            self.steering.write(progress.step)
-            self.runner.run(batch)
+            steering.update_optimizers(progress.step)
+            runner.run(batch._replace(passes=[]) if progress.step in steering.skipped else batch)
             progress.step += 1
             progress.position += batch.samples
             progress.settled = False
             if average.wanted:
-                average.update(progress.step, self.steering.rates.extent)
+                average.update(progress.step, steering.rates.extent)
+            self._in_step, runner.updated, self._epoch_over = False, False, batch.last
             for hook in post_step:
                 hook()
-            if (progress.step >= until or inbox.urgent) and not batch.last:
+            if batch.last:
+                break
+            if progress.step >= until or inbox.urgent:
                 return
+            self._undo.before_step()
+            self._in_step = True
         self._end_epoch()
+
+    def _read(self) -> Generator[Batch, None, None]:
+        progress = self.progress
+        if progress.position == 0:
+            self.state.set_modes()
+            self.hooks.call("pre_epoch")
+        self.data.set_accumulate(self.steering.ctx.accumulate)
+        return self.data.train.read(progress.epoch, progress.position)
 
     def _end_epoch(self) -> None:
         progress = self.progress
+        self._in_step = self._epoch_over = False
         self._close_batches()
         self._collect()
         progress.train, progress.sums = Tally(progress.sums).values(self.evaluator.additive), {}
@@ -120,10 +162,11 @@ class Loop:
         while self._paused and not self.end:
             sleep(PAUSE_SECONDS)
             verdict = Next.RELOAD if self._agree() is Next.RELOAD else verdict
-        return Next.STOP if self.end else verdict
+        recut = self.steering.ctx.accumulate != self.data.placement.accumulate
+        return Next.STOP if self.end else Next.RELOAD if recut else verdict
 
     def _collect(self) -> None:
-        """Combine and report the ranks' metrics since the last call. Raises Diverged, on every rank."""
+        """Combine and report the ranks' metrics since the last call. Raises Diverged or Spiked, on every rank."""
         if not (steps := self.runner.meter.steps):
             return
         own = *self.runner.meter.drain(), self.reporter.timer.stop(steps, self.runner.take_waited())
@@ -141,9 +184,17 @@ class Loop:
                 affected = non_finite(self.state.estimator)
                 weights = f"Parameters affected: {affected}." if affected else "The weights are still finite."
                 raise Diverged(f"The {name} became {value} step {step}. {weights}", step)
+        spike = self.engine.losses.add(self.losses)
+        if spike is not None and self.checkpointer.after_spike(
+            self.progress.step - steps + 1 + spike, self.losses[spike]
+        ):
+            raise Spiked
+        self.checkpointer.safeguard.judge()
 
     def _limit(self) -> str:
-        return limit_reached(self.steering.ctx, self.progress, self.evaluator.scores) if self._last == math.inf else ""
+        steering = self.steering
+        limit = limit_reached(steering.ctx, self.progress, self.evaluator.scores, steering.rates.extent)
+        return limit if self._until == math.inf else ""
 
     def _settle(self) -> None:
         """Do what the settings ask for at this step. If a signal cuts a validation short, the next start does it."""
@@ -157,21 +208,22 @@ class Loop:
             self.evaluator.measure_statistics()
         if (regular or finished) and self.data.valid:
             try:
-                with self.checkpointer.saving_on_error():
-                    valid = self.evaluator.validate(regular, lambda: self.signals.received)
-                    best = bool(valid) and self.evaluator.judge(valid, step, regular)
+                valid = self.evaluator.validate(regular, lambda: self.signals.received)
             except Abandoned:
                 return
+            best = bool(valid) and self.evaluator.judge(valid, step, regular)
             self.reporter.validated(valid, best=best)
+            self.checkpointer.safeguard.judge(valid)
         if valid or epoch_ended or finished:
             train = progress.train if epoch_ended else Tally(progress.sums).values(self.evaluator.additive)
-            self.reporter.row(train, valid, best)
+            self.reporter.send_row(train, valid, best)
         for command in self.steering.scheduled(step):
-            self.ask(command, SCHEDULE)
+            self.submit(command, SCHEDULE)
         progress.settled = True
-        anchor = (epoch_ended and _every(ctx.save_interval, progress.epoch)) or (step == 0 and ctx.on_nan == "rollback")
+        first = step == 0 and "rollback" in (ctx.on_nan, self.steering.builtin("on_spike"))
+        anchor = first or (epoch_ended and _every(ctx.save_interval, progress.epoch))
         if anchor or best:
-            self.checkpointer.save(anchor=anchor)
+            self.checkpointer.save(anchor=anchor, last=bool(finished))
 
     def _agree(self) -> Next:
         """Obey the commands that have come, end the run if it is to end, and plan the next sync point."""
@@ -200,34 +252,36 @@ class Loop:
             except ConfigError as error:
                 self.steering.changes.answer(command, by, progress.step, why=str(error))
             agreed.popleft()
-            self.reporter.acks()
+            self.reporter.send_acks()
 
         limit = progress.settled and (stop or not self._paused) and self._limit()
         if message.stop.startswith("SIG"):
             self.signals.received = message.stop
         if message.save or limit or stop:
-            self.checkpointer.save()  # which may raise Diverged, so the end is set only now
+            self.checkpointer.save(last=bool(limit or stop))  # which may raise Diverged, so the end is set only now
             self.end = ("finished", limit) if limit else ("stopped", stop) if stop else None
         self.reporter.synced()
         self.checkpointer.poll()
         step, ctx = progress.step, self.steering.ctx
         validation = (step // ctx.validate_steps + 1) * ctx.validate_steps if ctx.validate_steps else math.inf
-        end = ctx.max_steps if (ctx.max_steps or 0) > step else math.inf
+        end = total if (total := self.steering.rates.extent.total or 0) > step else math.inf
         stride = PROFILE_STEPS if self._to_profile else message.stride
         self._due = min(step + stride, self.steering.next_due(step), validation, end)
         return verdict
 
-    def ask(self, command: Command, by: str) -> None:
+    def submit(self, command: Command, by: str) -> None:
         """Take a command from a hook or the schedule. A change is made at once, on the rank that asks."""
         if command.is_change:
-            self.steering.make(self.steering.check(self.progress.step, command), by, self.progress.step)
+            self.steering.record_and_apply(self.steering.check(self.progress.step, command), by, self.progress.step)
+            # These move the run's end or the cuts of its batches. Every rank makes the change, so all stop for it.
+            self.inbox.urgent |= command.key in (*LENGTHS, "accumulate")
         else:
             self.inbox.ask(command, by)
 
     def _obey(self, command: Command, by: str) -> None:
         """Raises ConfigError to refuse the command."""
         if command.is_change:
-            self.checkpointer.change(self.steering.check(self.progress.step, command), by)
+            self.checkpointer.save_then_apply(self.steering.check(self.progress.step, command), by)
         elif command.a == "rollback":
             self.checkpointer.rollback(command, by)
         elif command.a == "profile":
@@ -238,7 +292,7 @@ class Loop:
             if command.a in ("pause", "resume"):
                 self._pause(command.a == "pause")
             elif command.a in ("save", "stop"):
-                self.checkpointer.save()
+                self.checkpointer.save(last=True)
                 self.checkpointer.wait()
             elif command.a == "validate":
                 self._validate_by_hand()
@@ -265,11 +319,30 @@ class Loop:
             while self._to_profile:
                 self.steering.changes.answer(*self._to_profile.pop(), step, report=report)
 
+    def _start_over(self) -> None:
+        """The run goes back by itself. What hooks have asked for since, they will ask for again."""
+        self.close()
+        self.inbox.drop_asked()
+
+    def _rescue(self, error: Exception) -> None:
+        """Save the last whole step, if the state is still that step's on every rank, and every rank has failed."""
+        if isinstance(error, WriteError | LostContact) or not self.progress.step:
+            return
+        with suppress(Exception):  # it is the first error that the user needs
+            if self.runner.updated or (self._in_step and not self._undo.take_back()):
+                log.std.warning("The failed step has changed the state, so the run stays at its last checkpoint.")
+            elif self.cluster.meet(f"{self.reporter.folder} {self.progress.step}", RESCUE_SECONDS):
+                self.runner.meter.drop_unfinished()
+                self._end_epoch() if self._epoch_over else self._collect()
+                self.checkpointer.save(last=True)
+                self.checkpointer.wait()
+                log.std.info("Step %d is saved, and the run can be resumed from there.", self.progress.step)
+
     def refuse_the_rest(self) -> None:
         for command, by in (*self.inbox.take_unanswered(), *self._to_profile):
             self.steering.changes.answer(command, by, self.progress.step, why="the run has ended")
         self._to_profile.clear()
-        self.reporter.acks()
+        self.reporter.send_acks()
 
     def _close_batches(self) -> None:
         if self._batches is not None:

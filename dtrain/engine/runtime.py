@@ -13,6 +13,7 @@ from dtrain.cluster.local import Cluster
 from dtrain.cluster.reducer import Reducer
 from dtrain.config.resolve import Config
 from dtrain.engine import layout, onednn_matmul
+from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, all_layers
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -42,14 +43,13 @@ class Runtime:
         self.channels_last = channels_last
         estimator.data.lay_out(channels_last)
 
-        if ctx.sync_bn and cluster.size > 1 and train:
-            train.require_samples_in_every_pass("sync_bn")
+        self._data, self.sync_bn = estimator.data, bool(ctx.sync_bn and cluster.size > 1 and train)
+        if self.sync_bn:
             undo.enter_context(synchronised(all_layers(estimator), cluster))
 
         graphs = ctx.compile_mode in ("reduce-overhead", "max-autotune")
         self.cuda_graphs = ctx.compile and self.device.type == "cuda" and graphs
-        if self.cuda_graphs and ctx.accumulate > 1:
-            raise config.mistake("compile_mode", "CUDA graphs overwrite the gradients that accumulate adds up")
+        self.check_accumulate(ctx.accumulate)
         if ctx.compile:
             model = estimator.model
             for module in model.values() if isinstance(model, nn.ModuleDict) else [model]:
@@ -57,6 +57,18 @@ class Runtime:
 
         onednn = onednn_matmul.applies(ctx, self.device) and onednn_matmul.preferred(ctx.matmul)
         self.matmul = undo.enter_context(closing(onednn_matmul.Router(onednn, cluster, lambda: estimator.ctx)))
+
+    def check_accumulate(self, passes: int) -> None:
+        """Raises ConfigError if steps cannot be cut into so many passes."""
+        if self.cuda_graphs and passes > 1:
+            raise ConfigError("The CUDA graphs of this compile_mode overwrite the gradients that accumulate adds up.")
+        if self.sync_bn:
+            present = self._data.placement.accumulate
+            self._data.set_accumulate(passes)
+            try:
+                self._data.train.require_samples_in_every_pass("sync_bn")
+            finally:
+                self._data.set_accumulate(present)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return _NOTHING if self._half is None else torch.autocast(self.device.type, self._half)

@@ -24,11 +24,11 @@ class Signals:
 
     @contextmanager
     def installed(self) -> Iterator["Signals"]:
-        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run is meant to go on
+            numbers.append(signal.SIGHUP)
         in_main = threading.current_thread() is threading.main_thread()
         before = {number: signal.signal(number, self._handle) for number in numbers if in_main}
-        if in_main:
-            before[signal.SIGCHLD] = signal.getsignal(signal.SIGCHLD)  # loader workers change it
         try:
             yield self
         finally:

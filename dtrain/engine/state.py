@@ -1,9 +1,10 @@
 """All that the next step depends on: capturing it as a checkpoint, and restoring it in place."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from dtrain import optim, seeding
@@ -14,7 +15,7 @@ from dtrain.engine.weights import check_replicas, non_finite
 from dtrain.errors import ConfigError, Diverged
 from dtrain.estimator import Estimator, all_buffers, all_layers
 from dtrain.storage.checkpoints import Checkpoint
-from dtrain.storage.serialization import load_plain_state, plain_state, revive, snapshot
+from dtrain.storage.serialization import load_plain_state, plain_state, referring_to, revive, snapshot
 
 _MEANING = ("classes", "inputs", "target", "mean", "std")  # the keys of `data.about` that weights mean nothing without
 _FOR_SCORING = ("progress", "scores", "hooks", "matmul")
@@ -57,8 +58,12 @@ class TrainState:
             module.train(module is self.estimator.model or not params or any(param in trained for param in params))
             finetune.hold_frozen_statistics(module, trained)
 
-    def capture(self, about: dict[str, Any]) -> Checkpoint | None:
-        """A snapshot, on the chief. Raises Diverged rather than capture weights that are not finite."""
+    def capture(self, about: dict[str, Any], frozen: Callable[[], list[tuple[Tensor, str]]]) -> Checkpoint | None:
+        """A snapshot, on the chief. Raises Diverged rather than capture weights that are not finite.
+
+        `frozen` gives tensors that do not change, with their digests. Those in the entry "frozen" are named and not
+        copied. A model that is mostly trained stays "whole".
+        """
         estimator, step = self.estimator, self.progress.step
         ranks, faults = zip(*self._cluster.exchange((self._rank_state(), non_finite(estimator))), strict=True)
         if fault := next(filter(None, faults), None):
@@ -68,17 +73,26 @@ class TrainState:
             return None
         about = {"step": step, "epoch": self.progress.epoch, "data": estimator.data.about} | about
         with self.average.applied():
-            model = snapshot({"model_state_dict": plain_state(estimator.model), "model_params": about})
+            shared, own = (
+                [pair for pair in frozen() if not self.average.covers(pair[0])],
+                {*estimator.model.parameters(), *estimator.model.buffers()},
+            )
+            whole = 2 * sum(tensor.nbytes for tensor, _ in shared if tensor in own) <= sum(t.nbytes for t in own)
+            shared = [(tensor, digest) for tensor, digest in shared if not (whole and tensor in own)]
+            model = {"model_state_dict": plain_state(estimator.model), "model_params": about}
+            model = snapshot(model, copies=referring_to(shared))
+        modules = {name: plain_state(module) for name, module in estimator.modules().items() if name != "model"}
         states = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
         kinds = {name: {"class": type(o).__name__, **o.defaults} for name, o in self.optimizers.items()}
         optimizer = {"optimizer_state_dict": states.get("", states), "optimizer_params": kinds.get("", kinds)}
         state = {name: entry.state_dict() for name, entry in self._entries.items()} | {
-            "modules": {name: plain_state(module) for name, module in estimator.modules().items() if name != "model"},
             "training": [layer.training for layer in all_layers(estimator)],
             "requires_grad": [param.requires_grad for param in estimator.named_parameters().values()],
         }
         optimizer = snapshot(optimizer, "the optimizer's state")
-        return {"model": model, "optimizer": optimizer, "state": snapshot(state) | {"ranks": list(ranks)}}
+        others = referring_to((tensor, digest) for tensor, digest in shared if tensor not in own)
+        state = snapshot(state) | {"modules": snapshot(modules, copies=others), "ranks": list(ranks)}
+        return {"model": model, "optimizer": optimizer, "state": state, "frozen": shared, "whole": whole}
 
     def _rank_state(self) -> Any:
         """Each rank has its own random streams, and may have its own buffers. A state dict also lacks some buffers."""
@@ -90,7 +104,8 @@ class TrainState:
         own = {
             i: mine for i, (mine, chief) in pairs if id(mine) not in stored or not (mine is chief or mine.equal(chief))
         }
-        return snapshot({"random": seeding.get_state(self.estimator.device), "buffers": own})
+        data = self.estimator.data.train.state_dict()
+        return snapshot({"random": seeding.get_state(self.estimator.device), "buffers": own, "data": data})
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """A checkpoint that was read without its optimizers gives the model as it is scored, and no more."""
@@ -143,6 +158,7 @@ class TrainState:
             return
         own, buffers = revive(ranks[rank]), all_buffers(self.estimator)
         seeding.set_state(own["random"], device)
+        self.estimator.data.train.load_state_dict(own.get("data", {}))
         for index, value in own["buffers"].items():
             if index < len(buffers) and buffers[index].shape == value.shape:  # a cache may have grown
                 buffers[index].copy_(value)

@@ -32,15 +32,18 @@ class StepRunner:
         self._others = {name: list(every - set(params)) for name, params in self._params.items()}
         self._by_closure = {name for name, optimizer in optimizers.items() if optim.needs_closure(optimizer)}
         self._waited = 0.0
+        self.updated = False  # whether the latest step has begun to change the weights
 
     def run(self, batch: Batch) -> None:
         with self._runtime.matmul.around_step():
             for name, optimizer in self._optimizers.items():
                 if name in self._by_closure:
                     closure: Any = partial(self._evaluate, batch, name, [self.meter])
+                    self.updated = True
                     optimizer.step(closure)
                 else:
                     self.compute_gradients(batch, name, self.meter)
+                    self.updated = True
                     with region("optimizer"):
                         self.apply_gradients(name)
         self.meter.steps += 1

@@ -1,16 +1,22 @@
 """Two things that must hold of the weights: they are finite, and every rank has the same."""
 
 import torch
+from torch import nn
 
 from dtrain.cluster.local import Cluster
 from dtrain.errors import Error, some_of
 from dtrain.estimator import Estimator
 
 
+def _trained(estimator: Estimator) -> dict[str, nn.Parameter]:
+    params = estimator.named_parameters()
+    return {name: param for name, param in params.items() if param.requires_grad or param.grad is not None} or params
+
+
 @torch.no_grad()
 def non_finite(estimator: Estimator) -> str:
     """The names of the parameters that are not finite, and of the buffers that are NaN; a mask may be infinite."""
-    params = estimator.named_parameters()
+    params = _trained(estimator)
     sums = [p.sum(dtype=torch.promote_types(p.dtype, torch.float32)).isfinite() for p in params.values()]
     names = [name for name, fine in zip(params, torch.stack(sums).tolist(), strict=True) if not fine]
     for module in estimator.modules().values():
@@ -25,7 +31,7 @@ def check_replicas(estimator: Estimator, cluster: Cluster) -> None:
     """Raise unless the ranks' parameters agree, allowing for the last bits of different processors."""
     if cluster.size == 1:
         return
-    params = estimator.named_parameters()
+    params = _trained(estimator)
     wide = (p.to(torch.promote_types(p.dtype, torch.float32)) for p in params.values())
     chiefs, *others = cluster.exchange(
         torch.stack([torch.stack([p.norm(), p.sum().abs()]).double() for p in wide]).cpu()

@@ -47,5 +47,7 @@ def outcome(ack: dict[str, Any]) -> str:
     if not ack.get("ok"):
         return f"refused: {ack.get('why')}"
     if ack.get("a") == "rollback":
-        return f"went back from step {number(ack.get('left'))} to {number(ack.get('s'))}"
+        undo = f"; `rollback {ack['undo']}` undoes that" if ack.get("undo") else ""
+        way = "on" if (ack.get("s") or 0) > (ack.get("left") or 0) else "back"
+        return f"went {way} from step {number(ack.get('left'))} to {number(ack.get('s'))}{undo}"
     return f"{'holds from' if ack.get('a') in ('set', 'scale', 'reset') else 'accepted at'} step {number(ack.get('s'))}"

@@ -1,6 +1,7 @@
 """What travels over the datalink: one JSON object a line. docs/datalink.md lists the messages."""
 
 import math
+import re
 import time
 from collections.abc import Sequence
 from typing import Any, Literal, Self
@@ -36,7 +37,9 @@ class Command(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    a: Literal["set", "scale", "reset", "pause", "resume", "save", "validate", "stop", "status", "rollback", "profile"]
+    a: Literal[
+        "set", "scale", "reset", "pause", "resume", "save", "validate", "stop", "status", "rollback", "profile", "skip"
+    ]
     key: str | None = Field(default=None, max_length=100)
     val: JsonValue = None
     id: str | None = Field(default=None, max_length=64)  # the sender's label, repeated in the ack
@@ -53,7 +56,7 @@ class Command(BaseModel):
                 least = "above 0" if self.a == "scale" else "of 0 or more"
                 raise ValueError(f"{self.key or self.a} needs a finite number {least}, not {self.val!r:.50}")
         elif self.a == "rollback":
-            if self.val is not None and (type(self.val) is not int or self.val < 0):
+            if self.val is not None and not re.fullmatch(r"\d{1,15}[a-z]?", str(self.val)):
                 raise ValueError(f"rollback takes the step of a checkpoint, not {self.val!r:.50}")
         elif self.a != "set" and self.val is not None:
             raise ValueError(f"{self.a} takes no value")
@@ -80,13 +83,13 @@ class Command(BaseModel):
             raise ConfigError(f"{key or action} takes one value, not {len(rest)}")
         value = rest[0] if rest else None
         if isinstance(value, str) and (action != "set" or key == "lr"):
-            value = _number(value)
+            value = _number(value.replace(",", "") if action == "rollback" else value)
         return cls.read({"a": action, "key": key, "val": value})
 
     @property
     def is_change(self) -> bool:
-        """Whether it changes the rate or a setting, and so the weights that the run ends with."""
-        return self.a in ("set", "scale", "reset")
+        """Whether it changes the rate, a setting or the batches, and so the weights that the run ends with."""
+        return self.a in ("set", "scale", "reset", "skip")
 
     def __str__(self) -> str:
         words = (self.a, self.key, self.val) if self.key != "lr" else (self.key, self.val)

@@ -1,8 +1,12 @@
 """A run's state as other processes see it: status.json, and the lock that its trainer holds."""
 
 import fcntl
+import os
+import socket
+import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from pydantic_core import from_json, to_json
 
@@ -10,20 +14,12 @@ from dtrain.files import replace_file
 
 STATUS = "status.json"
 LOCK = ".lock"
+BEAT_SECONDS = 2.0  # between two touches of the lock by its holder
+SILENT_SECONDS = 15.0  # after which a holder that no flock vouches for counts as gone
 
 
 def write_status(folder: Path, status: dict[str, Any]) -> None:
     replace_file(folder / STATUS, to_json(status, inf_nan_mode="strings"))
-
-
-def is_live(folder: Path) -> bool:
-    """Whether a trainer holds the run. The system drops the lock however the process ends."""
-    try:
-        with (folder / LOCK).open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
 
 
 def read_status(folder: Path) -> dict[str, Any]:
@@ -33,3 +29,40 @@ def read_status(folder: Path) -> dict[str, Any]:
     if status["state"] in ("running", "paused") and not live and not is_live(folder):
         status["state"] = "dead"
     return status
+
+
+def is_live(folder: Path) -> bool:
+    """Whether a trainer holds the run."""
+    try:
+        with (folder / LOCK).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError) or held_without_flock(folder, flock_works=False)
+    return held_without_flock(folder, flock_works=True)
+
+
+def holder_line(lock: BinaryIO, holding: bool) -> bytes:
+    """The lock file's content. With its inode in it, a copy of a live run is not taken for live."""
+    holder = [socket.gethostname(), os.getpid(), os.fstat(lock.fileno()).st_ino] if holding else None
+    return to_json({"dtrain": holder})
+
+
+def is_our_lock(folder: Path) -> bool:
+    with suppress(OSError), (folder / LOCK).open("rb") as lock:
+        return lock.read(10) == b'{"dtrain":'
+    return False
+
+
+def held_without_flock(folder: Path, flock_works: bool) -> bool:
+    """Whether the holder that the lock names is alive, where a flock cannot tell."""
+    try:
+        with (folder / LOCK).open("rb") as lock:
+            (host, pid, inode), stat = from_json(lock.read(1000))["dtrain"], os.fstat(lock.fileno())
+        if host == socket.gethostname():
+            if flock_works:
+                return False
+            with suppress(PermissionError):  # it is another user's
+                os.kill(pid, 0)
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+    return inode == stat.st_ino and time.time() - stat.st_mtime < SILENT_SECONDS

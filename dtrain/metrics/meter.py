@@ -89,6 +89,13 @@ class Meter:
         else:
             self._score(output, step.target)
 
+    def drop_unfinished(self) -> None:
+        """Forget the means of a step that was never counted."""
+        for name, entries in list(self._means.items()):
+            entries[:] = (entry for entry in entries if entry[0] < self.steps)
+            if not entries:
+                del self._means[name]
+
     def _score_waiting(self) -> None:
         for _, alike in groupby(self._waiting, lambda pair: (pair[0].shape[1:], pair[1].shape[1:])):
             self._score(*(torch.cat(column) if len(column) > 1 else column[0] for column in zip(*alike, strict=True)))

@@ -11,7 +11,7 @@ from dtrain.config.spec import StoredSettings
 from dtrain.errors import Error
 from dtrain.estimator import Estimator
 from dtrain.files import writing
-from dtrain.link.messages import Command, Message, encode
+from dtrain.link.messages import Command, Message
 from dtrain.link.server import Server
 from dtrain.link.status import write_status
 from dtrain.metrics.named import Sums
@@ -21,8 +21,9 @@ from dtrain.reporting.terminal import history_line, scores_text
 from dtrain.reporting.timer import Interval, StepTimer
 from dtrain.steering.steering import Steering
 from dtrain.storage import history
-from dtrain.storage.changes import OUTSIDE
+from dtrain.storage.changes import ONE_OFF
 from dtrain.storage.run_dir import RunDir
+from dtrain.storage.tree import Move
 
 STATUS_SECONDS = 0.5  # between two writes of status.json, if only the step has changed
 
@@ -41,56 +42,56 @@ class Reporter:
         steering: Steering,
         scores: Scores,
         metric: Callable[[], str],
-        workers: int,
         folder: Path,
+        run_dir: RunDir | None,
         rows: Sequence[Message],
     ) -> None:
         self.folder, self.timer = folder, StepTimer(estimator.device)
         self.state, self.reason = "running", ""
         self.server: Server | None = None
         self._estimator, self._progress, self._steering = estimator, estimator.progress, steering
-        self._scores, self._metric, self._workers, self._rows = scores, metric, workers, rows
-        self._run_dir: RunDir | None = None
+        self._scores, self._metric, self._run_dir, self._rows = scores, metric, run_dir, rows
+        self._path, self._workers = folder.absolute(), estimator.data.placement.cluster.size
         self._listeners: list[Listener] = []
         self._tensorboard: TensorBoard | None = None
         self._planned: object = None
         self._status_due, self._last_row = 0.0, monotonic()
 
-    def open(self, run_dir: RunDir, on_command: Callable[[Command], None], listener: Listener) -> None:
+    def open(self, on_command: Callable[[Command], None], listener: Listener) -> None:
         ctx = self._steering.ctx
-        self._tensorboard = TensorBoard(run_dir.path / "tensorboard") if ctx.tensorboard else None
+        self._tensorboard = TensorBoard(self._path / "tensorboard") if ctx.tensorboard else None
         self._listeners = [listener, *([self._tensorboard.listen] if self._tensorboard else [])]
         with writing(self.folder):
-            self.server = Server(run_dir.path, ctx.host, ctx.port, on_command)
-        self._run_dir = run_dir
+            self.server = Server(self._path, ctx.host, ctx.port, on_command)
         log.net.debug("The datalink listens on %s", self.server.address)
 
     def close(self) -> None:
         for part in (self.server, self._tensorboard):
             if part:
                 part.close()
-        self.server = self._run_dir = None
+        self.server = None
 
     def send(self, kind: str, /, **fields: Any) -> None:
         """A message of this step."""
-        self._send_all(kind, [{"s": self._progress.step, **fields}])
+        self._send_all([{"t": kind, "s": self._progress.step, **fields}])
 
-    def _send_all(self, kind: str, messages: Sequence[Message], sync: bool = False) -> None:
+    def _send_all(self, messages: Sequence[Message], sync: bool = False) -> None:
         """In one write. With `sync`, they are on the disk before a client is told."""
         if self._run_dir is None or self.server is None or not messages:
             return
-        with writing(self.folder):
-            self._run_dir.journal.append(b"".join(encode(kind, **fields) for fields in messages), sync)
+        self._run_dir.append(messages, sync)
         self.server.notify()
-        for fields in messages:
+        for message in messages:
             for listener in self._listeners:
-                listener(kind, fields)
+                listener(message["t"], message)
 
     @property
     def _epochs(self) -> float:
         return self._progress.epochs(self._estimator.data.train.num_total)
 
-    def started(self, stored: StoredSettings, changed: dict[str, Any], best_mode: str | None) -> None:
+    def started(
+        self, stored: StoredSettings, changed: dict[str, Any], best_mode: str | None, words: Sequence[str] | None
+    ) -> None:
         extent = self._steering.rates.extent
         self.send(
             "start",
@@ -105,14 +106,17 @@ class Reporter:
             parameters=sum(param.numel() for param in self._estimator.model.parameters()),
             best_metric=self._metric(),
             best_mode=best_mode,
+            rebatched=extent.rebatched,
+            parent=stored.fork and {"run": stored.fork.run, "step": stored.fork.step},
+            command=words,
         )
-        self.moved(self._rows)
+        self.at_checkpoint(self._rows)
 
-    def moved(self, rows: Sequence[Message]) -> None:
-        """The run stands at a checkpoint, which may have brought rows of the history."""
-        self.acks()
-        self._send_all("row", [{"s": row["step"], **row} for row in rows])
-        self._planned = None
+    def at_checkpoint(self, rows: Sequence[Message], move: Move | None = None) -> None:
+        """The run has started from a checkpoint, or made a `move` to one. It may have brought rows of the history."""
+        self._rows, self._planned = rows, None
+        self.send_acks(history.of_branch(self._path, move) if move and self.server else [])
+        self._send_all([{"t": "row", "s": row["step"], **row} for row in rows])
         self.timer.forget()
 
     def trained(self, metrics: dict[str, float], losses: Sums, counts: Sums, intervals: list[Interval]) -> None:
@@ -131,7 +135,7 @@ class Reporter:
         if by_hand:
             log.valid.info("step %d, on request: valid %s", self._progress.step, scores_text(valid))
 
-    def row(self, train: dict[str, float], valid: dict[str, float], best: bool) -> None:
+    def send_row(self, train: dict[str, float], valid: dict[str, float], best: bool) -> None:
         """A row of the history, for the end of an epoch or a validation."""
         step = self._progress.step
         row = {
@@ -148,8 +152,7 @@ class Reporter:
 
     def history(self) -> list[Message]:
         """The rows of all the steps that led here, from the journal."""
-        path = self._run_dir.path if self._run_dir else self.folder
-        rows = {row["step"]: row for row in (*self._rows, *history.surviving(path, ("row",)))}
+        rows = {row["step"]: row for row in (*self._rows, *history.surviving(self._path, ("row",)))}
         return [
             {key: row[key] for key in ("step", "epoch", "lr")}
             | {phase: {name: float(value) for name, value in row[phase].items()} for phase in ("train", "valid")}
@@ -157,18 +160,26 @@ class Reporter:
             if step <= self._progress.step
         ]
 
-    def acks(self) -> None:
+    def send_acks(self, preceded_by: Sequence[Message] = ()) -> None:
         """The answers that are waiting. Those that a resume relies on reach the disk first."""
-        if acks := self._steering.changes.take_acks():
-            self._send_all("ack", acks, sync=any(ack["ok"] and ack["by"] in OUTSIDE for ack in acks))
+        if acks := [{"t": "ack", **ack} for ack in self._steering.changes.take_acks()]:
+            self._send_all([*preceded_by, *acks], sync=any(ack["ok"] and ack["by"] in ONE_OFF for ack in acks))
             self._status_due = 0
 
-    def saved(self, steps: list[int], pinned: int | None) -> None:
-        self.send("save", checkpoints=steps, pinned=pinned if pinned in steps else None)
+    def saved(self) -> None:
+        if self._run_dir:
+            self.send("save", **self._run_dir.kept())
+
+    def alert(self, kind: str, step: int, text: str, back: str | None) -> None:
+        """Something has harmed the run. `back` is the label of the checkpoint from before that."""
+        self.send("alert", s=step, kind=kind, text=text, back=back)
+        log.train.warning(
+            text + (f" `dtrain ctl {self.folder} rollback {back}` goes back to before it." if back else "")
+        )
 
     def synced(self) -> None:
         """At the end of a sync point: the answers, the rest of the curve if it has changed, and the status."""
-        self.acks()
+        self.send_acks()
         step, rates = self._progress.step, self._steering.rates
         if self._planned != (planned := self._steering.in_force[-1:]) and step < (total := rates.extent.total or 0):
             self._planned, steps = planned, sorted({step + (total - 1 - step) * i // 400 for i in range(401)})
@@ -206,7 +217,7 @@ class Reporter:
             "ts": round(time(), 3),
         }
         with writing(self.folder):
-            write_status(self._run_dir.path, self.server.status)
+            write_status(self._path, self.server.status)
 
     def failed(self, error: BaseException) -> None:
         """Leave a last word, if the folder can still be written."""
@@ -215,4 +226,4 @@ class Reporter:
         if not interrupted:
             log.std.error("The run failed.", exc_info=error)
         with suppress(Error):
-            self.enter("stopped" if interrupted else "failed", reason[:1000])
+            self.enter("stopped" if interrupted else "failed", log.masked(reason)[:1000])

@@ -19,7 +19,7 @@ class TensorBoard:
 
     def listen(self, kind: str, message: Message) -> None:
         step = message["s"]
-        if kind == "start" or (kind == "ack" and message["a"] == "rollback" and message["ok"]):
+        if kind in ("start", "rewind") or (kind == "ack" and message["a"] == "rollback" and message["ok"]):
             self.close()
             self._writer = self._make(self._folder, purge_step=step + 1, flush_secs=10)  # hides the abandoned steps
         elif kind == "image":

@@ -1,10 +1,12 @@
 """What a run prints: a header, a line per epoch, a progress bar on a terminal, and a closing line."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -18,6 +20,26 @@ from dtrain.link.messages import Command, Message
 
 REDRAW_SECONDS = 0.4
 PIPED_SECONDS = 30.0  # between two progress lines, when no other line has been printed
+
+
+@contextmanager
+def _harmless(stream: Any = None) -> Iterator[None]:
+    """A closed pipe or a lost terminal is no reason to lose the run. All that is printed to it is dropped."""
+    try:
+        yield
+    except (OSError, ValueError, SystemExit):  # rich exits on a broken pipe
+        with suppress(OSError, ValueError), Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), (stream or sys.stdout).fileno())
+
+
+def _styled(line: str, warning: bool) -> Text:
+    text = Text(line, style="yellow" if warning else "")
+    text.highlight_regex(
+        r"^(model|data|optim|device|run|page) (?= )|\b(train|valid)(?= \S+ [-\dn])|[\d.:]+s?$(?<=\ds)", "dim"
+    )
+    text.highlight_regex(r"^(Finished|Stopped|epoch +[\d./]+)", "bold")
+    text.highlight_regex(r" \*(?= |$)", "bold green")
+    return text
 
 
 class Terminal(logging.Handler):
@@ -43,21 +65,16 @@ class Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.exc_info:  # it is for log.txt: the exception itself is on its way to the user
             return
-        line, warning = self._prefix + record.getMessage(), record.levelno >= logging.WARNING
-        try:
-            if not self._console.is_terminal:
+        line, warning = log.masked(self._prefix + record.getMessage()), record.levelno >= logging.WARNING
+        stream = sys.stderr if warning and not self._console.is_terminal else sys.stdout
+        with _harmless(stream):
+            encoding = getattr(stream, "encoding", None) or "utf-8"
+            line = line.encode(encoding, "backslashreplace").decode(encoding)
+            if self._console.is_terminal:
+                self._console.print(_styled(line, warning))
+            else:
                 self._shown = monotonic()
-                print(line, file=sys.stderr if warning else sys.stdout, flush=True)
-                return
-            text = Text(line, style="yellow" if warning else "")
-            text.highlight_regex(
-                r"^(model|data|optim|device|run|page) (?= )|\b(train|valid)(?= \S+ [-\dn])|[\d.:]+s?$(?<=\ds)", "dim"
-            )
-            text.highlight_regex(r"^(Finished|Stopped|epoch +[\d./]+)", "bold")
-            text.highlight_regex(r" \*(?= |$)", "bold green")
-            self._console.print(text)
-        except OSError:  # a closed pipe or a lost terminal is no reason to lose the run
-            pass
+                print(line, file=stream, flush=True)
 
     def listen(self, kind: str, message: Message) -> None:
         if kind == "ack":
@@ -72,6 +89,7 @@ class Terminal(logging.Handler):
             if (kind == "tb" and monotonic() - self._shown > wait) or (kind == "state" and self._console.is_terminal):
                 self._show(Opt(self._latest))
 
+    @_harmless()
     def _show(self, now: Opt) -> None:
         words = [f"step {now.s:,}" + (f"/{now.total:,}" if now.total else "")]
         words += [f"loss {_number(now.loss)}"] if now.loss is not None else []
@@ -92,10 +110,11 @@ class Terminal(logging.Handler):
             self._bar.task_ids[0], description="  ".join(words), total=now.total, completed=now.s, refresh=True
         )
 
+    @_harmless()
     def _hide(self) -> None:
         if self._bar is not None:
-            self._bar.stop()
-            self._bar = None
+            bar, self._bar = self._bar, None
+            bar.stop()
 
     def close(self) -> None:
         self._hide()
@@ -107,7 +126,8 @@ def _log_ack(ack: Message) -> None:
     if ack["by"] in ("replay", "restart"):
         log.net.debug("step %d: %s (%s)", ack["s"], command, ack["by"])
     elif ack["ok"]:
-        words = f"rollback to step {ack['s']}" if "left" in ack else command
+        words = f"rollback to step {ack['s']}" if "left" in ack else str(command)
+        words += f", which `rollback {ack['undo']}` undoes" if ack.get("undo") else ""
         log.net.info("step %d: %s (%s)", ack.get("left", ack["s"]), words, ack["by"])
     else:
         log.net.warning("step %d: %s was refused: %s", ack["s"], ascii(str(command)), ascii(ack["why"])[1:-1])

@@ -1,6 +1,7 @@
 """The learning rate and the momentum, as functions of the settings, the step and the changes made."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from dtrain import curves
@@ -13,10 +14,11 @@ class Rates:
     """The curves that the settings lay out, and that commands bend. `momenta` name the settings that follow one."""
 
     def __init__(
-        self, ctx: Frozen, per_epoch: int | None, function: Callable[[int], float] | None, momenta: Sequence[str]
+        self, ctx: Frozen, epochs: curves.Extent, function: Callable[[int], float] | None, momenta: Sequence[str]
     ) -> None:
-        limits = [ctx.max_steps, per_epoch and ctx.max_ep and per_epoch * ctx.max_ep]
-        self.extent = curves.Extent(per_epoch, min(filter(None, limits), default=None))
+        in_steps = ctx.max_ep and (epochs.per_epoch or ctx.max_ep % 1)  # a fraction of a stream cannot be told
+        limits = [ctx.max_steps, in_steps and epochs.step_at(curves.Length(ctx.max_ep, "epoch"), "max_ep")]
+        self.extent = replace(epochs, total=min(filter(None, limits), default=None))
         self._ctx, self._floor = ctx, ctx.lr_minimal
         self._configured: curves.Curve = (
             curves.Function(function)

@@ -1,89 +1,92 @@
 """Checkpoints on disk: written whole or not at all, in the background, and pruned only afterwards."""
 
-import json
 import re
 import shutil
+import string
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
+from pydantic import ValidationError
 
 from dtrain import log
 from dtrain.config.spec import FORMAT
 from dtrain.errors import ConfigError, Error
-from dtrain.files import atomic, writing
-from dtrain.storage import serialization
-from dtrain.storage.upgrade import upgraded
+from dtrain.files import DRAFT_PREFIX, atomic, link_or_copy, replace_file, writing
+from dtrain.storage import upgrade
+from dtrain.storage.tree import Info, Tree
 
 Checkpoint = dict[str, Any]  # by file: "model", "optimizer" and "state"
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, FROZEN = "checkpoints", "frozen"
 FILES = ("model", "optimizer", "state")
-_INFO = "info.json"
+TOP_LEVEL = [f"{file}_{which}.pt" for which in ("latest", "best") for file in FILES[:2]]
+_INFO, _TREE = "info.json", "tree.json"
 
 
-class Key(NamedTuple):
-    """A checkpoint is unsettled if a signal cut short the validation at its step, which a resume then runs."""
-
-    step: int
-    settled: bool = True
-
-    def __str__(self) -> str:
-        return f"step-{self.step:08d}" + ("" if self.settled else "-unsettled")
-
-
-def check_format(found: Any, path: Path) -> None:
-    if isinstance(found, int) and found > FORMAT:
+def check_format(found: int, path: Path) -> None:
+    if found > FORMAT:
         raise ConfigError(f"{path} has format version {found}, and this dtrain reads up to {FORMAT}. Upgrade dtrain.")
 
 
-def listed(folder: Path) -> list[Key]:
-    """A run's checkpoints, oldest first."""
-    names = (re.fullmatch(r"step-(\d+)(-unsettled)?", path.name) for path in (folder / CHECKPOINTS).glob("step-*"))
-    return sorted(Key(int(name[1]), not name[2]) for name in names if name)
+def read_tree(folder: Path) -> Tree:
+    """What a run has kept. Reading it changes nothing, and needs no lock."""
+    root = folder / CHECKPOINTS
+    infos = list(filter(None, map(_read_info, sorted(root.glob("step-*")))))
+    try:
+        tree = Tree.model_validate_json((root / _TREE).read_bytes())
+    except FileNotFoundError:
+        tree = upgrade.first_tree(folder) if any(info.format == 1 for info in infos) else Tree()
+    except (OSError, ValidationError):
+        raise Error(f"{root / _TREE} is damaged. Restore it, or delete it to have it made anew.") from None
+    tree.infos = upgrade.scored(infos, folder)
+    return tree
+
+
+def _read_info(path: Path) -> Info | None:
+    if not (name := re.fullmatch(r"step-(\d+)(?:-([a-z]))?(-unsettled)?", path.name)):
+        return None
+    info = Info(step=int(name[1]))
+    with suppress(OSError, ValidationError):  # its weights may still be whole
+        info = Info.model_validate_json((path / _INFO).read_bytes())
+        info.size = sum(file.stat().st_size for file in path.iterdir())
+    check_format(info.format, path)
+    info.letter, info.settled = name[2] or "a", not name[3]
+    return info
 
 
 def read(path: Path, files: Collection[str] = FILES) -> Checkpoint:
     """Raises ValueError, with the cause, if the checkpoint is damaged."""
-    check_format(_info(path).get("format"), path)
-    checkpoint = {name: serialization.read(path / f"{name}.pt") for name in files}
+    from dtrain.storage import serialization
+
+    _read_info(path)
+    checkpoint = {name: serialization.read(path / f"{name}.pt", path.parent / FROZEN) for name in files}
     for name, content in checkpoint.items():
         if not isinstance(content, dict) or ("progress" if name == "state" else f"{name}_state_dict") not in content:
             raise ValueError(f"{name}.pt is not a checkpoint's")
-    return upgraded(checkpoint)
-
-
-def _info(path: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return dict(json.loads((path / _INFO).read_bytes()))
-    return {}
+    return upgrade.checkpoint(checkpoint) if "state" in files else checkpoint
 
 
 def choose(folder: Path | None, which: str | int | Path) -> Path:
     """The folder of "best" (or, without one, the latest), "latest", a step, or a checkpoint given by path."""
-    if which not in ("best", "latest") and not str(which).isdecimal():
+    if not re.fullmatch(r"best|latest|\d+[a-z]?", str(which)):
         if not (path := Path(str(which)).expanduser()).exists():
             raise ConfigError(f"checkpoint = {which}: give best, latest, a step or the path of a checkpoint.")
+        if path.name in TOP_LEVEL and (path.parent / CHECKPOINTS).is_dir():
+            return choose(path.parent, path.stem.partition("_")[2])
         return path if path.is_dir() else path.resolve().parent
-    if folder is None or not (keys := listed(folder)):
+    if folder is None or not (latest := (tree := read_tree(folder)).latest()):
         raise ConfigError(f"{folder} has no checkpoint." if folder else "Which run? Give its folder as model_dir.")
-    root = folder / CHECKPOINTS
-    step = (
-        _info(root / str(keys[-1])).get("best_step")
-        if which == "best"
-        else None
-        if which == "latest"
-        else int(str(which))
-    )
-    if not (chosen := [key for key in keys if step in (None, key.step)]):
-        raise ConfigError(f"{folder} has no checkpoint of step {step}, only of {', '.join(str(k.step) for k in keys)}.")
-    return root / str(chosen[-1])
+    try:
+        info = latest if which == "latest" else tree.best() or latest if which == "best" else tree.find(str(which))
+    except ConfigError as error:
+        raise ConfigError(f"{folder}: {error}.") from None
+    return folder / CHECKPOINTS / info.name
 
 
 def read_chosen(folder: Path | None, which: str | int | Path) -> Checkpoint:
-    """What evaluation needs of the checkpoint that `choose` finds."""
+    """What scoring needs of the checkpoint that `choose` finds."""
     path = choose(folder, which)
     try:
         return read(path, ("model", "state"))
@@ -92,52 +95,71 @@ def read_chosen(folder: Path | None, which: str | int | Path) -> Checkpoint:
 
 
 class Checkpoints:
-    """Owns the writing, keeping and pruning of a run's checkpoints."""
+    """Owns the writing and pruning of a run's checkpoints, and the model files at the top of its folder.
+
+    `tree` says what is kept. Call `wait` before a change to it that makes an older checkpoint needed.
+    """
 
     def __init__(self, folder: Path, keep: int) -> None:
-        self.folder, self.keep = folder, keep
-        self._root = folder / CHECKPOINTS
+        self.tree, self.keep = read_tree(folder), keep
+        self._shown, self._folder = folder, folder.absolute()  # a hook may change the working folder
+        self._root = self._folder / CHECKPOINTS
         self._writer = ThreadPoolExecutor(1, "dtrain-saver")
         self._writing: Future[None] | None = None
+        self._published: dict[str, Info] = {}  # the checkpoint behind each top-level file
 
     def load_latest(self) -> Checkpoint | None:
         """The newest whole checkpoint. Damaged ones after it are named and set aside."""
-        damaged = {}
-        for key in reversed(listed(self.folder)):
+        damaged: list[tuple[Info, str]] = []
+        for info in reversed(self.tree.along()):
             try:
-                checkpoint = read(self._root / str(key))
-            except ConfigError:
-                raise
+                checkpoint = read(self._root / info.name)
             except ValueError as error:
-                damaged[self._root / str(key)] = error
+                damaged.append((info, f"{self._shown / CHECKPOINTS / info.name}: {error}"))
                 continue
-            for path, why in damaged.items():
-                log.std.warning("Skipping the damaged checkpoint %s: %s.", path, why)
-                with writing(self.folder):
-                    shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
-                    path.rename(aside)
+            for bad, why in damaged:
+                log.std.warning("Skipping the damaged checkpoint %s.", why)
+                self._set_aside(bad, f"damaged-{bad.name}")
             return checkpoint
         if damaged:
-            causes = "; ".join(f"{path}: {why}" for path, why in damaged.items())
+            causes = "; ".join(why for _, why in damaged)
             raise Error(f"No checkpoint is whole ({causes}). Restore one, or delete them to start again.")
         return None
 
-    def save(
-        self, key: Key, checkpoint: Checkpoint, best: int | None, fallback: int | None, pinned: int | None
-    ) -> None:
-        """Write a snapshot in the background, then prune.
+    def load(self, info: Info) -> Checkpoint:
+        try:
+            return read(self._root / info.name)
+        except ValueError as error:
+            raise ConfigError(f"the checkpoint of step {info.step} is damaged: {error}") from None
 
-        The checkpoints of the steps `best` and `fallback` are kept for as long as this one is, since a run that goes
-        back to it needs them. That of `pinned` outlives this pruning.
-        """
+    def share(self, digest: str, tensor: Any) -> None:
+        """Store a frozen tensor, unless it is there already. No save may be under way."""
+        from dtrain.storage import serialization
+
+        if not (path := self._root / FROZEN / f"{digest}.pt").exists():
+            with writing(self._shown):
+                path.parent.mkdir(exist_ok=True)
+                with atomic(path, sync=True) as draft:
+                    serialization.write(tensor, draft)
+
+    def save(self, info: Info, checkpoint: Checkpoint) -> None:
+        """Write a snapshot on the present line in the background, then prune."""
         self.wait()
-        info = {"format": FORMAT, "step": key.step, "best_step": best, "fallback_step": fallback}
-        self._writing = self._writer.submit(self._write, key, checkpoint, info, pinned)
+        info.line = self.tree.head
+        # It shares its letter only with the unsettled one that it stands for.
+        others = (other for other in self.tree.infos if other.step == info.step)
+        taken = {other.letter for other in others if (other.line, other.settled) != (info.line, not info.settled)}
+        info.letter = min(set(string.ascii_lowercase) - taken)
+        self._writing = self._writer.submit(self._write, info, checkpoint)
 
     @property
     def write_finished(self) -> bool:
         """Whether a write has ended since the last `wait`."""
         return self._writing is not None and self._writing.done()
+
+    @property
+    def idle(self) -> bool:
+        return self._writing is None
 
     def wait(self) -> None:
         """Return once the last save is on the disk, or raise what went wrong with it."""
@@ -145,76 +167,82 @@ class Checkpoints:
         if pending is not None:
             pending.result()
 
-    def steps(self) -> list[int]:
-        return sorted({key.step for key in listed(self.folder)})
+    def write_tree(self) -> None:
+        with writing(self._shown):
+            self._root.mkdir(exist_ok=True)
+            replace_file(self._root / _TREE, self.tree.model_dump_json().encode(), sync=True)
 
-    def rewind(self, step: Any, pinned: int | None, now: int) -> Checkpoint:
-        """Read the checkpoint of a step, or else the pinned one, or else the latest before `now`. Delete later ones."""
+    def switch(self, parent: int, step: int) -> None:
+        """Go on from a checkpoint, on a new line."""
         self.wait()
-        keys = {key.step: key for key in listed(self.folder)}
-        if step is None:
-            step = pinned if pinned in keys else max((s for s in keys if s < now), default=now)
-        if (key := keys.get(step)) is None:
-            known = ", ".join(map(str, keys)) or "none"
-            raise ConfigError(f"there is no checkpoint of step {step}; there are: {known}")
-        try:
-            checkpoint = read(self._root / str(key))
-        except ValueError as error:
-            raise ConfigError(f"the checkpoint of step {step} is damaged: {error}") from None
-        with writing(self.folder):
-            for later in reversed(listed(self.folder)):
-                if later > key:
-                    self._delete(later)
-        self.link()
-        return checkpoint
+        self.tree.switch(parent, step)
+        self.write_tree()
+        self.publish()
+        self._prune()
 
-    def link(self) -> None:
-        """Point the top-level names at the latest and the best checkpoint."""
-        keys = listed(self.folder)
-        best_step = _info(self._root / str(keys[-1])).get("best_step") if keys else None
-        targets = {"latest": keys[-1:], "best": [key for key in keys if key.step == best_step][-1:]}
-        with writing(self.folder):
-            for label, found in targets.items():
-                for name in ("model", "optimizer"):
-                    path = self.folder / f"{name}_{label}.pt"
-                    if found:
-                        with atomic(path) as draft:
-                            draft.symlink_to(Path(CHECKPOINTS, str(found[0]), f"{name}.pt"))
-                    else:
+    def publish(self, at_rest: bool = False) -> None:
+        """Bring the top-level files up to date. A model that is mostly frozen is put together only `at_rest`."""
+        with writing(self._shown):
+            latest = self.tree.latest()
+            for which, info in (("latest", latest), ("best", self.tree.best())):
+                for file in FILES[:2]:
+                    path, whole = self._folder / f"{file}_{which}.pt", info and (info.whole or file != "model")
+                    if info and self._published.get(path.name) is info:
+                        continue
+                    self._published.pop(path.name, None)
+                    if not (info and (whole or at_rest)):
                         path.unlink(missing_ok=True)
+                        continue
+                    if whole:
+                        link_or_copy(Path(CHECKPOINTS, info.name, f"{file}.pt"), path)
+                    else:
+                        self._assemble(info, path)
+                    self._published[path.name] = info
+
+    def _assemble(self, info: Info, path: Path) -> None:
+        from dtrain.storage import serialization
+
+        with atomic(path) as draft:
+            serialization.write(read(self._root / info.name, ["model"])["model"], draft)
+
+    def clean_up(self) -> None:
+        """Remove what a killed process was writing."""
+        for parent in (self._folder, self._root, self._root / FROZEN):
+            for draft in parent.glob(f"{DRAFT_PREFIX}*"):
+                shutil.rmtree(draft, ignore_errors=True)
 
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _write(self, key: Key, checkpoint: Checkpoint, info: dict[str, Any], pinned: int | None) -> None:
-        with writing(self.folder):
-            with atomic(self._root / str(key), sync=True) as draft:
-                draft.mkdir()
-                (draft / _INFO).write_text(json.dumps(info))
-                for name in FILES:
-                    _save(checkpoint.pop(name), draft / f"{name}.pt")
-            self.link()
-            self._prune(pinned)
-        log.std.debug("Saved %s", self._root / str(key))
+    def _write(self, info: Info, checkpoint: Checkpoint) -> None:
+        from dtrain.storage import serialization
 
-    def _prune(self, pinned: int | None) -> None:
-        everything = listed(self.folder)
-        keys = {key.step: key for key in everything}  # a settled one supersedes its unsettled twin
-        kept = {*list(keys)[-self.keep :], pinned}
-        for name in ("fallback_step", "best_step"):
-            kept |= {_info(self._root / str(key)).get(name) for step, key in keys.items() if step in kept}
-        for key in everything:
-            if key.step not in kept or key != keys[key.step]:
-                self._delete(key)
+        with writing(self._shown), atomic(self._root / info.name, sync=True) as draft:
+            draft.mkdir()
+            (draft / _INFO).write_text(info.model_dump_json())
+            for name in FILES:
+                serialization.write(checkpoint.pop(name), draft / f"{name}.pt")
+            info.size = sum(file.stat().st_size for file in draft.iterdir())
+        self.tree.infos = [*self.tree.infos, info]
+        self.publish()
+        self._prune()
+        log.std.debug("Saved %s", self._shown / CHECKPOINTS / info.name)
 
-    def _delete(self, key: Key) -> None:
-        shutil.rmtree(bin_ := self._root / ".deleted", ignore_errors=True)
-        shutil.rmtree((self._root / str(key)).rename(bin_), ignore_errors=True)
+    def _prune(self) -> None:
+        kept = self.tree.reasons(self.keep)
+        for info in self.tree.infos:
+            if info.name not in kept:
+                shutil.rmtree(self._set_aside(info, f"{DRAFT_PREFIX}deleted"), ignore_errors=True)
+        needed = {digest for info in self.tree.infos for digest in info.frozen}
+        with writing(self._shown):
+            for path in (self._root / FROZEN).glob("*.pt"):
+                if path.stem not in needed:
+                    path.unlink()
 
-
-def _save(content: Any, path: Path) -> None:
-    with path.open("wb") as file:
-        try:
-            torch.save(content, file)
-        except RuntimeError as error:  # torch hides the system's error behind its own
-            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+    def _set_aside(self, info: Info, name: str) -> Path:
+        """In one move, so that no one finds half a checkpoint."""
+        self.tree.infos = [other for other in self.tree.infos if other is not info]
+        shutil.rmtree(aside := self._root / name, ignore_errors=True)
+        with writing(self._shown), suppress(FileNotFoundError):
+            (self._root / info.name).rename(aside)
+        return aside

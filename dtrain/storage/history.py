@@ -1,18 +1,38 @@
 """What a run's journal says of the steps that led to where it stands."""
 
+import math
 from pathlib import Path
 
 from dtrain.link import journal
 from dtrain.link.messages import Message
+from dtrain.storage.tree import Move
+
+MEASURED = ("tb", "tm", "row", "mon", "image", "text", "table", "confusion")  # the kinds that belong to a step
 
 
-def surviving(folder: Path, kinds: tuple[str, ...]) -> list[Message]:
-    """The messages of these kinds, less those of the steps that a rollback or a resume has abandoned."""
+def surviving(folder: Path, kinds: tuple[str, ...], line: float = math.inf) -> list[Message]:
+    """The messages of these kinds, less those of the steps that a rollback or a resume has abandoned.
+
+    With `line`, as they stood when the run left that line.
+    """
     kept: list[Message] = []
-    for message in journal.read(folder, (*kinds, "start", "ack")):
-        if message["t"] == "start" or (message["t"] == "ack" and message["a"] == "rollback" and message["ok"]):
+    for message in journal.read(folder, (*kinds, "start", "ack", "rewind")):
+        kind = message["t"]
+        if kind in ("ack", "rewind") and message.get("line", 0) > line:
+            break
+        if kind in ("start", "rewind") or (kind == "ack" and message["a"] == "rollback" and message["ok"]):
+            starts = []
             while kept and kept[-1]["s"] > message["s"]:
-                kept.pop()
-        if message["t"] in kinds:
+                starts += [gone] if (gone := kept.pop())["t"] == "start" else []
+            kept += [start | {"s": message["s"]} for start in starts[:1]]  # its settings hold on
+        if kind in kinds:
             kept.append(message)
     return kept
+
+
+def of_branch(folder: Path, move: Move) -> list[Message]:
+    """What the journal needs ahead of a return to a branch, so that a reader has only ever to rewind and go on."""
+    if move.common == move.step:
+        return []
+    again = (m for m in surviving(folder, MEASURED, move.parent) if move.common < m["s"] <= move.step)
+    return [{"t": "rewind", "s": move.common, "line": move.line}, *again]

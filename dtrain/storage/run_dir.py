@@ -1,22 +1,31 @@
-"""Finding, making and locking a run folder, and what it remembers from one start to the next."""
+"""Finding, making and holding a run folder, and what it remembers from one start to the next."""
 
+import os
 import re
 import time
+from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
+from dtrain.config import ini
 from dtrain.config.opt import Opt
+from dtrain.config.secrets import MASK
+from dtrain.config.sources import Given, from_ini
 from dtrain.config.spec import StoredSettings
 from dtrain.errors import ConfigError, Error
 from dtrain.files import replace_file, writing
-from dtrain.link.journal import Journal
-from dtrain.link.status import LOCK
-from dtrain.storage.checkpoints import CHECKPOINTS, Checkpoints, check_format
+from dtrain.link.address import LINK
+from dtrain.link.journal import JOURNAL, Journal
+from dtrain.link.messages import Message, encode
+from dtrain.link.status import LOCK, STATUS, is_our_lock
+from dtrain.storage.changes import ChangeLog
+from dtrain.storage.checkpoints import CHECKPOINTS, TOP_LEVEL, Checkpoints, check_format
+from dtrain.storage.lock import Lock
 
+CONFIG, LOG = "config.ini", "log.txt"
 _SETTINGS = Path(CHECKPOINTS, "settings.json")  # beside the checkpoints, so that they suffice for a resume
 
 
@@ -24,48 +33,73 @@ class RunDir:
     """Owns a run's folder until it is closed: the lock, the stored settings, the journal and the checkpoints."""
 
     def __init__(self, path: Path, keep: int) -> None:
-        self.path, self._lock = path, FileLock(path / LOCK)
+        self.path, self.shown = path.absolute(), path  # a hook may change the working folder
         with writing(path):
-            try:
-                self._lock.acquire(timeout=1)  # long enough to outlast a reader that is only looking
-            except Timeout:
-                raise ConfigError(
-                    f"Another process is training in {path}. Stop it, or choose another model_dir."
-                ) from None
-        self.checkpoints, self.journal = Checkpoints(path, keep), Journal(path)
+            self._lock = Lock(path)
+        try:
+            self.stored, self.checkpoints = read_stored(path), Checkpoints(path, keep)
+        except BaseException:
+            self._lock.release()
+            raise
+        self._journal = Journal(path)
 
     @classmethod
     def create(cls, path: Path | None, ctx: Opt) -> Self:
         """For a new run: in the given folder, or else in a new one under `work_dir`."""
-        run_dir = cls(_make(path, ctx.work_dir, ctx.name, ctx.tag), ctx.keep)
-        if read_stored(run_dir.path):
+        run_dir = cls(_new_folder(ctx.work_dir, ctx.name, ctx.tag) if path is None else _given_folder(path), ctx.keep)
+        if run_dir.stored:
             run_dir.close()
             raise ConfigError(f"Another process has started a run in {path} meanwhile. Start again to resume it.")
         return run_dir
 
-    def store(self, stored: StoredSettings, ini: str) -> None:
-        with writing(self.path):
+    def store(self, stored: StoredSettings, text: str) -> None:
+        """`text` is config.ini's. It goes first: after a kill between the two, it reads as an edit, and is obeyed."""
+        self.stored = stored.model_copy(
+            update={"cwd": (str(Path.cwd()), os.path.relpath(Path.cwd(), self.path.resolve()))}
+        )
+        with writing(self.shown):
             (self.path / CHECKPOINTS).mkdir(exist_ok=True)
-            replace_file(self.path / _SETTINGS, stored.model_dump_json(indent=1).encode(), sync=True)
-            replace_file(self.path / "config.ini", ini.encode())
-        self.checkpoints.link()
+            replace_file(self.path / CONFIG, text.encode())
+            replace_file(self.path / _SETTINGS, self.stored.model_dump_json(indent=1).encode(), sync=True)
+
+    def append(self, messages: Sequence[Message], sync: bool = False) -> None:
+        """Add messages, each with its kind in "t", to the journal in one write."""
+        with writing(self.shown):
+            self._journal.append(b"".join(encode(message["t"], **message) for message in messages), sync)
+
+    def finish_rollbacks(self, changes: ChangeLog) -> None:
+        """A rollback holds once the journal has it, so do any that a kill kept from reaching the checkpoints."""
+        for ack in changes.rollbacks:
+            if ack["line"] == self.checkpoints.tree.head + 1:
+                self.checkpoints.tree.switch(ack["parent"], ack["s"])
+                self.checkpoints.write_tree()
+
+    def kept(self) -> dict[str, Any]:
+        """The fields of a `save` message."""
+        tree = self.checkpoints.tree
+        steps, back = [info.step for info in tree.along()], tree.way_back()
+        return {"checkpoints": steps, "pinned": back and back.step, "kept": tree.listing(self.checkpoints.keep)}
 
     def close(self) -> None:
         self.checkpoints.close()
-        self.journal.close()
+        self._journal.close()
         self._lock.release()
 
 
 def read_stored(folder: Path) -> StoredSettings | None:
-    """None if no run has started there."""
+    """None if no run has started there. Relative paths are as seen from the present working folder."""
+    stored = _read_as_written(folder)
+    return stored and stored.seen_from_here(folder)
 
+
+def _read_as_written(folder: Path) -> StoredSettings | None:
     class Versioned(BaseModel):
         format: int
 
     path = folder / _SETTINGS
     try:
         check_format(Versioned.model_validate_json(text := path.read_bytes()).format, path)
-        return StoredSettings.model_validate_json(text)
+        stored = StoredSettings.model_validate_json(text)
     except FileNotFoundError:
         if not any((folder / CHECKPOINTS).glob("step-*")):
             return None
@@ -74,6 +108,17 @@ def read_stored(folder: Path) -> StoredSettings | None:
         raise ConfigError(f"model_dir = {folder}: {error.strerror}.") from None
     except ValidationError:
         raise Error(f"{path} is damaged. Restore it from a copy of the run.") from None
+    stored.secrets += [key for key, value in stored.values.items() if value == MASK]  # as format 1 had a SecretStr
+    stored.values = {key: value for key, value in stored.values.items() if value != MASK}
+    return stored
+
+
+def edits(folder: Path) -> Iterator[Given]:
+    """The entries of the run's config.ini that are not as its last start wrote them."""
+    if (stored := _read_as_written(folder)) and (folder / CONFIG).exists():
+        for entry in from_ini(folder / CONFIG):
+            if entry.value not in (ini.spelled(stored.values.get(entry.key, MASK)), ini.spelled(MASK)):
+                yield entry
 
 
 def of_job(work_dir: Path, job: str) -> Path | None:
@@ -84,19 +129,18 @@ def of_job(work_dir: Path, job: str) -> Path | None:
     return None
 
 
-def _make(folder: Path | None, work_dir: Path, *labels: str) -> Path:
-    """Make the given folder, or else a new one under `work_dir`. Nothing of the user's is written over."""
-    if folder is not None:
-        clashes = [
-            name for name in ("config.ini", "log.txt", "model_latest.pt", "model_best.pt") if (folder / name).exists()
-        ]
-        if clashes and not (folder / LOCK).exists():
-            raise ConfigError(
-                f"model_dir = {folder}: it is not a run, and its {clashes[0]} would be lost. Choose another."
-            )
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-        return folder
+def _given_folder(folder: Path) -> Path:
+    """Nothing of the user's is written over. Our own lock shows that a start was killed before it stored anything."""
+    names = (CONFIG, LOG, STATUS, JOURNAL, LINK, *TOP_LEVEL, f"{CHECKPOINTS}/tree.json", f"{CHECKPOINTS}/frozen", LOCK)
+    clashes = [name for name in names if os.path.lexists(folder / name)]
+    if clashes and not is_our_lock(folder) and (clashes != [LOCK] or (folder / LOCK).stat().st_size):
+        raise ConfigError(f"model_dir = {folder}: it is not a run, and its {clashes[0]} would be lost. Choose another.")
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _new_folder(work_dir: Path, *labels: str) -> Path:
     words = [re.sub(r"[^\w.%+=-]+", "_", label)[:40].strip("._") for label in labels]
     stem = "-".join([*filter(None, words), time.strftime("%Y%m%d-%H%M%S")])
     with writing(work_dir):

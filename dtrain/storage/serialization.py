@@ -3,7 +3,8 @@
 import pickle
 import zipfile
 from collections import OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -13,16 +14,14 @@ from torch import Tensor, nn
 
 from dtrain.errors import ConfigError
 
-_ARRAY, _DEQUE = "__ndarray__", "__deque__"
+_ARRAY, _DEQUE, _FROZEN = "__ndarray__", "__deque__", "__frozen__"
 
 
 def snapshot(state: Any, place: str = "the state", copies: dict[Any, Any] | None = None) -> Any:
     """A copy on the CPU that later steps cannot change. Tensors that are tied stay tied."""
     copies = {} if copies is None else copies
     if isinstance(state, Tensor):
-        # Only an ordinary tensor has an address of its own: a sharded or an empty one has 0.
-        address = type(state) in (Tensor, nn.Parameter) and state.layout is torch.strided and state.data_ptr()
-        key = (state.device, address, state.dtype, state.shape, state.stride()) if address else id(state)
+        key = _key(state)
         if key not in copies:
             copies[key] = state.detach().to("cpu", copy=True), state  # kept, or its key might be used again
         return copies[key][0]
@@ -48,6 +47,17 @@ def snapshot(state: Any, place: str = "the state", copies: dict[Any, Any] | None
     )
 
 
+def _key(tensor: Tensor) -> Any:
+    """Only an ordinary tensor has an address of its own: a sharded or an empty one has 0."""
+    address = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and tensor.data_ptr()
+    return (tensor.device, address, tensor.dtype, tensor.shape, tensor.stride()) if address else id(tensor)
+
+
+def referring_to(shared: Iterable[tuple[Tensor, str]]) -> dict[Any, Any]:
+    """The `copies` with which a snapshot names these tensors by their digests, and does not copy them."""
+    return {_key(tensor): ({_FROZEN: digest}, tensor) for tensor, digest in shared}
+
+
 def revive(state: Any) -> Any:
     """Undo what `snapshot` did to arrays and deques."""
     if isinstance(state, dict):
@@ -60,8 +70,33 @@ def revive(state: Any) -> Any:
     return type(state)(map(revive, state)) if type(state) in (list, tuple) else state
 
 
-def read(path: Path) -> Any:
-    """Raises ValueError, with the cause, for a file that is damaged or that holds code."""
+def write(content: Any, path: Path) -> None:
+    if isinstance(content, Tensor):  # a view would be saved with all that it is a view of
+        whole = content.untyped_storage().nbytes() == content.nbytes
+        content = content.detach().to("cpu", copy=not whole)
+    with path.open("wb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # torch hides the system's error behind its own
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def read(path: Path, frozen: Path | None = None) -> Any:
+    """With the tensors that it refers to, from the folder `frozen`.
+
+    Raises ValueError, with the cause, for a file that is damaged or that holds code.
+    """
+    tensor = cache(lambda digest: _load(Path(frozen or "", f"{digest}.pt")))
+
+    def filled(value: Any) -> Any:
+        if type(value) is not dict:
+            return value
+        return tensor(value[_FROZEN]) if _FROZEN in value else {key: filled(item) for key, item in value.items()}
+
+    return filled(_load(path)) if frozen else _load(path)
+
+
+def _load(path: Path) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():

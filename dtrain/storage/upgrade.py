@@ -1,19 +1,48 @@
-"""Reading checkpoints of format 1. They are converted in memory, and never rewritten."""
+"""Reading run folders of format 1. Their checkpoints are converted in memory and never rewritten, so no kill can harm
+them. Such a folder is a tree of one line.
+"""
 
+from pathlib import Path
 from typing import Any
 
+from dtrain.link import journal
+from dtrain.link.messages import RESERVED
+from dtrain.storage import history
+from dtrain.storage.changes import USER, ChangeLog
+from dtrain.storage.tree import Info, Pin, Tree
 
-def upgraded(checkpoint: dict[str, Any]) -> dict[str, Any]:
+
+def checkpoint(old: dict[str, Any]) -> dict[str, Any]:
     """In today's layout. The entry "history" has the rows that format 1 kept in each checkpoint."""
-    state = checkpoint["state"]
+    state = old["state"]
     progress = state["progress"]
     if "history" not in progress:
-        return checkpoint | {"history": []}
-    state["scores"] = {key: progress.pop(key) for key in ("valid", "best", "best_step", "stale")}
-    state["matmul"] = progress.pop("products", {})
+        return old | {"history": []}
+    state["scores"] = {key: progress.pop(key) for key in ("valid", "best", "best_step", "stale")} | {"valid_step": None}
+    state["matmul"], state["losses"], progress["rebatched"] = progress.pop("products", {}), None, []
     average = state["average"] or {"count": 0}
     tensors = {key: dict(enumerate(average[key])) if average["count"] else {} for key in ("raw", "mean")}
     state["average"] = average | tensors
     live = {ack["key"]: ack["val"] for ack in state["changes"] if ack["key"] not in (None, "lr")}
-    checkpoint["model"]["model_params"]["settings"] |= live
-    return checkpoint | {"history": progress.pop("history")}
+    old["model"]["model_params"]["settings"] |= live
+    return old | {"history": progress.pop("history")}
+
+
+def first_tree(folder: Path) -> Tree:
+    """Format 1 kept the checkpoint before the latest change by hand."""
+    tree = Tree()
+    for change in sorted(change for change in ChangeLog(folder).surviving.values() if change.by == USER)[-1:]:
+        tree.add_pin(Pin(line=0, step=change.step, causes=[str(change.command)], undoable=True, recovered=True))
+    for start in journal.read(folder, "start"):
+        tree.metric, tree.sign = start["best_metric"], 1 if start["best_mode"] == "max" else -1
+    return tree
+
+
+def scored(infos: list[Info], folder: Path) -> list[Info]:
+    """Format 1 had the scores of its checkpoints in the journal alone."""
+    if old := {info.step: info for info in infos if info.format == 1}:
+        for message in history.surviving(folder, ("tm",), line=0):
+            if (info := old.get(message["s"])) and not message.get("by_hand"):
+                info.epoch = message["ep"]
+                info.valid = {name: float(value) for name, value in message.items() if name not in RESERVED}
+    return infos

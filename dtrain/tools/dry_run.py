@@ -11,11 +11,11 @@ from dtrain.config.spec import RunSpec
 from dtrain.data import Data
 from dtrain.engine import lifecycle
 from dtrain.engine.build import build
-from dtrain.engine.inbox import Inbox
 from dtrain.engine.loop import Loop
 from dtrain.engine.signals import Signals
 from dtrain.errors import Diverged
 from dtrain.estimator import all_buffers
+from dtrain.files import refuse_foreign
 from dtrain.profiling import Profile, Profiler
 from dtrain.tools import find_lr, tune
 
@@ -36,12 +36,17 @@ def dry_loop(spec: RunSpec, cluster: Cluster, settings: Mapping[str, Any], data:
         # An estimator may hand over a model that the user goes on to train.
         for tensor in (*estimator.named_parameters().values(), *all_buffers(estimator)):
             stack.callback(tensor.data.copy_, tensor.detach().to("cpu", copy=True))
-        loop = lifecycle.new_loop(engine, lifecycle.new_reporter(engine), None, Inbox(cluster), Signals(False))
-        yield stack.enter_context(closing(loop))
+        yield stack.enter_context(closing(Loop(engine, Signals(launched=False))))
+
+
+def _no_rate(step: int) -> float:
+    """Timing needs no learning, and should not end in a loss that is not finite."""
+    return 0.0
 
 
 def profile(spec: RunSpec, cluster: Cluster, steps: int, folder: Path) -> Profile:
     with dry_loop(spec, cluster, {}) as loop:
+        loop.steering.follow(_no_rate)
         loop.run(WARM_UP_STEPS)
         with closing(Profiler(loop.state.estimator, cluster)) as profiler:
             loop.run(steps)
@@ -49,6 +54,7 @@ def profile(spec: RunSpec, cluster: Cluster, steps: int, folder: Path) -> Profil
 
 
 def range_test(spec: RunSpec, cluster: Cluster, plot: Path) -> find_lr.RangeTest:
+    cluster.from_chief(lambda: refuse_foreign(plot, find_lr.SIGNATURE))  # before the work, not after it
     losses: list[float] = []
     with dry_loop(spec, cluster, {"lr_minimal": 0, "momentum_curve": []}) as loop, suppress(Diverged):
         loop.steering.follow(find_lr.rate)
@@ -61,11 +67,13 @@ def range_test(spec: RunSpec, cluster: Cluster, plot: Path) -> find_lr.RangeTest
 
 
 def tuning(spec: RunSpec, cluster: Cluster, file: Path) -> tune.Tuning:
+    cluster.from_chief(lambda: refuse_foreign(file, tune.SIGNATURE))
     with dry_loop(spec, cluster, {}) as loop:
         data, choices = loop.data, list(tune.candidates(loop.state.estimator))
 
     def seconds(settings: tune.Choice) -> float:
         with dry_loop(spec, cluster, settings, data) as loop:
+            loop.steering.follow(_no_rate)
             loop.run(WARM_UP_STEPS)
             began, elapsed = perf_counter(), 0.0
             while elapsed < TIMED_SECONDS:  # by the chief's clock, so that all ranks take the same steps

@@ -41,7 +41,7 @@ def export(estimator: Estimator, output: Path) -> Path:
     write = {".onnx": _write_onnx, ".pt2": _write_program}.get(output.suffix)
     if write is None:
         raise ConfigError(f"output = {output}: end the name in .onnx for ONNX, or in .pt2 for torch.export.")
-    with drafted(output) as draft:
+    with drafted(output, b"dtrain") as draft:
         batches = [_example(estimator, size) for size in (TRACED_SIZE, *CHECKED_SIZES)]
         with _on_cpu(estimator, _Served(estimator).eval()) as model, torch.compiler.set_stance("force_eager"), _quiet():
             run = write(model, batches[0], json.dumps(estimator.data.about.to_dict()), draft)

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from dtrain.errors import Error
-from dtrain.files import writing
+from dtrain.tools.output import drafted
 
 LOWEST, HIGHEST, STEPS = 1e-6, 10.0, 140
+SIGNATURE = b"Range test: try lr_initial"
 _WINDOW = 9  # steps that the loss is smoothed over
 _MARGIN = 10  # how far below the rate of the least loss the suggestion lies
 
@@ -65,8 +66,8 @@ class RangeTest:
         chart.line(self.rates, smooth, color="#2563eb", line_width=2.5, legend_label="smoothed")
         chart.vspan([self.suggestion], color="#d97706", line_dash="dashed", line_width=2, legend_label="suggestion")
         chart.legend.location = "bottom_left"
-        with writing(self.plot.parent):
-            self.plot.write_text(file_html(chart, "inline", "Range test"), encoding="utf-8")
+        with drafted(self.plot, SIGNATURE) as draft:
+            draft.write_text(file_html(chart, "inline", "Range test"), encoding="utf-8")
 
     def __str__(self) -> str:
         return (

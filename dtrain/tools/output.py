@@ -5,15 +5,19 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from dtrain.errors import ConfigError, Error
-from dtrain.files import atomic
+from dtrain.files import atomic, refuse_foreign
 
 
 @contextmanager
-def drafted(output: Path) -> Iterator[Path]:
-    """A path to write to. If all goes well it takes the place of `output`, with any files written beside it."""
+def drafted(output: Path, signature: bytes) -> Iterator[Path]:
+    """A path to write to. If all goes well it takes the place of `output`, with any files written beside it.
+
+    A file that is there already must have a match for `signature`, as this tool's own do.
+    """
     target = output.resolve()
     if target.exists() and not target.is_file():
         raise ConfigError(f"output = {output}: that is a folder or a device. Give a file's name.")
+    refuse_foreign(output, signature)
     with ExitStack() as stack:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -18,6 +18,9 @@ from dtrain.tools.output import drafted
 
 MAX_CLASS_COLUMNS = 100
 
+# The first line of a file of predictions has the columns that this adds.
+_SIGNATURE = rb"\A(index[,\r]|path[,\r]|[^\n]*(label.(model_)*score|prediction|output0))"
+
 Columns = dict[str, list[str]]
 
 
@@ -32,7 +35,7 @@ def predict(estimator: Estimator, autocast: Callable[[], Any], source: Path | No
     # The file is written as its input was, so that the same spreadsheet opens it.
     delimiter, mark = (csv_file.delimiter, csv_file.decimal or ".") if csv_file else (",", ".")
     with (
-        drafted(output) as draft,
+        drafted(output, _SIGNATURE) as draft,
         draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
         closing(read.batches),
     ):

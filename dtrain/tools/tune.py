@@ -14,8 +14,9 @@ from dtrain.config import ini
 from dtrain.data.loader import DatasetSplit
 from dtrain.engine import onednn_matmul
 from dtrain.estimator import Estimator, all_layers
-from dtrain.files import writing
+from dtrain.tools.output import drafted
 
+SIGNATURE = rb"\A# The fastest settings on the machine"
 ROUNDS = 3
 LEAST_GAIN = 1.05  # anything less is lost in the noise
 
@@ -51,8 +52,8 @@ class Tuning:
         lines = [f"# The fastest settings on the machine that was timed: {self.gain:.2f} times as fast."]
         for line in ini.write({"args": self.settings}).splitlines():
             lines.append(line + "  # changes the numbers: check the accuracy" * line.startswith("precision"))
-        with writing(self.file.parent):
-            self.file.write_text("\n".join(lines) + "\n", encoding="utf-8")
+        with drafted(self.file, SIGNATURE) as draft:
+            draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
     def __str__(self) -> str:
         if not self.settings:

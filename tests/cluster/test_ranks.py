@@ -15,7 +15,8 @@ import dtrain as dt
 
 LAUNCHERS = ["horovodrun", "torchrun"]
 OTHERS = """overlap noisy resumed scaled half_exchange overflow_on_one_rank gan_with_batchnorm sharded_stream steered
-signalled stopped_by_one_rank drifting diverging_on_one_rank scheduling straggling wide left_behind"""
+signalled stopped_by_one_rank drifting diverging_on_one_rank scheduling straggling wide left_behind
+rescued forked"""
 
 
 def launch(name, size, *scenes, folder=".", options=()):
@@ -76,6 +77,17 @@ def test_products_through_onednn_resume_exactly_and_agree_with_one_rank(job):
 
 def test_shared_statistics_do_not_stay_on_the_model(job):
     assert job.returned("left_behind") == [[]] * job.size
+
+
+def test_an_exception_on_every_rank_or_in_validation_on_one_costs_no_training(job):
+    chief, second, *_ = job.returned("rescued")
+    assert chief == [["ZeroDivisionError", [3]], ["PeerFailed", [6]]]
+    assert second == [["ZeroDivisionError", [3]], ["ZeroDivisionError", [6]]]
+    assert_same(job / "rescued", job / "never_failed")
+
+
+def test_a_fork_from_a_step_that_was_not_kept_ends_as_its_parent(job):
+    assert_same(job / "forked", job / "forked_parent")
 
 
 def test_only_the_engines_threads_give_way(job):

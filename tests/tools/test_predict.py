@@ -104,10 +104,10 @@ def test_numbers_stay_numbers(number, sign, formula):
 def test_a_late_fault_leaves_the_old_output(species, monkeypatch):
     monkeypatch.setattr(csv_file, "BLOCK_BYTES", 4096)
     Path("in.csv").write_text(PENGUINS.read_text() + "Adelie,Dream,long,1,1,1,male,2007\n")
-    Path("out.csv").write_text("old")
+    old = species.predict(PENGUINS, "out.csv").read_text()
     with pytest.raises(dt.ConfigError, match="row 346, column bill_length_mm"):
         species.predict("in.csv", "out.csv")
-    assert Path("out.csv").read_text() == "old"
+    assert Path("out.csv").read_text() == old
     assert sorted(path.name for path in Path().iterdir()) == ["in.csv", "out.csv"]
 
 

@@ -26,6 +26,7 @@ from toys import (
     status,
     weights,
 )
+from waiting import wait_for
 
 import dtrain as dt
 
@@ -206,7 +207,7 @@ def test_the_best_is_never_nan_is_lower_for_a_loss_and_survives_a_restart():
     dt.train(Scripted, script=script, max_ep=4, model_dir="run", keep=1)
     result = dt.train(Scripted, max_ep=8, model_dir="run")
     assert result.best["loss"] == status("run")["best"]["loss"] == 2
-    assert checkpoints("run") == [18, 48]
+    assert checkpoints("run") == [18, 24, 48]
     assert_same(weights("run", "best"), dt.train(Plain, max_ep=3))
     assert dt.train(Scripted, script=script, max_ep=8, best_metric="score", best_mode="max").best["score"] == 7
 
@@ -278,13 +279,16 @@ def test_trainers_leave_the_process_as_they_found_it():
     import psutil
 
     def snapshot():
-        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
+        handlers = [
+            signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+        ]
         logger = logging.getLogger("dtrain")
         streams = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
         switches = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
         running = set(threading.enumerate()), multiprocessing.active_children(), psutil.Process().open_files()
         return handlers, list(logger.handlers), logger.propagate, dt.get_ctx(), streams, switches, running
 
+    wait_for(lambda: not any("Feeder" in thread.name for thread in threading.enumerate()))  # of earlier loaders
     before = snapshot()
     dt.train(Plain, threads=2, deterministic=True)
     with pytest.raises(dt.Diverged):

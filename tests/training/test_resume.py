@@ -198,7 +198,7 @@ def test_a_finished_run_says_so_and_changes_nothing_unless_it_is_extended(capsys
 def test_the_run_folder_has_the_stated_files_and_its_config_repeats_the_run():
     run = dt.train(Noisy, max_ep=5, keep=2, tag="a/b $1", best_metric="top1", best_mode="min", own={"Key": [1, "${x}"]})
     assert run.run_dir.parent == Path("runs")
-    assert checkpoints(run) == [6, 24, 30]
+    assert checkpoints(run) == [6, 12, 24, 30]
     for which in ("latest", "best"):
         for name in ("model", "optimizer"):
             assert (path := run.run_dir / f"{name}_{which}.pt").is_symlink()
@@ -290,7 +290,11 @@ def test_a_save_that_fails_halfway_costs_no_checkpoint(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(dt.Error, match="Cannot write to run: No space left"):
         patch.setattr(torch, "save", filling)
         dt.train(Noisy, model_dir="run", keep=1)
-    assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["settings.json", "step-00000006"]
+    assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == [
+        "settings.json",
+        "step-00000006",
+        "tree.json",
+    ]
     assert_same(dt.train(Noisy, model_dir="run"), dt.train(Noisy))
 
 
@@ -366,7 +370,17 @@ def test_a_fault_in_validation_costs_no_training():
     assert_same(dt.train(Noisy, model_dir="run"), dt.train(Noisy))
 
 
-def test_the_settings_of_a_start_that_failed_before_any_checkpoint_do_not_stick():
+def test_the_settings_of_a_start_that_failed_before_any_checkpoint_hold_and_can_all_be_changed():
     with pytest.raises(dt.Diverged):
-        dt.train(Noisy, model_dir="run", lr_initial=1e30)
-    assert_same(dt.train(Noisy, model_dir="run"), dt.train(Noisy))
+        dt.train(Noisy, model_dir="run", lr_initial=1e30, momentum=0.5, batch_size=7)
+    assert_same(dt.train(Noisy, model_dir="run", lr_initial=0.05, batch_size=10), dt.train(Noisy, momentum=0.5))
+
+
+def test_each_restart_is_checked_by_its_own_settings():
+    def extend(epochs, momentum):
+        return dt.train(Plain, model_dir="run", max_ep=epochs, momentum_curve=[["linear", momentum, "rest"]])
+
+    extend(1, 0.5), extend(2, 0.6)
+    with pytest.raises(dt.ConfigError, match="momentum_curve would reach"):
+        extend(3, 1.5)
+    assert extend(4, 0.7).step == 24

@@ -1,28 +1,29 @@
 import math
 import os
 import signal
-import threading
 from pathlib import Path
 
 import pytest
-from toys import At, Interrupt, Noisy, Plain, Rates, assert_same, checkpoints, events, hooked, start, status, stop_at
+from toys import (
+    At,
+    Interrupt,
+    Noisy,
+    Plain,
+    Rates,
+    assert_same,
+    by_hand,
+    checkpoints,
+    events,
+    hooked,
+    start,
+    status,
+    stop_at,
+)
 from waiting import wait_for
 
 import dtrain as dt
 from dtrain.link.client import Client
 from dtrain.link.messages import Command
-
-
-def by_hand(step, *commands):
-    """Commands from outside that arrive exactly at a step."""
-
-    def send(trainer):
-        for words in commands:
-            thread = threading.Thread(target=trainer.command, args=words.split())
-            thread.start()
-            thread.join()
-
-    return At(step, send)
 
 
 def answers(run):
@@ -118,10 +119,10 @@ def test_a_setting_given_for_the_first_time_beats_a_command_even_at_its_default(
     assert set(momenta.seen.values()) == {0.9}
 
 
-def test_a_rollback_abandons_later_checkpoints_and_commands():
+def test_a_rollback_keeps_later_checkpoints_as_a_branch_and_abandons_later_commands():
     steered = by_hand(3, "scale 0.5"), by_hand(8, "lr 0.9"), by_hand(15, "rollback 6", "stop")
     stopped = dt.train(hooked(Noisy, *steered), model_dir="run", keep=9)
-    assert (stopped.step, checkpoints("run"), len(stopped.history)) == (6, [3, 6], 1)
+    assert (stopped.step, checkpoints("run"), len(stopped.history)) == (6, [3, 6, 12, 15], 1)
     assert_same(dt.train(Noisy, model_dir="run"), dt.train(Noisy, schedule=[["3 steps", "scale", 0.5]]))
 
 
@@ -203,12 +204,6 @@ def test_a_run_steered_over_the_socket_killed_and_resumed_ends_as_its_replay():
     resumed = dt.train(hooked(Noisy, rates), model_dir="run", max_steps=last + 5)
     assert rates.seen[last] == 0.01
     assert_same(resumed, dt.train(Noisy, "run/config.ini", replay="run"))
-
-
-def test_a_command_that_makes_the_run_diverge_does_not_do_so_at_every_resume():
-    with pytest.raises(dt.Diverged, match=r"back at step 8, from before `lr 1e\+25`"):
-        dt.train(hooked(Noisy, by_hand(8, "lr 1e25")), model_dir="run")
-    assert_same(dt.train(Noisy, model_dir="run"), dt.train(Noisy))
 
 
 def test_a_momentum_that_its_curve_would_take_out_of_range_is_refused():

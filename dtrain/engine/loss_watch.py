@@ -1,0 +1,48 @@
+"""The latest training losses: their usual level, and spikes above it."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from dtrain.metrics.named import Sums
+
+WINDOW = 512  # steps that a loss is compared with
+LEVEL_STEPS = 20
+
+
+class LossWatch:
+    """Owns the losses of the last WINDOW steps. What it finds does not depend on how they are handed to it."""
+
+    def __init__(self) -> None:
+        self._recent = np.full(WINDOW, np.nan)
+
+    def add(self, losses: Sums) -> int | None:
+        """Returns the index of the first that is far above all the ones before it. A step without a loss has NaN."""
+        every = np.concatenate([self._recent, losses])
+        self._recent = every[-WINDOW:]
+        before = sliding_window_view(every[:-1], WINDOW)
+        top, bottom = np.fmax.reduce(before, 1), np.fmin.reduce(before, 1)
+        known = np.cumsum(~np.isnan(every))[WINDOW - 1 : -1].clip(1, WINDOW)
+        spread = np.maximum(top - bottom, abs(top) / 4)
+        spikes = np.flatnonzero((known >= 5) & (spread > 0) & (losses > top + (4 + 100 / known) * spread))
+        return int(spikes[0]) if spikes.size else None
+
+    def level(self, steps: int = LEVEL_STEPS, ago: int = 0) -> float | None:
+        """The median of the last so many losses, but at most LEVEL_STEPS, as it was some steps ago."""
+        losses = self._last(min(steps, LEVEL_STEPS), ago)
+        return float(np.median(losses)) if losses.size else None
+
+    def ceiling(self) -> float | None:
+        """A level that would be clearly worse than the present one."""
+        if (level := self.level()) is None:
+            return None
+        return level + 3 * float(np.median(abs(self._last(5 * LEVEL_STEPS) - level))) + abs(level) / 2
+
+    def _last(self, steps: int, ago: int = 0) -> Sums:
+        losses = self._recent[: max(0, WINDOW - ago)][-steps:]
+        return losses[~np.isnan(losses)]
+
+    def state_dict(self) -> Sums:
+        return self._recent
+
+    def load_state_dict(self, recent: Sums | None) -> None:
+        self._recent = np.full(WINDOW, np.nan) if recent is None else recent

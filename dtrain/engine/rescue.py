@@ -1,0 +1,53 @@
+"""Taking back a step that raised before it reached the weights, so that the last whole one can be saved."""
+
+import random
+
+import numpy as np
+import torch
+
+from dtrain.estimator import Estimator, all_buffers
+
+SMALL = 1 << 14  # numbers in a buffer that is copied before each step, as BatchNorm's statistics are
+
+
+class StepUndo:
+    """Owns a copy of what a forward pass commonly changes. Of all else, it only notices whether it has changed."""
+
+    def __init__(self, estimator: Estimator) -> None:
+        self._estimator, device = estimator, estimator.device
+        self._device_module = None if device.type == "cpu" else torch.get_device_module(device)
+        self._buffers: list[torch.Tensor] = []
+        self._copies: list[torch.Tensor] = []
+        self._rest: object = None
+
+    def after_sync(self) -> None:
+        small = [buffer for buffer in all_buffers(self._estimator) if buffer.numel() <= SMALL]
+        if list(map(id, small)) != list(map(id, self._buffers)):
+            self._buffers, self._copies = small, [buffer.detach().clone() for buffer in small]
+        self._rest = self._look_at_rest()
+        self.before_step()
+
+    def before_step(self) -> None:
+        self._cpu = torch.default_generator.get_state()
+        if self._device_module:
+            self._device = self._device_module.get_rng_state(self._estimator.device)
+        if self._buffers:
+            with torch.no_grad():
+                torch._foreach_copy_(self._copies, self._buffers)
+
+    @torch.no_grad()
+    def take_back(self) -> bool:
+        """Returns whether the state is again that from before the step."""
+        if self._rest != self._look_at_rest():
+            return False
+        torch.set_rng_state(self._cpu)
+        if self._device_module:
+            self._device_module.set_rng_state(self._device, self._estimator.device)
+        for buffer, copy in zip(self._buffers, self._copies, strict=True):
+            buffer.copy_(copy)
+        return True
+
+    def _look_at_rest(self) -> object:
+        buffers = [(id(b), b._version if b.numel() > SMALL else 0) for b in all_buffers(self._estimator)]
+        _, keys, *position = np.random.get_state()
+        return buffers, random.getstate(), np.asarray(keys).tobytes(), position
