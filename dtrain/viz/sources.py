@@ -18,6 +18,7 @@ from dtrain.link.journal import JOURNAL
 from dtrain.link.messages import Command, Message, decode
 from dtrain.link.status import STATUS
 from dtrain.link.tail import whole_lines
+from dtrain.storage import offline
 from dtrain.viz.digest import Digest
 from dtrain.viz.summary import RunSummary
 from dtrain.viz.timeline import Timeline
@@ -49,7 +50,7 @@ class RunSource(ABC):
 
     @property
     def can_roll_back(self) -> bool:
-        return self.live
+        return self.live or self.folder is not None
 
     @property
     def unread_bytes(self) -> int:
@@ -140,6 +141,11 @@ class LocalRun(RunSource):
 
     def connect(self) -> Client:
         return Client(self.folder, offset="end")
+
+    def send(self, command: Command) -> Message:
+        if command.a == "rollback" and not self.live:
+            return offline.rollback(self.folder, command)
+        return super().send(command)
 
     def _read_status(self) -> None:
         if (stamp := _stamp(self._status_file)) != self._status_stamp or self.live:  # a trainer can die unannounced

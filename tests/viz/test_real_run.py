@@ -1,6 +1,8 @@
 """The dashboard in headless Chromium, on MNIST as it trains."""
 
+import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -8,6 +10,7 @@ import pytest
 from toys import launcher
 from waiting import wait_for
 
+from dtrain.link import journal
 from dtrain.link.status import read_status
 
 ROOT = Path(__file__).parents[2]
@@ -74,6 +77,40 @@ def test_the_curves_grow_and_a_typed_rate_reaches_the_optimizer_and_the_plot(tra
     assert read_status(tmp_path / "run")["state"] == "stopped"
     assert not dashboard.is_running()
     tab.sees("stopped")
+
+
+def test_a_ruined_run_goes_back_in_one_click_and_later_to_its_branch_and_is_forked(trainer, tab, viz, tmp_path):
+    folder = tmp_path / "run"
+    tab.open(viz(tmp_path).url)
+    wait_for(lambda: tab.line("top1", "valid"))
+    tab.rate.fill("1")
+    tab.rate.press("Enter")
+    changed_at = wait_for(lambda: [mark["x"] for mark in tab.rows("marks", "loss") if mark["label"] == "lr 1"])[0]
+    alert = tab.page.locator(".alert", has_text="clearly worse")
+    alert.get_by_role("button", name=f"Roll back to step {changed_at:,}").click()
+    tab.button("Undo").wait_for()
+    alert.wait_for(state="detached")
+    tab.button("Stop").click()
+    tab.button("Yes, stop").click()
+    assert trainer.wait() == 0
+
+    (left,) = [ack["left"] for ack in journal.read(folder, "ack") if ack["a"] == "rollback"]
+    branch = tab.page.locator(".tree tr.branch", has_text=f"branch left at {left:,}")
+    tab.sees("stopped")
+    branch.get_by_role("button", name="Return here").click()
+    tab.button("Yes, roll back").click()
+    wait_for(lambda: tab.tile("Step") == f"{left:,}")
+    assert read_status(folder)["step"] == left
+    wait_for(lambda: "lr 1" in [mark["label"] for mark in tab.rows("marks", "loss")])
+    assert list(tab.line("loss"))[-1] == left
+
+    tab.page.locator(".tree tr.line", has_text="before lr 1").get_by_role("button", name="Fork").click()
+    _, *words = shlex.split(tab.page.locator("dialog[open] code").inner_text())
+    subprocess.run([sys.executable, *words, "--dashboard=false", f"--max_steps={changed_at + 5}"], check=True)
+    tab.button("Close").click()
+    tab.page.locator(".tree tr.fork", has_text="finished").get_by_role("button").click()
+    tab.sees(f"forked from run at step {changed_at:,}")
+    assert float(tab.tile("Training loss")) < 1
 
 
 @pytest.mark.parametrize("trainer", ["horovodrun", "torchrun"], indirect=True)
