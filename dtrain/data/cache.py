@@ -4,11 +4,8 @@ The file lasts for one run, since nothing shows what else a Dataset's samples de
 known transforms has one that later runs share, in which each sample is stamped with the state of its file.
 """
 
-import io
-import os
 import pickle
 import shutil
-import sys
 import tempfile
 import uuid
 from contextlib import suppress
@@ -18,20 +15,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from dtrain import log, nests, seeding
+from dtrain import log, nests
 from dtrain.cluster.local import Cluster
-from dtrain.data import datasets, fingerprint, generators, stages
+from dtrain.data import fingerprint, generators, stages
+from dtrain.data.cache_files import ImageFiles, recipe_of
 from dtrain.data.collate import stacked
 from dtrain.data.order import Rows, Share
 from dtrain.data.packing import is_plain
+from dtrain.data.pickling import pickled
 from dtrain.data.pipeline import Pass, Pipeline
 from dtrain.data.slots import SlotFile
-from dtrain.data.transforms import is_torchvision, package_of, steps_of
+from dtrain.data.transforms import steps_of
 from dtrain.errors import ConfigError
 
-_VERSION = 1  # of what a shared file holds
 _ROOM = 8  # times the largest sample tried; the unused part of a slot takes no space, and a larger one is not kept
 
 
@@ -42,54 +39,48 @@ class Cache:
         """Every rank calls this."""
         self._dataset, self._transform, self._stages = dataset, pipeline.transform, divided.shrunk()
         self._steps = self._present_steps()
-        self._tried = fingerprint.spread(len(dataset), stages.TRIED)
+        self._tried = stages.rows_to_try(dataset, pipeline.transform)
         samples = list(map(self._stages.on_copy(dataset).fixed, self._tried))
         self._template = None if self._stages.late or pipeline.collate or pipeline.length else _as_tensors(samples)
+        pixels = sum(step.pixels for step in self._stages.early if isinstance(step, stages.Shrink))
         if self._template is not None:
             widths = [leaf[0].nbytes for leaf in nests.tensors(self._template)]
             each = sum(widths)
         else:
-            sizes = [len(_pickled(sample)) for sample in samples]
-            widths = [_ROOM * max(sizes)]
+            sizes = [len(pickled(sample)) for sample in samples]
+            widths = [_ROOM * max(*sizes, pixels)]
             each = min(sum(sizes) // len(sizes) + 4096, *widths)
-        self._files = _files(dataset, self._stages)
+        recipe = recipe_of(dataset, self._stages)
+        self._files = ImageFiles(dataset, recipe) if recipe else None
         self._digests = [] if self._files else list(map(fingerprint.digest, samples))
-        self._slots = self._open(name, widths, each * len(dataset), cluster)
-        for step in self._stages.early:
-            if isinstance(step, stages.Shrink):
-                log.data.info("The cache stores images of over %s pixels smaller.", f"{step.pixels:,}")
-
-    def _open(self, name: str, widths: list[int], needed: int, cluster: Cluster) -> SlotFile:
-        layout = [_VERSION, len(self), widths, _form(self._template)]
+        layout = len(self), widths, _form(self._template), self._digests
         if self._files:
-            folder, variable = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dtrain/samples"), "XDG_CACHE_HOME"
-            place = self._files.place, name, self._files.recipe
-            path = (
-                folder.expanduser() / f"{fingerprint.of_parts(place)}-{fingerprint.of_parts(layout, self._files.names)}"
-            )
+            path = self._files.cache_path(name, layout)
+            for older in set(path.parent.glob(f"{path.name.partition('-')[0]}-*")) - {path}:
+                older.unlink(missing_ok=True)
+            self._slots = self._open(path, widths, each, "XDG_CACHE_HOME", "for later runs too")
         else:
-            name = fingerprint.of_parts(cluster.broadcast(uuid.uuid4().hex), layout, self._digests)
-            path, variable = Path(tempfile.gettempdir(), f"dtrain-{name}"), "TMPDIR"
-        advice = f"Set {variable} to another folder, or cache = false."
+            token = fingerprint.of_parts(cluster.broadcast(uuid.uuid4().hex), layout)
+            path = Path(tempfile.gettempdir(), f"dtrain-{token}")
+            self._slots = self._open(path, widths, each, "TMPDIR", "until the run ends")
+            cluster.exchange(None)  # all have it open, and without a name it goes when they do
+            path.unlink(missing_ok=True)
+        if pixels:
+            log.data.info("The cache stores images of over %s pixels smaller.", f"{pixels:,}")
+
+    def _open(self, path: Path, widths: list[int], each: int, variable: str, lasting: str) -> SlotFile:
+        """`each` is the bytes of a usual sample, and `variable` the environment's name for the folder."""
+        folder, needed, advice = path.parent, each * len(self), f"Set {variable} to another folder, or cache = false."
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            for older in path.parent.glob(path.name.partition("-")[0] + "-*") if self._files else ():
-                if older != path:  # of the same folder, when it had other files
-                    older.unlink(missing_ok=True)
-            taken, free = path.stat().st_blocks * 512 if path.exists() else 0, shutil.disk_usage(path.parent).free
+            folder.mkdir(parents=True, exist_ok=True)
+            taken, free = path.stat().st_blocks * 512 if path.exists() else 0, shutil.disk_usage(folder).free
             if needed - taken > 0.9 * free:
-                room = f"{path.parent}, which has {_size(free)} free"
+                room = f"{folder}, which has {_size(free)} free"
                 raise ConfigError(f"The cache would take about {_size(needed)} in {room}. {advice}")
             slots = SlotFile.open(path, len(self), widths)
         except OSError as error:
-            raise ConfigError(f"The cache cannot be kept in {path.parent}: {error.strerror}. {advice}") from None
-        if not self._files:
-            cluster.exchange(None)  # all have it open, and without a name it goes when they do
-            path.unlink(missing_ok=True)
-        lasting = "for later runs too" if self._files else "until the run ends"
-        log.data.info(
-            "The cache of %s samples takes about %s in %s, %s.", f"{len(self):,}", _size(needed), path.parent, lasting
-        )
+            raise ConfigError(f"The cache cannot be kept in {folder}: {error.strerror}. {advice}") from None
+        log.data.info("The cache of %d samples takes about %s in %s, %s.", len(self), _size(needed), folder, lasting)
         return slots
 
     def is_current(self, epoch: int) -> bool:
@@ -97,7 +88,7 @@ class Cache:
         if list(map(id, self._present_steps())) != list(map(id, self._steps)):
             return False
         if self._files:  # the stamps tell of the rest
-            return self._files.recipe == _recipe(self._dataset, self._stages)
+            return self._files.recipe == recipe_of(self._dataset, self._stages)
         turn = epoch % len(self._tried)
         with generators.Watch():
             sample = self._stages.on_copy(self._dataset).fixed(self._tried[turn])
@@ -154,50 +145,8 @@ class Cache:
             sample = self._stages.fixed(row)
         if drawn:  # unlike those tried, this sample is random, and its draws have just been undone
             return self._stages.finish(self._stages.fixed(row))
-        self._slots.write(row, stamp, [pickled := _pickled(sample)])
-        return self._stages.finish(pickle.loads(pickled))
-
-
-class _Files:
-    """The image file of each row, and the `recipe` by which a file becomes a sample."""
-
-    def __init__(self, listing: Any, rows: Rows | None, recipe: str) -> None:
-        self._listing, self._rows, self.recipe = listing, rows, recipe
-        ends = (os.path.abspath(listing[row][0]) for row in (0, len(listing) - 1))  # noqa: PTH100
-        self.place = os.path.commonpath(ends), fingerprint.digest(rows)
-        self.names = fingerprint.of_files(listing)
-
-    def stamp(self, row: int) -> int:
-        """Changes with the file and its label."""
-        path, label = self._listing[row if self._rows is None else self._rows[row]]
-        with suppress(OSError):  # reading it will name the fault
-            status = os.stat(path)  # noqa: PTH116
-            return (
-                seeding.derive(
-                    Path(path).name, label, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-                )
-                or 1
-            )
-        return -1
-
-
-def _files(dataset: Any, divided: stages.Stages) -> _Files | None:
-    """If the fixed stage depends on nothing but a sample's file and a known recipe."""
-    inner, rows = datasets.unwrapped(dataset)
-    listed = type(inner) is datasets.Listing or datasets.is_image_folder(inner)
-    recipe = _recipe(dataset, divided) if listed else ""
-    return _Files(getattr(inner, "samples", inner), rows, recipe) if recipe else None
-
-
-def _recipe(dataset: Any, divided: stages.Stages) -> str:
-    """A digest of the fixed steps for a folder of images. It is empty if one is the user's code."""
-    inner = datasets.unwrapped(dataset)[0]
-    steps = [*steps_of(getattr(inner, "loader", None)), *steps_of(getattr(inner, "target_transform", None))]
-    steps += (stages.own_steps(dataset) if divided.outer is None else []) + divided.early
-    if any(package_of(step) not in ("dtrain", "torchvision") or is_torchvision(step, "Lambda") for step in steps):
-        return ""
-    versions = [getattr(sys.modules.get(name), "__version__", "") for name in ("dtrain", "torch", "torchvision", "PIL")]
-    return fingerprint.of_parts(_pickled(steps), str(torch.get_default_dtype()), *map(str, versions))
+        self._slots.write(row, stamp, [content := pickled(sample)])
+        return self._stages.finish(pickle.loads(content))
 
 
 def _as_tensors(samples: list[Any]) -> Any:
@@ -211,29 +160,6 @@ def _as_tensors(samples: list[Any]) -> Any:
 
 def _form(batch: Any) -> str:
     return repr(nests.map_tensors(lambda tensor: (tensor.shape[1:], tensor.dtype), batch))
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """torch's own way is slow, and stores all of the tensor that a row is a view of."""
-        if not is_plain(value):
-            return NotImplemented
-        order = value.dim_order()  # an image keeps its channels last, which resizes several times as fast
-        content = bytearray(value.detach().permute(order).flatten().contiguous().view(torch.uint8).numpy())
-        return _tensor, (content, value.dtype, [value.shape[dim] for dim in order], np.argsort(order).tolist())
-
-
-def _tensor(content: bytearray, dtype: torch.dtype, shape: list[int], order: list[int]) -> Tensor:
-    flat = torch.frombuffer(content, dtype=dtype) if content else torch.empty(0, dtype=dtype)
-    return flat.view(shape).permute(order)
-
-
-def _pickled(sample: Any) -> bytes:
-    try:
-        _Pickler(file := io.BytesIO(), 5).dump(sample)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise ConfigError(f"A sample cannot be cached ({error}). Set cache = false.") from None
-    return file.getvalue()
 
 
 def _size(amount: int) -> str:

@@ -59,18 +59,17 @@ def unwrapped(dataset: Any) -> tuple[Any, Rows | None]:
     return inner, chosen % max(1, len(inner)) if rows is None else rows[chosen]
 
 
-def library_class(module: str, name: str) -> Any:
-    """A class of an optional library, or else one that nothing is of. Whoever has an instance has imported it."""
-    return getattr(sys.modules.get(module), name, None) or type(name, (), {})
-
-
 def reads_as(dataset: Any, module: str, *names: str) -> bool:
-    """Whether a set has the `__getitem__` of one of these classes."""
-    return any(type(dataset).__getitem__ is getattr(library_class(module, name), "__getitem__", 0) for name in names)
+    """Whether a set has the `__getitem__` of one of these classes. Whoever has such a set has imported the module."""
+    kinds = (getattr(sys.modules.get(module), name, None) for name in names)
+    return any(kind is not None and type(dataset).__getitem__ is kind.__getitem__ for kind in kinds)
 
 
-def is_image_folder(dataset: Any) -> bool:
-    return reads_as(dataset, "torchvision.datasets", "DatasetFolder")
+def listing_of(dataset: Any) -> Any:
+    """The (path, label) pairs of a folder of images, ours or torchvision's, or else None."""
+    if reads_as(dataset, "torchvision.datasets", "DatasetFolder"):
+        return dataset.samples
+    return dataset if type(dataset) is Listing else None
 
 
 def copied(dataset: Any, transform: Callable[[Any], Any] | None = None) -> Any:
@@ -109,8 +108,8 @@ def fingerprint_of(dataset: Any) -> str:
     inner, rows = unwrapped(dataset)
     if type(inner) is TensorRows:
         content = fingerprint.of_tensors(inner.tensors)
-    elif type(inner) is Listing or is_image_folder(inner):
-        content = fingerprint.of_files(getattr(inner, "samples", inner))
+    elif (listing := listing_of(inner)) is not None:
+        content = fingerprint.of_files(listing)
     elif hasattr(inner, "set_epoch"):
         content = ""
     else:

@@ -37,7 +37,7 @@ class KnownSet:
         """Columns for whole batches if that can be, or else the quickest way to the samples."""
         (inner, rows), pipeline = datasets.unwrapped(self._dataset), self._pipeline
         whole = pipeline.collate is None and pipeline.length is None
-        if datasets.reads_as(inner, "datasets", "Dataset") and inner.format["type"] == "torch":
+        if datasets.reads_as(inner, "datasets.arrow_dataset", "Dataset") and inner.format["type"] == "torch":
             key = inner._fingerprint, repr(inner.format), fingerprint.digest(rows)
             table = self._kept(key, lambda: _table(inner, rows))
             if table is not None:

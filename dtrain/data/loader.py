@@ -150,7 +150,7 @@ class DatasetSplit(Indexed):
         here = here or (isinstance(source, Cache) and source.has_batches(plan.rows))
         loaded = (self._fetcher.passes(request) for request in requests) if here else self._in_workers(requests)
         with closing(_copied_ahead(loaded, self.placement.device)) as arriving:
-            for step, passes in zip(steps, arriving, strict=False):
+            for step, passes in zip(steps, arriving, strict=True):
                 ready = [(self.finished(inputs, rows, epoch), len(rows)) for inputs, rows in passes]
                 yield Batch(ready, len(plan[step]), step == steps[-1])
 

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from dtrain import nests
 from dtrain.data import datasets, fingerprint, generators
-from dtrain.data.transforms import Chain, Step, count_fixed, is_torchvision, repeated, steps_of
-
-TRIED = 8  # samples by which a set is judged
+from dtrain.data.transforms import Chain, Step, count_fixed, is_known, is_torchvision, repeated, steps_of
 
 
 class NotFixed(Exception):
@@ -86,9 +84,23 @@ def own_steps(dataset: Any) -> list[Step]:
     return steps_of(getattr(datasets.unwrapped(dataset)[0], "transform", None))
 
 
+def file_steps(dataset: Any) -> list[Step] | None:
+    """What a folder of images does to a file and its label besides its `transform`. None for any other set."""
+    inner = datasets.unwrapped(dataset)[0]
+    steps = [step for name in ("loader", "target_transform") for step in steps_of(getattr(inner, name, None))]
+    return None if datasets.listing_of(inner) is None else steps
+
+
+def rows_to_try(dataset: Any, transform: Step | None) -> list[int]:
+    """The samples by which a set is judged. Photographs take long, and known steps hide no chance."""
+    steps = file_steps(dataset)
+    known = steps is not None and all(map(is_known, steps + own_steps(dataset) + steps_of(transform)))
+    return fingerprint.spread(len(dataset), 2 if known else 8)
+
+
 def divide(dataset: Any, transform: Step | None) -> Stages:
     """Raises NotFixed."""
-    inner, tried = datasets.unwrapped(dataset)[0], fingerprint.spread(len(dataset), TRIED)
+    inner, tried = datasets.unwrapped(dataset)[0], rows_to_try(dataset, transform)
     if hasattr(inner, "set_epoch"):
         raise NotFixed("it has a set_epoch method, so its samples may change with the epoch")
     outer = steps_of(transform)

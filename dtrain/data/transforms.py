@@ -41,6 +41,11 @@ def is_torchvision(step: Any, *names: str) -> bool:
     return package_of(step) == "torchvision" and type(step).__name__ in names
 
 
+def is_known(step: Any) -> bool:
+    """Whether no code of the user's is in it, so that its arguments say what it does."""
+    return package_of(step) in ("dtrain", "torchvision") and not is_torchvision(step, "Lambda")
+
+
 def repeated(function: Callable[[], Any]) -> list[Any] | None:
     """The result in a list, if it takes no random number and comes out the same twice."""
     results = []
