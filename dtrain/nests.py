@@ -72,6 +72,8 @@ def map_input(function: Callable[[Any], Any], nest: Any) -> Any:
 
 def count_samples(batch: Any) -> int:
     """How many samples a batch holds that someone else has put together."""
+    if type(batch) in (list, tuple) and batch and all(type(part) is Tensor and part.ndim for part in batch):
+        return min(batch, key=Tensor.dim).shape[0]  # most batches, at every step
     if isinstance(batch, list) and _are_records(batch) and _differ_in_rows(batch):
         return len(batch)
     return min(_counts(batch, nested=False), key=lambda count: count[0], default=(0, 1))[1]

@@ -176,6 +176,18 @@ def test_with_its_state_a_stream_seeks_and_with_another_it_reads_up_to_its_posit
         assert source.given == given
 
 
+def test_a_resumed_run_seeks_its_stream():
+    class Kept(Seeking):
+        def __iter__(self):
+            return ((torch.full((6,), value % 7), int(value) % 3) for value in super().__iter__())
+
+    unbroken = dt.train(streaming(lambda: Kept(2000)), max_ep=1)
+    dt.train(hooked(streaming(lambda: Kept(2000)), stop_at(190)), model_dir="run", max_ep=1)
+    source = Kept(2000)
+    assert_same(dt.train(streaming(lambda: source), model_dir="run"), unbroken)
+    assert source.given < 400
+
+
 def test_a_second_reading_meanwhile_does_not_move_the_first():
     expected, split, seen = [batch for batch, _ in two_epochs(examined(Seeking()))], examined(Seeking()), []
     for batch in split.read():
