@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dtrain import data, log, optim
     from dtrain.cli.app import main
+    from dtrain.cluster.gathering import gather
     from dtrain.cluster.launch import is_chief, rank, size
     from dtrain.config.context import ctx, get_ctx, with_ctx
     from dtrain.config.opt import Opt
@@ -25,14 +26,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "ClassEstimator", "ConfigError", "Diverged", "Error", "Estimator", "Hook", "Monitor", "Opt", "Plateau", "Result",
-    "Settings", "Step", "Trainer", "ctx", "data", "fit", "get_ctx", "is_chief", "load_what_fits", "log", "main",
-    "optim", "rank", "region", "setting", "size", "train", "with_ctx",
+    "Settings", "Step", "Trainer", "ctx", "data", "fit", "gather", "get_ctx", "is_chief", "load_what_fits", "log",
+    "main", "optim", "rank", "region", "setting", "size", "train", "with_ctx",
 ]  # fmt: skip
 
 # Lightest first. A name comes from the first that has it.
 _HOMES = (
-    "errors", "regions", "cluster.launch", "config.context", "config.settings", "hooks", "estimator",
-    "engine.finetune", "trainer", "fitting", "cli.app",
+    "errors", "regions", "cluster.launch", "config.context", "config.settings", "cluster.gathering", "hooks",
+    "estimator", "engine.finetune", "trainer", "fitting", "cli.app",
 )  # fmt: skip
 
 

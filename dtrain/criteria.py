@@ -1,6 +1,6 @@
 """Fitting targets to torch's own losses, which broadcast or go to zero in silence when a shape is off."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -69,11 +69,18 @@ def _labels(output: Tensor, target: Tensor, first: bool) -> Tensor:
     return target.long()
 
 
-def count(criterion: Any, target: Any) -> Tensor | None:
+class Labels(NamedTuple):
+    """Stands for the number of labels that are not ignored, so that a step need not count them."""
+
+    target: Tensor
+    ignored: int
+
+
+def count(criterion: Any, target: Any) -> Any:
     """What a cross-entropy is a mean over, where that is not the samples."""
     if not isinstance(criterion, BY_CLASS) or target.dtype != torch.int64:
         return None
-    if criterion.weight is None and criterion.ignore_index == -100 and target.ndim == 1:
-        return None
+    if criterion.weight is None and target.ndim == 1:
+        return Labels(target, criterion.ignore_index)
     counted = target != criterion.ignore_index
     return counted.sum() if criterion.weight is None else (criterion.weight[target * counted] * counted).sum()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from dtrain import criteria, optim
 from dtrain.config import settings
@@ -23,7 +24,7 @@ class Estimator:
     """Override `build_data` and `build_model`, and either `build_criterion` or `step`.
 
     Modules and parameters that the build methods leave as attributes are moved, trained, synchronised and saved
-    with the model.
+    with the model. Any other attribute that changes during a run is saved and restored too.
     """
 
     Settings: type[settings.Settings] = settings.Settings
@@ -52,13 +53,13 @@ class Estimator:
         """What `criterion` calls."""
         return None
 
-    def build_optimizer(self) -> Optimizer | Mapping[str, Optimizer]:
-        """With several named optimizers, each step calls `step(batch, name)` for each in turn."""
+    def build_optimizer(self) -> Optimizer | Sequence[Optimizer] | Mapping[str, Any]:
+        """A list shares one backward pass. With named optimizers, a step calls `step(batch, name)` for each in turn."""
         return optim.build(self.named_parameters(), self.ctx)
 
-    def build_curve(self) -> Callable[[int], float] | None:
-        """The learning rate as a function of the step, in place of `lr_curve`."""
-        return None
+    def build_curve(self) -> Callable[[int], float] | LRScheduler | None:
+        """In place of `lr_curve`: a function of the step, or a scheduler. By default, one among the attributes."""
+        return next((value for value in reversed(vars(self).values()) if isinstance(value, LRScheduler)), None)
 
     def build_metrics(self) -> Sequence[str] | Mapping[str, Any]:
         """Names, or a Mapping to names, functions of (output, target) and torchmetrics objects."""
@@ -79,7 +80,8 @@ class Estimator:
         self._targets_checked = True
         return Step(self.criterion(output, target), criteria.count(known, target), None, output, target)
 
-    def valid_step(self, batch: Any) -> Tensor | Step | None:
+    def valid_step(self, batch: Any) -> Tensor | Step | Mapping[str, Any] | None:
+        """As `step`, or without a loss: a dict of means, or a `Step` with metrics or with output and target."""
         if isinstance(self.optimizer, Mapping):
             return self.step(batch, next(iter(self.optimizer)))
         return self.step(batch)
@@ -137,7 +139,7 @@ class Estimator:
         for owner, module in self.modules().items():
             for name, param in module.named_parameters("" if owner == "model" else owner):
                 found.setdefault(param, name.replace("_orig_mod.", ""))
-        return {name: param for param, name in found.items()}
+        return optim.Parameters(((name, param) for param, name in found.items()), self.modules().values())
 
 
 def _modules_in(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -170,10 +172,16 @@ def call_step(estimator: Estimator, batch: Any, name: str) -> Step | None:
     return as_step(estimator.step(batch, name) if name else estimator.step(batch))
 
 
-def as_step(result: Any) -> Step | None:
-    """What `step` or `valid_step` returned, in one form."""
+def as_step(result: Any, scoring: bool = False) -> Step | None:
+    """What `step` or `valid_step` returned, in one form. Only `scoring` can do without a loss."""
+    if scoring and isinstance(result, Mapping) and all(torch.as_tensor(v).numel() == 1 for v in result.values()):
+        result = Step(result.get("loss"), metrics={name: value for name, value in result.items() if name != "loss"})
     step = result if result is None or type(result) is Step else Step(result)
-    if step is not None and not (isinstance(step.loss, Tensor) and step.loss.numel() == 1):
+    if (
+        step is not None
+        and not (scoring and step.loss is None)
+        and not (isinstance(step.loss, Tensor) and step.loss.numel() == 1)
+    ):
         found = f"a tensor of shape {list(step.loss.shape)}" if isinstance(step.loss, Tensor) else repr(step.loss)
         raise ConfigError(f"A step must return its mean loss as a tensor of one number, or a dt.Step; not {found:.80}.")
     return step

@@ -7,8 +7,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from dtrain import criteria
+from dtrain import criteria, optim
 from dtrain.data import Data
 from dtrain.errors import ConfigError
 from dtrain.estimator import ClassEstimator, Estimator
@@ -23,7 +24,8 @@ def fit(
     *,
     loss: Callable[[Any, Any], Tensor] | None = None,
     metrics: Sequence[Any] | Mapping[str, Any] = (),
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    scheduler: LRScheduler | None = None,
     hooks: Sequence[Hook] = (),
     **settings: Any,
 ) -> Result:
@@ -36,7 +38,8 @@ def fit(
     loss = None if loss is F.cross_entropy else criteria.recognised(loss)
     base: Any = ClassEstimator if loss is None or isinstance(loss, criteria.BY_CLASS) else Estimator
 
-    groups = optimizer.param_groups if optimizer else []
+    optimizer = optimizer or (scheduler.optimizer if scheduler else None)
+    groups = {own: own.param_groups for own in optim.flat(optimizer or []).values()}
 
     class Fit(base):
         def build_data(self) -> Data:
@@ -51,8 +54,12 @@ def fit(
         def build_optimizer(self) -> Any:
             if optimizer is None:
                 return super().build_optimizer()
-            optimizer.param_groups = [dict(group) for group in groups]  # a fork may build the estimator twice
+            for own, first in groups.items():  # a fork may build the estimator twice
+                own.param_groups = [dict(group) for group in first]
             return optimizer
+
+        def build_curve(self) -> Any:
+            return scheduler
 
         def build_metrics(self) -> Mapping[str, Any]:
             return _by_name(super().build_metrics()) | _by_name(metrics)
@@ -64,9 +71,16 @@ def fit(
     with ExitStack() as undo:  # so that this fit's curve and `freeze` do not carry over into the next
         for param in model.parameters():
             undo.callback(setattr, param, "requires_grad", param.requires_grad)
-        if optimizer is not None:
-            undo.callback(setattr, optimizer, "param_groups", groups)
+        for own, first in groups.items():
+            undo.callback(_put_back, own, first)
         return train(Fit, **settings)
+
+
+def _put_back(optimizer: Optimizer, first: list[dict[str, Any]]) -> None:
+    """The rates that it was built with. What else is in its groups, such as a count of steps, is its state."""
+    for group, built in zip(optimizer.param_groups, first, strict=True):
+        built.update({key: group[key] for key in built if key not in optim.AS_BUILT})
+    optimizer.param_groups = first
 
 
 def _by_name(metrics: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -14,13 +14,23 @@ if TYPE_CHECKING:
     from dtrain.trainer import Trainer
 
 EVENTS = ("begin", "pre_epoch", "pre_step", "post_step", "post_epoch", "end")
+ARGUMENTS = "_dtrain_arguments"  # a hook's attribute: the numbers that it was constructed with
 
 
 class Hook:
     """Hooks run on every rank, in the order given, in training and in validation: `trainer.phase` tells which.
 
-    Whatever `state_dict` returns is saved with each checkpoint and handed back on resume.
+    Attributes that change during a run are saved with each checkpoint, and restored after `begin`. A hook with a
+    `state_dict` of its own has that saved instead.
     """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        hook = super().__new__(cls)
+        vars(hook)[ARGUMENTS] = [repr(value) for value in (*args, *kwargs.values()) if isinstance(value, int | float)]
+        return hook
+
+    def __init__(self) -> None:
+        pass
 
     def begin(self, trainer: "Trainer") -> None:
         """Once per start, after any checkpoint is loaded."""
@@ -32,7 +42,7 @@ class Hook:
         """Before each step. `trainer.step` is the number of steps done."""
 
     def post_step(self, trainer: "Trainer") -> None:
-        """After the update, with the gradients still in place. `trainer.step` includes it."""
+        """After the update, with the gradients still in place. `trainer.step` and `trainer.metrics` include it."""
 
     def post_epoch(self, trainer: "Trainer") -> None:
         """After an epoch or a validation. `trainer.metrics` holds its metrics over all ranks."""

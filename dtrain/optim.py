@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,23 +11,48 @@ from torch.optim import SGD, Optimizer
 from dtrain.config.opt import Opt
 from dtrain.errors import ConfigError, did_you_mean
 
+S = TypeVar("S")
+PER_EPOCH = "_dtrain_per_epoch"  # a scheduler's attribute
 _CLASSES = {
     name.lower(): value
     for name, value in vars(torch.optim).items()
     if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
 }
 # These come from the settings or the code at each start. Any other key of a group is state, and is restored.
-_AS_BUILT = ("lr", "momentum", "nesterov", "betas", "eps", "alpha", "weight_decay", "fused", "foreach", "capturable")
+AS_BUILT = ("lr", "momentum", "nesterov", "betas", "eps", "alpha", "weight_decay", "fused", "foreach", "capturable")
 
 
-def build(parameters: nn.Module | Mapping[str, nn.Parameter], ctx: Opt, **overrides: Any) -> Optimizer:
-    """The optimizer that `ctx.optim` names, fused where it can be. `overrides` go to its constructor."""
-    named = dict(parameters.named_parameters() if isinstance(parameters, nn.Module) else parameters)
+class Parameters(dict[str, nn.Parameter]):
+    """By name. Those of embeddings are told apart, since they are matrices that Muon is not for."""
+
+    def __init__(self, named: Iterable[tuple[str, nn.Parameter]], modules: Iterable[nn.Module]) -> None:
+        super().__init__(named)
+        tables = (layer for module in modules for layer in module.modules())
+        self.embeddings = {layer.weight for layer in tables if isinstance(layer, nn.Embedding | nn.EmbeddingBag)}
+
+
+def build(parameters: nn.Module | Mapping[str, nn.Parameter], ctx: Opt, **overrides: Any) -> Any:
+    """The optimizer that `ctx.optim` names, fused where it can be. `overrides` go to its constructor.
+
+    For Muon it is a list: Muon for the hidden matrices, and AdamW for embeddings, the last matrix and all else.
+    """
+    named = Parameters(parameters.named_parameters(), [parameters]) if isinstance(parameters, nn.Module) else parameters
     if ctx.optim.lower() not in _CLASSES:
         names = [value.__name__ for value in _CLASSES.values()]
         hint = did_you_mean(ctx.optim.capitalize(), names) or f" Choose from {', '.join(names)}."
         raise ConfigError(f"optim = {ctx.optim}: torch.optim has no such optimizer.{hint}")
+    check_prefixes("lr_groups", ctx.lr_groups or {}, named)
     kind = _CLASSES[ctx.optim.lower()]
+    if kind is not torch.optim.Muon or all(param.ndim == 2 for param in named.values()):
+        return _build(kind, named, ctx, overrides)
+    matrices = [name for name, p in named.items() if p.ndim == 2 and p not in getattr(named, "embeddings", set())]
+    hidden = {name: named[name] for name in matrices[:-1]}
+    adamw = _build(torch.optim.AdamW, {name: p for name, p in named.items() if name not in hidden}, ctx, {})
+    # Scaled so, Muon's updates are of the size of AdamW's, and one rate serves both.
+    return [_build(kind, hidden, ctx, {"adjust_lr_fn": "match_rms_adamw"} | overrides), adamw] if hidden else adamw
+
+
+def _build(kind: type[Optimizer], named: Mapping[str, nn.Parameter], ctx: Opt, overrides: dict[str, Any]) -> Optimizer:
     options = {
         "lr": ctx.lr_initial,
         "momentum": ctx.momentum,
@@ -44,6 +69,37 @@ def build(parameters: nn.Module | Mapping[str, nn.Parameter], ctx: Opt, **overri
         return kind(_groups(named, ctx, options["lr"]), **options)
     except ValueError as error:
         raise ConfigError(f"optim = {ctx.optim}: {error}.") from None
+
+
+def per_epoch(scheduler: S) -> S:
+    """Say that a scheduler is to step once an epoch, and not once a step."""
+    setattr(scheduler, PER_EPOCH, True)
+    return scheduler
+
+
+def by_step(built: Any) -> dict[str, list[Optimizer]]:
+    """What `build_optimizer` returned, by the name that `step` is called with. A list shares one backward pass."""
+    named = built if isinstance(built, Mapping) else {"": built}
+    return {name: list(own) if isinstance(own, list | tuple) else [own] for name, own in named.items()}
+
+
+def flat(built: Any) -> dict[str, Optimizer]:
+    """Each optimizer by the name that it is saved under."""
+    return {
+        f"{name}.{number}".lstrip(".") if len(own) > 1 else name: optimizer
+        for name, own in by_step(built).items()
+        for number, optimizer in enumerate(own)
+    }
+
+
+def has_own_zero_grad(optimizers: Iterable[Optimizer]) -> bool:
+    """Such a one keeps more than `grad` with its parameters, as Opacus's does."""
+    return any(type(optimizer).zero_grad is not Optimizer.zero_grad for optimizer in optimizers)
+
+
+def has_modes(optimizer: Optimizer) -> bool:
+    """Whether it trains at other weights than it is scored at, as a schedule-free one does."""
+    return all(callable(getattr(optimizer, method, None)) for method in ("train", "eval"))
 
 
 def is_ours(optimizer: Optimizer) -> bool:
@@ -78,7 +134,6 @@ def check_prefixes(setting: str, prefixes: Iterable[str], names: Iterable[str]) 
 
 def _groups(named: Mapping[str, nn.Parameter], ctx: Opt, lr: float) -> list[dict[str, Any]]:
     multiples = ctx.lr_groups or {}
-    check_prefixes("lr_groups", multiples, named)
     groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for name, param in named.items():
         prefix = max((prefix for prefix in multiples if under(name, prefix)), key=len, default=None)
@@ -120,7 +175,7 @@ def mend_fused(optimizer: Optimizer) -> None:
 def load_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """Like `load_state_dict`, but the settings stay as built and the state takes the parameters' layout."""
     built = [
-        {k: v for k, v in group.items() if k.removesuffix("_multiple") in _AS_BUILT} for group in optimizer.param_groups
+        {k: v for k, v in group.items() if k.removesuffix("_multiple") in AS_BUILT} for group in optimizer.param_groups
     ]
     groups = [saved | own for saved, own in zip(state["param_groups"], built, strict=True)]
     optimizer.load_state_dict(state | {"param_groups": groups})

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from dtrain import log
+from dtrain import log, nests
 from dtrain.cluster import launch
 from dtrain.cluster.local import Cluster
 from dtrain.config.opt import Frozen
@@ -20,7 +20,6 @@ from dtrain.config.resolve import Config
 from dtrain.config.schema import Schema
 from dtrain.config.secrets import masked_words
 from dtrain.config.sources import Given, gather
-from dtrain.config.spec import RunSpec
 from dtrain.data import Data, Normalize
 from dtrain.engine import announce, lifecycle, process
 from dtrain.engine.build import Engine, build
@@ -35,7 +34,9 @@ from dtrain.reporting.pictures import image_grid
 from dtrain.reporting.terminal import Terminal, scores_text
 from dtrain.storage import checkpoints
 from dtrain.storage.changes import HOOK
+from dtrain.storage.checkpoints import Checkpoint
 from dtrain.tools import dry_run
+from dtrain.tools.check import Check, check
 from dtrain.tools.find_lr import RangeTest
 from dtrain.tools.summary import Summary, summarize
 from dtrain.tools.tune import Tuning
@@ -99,7 +100,8 @@ class Trainer:
                         dashboard = stack.enter_context(closing(Dashboard(self._folder.absolute(), server.token)))
                         print(f"page    {dashboard.url}", flush=True)  # not logged, because it holds the token
                     if not loop.end:
-                        self._run(loop, spec)
+                        with self._steerable(loop):
+                            lifecycle.run(loop, spec)
                     if loop.end:
                         history = self.cluster.from_chief(loop.reporter.history)
                         announce.closing(loop, words)
@@ -112,10 +114,11 @@ class Trainer:
         scores = loop.evaluator.scores
         return Result(*loop.end, self.step, scores.valid, scores.best, history, self.run_dir, self.model.eval())
 
-    def _run(self, loop: Loop, spec: RunSpec) -> None:
+    @contextmanager
+    def _steerable(self, loop: Loop) -> Iterator[None]:
         self._loop, self._thread = loop, threading.current_thread()
         try:
-            lifecycle.run(loop, spec)
+            yield
         finally:
             self._loop = None
 
@@ -128,11 +131,11 @@ class Trainer:
 
     def validate(self, checkpoint: Which = "best") -> dict[str, float]:
         """Score a checkpoint of the run: "best", "latest", a step or a path."""
-        with self._attached(), self._loaded(checkpoint, self.cluster) as engine:
+        with self._attached(), self._loaded(checkpoint, self.cluster, hooked=True) as engine:
             if not self.estimator.data.valid:
                 raise ConfigError("The data has no valid split.")
             engine.hooks.muted = True
-            with engine.hooks.begun(engine.runtime.isolated_rng("begin")):
+            with lifecycle.begun(engine):
                 scores = engine.evaluator.validate()
             log.valid.info("step %d: valid %s", self.step, scores_text(scores))
         return scores
@@ -159,6 +162,19 @@ class Trainer:
 
         with self._attached():
             return self.cluster.from_chief(work)
+
+    def check(self) -> Check:
+        """Test dtrain's promises on this app in a dry run. The result is true if they hold."""
+
+        @contextmanager
+        def opened(checkpoint: Checkpoint | None, settings: dict[str, Any]) -> Iterator[Loop]:
+            with dry_run.dry_loop(self._spec, Cluster(), settings, checkpoint=checkpoint, trainer=self) as loop:
+                self._engine = loop.engine
+                with self._steerable(loop), lifecycle.begun(loop.engine):
+                    yield loop
+
+        with self._attached():
+            return _shown(self.cluster.from_chief(lambda: check(self._spec, opened)))
 
     def summary(self) -> Summary:
         """The module tree with output shapes, parameters and FLOPs, from a real batch."""
@@ -201,7 +217,9 @@ class Trainer:
                 yield terminal
 
     @contextmanager
-    def _loaded(self, which: Which, cluster: Cluster, without_data: bool = False) -> Iterator[Engine]:
+    def _loaded(
+        self, which: Which, cluster: Cluster, hooked: bool = False, without_data: bool = False
+    ) -> Iterator[Engine]:
         """With a checkpoint's weights and live settings, or with the weights of `init_from` if there is no run.
 
         With `without_data`, what the run stored of its data stands in for the data, where that is enough.
@@ -213,7 +231,7 @@ class Trainer:
             spec, about = spec.with_settings_of(params["settings"]), params["data"]
             if without_data and about.get("kind"):
                 data = Data(normalize=Normalize(about["mean"], about["std"]) if "mean" in about else None, about=about)
-        with build(spec, cluster, checkpoint, trainer=self, data=data) as self._engine:
+        with build(spec, cluster, checkpoint, trainer=self if hooked else None, data=data) as self._engine:
             yield self._engine
 
     # What hooks may call and look at.
@@ -225,6 +243,8 @@ class Trainer:
         taken as one from outside.
         """
         command, loop = Command.from_words([action, *values]), self._loop
+        if loop and command.a == "rollback":
+            loop.hooks.spare_running_hook()
         if loop and threading.current_thread() is not self._thread:
             loop.inbox.receive(command)
         elif self._engine and self._engine.hooks.muted:
@@ -294,8 +314,19 @@ class Trainer:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Those of the epoch or validation that ended last, over all ranks."""
+        """In `post_step`, that step's on this rank. Elsewhere, the last epoch's or validation's, over all ranks."""
         return self._built.hooks.metrics
+
+    @property
+    def batch(self) -> Any:
+        """What `step` is given in this step. Of several passes it is the last, and without any, None."""
+        batch = self._built.hooks.batch
+        return batch.passes[-1][0] if batch and batch.passes else None
+
+    @property
+    def output(self) -> Any:
+        """In `post_step`, the `output` of the `dt.Step` for `batch`, detached."""
+        return nests.map_tensors(Tensor.detach, self._built.hooks.meter.latest_output)
 
 
 def _shown(report: T) -> T:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 import torchmetrics
+from programs import Contrastive, info_nce
 from torch import nn
 from torch.utils.data import IterableDataset
 from toys import At, Noisy, Plain, Rates, Tokens, Weighted, Wide, checkpoints, hooked, points, status, stop_at
@@ -40,6 +41,18 @@ class Normed(Plain):
     def build_model(self):
         layers = nn.Unflatten(1, (3, 2, 1)), nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Flatten()
         return nn.Sequential(*layers, nn.Linear(8, 3)).double().to(memory_format=torch.channels_last)
+
+
+class NormAndTanh(nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+class Activated(Normed):
+    def build_model(self):
+        model = super().build_model()
+        model[2] = NormAndTanh(4).double()
+        return model
 
 
 class Adversarial(Plain):
@@ -113,6 +126,8 @@ EQUAL = {
     "class_weights": (Weighted, {}),
     "unused_parameters": (Branching, {"weight_decay": 0.1}),
     "synchronised_batchnorm": (Normed, {"sync_bn": True, "samples": 57}),
+    "batchnorm_of_few_samples": (Activated, {"samples": 57}),
+    "gathered": (Contrastive, {}),
     "two_optimizers": (Adversarial, {}),
     "sparse_gradients": (Sparse, {"optim": "SparseAdam"}),
     "stream": (Streamed, {}),
@@ -195,9 +210,9 @@ class Remembering(Noisy):
 
 
 def resumed():
-    dt.train(Remembering, model_dir="unbroken", validate_ep=0)
+    dt.train(Remembering, model_dir="unbroken", validate_ep=0, sync_bn=False)
     for step in (4, 6, 11):
-        dt.train(hooked(Remembering, stop_at(step)))
+        dt.train(hooked(Remembering, stop_at(step)), sync_bn=False)
     dt.train(Remembering)
 
 
@@ -324,6 +339,13 @@ def rescued():
     dt.train(Noisy)
     dt.train(Mended, model_dir="never_failed")
     return outcomes
+
+
+def ungathered():
+    try:
+        dt.train(type("Ungathered", (Contrastive,), {"step": lambda self, batch: info_nce(*self.model(*batch))}))
+    except dt.ConfigError as error:
+        return str(error)
 
 
 def forked():

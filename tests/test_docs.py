@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from toys import ROOT, Noisy, app, events
+from toys import ROOT, Noisy, app, assert_same, events
 from waiting import wait_for
 
 import dtrain as dt
@@ -54,7 +54,17 @@ NEED_A_STAGE = ("README.md", "images.md", "predict.md", "datalink.md")
 def test_the_examples_run_and_their_own_assertions_hold(page):
     with seeding.undisturbed():
         seeding.seed(0)
-        assert run(page).keys() > {"dt"}
+        names = run(page)
+    assert names.keys() > {"dt"}
+    if page.name == "recipes.md":
+        for name in ("Sentiment", "Student", "Pairs", "Recurrent", "Private"):
+            report = dt.Trainer(names[name]).check()
+            assert report, f"{name}: {report}"
+        stopped = {"model_dir": "private", "max_ep": 3, "schedule": [[1.5, "stop"]]}
+        for _ in range(2):
+            (resumed := dt.Trainer(names["Private"], **stopped)).train()
+        assert resumed.estimator.accountant.history == names["private"].estimator.accountant.history
+        assert_same(resumed.run_dir, names["private"].run_dir)
 
 
 def test_the_smallest_app(monkeypatch, capsys):

@@ -109,6 +109,13 @@ class At(dt.Hook):
             self.function(trainer)
 
 
+class Once(At):
+    """It has no state that a rollback would put back, so it does not happen again, as a user's deed does not."""
+
+    def state_dict(self):
+        return {}
+
+
 def stop_at(step):
     return At(step, lambda trainer: trainer.command("stop"))
 
@@ -122,7 +129,7 @@ def by_hand(step, *commands):
             thread.start()
             thread.join()
 
-    return At(step, send)
+    return Once(step, send)
 
 
 class Interrupt(dt.Hook):

@@ -18,6 +18,7 @@ FAILURE, MISTAKE, RESUMABLE = 1, 2, 75
 # Each is the Trainer method of that name.
 COMMANDS = {
     "train": "Start or resume a run. This is the default.",
+    "check": "Test in a dry run that this app resumes exactly, and can learn.",
     "validate": "Score a checkpoint of the run in --model_dir.",
     "predict": "Write its predictions for the test split, or for --input, as a CSV.",
     "export": "Write its model as ONNX (.onnx) or for torch.export (.pt2).",
@@ -61,4 +62,6 @@ def _run(estimator: type[Estimator], words: list[str]) -> int:
     for name in options.keys() - inspect.signature(method).parameters.keys():
         raise ConfigError(f"--{name} does not apply to the command {command}.")
     result = method(**options)
+    if command == "check":
+        return 0 if result else FAILURE
     return RESUMABLE if command == "train" and result.reason == "time_limit" else 0

@@ -1,56 +1,73 @@
 """BatchNorm whose statistics are those of all ranks' samples, on any back end and device."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from dtrain.cluster.gathering import Sum
 from dtrain.cluster.local import Cluster
 
-
-class _Sum(torch.autograd.Function):
-    """The sum over ranks. Every rank's loss depends on it, so its gradient is such a sum too."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, cluster: Cluster) -> Tensor:
-        ctx.cluster = cluster
-        cluster.start_sum(total := tensor.clone(memory_format=torch.contiguous_format))()
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Sum.apply(grad, ctx.cluster), None
+KINDS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 
 
-@contextmanager
-def synchronised(layers: Iterable[nn.Module], cluster: Cluster) -> Iterator[None]:
-    with ExitStack() as undo:
-        for layer in layers:
-            if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) and "forward" not in vars(layer):
-                vars(layer)["forward"] = partial(_forward, layer, cluster)
-                undo.callback(vars(layer).pop, "forward")
-        yield
+class SharedStatistics(TorchFunctionMode):
+    """Stands in for `F.batch_norm` inside a layer's own `forward`, which a subclass may have added an activation to."""
 
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__()
+        self.cluster = cluster
+        self.enabled = False  # only in a training step in which every rank has its passes
 
-def _forward(layer: Any, cluster: Cluster, x: Tensor) -> Tensor:
-    if not layer.training:
-        return type(layer).forward(layer, x)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    var, mean = (moment.double() for moment in torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0))
-    own = torch.stack([torch.ones_like(mean), mean, var + mean**2]) * (x.numel() // x.shape[1])
-    count, first, second = _Sum.apply(own, cluster)
-    mean = first / count
-    var = (second / count - mean**2).clamp(min=0)
-    if layer.track_running_stats:
-        with torch.no_grad():
-            layer.num_batches_tracked += 1
-            weight = 1 / layer.num_batches_tracked if layer.momentum is None else layer.momentum
-            layer.running_mean += weight * (mean - layer.running_mean)
-            layer.running_var += weight * (var * count / (count - 1) - layer.running_var)
-    scale = (var + layer.eps).rsqrt() * (layer.weight if layer.affine else 1)
-    shape = (-1, *[1] * (x.ndim - 2))
-    y = (wide - mean.to(wide.dtype).view(shape)) * scale.to(wide.dtype).view(shape)
-    return (y if layer.bias is None else y + layer.bias.view(shape)).to(x.dtype)
+    @contextmanager
+    def on(self, layers: Iterable[nn.Module]) -> Iterator["SharedStatistics"]:
+        with ExitStack() as undo:
+            for layer in layers:
+                if isinstance(layer, KINDS) and "forward" not in vars(layer):
+                    vars(layer)["forward"] = partial(self._forward, layer)
+                    undo.callback(vars(layer).pop, "forward")
+            yield self
+
+    def _forward(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not (self.enabled and layer.training):
+            return type(layer).forward(layer, *args, **kwargs)
+        with self:
+            return type(layer).forward(layer, *args, **kwargs)
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._batch_norm if function is F.batch_norm else function)(*args, **(kwargs or {}))
+
+    def __deepcopy__(self, memo: Any) -> "SharedStatistics":
+        """A copy of the model, such as a hook's average, is not in step with the other ranks."""
+        return SharedStatistics(Cluster())
+
+    def _batch_norm(
+        self,
+        x: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = True,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        var, mean = (moment.double() for moment in torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0))
+        own = torch.stack([torch.ones_like(mean), mean, var + mean**2]) * (x.numel() // x.shape[1])
+        count, first, second = Sum.apply(own, self.cluster)
+        mean = first / count
+        var = (second / count - mean**2).clamp(min=0)
+        if running_mean is not None and running_var is not None:
+            with torch.no_grad():
+                running_mean += momentum * (mean - running_mean)
+                running_var += momentum * (var * count / (count - 1) - running_var)
+        scale = (var + eps).rsqrt() * (1 if weight is None else weight)
+        shape = (-1, *[1] * (x.ndim - 2))
+        y = (wide - mean.to(wide.dtype).view(shape)) * scale.to(wide.dtype).view(shape)
+        return (y if bias is None else y + bias.view(shape)).to(x.dtype)

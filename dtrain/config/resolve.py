@@ -20,7 +20,7 @@ class Config:
     def __init__(self, sources: Sources, earlier: Mapping[str, str]) -> None:
         self.schema, self.sources, self._earlier = sources.schema, sources, earlier
         self.values = {key: sources.winner(key) for key in sources}
-        self._cwd: Path | None = None
+        self.cwd, self._whole_paths = Path.cwd(), False
         self.secrets = {key: text for key, value in self.values.items() if (text := secrets.text_of(key, value))}
         for text in [text for text in self.secrets.values() if len(text) >= 8]:  # as ${api_key} puts it into a URL
             self.secrets |= {
@@ -36,8 +36,8 @@ class Config:
 
     def frozen(self, values: Mapping[str, Any]) -> Frozen:
         """A context of these values, once the app's own validators have passed them."""
-        if cwd := self._cwd:
-            values = {**values, **{key: cwd / values[key] for key in self.paths() if values[key]}}
+        if self._whole_paths:
+            values = {**values, **{key: self.cwd / values[key] for key in self.paths() if values[key]}}
         nested, settings = _nest(values), self.schema.settings
         if settings.__pydantic_decorators__.model_validators or settings.__pydantic_decorators__.field_validators:
             try:
@@ -54,7 +54,7 @@ class Config:
 
     def fix_paths(self) -> None:
         """From now on the context has whole paths, which keep their meaning if the working folder changes."""
-        self._cwd = self._cwd or Path.cwd()
+        self._whole_paths = True
         self.ctx = self.frozen(self.values)
 
     def builtin(self, key: str) -> Any:

@@ -8,17 +8,20 @@ from pydantic import SecretBytes, SecretStr
 
 MASK = "**********"
 _NAME = re.compile(
-    r"(^|[._])(password|passwd|passphrase|secret|credentials?|token|apikey|(api|access|secret|private|license)_key)$"
+    r"(^|[._])(password|passwd|passphrase|secret|credential|token|apikey|(api|access|secret|private|license|auth|app|ssh"
+    r"|wandb|comet|neptune|hf|openai|anthropic|gemini|google|azure|aws)_key)s?$"
 )
+_LOGIN = re.compile(r"://[^/@\s:]*:([^/@\s]+)@")  # the password in an address
 # The tokens of a vocabulary are no secrets.
 _VOCABULARY = re.compile(
     r"(^|[._])(pad|padding|eos|bos|eot|eod|sos|unk|unknown|oov|mask|cls|sep|start|end|stop|blank|space|special|image|img|video"
-    r"|audio|placeholder|initializer|prefix|suffix|prompt|response|class|text|word|newline|ignore|think|answer|null)_token$"
+    r"|audio|placeholder|initializer|prefix|suffix|prompt|response|class|text|word|newline|ignore|think|answer|null)_tokens?$"
 )
 
 
 def named_like_one(key: str) -> bool:
-    return bool(_NAME.search(key.lower())) and not _VOCABULARY.search(key.lower())
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", key).lower()
+    return bool(_NAME.search(words)) and not _VOCABULARY.search(words)
 
 
 def text_of(key: str, value: Any) -> str:
@@ -26,12 +29,19 @@ def text_of(key: str, value: Any) -> str:
     if isinstance(value, SecretStr | SecretBytes):
         secret = value.get_secret_value()
         return secret if isinstance(secret, str) else secret.decode(errors="replace")
-    return value if isinstance(value, str) and named_like_one(key) else ""
+    text = value[0] if isinstance(value, list | tuple) and value and not key.lower().endswith("tokens") else value
+    if not isinstance(text, str):
+        return ""
+    return text if named_like_one(key) else login[1] if (login := _LOGIN.search(text)) else ""
 
 
 def masked_words(words: Iterable[str], secrets: Collection[str]) -> list[str]:
-    """A command line without them."""
-    return [
-        MASK if word in secrets else f"{word.partition('=')[0]}={MASK}" if word.partition("=")[2] in secrets else word
-        for word in words
-    ]
+    """A command line without the values that are or that hold one."""
+    masked = []
+    for word in words:
+        flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
+        hidden = any(secret == value or (len(secret) >= 4 and secret in value) for secret in secrets) or _LOGIN.search(
+            value
+        )
+        masked.append(flag + equals + MASK if hidden else word)
+    return masked

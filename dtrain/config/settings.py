@@ -90,7 +90,7 @@ INCIDENTAL = (
     "monitor", "monitor_steps", "debug.level", "debug.channel",
 )  # fmt: skip
 # An app may have had a setting or a section of one of these names before dtrain did, and then keeps it.
-YIELDING = ("fork_from", "fork_at", "on_spike", "cache", "limit_train", "limit_valid")
+YIELDING = ("fork_from", "fork_at", "on_spike", "allow_coupling", "cache", "limit_train", "limit_valid")
 
 _GROUPS = "the optimizer's saved state depends on it"
 _ORDER = "the order of the samples and the length of an epoch depend on it"
@@ -121,7 +121,12 @@ class Settings(BaseModel):
     limit_valid: Limit = setting(
         None, 'Validate on a fixed, seeded part of each set: a count, or "10%".', fixed="its scores would not compare"
     )
-    batch_size: int = setting(64, "Samples in one optimizer step, over all workers.", ge=1, fixed=_ORDER)
+    batch_size: int = setting(
+        64,
+        "Samples in one optimizer step, over all workers.",
+        ge=1,
+        fixed=f"{_ORDER} (accumulate saves memory, and keeps them)",
+    )
     valid_size: int | None = setting(None, "Samples in one evaluation pass (default: as in training).", ge=1)
     accumulate: int = setting(1, "Passes that each worker splits its share of a batch into.", ge=1, le=65536, live=True)
     batch_scaling: Literal["none", "linear"] = setting(
@@ -209,7 +214,10 @@ class Settings(BaseModel):
         "auto", "Whose kernels multiply large matrices on a CPU. auto is oneDNN's on AMD processors with AVX-512."
     )
     fp16_allreduce: bool = setting(False, "Exchange gradients as 16-bit floats.")
-    sync_bn: bool = setting(False, "Take BatchNorm's statistics over all workers.")
+    sync_bn: bool | None = setting(
+        None, "Take BatchNorm's statistics over all workers (default: for passes of under 32)."
+    )
+    allow_coupling: bool = setting(False, "Divide a batch over workers or passes although that changes its loss.")
     cluster_timeout: float = setting(600.0, "Seconds that a rank waits for the others before it fails.", ge=1)
 
     host: str = setting("127.0.0.1", "The address that the datalink listens on.")

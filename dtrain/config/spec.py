@@ -35,13 +35,14 @@ class StoredSettings(BaseModel):
     values: dict[str, Any]
     origins: dict[str, str]
     secrets: list[str] = []  # the settings that were given, and are not among the values
-    paths: list[str] = []  # the settings that are relative paths
-    cwd: tuple[str, str] | None = None  # where those start: as it was, and as seen from the run folder
+    paths: dict[str, tuple[str, str]] = {}  # the relative ones: whole, and as seen from the run folder
     job: str  # the launcher's name for the job
     workers: int
     threads: int
     channels_last: bool
     layers: list[str] = []
+    details: str = ""  # a digest of the layers' options and of the loss
+    first_weights: float | None = None  # their norm
     samples: int | None  # in the training set
     steps_per_epoch: int | None = None
     fingerprints: dict[str, str] = {}  # by split
@@ -50,12 +51,9 @@ class StoredSettings(BaseModel):
     def seen_from_here(self, folder: Path) -> "StoredSettings":
         """With relative paths from the present working folder. One that has moved along with the run is found."""
         values = dict(self.values)
-        for key in values.keys() & self.paths if self.cwd else ():
-            assert self.cwd
-            moved, stayed = (
-                os.path.normpath(base / values[key]) for base in (folder.resolve() / self.cwd[1], Path(self.cwd[0]))
-            )
-            meant = moved if Path(moved).exists() or not Path(self.cwd[0]).exists() else stayed
+        for key in values.keys() & self.paths.keys():
+            stayed, moved = self.paths[key][0], os.path.normpath(folder.resolve() / self.paths[key][1])
+            meant = stayed if Path(stayed).exists() and not Path(moved).exists() else moved
             if os.path.abspath(values[key]) != meant:  # noqa: PTH100 (a link must stay one)
                 values[key] = os.path.relpath(meant)
         return self.model_copy(update={"values": values})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from dtrain import curves, log
+from dtrain import curves, log, optim
 from dtrain.cluster.launch import launch
 from dtrain.config.spec import RunSpec
 from dtrain.engine.build import Engine
@@ -16,6 +16,7 @@ from dtrain.engine.runtime import Runtime
 from dtrain.engine.state import TrainState
 from dtrain.estimator import Estimator
 from dtrain.reporting.terminal import scores_text
+from dtrain.steering.schedulers import SchedulerCurve
 
 
 def opening(spec: RunSpec, engine: Engine, folder: Path) -> None:
@@ -23,7 +24,7 @@ def opening(spec: RunSpec, engine: Engine, folder: Path) -> None:
     fork = spec.stored and spec.stored.fork
     if spec.until is not None:
         log.std.info(
-            "The parent has no checkpoint of step %d, so its steps from %d on are taken again.", spec.until, step
+            "Training from step %d as the parent did, to the end of step %d, which it has not kept.", step, spec.until
         )
         return
     how = (
@@ -31,7 +32,7 @@ def opening(spec: RunSpec, engine: Engine, folder: Path) -> None:
         if fork and spec.forking
         else f", resumed at step {step:,}" * (step > 0)
     )
-    log.std.info("model   %s", _model(engine.state))
+    log.std.info("model   %s", _model(engine.state, engine.steering.function))
     log.std.info("data    %s", _data(estimator))
     log.std.info("device  %s", _device(estimator, engine.runtime))
     log.std.info("run     %s%s", folder, how)
@@ -66,12 +67,20 @@ def closing(loop: Loop, words: Sequence[str] | None) -> None:
     log.std.info("To %s%s: %s", "train on" if finished else "resume", under, how)
 
 
-def _model(state: TrainState) -> str:
+def _model(state: TrainState, curve: object) -> str:
     params = list(state.estimator.model.parameters())
     total, trained = sum(p.numel() for p in params), sum(p.numel() for p in params if p.requires_grad)
     size = f"{total:,} parameters" + (f", {trained:,} trained" if trained != total else "")
-    optimizers = ", ".join(f"{name} {type(o).__name__}".strip() for name, o in state.optimizers.items())
-    return f"{type(state.estimator.model).__name__}, {size}; {optimizers}"
+    optimizers = ", ".join(
+        f"{name} {' with '.join(type(o).__name__ for o in own)}".strip()
+        for name, own in optim.by_step(state.estimator.optimizer).items()
+    )
+    scheduler = (
+        f"; {curve.name}, once {'an epoch' if curve.per_epoch else 'a step'}"
+        if isinstance(curve, SchedulerCurve)
+        else ""
+    )
+    return f"{type(state.estimator.model).__name__}, {size}; {optimizers}{scheduler}"
 
 
 def _data(estimator: Estimator) -> str:
@@ -93,6 +102,8 @@ def _device(estimator: Estimator, runtime: Runtime) -> str:
         f"{threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else "",
         ctx.precision,
         "channels-last" if runtime.channels_last else "",
+        ("shared BatchNorm" if runtime.shares_statistics else "BatchNorm by rank")
+        * (runtime.has_batchnorm and cluster.size > 1),
         "compiled" if ctx.compile else "",
     ]
     return ", ".join(filter(None, words))

@@ -1,20 +1,25 @@
 """An average of the model's weights, which is what validation scores and the model files hold."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from dtrain import optim
 from dtrain.config.opt import Opt
 from dtrain.curves import Extent, Length
 
 
 class Average:
-    """Owns the EMA or SWA's equal mean of what is trained. With `average = none` it holds nothing."""
+    """Owns the weights that are scored: the EMA or SWA's equal mean of what is trained, or a schedule-free optimizer's.
 
-    def __init__(self, model: nn.Module, ctx: Opt) -> None:
+    With neither, it holds nothing.
+    """
+
+    def __init__(self, model: nn.Module, optimizers: Iterable[Optimizer], ctx: Opt) -> None:
         self.wanted = ctx.average != "none"
         self._decay = ctx.average_decay if ctx.average == "ema" else None
         self._start = Length.parse(ctx.average_start or ("75%" if ctx.average == "swa" else "0 steps"))
@@ -23,14 +28,22 @@ class Average:
         statistics = (buffer for layer in norms for buffer in layer.buffers(recurse=False))
         self._live = [tensor for tensor in (*model.parameters(), *statistics) if tensor.is_floating_point()]
         self._means: dict[int, Tensor] = {}  # by index in `_live`
+        self._averaged = len(self._live)
+        self._modal: list[Any] = list(filter(optim.has_modes, optimizers))
+        self._live += [
+            param for optimizer in self._modal for param in optim.parameters(optimizer) if param.requires_grad
+        ]
 
     @property
-    def has_swa_mean(self) -> bool:
-        """Whether there is an equal mean yet."""
-        return bool(self._count) and self._decay is None
+    def needs_statistics(self) -> bool:
+        """Whether the scored weights are far from any that a training batch has passed through."""
+        return self._decay is None if self._count else bool(self._modal)
+
+    def _replaced(self) -> list[int]:
+        return [*self._means, *range(self._averaged, len(self._live))]
 
     def covers(self, tensor: Tensor) -> bool:
-        return any(tensor is self._live[index] for index in self._means)
+        return any(tensor is self._live[index] for index in self._replaced())
 
     def first_step(self, extent: Extent) -> int:
         return extent.step_at(self._start, "average_start") + 1
@@ -39,7 +52,9 @@ class Average:
     def update(self, step: int, extent: Extent) -> None:
         if not self._count and step < self.first_step(extent):
             return
-        for index, now in enumerate(self._live):  # a frozen weight is its own average, until it is thawed
+        for index, now in enumerate(
+            self._live[: self._averaged]
+        ):  # a frozen weight is its own average, until it is thawed
             if index not in self._means and (now.requires_grad or not isinstance(now, nn.Parameter)):
                 self._means[index] = _widened(now)
         self._count += 1
@@ -53,23 +68,32 @@ class Average:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """The model has the averaged weights inside, and its own again afterwards."""
-        raw = {index: self._live[index].detach().clone() for index in self._means}
+        raw = {index: self._live[index].detach().clone() for index in self._replaced()}
         self.adopt()
         try:
             yield
         finally:
-            self._put(raw)
+            for optimizer in self._modal:
+                optimizer.train()
+            self._put(raw)  # since going there and back rounds
 
     def adopt(self) -> None:
         """Give the model the averaged weights for good."""
+        for optimizer in self._modal:
+            optimizer.eval()
         self._put(self._means)
 
     def keep_statistics(self) -> None:
         """Inside `applied`: take over norm statistics that were measured for the averaged weights."""
-        self._means = {index: _widened(self._live[index]) for index in self._means}
+        statistics = (i for i, tensor in enumerate(self._live) if not isinstance(tensor, nn.Parameter))
+        self._means |= {index: _widened(self._live[index]) for index in statistics}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self._count, "raw": {index: self._live[index] for index in self._means}, "mean": self._means}
+        return {
+            "count": self._count,
+            "raw": {index: self._live[index] for index in self._replaced()},
+            "mean": self._means,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._count = state["count"]

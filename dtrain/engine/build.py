@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from dtrain import criteria, seeding
+from dtrain import criteria, optim, seeding
 from dtrain.cluster.local import Cluster
 from dtrain.config import context
 from dtrain.config.resolve import Config
@@ -24,11 +25,12 @@ from dtrain.engine.runtime import Runtime
 from dtrain.engine.state import Stateful, TrainState
 from dtrain.engine.step import StepRunner
 from dtrain.errors import ConfigError
-from dtrain.estimator import Estimator, all_buffers, call_step, ignored_label
+from dtrain.estimator import Estimator, all_buffers, all_layers, call_step, ignored_label
 from dtrain.hooks import Hook, Monitor
 from dtrain.metrics import named
 from dtrain.metrics.meter import Meter
 from dtrain.progress import Progress
+from dtrain.steering.schedulers import SchedulerCurve
 from dtrain.steering.steering import Steering
 from dtrain.storage.changes import ChangeLog
 from dtrain.storage.checkpoints import Checkpoint
@@ -76,11 +78,11 @@ def build(
         _build_modules(estimator, config, cluster)
         optimizers = _build_optimizers(estimator, config)
         metrics = _build_metrics(estimator, config)
-        curve = _call(estimator, config, "curve")
+        curve = _build_curve(estimator, config)
         hook_list = _build_hooks(estimator, config)
         _place(estimator)  # again, for modules that the later methods made
         cluster.copy_from_chief([*estimator.named_parameters().values(), *all_buffers(estimator)])
-        checks.optimizers(estimator, optimizers)
+        checks.optimizers(estimator, optimizers, isinstance(curve, SchedulerCurve))
         checks.unused_settings(config, estimator, optimizers)
 
         estimator.ctx = config.ctx
@@ -89,17 +91,18 @@ def build(
             layout = None
         runtime = Runtime(config, cluster, estimator, layout, undo)
         steering = Steering(
-            config, estimator, optimizers.values(), curve, changes or ChangeLog(), runtime.check_accumulate
+            config, estimator, optimizers.values(), curve, changes or ChangeLog(), runtime.check_division
         )
-        hooks, average = HookRunner(hook_list if trainer else [], trainer), Average(estimator.model, config.ctx)
+        hooks, average = (
+            HookRunner(hook_list if trainer else [], estimator, trainer),
+            Average(estimator.model, optimizers.values(), config.ctx),
+        )
         evaluator = Evaluator(estimator, metrics, runtime, hooks, average)
-        runner = StepRunner(estimator, optimizers, runtime, Meter(evaluator.additive, runtime.cuda_graphs))
+        runner = StepRunner(estimator, runtime, Meter(evaluator.additive, runtime.cuda_graphs))
         entries: dict[str, Stateful] = {"scores": evaluator.scores, "changes": steering, "scalers": runner}
         entries["losses"] = losses = LossWatch()
-        state = TrainState(
-            estimator, optimizers, average, entries | {"matmul": runtime.matmul, "hooks": hooks}, cluster
-        )
-        state.set_modes()
+        state = TrainState(estimator, optimizers, average, entries | {"matmul": runtime.matmul}, hooks, cluster)
+        state.modes.set()
         if not cluster.is_chief:
             seeding.seed(seeding.derive(config.ctx.random_seed, cluster.rank), device)
         if changes and spec.stored and estimator.data.train:
@@ -109,6 +112,8 @@ def build(
                 identity.refuse_another_run(spec, estimator)
         if checkpoint:
             state.restore(checkpoint)
+        if not trainer:
+            hooks.take_up()
         yield Engine(state, runtime, steering, runner, evaluator, hooks, losses)
 
 
@@ -134,11 +139,14 @@ def _build_modules(estimator: Estimator, config: Config, cluster: Cluster) -> No
     tensors = [*estimator.named_parameters().values(), *all_buffers(estimator)]
     if any(map(nn.parameter.is_lazy, tensors)) and estimator.data.train:
         # A pass gives lazy layers their shapes. Only a first draft of the optimizers can tell their names.
-        names = [""] if checks.step_takes(estimator, "batch") else _build_optimizers(estimator, config)
+        names = [""] if checks.step_takes(estimator, "batch") else optim.by_step(_call(estimator, config, "optimizer"))
+        modes = {layer: layer.training for layer in all_layers(estimator)}
         with torch.no_grad():
             estimator.model.eval()
             for name in names:
                 call_step(estimator, estimator.data.train.peek(), name)
+        for layer, mode in modes.items():
+            layer.training = mode
     if ctx.init_from and estimator.fresh:
         weights = cluster.from_chief(lambda: finetune.read_weights(ctx.init_from))
         finetune.load_what_fits(estimator.model, weights, ctx.init_from)
@@ -146,9 +154,23 @@ def _build_modules(estimator: Estimator, config: Config, cluster: Cluster) -> No
 
 
 def _build_optimizers(estimator: Estimator, config: Config) -> dict[str, Optimizer]:
-    built = estimator.optimizer = _call(estimator, config, "optimizer", Optimizer | Mapping)
-    optimizers = dict(built) if isinstance(built, Mapping) else {"": built}
-    return {name: checks.expect("build_optimizer", optimizer, Optimizer) for name, optimizer in optimizers.items()}
+    estimator.optimizer = _call(estimator, config, "optimizer", Optimizer | Mapping | list | tuple)
+    optimizers = optim.flat(estimator.optimizer)
+    for optimizer in optimizers.values():
+        if checks.expect("build_optimizer", optimizer, Optimizer).state:  # from earlier training, perhaps elsewhere
+            optim.load_state(optimizer, optimizer.state_dict())
+        if optim.has_modes(optimizer):
+            optimizer.train()  # type: ignore[attr-defined]
+    return optimizers
+
+
+def _build_curve(estimator: Estimator, config: Config) -> Any:
+    curve = _call(estimator, config, "curve")
+    if not isinstance(curve, LRScheduler):
+        return curve
+    if len(optim.flat(estimator.optimizer)) > 1:
+        raise ConfigError("A scheduler has one optimizer, and the curve is that of all. Use lr_curve, or a function.")
+    return SchedulerCurve(curve, estimator.data.train.num_batch if estimator.data.train else 1)
 
 
 def _build_metrics(estimator: Estimator, config: Config) -> dict[str, Any]:

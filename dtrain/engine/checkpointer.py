@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
+from typing import Any
 
 from dtrain import log
 from dtrain.config.settings import LENGTHS
@@ -93,12 +94,15 @@ class Checkpointer:
 
     # Changes.
 
-    def keep_before(self, command: Command, undoable: bool = True) -> None:
-        """Save this step, and keep it until the run has recovered from a change that follows."""
+    def keep_before(self, command: Command, was: dict[str, Any] | None = None) -> None:
+        """Save this step, and keep it until the run has recovered from a change that follows.
+
+        For a setting that is not steered, `was` has the value that it had.
+        """
         self.save()
-        cause = str(command).removeprefix("set ")
-        undoable = undoable and command.key not in LENGTHS
-        self.safeguard.pin_change(cause, undoable, self._steering.rates.lr(self._progress.step))
+        suspect, lr = command.key not in (*LENGTHS, "patience"), self._steering.rates.lr(self._progress.step)
+        fields = {"suspect": suspect, "undoable": suspect and not was, "was": was if suspect and was else {}, "lr": lr}
+        self.safeguard.pin_change(str(command).removeprefix("set "), fields)
 
     def save_then_apply(self, command: Command, by: str) -> None:
         """Make a change by hand that has been checked."""
@@ -160,6 +164,7 @@ class Checkpointer:
         self._saved = self._here()
         self._reporter.at_checkpoint(checkpoint["history"], move)
         if run_dir:  # only now that the journal has it, from which a start would finish it after a kill
+            run_dir.take_back(self._steering.changes.restart_settings())
             run_dir.checkpoints.switch(move.parent, move.step)
         self.take_up()
         self.wait()
@@ -187,7 +192,7 @@ class Checkpointer:
                 self._move(Command(a="rollback", val=info.step), ON_NAN, lambda _: info)
                 return
             if not retrying or anchor is None:
-                raise Diverged(f"{error} Try a lower lr_initial, or clip_norm.", error.step)
+                raise Diverged(f"{error} {self._cluster.from_chief(self._advice)}", error.step)
             if steering.changes.recoveries >= MAX_TRIES:
                 raise Diverged(f"{error} Lowering the rate {MAX_TRIES} times has not helped.", error.step)
             self._move(Command(a="rollback", val=anchor), ON_NAN, lambda tree: tree.find(anchor), recovering=True)
@@ -198,6 +203,14 @@ class Checkpointer:
         log.train.warning("%s Going back to step %d at %.3g times the rate.", error, anchor, factor)
         steering.record_and_apply(Command(a="scale", val=factor), ON_NAN, anchor)
         self._reporter.send_acks()
+
+    def _advice(self) -> str:
+        """What to do about a loss that is not finite."""
+        pins = self._checkpoints.tree.pins_along() if self._checkpoints else []
+        for pin in (pin for pin in pins if pin.was and not pin.recovered):
+            undo = f"`dtrain ctl {self._reporter.folder} rollback {pin.step}` takes that back."
+            return f"It has not recovered from `{', '.join(pin.causes)}` at step {pin.step:,}. {undo}"
+        return "Try a lower lr_initial, or clip_norm."
 
     def after_spike(self, step: int, loss: float) -> bool:
         """Do as `on_spike` says, and return whether the run has moved. One just after a change is held against that."""

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from dtrain import log, optim
 from dtrain.config.resolve import Config
+from dtrain.config.settings import Settings
 from dtrain.config.sources import DEFAULT, OPTIMIZER
 from dtrain.errors import ConfigError, nearest
 from dtrain.estimator import Estimator
@@ -43,15 +44,16 @@ def step_takes(estimator: Estimator, *arguments: str) -> bool:
     return True
 
 
-def optimizers(estimator: Estimator, built: Mapping[str, Optimizer]) -> None:
-    arguments = ("batch",) if "" in built else ("batch", "name")
+def optimizers(estimator: Estimator, built: Mapping[str, Optimizer], scheduled: bool) -> None:
+    named = isinstance(estimator.optimizer, Mapping)
+    arguments = ("batch", "name") if named else ("batch",)
     if not step_takes(estimator, *arguments):
-        why = "" if "" in built else ", since build_optimizer returns named optimizers"
+        why = ", since build_optimizer returns named optimizers" * named
         raise ConfigError(f"{type(estimator).__name__}.step must take (self, {', '.join(arguments)}){why}.")
     known = set(estimator.named_parameters().values())
     for group in (group for optimizer in built.values() for group in optimizer.param_groups):
-        if "initial_lr" in group:
-            raise ConfigError("The optimizer has a torch scheduler on it. Use lr_curve or build_curve in its place.")
+        if "initial_lr" in group and not scheduled:
+            raise ConfigError("The optimizer has a scheduler. Return it from build_curve, or give it to dt.fit.")
         if any(param not in known for param in group["params"]):
             raise ConfigError(
                 "The optimizer has a parameter that is neither the model's nor an nn.Parameter among the estimator's"
@@ -71,5 +73,5 @@ def unused_settings(config: Config, estimator: Estimator, built: Mapping[str, Op
         if getattr(estimator.loss_function, own, ctx[key]) != ctx[key]:
             unused[key] = "loss"
     for key, part in unused.items():
-        if config.origin(key) not in (DEFAULT, OPTIMIZER):
+        if config.origin(key) not in (DEFAULT, OPTIMIZER) and ctx[key] != Settings.model_fields[key].default:
             log.std.warning("%s does not reach the %s, which the code makes itself.", config.sources[key][-1], part)

@@ -9,19 +9,21 @@ from typing import Any
 
 import torch
 
+from dtrain.cluster import gathering
 from dtrain.data.split import Split
 from dtrain.engine.average import Average
 from dtrain.engine.hook_runner import HookRunner
+from dtrain.engine.modes import trial
 from dtrain.engine.runtime import Runtime
 from dtrain.errors import ConfigError, LostContact, PeerFailed, did_you_mean
-from dtrain.estimator import Estimator, all_buffers, all_layers, as_step
+from dtrain.estimator import Estimator, all_buffers, as_step
 from dtrain.link.messages import RESERVED
 from dtrain.metrics.meter import Meter, Tally
 from dtrain.metrics.named import Additive, direction
 from dtrain.metrics.whole import WholeSet
 from dtrain.progress import Scores
 from dtrain.reporting.timer import next_stride
-from dtrain.storage.serialization import revive
+from dtrain.storage.serialization import revive, snapshot
 
 STATISTICS_STEPS = 200
 
@@ -43,13 +45,14 @@ class Evaluator:
 
     @property
     def metric(self) -> str:
-        """What picks the best: as set, or else the first validation set's top1 or loss."""
+        """What picks the best: as set, or else the first set's top1 or loss, or any metric of known direction."""
         label, chosen = next(iter(self._estimator.data.valid_sets), ""), self._estimator.ctx.best_metric
         options = (
             option for name in ([chosen] if chosen else ["top1", "loss"]) for option in (name, f"{label}/{name}")
         )
         expected = chosen or ("top1" if "top1" in self.additive else "loss")
-        return next((option for option in options if option in self.scores.valid), expected)
+        known = () if chosen else filter(direction, self.scores.valid)
+        return next((option for option in (*options, *known) if option in self.scores.valid), expected)
 
     @property
     def mode(self) -> str | None:
@@ -79,11 +82,11 @@ class Evaluator:
     def validate(self, regular: bool = False, stopping: Callable[[], object] = lambda: False) -> dict[str, float]:
         """The metrics over all ranks. With several sets, each name begins with its set's: "noisy/top1".
 
-        Hooks see every validation, but only a whole, regular one may change their state or take their commands.
+        Hooks see every validation, but only a whole, regular one may change users' state or take their commands.
         Raises Abandoned once `stopping` says so on any rank.
         """
         hooks, valid, lasting = self._hooks, dict[str, float](), False
-        before = hooks.state_dict()
+        before = snapshot(hooks.state_dict())
         hooks.phase, muted, hooks.muted = "valid", hooks.muted, not regular
         try:
             with self.eval_mode():
@@ -92,7 +95,7 @@ class Evaluator:
                     valid |= {f"{label}/{k}".lstrip("/"): v for k, v in self._score(split, stopping).items()}
                 if clash := RESERVED & valid.keys():
                     raise ConfigError(f"{min(clash)!r} is taken, so it cannot name a metric. Rename it.")
-                hooks.metrics = dict(valid)
+                hooks.totals = dict(valid)
                 hooks.call("post_epoch")
             self._runtime.cluster.exchange(None)  # so that a failure in the last hook is heard of too
             lasting = regular
@@ -113,13 +116,16 @@ class Evaluator:
         stride, due, since = 1, 1, perf_counter()
         with closing(split.read()) as batches:
             for number, batch in enumerate(batches, 1):
+                hooks.batch, hooks.meter = batch, meter
                 hooks.call("pre_step")
                 for inputs, samples in batch.passes:
                     with self._runtime.autocast():
-                        step = as_step(self._estimator.valid_step(inputs))
+                        step = as_step(self._estimator.valid_step(inputs), scoring=True)
                     if step is not None:
-                        meter.add(step, samples if step.count is None else step.count)
+                        meter.add(step, samples)
                         whole.add(number, step.output, step.target)
+                if batch.last:
+                    gathering.stand_by(cluster)
                 meter.steps += 1
                 hooks.call("post_step")
                 if number == due and not batch.last:  # a scheduler's grace period may be shorter than a validation
@@ -138,24 +144,15 @@ class Evaluator:
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
         """With the averaged weights and the chief's buffers. Training goes on afterwards as if unbroken."""
-        modes = {layer: layer.training for layer in all_layers(self._estimator)}
-        own = {buffer: buffer.clone() for buffer in all_buffers(self._estimator)}
-        with self._runtime.isolated_rng("valid"), torch.no_grad():
-            try:
-                with self._average.applied():
-                    self._runtime.cluster.copy_from_chief(list(own))
-                    for module in self._estimator.modules().values():
-                        module.eval()
-                    yield
-            finally:
-                for buffer, value in own.items():
-                    buffer.copy_(value)
-                for layer, mode in modes.items():
-                    layer.training = mode
+        with trial(self._estimator), self._runtime.isolated_rng("valid"), torch.no_grad(), self._average.applied():
+            self._runtime.cluster.copy_from_chief(all_buffers(self._estimator))
+            for module in self._estimator.modules().values():
+                module.eval()
+            yield
 
     def measure_statistics(self) -> None:
-        """Measure BatchNorm's statistics anew for SWA's weights, which no training batch has passed through."""
-        layers: list[Any] = list(self._estimator.model.modules()) if self._average.has_swa_mean else []
+        """Measure BatchNorm's statistics anew for scored weights that no training batch has passed through."""
+        layers: list[Any] = list(self._estimator.model.modules()) if self._average.needs_statistics else []
         momenta = {n: n.momentum for n in layers if getattr(n, "track_running_stats", False) and n.training}
         if not momenta:
             return

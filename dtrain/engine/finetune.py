@@ -1,6 +1,6 @@
 """Starting from trained weights, and keeping some of them as they are."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,13 +53,3 @@ def freeze(parameters: Mapping[str, nn.Parameter], prefixes: Sequence[str]) -> N
     for name, param in parameters.items():
         if any(optim.under(name, prefix) for prefix in prefixes):
             param.requires_grad_(False)
-
-
-def hold_frozen_statistics(module: nn.Module, trained: Collection[Tensor], frozen: bool = False) -> None:
-    """Put the norm layers of frozen parts in eval mode. One without parameters goes with the module around it."""
-    if params := list(module.parameters()):
-        frozen = not any(param in trained for param in params)
-    if frozen and getattr(module, "track_running_stats", False):
-        module.eval()
-    for child in module.children():
-        hold_frozen_statistics(child, trained, frozen)

@@ -43,7 +43,7 @@ def adapted(
         log.std.info("The optimizer starts anew, since it or the model is not the parent's.")
         old["optimizer"] = new["optimizer"]
     if reshaped or changed("random_seed"):
-        theirs["ranks"] = []
+        theirs["ranks"] = [{"hooks": (own if reshaped else theirs)["ranks"][0]["hooks"]}]
     if reshaped or different.keys() & {"model", "valid"}:
         theirs["scores"] = Scores().state_dict()
     _realign(theirs["progress"], parent, state)

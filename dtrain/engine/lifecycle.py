@@ -1,5 +1,6 @@
 """A run from its start to its end: resuming or forking it, opening its folder, and leaving a last word."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -39,25 +40,19 @@ def stretches(spec: RunSpec, cluster: Cluster) -> Iterator[RunSpec]:
 
 
 def _seed_fork(spec: RunSpec) -> Path:
-    """Make the fork's folder, unless an earlier start has."""
+    """Give the fork's folder what it needs of the parent's, unless an earlier start has."""
     assert spec.stored and spec.stored.fork
-    config = spec.config
-    if not (spec.folder and (stored := read_stored(spec.folder))):
-        with closing(RunDir.create(spec.folder, config.ctx)) as run_dir:
-            run_dir.store(stored := spec.stored.model_copy(update=_settings(spec)), config.to_ini())
-            spec = replace(spec, folder=run_dir.shown)
-    assert spec.folder and stored.fork
-    for key in ("fork_from", "fork_at"):
-        if stored.values[key] != config.plain()[key]:
-            raise config.mistake(
-                key, f"{spec.folder} has been forked with {stored.values[key]}. Choose another model_dir"
-            )
-    if not stored.fork.copied:
-        with closing(RunDir(spec.folder, config.ctx.keep)) as run_dir:
-            forks.copy_parent(run_dir, stored.fork)
-            stored.fork.copied = True
-            run_dir.store(stored.model_copy(update=_settings(spec)), config.to_ini())
-    return spec.folder
+    ctx, stored, fork = spec.config.ctx, spec.stored.model_copy(update=_settings(spec)), spec.stored.fork
+    known = spec.folder and read_stored(spec.folder)
+    with closing(
+        RunDir(spec.folder, ctx.keep) if spec.folder and known else RunDir.create(spec.folder, ctx)
+    ) as run_dir:
+        if not fork.copied:
+            run_dir.store(stored, spec.config.to_ini())
+            forks.copy_parent(run_dir, fork)
+            fork.copied = True
+            run_dir.store(stored, spec.config.to_ini())
+        return run_dir.shown
 
 
 @contextmanager
@@ -124,6 +119,10 @@ def _still_finished(spec: RunSpec, engine: Engine) -> str:
     for key, (old, _) in changed.items() if limit else ():
         if key not in (*INCIDENTAL, *LENGTHS, "patience"):
             raise spec.config.mistake(key, f"the run is finished, with {old}. Raise {limit} too, or {spec.ways_on}")
+    if limit and spec.stored and spec.stored.details not in ("", identity.details(engine.state.estimator)):
+        raise ConfigError(
+            f"The run is finished, with another loss or other options in its layers. Raise {limit}, or {spec.ways_on}."
+        )
     return limit
 
 
@@ -145,15 +144,19 @@ def _begin(spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener
     """Keep the checkpoint that this start changes anything at, store the settings, and tell the world."""
     engine, reporter, changed = loop.engine, loop.reporter, spec.changed()
     described = identity.describe(engine.state.estimator)
+    if spec.stored and (spec.forking or not engine.state.estimator.fresh):
+        described["first_weights"] = spec.stored.first_weights
     if run_dir:
         run_dir.checkpoints.clean_up()
         tree = run_dir.checkpoints.tree
         tree.metric, tree.sign = engine.evaluator.metric, engine.evaluator.sign
     if not engine.state.estimator.fresh:
         if spec.forking:
+            if run_dir and engine.evaluator.scores.best_step is None:
+                tree.scored_after = loop.progress.step
             loop.checkpointer.save(anchor=True, again=True)
         for key in changed.keys() - {*INCIDENTAL, *spec.restart_changes()}:
-            loop.checkpointer.keep_before(Command(a="set", key=key, val=changed[key][1]), undoable=False)
+            loop.checkpointer.keep_before(Command(a="set", key=key, val=changed[key][1]), {key: changed[key][0]})
     loop.checkpointer.take_up()
 
     def publish() -> None:
@@ -185,7 +188,13 @@ def _settings(spec: RunSpec) -> dict[str, Any]:
         "secrets": config.given_secrets(),
         "job": spec.job,
     }
-    return own | {"paths": [key for key in config.paths() if not config.values[key].is_absolute()]}
+    return own | {
+        "paths": {
+            key: (os.path.normpath(config.cwd / config.values[key]), "")
+            for key in config.paths()
+            if not config.values[key].is_absolute()
+        }
+    }
 
 
 @contextmanager
@@ -202,11 +211,20 @@ def _last_word(loop: Loop) -> Iterator[None]:
             raise
 
 
+@contextmanager
+def begun(engine: Engine) -> Iterator[None]:
+    """Between the hooks' `begin` and their `end`."""
+    with ExitStack() as stack:
+        with engine.state.modes.noting():
+            stack.enter_context(engine.hooks.begun(engine.runtime.isolated_rng("begin")))
+        yield
+
+
 def run(loop: Loop, spec: RunSpec) -> None:
     """Train to the end, or on the way to a fork up to its step."""
     engine, until = loop.engine, spec.until
     loop.signals.defer(loop.inbox.wake)
-    with engine.hooks.begun(engine.runtime.isolated_rng("begin")):
+    with begun(engine):
         if until is None:
             loop.run()
         else:

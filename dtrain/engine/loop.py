@@ -17,6 +17,7 @@ import numpy as np
 from dtrain import log
 from dtrain.config.settings import LENGTHS
 from dtrain.data.split import Batch
+from dtrain.engine.advice import DataWatch
 from dtrain.engine.build import Engine
 from dtrain.engine.checkpointer import Checkpointer
 from dtrain.engine.evaluator import Abandoned
@@ -77,7 +78,7 @@ class Loop:
         self._due: float = 0  # the step after which the next sync point falls
         self._until = math.inf  # the step at which `run` returns, in place of the run's own limits
         self._batches: Generator[Batch, None, None] | None = None  # the rest of this epoch
-        self._undo = StepUndo(estimator)
+        self._undo, self._data_watch = StepUndo(estimator, self.hooks), DataWatch(self.data)
         self._in_step = self._epoch_over = self._paused = False
         self._to_profile: list[Request] = []
         self._profiler: Profiler | None = None
@@ -106,7 +107,8 @@ class Loop:
     def _train(self, until: float) -> None:
         """Take steps until a sync point is due, or the epoch ends."""
         progress, steering, runner, average = self.progress, self.steering, self.runner, self.state.average
-        pre_step, post_step, inbox = self.hooks.calls["pre_step"], self.hooks.calls["post_step"], self.inbox
+        hooks, inbox = self.hooks, self.inbox
+        pre_step, post_step, hooks.meter = hooks.calls["pre_step"], hooks.calls["post_step"], runner.meter
         if self._to_profile:
             self._profiler = Profiler(self.state.estimator, self.cluster)
         self.reporter.timer.start()
@@ -115,6 +117,7 @@ class Loop:
         if self._batches is None:
             self._batches = self._read()
         for batch in self.reporter.timer.timed(self._batches):
+            hooks.batch = batch
             for hook in pre_step:
                 hook()
             steering.update_optimizers(progress.step)
@@ -138,7 +141,7 @@ class Loop:
     def _read(self) -> Generator[Batch, None, None]:
         progress = self.progress
         if progress.position == 0:
-            self.state.set_modes()
+            self.state.modes.set()
             self.hooks.call("pre_epoch")
         self.data.set_accumulate(self.steering.ctx.accumulate)
         return self.data.train.read(progress.epoch, progress.position)
@@ -150,7 +153,7 @@ class Loop:
         self._collect()
         progress.train, progress.sums = Tally(progress.sums).values(self.evaluator.additive), {}
         progress.epoch, progress.position = progress.epoch + 1, 0
-        self.hooks.metrics = dict(progress.train)
+        self.hooks.totals = dict(progress.train)
         self.hooks.call("post_epoch")
 
     def _sync(self) -> Next:
@@ -176,6 +179,7 @@ class Loop:
         self.losses = np.divide(sums, counts, out=np.full(steps, np.nan), where=counts > 0)
         metrics = tally.values(self.evaluator.additive)
         self.reporter.trained(metrics, self.losses, counts, list(intervals))
+        self._data_watch.add(intervals[0])
         for name in self.runner.loss_names.values():
             if not np.isfinite(tally.sums.get(name, 0)).all():
                 bad = np.flatnonzero(~np.isfinite(sums))
@@ -253,6 +257,7 @@ class Loop:
                 self.steering.changes.answer(command, by, progress.step, why=str(error))
             agreed.popleft()
             self.reporter.send_acks()
+        self.hooks.spare_none()
 
         limit = progress.settled and (stop or not self._paused) and self._limit()
         if message.stop.startswith("SIG"):

@@ -35,7 +35,13 @@ class LossWatch:
         """A level that would be clearly worse than the present one."""
         if (level := self.level()) is None:
             return None
-        return level + 3 * float(np.median(abs(self._last(5 * LEVEL_STEPS) - level))) + abs(level) / 2
+        losses = self._last(5 * LEVEL_STEPS)
+        noise = max(3 * np.median(abs(losses - level)), np.percentile(self._last(2 * LEVEL_STEPS), 90) - level)
+        return level + float(noise) + abs(level) / 2
+
+    def peak(self) -> float | None:
+        losses = self._last(5 * LEVEL_STEPS)
+        return float(losses.max()) if losses.size else None
 
     def _last(self, steps: int, ago: int = 0) -> Sums:
         losses = self._recent[: max(0, WINDOW - ago)][-steps:]

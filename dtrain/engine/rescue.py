@@ -5,15 +5,18 @@ import random
 import numpy as np
 import torch
 
+from dtrain.engine.hook_runner import HookRunner
 from dtrain.estimator import Estimator, all_buffers
 
+_BEFORE_THE_UPDATE = ("pre_epoch", "pre_step")
 SMALL = 1 << 14  # numbers in a buffer that is copied before each step, as BatchNorm's statistics are
 
 
 class StepUndo:
     """Owns a copy of what a forward pass commonly changes. Of all else, it only notices whether it has changed."""
 
-    def __init__(self, estimator: Estimator) -> None:
+    def __init__(self, estimator: Estimator, hooks: HookRunner) -> None:
+        self._hooks = hooks
         self._estimator, device = estimator, estimator.device
         self._device_module = None if device.type == "cpu" else torch.get_device_module(device)
         self._buffers: list[torch.Tensor] = []
@@ -38,7 +41,8 @@ class StepUndo:
     @torch.no_grad()
     def take_back(self) -> bool:
         """Returns whether the state is again that from before the step."""
-        if self._rest != self._look_at_rest():
+        attributes = self._hooks.attributes
+        if self._rest != self._look_at_rest() or (attributes and attributes.changed_by(_BEFORE_THE_UPDATE)):
             return False
         torch.set_rng_state(self._cpu)
         if self._device_module:

@@ -33,9 +33,11 @@ def resolve(
         found = folder or early.winner("model_dir")
         if found is None and job and launch.is_restart():
             found = run_dir.of_job(early.winner("work_dir"), job)
-        if found and (stored := run_dir.read_stored(found)):
-            return found, stored, list(run_dir.edits(found))
         parent, at = early.builtin("fork_from"), early.builtin("fork_at")
+        if found and (stored := run_dir.read_stored(found)):
+            begun = not (stored.fork and stored.fork.legs)
+            if begun or not parent or (stored.values["fork_from"], stored.values["fork_at"]) == (str(parent), at):
+                return found, stored, list(run_dir.edits(found))
         if at and not parent:
             raise early["fork_at"][-1].mistake("which run is to be forked? Give fork_from too")
         return found, parent and forks.plan(parent, at or "latest"), []

@@ -2,21 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dtrain import seeding
-from dtrain.cluster.batchnorm import synchronised
+from dtrain.cluster import batchnorm, gathering
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.reducer import Reducer
 from dtrain.config.resolve import Config
-from dtrain.engine import layout, onednn_matmul
+from dtrain.data.split import Batch
+from dtrain.engine import coupling, layout, onednn_matmul
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, all_layers
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+LEAST_OWN_SAMPLES = 32  # in a rank's pass, for BatchNorm to do without the other ranks'
 _NOTHING = nullcontext()
 
 
@@ -43,13 +46,18 @@ class Runtime:
         self.channels_last = channels_last
         estimator.data.lay_out(channels_last)
 
-        self._data, self.sync_bn = estimator.data, bool(ctx.sync_bn and cluster.size > 1 and train)
-        if self.sync_bn:
-            undo.enter_context(synchronised(all_layers(estimator), cluster))
+        undo.enter_context(gathering.over(cluster))
+        self._estimator, self._coupling = estimator, cache(partial(coupling.examine, estimator))
+        self._may_couple = config.builtin("allow_coupling")
+        norms = [layer for layer in all_layers(estimator) if isinstance(layer, batchnorm.KINDS)]
+        self.has_batchnorm, self._statistics = bool(norms), None
+        if norms and cluster.size > 1 and train:
+            few = train.batch_size / cluster.size / ctx.accumulate < LEAST_OWN_SAMPLES
+            if ctx.sync_bn or (ctx.sync_bn is None and few):
+                self._statistics = undo.enter_context(batchnorm.SharedStatistics(cluster).on(norms))
 
         graphs = ctx.compile_mode in ("reduce-overhead", "max-autotune")
         self.cuda_graphs = ctx.compile and self.device.type == "cuda" and graphs
-        self.check_accumulate(ctx.accumulate)
         if ctx.compile:
             model = estimator.model
             for module in model.values() if isinstance(model, nn.ModuleDict) else [model]:
@@ -58,17 +66,39 @@ class Runtime:
         onednn = onednn_matmul.applies(ctx, self.device) and onednn_matmul.preferred(ctx.matmul)
         self.matmul = undo.enter_context(closing(onednn_matmul.Router(onednn, cluster, lambda: estimator.ctx)))
 
-    def check_accumulate(self, passes: int) -> None:
-        """Raises ConfigError if steps cannot be cut into so many passes."""
+    @property
+    def shares_statistics(self) -> bool:
+        return self._statistics is not None
+
+    def check_division(self, passes: int) -> None:
+        """Raises ConfigError unless the ranks can each cut their share of a step into so many passes."""
+        data, ranks = self._estimator.data, self.cluster.size
         if self.cuda_graphs and passes > 1:
             raise ConfigError("The CUDA graphs of this compile_mode overwrite the gradients that accumulate adds up.")
-        if self.sync_bn:
-            present = self._data.placement.accumulate
-            self._data.set_accumulate(passes)
+        most = max(passes, 2) if data.train.pipeline.length else passes
+        found = self.cluster.from_chief(self._coupling) if ranks * most > 1 else coupling.Coupling()
+        if not self._may_couple and (refusal := found.refusal(ranks, most)):
+            raise ConfigError(refusal)
+        if ranks > 1 and (found.gathers or (self.shares_statistics and self._ctx.sync_bn)):
+            present = data.placement.accumulate
+            data.set_accumulate(passes)
             try:
-                self._data.train.require_samples_in_every_pass("sync_bn")
+                data.train.require_samples_in_every_pass("dt.gather" if found.gathers else "sync_bn")
             finally:
-                self._data.set_accumulate(present)
+                data.set_accumulate(present)
+
+    def around_step(self, batch: Batch) -> AbstractContextManager[None]:
+        return self.matmul.around_step() if self._statistics is None else self._sharing(batch, self._statistics)
+
+    @contextmanager
+    def _sharing(self, batch: Batch, statistics: batchnorm.SharedStatistics) -> Iterator[None]:
+        """A batch that is too short for every rank has each one's own statistics."""
+        statistics.enabled = len(set(self.cluster.exchange(len(batch.passes)))) == 1
+        try:
+            with self.matmul.around_step():
+                yield
+        finally:
+            statistics.enabled = False
 
     def autocast(self) -> AbstractContextManager[Any]:
         return _NOTHING if self._half is None else torch.autocast(self.device.type, self._half)

@@ -27,15 +27,11 @@ class Safeguard:
         self._checkpoints, self._progress, self._evaluator = checkpoints, progress, evaluator
         self._losses, self._reporter = losses, reporter
 
-    def pin_change(self, cause: str, undoable: bool, lr: float) -> None:
-        """Keep the checkpoint of this step, which is saved or being saved."""
+    def pin_change(self, cause: str, fields: Mapping[str, object]) -> None:
+        """Keep the checkpoint of this step, which is saved or being saved. `fields` are more of the Pin's."""
+        losses = self._losses
         self._pin(
-            self._progress.step,
-            cause,
-            undoable=undoable,
-            lr=lr,
-            loss=self._losses.level(),
-            ceiling=self._losses.ceiling(),
+            self._progress.step, cause, loss=losses.level(), ceiling=losses.ceiling(), peak=losses.peak(), **fields
         )
 
     def pin_spike(self, step: int, loss: float) -> None:
@@ -70,12 +66,14 @@ class Safeguard:
         for pin in pins:
             steps = self._progress.step - pin.step
             level = self._losses.level(steps) if steps >= LEAST_STEPS else None
-            if level is not None and pin.ceiling is not None and level > pin.ceiling:
-                by_loss.append(pin)
+            # A few losses are noisy, and have to pass the highest of before too.
+            limits = [pin.ceiling, pin.peak if steps < LEVEL_STEPS else pin.ceiling]
+            if level is not None and all(limit is not None and level > limit for limit in limits):
+                by_loss += [pin] * pin.suspect
             elif pin.score is not None and pin.metric in (valid or self._evaluator.scores.valid):
                 gain = pin.sign * (valid[pin.metric] - pin.score) if valid and steps else None
                 pin.recovered = gain is not None and gain >= 0
-                if gain is not None and not gain > -abs(pin.score) / (4 if pin.sign > 0 else 2) and not pin.spike:
+                if gain is not None and not gain > -abs(pin.score) / (4 if pin.sign > 0 else 2) and pin.suspect:
                     by_score.append(pin)
             elif level is not None and steps >= LEVEL_STEPS:
                 pin.recovered = pin.loss is None or level <= pin.loss

@@ -9,8 +9,9 @@ from torch.optim import Optimizer
 
 from dtrain import optim, seeding
 from dtrain.cluster.local import Cluster
-from dtrain.engine import finetune
 from dtrain.engine.average import Average
+from dtrain.engine.hook_runner import HookRunner
+from dtrain.engine.modes import Modes
 from dtrain.engine.weights import check_replicas, non_finite
 from dtrain.errors import ConfigError, Diverged
 from dtrain.estimator import Estimator, all_buffers, all_layers
@@ -18,7 +19,7 @@ from dtrain.storage.checkpoints import Checkpoint
 from dtrain.storage.serialization import load_plain_state, plain_state, referring_to, revive, snapshot
 
 _MEANING = ("classes", "inputs", "target", "mean", "std")  # the keys of `data.about` that weights mean nothing without
-_FOR_SCORING = ("progress", "scores", "hooks", "matmul")
+_FOR_SCORING = ("progress", "scores", "matmul")
 
 
 class Stateful(Protocol):
@@ -28,7 +29,7 @@ class Stateful(Protocol):
 
 
 class TrainState:
-    """Owns the progress, the weights, the optimizers' state, the random streams, and the named `entries`.
+    """Owns the progress, weights, optimizers' state, random streams, the user's own state, and the named `entries`.
 
     Every rank calls its methods.
     """
@@ -39,6 +40,7 @@ class TrainState:
         optimizers: Mapping[str, Optimizer],
         average: Average,
         entries: Mapping[str, Stateful],
+        hooks: HookRunner,
         cluster: Cluster,
     ) -> None:
         self.estimator, self.progress, self.optimizers, self.average = (
@@ -48,15 +50,7 @@ class TrainState:
             average,
         )
         self._entries: dict[str, Stateful] = {"progress": self.progress, "average": average, **entries}
-        self._cluster = cluster
-
-    def set_modes(self) -> None:
-        """Training mode, except for frozen norm layers and for other modules that are wholly frozen, like a teacher."""
-        trained = {p for optimizer in self.optimizers.values() for p in optim.parameters(optimizer) if p.requires_grad}
-        for module in self.estimator.modules().values():
-            params = list(module.parameters())
-            module.train(module is self.estimator.model or not params or any(param in trained for param in params))
-            finetune.hold_frozen_statistics(module, trained)
+        self._hooks, self._cluster, self.modes = hooks, cluster, Modes(estimator)
 
     def capture(self, about: dict[str, Any], frozen: Callable[[], list[tuple[Tensor, str]]]) -> Checkpoint | None:
         """A snapshot, on the chief. Raises Diverged rather than capture weights that are not finite.
@@ -81,7 +75,8 @@ class TrainState:
             shared = [(tensor, digest) for tensor, digest in shared if not (whole and tensor in own)]
             model = {"model_state_dict": plain_state(estimator.model), "model_params": about}
             model = snapshot(model, copies=referring_to(shared))
-        modules = {name: plain_state(module) for name, module in estimator.modules().items() if name != "model"}
+            modules = {name: plain_state(module) for name, module in estimator.modules().items() if name != "model"}
+            modules = snapshot(modules, copies=referring_to(pair for pair in shared if pair[0] not in own))
         states = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
         kinds = {name: {"class": type(o).__name__, **o.defaults} for name, o in self.optimizers.items()}
         optimizer = {"optimizer_state_dict": states.get("", states), "optimizer_params": kinds.get("", kinds)}
@@ -90,8 +85,7 @@ class TrainState:
             "requires_grad": [param.requires_grad for param in estimator.named_parameters().values()],
         }
         optimizer = snapshot(optimizer, "the optimizer's state")
-        others = referring_to((tensor, digest) for tensor, digest in shared if tensor not in own)
-        state = snapshot(state) | {"modules": snapshot(modules, copies=others), "ranks": list(ranks)}
+        state = snapshot(state) | {"modules": modules, "ranks": list(ranks)}
         return {"model": model, "optimizer": optimizer, "state": state, "frozen": shared, "whole": whole}
 
     def _rank_state(self) -> Any:
@@ -105,7 +99,14 @@ class TrainState:
             i: mine for i, (mine, chief) in pairs if id(mine) not in stored or not (mine is chief or mine.equal(chief))
         }
         data = self.estimator.data.train.state_dict()
-        return snapshot({"random": seeding.get_state(self.estimator.device), "buffers": own, "data": data})
+        return snapshot(
+            {
+                "random": seeding.get_state(self.estimator.device),
+                "buffers": own,
+                "data": data,
+                "hooks": self._hooks.state_dict(),
+            }
+        )
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """A checkpoint that was read without its optimizers gives the model as it is scored, and no more."""
@@ -121,6 +122,8 @@ class TrainState:
                 param.requires_grad = trained
         for name in self._entries if training else _FOR_SCORING:
             self._entries[name].load_state_dict(revive(state[name]))
+        ranks = state["ranks"]  # a rank that the run did not have takes another's attributes
+        self._hooks.load_state_dict(revive(ranks[self._cluster.rank % len(ranks)]["hooks"]))
         if training:
             self._restore_rank(state["ranks"])
 
@@ -153,7 +156,7 @@ class TrainState:
 
     def _restore_rank(self, ranks: list[Any]) -> None:
         rank, device = self._cluster.rank, self.estimator.device
-        if rank >= len(ranks):  # the run has more ranks than it had
+        if rank >= len(ranks) or "random" not in ranks[rank]:  # the run has more ranks than it had, or a new seed
             seeding.seed(seeding.derive(self.estimator.ctx.random_seed, rank, self.progress.step), device)
             return
         own, buffers = revive(ranks[rank]), all_buffers(self.estimator)

@@ -1,6 +1,5 @@
 """One training step: for each optimizer, the passes, the gradient exchange and the update."""
 
-from collections.abc import Mapping
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -22,25 +21,29 @@ from dtrain.regions import region
 class StepRunner:
     """Turns a batch into gradients, and gradients into new weights. Owns the loss scales, and feeds `meter`."""
 
-    def __init__(self, estimator: Estimator, optimizers: Mapping[str, Optimizer], runtime: Runtime, meter: Meter):
-        self.meter = meter
-        self.loss_names = {name: f"{name}_loss" if i else "loss" for i, name in enumerate(optimizers)}
-        self._estimator, self._optimizers, self._runtime = estimator, optimizers, runtime
-        self._scalers = {name: scaler for name in optimizers if (scaler := runtime.scaler())}
-        self._params = {name: optim.parameters(optimizer) for name, optimizer in optimizers.items()}
+    def __init__(self, estimator: Estimator, runtime: Runtime, meter: Meter) -> None:
+        self._estimator, self._runtime, self.meter = estimator, runtime, meter
+        self._optimizers = by_step = optim.by_step(estimator.optimizer)
+        self.loss_names = {name: f"{name}_loss" if i else "loss" for i, name in enumerate(by_step)}
+        self._scalers = {name: scaler for name in by_step if (scaler := runtime.scaler())}
+        self._params = {
+            name: [p for optimizer in own for p in optim.parameters(optimizer)] for name, own in by_step.items()
+        }
         every = {param for params in self._params.values() for param in params}
         self._others = {name: list(every - set(params)) for name, params in self._params.items()}
-        self._by_closure = {name for name, optimizer in optimizers.items() if optim.needs_closure(optimizer)}
+        self._zeroing = {name: own for name, own in by_step.items() if optim.has_own_zero_grad(own)}
+        self._by_closure = {name for name, own in by_step.items() if any(map(optim.needs_closure, own))}
         self._waited = 0.0
         self.updated = False  # whether the latest step has begun to change the weights
 
     def run(self, batch: Batch) -> None:
-        with self._runtime.matmul.around_step():
-            for name, optimizer in self._optimizers.items():
+        with self._runtime.around_step(batch):
+            for name, optimizers in self._optimizers.items():
                 if name in self._by_closure:
                     closure: Any = partial(self._evaluate, batch, name, [self.meter])
                     self.updated = True
-                    optimizer.step(closure)
+                    for optimizer in optimizers:
+                        optimizer.step(closure)
                 else:
                     self.compute_gradients(batch, name, self.meter)
                     self.updated = True
@@ -49,8 +52,10 @@ class StepRunner:
         self.meter.steps += 1
 
     def compute_gradients(self, batch: Batch, name: str, meter: Meter) -> None:
-        """Leave the gradient of the whole batch's mean loss in one optimizer's parameters. The others' are frozen."""
+        """Leave the gradient of the whole batch's mean loss in one name's parameters. The others' are frozen."""
         params, scaler = self._params[name], self._scalers.get(name)
+        for optimizer in self._zeroing.get(name, ()):
+            optimizer.zero_grad()
         for param in params:
             param.grad = None
         reducer = self._runtime.reducer(name, params)
@@ -66,10 +71,9 @@ class StepRunner:
                 loss = step.loss
                 if not loss.requires_grad:
                     raise ConfigError("The loss of step has no gradient. Is it detached, or every layer frozen?")
-                count = samples if step.count is None else step.count
-                meter.add(step, count, self.loss_names[name])
+                meter.add(step, samples, self.loss_names[name])
                 if not whole:
-                    if isinstance(count, Tensor):
+                    if isinstance(count := step.counted(samples), Tensor):
                         count = count.detach().to(torch.promote_types(loss.dtype, torch.float32))
                     loss, total = loss * (count / batch.samples), total + count
                 if reducer and number == len(batch.passes):
@@ -89,22 +93,21 @@ class StepRunner:
             _reweight(params, batch.samples, total)
 
     def apply_gradients(self, name: str) -> None:
-        params, optimizer, scaler = self._params[name], self._optimizers[name], self._scalers.get(name)
-        if all(param.grad is None for param in params):
-            return
-        if scaler is not None:
+        params, scaler = self._params[name], self._scalers.get(name)
+        optimizers = [own for own in self._optimizers[name] if _has_gradients(own)]
+        if scaler is not None and optimizers:
             scaler.scale(torch.zeros((), device=self._runtime.device))  # a rank with no samples has not started it yet
-            scaler.unscale_(optimizer)
+            for optimizer in optimizers:
+                scaler.unscale_(optimizer)
         if clip_norm := self._estimator.ctx["clip_norm"]:
             torch.nn.utils.clip_grad_norm_(params, clip_norm)
-        if isinstance(optimizer, torch.optim.SparseAdam):  # the ranks exchange gradients as dense ones
-            for param in params:
-                param.grad = param.grad if param.grad is None or param.grad.is_sparse else param.grad.to_sparse(1)
-        optim.mend_fused(optimizer)
-        if scaler is None:
-            optimizer.step()
-        else:
-            scaler.step(optimizer)
+        for optimizer in optimizers:
+            if isinstance(optimizer, torch.optim.SparseAdam):  # the ranks exchange gradients as dense ones
+                for param in optim.parameters(optimizer):
+                    param.grad = param.grad if param.grad is None or param.grad.is_sparse else param.grad.to_sparse(1)
+            optim.mend_fused(optimizer)
+            optimizer.step() if scaler is None else scaler.step(optimizer)
+        if scaler is not None and optimizers:
             scaler.update()
 
     def _evaluate(self, batch: Batch, name: str, meters: list[Meter]) -> Tensor:
@@ -129,6 +132,10 @@ class StepRunner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in self._scalers.keys() & state.keys():
             self._scalers[name].load_state_dict(state[name])
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    return any(param.grad is not None for group in optimizer.param_groups for param in group["params"])
 
 
 def _reweight(params: list[Tensor], samples: int, total: float | Tensor) -> None:

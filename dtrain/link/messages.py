@@ -56,7 +56,7 @@ class Command(BaseModel):
                 least = "above 0" if self.a == "scale" else "of 0 or more"
                 raise ValueError(f"{self.key or self.a} needs a finite number {least}, not {self.val!r:.50}")
         elif self.a == "rollback":
-            if self.val is not None and not re.fullmatch(r"\d{1,15}[a-z]?", str(self.val)):
+            if self.val is not None and not re.fullmatch(r"best|\d{1,15}[a-z]?", str(self.val)):
                 raise ValueError(f"rollback takes the step of a checkpoint, not {self.val!r:.50}")
         elif self.a != "set" and self.val is not None:
             raise ValueError(f"{self.a} takes no value")

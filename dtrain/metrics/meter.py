@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dtrain.criteria import Labels
 from dtrain.errors import ConfigError
 from dtrain.link.messages import RESERVED
 from dtrain.metrics.named import Additive, Sums, ratio
@@ -21,11 +22,17 @@ MAX_WAITING = 1 << 18  # numbers of output that may wait to be scored together
 class Step:
     """What `Estimator.step` may return in place of the bare loss."""
 
-    loss: Tensor  # a mean
-    count: float | Tensor | None = None  # what it is a mean over; by default, the samples
+    loss: Any = None  # a mean, as a tensor. Only validation can do without one.
+    count: Any = None  # what it is a mean over; by default, the samples
     metrics: Mapping[str, float | Tensor] | None = None  # more means over the same count
     output: Any = None  # with `target`, what the metrics of `build_metrics` are computed from
     target: Any = None
+
+    def counted(self, samples: int) -> float | Tensor:
+        """What the loss is a mean over, in a pass of so many samples."""
+        if type(self.count) is Labels:
+            return (self.count.target != self.count.ignored).sum()
+        return samples if self.count is None else self.count
 
 
 def pick(name: str, output: Any, target: Any) -> tuple[Any, Any]:
@@ -69,25 +76,46 @@ class Meter:
         self._waiting: list[tuple[Any, Any]] = []
         self._waiting_size = 0
         self._sums: dict[str, Tensor] = {}
+        self.latest_output: Any = None  # of the latest pass
+        self._latest: list[Any] = []  # the latest step's outputs with their targets, or their sums
+        self._latest_step = -1
 
-    def add(self, step: Step, count: float | Tensor, loss_name: str = "loss") -> None:
-        self._means[loss_name].append((self.steps, self._keep(step.loss), count))
+    def add(self, step: Step, samples: float, loss_name: str = "loss") -> None:
+        """One pass, of so many samples."""
+        count, output = samples if step.count is None else step.count, step.output
+        if self._latest_step != self.steps:
+            self._latest_step, self._latest = self.steps, []
+        self.latest_output = output
+        if step.loss is not None:
+            self._means[loss_name].append((self.steps, self._keep(step.loss), count))
         if step.metrics:
             if loss_name in step.metrics:
                 raise ConfigError(f"{loss_name!r} is taken, so it cannot name a metric. Rename it.")
             for name, value in step.metrics.items():  # copied, in case one is a view of a parameter
                 self._means[name].append((self.steps, _copy(value) if isinstance(value, Tensor) else value, count))
-        output = step.output
         if output is None or not self.metrics:
             return
-        if isinstance(output, Tensor) and isinstance(step.target, Tensor):
+        if isinstance(output, Tensor) and isinstance(step.target, Tensor) and (size := output.numel()) <= MAX_WAITING:
             # Scoring many small batches at once costs far less than scoring each.
-            self._waiting.append((self._keep(output), step.target))
-            self._waiting_size += output.numel()
+            self._waiting.append(pair := (self._keep(output), step.target))
+            self._latest.append(pair)
+            self._waiting_size += size
             if self._waiting_size > MAX_WAITING:
                 self._score_waiting()
         else:
-            self._score(output, step.target)
+            self._latest.append(sums := self._sums_of(output, step.target))
+            self._add_sums(sums)
+
+    def latest_values(self) -> dict[str, float]:
+        """The metrics of the latest step on this rank. Asking reads them from the device."""
+        tally = Tally()
+        for name, entries in self._means.items():
+            if own := list(takewhile(lambda entry: entry[0] == self._latest_step, reversed(entries))):
+                tally.sums[name] = _weighted(name, own).sum(1)
+        for scored in self._latest:
+            sums = scored if isinstance(scored, dict) else self._sums_of(*scored)
+            tally.add(Tally({name: value.cpu().numpy().astype(np.float64) for name, value in sums.items()}))
+        return tally.values(self.metrics) if self._latest_step >= self.steps - 1 else {}
 
     def drop_unfinished(self) -> None:
         """Forget the means of a step that was never counted."""
@@ -98,17 +126,20 @@ class Meter:
 
     def _score_waiting(self) -> None:
         for _, alike in groupby(self._waiting, lambda pair: (pair[0].shape[1:], pair[1].shape[1:])):
-            self._score(*(torch.cat(column) if len(column) > 1 else column[0] for column in zip(*alike, strict=True)))
+            columns = (torch.cat(column) if len(column) > 1 else column[0] for column in zip(*alike, strict=True))
+            self._add_sums(self._sums_of(*columns))
         self._waiting.clear()
         self._waiting_size = 0
 
     @torch.no_grad()
-    def _score(self, output: Any, target: Any) -> None:
-        for name, metric in self.metrics.items():
-            sums = metric.sums(*pick(name, output, target))
-            if sums.numel():  # none where a metric does not apply
-                wide = sums.double() if sums.is_floating_point() and not sums.is_mps else sums
-                self._sums[name] = self._sums[name] + wide if name in self._sums else wide
+    def _sums_of(self, output: Any, target: Any) -> dict[str, Tensor]:
+        every = {name: metric.sums(*pick(name, output, target)) for name, metric in self.metrics.items()}
+        return {name: sums for name, sums in every.items() if sums.numel()}  # none where a metric does not apply
+
+    def _add_sums(self, by_name: Mapping[str, Tensor]) -> None:
+        for name, sums in by_name.items():
+            wide = sums.double() if sums.is_floating_point() and not sums.is_mps else sums
+            self._sums[name] = self._sums[name] + wide if name in self._sums else wide
 
     def drain(self) -> tuple[Tally, Sums]:
         """All that was added since the last call: its sums, and each step's summed loss and count as two rows."""
@@ -117,18 +148,31 @@ class Meter:
         for name, entries in self._means.items():
             if not isinstance(name, str) or name in RESERVED or name in self._sums:
                 raise ConfigError(f"{name!r} is taken or is not text, so it cannot name a metric. Rename it.")
-            steps, values, counts = zip(*entries, strict=True)
-            weights = _numbers(counts, "count")
+            rows = _weighted(name, entries)
             with np.errstate(invalid="ignore", over="ignore"):
-                totals = np.where(weights > 0, _numbers(values, name) * weights, 0)  # a mean of nothing is NaN
-                tally.sums[name] = np.array([totals.sum(), weights.sum()])
+                tally.sums[name] = rows.sum(1)
             if name == "loss":
-                by_step = np.stack([np.bincount(steps, row, self.steps) for row in (totals, weights)])
+                by_step = np.stack([np.bincount([entry[0] for entry in entries], row, self.steps) for row in rows])
         tally.sums |= {name: sums.cpu().numpy().astype(np.float64) for name, sums in self._sums.items()}
         self._means.clear()
         self._sums.clear()
-        self.steps = 0
+        self.steps, self._latest_step, self._latest = 0, -1, []
         return tally, by_step
+
+
+def _weighted(name: str, entries: list[tuple[int, Any, Any]]) -> Sums:
+    """Two rows: each mean times its count, and that count."""
+    _, values, counts = zip(*entries, strict=True)
+    if labels := [count for count in counts if type(count) is Labels]:  # all counted at once
+        ends = np.cumsum([0, *(len(own.target) for own in labels)])
+        counted = np.append(0, (torch.cat([own.target for own in labels]) != labels[0].ignored).cpu().numpy().cumsum())
+        each = iter(np.diff(counted[ends]).tolist())
+        counts = tuple(next(each) if type(count) is Labels else count for count in counts)
+    weights = _numbers(counts, "count")
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.stack(
+            [np.where(weights > 0, _numbers(values, name) * weights, 0), weights]
+        )  # a mean of nothing is NaN
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -60,8 +60,8 @@ class OptimizerGroups:
         for group, lr in self._rates:
             if group["lr"] != lr:
                 raise ConfigError(
-                    f"Something set an optimizer's lr to {group['lr']}, and dtrain would overwrite it. In place of a"
-                    ' scheduler use lr_curve or build_curve, and in a hook trainer.command("lr", ...).'
+                    f"Something set an optimizer's lr to {group['lr']}, and dtrain would overwrite it. Return a"
+                    ' scheduler from build_curve and never step it; in a hook, use trainer.command("lr", ...).'
                 )
         for optimizer, count in self._counts.items():
             if len(optimizer.param_groups) != count:

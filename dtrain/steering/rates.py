@@ -8,6 +8,7 @@ from dtrain import curves
 from dtrain.config.opt import Frozen
 from dtrain.errors import ConfigError
 from dtrain.link.messages import Command
+from dtrain.steering.schedulers import SchedulerCurve
 
 
 class Rates:
@@ -21,12 +22,16 @@ class Rates:
         self.extent = replace(epochs, total=min(filter(None, limits), default=None))
         self._ctx, self._floor = ctx, ctx.lr_minimal
         self._configured: curves.Curve = (
-            curves.Function(function)
+            curves.Function(
+                function, ctx.lr_initial / function.first_rate if isinstance(function, SchedulerCurve) else 1
+            )
             if function
             else curves.Segments(curves.parse(ctx.lr_curve), ctx.lr_initial, self.extent)
         )
         self.bend(0, Command(a="reset"))
         self.momentum = {setting: self._momentum_from(0, ctx[setting]) for setting in momenta if ctx.momentum_curve}
+        if isinstance(function, SchedulerCurve) and function.cycles_momentum:
+            self.momentum = dict.fromkeys(momenta, curves.Function(function.momentum))
 
     def lr(self, step: int) -> float:
         """For the step that follows `step` finished ones."""
@@ -52,6 +57,8 @@ class Rates:
             self._curve.through(step, value)
         elif command.a == "scale" and not 1e-100 < self._scale * value < 1e100:
             raise ConfigError("the rate has been scaled out of all range; use reset")
+        elif command.key in self.momentum and not self._ctx.momentum_curve:
+            raise ConfigError("the scheduler cycles the momentum")
         elif command.key in self.momentum:
             curve, last = self._momentum_from(step, value), max(step, self.extent.total or 0)
             for at in range(step, last + 1, (last - step) // 1000 + 1):

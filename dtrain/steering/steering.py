@@ -37,13 +37,15 @@ class Steering:
         optimizers: Iterable[Optimizer],
         function: Callable[[int], float] | None,
         changes: ChangeLog,
-        check_accumulate: Callable[[int], None],
+        check_division: Callable[[int], None],
     ) -> None:
-        self._check_accumulate = check_accumulate
+        self._check_division = check_division
         if function is not None and config.ctx.lr_curve:
-            raise config.mistake("lr_curve", "the estimator's build_curve gives the rate, so this would be ignored")
+            raise config.mistake(
+                "lr_curve", "the estimator's build_curve or a scheduler gives the rate, so this would be ignored"
+            )
         self.changes, self.groups = changes, OptimizerGroups(optimizers, config)
-        self._config, self._estimator, self._function = config, estimator, function
+        self._config, self._estimator, self.function = config, estimator, function
         self._momenta = [setting for setting in ("momentum", "beta1") if setting in self.groups.settings]
         if config.ctx.momentum_curve and not self._momenta:
             raise config.mistake("momentum_curve", "the optimizer has no momentum")
@@ -65,14 +67,14 @@ class Steering:
 
     def _lay_out(self, ctx: Frozen) -> Rates:
         epochs = Extent(self._estimator.data.train.num_batch, None, self._estimator.progress.rebatched)
-        return Rates(ctx, epochs, self._function, self._momenta)
+        return Rates(ctx, epochs, self.function, self._momenta)
 
     def _forget_rates(self) -> None:
         vars(self).pop("rates", None)
 
     def follow(self, function: Callable[[int], float]) -> None:
         """Take the rate from a function of the step, whatever the settings say."""
-        self._function = function
+        self.function = function
         self._forget_rates()
 
     def update_optimizers(self, step: int) -> None:
@@ -114,7 +116,7 @@ class Steering:
                 if key in LENGTHS:
                     self._lay_out(ctx)
                 if key == "accumulate":
-                    self._check_accumulate(value)
+                    self._check_division(value)
             except ValueError as error:
                 raise ConfigError(f"{key} = {command.val}: {error}") from None
             command = Command.read({"a": "set", "key": key, "val": to_jsonable_python(value), "id": command.id})
@@ -202,9 +204,10 @@ class Steering:
         """Raises ConfigError if the curves or the schedule that this start gives cannot be followed."""
         in_force = self.state_dict()
         self._start_from({})
-        for setting in self.rates.momentum:
+        for setting in self._momenta if self.ctx.momentum_curve else ():
             self.rates.check(0, Command(a="set", key=setting, val=self.ctx[setting]))
         self.next_due(0)
+        self._check_division(self.ctx.accumulate)
         self.load_state_dict(in_force)
 
 

@@ -85,6 +85,12 @@ class ChangeLog:
         """The one-off changes before a step, as they stood when the run left a line, or else as they stand."""
         return sorted(change for change in self._left.get(line, self.surviving.values()) if change.step < before)
 
+    def restart_settings(self) -> dict[str, Any]:
+        """The value that holds of each setting that a restart has ever changed, leaving commands aside."""
+        return self.originals | {
+            c.command.key or "": c.command.val for c in sorted(self.surviving.values()) if c.by == RESTART
+        }
+
     def take_acks(self) -> list[Message]:
         """The answers given since the last call, for the journal."""
         acks, self._unpublished = self._unpublished, []

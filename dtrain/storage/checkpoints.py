@@ -16,6 +16,7 @@ from dtrain.config.spec import FORMAT
 from dtrain.errors import ConfigError, Error
 from dtrain.files import DRAFT_PREFIX, atomic, link_or_copy, replace_file, writing
 from dtrain.storage import upgrade
+from dtrain.storage.changes import ChangeLog
 from dtrain.storage.tree import Info, Tree
 
 Checkpoint = dict[str, Any]  # by file: "model", "optimizer" and "state"
@@ -38,8 +39,15 @@ def read_tree(folder: Path) -> Tree:
         tree = Tree.model_validate_json((root / _TREE).read_bytes())
     except FileNotFoundError:
         tree = upgrade.first_tree(folder) if any(info.format == 1 for info in infos) else Tree()
+        tree.infos = infos
+        tree.finish(ChangeLog(folder).rollbacks)
+        tree.add_missing_lines()
     except (OSError, ValidationError):
         raise Error(f"{root / _TREE} is damaged. Restore it, or delete it to have it made anew.") from None
+    if tree.lines and (unplaced := [info.name for info in infos if not info.size and (root / info.name).exists()]):
+        raise Error(
+            f"{root / unplaced[0] / _INFO} is damaged, and says which branch that is on. Restore or delete it all."
+        )
     tree.infos = upgrade.scored(infos, folder)
     return tree
 
@@ -191,7 +199,8 @@ class Checkpoints:
                         continue
                     self._published.pop(path.name, None)
                     if not (info and (whole or at_rest)):
-                        path.unlink(missing_ok=True)
+                        if not info or path.is_symlink():  # one that was put together stays until the next
+                            path.unlink(missing_ok=True)
                         continue
                     if whole:
                         link_or_copy(Path(CHECKPOINTS, info.name, f"{file}.pt"), path)

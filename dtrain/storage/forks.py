@@ -23,12 +23,14 @@ _TRIES = 5  # a live parent may prune a checkpoint while it is being copied
 _OWN = ("name", "tag", "replay", "fork_from", "fork_at", "port", "dashboard", "time_limit")  # not inherited
 
 
-def plan(parent: Path, at: str) -> StoredSettings:
+def plan(parent: Path, at: str, place: tuple[int, int] | None = None) -> StoredSettings:
     """The parent's settings at the step that `at` means, but with its latest length, as those of a fork."""
     if (stored := read_stored(parent)) is None:
         raise ConfigError(f"fork_from = {parent}: that is not a run folder.")
     try:
-        line, step = _place(parent, read_tree(parent), at)
+        line, step = place or _place(parent, read_tree(parent), at)
+        if stored.fork and step < stored.fork.step and read_stored(Path(stored.fork.run)):
+            return plan(Path(stored.fork.run), at, (stored.fork.line, step))
         stored.refuse_before_fork(step)
     except ConfigError as error:
         raise ConfigError(f"fork_at = {at}: {error}.") from None
@@ -76,6 +78,8 @@ def copy_parent(run_dir: RunDir, fork: Fork) -> None:
     """Give a new folder the last checkpoint up to the fork's step, the best before it, and the history and changes."""
     parent, root = Path(fork.run), run_dir.path / CHECKPOINTS
     with writing(run_dir.path):
+        for earlier in root.glob("step-*"):  # of a fork into this folder that never began
+            shutil.rmtree(earlier)
         for left in reversed(range(_TRIES)):
             tree = read_tree(parent)
             base = next(reversed(tree.along(tree.route(fork.line, fork.step))), None)

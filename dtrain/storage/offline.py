@@ -35,6 +35,8 @@ def rollback(folder: Path, command: Command) -> Message:
         changes.record_rollback(command, USER, move := tree.plan(target, now))
         acks = [{"t": "ack", **ack} for ack in changes.take_acks()]
         run_dir.append([*history.of_branch(folder, move), *acks], sync=True)
+        pins = (pin for pin in tree.pins_along() if tree.pinned(pin) is target)
+        run_dir.take_back(changes.restart_settings() | {key: was for pin in pins for key, was in pin.was.items()})
         checkpoints.switch(move.parent, move.step)
         checkpoints.publish(at_rest=True)
         state = {"state": "stopped", "reason": "rollback"}

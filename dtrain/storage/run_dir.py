@@ -37,7 +37,7 @@ class RunDir:
         with writing(path):
             self._lock = Lock(path)
         try:
-            self.stored, self.checkpoints = read_stored(path), Checkpoints(path, keep)
+            self.stored, self.checkpoints = _read_as_written(path), Checkpoints(path, keep)
         except BaseException:
             self._lock.release()
             raise
@@ -53,10 +53,14 @@ class RunDir:
         return run_dir
 
     def store(self, stored: StoredSettings, text: str) -> None:
-        """`text` is config.ini's. It goes first: after a kill between the two, it reads as an edit, and is obeyed."""
-        self.stored = stored.model_copy(
-            update={"cwd": (str(Path.cwd()), os.path.relpath(Path.cwd(), self.path.resolve()))}
-        )
+        """`text` is config.ini's."""
+        paths = {key: (whole, os.path.relpath(whole, self.path.resolve())) for key, (whole, _) in stored.paths.items()}
+        self.stored = stored.model_copy(update={"paths": paths})
+        self._write_settings(text)
+
+    def _write_settings(self, text: str) -> None:
+        """config.ini goes first: after a kill between the two, it reads as an edit, and is obeyed."""
+        assert self.stored
         with writing(self.shown):
             (self.path / CHECKPOINTS).mkdir(exist_ok=True)
             replace_file(self.path / CONFIG, text.encode())
@@ -68,11 +72,22 @@ class RunDir:
             self._journal.append(b"".join(encode(message["t"], **message) for message in messages), sync)
 
     def finish_rollbacks(self, changes: ChangeLog) -> None:
-        """A rollback holds once the journal has it, so do any that a kill kept from reaching the checkpoints."""
-        for ack in changes.rollbacks:
-            if ack["line"] == self.checkpoints.tree.head + 1:
-                self.checkpoints.tree.switch(ack["parent"], ack["s"])
-                self.checkpoints.write_tree()
+        """Do any that a kill kept from reaching the checkpoints."""
+        if self.checkpoints.tree.finish(changes.rollbacks):
+            self.checkpoints.write_tree()
+
+    def take_back(self, values: dict[str, Any]) -> None:
+        """After a rollback, store the settings as they now hold, so that giving an undone one again is a change."""
+        assert self.stored
+        if values := {key: value for key, value in values.items() if self.stored.values.get(key, value) != value}:
+            text = (self.path / CONFIG).read_text(encoding="utf-8") if (self.path / CONFIG).exists() else ""
+            for key, value in values.items():
+                old, new = (
+                    f"\n{key.rpartition('.')[2]} = {ini.spelled(v)}\n" for v in (self.stored.values[key], value)
+                )
+                text = text.replace(old, new, 1)
+            self.stored.values |= values
+            self._write_settings(text)
 
     def kept(self) -> dict[str, Any]:
         """The fields of a `save` message."""

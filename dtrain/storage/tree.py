@@ -6,7 +6,7 @@ to. What a rollback leaves behind is a *branch*. Nothing here touches a file.
 
 import math
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -50,13 +50,16 @@ class Pin(BaseModel):
     step: int
     causes: list[str]
     spike: bool = False
-    undoable: bool = False  # whether going back to it takes back the cause
+    suspect: bool = False  # whether a cause could do harm, which a new length cannot
+    undoable: bool = False  # whether a live run that goes back to it takes back such a cause
+    was: dict[str, Any] = {}  # the settings that only a new start can take back
     lr: float = 0.0
     metric: str = ""
     sign: int = 1  # 1 if a higher score is better
     score: float | None = None  # of the latest validation
     loss: float | None = None  # the usual training loss
     ceiling: float | None = None  # and one that would be clearly worse
+    peak: float | None = None  # and the highest of late
     worse: bool = False  # whether the run became clearly worse after it
     recovered: bool = False  # whether the run has scored as well again
 
@@ -80,6 +83,7 @@ class Tree(BaseModel):
     pins: list[Pin] = []
     metric: str = "loss"  # what picks the best
     sign: int = -1
+    scored_after: int = -1  # in a fork with another model or validation set, earlier scores do not compare
     infos: list[Info] = Field(default=[], exclude=True)
     bound_for: Info | None = Field(default=None, exclude=True)  # where a rollback that is under way goes
 
@@ -150,10 +154,8 @@ class Tree(BaseModel):
         """Changes at one step share a pin."""
         for twin in self.pins:
             if (twin.line, twin.step, twin.spike) == (pin.line, pin.step, pin.spike):
-                twin.causes, twin.undoable = (
-                    [*dict.fromkeys(twin.causes + pin.causes)][-8:],
-                    twin.undoable or pin.undoable,
-                )
+                twin.causes, twin.was = [*dict.fromkeys(twin.causes + pin.causes)][-8:], pin.was | twin.was
+                twin.suspect, twin.undoable = twin.suspect or pin.suspect, twin.undoable or pin.undoable
                 return
         self.pins = [*self.pins, pin]
         routes = [self.route(), *(self.route(*tip) for tip in self.tips)]
@@ -167,12 +169,15 @@ class Tree(BaseModel):
     # Going back.
 
     def way_back(self) -> Info | None:
-        """Before the change that made the run clearly worse, or else before the latest change."""
-        pins = filter(None, [self.culprit(), *reversed(self.pins_along())])
+        """Before the change that made the run clearly worse, or else before the latest change, or a spike."""
+        spikes = (pin for pin in self.pins_along(spikes=True) if not pin.recovered)
+        pins = filter(None, [self.culprit(), *reversed(self.pins_along()), *spikes])
         return next(filter(None, map(self.pinned, pins)), None)
 
     def target(self, label: str | int | None, now: int) -> Info:
         """Where `rollback` goes. Without a label or a change to undo, that is the latest checkpoint before `now`."""
+        if label == "best" and (best := self.best()):
+            return best
         if label is not None:
             return self.find(label, tips_first=True)
         earlier = [info for info in self.along() if info.step < now]
@@ -190,7 +195,24 @@ class Tree(BaseModel):
         tips = [*self.tips, *([(latest.line, latest.step)] if (latest := self.latest()) else [])]
         self.lines, self.bound_for = [*self.lines, (parent, step)], None
         route = self.route()
-        self.tips = [tip for tip in dict.fromkeys(tips) if tip[1] > route.get(tip[0], -1)][-BRANCHES:]
+        tips = [tip for tip in dict.fromkeys(tips) if tip[1] > route.get(tip[0], -1)]
+        # One that lies on the way to another is no branch of its own, and is kept only while it is the last.
+        ends = [tip for tip in tips if not any(o != tip and tip[1] <= self.route(*o).get(tip[0], -1) for o in tips)]
+        self.tips = [tip for tip in tips if tip in ends[-BRANCHES:] or tip == tips[-1]]
+
+    def finish(self, rollbacks: list[dict[str, Any]]) -> bool:
+        """A rollback holds once the journal has its ack. Make those that the tree lacks, and say if there were any."""
+        head = self.head
+        for ack in rollbacks:
+            if ack["line"] == self.head + 1:
+                self.switch(ack["parent"], ack["s"])
+        return self.head > head
+
+    def add_missing_lines(self) -> None:
+        """Where neither tree.json nor the journal tells, each line is taken to go on from the one before it."""
+        for line in range(self.head + 1, max((info.line for info in self.infos), default=0) + 1):
+            first = min((info.step for info in self.infos if info.line >= line), default=0)
+            self.lines.append((line - 1, first - 1))
 
     # Keeping.
 
@@ -219,6 +241,7 @@ class Tree(BaseModel):
             for pin in (pin for pin in self.pins_along(self.route(*tip)) if not pin.recovered):
                 hold(self.pinned(pin), f"before {', '.join(pin.causes)} on a branch", only_if_none=True)
         scored = [info for info in self.infos if math.isfinite(info.valid.get(self.metric, math.nan))]
+        scored = [info for info in scored if info.step > self.scored_after]
         champion = max(scored, key=lambda i: (self.sign * i.valid[self.metric], i.name in why, -i.step), default=None)
         hold(champion, "best of all branches", only_if_none=True)
         # A run that goes back to a checkpoint needs these two again.

@@ -20,6 +20,8 @@ def checkpoint(old: dict[str, Any]) -> dict[str, Any]:
         return old | {"history": []}
     state["scores"] = {key: progress.pop(key) for key in ("valid", "best", "best_step", "stale")} | {"valid_step": None}
     state["matmul"], state["losses"], progress["rebatched"] = progress.pop("products", {}), None, []
+    hooks = {"declared": state.pop("hooks"), "attributes": {}}
+    state["ranks"] = [own | {"hooks": hooks} for own in state["ranks"]]
     average = state["average"] or {"count": 0}
     tensors = {key: dict(enumerate(average[key])) if average["count"] else {} for key in ("raw", "mean")}
     state["average"] = average | tensors
@@ -32,7 +34,9 @@ def first_tree(folder: Path) -> Tree:
     """Format 1 kept the checkpoint before the latest change by hand."""
     tree = Tree()
     for change in sorted(change for change in ChangeLog(folder).surviving.values() if change.by == USER)[-1:]:
-        tree.add_pin(Pin(line=0, step=change.step, causes=[str(change.command)], undoable=True, recovered=True))
+        tree.add_pin(
+            Pin(line=0, step=change.step, causes=[str(change.command)], suspect=True, undoable=True, recovered=True)
+        )
     for start in journal.read(folder, "start"):
         tree.metric, tree.sign = start["best_metric"], 1 if start["best_mode"] == "max" else -1
     return tree

@@ -17,9 +17,11 @@ from dtrain.errors import Diverged
 from dtrain.estimator import all_buffers
 from dtrain.files import refuse_foreign
 from dtrain.profiling import Profile, Profiler
+from dtrain.storage.checkpoints import Checkpoint
 from dtrain.tools import find_lr, tune
 
 WARM_UP_STEPS = 5
+CACHED_STEPS = 20
 TIMED_SECONDS = 0.5
 
 # Nothing but steps, for as long as they are asked for.
@@ -28,9 +30,17 @@ _STEPS_ONLY |= dict.fromkeys(("validate_steps", "time_limit", "replay"))
 
 
 @contextmanager
-def dry_loop(spec: RunSpec, cluster: Cluster, settings: Mapping[str, Any], data: Data | None = None) -> Iterator[Loop]:
+def dry_loop(
+    spec: RunSpec,
+    cluster: Cluster,
+    settings: Mapping[str, Any],
+    data: Data | None = None,
+    checkpoint: Checkpoint | None = None,
+    trainer: Any = None,
+) -> Iterator[Loop]:
+    """Hooks run only if there is a `trainer` to call them with."""
     spec = spec.for_dry_run(**{**_STEPS_ONLY, **settings})
-    with build(spec, cluster, data=data) as engine, ExitStack() as stack:
+    with build(spec, cluster, checkpoint, trainer=trainer, data=data) as engine, ExitStack() as stack:
         lifecycle.check_trainable(spec, engine)
         estimator = engine.state.estimator
         # An estimator may hand over a model that the user goes on to train.
@@ -72,14 +82,17 @@ def tuning(spec: RunSpec, cluster: Cluster, file: Path) -> tune.Tuning:
         data, choices = loop.data, list(tune.candidates(loop.state.estimator))
 
     def seconds(settings: tune.Choice) -> float:
-        with dry_loop(spec, cluster, settings, data) as loop:
+        # A cache pays from the second epoch on, so it is timed on a short one that the warm-up has gone through.
+        warm_up = CACHED_STEPS if settings.get("cache") else WARM_UP_STEPS
+        short = {"limit_train": warm_up * data.train.batch_size} if settings.get("cache") else {}
+        with dry_loop(spec, cluster, settings | short, data) as loop:
             loop.steering.follow(_no_rate)
-            loop.run(WARM_UP_STEPS)
+            loop.run(warm_up)
             began, elapsed = perf_counter(), 0.0
             while elapsed < TIMED_SECONDS:  # by the chief's clock, so that all ranks take the same steps
                 loop.run(loop.progress.step)
                 elapsed = cluster.broadcast(perf_counter() - began)
-            return elapsed / (loop.progress.step - WARM_UP_STEPS)
+            return elapsed / (loop.progress.step - warm_up)
 
     seconds({})  # a fault of the model's own is raised here, rather than blamed on a candidate
     result = tune.tune(choices, seconds, file)

@@ -11,7 +11,6 @@ from torch import nn
 
 from dtrain import log
 from dtrain.config import ini
-from dtrain.data.loader import DatasetSplit
 from dtrain.engine import onednn_matmul
 from dtrain.estimator import Estimator, all_layers
 from dtrain.tools.output import drafted
@@ -32,9 +31,7 @@ def candidates(estimator: Estimator) -> Iterator[Choice]:
         yield {"matmul": "torch" if onednn_matmul.preferred(ctx.matmul) else "onednn"}
     if device == "cpu":
         yield from ({"threads": count} for count in sorted({1, threads // 2} - {0, threads}))
-    if isinstance(estimator.data.train, DatasetSplit):
-        counts = {0, 1, threads // 2, threads} - {ctx.num_workers}
-        yield from ({"num_workers": count} for count in sorted(counts))
+    yield from estimator.data.speed_choices()
     if ctx.precision == "fp32":
         yield {"precision": "bf16" if device != "cuda" or torch.cuda.is_bf16_supported(False) else "fp16"}
     modes = ["default", "reduce-overhead", "max-autotune"] if device == "cuda" else ["default"] * (device == "cpu")

@@ -16,7 +16,7 @@ import dtrain as dt
 LAUNCHERS = ["horovodrun", "torchrun"]
 OTHERS = """overlap noisy resumed scaled half_exchange overflow_on_one_rank gan_with_batchnorm sharded_stream steered
 signalled stopped_by_one_rank drifting diverging_on_one_rank scheduling straggling wide left_behind
-rescued forked"""
+rescued forked ungathered"""
 
 
 def launch(name, size, *scenes, folder=".", options=()):
@@ -88,6 +88,14 @@ def test_an_exception_on_every_rank_or_in_validation_on_one_costs_no_training(jo
 
 def test_a_fork_from_a_step_that_was_not_kept_ends_as_its_parent(job):
     assert_same(job / "forked", job / "forked_parent")
+
+
+def test_a_loss_that_couples_samples_is_refused_without_gather(job):
+    assert all("take them through dt.gather" in message for message in job.returned("ungathered"))
+
+
+def test_the_header_says_whose_statistics_batchnorm_takes(job):
+    assert all(words in job.output for words in ("shared BatchNorm", "BatchNorm by rank"))
 
 
 def test_only_the_engines_threads_give_way(job):

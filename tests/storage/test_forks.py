@@ -24,6 +24,7 @@ from toys import (
 )
 
 import dtrain as dt
+from dtrain.storage.checkpoints import read_tree
 
 
 class App(Noisy):
@@ -148,8 +149,8 @@ def test_a_branch_is_forked():
 
 
 def test_a_fit_is_forked_onto_other_data_at_a_checkpoint_only():
-    def fit(seed, **settings):
-        torch.manual_seed(0)
+    def fit(seed, first=0, **settings):
+        torch.manual_seed(first)
         model = nn.Linear(6, 3)
         return dt.fit(model, points(40, seed), optimizer=torch.optim.Adam(model.parameters(), 0.01), **settings)
 
@@ -157,7 +158,17 @@ def test_a_fit_is_forked_onto_other_data_at_a_checkpoint_only():
     assert_same(fit(0, fork_from="parent", fork_at="6 steps"), parent)
     assert fit(1, fork_from="parent", max_ep=4).step == 16
     with pytest.raises(dt.ConfigError, match=r"other samples.*Fork at one of its checkpoints"):
-        fit(1, fork_from="parent", fork_at="6 steps")
+        fit(1, fork_from="parent", fork_at="6 steps", model_dir="fork")
+    assert fit(1, fork_from="parent", fork_at=2, model_dir="fork").step == 12
+    with pytest.raises(dt.ConfigError, match="begins with other weights"):
+        fit(0, first=1, fork_from="parent", fork_at="2 steps")
+
+
+def test_a_fork_with_another_validation_set_has_a_best_of_its_own_and_an_earlier_step_is_the_parents():
+    parent = dt.train(Plain, model_dir="parent")
+    dt.train(Plain, fork_from="parent", valid_samples=40, max_ep=5, model_dir="fork")
+    assert read_tree(Path("fork")).scored_after == 18
+    assert_same(dt.train(Plain, fork_from="fork", fork_at=1), parent)
 
 
 @pytest.mark.parametrize(

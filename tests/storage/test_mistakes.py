@@ -228,6 +228,7 @@ def fit(activation=nn.ReLU, train=0, valid=1, **settings):
         ({"activation": nn.Tanh}, "Tanh in place of ReLU"),
         ({"train": 5, "max_ep": 4}, "training set holds other samples"),
         ({"valid": 5, "max_ep": 4}, "validation set holds other samples"),
+        ({"activation": lambda: nn.ReLU(True)}, "other options in its layers"),
         ({"label_smoothing": 0.1}, "the run is finished, with 0.0"),
     ],
 )
@@ -304,6 +305,16 @@ class Secretive(Noisy):
         if self.progress.step == 8 and not self.ctx.url:
             raise PermissionError(f"{self.ctx.hf_token} and {self.ctx.login.get_secret_value()} were refused")
         return super().step(batch)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "stored"),
+    [("wandb_key", "abcd", False), ("hfToken", "abcd", False), ("api_keys", ["abcd"], False),
+     ("db", "pg://u:abcd@h", False), ("sort_key", "abcd", True), ("special_tokens", ["abcd"], True),
+     ("eos_token", "abcd", True)],
+)  # fmt: skip
+def test_what_counts_as_a_secret(key, value, stored):
+    assert ("abcd" in dt.Trainer(Plain, own={key: value}).config.to_ini()) == stored
 
 
 def test_secrets_are_never_stored_or_shown_and_a_resume_asks_for_them(capsys):

@@ -28,7 +28,7 @@ from toys import (
 import dtrain as dt
 from dtrain.link import journal
 from dtrain.storage.tree import Info, Tree
-from dtrain.viz.history import History
+from dtrain.viz.timeline import Timeline
 
 
 class Unscored(Plain):
@@ -45,7 +45,7 @@ class Regression(Plain):
 
 def drawn(run):
     """The steps and values of the validation loss, as the dashboard has them."""
-    (history := History()).add(journal.read(Path(run)))
+    (history := Timeline()).add(journal.read(Path(run)))
     return [list(column) for column in history.series["tm", "loss"].points]
 
 
@@ -111,13 +111,44 @@ def test_a_finished_run_that_is_extended_at_a_ruinous_rate_can_be_extended_again
     assert ctl("run", "rollback") == 0
     assert_same("run", done)
     assert (status("run")["state"], status("run")["step"]) == ("stopped", 30)
-    assert_same(dt.train(estimator, model_dir="run", max_ep=12, lr_initial=30, **more), dt.train(estimator, max_ep=12))
+    assert "lr_initial = 0.05" in Path("run/config.ini").read_text()
+    assert_same(dt.train(estimator, model_dir="run"), dt.train(estimator, max_ep=12))
 
 
 def test_a_restart_that_changes_a_setting_which_is_not_steered_keeps_its_checkpoint_too():
     dt.train(hooked(Unscored, stop_at(8)), model_dir="run", keep=1)
     dt.train(Unscored, model_dir="run", label_smoothing=0.5)
     assert kept("run")["8"] == ["before label_smoothing 0.5"]
+    ctl("run", "rollback")
+    assert_same(dt.train(Unscored, model_dir="run"), dt.train(Unscored))
+
+
+def test_a_setting_that_a_rollback_has_undone_can_be_given_again():
+    dt.train(Plain, model_dir="run")
+    first = weights(dt.train(Plain, model_dir="run", max_ep=5, lr_initial=0.01))
+    ctl("run", "rollback")
+    assert_same(dt.train(Plain, model_dir="run", lr_initial=0.01), first)
+
+
+def test_stepping_back_again_and_again_is_one_branch():
+    done = weights(dt.train(Unscored, model_dir="run", max_ep=8, keep=8))
+    assert [ctl("run", "rollback") for _ in range(6)] == [0] * 6
+    assert (status("run")["step"], ctl("run", "rollback", 48)) == (12, 0)
+    assert_same("run", done)
+
+
+def test_a_lost_tree_is_made_anew_with_the_journal_or_without():
+    dt.train(hooked(Noisy, by_hand(8, "lr 0.3"), by_hand(10, "rollback"), stop_at(14)), model_dir="run")
+    Path("run/checkpoints/tree.json").unlink()
+    shutil.copytree("run/checkpoints", "bare/checkpoints")
+    for folder in ("run", "bare"):
+        assert_same(dt.train(Noisy, model_dir=folder), dt.train(Noisy))
+
+
+def test_noisy_losses_are_not_held_against_a_harmless_change():
+    steering = [by_hand(step, "scale 0.99") for step in range(30, 156, 9)]
+    run = dt.train(hooked(Unscored, *steering), batch_size=1, lr_initial=0.005)
+    assert (run.step, events(run, "alert")) == (159, [])
 
 
 def test_a_failed_or_dead_run_is_rolled_back_and_a_live_one_is_not_touched_from_its_files():

@@ -16,7 +16,7 @@ from dtrain.storage import checkpoints, history, offline
 from dtrain.storage.changes import USER, ChangeLog
 
 KEEP = 2
-BOUND = 2 * (KEEP + 50)  # as docs/checkpoints.md states it
+BOUND = 2 * (KEEP + 51)  # as docs/checkpoints.md states it
 RUN = Path("run")
 
 
@@ -44,10 +44,12 @@ def check():
     changes = sorted(
         {c.step for c in ChangeLog(RUN).surviving.values() if c.by == USER and c.step <= tree.latest().step}
     )
+    made = {ack["s"]: ack["ts"] for ack in reversed(events(RUN, "ack")) if ack["a"] in ("set", "reset")}
     unrecovered = []
     for step in changes:
         before = [loss for at, loss in rows.items() if at <= step][-1]
-        unrecovered += [step] * (not any(loss <= before for at, loss in rows.items() if at > step))
+        since = (m for m in events(RUN, "tm") if m["s"] > step and m["ts"] >= made[step])
+        unrecovered += [step] * (not any(float(message["loss"]) <= before for message in since))
     restarts = {c.step for c in ChangeLog(RUN).surviving.values()} | {
         m["s"] for m in history.surviving(RUN, ("start",)) if m["changed"]
     }

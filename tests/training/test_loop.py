@@ -86,7 +86,7 @@ def test_mixed_precision_equals_a_plain_loop_with_autocast(precision, dtype):
     assert not torch.allclose(expected["0.weight"], plain_loop(Noisy, sgd, clip=0.5)["0.weight"], rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", sorted(set(dt.optim._CLASSES) - {"muon", "sparseadam"}))
+@pytest.mark.parametrize("name", sorted(set(dt.optim._CLASSES) - {"sparseadam"}))
 def test_every_optimizer_of_torch_lowers_the_loss(name):
     history = dt.train(Plain, optim=name, lr_initial=0.01).history
     assert history[-1]["train"]["loss"] < history[0]["train"]["loss"]

@@ -81,12 +81,6 @@ def test_a_group_that_happens_to_have_dtrains_default_rate_is_not_taken_for_the_
     assert list(rates.seen.values()) == [0.01, 0.005]
 
 
-def scheduled(self):
-    optimizer = Plain.build_optimizer(self)
-    self.scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
-    return optimizer
-
-
 class Callback(dt.Hook):
     def on_epoch_end(self, trainer):
         pass
@@ -107,7 +101,6 @@ def add_group(trainer):
         ({"step": lambda self, batch: torch.ones(())}, "has no gradient"),
         ({"step": lambda s, b: dt.Step(loss := Plain.step(s, b).loss, metrics={"loss": loss})}, "'loss' is taken"),
         ({"step": lambda self, batch: Plain.step(self, batch).loss}, "metrics = f1: it needs a step that returns"),
-        ({"build_optimizer": scheduled}, "has a torch scheduler"),
         ({"build_hooks": lambda _: [At(2, add_group)]}, "added in mid-run"),
         ({"build_model": lambda _: None}, "build_model must return Module, not NoneType"),
         ({"Settings": type("Settings", (), {})}, "must be a subclass"),

@@ -8,6 +8,7 @@ from toys import (
     At,
     Interrupt,
     Noisy,
+    Once,
     Plain,
     Rates,
     assert_same,
@@ -214,7 +215,7 @@ def test_a_momentum_that_its_curve_would_take_out_of_range_is_refused():
 
 
 def poison_at(step):
-    return At(step, lambda trainer: trainer.model[2].bias.data.fill_(math.nan))
+    return Once(step, lambda trainer: trainer.model[2].bias.data.fill_(math.nan))
 
 
 def test_weights_that_go_bad_at_the_last_save_are_recovered_from_and_no_command_is_lost():
@@ -234,7 +235,7 @@ def test_a_recovery_keeps_a_rescue_by_hand():
 def test_a_run_that_goes_back_to_a_checkpoint_can_still_recover():
     hooks = by_hand(8, "scale 0.9"), by_hand(40, "rollback")
     late = poison_at(None)
-    arm = At(40, lambda _: setattr(late, "step", 9))
+    arm = Once(40, lambda _: setattr(late, "step", 9))
     run = dt.train(hooked(Plain, *hooks, arm, late), on_nan="rollback", max_ep=7, keep=1, validate_ep=0)
     assert (run.step, answers(run)[-2][:2]) == (42, ("rollback 6", 6))
 
