@@ -21,19 +21,21 @@ if TYPE_CHECKING:
     from dtrain.hooks import Hook, Monitor, Plateau
     from dtrain.metrics.meter import Step
     from dtrain.regions import region
+    from dtrain.studies.results import Study
+    from dtrain.studies.sweep import sweep
     from dtrain.trainer import Result, Trainer, train
 
 __version__ = "0.1.0"
 __all__ = [
     "ClassEstimator", "ConfigError", "Diverged", "Error", "Estimator", "Hook", "Monitor", "Opt", "Plateau", "Result",
-    "Settings", "Step", "Trainer", "ctx", "data", "fit", "gather", "get_ctx", "is_chief", "load_what_fits", "log",
-    "main", "optim", "rank", "region", "setting", "size", "train", "with_ctx",
+    "Settings", "Step", "Study", "Trainer", "ctx", "data", "fit", "gather", "get_ctx", "is_chief", "load_what_fits",
+    "log", "main", "optim", "rank", "region", "setting", "size", "sweep", "train", "with_ctx",
 ]  # fmt: skip
 
 # Lightest first. A name comes from the first that has it.
 _HOMES = (
     "errors", "regions", "cluster.launch", "config.context", "config.settings", "cluster.gathering", "hooks",
-    "estimator", "engine.finetune", "trainer", "fitting", "cli.app",
+    "estimator", "engine.finetune", "trainer", "fitting", "cli.app", "studies.sweep",
 )  # fmt: skip
 
 

@@ -32,6 +32,11 @@ class Diverged(Error):
         self.step = step
 
 
+def reason_of(error: BaseException) -> str:
+    """As a run's status gives it."""
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+
+
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known name that `name` most resembles, if any does."""
     return next(iter(difflib.get_close_matches(name[:100], list(known), 1, cutoff)), None)

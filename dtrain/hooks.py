@@ -58,6 +58,11 @@ class Hook:
         vars(self).update(state)
 
 
+def listed(built: Any) -> list[Any]:
+    """What `build_hooks` has returned, which may be one hook or nothing."""
+    return [built] if isinstance(built, Hook) else list(built or [])
+
+
 class Plateau(Hook):
     """Multiplies the rate by `factor` whenever `patience` validations in a row have not improved `metric`.
 

@@ -69,6 +69,8 @@ class Result:
 class Trainer:
     """Resolves the settings at once, and builds nothing until a method needs it. Only `train` changes a run."""
 
+    _quiet = False  # whether it leaves the terminal to others
+
     def __init__(
         self,
         estimator: type[Estimator],
@@ -77,11 +79,8 @@ class Trainer:
         command_line: CommandLine | None = None,
         **settings: Any,
     ) -> None:
-        if not (isinstance(estimator, type) and issubclass(estimator, Estimator)):
-            raise ConfigError(f"Give a subclass of dt.Estimator itself, not {estimator!r:.60}.")
-        files = [Path(file) for file in ([config] if isinstance(config, str | PathLike) else config or [])]
-        schema, self._command_line = Schema(estimator.Settings), command_line
-        given = gather(schema, files, command_line.flags if command_line else [], settings)
+        schema, given = given_to(estimator, config, command_line, settings)
+        self._command_line = command_line
         self._spec, self.cluster = resolve(estimator, given, schema, None)
         self._given, self._folder, self._cwd = given, self._spec.folder, Path.cwd()
         self._engine: Engine | None = None  # the last that was built
@@ -211,7 +210,8 @@ class Trainer:
         with process.exclusive():
             spec, self._engine = self._spec, None
             self._spec, _ = resolve(spec.estimator, self._given, spec.config.schema, self.run_dir)
-            with Terminal.attached(self.ctx, self.cluster.rank) as terminal, log.hiding(self.config.secrets.values()):
+            attached = Terminal.attached(self.ctx, self.cluster.rank, self._quiet)
+            with attached as terminal, log.hiding(self.config.secrets.values()):
                 for note in self.config.overridden_flags():
                     log.std.warning(note)
                 yield terminal
@@ -303,6 +303,11 @@ class Trainer:
         return self._built.state.progress.step
 
     @property
+    def total_steps(self) -> int | None:
+        """The run's length, unless its data is a stream that does not tell."""
+        return self._built.steering.rates.extent.total
+
+    @property
     def epoch(self) -> int:
         """Epochs done."""
         return self._built.state.progress.epoch
@@ -327,6 +332,20 @@ class Trainer:
     def output(self) -> Any:
         """In `post_step`, the `output` of the `dt.Step` for `batch`, detached."""
         return nests.map_tensors(Tensor.detach, self._built.hooks.meter.latest_output)
+
+
+def given_to(
+    estimator: type[Estimator],
+    config: File | Sequence[File] | None,
+    command_line: CommandLine | None,
+    settings: Mapping[str, Any],
+) -> tuple[Schema, list[Given]]:
+    """An app's declarations, and all that the user gives it."""
+    if not (isinstance(estimator, type) and issubclass(estimator, Estimator)):
+        raise ConfigError(f"Give a subclass of dt.Estimator itself, not {estimator!r:.60}.")
+    files = [Path(file) for file in ([config] if isinstance(config, str | PathLike) else config or [])]
+    schema = Schema(estimator.Settings)
+    return schema, gather(schema, files, command_line.flags if command_line else [], settings)
 
 
 def _shown(report: T) -> T:

@@ -4,7 +4,8 @@ import inspect
 import sys
 import time
 from collections.abc import Sequence
-from typing import NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 from dtrain.cli import flags
 from dtrain.cluster.launch import rank
@@ -15,9 +16,10 @@ from dtrain.trainer import CommandLine, Trainer
 
 FAILURE, MISTAKE, RESUMABLE = 1, 2, 75
 
-# Each is the Trainer method of that name.
+# Each but sweep is the Trainer method of that name.
 COMMANDS = {
     "train": "Start or resume a run. This is the default.",
+    "sweep": "Start, resume or join a study of the settings in the section [sweep].",
     "check": "Test in a dry run that this app resumes exactly, and can learn.",
     "validate": "Score a checkpoint of the run in --model_dir.",
     "predict": "Write its predictions for the test split, or for --input, as a CSV.",
@@ -33,7 +35,11 @@ OPTIONS = {
     "input": "What predict reads: a folder of images, or a CSV.",
     "output": "Where predict, export, profile, find-lr or tune writes.",
     "steps": "How many steps profile times.",
+    "trials": "How many points sweep searches for (default: the whole grid).",
+    "jobs": "How many trials sweep runs at once (default: one for each GPU, or for each of up to 4 cores).",
+    "prune": "Have sweep stop the worse half of its trials after an eighth, a quarter and a half of their steps.",
 }
+SWITCHES = ("prune",)
 
 
 def main(estimator: type[Estimator], argv: Sequence[str] | None = None) -> NoReturn:
@@ -51,17 +57,22 @@ def main(estimator: type[Estimator], argv: Sequence[str] | None = None) -> NoRet
 
 
 def _run(estimator: type[Estimator], words: list[str]) -> int:
-    parsed = flags.parse(Schema(estimator.Settings), words, COMMANDS, OPTIONS)
+    parsed = flags.parse(Schema(estimator.Settings), words, COMMANDS, OPTIONS, SWITCHES)
     command = parsed.command or ("validate" if parsed.valid_only else "train")
-    trainer = Trainer(estimator, parsed.config, command_line=CommandLine(parsed.flags, [sys.argv[0], *words]))
+    given = {"config": parsed.config, "command_line": CommandLine(parsed.flags, [sys.argv[0], *words])}
     if parsed.explain:
-        flags.explain(trainer.config)
+        flags.explain(Trainer(estimator, **given).config)
         return 0
-    method = getattr(trainer, command.replace("-", "_"))
+    if command == "sweep":
+        from dtrain.studies.sweep import sweep
+
+        method: Any = partial(sweep, estimator, **given)
+    else:
+        method = getattr(Trainer(estimator, **given), command.replace("-", "_"))
     options = {name: value for name in OPTIONS if (value := getattr(parsed, f"option_{name}", None)) is not None}
     for name in options.keys() - inspect.signature(method).parameters.keys():
         raise ConfigError(f"--{name} does not apply to the command {command}.")
     result = method(**options)
     if command == "check":
         return 0 if result else FAILURE
-    return RESUMABLE if command == "train" and result.reason == "time_limit" else 0
+    return RESUMABLE if getattr(result, "reason", "") == "time_limit" else 0

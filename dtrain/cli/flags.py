@@ -37,8 +37,14 @@ class _Give(argparse.Action):
         namespace.flags.append(Given(key, value.strip(), FLAG, "text"))
 
 
-def parse(schema: Schema, words: Sequence[str], commands: Mapping[str, str], options: Mapping[str, str]) -> Any:
-    """`commands` and `options`, the flags that belong to commands, come with their help."""
+def parse(
+    schema: Schema,
+    words: Sequence[str],
+    commands: Mapping[str, str],
+    options: Mapping[str, str],
+    switches: Sequence[str],
+) -> Any:
+    """`commands` and `options`, the flags that belong to commands, come with their help. `switches` take no value."""
     listed = "".join(f"\n  {name:<10}{help_}" for name, help_ in commands.items())
     parser = _Parser(
         usage="%(prog)s [COMMAND] [-c FILE] [--SETTING VALUE ...]",
@@ -56,7 +62,8 @@ def parse(schema: Schema, words: Sequence[str], commands: Mapping[str, str], opt
     parser.add_argument("--valid_only", "--valid-only", action="store_true", help="The same as the command validate.")
     for name, help_ in options.items():
         if name not in schema:
-            parser.add_argument(f"--{name}", dest=f"option_{name}", metavar=name.upper(), help=help_)
+            kind: Any = {"action": "store_const", "const": True} if name in switches else {"metavar": name.upper()}
+            parser.add_argument(f"--{name}", dest=f"option_{name}", help=help_, **kind)
     groups = {
         True: parser.add_argument_group("the app's settings"),
         False: parser.add_argument_group("dtrain's settings"),

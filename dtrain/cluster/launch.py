@@ -54,3 +54,15 @@ def job() -> str:
 
 def is_restart() -> bool:
     return any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+
+
+def local_rank() -> int:
+    """This process's number among those that the launcher has started on this host."""
+    names = ("HOROVOD_LOCAL_RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+    return next((int(os.environ[name]) for name in names if name in os.environ), 0)
+
+
+def leave() -> None:
+    """From now on this process trains alone, whatever started it."""
+    for _, rank_name, _ in _VARIABLES:
+        os.environ.pop(rank_name, None)

@@ -17,16 +17,22 @@ _current: ContextVar[Opt] = ContextVar("dtrain.ctx")
 @contextmanager
 def ctx(**values: Any) -> Iterator[Opt]:
     """Add values to the context of this thread or task. The innermost wins, and mappings merge."""
-    token = _current.set(get_ctx() * values)
-    try:
+    with replaced(get_ctx() * values):
         yield get_ctx()
+
+
+@contextmanager
+def replaced(whole: Opt) -> Iterator[None]:
+    token = _current.set(whole)
+    try:
+        yield
     finally:
         _current.reset(token)
 
 
 def get_ctx() -> Opt:
     """A copy of the merged context."""
-    return Opt(_current.get({}))
+    return _current.get(Opt()).copy()
 
 
 def with_ctx(function: F) -> F:

@@ -60,6 +60,9 @@ class Config:
     def builtin(self, key: str) -> Any:
         return self.sources.builtin(key)
 
+    def loggers(self) -> list[str]:
+        return list(dict.fromkeys([*self.builtin("loggers"), *["tensorboard"] * self.ctx.tensorboard]))
+
     def given_secrets(self) -> list[str]:
         return [key for key in self.secrets if self.origin(key) not in (DEFAULT, APP)]
 

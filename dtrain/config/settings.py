@@ -78,6 +78,7 @@ CurveSetting = Annotated[list[Any], _checked_by(curves.parse, [])]
 Limit = Annotated[int | str | None, AfterValidator(_limit)]
 Epochs = Annotated[float, Field(gt=0), AfterValidator(lambda n: int(n) if n.is_integer() else n)] | None
 Names = Annotated[list[str], BeforeValidator(lambda value: _names(value or []))]
+Logger = Literal["csv", "tensorboard", "wandb", "mlflow"]
 Channel = Literal["std", "net", "data", "model", "train", "valid"]
 
 LENGTHS = ("max_ep", "max_steps")
@@ -87,10 +88,10 @@ SHAPING = ("lr_initial", "lr_minimal", "lr_curve", "momentum_curve", *LENGTHS)
 INCIDENTAL = (
     "name", "tag", "work_dir", "data_dir", "num_workers", "cache", "valid_size", "time_limit", "save_interval",
     "save_minutes", "keep", "device", "gpu0", "threads", "cluster_timeout", "host", "port", "dashboard", "tensorboard",
-    "monitor", "monitor_steps", "debug.level", "debug.channel",
+    "loggers", "monitor", "monitor_steps", "debug.level", "debug.channel",
 )  # fmt: skip
 # An app may have had a setting or a section of one of these names before dtrain did, and then keeps it.
-YIELDING = ("fork_from", "fork_at", "on_spike", "allow_coupling", "cache", "limit_train", "limit_valid")
+YIELDING = ("fork_from", "fork_at", "on_spike", "allow_coupling", "cache", "limit_train", "limit_valid", "loggers")
 
 _GROUPS = "the optimizer's saved state depends on it"
 _ORDER = "the order of the samples and the length of an epoch depend on it"
@@ -223,7 +224,10 @@ class Settings(BaseModel):
     host: str = setting("127.0.0.1", "The address that the datalink listens on.")
     port: int = setting(0, "The datalink's port; 0 for a free one.", ge=0, le=65535)
     dashboard: bool = setting(False, "Start the dashboard and print its address.")
-    tensorboard: bool = setting(False, "Also write TensorBoard event files, in the run folder.")
+    loggers: Annotated[list[Logger], BeforeValidator(lambda value: _names(value or []))] = setting(
+        [], "Where else the run's figures go: any of csv, tensorboard, wandb and mlflow."
+    )
+    tensorboard: bool = setting(False, "The same as tensorboard among the loggers.")
     monitor: str | None = setting(None, "Plot the weight and gradient norms of parameters that match this pattern.")
     monitor_steps: int = setting(50, "Steps between two points of monitor.", ge=1)
 

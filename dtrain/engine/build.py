@@ -26,7 +26,7 @@ from dtrain.engine.state import Stateful, TrainState
 from dtrain.engine.step import StepRunner
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, all_buffers, all_layers, call_step, ignored_label
-from dtrain.hooks import Hook, Monitor
+from dtrain.hooks import Hook, Monitor, listed
 from dtrain.metrics import named
 from dtrain.metrics.meter import Meter
 from dtrain.progress import Progress
@@ -185,8 +185,7 @@ def _build_metrics(estimator: Estimator, config: Config) -> dict[str, Any]:
 
 
 def _build_hooks(estimator: Estimator, config: Config) -> list[Hook]:
-    built = _call(estimator, config, "hooks") or []
-    hooks = [built] if isinstance(built, Hook) else list(built)
+    hooks = listed(_call(estimator, config, "hooks"))
     for hook in hooks:
         checks.method_names(type(checks.expect("build_hooks", hook, Hook)), Hook)
     return hooks + ([Monitor(config.ctx.monitor, config.ctx.monitor_steps)] if config.ctx.monitor else [])

@@ -43,20 +43,28 @@ class Evaluator:
         self._whole = {name: metric for name, metric in metrics.items() if name not in self.additive}
         self._estimator, self._runtime, self._hooks, self._average = estimator, runtime, hooks, average
 
-    @property
-    def metric(self) -> str:
-        """What picks the best: as set, or else the first set's top1 or loss, or any metric of known direction."""
+    def goal(self, valid: Mapping[str, float] | None = None) -> tuple[str, str | None]:
+        """Which of a validation's metrics, by default the latest's, picks the best, and which way it improves.
+
+        It is as set, or else the first set's top1 or loss, or any metric of known direction.
+        """
+        valid = valid or self.scores.valid
         label, chosen = next(iter(self._estimator.data.valid_sets), ""), self._estimator.ctx.best_metric
         options = (
             option for name in ([chosen] if chosen else ["top1", "loss"]) for option in (name, f"{label}/{name}")
         )
         expected = chosen or ("top1" if "top1" in self.additive else "loss")
-        known = () if chosen else filter(direction, self.scores.valid)
-        return next((option for option in (*options, *known) if option in self.scores.valid), expected)
+        known = () if chosen else filter(direction, valid)
+        metric = next((option for option in (*options, *known) if option in valid), expected)
+        return metric, self._estimator.ctx.best_mode or direction(metric)
+
+    @property
+    def metric(self) -> str:
+        return self.goal()[0]
 
     @property
     def mode(self) -> str | None:
-        return self._estimator.ctx.best_mode or direction(self.metric)
+        return self.goal()[1]
 
     @property
     def sign(self) -> int:

@@ -21,6 +21,7 @@ from dtrain.errors import ConfigError, Error
 from dtrain.link.folders import status_of
 from dtrain.link.messages import Command
 from dtrain.progress import limit_reached
+from dtrain.reporting.loggers.processes import check_installed
 from dtrain.reporting.reporter import Listener
 from dtrain.storage import forks
 from dtrain.storage.changes import ChangeLog, to_replay
@@ -74,6 +75,7 @@ def opened(
         rows, resumed = checkpoint["history"] if checkpoint else [], bool(checkpoint or changes.surviving)
         del checkpoint  # it is as large as the state
         check_trainable(spec, engine)
+        cluster.from_chief(lambda: check_installed(spec.config.loggers()))
         if finished and (limit := _still_finished(spec, engine)):
             log.std.info("This run is finished: it has reached %s = %s.", limit, engine.steering.ctx[limit])
             loop = Loop(engine, signals, folder, rows=rows)
@@ -165,8 +167,8 @@ def _begin(spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener
         machine: dict[str, Any] = {"workers": engine.runtime.cluster.size, "threads": torch.get_num_threads()}
         stored = StoredSettings(**_settings(spec), **described, **machine, channels_last=engine.runtime.channels_last)
         stored.fork = fork and fork.model_copy(update={"legs": []})
-        reporter.open(loop.inbox.receive, listener)
-        reporter.started(stored, changed, engine.evaluator.mode, words)
+        reporter.open(loop.inbox.receive, listener, spec.config.loggers())
+        reporter.started(stored, changed, words)
         loop.checkpointer.wait()
         if spec.until is None:  # only now that its changes are in the journal, or a kill would lose them
             run_dir.store(stored, spec.config.to_ini())

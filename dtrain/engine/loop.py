@@ -70,7 +70,7 @@ class Loop:
         estimator, evaluator = engine.state.estimator, engine.evaluator
         self.data, self.inbox = estimator.data, Inbox(self.cluster)
         self.reporter = Reporter(
-            estimator, self.steering, evaluator.scores, lambda: evaluator.metric, folder or Path(), run_dir, rows
+            estimator, self.steering, evaluator.scores, evaluator.goal, folder or Path(), run_dir, rows
         )
         self.checkpointer = Checkpointer(engine, self.reporter, run_dir)
         self.end: tuple[str, str] | None = None  # the run's last state, and the reason

@@ -1,6 +1,9 @@
 """A run's figures and answers in words, the same in the terminal and on the page."""
 
+import json
 import math
+import statistics
+from collections.abc import Sequence
 from typing import Any
 
 MISSING = "-"
@@ -15,6 +18,23 @@ def number(value: Any) -> str:
     if math.isnan(value):
         return "NaN"
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def spell(value: Any) -> str:
+    """A setting's value, as one would write it in a config."""
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def setting(value: Any) -> str:
+    """A setting's value in brief."""
+    return f"{value:.6g}" if isinstance(value, float) else printable(spell(value))
+
+
+def mean_and_spread(scores: Sequence[float]) -> tuple[float | None, float | None]:
+    """The spread is the sample's standard deviation, which takes two scores."""
+    return statistics.fmean(scores) if scores else None, statistics.stdev(scores) if len(scores) > 1 else None
 
 
 def duration(seconds: Any) -> str:

@@ -1,6 +1,6 @@
 """Wording a run's state as messages, as status.json and as lines of the log."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic, time
@@ -8,7 +8,7 @@ from typing import Any
 
 from dtrain import log
 from dtrain.config.spec import StoredSettings
-from dtrain.errors import Error
+from dtrain.errors import Error, reason_of
 from dtrain.estimator import Estimator
 from dtrain.files import writing
 from dtrain.link.messages import Command, Message
@@ -16,7 +16,7 @@ from dtrain.link.server import Server
 from dtrain.link.status import write_status
 from dtrain.metrics.named import Sums
 from dtrain.progress import Scores
-from dtrain.reporting.tensorboard import TensorBoard
+from dtrain.reporting.loggers.processes import LoggerProcesses
 from dtrain.reporting.terminal import history_line, scores_text
 from dtrain.reporting.timer import Interval, StepTimer
 from dtrain.steering.steering import Steering
@@ -33,7 +33,7 @@ Listener = Callable[[str, Message], None]
 class Reporter:
     """Owns the timing, the datalink and the run's published state. It is silent until the chief opens it.
 
-    `metric` names what picks the best. `rows` are those of the history that the journal may lack.
+    `goal` gives the best score's metric and mode. `rows` are those of the history that the journal may lack.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class Reporter:
         estimator: Estimator,
         steering: Steering,
         scores: Scores,
-        metric: Callable[[], str],
+        goal: Callable[[], tuple[str, str | None]],
         folder: Path,
         run_dir: RunDir | None,
         rows: Sequence[Message],
@@ -50,26 +50,25 @@ class Reporter:
         self.state, self.reason = "running", ""
         self.server: Server | None = None
         self._estimator, self._progress, self._steering = estimator, estimator.progress, steering
-        self._scores, self._metric, self._run_dir, self._rows = scores, metric, run_dir, rows
+        self._scores, self._goal, self._run_dir, self._rows = scores, goal, run_dir, rows
         self._path, self._workers = folder.absolute(), estimator.data.placement.cluster.size
-        self._listeners: list[Listener] = []
-        self._tensorboard: TensorBoard | None = None
+        self._listener: Listener = lambda kind, message: None
+        self._loggers = LoggerProcesses(self._path, ())
         self._planned: object = None
         self._status_due, self._last_row = 0.0, monotonic()
 
-    def open(self, on_command: Callable[[Command], None], listener: Listener) -> None:
-        ctx = self._steering.ctx
-        self._tensorboard = TensorBoard(self._path / "tensorboard") if ctx.tensorboard else None
-        self._listeners = [listener, *([self._tensorboard.listen] if self._tensorboard else [])]
+    def open(self, on_command: Callable[[Command], None], listener: Listener, loggers: Collection[str]) -> None:
+        ctx, self._listener = self._steering.ctx, listener
         with writing(self.folder):
             self.server = Server(self._path, ctx.host, ctx.port, on_command)
+            self._loggers = LoggerProcesses(self._path, loggers)
         log.net.debug("The datalink listens on %s", self.server.address)
 
     def close(self) -> None:
-        for part in (self.server, self._tensorboard):
-            if part:
-                part.close()
+        if self.server:
+            self.server.close()
         self.server = None
+        self._loggers.close()
 
     def send(self, kind: str, /, **fields: Any) -> None:
         """A message of this step."""
@@ -82,17 +81,14 @@ class Reporter:
         self._run_dir.append(messages, sync)
         self.server.notify()
         for message in messages:
-            for listener in self._listeners:
-                listener(message["t"], message)
+            self._listener(message["t"], message)
 
     @property
     def _epochs(self) -> float:
         return self._progress.epochs(self._estimator.data.train.num_total)
 
-    def started(
-        self, stored: StoredSettings, changed: dict[str, Any], best_mode: str | None, words: Sequence[str] | None
-    ) -> None:
-        extent = self._steering.rates.extent
+    def started(self, stored: StoredSettings, changed: dict[str, Any], words: Sequence[str] | None) -> None:
+        extent, (best_metric, best_mode) = self._steering.rates.extent, self._goal()
         self.send(
             "start",
             name=self._steering.ctx.name,
@@ -104,7 +100,7 @@ class Reporter:
             workers=self._workers,
             device=str(self._estimator.device),
             parameters=sum(param.numel() for param in self._estimator.model.parameters()),
-            best_metric=self._metric(),
+            best_metric=best_metric,
             best_mode=best_mode,
             rebatched=extent.rebatched,
             parent=stored.fork and {"run": stored.fork.run, "step": stored.fork.step},
@@ -185,6 +181,7 @@ class Reporter:
             self._planned, steps = planned, sorted({step + (total - 1 - step) * i // 400 for i in range(401)})
             self.send("plan", total=total, steps=steps, lr=list(map(rates.lr, steps)))
         if monotonic() >= self._status_due:
+            self._loggers.poll()
             self._write_status()
 
     def enter(self, state: str, reason: str = "") -> None:
@@ -198,7 +195,7 @@ class Reporter:
             return
         self._status_due = monotonic() + STATUS_SECONDS
         step, rates = self._progress.step, self._steering.rates
-        total = rates.extent.total
+        total, (best_metric, best_mode) = rates.extent.total, self._goal()
         self.server.status = {
             "state": self.state,
             "reason": self.reason,
@@ -212,7 +209,8 @@ class Reporter:
             "valid": self._scores.valid,
             "best": self._scores.best,
             "best_step": self._scores.best_step,
-            "best_metric": self._metric(),
+            "best_metric": best_metric,
+            "best_mode": best_mode,
             "workers": self._workers,
             "ts": round(time(), 3),
         }
@@ -222,8 +220,7 @@ class Reporter:
     def failed(self, error: BaseException) -> None:
         """Leave a last word, if the folder can still be written."""
         interrupted = isinstance(error, KeyboardInterrupt)
-        reason = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
         if not interrupted:
             log.std.error("The run failed.", exc_info=error)
         with suppress(Error):
-            self.enter("stopped" if interrupted else "failed", log.masked(reason)[:1000])
+            self.enter("stopped" if interrupted else "failed", log.masked(reason_of(error))[:1000])

@@ -55,10 +55,12 @@ class Terminal(logging.Handler):
 
     @classmethod
     @contextmanager
-    def attached(cls, ctx: Opt, rank: int) -> Iterator["Terminal"]:
+    def attached(cls, ctx: Opt, rank: int, quiet: bool = False) -> Iterator["Terminal"]:
         terminal = cls(rank)
         if rank and ctx.debug.level not in ("TRACE", "DEBUG"):
             terminal.setLevel(logging.ERROR)  # the chief says the same
+        if quiet:
+            terminal.setLevel(logging.CRITICAL)
         with log.levels(ctx.debug.level, ctx.debug.channel), log.handled_by(terminal):
             yield terminal
 
@@ -76,12 +78,16 @@ class Terminal(logging.Handler):
                 self._shown = monotonic()
                 print(line, file=stream, flush=True)
 
+    @property
+    def _shows_progress(self) -> bool:
+        return self.level <= logging.INFO and log.train.isEnabledFor(logging.INFO)
+
     def listen(self, kind: str, message: Message) -> None:
         if kind == "ack":
             _log_ack(message)
         elif kind == "state" and message["state"] not in ("running", "paused"):
             self._hide()
-        elif kind in ("start", "plan", "tb", "sys", "state") and log.train.isEnabledFor(logging.INFO):
+        elif kind in ("start", "plan", "tb", "sys", "state") and self._shows_progress:
             self._latest |= {
                 key: message[key] for key in ("s", "total", "loss", "speed", "eta", "state") if key in message
             }

@@ -1,6 +1,7 @@
 """What a run's journal says of the steps that led to where it stands."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 
 from dtrain.link import journal
@@ -15,8 +16,12 @@ def surviving(folder: Path, kinds: tuple[str, ...], line: float = math.inf) -> l
 
     With `line`, as they stood when the run left that line.
     """
+    return surviving_among(journal.read(folder, (*kinds, "start", "ack", "rewind")), kinds, line)
+
+
+def surviving_among(messages: Iterable[Message], kinds: tuple[str, ...], line: float = math.inf) -> list[Message]:
     kept: list[Message] = []
-    for message in journal.read(folder, (*kinds, "start", "ack", "rewind")):
+    for message in messages:
         kind = message["t"]
         if kind in ("ack", "rewind") and message.get("line", 0) > line:
             break

@@ -46,7 +46,7 @@ class RunDir:
     @classmethod
     def create(cls, path: Path | None, ctx: Opt) -> Self:
         """For a new run: in the given folder, or else in a new one under `work_dir`."""
-        run_dir = cls(_new_folder(ctx.work_dir, ctx.name, ctx.tag) if path is None else _given_folder(path), ctx.keep)
+        run_dir = cls(new_folder(ctx.work_dir, ctx.name, ctx.tag) if path is None else _given_folder(path), ctx.keep)
         if run_dir.stored:
             run_dir.close()
             raise ConfigError(f"Another process has started a run in {path} meanwhile. Start again to resume it.")
@@ -155,7 +155,7 @@ def _given_folder(folder: Path) -> Path:
     return folder
 
 
-def _new_folder(work_dir: Path, *labels: str) -> Path:
+def new_folder(work_dir: Path, *labels: str) -> Path:
     words = [re.sub(r"[^\w.%+=-]+", "_", label)[:40].strip("._") for label in labels]
     stem = "-".join([*filter(None, words), time.strftime("%Y%m%d-%H%M%S")])
     with writing(work_dir):

@@ -1,0 +1,41 @@
+"""TensorBoard's event files, under tensorboard/ in the run's folder."""
+
+import io
+import time
+from typing import Any
+
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from dtrain.link.messages import Message
+from dtrain.reporting.loggers.base import Logger
+
+
+class TensorBoardLogger(Logger):
+    def open(self, record: str | None, start: Message) -> str:
+        self._writer = EventFileWriter(str(self.folder / "tensorboard"), max_queue_size=1000)
+        if record is None:  # this hides all that earlier files hold
+            self._add(0, session_log=SessionLog(status=SessionLog.START))
+        return "tensorboard"
+
+    def _add(self, step: int, **content: Any) -> None:
+        self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
+
+    def scalars(self, step: int, values: dict[str, float]) -> None:
+        self._add(step, summary=Summary(value=[Summary.Value(tag=k, simple_value=v) for k, v in values.items()]))
+
+    def image(self, step: int, name: str, png: bytes) -> None:
+        width, height = Image.open(io.BytesIO(png)).size
+        image = Summary.Image(width=width, height=height, encoded_image_string=png)
+        self._add(step, summary=Summary(value=[Summary.Value(tag=name, image=image)]))
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self, state: str) -> None:
+        self._writer.close()
+
+
+LOGGER = TensorBoardLogger

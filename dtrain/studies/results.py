@@ -1,0 +1,102 @@
+"""A study's result: a row for each trial, the means over seeds, and the winner as an ini file."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dtrain.files import refuse_foreign, replace_file, writing
+from dtrain.link import display
+from dtrain.link.folders import status_of
+from dtrain.link.status import STATUS
+from dtrain.storage.run_dir import CONFIG
+from dtrain.studies.plan import Trial
+from dtrain.studies.scores import Score
+from dtrain.studies.space import SEED
+from dtrain.text_table import text_table
+
+BEST = "best.ini"
+
+_HEADER = "# The best settings of a dtrain study"
+_STATES = ("finished", "pruned", "stopped", "running", "paused", "dead", "waiting", "failed")  # as they rank
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True, repr=False)
+class Study:
+    """Rows come best first. They have the swept settings, `state`, `score`, `best` (its metrics) and `run_dir`."""
+
+    state: str  # "finished", or "stopped" if time_limit was reached
+    table: list[Row]  # a row for each trial, also with `step` and `reason`
+    summary: list[Row]  # a row for each point, of means over its seeds, also with `spread` and `count`
+    metric: str
+    swept: list[str]
+    folder: Path
+
+    @property
+    def reason(self) -> str:
+        return "time_limit" if self.state == "stopped" else ""
+
+    @property
+    def best(self) -> Row | None:
+        """The first row of `summary`, unless none has finished with a score."""
+        return next((row for row in self.summary[:1] if row["state"] == "finished" and row["count"]), None)
+
+    def __repr__(self) -> str:
+        keys, seeds = [key for key in self.swept if key != SEED], SEED in self.swept
+        figures = ("score", "spread", "count") if seeds else ("score",)
+        rows = (
+            [*(display.setting(row[key]) for key in keys), row["state"], *(display.number(row[f]) for f in figures)]
+            for row in self.summary
+        )
+        return text_table((*keys, "state", self.metric or "score", *figures[1:]), rows, left=len(keys) + 1)
+
+
+def collect(state: str, points: Sequence[list[Trial]], swept: list[str], folder: Path) -> Study:
+    ranked_trials, ranked_points, metric = [], [], ""
+    for trials in points:
+        seeds = [(*_read(trial), trial) for trial in trials]
+        seeds.sort(key=lambda seed: _rank(seed[0]["state"], [seed[1]]))
+        ranked_trials += [(_rank(row["state"], [score]), row) for row, score, _ in seeds]
+        worst = max((row["state"] for row, _, _ in seeds), key=lambda state: _rank(state, []))
+        scored = [score for row, score, _ in seeds if score.value is not None and row["state"] != "failed"]
+        point = {key: value for key, value in trials[0].settings.items() if key != SEED}
+        means = point | {"state": worst, **_means(scored), "run_dir": seeds[0][2].folder}
+        ranked_points.append((_rank(worst, scored), means))
+        metric = next((score.metric for score in scored), metric)
+    table, summary = ([row for _, row in sorted(rows, key=lambda r: r[0])] for rows in (ranked_trials, ranked_points))
+    return Study(state, table, summary, metric, swept, folder)
+
+
+def _read(trial: Trial) -> tuple[Row, Score]:
+    status = status_of(trial.folder) if (trial.folder / STATUS).exists() else {"state": "waiting"}
+    score = Score.of(status)
+    outcome = {"state": status["state"], "score": score.value, "best": score.metrics, "step": status.get("step", 0)}
+    return trial.settings | outcome | {"reason": status.get("reason", ""), "run_dir": trial.folder}, score
+
+
+def _rank(state: str, scores: Sequence[Score]) -> tuple[int, float]:
+    cost = statistics.fmean(score.cost for score in scores) if scores else float("inf")
+    return (*_STATES, state).index(state), cost
+
+
+def _means(scores: Sequence[Score]) -> Row:
+    mean, spread = display.mean_and_spread([score.value for score in scores if score.value is not None])
+    names = [name for score in scores[:1] for name in score.metrics if all(name in s.metrics for s in scores)]
+    best = {name: sum(score.metrics[name] for score in scores) / len(scores) for name in names}
+    return {"score": mean, "spread": spread, "count": len(scores), "best": best}
+
+
+def refuse_foreign_best(folder: Path) -> None:
+    refuse_foreign(folder / BEST, rb"\A" + _HEADER.encode())
+
+
+def write_best(study: Study) -> None:
+    """The winning trial's own config.ini, so that `-c` on it repeats that trial."""
+    if best := study.best:
+        refuse_foreign_best(study.folder)
+        note = f"{_HEADER}: {study.metric} {display.number(best['score'])}, as in {best['run_dir'].name}\n"
+        with writing(study.folder):
+            replace_file(study.folder / BEST, note.encode() + (best["run_dir"] / CONFIG).read_bytes())
