@@ -51,21 +51,24 @@ def fork_command(run: RunSource, checkpoint: KeptCheckpoint) -> str:
     folder = run.folder or Path("RUN")
     names = (f"{folder.name}-at-{checkpoint.step}" + (f"-{n}" if n > 1 else "") for n in count(1))
     new = next(name for name in names if not folder.with_name(name).exists())
-    at = f"{checkpoint.label} steps" if checkpoint.label.isdecimal() else checkpoint.label
-    return _command(run, model_dir=str(folder.with_name(new)), fork_from=str(folder), fork_at=at)
+    at = checkpoint.label
+    if at.isdecimal():  # a length is measured on the run's own line, so only a letter reaches a branch
+        at += " steps" if checkpoint.branch is None else "a"
+    flags = (*FORK_FLAGS, "--port")  # a live parent has its port
+    return _command(run, flags, model_dir=str(folder.with_name(new)), fork_from=str(folder), fork_at=at)
 
 
 def resume_command(run: RunSource) -> str:
-    return _command(run, model_dir=str(run.folder or "RUN"))
+    return _command(run, FORK_FLAGS, model_dir=str(run.folder or "RUN"))
 
 
-def _command(run: RunSource, **settings: str) -> str:
+def _command(run: RunSource, without: Sequence[str], **settings: str) -> str:
     if not (words := run.summary.start.command):
         return ", ".join(f"{name}={value!r}" for name, value in settings.items())
     kept = [
         word
         for before, word in zip(["", *words], words, strict=False)
-        if before not in FORK_FLAGS and word.partition("=")[0] not in FORK_FLAGS
+        if before not in without and word.partition("=")[0] not in without
     ]
     python = ["python"] if words[0].endswith(".py") else []
     return shlex.join([*python, *kept, *(word for name, value in settings.items() for word in (f"--{name}", value))])

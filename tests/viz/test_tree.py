@@ -29,7 +29,7 @@ def test_an_alert_is_marked_and_one_click_goes_back_and_one_more_undoes_that(run
 
 
 def test_the_tree_lists_checkpoints_branches_and_forks_and_acts_on_them(root, url, tab):
-    command = ["python", "app.py", "--model_dir", "old", "--max_ep=3"]
+    command = ["python", "app.py", "--model_dir", "old", "--max_ep=3", "--port", "7001"]
     with ScriptedRun(root / "a", command=command, settings={"optim": "SGD"}) as run:
         run.train([1.0] * 90)
         run.write("ack", a="rollback", ok=True, s=20, left=90)
@@ -55,7 +55,7 @@ def test_the_tree_lists_checkpoints_branches_and_forks_and_acts_on_them(root, ur
         )
         assert starts == ["0.0%", "22.2%", "22.2%"]
 
-        for index, new, at in ((1, "a-at-20-2", "20 steps"), (3, "a-at-50", "50a")):
+        for index, new, at in ((1, "a-at-20-2", "20 steps"), (2, "a-at-90", "90a"), (3, "a-at-50", "50a")):
             rows.nth(index).get_by_role("button", name="Fork").click()
             assert shlex.split(tab.page.locator("dialog[open] code").inner_text()) == [
                 "python", "app.py", "--max_ep=3",
@@ -68,3 +68,14 @@ def test_the_tree_lists_checkpoints_branches_and_forks_and_acts_on_them(root, ur
         wait_for(lambda: run.commands == ["rollback 90"])
         rows.nth(4).get_by_role("button", name="a-at-20").click()
         tab.sees("forked from a at step 20")
+
+
+def test_a_fork_command_outlasts_its_checkpoint_and_is_copied(run, url, tab):
+    run.write("save", checkpoints=[10], kept=[kept("10", "latest")])
+    tab.open(url)
+    tab.button("Fork").click()
+    run.write("save", checkpoints=[20], kept=[kept("20", "newer")])
+    tab.sees("newer")
+    tab.button("Copy").click()
+    tab.rate.press("Control+V")
+    assert tab.rate.input_value().endswith(f"fork_from='{run.folder}', fork_at='10 steps'")

@@ -93,10 +93,25 @@ function ask(dialog, value) {
   chosen?.focus()
 }
 
+// The dialog belongs to no part, so it outlasts its checkpoint, which a live run may prune within a second.
+function showFork(texts) {
+  const dialog = document.getElementById("fork")
+  for (const [selector, text] of Object.entries(texts)) dialog.querySelector(selector).textContent = text
+  dialog.showModal()
+}
+
+// navigator.clipboard is missing on a page that is served over plain HTTP from another host.
+function copy(element) {
+  getSelection().selectAllChildren(element)
+  document.execCommand("copy")
+}
+
 addEventListener("click", ({ target }) => {
   const button = target.closest("button")
   if (button?.dataset.command) sendCommand(button)
   if (button?.dataset.ask) ask(document.getElementById(button.dataset.ask), button.value)
+  if (button?.dataset.fork) showFork(JSON.parse(button.dataset.fork))
+  if (button?.matches("[data-copy]")) copy(button.form.querySelector("code"))
   if (button?.matches("[data-cancel]")) button.closest("dialog").close()
 })
 
