@@ -66,7 +66,8 @@ class RunSummary(Digest):
         self.state: Message = {}
         self.acks: deque[Message] = deque(maxlen=MAX_ACKS)
         self.abandoned: set[int] = set()  # the numbers of the commands that a rollback dropped
-        self.alerts: deque[AlertMessage] = deque(maxlen=MAX_ALERTS)
+        self._line = 0  # each rollback begins a new one
+        self._alerts_by_line: dict[int, deque[AlertMessage]] = {0: deque(maxlen=MAX_ALERTS)}
         self.checkpoints: list[KeptCheckpoint] = []  # the newest first
         self.pinned: int | None = None
         self.branch_points: dict[int, int] = {}  # the step at which a branch was left: the step where it began
@@ -99,10 +100,16 @@ class RunSummary(Digest):
         return [ack for ack in self.acks if ack["ok"] and is_change(ack) and ack.get("n") not in self.abandoned]
 
     @property
+    def alerts(self) -> deque[AlertMessage]:
+        """Those of the steps that led to the present."""
+        return self._alerts_by_line[self._line]
+
+    @property
     def foremost_alerts(self) -> list[AlertMessage]:
-        """One for each way back: the latest that blames a change, or else the latest."""
+        """Of those since the best score, one for each way back: the latest that blames a change, or else the latest."""
+        standing = (alert for alert in self.alerts if alert.step >= self.best.get("s", 0))
         by_way_back: dict[str | None, AlertMessage] = {}
-        for alert in sorted(self.alerts, key=lambda alert: (alert.kind != "worse", -alert.step)):
+        for alert in sorted(standing, key=lambda alert: (alert.kind != "worse", -alert.step)):
             by_way_back.setdefault(alert.back, alert)
         return list(by_way_back.values())[:SHOWN_ALERTS]
 
@@ -115,7 +122,7 @@ class RunSummary(Digest):
         for message in messages:
             with suppress(*MALFORMED):
                 if rewinds(message):
-                    self._rewind(int(message["s"]), float(message["ts"]))
+                    self._rewind(message)
                 self._add_message(message["t"], message)
 
     def _add_message(self, kind: str, message: Message) -> None:
@@ -153,10 +160,14 @@ class RunSummary(Digest):
             self.branch_points[ack["left"]] = int(min(self._common_step, ack["s"]))
             self._common_step = math.inf
 
-    def _rewind(self, step: int, time: float) -> None:
-        self.rewound_at = time
+    def _rewind(self, message: Message) -> None:
+        step, self.rewound_at = int(message["s"]), float(message["ts"])
         self._bests = [best for best in self._bests if best["s"] <= step]
-        self.alerts = deque((alert for alert in self.alerts if alert.step <= step), MAX_ALERTS)
+        # The journal does not repeat a branch's alerts on a return to it, but the ack names the line.
+        parent = message.get("parent") if message["t"] == "ack" else None
+        earlier = self.alerts if parent is None else self._alerts_by_line.get(parent, self.alerts)
+        self._line = int(message.get("line", self._line))
+        self._alerts_by_line[self._line] = deque((alert for alert in earlier if alert.step <= step), MAX_ALERTS)
 
 
 def is_change(ack: Message) -> bool:

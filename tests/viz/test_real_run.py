@@ -103,6 +103,7 @@ def test_a_ruined_run_goes_back_in_one_click_and_later_to_its_branch_and_is_fork
     assert read_status(folder)["step"] == left
     wait_for(lambda: "lr 1" in [mark["label"] for mark in tab.rows("marks", "loss")])
     assert list(tab.line("loss"))[-1] == left
+    alert.wait_for()
 
     tab.page.locator(".tree tr.line", has_text="before lr 1").get_by_role("button", name="Fork").click()
     _, *words = shlex.split(tab.page.locator("dialog[open] code").inner_text())

@@ -21,11 +21,16 @@ def test_an_alert_is_marked_and_one_click_goes_back_and_one_more_undoes_that(run
     assert tab.page.locator(".alert span").all_inner_texts() == ["lr 50 made the run worse."]
     assert [mark["x"] for mark in tab.rows("marks", "loss")] == [60, 70]
 
-    run.ack_fields = {"s": 40, "left": 100, "undo": "100"}
+    run.ack_fields = {"s": 40, "left": 100, "undo": "100", "line": 1, "parent": 0}
     tab.button("Roll back to step 40").click()
     tab.loses("lr 50 made the run worse.")
+    run.ack_fields = {"s": 100, "left": 40, "line": 2, "parent": 0}
     tab.button("Undo").click()
     wait_for(lambda: run.commands == ["rollback 40", "rollback 100"])
+    tab.sees("lr 50 made the run worse.")
+
+    run.write("tm", s=100, top1=0.9, best=True)
+    tab.loses("lr 50 made the run worse.")
 
 
 def test_the_tree_lists_checkpoints_branches_and_forks_and_acts_on_them(root, url, tab):
