@@ -56,7 +56,7 @@ def _setting_axis(name: str, values: Sequence[str]) -> StudyAxis:
         return _number_axis(name, numbers, log=min(numbers) > 0 and max(numbers) / min(numbers) > LOG_RATIO)
     choices = sorted(set(values), key=lambda value: (finite(value) is None, finite(value) or 0, value))
     places = {choice: (index + 0.5) / len(choices) for index, choice in enumerate(choices)}
-    ticks = [(place, choice) for choice, place in places.items()]
+    ticks = [(place, choice or '""') for choice, place in places.items()]
     return StudyAxis(name, [places[value] for value in values], ticks[:: math.ceil(len(ticks) / MAX_TICKS)])
 
 

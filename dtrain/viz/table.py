@@ -32,7 +32,7 @@ class RunRow(NamedTuple):
     score: float | None
     spread: float | None  # the standard deviation over the seeds
     steering: tuple[str, ...]  # the commands that changed it
-    overridden: frozenset[str]  # the settings that they made untrue
+    overridden: frozenset[str]  # the settings that they made untrue, which a restart's own are not
     settings: tuple[tuple[str, str], ...]  # those in which runs differ
 
     @property
@@ -95,7 +95,7 @@ class RunTable:
             score=statistics.fmean(scores) if scores else None,
             spread=statistics.stdev(scores) if len(scores) > 1 else None,
             steering=tuple(map(display.command, steering)),
-            overridden=frozenset(map(_overridden, steering)),
+            overridden=frozenset(_overridden(ack) for ack in steering if ack.get("by") != "restart"),
             settings=tuple(zip(self.columns, map(", ".join, values), strict=True)),
         )
 

@@ -9,7 +9,7 @@ def write_run(folder, score, state="finished", commands=(), start=None, **settin
     with ScriptedRun(folder, settings=settings, **start or {}) as run:
         run.train([score, score])
         for command in commands:
-            run.write("ack", ok=True, s=1, by="user", **command)
+            run.write("ack", ok=True, s=1, **{"by": "user"} | command)
         run.write("tm", s=2, top1=score, loss=score, best=True)
         run.end(state)
 
@@ -46,6 +46,7 @@ def test_the_table_sorts_and_filters(fifteen, url, tab):
     for terms, indices in {"adam top1>0.85": [3, 1], "optim != Adam lr_initial < 1e-3": [14, 12, 10], "(": []}.items():
         tab.page.get_by_label("Filter").fill(terms)
         wait_for(lambda: tab.listed() == [f"trial{index}" for index in indices])  # noqa: B023
+    tab.sees("No run passes the filter")
 
 
 def test_the_address_holds_every_choice(fifteen, url, tab):
@@ -72,8 +73,11 @@ def test_the_address_holds_every_choice(fifteen, url, tab):
 def test_steering_is_shown_beside_the_score(root, url, tab):
     write_run(root / "left", 0.5, lr_initial=0.1)
     write_run(root / "steered", 0.9, commands=[{"a": "set", "key": "lr", "val": 0.02}], lr_initial=5.0)
+    write_run(root / "restarted", 0.1, commands=[{"a": "set", "key": "lr", "val": 1, "by": "restart"}], lr_initial=1)
     tab.open(url)
-    assert [(row["run"], row["steered"]) for row in tab.table()] == [("steered", "lr 0.02"), ("left", "")]
+    assert [(row["run"], row["steered"]) for row in tab.table()] == [
+        ("steered", "lr 0.02"), ("left", ""), ("restarted", "lr 1"),
+    ]  # fmt: skip
     assert tab.page.locator(".runs s").all_inner_texts() == ["5.0"]
 
 
@@ -95,6 +99,7 @@ def test_seeds_are_drawn_as_a_mean_with_a_band(root, url, tab):
     assert tab.listed()[:2] == ["lr0.01/seed2", "lr0.1/seed0"]
     tab.button("Mean of seeds").click()
     wait_for(lambda: [row["top1"] for row in tab.table()] == ["0.625 ± 0 best", "0.5 ± 0.25"])
+    tab.sees("Runs 2 groups")
     assert tab.line("train loss", "lr0.01/seed0 +2") == {1: 0.5, 2: 0.5}
     assert [0.75, 0.75, 0.25, 0.25] in [band["ys"] for band in tab.rows("bands", "train loss")]
 
