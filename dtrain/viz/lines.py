@@ -32,6 +32,7 @@ class Line(NamedTuple):
 
 class ChartMark(NamedTuple):
     x: float
+    run: str  # it is drawn on the charts that have a line of this subject
     color: str
     label: str
     caption: bool  # whether the label is worth writing on a chart that names commands
@@ -102,9 +103,10 @@ def _marks(subject: Subject, color: str, lens: Lens) -> Iterator[ChartMark]:
         abandoned = ack.get("n") in summary.abandoned
         steers = (is_change(ack) or ack["a"] == "rollback") and not abandoned
         label = display.command(ack) + (" (abandoned)" if abandoned else "")
-        yield ChartMark(float(_x(timeline, ack["s"], lens)), color if steers else GREY, label, caption=steers)
+        x = float(_x(timeline, ack["s"], lens))
+        yield ChartMark(x, subject.label, color if steers else GREY, label, caption=steers)
     for alert in summary.alerts:
-        yield ChartMark(float(_x(timeline, alert.step, lens)), RED, alert.text, caption=False)
+        yield ChartMark(float(_x(timeline, alert.step, lens)), subject.label, RED, alert.text, caption=False)
 
 
 def _last_planned(timeline: Timeline, live: bool) -> float:

@@ -125,3 +125,12 @@ def test_a_study_shows_score_by_setting_parallel_coordinates_and_states(fifteen,
         wait_for(lambda: tab.page.locator(".parallel polyline").count() == 17)
         trial.end("pruned")
     tab.sees("2 pruned")
+
+
+def test_a_command_is_marked_only_on_charts_that_have_its_run(run, root, url, tab):
+    write_run(root / "validated", 0.5)
+    run.train([1.0, 1.0])
+    run.write("ack", a="scale", val=2, ok=True, s=1)
+    tab.open(url)
+    wait_for(lambda: tab.rows("marks", "train loss") and tab.drawn("valid loss"))
+    assert tab.rows("marks", "valid loss") == []

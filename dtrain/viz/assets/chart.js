@@ -84,12 +84,13 @@ class Chart {
     const [from, to] = zoomOf(view) ?? [-0.01 * end, 1.015 * end || 1]
     const scale = spec.scale === "loss" ? (view.get("loss") === "log" ? "log" : "linear") : spec.scale
     const traces = spec.traces.map((name) => parts.get(name))
-    this.marks = spec.marked ? marks : []
-    const inputs = [from, to, scale, view.get("outliers"), view.get("axis"), this.element.clientWidth, JSON.stringify(this.marks), ...traces]
+    if (!spec.marked) marks = []
+    const inputs = [from, to, scale, view.get("outliers"), view.get("axis"), this.element.clientWidth, JSON.stringify(marks), ...traces]
     if (inputs.length === this.drawnFrom.length && inputs.every((input, index) => input === this.drawnFrom[index])) return
     this.drawnFrom = inputs
 
     Object.assign(this, { title: spec.title, scale, from, to, lines: traces.flatMap(decodeLines) })
+    this.marks = marks.filter((mark) => this.lines.some(({ run }) => run === mark.run))
     this.outerWidth = this.element.clientWidth
     holder.parentElement.dataset.roles = this.lines.map(({ role }) => role).join(" ")
     this.fitAxes()
