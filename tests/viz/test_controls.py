@@ -32,6 +32,7 @@ def test_each_control_sends_its_command_and_shows_the_answer(run, url, tab):
     for label, command in clicks.items():
         tab.button(label).click()
         tab.page.get_by_role("status").filter(has_text=f"{command}: ").filter(has_text="step 30").wait_for()
+    assert tab.rate.input_value() == "" and not tab.page.locator(".tile", has_text="Best").count()
     assert [plan["values"] for plan in tab.rows("plans", "learning rate")] == [[0.1, 0.001]]
     wait_for(lambda: sorted(mark["label"] for mark in tab.rows("marks", "loss")) == sorted(clicks.values()))
 

@@ -24,6 +24,7 @@ def test_an_alert_is_marked_and_one_click_goes_back_and_one_more_undoes_that(run
     run.ack_fields = {"s": 40, "left": 100, "undo": "100", "line": 1, "parent": 0}
     tab.button("Roll back to step 40").click()
     tab.loses("lr 50 made the run worse.")
+    assert tab.page.locator(".answer code").inner_text() == "rollback 100"
     run.ack_fields = {"s": 100, "left": 40, "line": 2, "parent": 0}
     tab.button("Undo").click()
     wait_for(lambda: run.commands == ["rollback 40", "rollback 100"])

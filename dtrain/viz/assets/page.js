@@ -119,4 +119,5 @@ addEventListener("submit", (event) => {
   const form = event.target
   if (form.method !== "dialog") event.preventDefault()
   if (form.dataset.command) sendCommand(form, ...new FormData(form).getAll("value").map((value) => value.trim()))
+  form.reset() // a rate that stayed in its box would pass for the one in force
 })
