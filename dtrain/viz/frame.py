@@ -63,7 +63,7 @@ class FrameBuilder:
         picked = [name for row in picked_rows for name in row.names]
         parts = {
             "choice": json.dumps({"focus": focus_name, "picked": picked}),
-            "header": markup.render("layout.header", self._index.roots, list(runs), focus_name),
+            "header": markup.render("layout.header", self._index.title, list(runs), focus_name),
             "legend": markup.render("layout.legend", subjects, len(picked_rows), len(runs), bool(self._sender)),
             "lagging": markup.render("layout.lagging", [r for r in self._timelines if r.unread_bytes > LAGGING_BYTES]),
         }

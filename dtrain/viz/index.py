@@ -23,6 +23,7 @@ class RunIndex:
 
     def __init__(self, roots: Sequence[Path], remote: Sequence[RunSource] = ()) -> None:
         self.roots = [root.resolve() for root in roots]
+        self.title = ", ".join(map(_spelled, roots))
         self.by_name: dict[str, RunSource] = {}
         self._remote = remote
         self._warm: list[Timeline] = []
@@ -67,3 +68,9 @@ class RunIndex:
             if time.monotonic() - scanned > SCAN_SECONDS:
                 self.scan()
                 scanned = time.monotonic()
+
+
+def _spelled(folder: Path) -> str:
+    """As its user would give it: from the current folder if it lies below, or else in full."""
+    folder = folder.absolute()
+    return str(folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder)

@@ -1,5 +1,6 @@
 import shutil
 import weakref
+from pathlib import Path
 
 from link.scripted import ScriptedRun
 from waiting import wait_for
@@ -83,3 +84,9 @@ def test_a_remote_run_has_its_timeline_once_across_a_restart(tmp_path):
         assert not remote.timeline().series["tb", "loss"].abandoned
     finally:
         remote.close()
+
+
+def test_folders_are_named_as_their_user_gives_them(tmp_path, monkeypatch):
+    (tmp_path / "runs").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert RunIndex([Path("runs"), tmp_path / "runs", Path()]).title == f"runs, runs, {tmp_path}"
