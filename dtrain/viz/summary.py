@@ -9,12 +9,14 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from dtrain.link import display
 from dtrain.link.messages import RESERVED, Command, Message
 from dtrain.viz.digest import MALFORMED, Digest, rewinds
 
 MAX_ACKS = 1000
 MAX_ALERTS = 100
 SHOWN_ALERTS = 3
+SAFEGUARDS = ("on_nan", "on_spike")  # they roll a run back unasked
 
 
 class Parent(BaseModel):
@@ -153,12 +155,15 @@ class RunSummary(Digest):
             self.abandoned.remove(number)
             self.acks = deque((earlier for earlier in self.acks if earlier.get("n") != number), MAX_ACKS)
         self.acks.append(ack)
-        self.abandoned.update(ack.get("dropped", ()))
+        self.abandoned.update(dropped := ack.get("dropped", ()))
         if ack["ok"] and ack["a"] == "validate" and self._validation.get("s") == ack["s"]:
             ack["scores"] = {name: value for name, value in self._validation.items() if name not in RESERVED}
         if rewinds(ack):
             self.branch_points[ack["left"]] = int(min(self._common_step, ack["s"]))
             self._common_step = math.inf
+            if ack.get("by") in SAFEGUARDS:
+                text = f"`{ack['by']}` {display.outcome(ack)}" + ", and dropped the changes since" * bool(dropped)
+                self.alerts.append(AlertMessage(s=ack["s"], kind="rollback", text=f"{text}."))
 
     def _rewind(self, message: Message) -> None:
         step, self.rewound_at = int(message["s"]), float(message["ts"])
