@@ -86,7 +86,7 @@ def test_what_a_run_says_is_text_everywhere(root, url, tab, tmp_path):
             run.write("ack", a="set", key=name, val=name, ok=True, s=2, by=name)
             run.write("ack", a="save", ok=False, why=name, report=name)
             run.write("save", kept=[{"label": name, "step": 1, "why": [name]}])
-            run.write("alert", s=1, kind=name, text=f"alert `{name}`", back=name)
+            run.write("alert", s=3, kind=name, text=f"alert `{name}`", back=name)
             run.write("image", s=3, name=name, png="")
             run.write("text", s=3, name="text", text=f"text {name}")
             run.write("table", s=3, name="table", columns=[name], rows=[[f"cell {name}"], [{"png": name}]])
