@@ -21,9 +21,10 @@ if TYPE_CHECKING:
     from dtrain.hooks import Hook, Monitor, Plateau
     from dtrain.metrics.meter import Step
     from dtrain.regions import region
+    from dtrain.result import Result
     from dtrain.studies.results import Study
     from dtrain.studies.sweep import sweep
-    from dtrain.trainer import Result, Trainer, train
+    from dtrain.trainer import Trainer, train
 
 __version__ = "0.1.0"
 __all__ = [

@@ -84,3 +84,9 @@ def count(criterion: Any, target: Any) -> Any:
         return Labels(target, criterion.ignore_index)
     counted = target != criterion.ignore_index
     return counted.sum() if criterion.weight is None else (criterion.weight[target * counted] * counted).sum()
+
+
+def probabilities(criterion: Any, scores: Tensor) -> Tensor:
+    """Of each class, from a row of scores for each sample. A single score is that of the second of two classes."""
+    logits = scores.logit() if isinstance(criterion, nn.BCELoss) else scores
+    return torch.cat([-logits, logits], 1).sigmoid() if logits.shape[1] == 1 else logits.softmax(1)

@@ -230,3 +230,18 @@ def ignored_label(estimator: Estimator) -> int:
     """The setting, or else the criterion's own."""
     own = getattr(getattr(estimator, "loss_function", None), "ignore_index", -100)
     return own if estimator.ctx.ignore_label is None else estimator.ctx.ignore_label
+
+
+def classifies(estimator: Estimator, output: Tensor) -> bool:
+    """Whether each sample has one label. Several outputs under binary cross-entropy are a label each."""
+    loss = estimator.loss_function
+    if isinstance(loss, criteria.BINARY):
+        return output.shape[1:].numel() == 1
+    told = estimator.data.classes or {"top1", "accuracy"} & {*estimator.ctx.metrics}
+    return isinstance(loss, criteria.BY_CLASS) or bool(told) or isinstance(estimator, ClassEstimator)
+
+
+def class_names(estimator: Estimator, count: int) -> list[str]:
+    """At least so many, since a model may have outputs to spare."""
+    names = [str(name) for name in estimator.data.classes or ()]
+    return names + list(map(str, range(len(names), count)))

@@ -14,7 +14,8 @@ from dtrain.data import Data
 from dtrain.errors import ConfigError
 from dtrain.estimator import ClassEstimator, Estimator
 from dtrain.hooks import Hook
-from dtrain.trainer import Result, train
+from dtrain.result import Result
+from dtrain.trainer import train
 
 
 def fit(

@@ -40,6 +40,8 @@ class Scores(Record):
     valid_step: int | None = None
     best: dict[str, float] = field(default_factory=dict)
     best_step: int | None = None
+    matrices: dict[str, Any] = field(default_factory=dict)  # the metrics of the latest validation that are no numbers
+    best_matrices: dict[str, Any] = field(default_factory=dict)
     stale: int = 0  # validations since the best
 
 

@@ -5,12 +5,11 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from dtrain import log, nests
 from dtrain.cluster import launch
@@ -24,14 +23,16 @@ from dtrain.data import Data, Normalize
 from dtrain.engine import announce, lifecycle, process
 from dtrain.engine.build import Engine, build
 from dtrain.engine.loop import Loop
+from dtrain.engine.mistakes import MAX_CLASSES
 from dtrain.engine.resolve import resolve
 from dtrain.engine.signals import Interrupted, Signals
 from dtrain.errors import ConfigError, Error
-from dtrain.estimator import Estimator
+from dtrain.estimator import Estimator, class_names
 from dtrain.link.messages import Command
 from dtrain.profiling import Profile
-from dtrain.reporting.pictures import image_grid
-from dtrain.reporting.terminal import Terminal, scores_text
+from dtrain.reporting.exhibits import exhibit
+from dtrain.reporting.terminal import Terminal, matrix_text, scores_text
+from dtrain.result import Result
 from dtrain.storage import checkpoints
 from dtrain.storage.changes import HOOK
 from dtrain.storage.checkpoints import Checkpoint
@@ -52,18 +53,6 @@ class CommandLine(NamedTuple):
 
     flags: Sequence[Given]
     words: Sequence[str]
-
-
-@dataclass(frozen=True)
-class Result:
-    state: str  # "finished", or "stopped" if the run can go on
-    reason: str  # max_ep, max_steps or patience; command or time_limit
-    step: int
-    valid: dict[str, float]  # the metrics of the last validation
-    best: dict[str, float]  # and of the best
-    history: list[dict[str, Any]]  # a row per epoch and validation: step, epoch, lr, train, valid
-    run_dir: Path
-    model: nn.Module  # in eval mode, with the last weights or their average
 
 
 class Trainer:
@@ -103,6 +92,7 @@ class Trainer:
                             lifecycle.run(loop, spec)
                     if loop.end:
                         history = self.cluster.from_chief(loop.reporter.history)
+                        best = self.cluster.from_chief(lambda: checkpoints.choose(self.run_dir, "best").absolute())
                         announce.closing(loop, words)
             if dashboard:
                 self._linger(dashboard, signals)
@@ -111,7 +101,8 @@ class Trainer:
         assert loop.end and self.run_dir
         loop.state.average.adopt()
         scores = loop.evaluator.scores
-        return Result(*loop.end, self.step, scores.valid, scores.best, history, self.run_dir, self.model.eval())
+        metrics = scores.valid | scores.matrices, scores.best | scores.best_matrices
+        return Result(*loop.end, self.step, *metrics, history, self.run_dir, self.model.eval(), best)
 
     @contextmanager
     def _steerable(self, loop: Loop) -> Iterator[None]:
@@ -128,25 +119,52 @@ class Trainer:
             dashboard.wait()
         log.std.info("To see the run again: %s", shlex.join(["dtrain", "viz", str(self.run_dir)]))
 
-    def validate(self, checkpoint: Which = "best") -> dict[str, float]:
+    def validate(self, checkpoint: Which = "best") -> dict[str, Any]:
         """Score a checkpoint of the run: "best", "latest", a step or a path."""
+        return self._score("valid", checkpoint)
+
+    def test(self, checkpoint: Which = "best") -> dict[str, Any]:
+        """As `validate`, on the test split."""
+        return self._score("test", checkpoint)
+
+    def _score(self, name: str, checkpoint: Which) -> dict[str, Any]:
         with self._attached(), self._loaded(checkpoint, self.cluster, hooked=True) as engine:
-            if not self.estimator.data.valid:
-                raise ConfigError("The data has no valid split.")
+            data, evaluator = self.estimator.data, engine.evaluator
+            if not getattr(data, name):
+                raise ConfigError(f"The data has no {name} split.")
             engine.hooks.muted = True
             with lifecycle.begun(engine):
-                scores = engine.evaluator.validate()
-            log.valid.info("step %d: valid %s", self.step, scores_text(scores))
-        return scores
+                scores = evaluator.validate(sets={"": data.test} if name == "test" else None)
+            log.valid.info("step %d: %s %s", self.step, name, scores_text(scores))
+            for title, counts in evaluator.matrices.items():
+                if len(counts) <= MAX_CLASSES:
+                    log.valid.info("%s\n%s", title, matrix_text(class_names(self.estimator, len(counts)), counts))
+        return scores | evaluator.matrices
 
-    def predict(self, input: File | None = None, output: File | None = None, checkpoint: Which = "best") -> Path:
-        """Write a CSV of predictions for the test split, a folder of images or a CSV, and return its path."""
+    def predict(
+        self, input: Any = None, output: File | None = None, checkpoint: Which = "best", *, loss: bool = False
+    ) -> Any:
+        """The model's outputs for tensors, arrays, a Dataset or a split's name, on the CPU and in the input's order.
+
+        With `loss`, it returns `output`, `target` and each sample's `loss`. For a folder of images or a CSV, with
+        `output`, or with no input for the test split, it writes a CSV instead, and returns its path.
+        """
+        from dtrain.tools import samples
+        from dtrain.tools.answers import Answerer, predict_tensors
         from dtrain.tools.predict import predict
 
-        def work() -> Path:
-            source, target = None if input is None else Path(input), Path(output or "predictions.csv")
-            with self._loaded(checkpoint, Cluster(), without_data=bool(source)) as engine, engine.evaluator.eval_mode():
-                return predict(self.estimator, engine.runtime.autocast, source, target)
+        def work() -> Any:
+            is_text = isinstance(input, str | PathLike)
+            is_file = is_text and samples.is_file(input)
+            with self._loaded(checkpoint, Cluster(), without_data=is_file) as engine, engine.evaluator.eval_mode():
+                estimator, target = self.estimator, Path(output or "predictions.csv")
+                answer = Answerer(estimator, engine.runtime.autocast)
+                if input is None or (is_text and (is_file or output or self._command_line)):
+                    return predict(estimator, answer, Path(input) if is_file else input or "test", target)
+                if output:
+                    raise ConfigError(f"output = {output}: for samples, predict returns tensors and writes no file.")
+                with closing(estimator.data.in_order(input, samples.pass_size(estimator))) as split:
+                    return predict_tensors(answer, split, loss)
 
         with self._attached():
             return self.cluster.from_chief(work)
@@ -259,10 +277,14 @@ class Trainer:
         if self._loop and self.cluster.is_chief:
             self._loop.reporter.send("mon", values={k: float(v) for k, v in values.items()})
 
-    def show(self, name: str, images: Tensor) -> None:
-        """Show images, of shape [count, 1 or 3, height, width] and values from 0 to 1, in the dashboard."""
+    def show(self, name: str, content: Any) -> None:
+        """Show text, a table or images in the dashboard.
+
+        A table is a list of dicts or of lists, whose cells are numbers, text or single images. Images have the shape
+        [count, 1 or 3, height, width] and values from 0 to 1.
+        """
         if self._loop and self.cluster.is_chief:
-            self._loop.reporter.send("image", name=name, png=image_grid(images))
+            self._loop.reporter.show([exhibit(name, content)])
 
     @property
     def config(self) -> Config:

@@ -1,4 +1,4 @@
-"""`dt.main`: an estimator as a program. Nothing else in dtrain reads sys.argv or exits."""
+"""`dt.main`: an estimator as a program. Nothing else in dtrain parses sys.argv or exits."""
 
 import inspect
 import sys
@@ -22,6 +22,7 @@ COMMANDS = {
     "sweep": "Start, resume or join a study of the settings in the section [sweep].",
     "check": "Test in a dry run that this app resumes exactly, and can learn.",
     "validate": "Score a checkpoint of the run in --model_dir.",
+    "test": "Score it on the test split.",
     "predict": "Write its predictions for the test split, or for --input, as a CSV.",
     "export": "Write its model as ONNX (.onnx) or for torch.export (.pt2).",
     "summary": "Print the module tree with shapes, parameters and FLOPs.",
@@ -32,7 +33,7 @@ COMMANDS = {
 # Each is an argument of some of those methods.
 OPTIONS = {
     "checkpoint": "Which weights to use: best (the default), latest, a step or a path.",
-    "input": "What predict reads: a folder of images, or a CSV.",
+    "input": "What predict reads: a folder of images, a CSV, or a split such as valid.",
     "output": "Where predict, export, profile, find-lr or tune writes.",
     "steps": "How many steps profile times.",
     "trials": "How many points sweep searches for (default: the whole grid).",

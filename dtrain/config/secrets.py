@@ -36,12 +36,12 @@ def text_of(key: str, value: Any) -> str:
 
 
 def masked_words(words: Iterable[str], secrets: Collection[str]) -> list[str]:
-    """A command line without the values that are or that hold one."""
-    masked = []
+    """A command line without the values that are or that hold one, or whose flag is named like one."""
+    masked, before = [], ""
     for word in words:
         flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
-        hidden = any(secret == value or (len(secret) >= 4 and secret in value) for secret in secrets) or _LOGIN.search(
-            value
-        )
-        masked.append(flag + equals + MASK if hidden else word)
+        known = any(secret == value or (len(secret) >= 4 and secret in value) for secret in secrets)
+        named = value and named_like_one((flag or before).replace("-", "_"))
+        masked.append(flag + equals + MASK if known or named or _LOGIN.search(value) else word)
+        before = "" if equals else flag
     return masked

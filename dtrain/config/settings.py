@@ -189,7 +189,7 @@ class Settings(BaseModel):
     save_interval: int = setting(1, "Epochs between checkpoints; 0 for none.", ge=0)
     save_minutes: float | None = setting(10.0, "The most minutes between checkpoints.", gt=0)
     keep: int = setting(3, "How many of the latest checkpoints are kept.", ge=1)
-    metrics: Names = setting([], "More metrics by name: topK, cross_entropy, f1, iou, mae, mse, rmse.")
+    metrics: Names = setting([], "More metrics: topK, cross_entropy, perplexity, f1, iou, confusion, mae, mse, rmse.")
     label_smoothing: float = setting(0.0, "The share of a classifier's label that is spread over all.", ge=0, lt=1)
     ignore_label: int | None = setting(None, "A label that the loss and the metrics pass over.")
     best_metric: str | None = setting(None, "The validation metric that picks the best (default: top1, or else loss).")

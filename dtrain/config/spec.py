@@ -47,6 +47,7 @@ class StoredSettings(BaseModel):
     steps_per_epoch: int | None = None
     fingerprints: dict[str, str] = {}  # by split
     fork: Fork | None = None
+    provenance: dict[str, Any] = {}
 
     def seen_from_here(self, folder: Path) -> "StoredSettings":
         """With relative paths from the present working folder. One that has moved along with the run is found."""

@@ -4,14 +4,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from dtrain.config.context import get_ctx
 from dtrain.config.opt import Opt
 from dtrain.data.draws import Augment
+from dtrain.data.indexed import Indexed
 from dtrain.data.normalize import Normalize
 from dtrain.data.order import Limit
 from dtrain.data.pipeline import Pipeline
-from dtrain.data.sources import is_array, loader_settings, make_split
+from dtrain.data.sources import Batches, is_array, loader_settings, make_split
 from dtrain.data.split import Placement, Split
+from dtrain.errors import ConfigError
 
 Transform = Callable[[Any], Any]
 
@@ -55,6 +59,8 @@ class Data:
         sets = {name: make_split("valid", source, evaluation) for name, source in named.items()}
         self.valid_sets = {name: split for name, split in sets.items() if split}
         self.valid: Any = next(iter(self.valid_sets.values()), None)
+        self._sources = {**named, "train": train, "valid": next(iter(named.values()), None), "test": test}
+        self._evaluation = replace(evaluation, length=None)
 
         given = {"batch_size": batch_size, "valid_size": valid_size, "num_workers": num_workers}
         # The trainer takes these over as the run's settings.
@@ -71,6 +77,22 @@ class Data:
 
     def splits(self) -> Iterator[Split]:
         return (split for split in (self.train, *self.valid_sets.values(), self.test) if split is not None)
+
+    def in_order(self, source: Any, batch_size: int) -> Split:
+        """Samples, or all of a split given by name, prepared as for evaluation and in their own order."""
+        if (named := isinstance(source, str)) and self._sources.get(source) is None:
+            raise ConfigError(f"The data has no {source} split, and there is no such file or folder to read as input.")
+        source = self._sources[source] if named else source
+        pipeline = self._evaluation
+        if not (named or isinstance(source, DataLoader | Batches)) and (scored := self.test or self.valid):
+            pipeline = replace(pipeline, collate=scored.pipeline.collate)  # which may be its loader's
+        split = make_split("input", source, pipeline)
+        assert split is not None
+        if isinstance(split, Indexed):
+            split.sampler = None
+        split.batch_size = batch_size
+        split.connect(self.placement)
+        return split
 
     def connect(self, placement: Placement, batch_size: int, valid_size: int) -> None:
         self.placement = placement

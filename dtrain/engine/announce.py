@@ -19,7 +19,8 @@ from dtrain.reporting.terminal import scores_text
 from dtrain.steering.schedulers import SchedulerCurve
 
 
-def opening(spec: RunSpec, engine: Engine, folder: Path) -> None:
+def opening(spec: RunSpec, engine: Engine, folder: Path, differences: Sequence[str]) -> None:
+    """`differences` are those of the code, the packages and the machine from the last start's."""
     estimator, step, extent = engine.state.estimator, engine.state.progress.step, engine.steering.rates.extent
     fork = spec.stored and spec.stored.fork
     if spec.until is not None:
@@ -38,6 +39,10 @@ def opening(spec: RunSpec, engine: Engine, folder: Path) -> None:
     log.std.info("run     %s%s", folder, how)
     for key, (old, new) in spec.changed().items():
         log.std.info("%s changes from %s to %s.", key, old, new)
+    if differences:
+        log.std.info(
+            "Changed since %s: %s.", "the parent" if spec.forking else "the last start", "; ".join(differences)
+        )
     for segment in curves.parse(estimator.ctx.lr_curve)[:1]:
         if segment.op == "warmup" and extent.steps(segment.length, "lr_curve") > (extent.total or math.inf):
             log.std.warning('The run ends before its warm-up does. A bare length is in epochs, unlike "500 steps".')

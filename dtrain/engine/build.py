@@ -28,6 +28,7 @@ from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, all_buffers, all_layers, call_step, ignored_label
 from dtrain.hooks import Hook, Monitor, listed
 from dtrain.metrics import named
+from dtrain.metrics.confusion import CONFUSION
 from dtrain.metrics.meter import Meter
 from dtrain.progress import Progress
 from dtrain.steering.schedulers import SchedulerCurve
@@ -176,7 +177,9 @@ def _build_curve(estimator: Estimator, config: Config) -> Any:
 def _build_metrics(estimator: Estimator, config: Config) -> dict[str, Any]:
     wanted, metrics = _call(estimator, config, "metrics"), {}
     for name, metric in (wanted if isinstance(wanted, Mapping) else {name: name for name in wanted}).items():
-        if isinstance(metric, str):
+        if isinstance(metric, str) and metric.lower() == CONFUSION:
+            metric = CONFUSION
+        elif isinstance(metric, str):
             metric = named.by_name(metric.rpartition("/")[2], estimator.pred, ignored_label(estimator))
         elif not (isinstance(metric, named.Additive) or callable(metric)):
             raise ConfigError(f"The metric {name} is not a name, a function or a torchmetrics object: {metric!r}.")

@@ -13,11 +13,13 @@ from dtrain.cluster import gathering
 from dtrain.data.split import Split
 from dtrain.engine.average import Average
 from dtrain.engine.hook_runner import HookRunner
+from dtrain.engine.mistakes import Findings, MistakeMessages, Mistakes
 from dtrain.engine.modes import trial
 from dtrain.engine.runtime import Runtime
 from dtrain.errors import ConfigError, LostContact, PeerFailed, did_you_mean
 from dtrain.estimator import Estimator, all_buffers, as_step
-from dtrain.link.messages import RESERVED
+from dtrain.link.messages import RESERVED, Message
+from dtrain.metrics.confusion import CONFUSION
 from dtrain.metrics.meter import Meter, Tally
 from dtrain.metrics.named import Additive, direction
 from dtrain.metrics.whole import WholeSet
@@ -40,7 +42,10 @@ class Evaluator:
     ) -> None:
         self.scores = Scores()
         self.additive = {name: metric for name, metric in metrics.items() if isinstance(metric, Additive)}
-        self._whole = {name: metric for name, metric in metrics.items() if name not in self.additive}
+        self.matrices: dict[str, list[list[int]]] = {}  # those that the latest call of `validate` was asked for
+        self._matrix_names = [name for name, metric in metrics.items() if metric is CONFUSION]
+        self._whole = {n: metric for n, metric in metrics.items() if n not in (*self.additive, *self._matrix_names)}
+        self._messages, self._findings = MistakeMessages(estimator), list[Findings]()
         self._estimator, self._runtime, self._hooks, self._average = estimator, runtime, hooks, average
 
     def goal(self, valid: Mapping[str, float] | None = None) -> tuple[str, str | None]:
@@ -74,7 +79,7 @@ class Evaluator:
     def judge(self, valid: dict[str, float], step: int, regular: bool) -> bool:
         """Take in a validation's metrics, and return whether they are the best. Only a regular one tries patience."""
         scores, sign = self.scores, self.sign
-        scores.valid, scores.valid_step = valid, step
+        scores.valid, scores.matrices, scores.valid_step = valid, self.matrices, step
         if (name := self.metric) not in valid:
             hint = did_you_mean(name, valid) or f" There are: {', '.join(valid) or 'none'}."
             raise ConfigError(f"best_metric = {name}: validation gave no {name}.{hint}")
@@ -82,25 +87,39 @@ class Evaluator:
             name, -sign * math.inf
         )
         if improved:
-            scores.best, scores.best_step, scores.stale = valid, step, 0
+            scores.best, scores.best_matrices, scores.best_step, scores.stale = valid, self.matrices, step, 0
         elif regular:
             scores.stale += 1
         return improved
 
-    def validate(self, regular: bool = False, stopping: Callable[[], object] = lambda: False) -> dict[str, float]:
+    def validate(
+        self,
+        regular: bool = False,
+        stopping: Callable[[], object] = lambda: False,
+        last: bool = False,
+        sets: Mapping[str, Split] | None = None,
+    ) -> dict[str, float]:
         """The metrics over all ranks. With several sets, each name begins with its set's: "noisy/top1".
 
         Hooks see every validation, but only a whole, regular one may change users' state or take their commands.
-        Raises Abandoned once `stopping` says so on any rank.
+        Raises Abandoned once `stopping` says so on any rank. `sets` stand in for the validation sets.
         """
         hooks, valid, lasting = self._hooks, dict[str, float](), False
         before = snapshot(hooks.state_dict())
         hooks.phase, muted, hooks.muted = "valid", hooks.muted, not regular
+        self.matrices, self._findings = {}, []
         try:
+            table_due = self._runtime.cluster.exchange(last or not regular or self._messages.table_due)[0]
             with self.eval_mode():
                 hooks.call("pre_epoch")
-                for label, split in self._estimator.data.valid_sets.items():
-                    valid |= {f"{label}/{k}".lstrip("/"): v for k, v in self._score(split, stopping).items()}
+                for label, split in (sets or self._estimator.data.valid_sets).items():
+                    mistakes = Mistakes(self._estimator, bool(self._matrix_names), table_due and not self._findings)
+                    scores, findings = self._score(split, stopping, mistakes)
+                    self._findings.append(findings)
+                    valid |= {f"{label}/{name}".lstrip("/"): score for name, score in scores.items()}
+                    self.matrices |= {
+                        f"{label}/{n}".lstrip("/"): findings.confusion.matrix() for n in self._matrix_names
+                    }
                 if clash := RESERVED & valid.keys():
                     raise ConfigError(f"{min(clash)!r} is taken, so it cannot name a metric. Rename it.")
                 hooks.totals = dict(valid)
@@ -118,7 +137,13 @@ class Evaluator:
                 hooks.load_state_dict(revive(before))
         return valid
 
-    def _score(self, split: Split, stopping: Callable[[], object]) -> dict[str, float]:
+    def exhibits(self) -> list[Message]:
+        """What a classifier got wrong in the first set of the latest validation."""
+        return self._messages.of(self._findings[0]) if self._runtime.cluster.is_chief else []
+
+    def _score(
+        self, split: Split, stopping: Callable[[], object], mistakes: Mistakes
+    ) -> tuple[dict[str, float], Findings]:
         cluster, hooks = self._runtime.cluster, self._hooks
         meter, whole = Meter(self.additive, self._runtime.cuda_graphs), WholeSet(self._whole, cluster)
         stride, due, since = 1, 1, perf_counter()
@@ -132,6 +157,7 @@ class Evaluator:
                     if step is not None:
                         meter.add(step, samples)
                         whole.add(number, step.output, step.target)
+                        mistakes.add(inputs, samples, step.output, step.target)
                 if batch.last:
                     gathering.stand_by(cluster)
                 meter.steps += 1
@@ -141,13 +167,14 @@ class Evaluator:
                     if any(stop for stop, _ in ranks):
                         raise Abandoned
                     stride, due, since = ranks[0][1], number + ranks[0][1], perf_counter()
-        total = Tally.of(tally for tally, _ in cluster.exchange(meter.drain()))
-        valid = total.values(self.additive) | whole.values()
-        if missing := [name for name in self._estimator.ctx.metrics if name in self.additive and name not in valid]:
+        tallies, parts = zip(*cluster.exchange((meter.drain()[0], mistakes.findings())), strict=True)
+        valid, findings = Tally.of(tallies).values(self.additive) | whole.values(), Findings.of(parts)
+        missing = [name for name in self._estimator.ctx.metrics if name in self.additive and name not in valid]
+        if missing := missing + self._matrix_names * (not findings.confusion.classes):
             raise ConfigError(
                 f"metrics = {missing[0]}: it needs a step that returns dt.Step(loss, output=..., target=...)."
             )
-        return valid
+        return valid, findings
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from dtrain.errors import ConfigError, Error
 from dtrain.link.folders import status_of
 from dtrain.link.messages import Command
 from dtrain.progress import limit_reached
+from dtrain.reporting import provenance
 from dtrain.reporting.loggers.processes import check_installed
 from dtrain.reporting.reporter import Listener
 from dtrain.storage import forks
@@ -161,11 +162,12 @@ def _begin(spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener
             loop.checkpointer.keep_before(Command(a="set", key=key, val=changed[key][1]), {key: changed[key][0]})
     loop.checkpointer.take_up()
 
-    def publish() -> None:
+    def publish() -> list[str]:
         assert run_dir
-        fork = spec.stored.fork if spec.stored else None
+        fork, secrets = spec.stored.fork if spec.stored else None, list(spec.config.secrets.values())
         machine: dict[str, Any] = {"workers": engine.runtime.cluster.size, "threads": torch.get_num_threads()}
         stored = StoredSettings(**_settings(spec), **described, **machine, channels_last=engine.runtime.channels_last)
+        stored.provenance = provenance.describe(spec.estimator, engine.runtime.device, words, secrets)
         stored.fork = fork and fork.model_copy(update={"legs": []})
         reporter.open(loop.inbox.receive, listener, spec.config.loggers())
         reporter.started(stored, changed, words)
@@ -175,9 +177,9 @@ def _begin(spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener
         run_dir.checkpoints.write_tree()
         run_dir.checkpoints.publish()
         reporter.enter("running")
+        return provenance.changes(spec.stored.provenance if spec.stored else {}, stored.provenance)
 
-    engine.runtime.cluster.from_chief(publish)
-    announce.opening(spec, engine, reporter.folder)
+    announce.opening(spec, engine, reporter.folder, engine.runtime.cluster.from_chief(publish))
 
 
 def _settings(spec: RunSpec) -> dict[str, Any]:

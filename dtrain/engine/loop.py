@@ -178,7 +178,7 @@ class Loop:
         sums, counts = np.sum(by_step, 0)
         self.losses = np.divide(sums, counts, out=np.full(steps, np.nan), where=counts > 0)
         metrics = tally.values(self.evaluator.additive)
-        self.reporter.trained(metrics, self.losses, counts, list(intervals))
+        self.reporter.trained(self.runner.take_norms() | metrics, self.losses, counts, list(intervals))
         self._data_watch.add(intervals[0])
         for name in self.runner.loss_names.values():
             if not np.isfinite(tally.sums.get(name, 0)).all():
@@ -212,11 +212,11 @@ class Loop:
             self.evaluator.measure_statistics()
         if (regular or finished) and self.data.valid:
             try:
-                valid = self.evaluator.validate(regular, lambda: self.signals.received)
+                valid = self.evaluator.validate(regular, lambda: self.signals.received, bool(finished))
             except Abandoned:
                 return
             best = bool(valid) and self.evaluator.judge(valid, step, regular)
-            self.reporter.validated(valid, best=best)
+            self.reporter.validated(valid, self.evaluator.exhibits(), best=best)
             self.checkpointer.safeguard.judge(valid)
         if valid or epoch_ended or finished:
             train = progress.train if epoch_ended else Tally(progress.sums).values(self.evaluator.additive)
@@ -313,9 +313,10 @@ class Loop:
         if not self.data.valid:
             raise ConfigError("the data has no valid split")
         try:
-            self.reporter.validated(self.evaluator.validate(False, lambda: self.signals.received), by_hand=True)
+            valid = self.evaluator.validate(False, lambda: self.signals.received)
         except Abandoned:
             raise ConfigError("the run is stopping") from None
+        self.reporter.validated(valid, self.evaluator.exhibits(), by_hand=True)
 
     def _finish_profile(self) -> None:
         if self._profiler is not None:

@@ -1,5 +1,7 @@
 """One training step: for each optimizer, the passes, the gradient exchange and the update."""
 
+import math
+from collections import defaultdict
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -34,6 +36,7 @@ class StepRunner:
         self._zeroing = {name: own for name, own in by_step.items() if optim.has_own_zero_grad(own)}
         self._by_closure = {name for name, own in by_step.items() if any(map(optim.needs_closure, own))}
         self._waited = 0.0
+        self._norms: defaultdict[str, list[Tensor]] = defaultdict(list)  # by optimizer, still on the device
         self.updated = False  # whether the latest step has begun to change the weights
 
     def run(self, batch: Batch) -> None:
@@ -100,7 +103,9 @@ class StepRunner:
             for optimizer in optimizers:
                 scaler.unscale_(optimizer)
         if clip_norm := self._estimator.ctx["clip_norm"]:
-            torch.nn.utils.clip_grad_norm_(params, clip_norm)
+            self._norms[name].append(torch.nn.utils.clip_grad_norm_(params, clip_norm))
+        elif optimizers and name not in self._norms:  # once between two sync points, since it reads every gradient
+            self._norms[name].append(_norm(params))
         for optimizer in optimizers:
             if isinstance(optimizer, torch.optim.SparseAdam):  # the ranks exchange gradients as dense ones
                 for param in optim.parameters(optimizer):
@@ -121,6 +126,15 @@ class StepRunner:
             meters.pop().add(Step(torch.tensor(loss / count)), count / cluster.size, self.loss_names[name])
         return torch.tensor(loss / count)
 
+    def take_norms(self) -> dict[str, float]:
+        """The mean norm of the gradients before clipping, over the steps that were measured since the last call."""
+        means = {}
+        for name, norms in self._norms.items():
+            if finite := list(filter(math.isfinite, torch.stack(norms).tolist())):  # fp16 skips the other steps
+                means[self.loss_names[name].removesuffix("loss") + "grad_norm"] = sum(finite) / len(finite)
+        self._norms.clear()
+        return means
+
     def take_waited(self) -> float:
         """The seconds spent waiting for the other ranks' gradients, since the last call."""
         waited, self._waited = self._waited, 0.0
@@ -136,6 +150,11 @@ class StepRunner:
 
 def _has_gradients(optimizer: Optimizer) -> bool:
     return any(param.grad is not None for group in optimizer.param_groups for param in group["params"])
+
+
+def _norm(params: list[Tensor]) -> Tensor:
+    grads = (param.grad for param in params if param.grad is not None)
+    return torch.nn.utils.get_total_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
 
 
 def _reweight(params: list[Tensor], samples: int, total: float | Tensor) -> None:

@@ -101,3 +101,10 @@ def _number(text: str) -> int | float | str:
         return int(text) if text.isdecimal() else float(text)
     except ValueError:
         return text
+
+
+def rewinds(message: Message) -> bool:
+    """Whether it abandons all that came before it and lies beyond its step."""
+    if message["t"] == "ack":
+        return bool(message.get("ok")) and message.get("a") == "rollback"
+    return message["t"] in ("start", "rewind")

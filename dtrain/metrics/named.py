@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dtrain.errors import ConfigError, did_you_mean
+from dtrain.metrics.confusion import CONFUSION
 
 Sums = NDArray[np.float64]
 Predict = Callable[[Tensor], Tensor]
@@ -44,6 +45,7 @@ def by_name(name: str, pred: Predict, ignore: int) -> Additive:
         "top1": Additive(partial(_top, 1, pred, ignore)),
         "accuracy": Additive(partial(_top, 1, pred, ignore)),
         "cross_entropy": Additive(partial(_cross_entropy, ignore)),
+        "perplexity": Additive(partial(_cross_entropy, ignore), lambda sums: math.exp(min(ratio(sums), 700))),
         "f1": Additive(partial(_overlap, pred, ignore), lambda s: _over_classes(2 * s[0], s[1] + s[2])),
         "iou": Additive(partial(_overlap, pred, ignore), lambda s: _over_classes(s[0], s[1] + s[2] - s[0])),
         "mae": Additive(partial(_error, 1)),
@@ -54,10 +56,11 @@ def by_name(name: str, pred: Predict, ignore: int) -> Additive:
         return table[name.lower()]
     if top := re.fullmatch(r"top([1-9]\d{0,5})", name.lower()):
         return Additive(partial(_top, int(top[1]), pred, ignore))
-    raise ConfigError(f"{name} is not a metric; choose from topK, {', '.join(table)}.{did_you_mean(name, table)}")
+    known = [*table, CONFUSION]
+    raise ConfigError(f"{name} is not a metric; choose from topK, {', '.join(known)}.{did_you_mean(name, known)}")
 
 
-def _labels(output: Tensor, target: Tensor, count: int) -> Tensor:
+def whole_labels(output: Tensor, target: Tensor, count: int) -> Tensor:
     """So many whole labels, also from the soft ones that mixup makes."""
     labels = target.argmax(1) if target.shape == output.shape and target.numel() != count else target
     if labels.numel() != count:
@@ -69,10 +72,10 @@ def _labels(output: Tensor, target: Tensor, count: int) -> Tensor:
 def _top(k: int, pred: Predict, ignore: int, output: Tensor, target: Tensor) -> Tensor:
     if k == 1:
         guesses = pred(output)
-        labels = _labels(output, target, guesses.numel())
+        labels = whole_labels(output, target, guesses.numel())
         counted, hits = labels != ignore, guesses.reshape(labels.shape) == labels
     else:  # Counting the classes that score lower is much quicker than sorting them.
-        labels = _labels(output, target, output.numel() // output.shape[1])
+        labels = whole_labels(output, target, output.numel() // output.shape[1])
         counted = labels != ignore
         hits = (output < output.gather(1, (labels * counted).unsqueeze(1))).sum(1) >= output.shape[1] - k
     return torch.stack([(hits & counted).sum(), counted.sum()])
@@ -92,7 +95,7 @@ def _cross_entropy(ignore: int, output: Tensor, target: Tensor) -> Tensor:
 def _overlap(pred: Predict, ignore: int, output: Tensor, target: Tensor) -> Tensor:
     """By class: how often it was rightly predicted, predicted, and true."""
     guesses = pred(output).long()
-    labels = _labels(output, target, guesses.numel())
+    labels = whole_labels(output, target, guesses.numel())
     if guesses.ndim > 1 and guesses.shape == output.shape:  # a yes or a no for each class
         guesses, labels = (((t == 1) & (labels != ignore)).transpose(0, 1).flatten(1) for t in (guesses, labels))
         return torch.stack([(guesses & labels).sum(1), guesses.sum(1), labels.sum(1)])

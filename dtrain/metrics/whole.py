@@ -30,7 +30,7 @@ class WholeSet:
         for name, metric in self.objects.items():
             metric.update(*pick(name, output, target))
         if self.functions:
-            self._seen.append(nests.map_tensors(_on_host, (number, output, target)))
+            self._seen.append(nests.map_tensors(on_host, (number, output, target)))
 
     def values(self) -> dict[str, float]:
         scores: dict[str, Any] = {}
@@ -68,7 +68,7 @@ class WholeSet:
                 vars(member).update(own)
 
 
-def _on_host(tensor: Tensor) -> Tensor:
+def on_host(tensor: Tensor) -> Tensor:
     return (tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor).to("cpu", copy=True)
 
 

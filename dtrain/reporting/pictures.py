@@ -13,7 +13,7 @@ from dtrain.errors import ConfigError
 MAX_SIDE = 512  # pixels. Larger grids are scaled down, since each stays in the journal.
 
 
-def image_grid(images: Tensor) -> str:
+def image_grid(images: Tensor, side: int = MAX_SIDE) -> str:
     """Images of values from 0 to 1, side by side in a square, as a PNG in base64."""
     from PIL import Image
 
@@ -25,6 +25,6 @@ def image_grid(images: Tensor) -> str:
     tiles = F.pad(pixels.cpu(), (0, 1, 0, 1, 0, 0, 0, -len(images) % across))
     grid = tiles.unflatten(0, (-1, across)).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1).squeeze(2)
     picture, file = Image.fromarray(grid.numpy()), io.BytesIO()
-    picture.thumbnail((MAX_SIDE, MAX_SIDE))
+    picture.thumbnail((side, side))
     picture.save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()

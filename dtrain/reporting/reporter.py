@@ -105,6 +105,7 @@ class Reporter:
             rebatched=extent.rebatched,
             parent=stored.fork and {"run": stored.fork.run, "step": stored.fork.step},
             command=words,
+            provenance=stored.provenance,
         )
         self.at_checkpoint(self._rows)
 
@@ -125,9 +126,14 @@ class Reporter:
             self.send("sys", eta=self.timer.eta(step, self._steering.rates.extent.total), **system)
         log.train.log(log.TRACE, "step %d: %s", step, metrics)
 
-    def validated(self, valid: dict[str, float], best: bool = False, by_hand: bool = False) -> None:
+    def show(self, exhibits: Sequence[Message]) -> None:
+        self._send_all([{"t": exhibit["t"], "s": self._progress.step} | exhibit for exhibit in exhibits])
+
+    def validated(
+        self, valid: dict[str, float], exhibits: Sequence[Message], best: bool = False, by_hand: bool = False
+    ) -> None:
         flags = {flag: True for flag, holds in (("best", best), ("by_hand", by_hand)) if holds}
-        self.send("tm", ep=self._epochs, **valid, **flags)
+        self.show([{"t": "tm", "ep": self._epochs, **valid, **flags}, *exhibits])
         if by_hand:
             log.valid.info("step %d, on request: valid %s", self._progress.step, scores_text(valid))
 

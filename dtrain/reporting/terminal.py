@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -17,6 +17,8 @@ from rich.text import Text
 from dtrain import log
 from dtrain.config.opt import Opt
 from dtrain.link.messages import Command, Message
+from dtrain.reporting.notebook import NotebookView, in_notebook
+from dtrain.text_table import text_table
 
 REDRAW_SECONDS = 0.4
 PIPED_SECONDS = 30.0  # between two progress lines, when no other line has been printed
@@ -52,6 +54,7 @@ class Terminal(logging.Handler):
         self._bar: Progress | None = None
         self._shown = monotonic()
         self._latest: Message = {}
+        self._notebook = NotebookView() if in_notebook() else None
 
     @classmethod
     @contextmanager
@@ -85,27 +88,29 @@ class Terminal(logging.Handler):
     def listen(self, kind: str, message: Message) -> None:
         if kind == "ack":
             _log_ack(message)
-        elif kind == "state" and message["state"] not in ("running", "paused"):
-            self._hide()
-        elif kind in ("start", "plan", "tb", "sys", "state") and self._shows_progress:
+        if not self._shows_progress:
+            return
+        if kind in ("start", "plan", "tb", "sys", "state"):
             self._latest |= {
                 key: message[key] for key in ("s", "total", "loss", "speed", "eta", "state") if key in message
             }
+        if self._notebook:
+            self._notebook.add(kind, message)
+            if kind in ("tb", "tm", "state") and "loss" in self._latest:
+                now = Opt(self._latest)
+                self._notebook.draw(now["s"], now.total, _progress(now), last=kind == "state")
+        elif kind == "state" and message["state"] not in ("running", "paused"):
+            self._hide()
+        elif kind in ("tb", "state"):
             wait = REDRAW_SECONDS if self._console.is_terminal else PIPED_SECONDS
-            if (kind == "tb" and monotonic() - self._shown > wait) or (kind == "state" and self._console.is_terminal):
+            if monotonic() - self._shown > wait if kind == "tb" else self._console.is_terminal:
                 self._show(Opt(self._latest))
 
     @_harmless()
     def _show(self, now: Opt) -> None:
-        words = [f"step {now.s:,}" + (f"/{now.total:,}" if now.total else "")]
-        words += [f"loss {_number(now.loss)}"] if now.loss is not None else []
-        if now.state == "paused":
-            words.append("paused")
-        elif now.speed:
-            words += [f"{now.speed:,.0f} samples/s", *([f"{duration(now.eta)} left"] if now.eta else [])]
         self._shown = monotonic()
         if not self._console.is_terminal:
-            log.train.info("  ".join(words))
+            log.train.info(_progress(now))
             return
         if self._bar is None:
             columns = BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
@@ -113,7 +118,7 @@ class Terminal(logging.Handler):
             self._bar.add_task("")
             self._bar.start()
         self._bar.update(
-            self._bar.task_ids[0], description="  ".join(words), total=now.total, completed=now.s, refresh=True
+            self._bar.task_ids[0], description=_progress(now), total=now.total, completed=now.s, refresh=True
         )
 
     @_harmless()
@@ -125,6 +130,16 @@ class Terminal(logging.Handler):
     def close(self) -> None:
         self._hide()
         super().close()
+
+
+def _progress(now: Opt) -> str:
+    words = [f"step {now.s:,}" + (f"/{now.total:,}" if now.total else "")]
+    words += [f"loss {_number(now.loss)}"] if now.loss is not None else []
+    if now.state not in (None, "running"):
+        words.append(now["state"])
+    elif now.speed:
+        words += [f"{now.speed:,.0f} samples/s", *([f"{duration(now.eta)} left"] if now.eta else [])]
+    return "  ".join(words)
 
 
 def _log_ack(ack: Message) -> None:
@@ -155,6 +170,11 @@ def _number(value: float) -> str:
 
 def scores_text(scores: Mapping[str, float]) -> str:
     return " ".join(f"{name} {_number(value)}" for name, value in scores.items())
+
+
+def matrix_text(classes: Sequence[str], counts: Sequence[Sequence[int]]) -> str:
+    rows = ([name, *map(str, row)] for name, row in zip(classes, counts, strict=False))
+    return text_table(["true \\ predicted", *classes[: len(counts)]], rows)
 
 
 def history_line(row: Mapping[str, Any], max_ep: int | None, best: bool, seconds: float) -> str:

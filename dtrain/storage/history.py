@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from dtrain.link import journal
-from dtrain.link.messages import Message
+from dtrain.link.messages import Message, rewinds
 from dtrain.storage.tree import Move
 
 MEASURED = ("tb", "tm", "row", "mon", "image", "text", "table", "confusion")  # the kinds that belong to a step
@@ -25,7 +25,7 @@ def surviving_among(messages: Iterable[Message], kinds: tuple[str, ...], line: f
         kind = message["t"]
         if kind in ("ack", "rewind") and message.get("line", 0) > line:
             break
-        if kind in ("start", "rewind") or (kind == "ack" and message["a"] == "rollback" and message["ok"]):
+        if rewinds(message):
             starts = []
             while kept and kept[-1]["s"] > message["s"]:
                 starts += [gone] if (gone := kept.pop())["t"] == "start" else []

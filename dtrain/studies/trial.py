@@ -50,9 +50,10 @@ class TrialTrainer(Trainer):
 
     _quiet = True
 
-    def score(self, *validations: dict[str, float]) -> scores.Score:
-        """The best of these."""
-        goals = ((valid, *self._built.evaluator.goal(valid)) for valid in validations)
+    def score(self, latest: dict[str, float]) -> scores.Score:
+        """That of this validation, or of an earlier one that was better."""
+        evaluator = self._built.evaluator
+        goals = ((valid, *evaluator.goal(valid)) for valid in (latest, evaluator.scores.best))
         found = (scores.Score(valid, metric, mode or "min") for valid, metric, mode in goals)
         return min(found, key=lambda score: score.cost)
 
@@ -70,9 +71,9 @@ class TrialRunner:
         command_line = CommandLine(given, [sys.argv[0], "--model_dir", str(folder)])
         try:
             trainer = TrialTrainer(self._adapted([hook] * (rung != END)), command_line=command_line)
-            result = trainer.train()
+            trainer.train()
             if hook.valid is not None:
-                scores.record(folder, rung, trainer.score(result.best, hook.valid))
+                scores.record(folder, rung, trainer.score(hook.valid))
         except Exception as error:
             with log.hiding(self._secrets):
                 return log.masked(reason_of(error))[:1000]

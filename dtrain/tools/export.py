@@ -15,8 +15,8 @@ from dtrain import log, nests, seeding
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator
 from dtrain.extras import require
+from dtrain.tools.answers import unpacked
 from dtrain.tools.output import drafted
-from dtrain.tools.samples import unpacked
 
 TRACED_SIZE = 2  # torch takes a size of 1 for a constant
 CHECKED_SIZES = (1, 5)

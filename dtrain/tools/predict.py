@@ -1,19 +1,20 @@
 """A model's answers, as a CSV file beside the columns of its input."""
 
 import csv
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dtrain import criteria, log
 from dtrain.errors import ConfigError
-from dtrain.estimator import ClassEstimator, Estimator
+from dtrain.estimator import Estimator, class_names, classifies
 from dtrain.spreadsheet import inert
 from dtrain.tools import samples
+from dtrain.tools.answers import Answerer
 from dtrain.tools.output import drafted
 
 MAX_CLASS_COLUMNS = 100
@@ -24,12 +25,12 @@ _SIGNATURE = rb"\A(index[,\r]|path[,\r]|[^\n]*(label.(model_)*score|prediction|o
 Columns = dict[str, list[str]]
 
 
-def predict(estimator: Estimator, autocast: Callable[[], Any], source: Path | None, output: Path) -> Path:
-    """Write a row for each sample of `source`, or else of the test split, in order and a batch at a time."""
-    source, output = source and source.expanduser(), output.expanduser()
-    read = samples.of_test_split(estimator) if source is None else samples.of_source(estimator, source)
+def predict(estimator: Estimator, answer: Answerer, source: Path | str, output: Path) -> Path:
+    """Write a row for each sample of a file, a folder or a split given by name, in order and a batch at a time."""
+    path, output = None if isinstance(source, str) else source.expanduser(), output.expanduser()
+    read = samples.of_source(estimator, path) if path else samples.of_split(estimator, str(source))
     csv_file, done = read.csv_file, 0
-    for taken in (source, csv_file and csv_file.path, *(v for v in estimator.ctx.values() if isinstance(v, Path))):
+    for taken in (path, csv_file and csv_file.path, *(v for v in estimator.ctx.values() if isinstance(v, Path))):
         if taken and taken.is_file() and output.exists() and output.samefile(taken):
             raise ConfigError(f"output = {output}: that would replace the input {taken}. Choose another name.")
     # The file is written as its input was, so that the same spreadsheet opens it.
@@ -40,13 +41,14 @@ def predict(estimator: Estimator, autocast: Callable[[], Any], source: Path | No
         closing(read.batches),
     ):
         writer = csv.writer(file, delimiter=delimiter)
-        for rows, inputs in read.batches:
-            with autocast():
-                added = _columns(estimator, estimator.forward(inputs), len(rows), mark)
+        for rows, batch in read.batches:
+            found = answer(batch, len(rows), with_loss=answer.plain)
+            added = _targets(estimator, found.target) | _columns(estimator, found.output, len(rows), mark)
+            added |= {} if found.loss is None else {"loss": _texts(found.loss.float(), mark)}
             if not done:
                 writer.writerow(map(inert, [*read.names, *_unused(list(added), read.names)]))
             answers = zip(*added.values(), strict=True)
-            writer.writerows([*map(inert, row), *answer] for row, answer in zip(rows, answers, strict=True))
+            writer.writerows([*map(inert, row), *cells] for row, cells in zip(rows, answers, strict=True))
             done += len(rows)
         if not done:
             raise ConfigError(f"input = {source}: it holds no rows or images to predict from.")
@@ -60,19 +62,23 @@ def _unused(names: list[str], taken: Sequence[str]) -> list[str]:
     return names
 
 
+def _targets(estimator: Estimator, target: Any) -> Columns:
+    if not (isinstance(target, Tensor) and target.shape[1:].numel() == 1):
+        return {}
+    classes, values = estimator.data.classes or [], target.flatten().tolist()
+    return {"target": [inert(str(classes[int(v)] if v in range(len(classes)) else v)) for v in values]}
+
+
 def _columns(estimator: Estimator, output: Any, count: int, mark: str) -> Columns:
     if isinstance(output, Mapping | tuple | list):  # several outputs are written as they are
         named = output.items() if isinstance(output, Mapping) else ((f"output{i}", o) for i, o in enumerate(output))
         tensors = {str(name): _as_rows(value, count) for name, value in named if value is not None}
         return {key: texts for name, value in tensors.items() for key, texts in _values(name, value, mark).items()}
     values = _as_rows(output, count)
-    if not _classifies(estimator, values):
+    if not classifies(estimator, values):
         return _values("prediction", values, mark)
-    if isinstance(estimator.loss_function, nn.BCELoss):  # probabilities already
-        values = values.logit()
-    scores = torch.cat([-values, values], 1).sigmoid() if values.shape[1] == 1 else values.softmax(1)
-    classes = [str(name) for name in estimator.data.classes or ()]
-    classes += map(str, range(len(classes), scores.shape[1]))  # a model may have outputs to spare
+    scores = criteria.probabilities(estimator.loss_function, values)
+    classes = class_names(estimator, scores.shape[1])
     labels = estimator.pred(output).long().reshape(count)
     columns = {
         "label": [inert(classes[label]) for label in labels.tolist()],
@@ -83,21 +89,12 @@ def _columns(estimator: Estimator, output: Any, count: int, mark: str) -> Column
     return columns
 
 
-def _classifies(estimator: Estimator, values: Tensor) -> bool:
-    """Whether each sample has one label. Several outputs under binary cross-entropy are a label each."""
-    loss = estimator.loss_function
-    if isinstance(loss, criteria.BINARY):
-        return values.shape[1] == 1
-    by_loss = isinstance(loss, criteria.BY_CLASS)
-    return by_loss or bool(estimator.data.classes) or isinstance(estimator, ClassEstimator)
-
-
 def _as_rows(output: Any, count: int) -> Tensor:
     if not isinstance(output, Tensor) or output.ndim not in (1, 2) or len(output) != count:
         found = f"the shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise ConfigError(
             f"predict writes a row of numbers for each sample, and the model gave {found} for {count} samples."
-            " Use export, or call the model yourself."
+            " In Python, predict returns tensors for a split or for samples."
         )
     return output.reshape(count, -1).to(torch.promote_types(output.dtype, torch.float32))
 

@@ -1,8 +1,9 @@
-"""What `predict` reads: batches of inputs, in order, each with the cells that stand for it in the output."""
+"""What `predict` reads: batches, in order, each with the cells that stand for it in the output."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from itertools import islice
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from dtrain.data.sets.csv_file import Block, CsvFile
 from dtrain.data.sets.table import Csv
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
+from dtrain.tools.answers import passes
 
 PATH_COLUMNS = ("path", "image", "file", "filename", "image_path", "file_name")
 
@@ -59,47 +61,24 @@ def of_source(estimator: Estimator, source: Path) -> Samples:
     return _of_blocks(estimator, csv_file, csv_file.blocks(), load)
 
 
-def of_test_split(estimator: Estimator) -> Samples:
+def of_split(estimator: Estimator, name: str) -> Samples:
+    """Its samples are named by their index, but a table's test rows have their own cells."""
     data = estimator.data
-    if not data.test:
-        raise ConfigError("The data has no test split. Give it one, or name a file or folder as input.")
-    if isinstance(data, Csv):
+    if name == "test" and data.test and isinstance(data, Csv):
         block, columns = data.test_rows, data.about.columns
         warned = {column["name"] for column in columns}  # when the data was built
         return _of_blocks(
             estimator, block.csv_file, [block], lambda b: torch.from_numpy(features.encode(b, columns, warned))
         )
-    first = unpacked(estimator, data.test.peek())[1]
-    targeted = isinstance(first, Tensor) and first.shape[1:].numel() == 1
-    return Samples(["index", "target"] if targeted else ["index"], _split_batches(estimator, targeted))
 
+    def batches() -> Batches:
+        done = 0
+        with closing(data.in_order(name, pass_size(estimator))) as split:
+            for batch, count in passes(split):
+                yield [[str(index)] for index in range(done, done + count)], batch
+                done += count
 
-def _split_batches(estimator: Estimator, targeted: bool) -> Batches:
-    done, classes = 0, estimator.data.classes or []
-    with closing(estimator.data.test.read()) as batches:
-        for batch, count in (one for step in batches for one in step.passes):
-            inputs, target = unpacked(estimator, batch)
-            columns = [list(map(str, range(done, done + count)))]
-            if targeted:
-                values = target.flatten().tolist()
-                columns.append([str(classes[int(v)] if v in range(len(classes)) else v) for v in values])
-            yield list(zip(*columns, strict=True)), inputs
-            done += count
-
-
-def unpacked(estimator: Estimator, batch: Any) -> tuple[Any, Any]:
-    """The input and the target, which a test split often lacks."""
-    if isinstance(batch, Tensor):
-        return batch, None
-    if isinstance(batch, tuple | list) and len(batch) == 1:
-        return batch[0], None
-    try:
-        return estimator.unpack(batch)
-    except ConfigError:
-        raise ConfigError(
-            f"A batch is not an (input, target) pair. Give {type(estimator).__name__} an unpack method that"
-            " returns what its forward takes, and the target."
-        ) from None
+    return Samples(["index"], batches())
 
 
 def _of_blocks(
@@ -107,8 +86,8 @@ def _of_blocks(
 ) -> Samples:
     def batches() -> Batches:
         for block in blocks:
-            for start in range(0, len(block), _size(estimator)):
-                span = slice(start, start + _size(estimator))
+            for start in range(0, len(block), pass_size(estimator)):
+                span = slice(start, start + pass_size(estimator))
                 part = Block(csv_file, block.table[span], block.rows[span])
                 yield list(zip(*part.table.to_pydict().values(), strict=True)), _placed(estimator, load(part))
 
@@ -117,15 +96,22 @@ def _of_blocks(
 
 def _image_batches(estimator: Estimator, paths: Iterable[str]) -> Batches:
     left = iter(paths)
-    while some := list(islice(left, _size(estimator))):
+    while some := list(islice(left, pass_size(estimator))):
         loaded = torch.stack([images.load_image(path, estimator.data.about) for path in some])
         yield [[path] for path in some], _placed(estimator, loaded)
 
 
-def _size(estimator: Estimator) -> int:
+def pass_size(estimator: Estimator) -> int:
     return estimator.ctx.valid_size or max(1, estimator.ctx.batch_size // estimator.ctx.accumulate)
 
 
 def _placed(estimator: Estimator, inputs: Tensor) -> Tensor:
     moved, normalize = estimator.data.placement.move(inputs), estimator.data.normalize
     return estimator.data.placement.lay_out(moved if normalize is None else normalize(moved))
+
+
+def is_file(source: str | PathLike[str]) -> bool:
+    """Whether it is meant as a file or folder. A bare word names a split, unless there is something to read by it."""
+    if not (isinstance(source, str) and source.isidentifier()):
+        return True
+    return any(images.walk(source)) if Path(source).is_dir() else Path(source).exists()

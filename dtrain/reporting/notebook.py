@@ -1,0 +1,87 @@
+"""A progress bar and curves in a notebook's cell, as HTML that needs no widgets and is saved with the notebook."""
+
+import math
+import sys
+from html import escape
+from time import monotonic
+from typing import Any
+
+from dtrain.link import display
+from dtrain.link.messages import RESERVED, Message, rewinds
+
+REDRAW_SECONDS = 1.0
+MAX_POINTS = 400  # of a curve. Beyond it, every other one is dropped.
+MAX_CHARTS = 3
+COLORS = {"train": "#3b7dd8", "valid": "#e08a1e"}
+LEFT, TOP, WIDTH, HEIGHT = 48, 22, 230, 110  # of a chart's plot, in pixels
+
+Curve = list[tuple[int, float]]
+
+
+def in_notebook() -> bool:
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    return hasattr(shell, "kernel")
+
+
+class NotebookView:
+    """Owns one output of a cell, and the curves that are drawn in it."""
+
+    def __init__(self) -> None:
+        self._curves: dict[str, dict[str, Curve]] = {}  # by metric and phase
+        self._handle: Any = None
+        self._drawn = -math.inf
+
+    def add(self, kind: str, message: Message) -> None:
+        if rewinds(message):
+            for curve in (curve for phases in self._curves.values() for curve in phases.values()):
+                curve[:] = (point for point in curve if point[0] <= message["s"])
+        for name in (name for name in message if name not in RESERVED) if kind in ("tb", "tm") else ():
+            if math.isfinite(message[name]):
+                curve = self._curves.setdefault(name, {}).setdefault("train" if kind == "tb" else "valid", [])
+                curve.append((message["s"], message[name]))
+                if len(curve) > MAX_POINTS:
+                    del curve[1:-1:2]
+
+    def draw(self, step: int, total: int | None, words: str, last: bool) -> None:
+        from IPython.display import display as show
+
+        if not last and monotonic() - self._drawn < REDRAW_SECONDS:
+            return
+        self._drawn = monotonic()
+        names = [name for name, phases in self._curves.items() if name == "loss" or "valid" in phases][:MAX_CHARTS]
+        charts = "".join(_chart(name, self._curves[name], total or step) for name in names)
+        done = f' value="{step}" max="{total}"' if total else ""
+        bundle = {"text/html": f"<div><progress{done}></progress> {escape(words)}</div>{charts}", "text/plain": words}
+        if self._handle is None:
+            self._handle = show(bundle, raw=True, display_id=True)
+        else:
+            self._handle.update(bundle, raw=True)
+
+
+def _chart(name: str, curves: dict[str, Curve], steps: int) -> str:
+    values = [value for curve in curves.values() for _, value in curve]
+    if not values:
+        return ""
+    low, high, right, bottom = min(values), max(values), LEFT + WIDTH, TOP + HEIGHT
+    legend = "".join(
+        f'<tspan dx="8" fill="{COLORS[phase]}">{phase} {display.number(curve[-1][1])}</tspan>'
+        for phase, curve in curves.items()
+        if curve
+    )
+    parts = [
+        f'<text x="{LEFT}" y="{TOP - 8}"><tspan font-weight="bold">{escape(name)}</tspan>{legend}</text>',
+        f'<path d="M{LEFT} {TOP}V{bottom}H{right}" fill="none" stroke="currentColor" opacity="0.4"/>',
+        f'<text x="{LEFT - 4}" y="{TOP + 8}" text-anchor="end">{display.number(high)}</text>',
+        f'<text x="{LEFT - 4}" y="{bottom}" text-anchor="end">{display.number(low)}</text>',
+        f'<text x="{right}" y="{bottom + 14}" text-anchor="end">step {steps:,}</text>',
+    ]
+    for phase, curve in curves.items():
+        places = [
+            f"{LEFT + WIDTH * step / max(steps, 1):.1f},{bottom - HEIGHT * (value - low) / (high - low or 1):.1f}"
+            for step, value in curve
+        ]
+        line = " ".join(places[:1] + places)  # so that a single point shows as a dot
+        style = f'fill="none" stroke="{COLORS[phase]}" stroke-width="2" stroke-linecap="round" stroke-linejoin="round"'
+        parts.append(f'<polyline points="{line}" {style}/>')
+    size = f'width="{right + 12}" height="{bottom + 20}"'
+    return f'<svg {size} font-size="11" font-family="sans-serif" fill="currentColor">{"".join(parts)}</svg>'

@@ -1,0 +1,51 @@
+"""What training returns."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from dtrain.errors import Error
+from dtrain.reporting.terminal import scores_text
+from dtrain.storage import checkpoints
+from dtrain.storage.serialization import load_plain_state
+
+MAX_SHOWN = 4  # metrics
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    state: str  # "finished", or "stopped" if the run can go on
+    reason: str  # max_ep, max_steps or patience; command or time_limit
+    step: int
+    valid: dict[str, Any]  # the metrics of the last validation
+    best: dict[str, Any]  # and of the best
+    history: list[dict[str, Any]]  # a row per epoch and validation: step, epoch, lr, train, valid
+    run_dir: Path
+    model: nn.Module  # in eval mode, with the last weights or their average
+    best_checkpoint: Path  # without validation, the last
+
+    @cached_property
+    def best_model(self) -> nn.Module:
+        """A copy of the model with the best checkpoint's weights, which are read at its first use."""
+        try:
+            weights = checkpoints.read(self.best_checkpoint, ["model"])["model"]["model_state_dict"]
+        except ValueError as error:
+            raise Error(
+                f"The best checkpoint, {self.best_checkpoint}, cannot be read: {error}. Read best_model before the"
+                " run trains on, and on a rank that sees its folder."
+            ) from None
+        # deepcopy refuses a tensor that was computed, such as weight_norm leaves on its layer.
+        attributes = (value for layer in self.model.modules() for value in vars(layer).values())
+        computed = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
+        model = deepcopy(self.model, computed)
+        load_plain_state(model, weights)
+        return model.eval()
+
+    def __repr__(self) -> str:
+        numbers = [(name, value) for name, value in self.best.items() if isinstance(value, float)]
+        scores = f", best {scores_text(dict(numbers[:MAX_SHOWN]))}" if numbers else ""
+        return f"<Result: {self.state} at step {self.step:,} ({self.reason}){scores}, in {self.run_dir}>"

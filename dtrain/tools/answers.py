@@ -1,0 +1,125 @@
+"""A model's output and each sample's loss for a batch, whatever the batch's form, and for a whole split."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtrain import criteria, nests
+from dtrain.data.split import Split
+from dtrain.errors import ConfigError
+from dtrain.estimator import ClassEstimator, Estimator, as_step
+from dtrain.metrics.whole import on_host
+
+
+class Predictions(NamedTuple):
+    """Each has a row for each sample, in the input's order."""
+
+    output: Any
+    target: Any
+    loss: Any
+
+
+def unpacked(estimator: Estimator, batch: Any) -> tuple[Any, Any]:
+    """The input and the target, which a test split often lacks."""
+    if isinstance(batch, Tensor):
+        return batch, None
+    if isinstance(batch, tuple | list) and len(batch) == 1:
+        return batch[0], None
+    try:
+        return estimator.unpack(batch)
+    except ConfigError:
+        raise ConfigError(
+            f"A batch is not an (input, target) pair. Give {type(estimator).__name__} an unpack method that"
+            " returns what its forward takes, and the target."
+        ) from None
+
+
+class Answerer:
+    """Knows how to call an estimator's model. Use it in eval mode."""
+
+    def __init__(self, estimator: Estimator, autocast: Callable[[], Any]) -> None:
+        self._estimator, self._autocast, kind = estimator, autocast, type(estimator)
+        self._unpacks, self._forwards = kind.unpack is not Estimator.unpack, kind.forward is not Estimator.forward
+        # Whether the loss is the criterion's, so that each sample's takes no pass of its own.
+        self.plain = kind.step in (Estimator.step, ClassEstimator.step) and kind.valid_step is Estimator.valid_step
+        self._training_keys: set[Any] | None = None
+
+    def __call__(self, batch: Any, samples: int, with_loss: bool = False) -> Predictions:
+        """The loss is None unless it is asked for and the batch has targets."""
+        with self._autocast():
+            if isinstance(batch, Mapping) and not self._unpacks:
+                whole = self._has_targets(batch)
+                output, target = self._of_mapping(batch, whole)
+            else:
+                inputs, target = unpacked(self._estimator, batch)
+                output, whole = self._estimator.forward(inputs), target is not None
+            losses = self._losses(batch, samples, output, target) if with_loss and whole else None
+        return Predictions(output, target, losses)
+
+    def _has_targets(self, batch: Mapping[Any, Any]) -> bool:
+        """It has if it has all that a training batch has."""
+        if self._training_keys is None:
+            first = self._estimator.data.train and self._estimator.data.train.peek()
+            self._training_keys = set(first) if isinstance(first, Mapping) else set()
+        return bool(self._training_keys) and self._training_keys <= batch.keys()
+
+    def _of_mapping(self, batch: Mapping[Any, Any], whole: bool) -> tuple[Any, Any]:
+        """What the step reports, or else what the model gives for the entries as keywords."""
+        if whole and (step := as_step(self._estimator.valid_step(batch), scoring=True)) and step.output is not None:
+            return step.output, step.target
+        try:
+            output = self._estimator.forward(batch) if self._forwards else self._estimator.model(**batch)
+        except TypeError as error:
+            raise ConfigError(
+                f"The model does not take a batch's entries as keywords: {error}. Give"
+                f" {type(self._estimator).__name__} a forward method that takes the batch."
+            ) from error
+        return getattr(output, "logits", output), None
+
+    def _losses(self, batch: Any, samples: int, output: Any, target: Any) -> Tensor:
+        estimator = self._estimator
+        if self.plain:
+            known = estimator.loss_function if type(estimator).criterion is Estimator.criterion else None
+            pairs = _one_by_one((output, criteria.fitted(known, output, target, first=False)), samples)
+            losses = [estimator.criterion(*pair) for pair in pairs]
+        else:
+            steps = (as_step(estimator.valid_step(one), scoring=True) for one in _one_by_one(batch, samples))
+            none = torch.tensor(math.nan, device=estimator.device)
+            losses = [none if step is None or step.loss is None else step.loss for step in steps]
+        return torch.stack([loss.reshape(()) for loss in losses])
+
+
+def _one_by_one(nest: Any, samples: int) -> Sequence[Any]:
+    if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (samples,) for leaf in nests.leaves(nest)):
+        raise ConfigError("A loss for each sample needs batches and outputs of tensors with a row for each sample.")
+    return nests.split(nest, [1] * samples)
+
+
+def passes(split: Split) -> Iterator[tuple[Any, int]]:
+    with closing(split.read()) as batches:
+        yield from (one for batch in batches for one in batch.passes)
+
+
+def predict_tensors(answer: Answerer, split: Split, with_loss: bool) -> Any:
+    """The outputs on the CPU, or `with_loss` the Predictions."""
+    parts = []
+    for batch, samples in passes(split):
+        found = answer(batch, samples, with_loss)
+        if with_loss and found.loss is None:
+            raise ConfigError("The samples have no targets, so they have no loss. Give them as (inputs, targets).")
+        parts.append(nests.map_tensors(on_host, found if with_loss else found.output))
+    if not parts:
+        raise ConfigError("The input holds no samples to predict from.")
+    columns = iter(zip(*map(nests.tensors, parts), strict=True))
+    return nests.map_tensors(lambda _: _joined(next(columns)), parts[0])
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor | list[Tensor]:
+    """Batches that were padded to different lengths give a list, with a tensor for each sample."""
+    if len({tensor.shape[1:] for tensor in tensors}) > 1:
+        return [row for tensor in tensors for row in tensor]
+    return torch.cat(list(map(torch.atleast_1d, tensors)))

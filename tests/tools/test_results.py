@@ -1,0 +1,161 @@
+"""Scoring the test split, the best model, and predictions as tensors."""
+
+import csv
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.metrics import confusion_matrix
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
+from toys import Noisy, Plain, assert_same, by_hand, exit_status, hooked, jitter, points, weights
+
+import dtrain as dt
+
+TRAIN, VALID, TEST = points(53), points(21, 1), points(33, 2)
+
+
+class App(Noisy):
+    def build_data(self):
+        return dt.data.Data(TRAIN, VALID, TEST, augment=jitter, normalize=dt.data.Normalize([1.0] * 6, [2.0] * 6))
+
+
+@torch.no_grad()
+def outputs(model, x):
+    return model((x - 1) / 2)
+
+
+@pytest.fixture
+def trained():
+    """Its best checkpoint is not its last."""
+    trainer = dt.Trainer(hooked(App, by_hand(12, "lr 30")), model_dir="run", best_metric="loss")
+    result = trainer.train()
+    assert result.best != result.valid
+    return trainer, result
+
+
+def test_the_best_model_is_a_copy_with_the_best_weights(trained):
+    _, result = trained
+    assert_same(result.best_model.state_dict(), weights(result, "best"))
+    assert_same(result.model.state_dict(), weights(result, "latest"))
+    assert not result.best_model.training and result.best_model is result.best_model
+    unvalidated = dt.fit(nn.Linear(6, 3), TRAIN, max_ep=1)
+    assert_same(unvalidated.best_model.state_dict(), unvalidated.model.state_dict())
+
+
+def test_the_test_split_is_scored_with_the_best_checkpoint(trained, capsys):
+    trainer, result = trained
+    expected = F.cross_entropy(output := outputs(result.best_model, TEST[0]), TEST[1]).item()
+    top1 = (output.argmax(1) == TEST[1]).float().mean().item()
+    assert trainer.test() == pytest.approx({"loss": expected, "top1": top1})
+    assert trainer.test("latest")["loss"] != pytest.approx(expected)
+    assert exit_status(App, "test", "--model_dir", "run") == 0
+    assert f"test loss {expected:.4f}" in capsys.readouterr().out.splitlines()[-1]
+    with pytest.raises(dt.ConfigError, match="no test split"):
+        dt.Trainer(Noisy, model_dir=dt.train(Noisy, max_ep=1).run_dir).test()
+
+
+def test_perplexity_and_the_confusion_matrix_are_metrics(capsys):
+    trainer = dt.Trainer(App, metrics=["perplexity", "confusion"], best_metric="perplexity")
+    result = trainer.train()
+    for found, (x, y) in ((result.best, VALID), (trainer.test(), TEST)):
+        output = outputs(result.best_model, x)
+        assert found["confusion"] == confusion_matrix(y, output.argmax(1)).tolist()
+        assert found["perplexity"] == pytest.approx(math.exp(F.cross_entropy(output, y)))
+    assert "true \\ predicted" in capsys.readouterr().out
+    assert trainer.train().best == result.best
+
+
+def test_a_confusion_matrix_counts_pixels_and_passes_over_ignored_ones():
+    x, y = torch.randn(8, 2, 5, 5), torch.randint(4, (8, 5, 5))
+    result = dt.fit(nn.Conv2d(2, 3, 1), (x, y), (x, y), metrics=["confusion"], ignore_label=3, max_ep=1)
+    expected = confusion_matrix(y[y != 3], result.model(x).argmax(1)[y != 3], labels=range(3))
+    assert result.valid["confusion"] == expected.tolist()
+
+
+class Rows(Dataset):
+    def __len__(self):
+        return 33
+
+    def __getitem__(self, index):
+        return TEST[0][index], int(TEST[1][index])
+
+
+def test_predict_takes_samples_in_any_form_and_any_split(trained):
+    trainer, result = trained
+    Path("test").mkdir()  # as a project's own tests may have
+    forms = [TEST[0], TEST[0].double().numpy(), TEST, Rows(), DataLoader(Rows(), 4, shuffle=True), "test"]
+    for given, x in [*((form, TEST[0]) for form in forms), ("valid", VALID[0]), ("train", TRAIN[0])]:
+        torch.testing.assert_close(trainer.predict(given), outputs(result.best_model, x))
+    found = trainer.predict("train", loss=True)
+    torch.testing.assert_close(found.loss, F.cross_entropy(found.output, TRAIN[1], reduction="none"))
+    assert found.target.equal(TRAIN[1])
+    with pytest.raises(dt.ConfigError, match="no targets"):
+        trainer.predict(TEST[0], loss=True)
+    with pytest.raises(dt.ConfigError, match="no vaild split"):
+        trainer.predict("vaild")
+
+
+def test_the_training_split_is_predicted_whole_whatever_its_sampler():
+    class Sampled(Noisy):
+        def build_data(self):
+            return dt.data.Data(DataLoader(TensorDataset(*TRAIN), 8, sampler=WeightedRandomSampler([1.0] * 53, 20)))
+
+    trainer = dt.Trainer(Sampled, max_ep=1)
+    torch.testing.assert_close(trainer.train().model(TRAIN[0]), trainer.predict("train"))
+
+
+def test_a_splits_csv_has_each_samples_loss(trained):
+    trainer, _ = trained
+    assert exit_status(App, "predict", "--model_dir=run", "--input=valid") == 0
+    with Path("predictions.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [int(row["target"]) for row in rows] == VALID[1].tolist()
+    assert [float(row["loss"]) for row in rows] == pytest.approx(trainer.predict("valid", loss=True).loss.tolist())
+
+
+def test_predict_takes_the_dict_batches_of_a_hugging_face_model():
+    from transformers import BertConfig, BertForSequenceClassification
+
+    def texts(count):
+        return [{"input_ids": torch.arange(1, 3 + n % 5), "labels": torch.tensor(n % 2)} for n in range(count)]
+
+    def padded(samples):
+        batch = {key: [sample[key] for sample in samples] for key in samples[0]}
+        ids = nn.utils.rnn.pad_sequence(batch.pop("input_ids"), batch_first=True)
+        return {"input_ids": ids, "attention_mask": ids > 0, **{key: torch.stack(v) for key, v in batch.items()}}
+
+    class Sentiment(dt.Estimator):
+        def build_data(self):
+            return dt.data.Data(texts(16), texts(7), collate=padded)
+
+        def build_model(self):
+            sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+            return BertForSequenceClassification(BertConfig(vocab_size=9, **sizes))
+
+        def step(self, batch):
+            result = self.model(**batch)
+            return dt.Step(result.loss, output=result.logits, target=batch["labels"])
+
+    trainer = dt.Trainer(Sentiment, batch_size=4, max_ep=1, device="cpu")
+    model = trainer.train().best_model
+    expected = [model(**padded([text])) for text in texts(7)]
+    found = trainer.predict("valid", loss=True)
+    torch.testing.assert_close(found.output, torch.cat([one.logits for one in expected]))
+    torch.testing.assert_close(found.loss, torch.stack([one.loss for one in expected]))
+    torch.testing.assert_close(trainer.predict([{"input_ids": text["input_ids"]} for text in texts(7)]), found.output)
+
+
+def test_several_outputs_keep_their_names():
+    class Two(Plain):
+        def forward(self, inputs):
+            return {"scores": self.model(inputs), "sum": inputs.sum(1)}
+
+        def step(self, batch):
+            return F.cross_entropy(self.forward(batch[0])["scores"], batch[1])
+
+    trainer, x = dt.Trainer(Two, max_ep=1), TEST[0].double()
+    model = trainer.train().best_model
+    torch.testing.assert_close(trainer.predict(x), {"scores": model(x), "sum": x.sum(1)})
