@@ -1,24 +1,41 @@
-"""`dtrain runs`: a table of the runs in some folders."""
+"""`dtrain runs`: a table of the runs in some folders, with the settings in which they differ."""
 
 import argparse
+import csv
+import json
+import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rich.text import Text
 
-from dtrain.errors import ConfigError
+from dtrain.errors import ConfigError, did_you_mean, some_of
 from dtrain.link import display
-from dtrain.link.folders import default_root, find_runs, status_of
+from dtrain.link.folders import default_root, find_runs
+from dtrain.spreadsheet import inert
+from dtrain.summaries.run import SummarizedRun
+from dtrain.summaries.table import SEED, RunRow, RunTable
 from dtrain.text_table import text_table
 
-STYLES = {"running": "green", "paused": "yellow", "finished": "blue", "failed": "red", "dead": "red"}
+STYLES = {"running": "green", "paused": "yellow", "finished": "blue", "failed": "red", "dead": "red", "pruned": "dim"}
+MAX_SETTINGS = 8  # columns in the terminal
+MAX_WIDTH = 40  # of a setting's value there
+
+Runs = Mapping[str, SummarizedRun]  # by name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "folders", nargs="*", type=Path, metavar="FOLDER", help="runs, or folders that hold runs (./runs)"
     )
+    parser.add_argument("--sort", metavar="COLUMN", help="best (the best first), run, state, step or a setting")
+    parser.add_argument("--group", action="store_true", help="one row for runs that differ only in their seed")
+    parser.add_argument("--where", default="", metavar="TERMS", help="such as 'finished lr_initial<0.1'")
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--csv", action="store_true", help="print CSV, with every digit")
+    forms.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -26,24 +43,68 @@ def run(args: argparse.Namespace) -> None:
     for root in roots:
         if not root.is_dir():
             raise ConfigError(f"{root} is not a folder. Give a run folder or a work_dir.")
-    statuses = {folder: status_of(folder) for root in roots for folder in find_runs(root)}
-    if not statuses:
+    found = (SummarizedRun.of_folder(folder) for root in roots for folder in find_runs(root))
+    runs = {run.name: run for run in sorted(found, key=lambda run: run.status.get("ts", 0))}
+    table = RunTable(list(runs.values()), mean_of_seeds=args.group)
+    rows = table.listed(_sort_key(table, args.sort or ("best" if args.group else "")), args.where)
+    settings = [name for name in table.columns if not (args.group and name == SEED)]
+    records = [_record(row, runs, settings, args.group) for row in rows]
+    if args.json:
+        print(json.dumps(records, indent=1))
+    elif args.csv:
+        cells = [["" if value is None else display.spell(value) for value in record.values()] for record in records]
+        csv.writer(sys.stdout).writerows(map(inert, row) for row in [*records[:1], *cells])
+    elif not runs:
         print(f"No runs in {', '.join(str(root.absolute()) for root in roots)}.")
-        return
-    rows: list[list[Any]] = []
-    for folder, status in sorted(statuses.items(), key=lambda item: item[1].get("ts", 0)):
-        state = Text(display.printable(status["state"]), STYLES.get(status["state"], ""))
-        rows.append([display.printable(folder), state, *map(display.printable, _figures(status))])
-    print(text_table(("run", "state", "step", "epoch", "lr", "best", "left", "updated"), rows, left=2, styled=True))
+    else:
+        _print(rows, runs, settings, args.group)
 
 
-def _figures(status: dict[str, Any]) -> list[str]:
-    metric, best = status.get("best_metric"), status.get("best") or {}
+def _sort_key(table: RunTable, column: str) -> str:
+    if column in ("best", "score", table.metric):
+        return table.default_sort
+    if column not in (known := ("", "best", "run", "state", "step", *table.columns)):
+        hint = did_you_mean(column, known) or f" Choose from: {some_of(known[1:])}."
+        raise ConfigError(f"--sort {column}: that is no column, nor a setting in which these runs differ.{hint}")
+    return column
+
+
+def _record(row: RunRow, runs: Runs, settings: list[str], grouped: bool) -> dict[str, Any]:
+    values = runs[row.names[0]].summary.start.settings
+    own = {"run": row.names[0], "state": row.state, "step": int(row.step), "metric": row.metric, "score": row.score}
+    own |= {"spread": row.spread, "count": row.scored} if grouped else {}
+    own["steered"] = ", ".join(row.steering)
+    return own | {f"setting.{name}" if name in own else name: values.get(name) for name in settings}
+
+
+def _print(rows: list[RunRow], runs: Runs, settings: list[str], grouped: bool) -> None:
+    shown = settings[:MAX_SETTINGS]
+    steered = ["steered"] * any(row.steering for row in rows)
+    titles = ("best", "spread", "count") if grouped else ("step", "epoch", "lr", "best", "left", "updated")
+    lines: list[list[str | Text]] = []
+    for row in rows:
+        run, best = (
+            runs[row.names[0]],
+            display.MISSING if row.score is None else f"{row.metric} {display.number(row.score)}",
+        )
+        figures = [best, display.number(row.spread), str(row.scored)] if grouped else _figures(run.status, best)
+        values = [display.setting(run.summary.start.settings.get(name, display.MISSING)) for name in shown]
+        values = [value if len(value) <= MAX_WIDTH else f"{value[: MAX_WIDTH - 3]}..." for value in values]
+        state = Text(display.printable(row.state), STYLES.get(row.state, ""))
+        cells = [*values, *[", ".join(row.steering)] * len(steered), *figures]
+        lines.append([display.printable(row.label), state, *map(display.printable, cells)])
+    columns = ["run", "state", *map(display.printable, shown), *steered]
+    print(text_table([*columns, *titles], lines, left=len(columns), styled=True))
+    if more := settings[MAX_SETTINGS:]:
+        print(f"They also differ in {display.printable(some_of(more))}, which --csv and --json include.")
+
+
+def _figures(status: dict[str, Any], best: str) -> list[str]:
     return [
         f"{display.number(status.get('step'))}/{display.number(status.get('total'))}",
         display.number(status.get("epoch")),
         display.number(status.get("lr")),
-        f"{metric} {display.number(best[metric])}" if metric in best else display.MISSING,
+        best,
         display.duration(status.get("eta") if status["state"] == "running" else None),
         f"{display.duration(max(time.time() - status['ts'], 0))} ago" if "ts" in status else display.MISSING,
     ]

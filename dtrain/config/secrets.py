@@ -41,7 +41,7 @@ def masked_words(words: Iterable[str], secrets: Collection[str]) -> list[str]:
     for word in words:
         flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
         known = any(secret == value or (len(secret) >= 4 and secret in value) for secret in secrets)
-        named = value and named_like_one((flag or before).replace("-", "_"))
+        named = value and not value.isdecimal() and named_like_one((flag or before).replace("-", "_"))
         masked.append(flag + equals + MASK if known or named or _LOGIN.search(value) else word)
         before = "" if equals else flag
     return masked

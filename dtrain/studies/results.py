@@ -13,7 +13,7 @@ from dtrain.link.status import STATUS
 from dtrain.storage.run_dir import CONFIG
 from dtrain.studies.plan import Trial
 from dtrain.studies.scores import Score
-from dtrain.studies.space import SEED
+from dtrain.summaries.table import SEED
 from dtrain.text_table import text_table
 
 BEST = "best.ini"

@@ -21,8 +21,9 @@ from dtrain.studies.machine import Machine
 from dtrain.studies.plan import Plan, Trial, label
 from dtrain.studies.scores import Score
 from dtrain.studies.search import Search
-from dtrain.studies.space import SEED, Point
+from dtrain.studies.space import Point
 from dtrain.studies.workers import Workers
+from dtrain.summaries.table import SEED
 
 POLL_SECONDS = 0.25
 BRACKET = 16  # points of a search that are halved together, before Optuna is asked for more

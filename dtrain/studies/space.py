@@ -9,8 +9,8 @@ from pydantic_core import to_jsonable_python
 from dtrain.config.secrets import text_of
 from dtrain.config.sources import Given, Sources
 from dtrain.errors import ConfigError, did_you_mean
+from dtrain.summaries.table import SEED
 
-SEED = "random_seed"
 MAX_GRID = 10_000
 
 _FORMS = "give choices, as in [0.01, 0.1], or a range, as in {log: [1e-4, 0.1]}, {linear: [0, 1]} or {int: [1, 8]}"

@@ -25,9 +25,9 @@ from dtrain.studies.plan import Plan, label
 from dtrain.studies.results import BEST, Study
 from dtrain.studies.scheduler import Scheduler
 from dtrain.studies.search import Search
-from dtrain.studies.space import SEED
 from dtrain.studies.trial import TrialRunner
 from dtrain.studies.workers import Workers
+from dtrain.summaries.table import SEED
 from dtrain.trainer import CommandLine, File, given_to
 from dtrain.viz.launch import Dashboard
 

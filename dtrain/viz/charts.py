@@ -84,7 +84,7 @@ def _metrics(subjects: Sequence[Subject]) -> Section:
     names = [name for timeline in timelines for kind in ("tb", "tm") for name in timeline.names(kind) if name != "lr"]
     phases = (("tb", "train", PALETTE[0]), ("tm", "valid", PALETTE[1]))
     charts: Section = {}
-    for name in dict.fromkeys(["loss", *names]):
+    for name in dict.fromkeys(["loss", *sorted(names, key=lambda name: name.endswith("grad_norm"))]):
         scale = "loss" if name == "loss" else "linear"
         if len(subjects) == 1:
             charts[ChartSpec(name, scale)] = [Trace(subjects[0], kind, name, phase, hue) for kind, phase, hue in phases]

@@ -5,12 +5,12 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import count
 from typing import NamedTuple
 
+from dtrain.summaries.table import RunTable
 from dtrain.viz import charts, exhibits, lines, markup, panels, study, tree
 from dtrain.viz.charts import Subject, Trace
 from dtrain.viz.commands import CommandSender
 from dtrain.viz.index import RunIndex
 from dtrain.viz.sources import RunSource
-from dtrain.viz.table import RunTable
 from dtrain.viz.timeline import Timeline
 from dtrain.viz.view import Lens, View
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dtrain.link.folders import find_runs
+from dtrain.summaries.summary import finite
+from dtrain.summaries.table import ranking
 from dtrain.viz.sources import LocalRun, RunSource
-from dtrain.viz.summary import finite
-from dtrain.viz.table import ranking
 from dtrain.viz.timeline import Timeline
 
 FOREMOST = 5

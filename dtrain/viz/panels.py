@@ -1,8 +1,9 @@
 """The parts of a page that describe the run in focus. assets/run.html words them."""
 
+from dtrain.link.display import spell
+from dtrain.summaries.summary import RunSummary
 from dtrain.viz import markup, tree
 from dtrain.viz.sources import RunSource
-from dtrain.viz.summary import RunSummary, spell
 from dtrain.viz.timeline import Timeline
 
 MAX_COMMANDS = 200

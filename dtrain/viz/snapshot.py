@@ -11,11 +11,11 @@ from bokeh.embed import file_html
 from bokeh.resources import INLINE
 
 from dtrain.errors import ConfigError
+from dtrain.summaries.table import RunTable
 from dtrain.viz import markup
 from dtrain.viz.frame import MAX_PICKED, FrameBuilder, Parts, difference
 from dtrain.viz.index import RunIndex
 from dtrain.viz.page import Mailbox
-from dtrain.viz.table import RunTable
 from dtrain.viz.view import View
 
 Choices = dict[str, str]  # fields of a view

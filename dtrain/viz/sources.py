@@ -2,7 +2,6 @@
 
 import queue
 import threading
-import time
 import weakref
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -19,34 +18,20 @@ from dtrain.link.messages import Command, Message, decode
 from dtrain.link.status import STATUS
 from dtrain.link.tail import whole_lines
 from dtrain.storage import offline
-from dtrain.viz.digest import Digest
-from dtrain.viz.summary import RunSummary
+from dtrain.summaries.digest import Digest
+from dtrain.summaries.run import SummarizedRun
 from dtrain.viz.timeline import Timeline
 
-LIVE = ("running", "paused")
 RETRY_SECONDS = 1.0
 ANSWER_SECONDS = 600  # a trainer answers between steps, so not during a long validation
 CHUNK_BYTES = 1 << 20
 SEAM_BYTES = 256
 
 
-class RunSource(ABC):
+class RunSource(SummarizedRun, ABC):
     """Owns what the dashboard knows of one run. All pages share it, and only `read` changes it."""
 
     folder: Path | None = None
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.summary = RunSummary()
-        self.status: Message = {"state": "running", "ts": time.time()}  # with the fields of status.json
-
-    @property
-    def state(self) -> str:
-        return str(self.status["state"])
-
-    @property
-    def live(self) -> bool:
-        return self.state in LIVE
 
     @property
     def can_roll_back(self) -> bool:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dtrain.link import display
+from dtrain.summaries.summary import finite
+from dtrain.summaries.table import SEED, RunRow
 from dtrain.viz import markup
-from dtrain.viz.summary import finite
-from dtrain.viz.table import SEED, RunRow
 
 MIN_ROWS = 4
 MAX_SETTINGS = 12

@@ -8,9 +8,9 @@ from operator import itemgetter
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dtrain.link.messages import RESERVED, Message
+from dtrain.link.messages import RESERVED, Message, rewinds
+from dtrain.summaries.digest import MALFORMED, Digest
 from dtrain.viz import exhibits
-from dtrain.viz.digest import MALFORMED, Digest, rewinds
 from dtrain.viz.series import Array, Series
 
 MAX_POINTS = 5_000_000  # over all series of a run, at 16 bytes each; beyond it the longest is thinned

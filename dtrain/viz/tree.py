@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dtrain.link import display
+from dtrain.summaries.summary import KeptCheckpoint, finite
 from dtrain.viz import markup
 from dtrain.viz.sources import RunSource
-from dtrain.viz.summary import KeptCheckpoint, finite
 
 FORK_FLAGS = ("--model_dir", "--fork_from", "--fork_at")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 from urllib.parse import parse_qs
 
-from dtrain.viz.summary import finite
+from dtrain.summaries.summary import finite
 
 SMOOTHING = 0.6
 

@@ -1,7 +1,7 @@
 import numpy as np
 
+from dtrain.summaries.summary import RunSummary
 from dtrain.viz import timeline as module
-from dtrain.viz.summary import RunSummary
 from dtrain.viz.timeline import Timeline
 
 

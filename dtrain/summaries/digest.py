@@ -26,10 +26,3 @@ class Digest(ABC):
 
     @abstractmethod
     def _add(self, messages: list[Message]) -> None: ...
-
-
-def rewinds(message: Message) -> bool:
-    """Whether it abandons all that came before it and lies beyond its step."""
-    if message["t"] == "ack":
-        return bool(message.get("ok")) and message.get("a") == "rollback"
-    return message["t"] in ("start", "rewind")

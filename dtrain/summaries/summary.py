@@ -1,6 +1,5 @@
 """A run in brief: all that its journal says, except for curves and exhibits."""
 
-import json
 import math
 import secrets
 from collections import deque
@@ -10,8 +9,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from dtrain.link import display
-from dtrain.link.messages import RESERVED, Command, Message
-from dtrain.viz.digest import MALFORMED, Digest, rewinds
+from dtrain.link.messages import RESERVED, Command, Message, rewinds
+from dtrain.summaries.digest import MALFORMED, Digest
 
 MAX_ACKS = 1000
 MAX_ALERTS = 100
@@ -94,7 +93,8 @@ class RunSummary(Digest):
 
     @property
     def score(self) -> float | None:
-        return finite(self.best.get(self.metric or ""))
+        """A pruned trial has its own, since it may have been stopped before any regular validation."""
+        return finite(self.state.get("score", self.best.get(self.metric or "")))
 
     @property
     def changes(self) -> list[Message]:
@@ -131,7 +131,7 @@ class RunSummary(Digest):
         if kind == "start":
             parent, self.start = self.start.parent, StartMessage.model_validate(message)
             self.start.parent = self.start.parent or parent
-            self.settings = {name: spell(value) for name, value in self.start.settings.items()}
+            self.settings = {name: display.spell(value) for name, value in self.start.settings.items()}
             self.state = {"state": "running"}
         elif kind == "rewind":
             self._common_step = message["s"]
@@ -177,13 +177,6 @@ class RunSummary(Digest):
 
 def is_change(ack: Message) -> bool:
     return Command.model_construct(a=ack["a"]).is_change
-
-
-def spell(value: Any) -> str:
-    """A setting's value, as one would write it in a config."""
-    if value is None:
-        return "none"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def finite(value: Any) -> float | None:

@@ -2,23 +2,24 @@
 
 import operator
 import re
-import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from dtrain.link import display
 from dtrain.link.messages import Message
-from dtrain.viz.sources import RunSource
-from dtrain.viz.summary import finite
+from dtrain.summaries.run import SummarizedRun
+from dtrain.summaries.summary import finite
 
 SEED = "random_seed"
-INCIDENTAL = ("model_dir", "work_dir", "port", "dashboard")  # they say nothing in a comparison
+INCIDENTAL = ("model_dir", "work_dir", "port", "dashboard", "gpu0")  # they say nothing in a comparison
 UNATTENDED = ("hook", "schedule")  # their changes follow from the settings, so they are no steering
 COMPARISONS = {
     "<=": operator.le, ">=": operator.ge, "!=": operator.ne, "<": operator.lt, ">": operator.gt, "=": operator.eq,
 }  # fmt: skip
 CONDITION = re.compile(f"(.+?)({'|'.join(COMPARISONS)})(.+)")
+
+R = TypeVar("R", bound=SummarizedRun)
 
 
 class RunRow(NamedTuple):
@@ -31,6 +32,7 @@ class RunRow(NamedTuple):
     metric: str | None
     score: float | None
     spread: float | None  # the standard deviation over the seeds
+    scored: int  # how many of them have a score
     steering: tuple[str, ...]  # the commands that changed it
     overridden: frozenset[str]  # the settings that they made untrue, which a restart's own are not
     settings: tuple[tuple[str, str], ...]  # those in which runs differ
@@ -49,12 +51,12 @@ class RunRow(NamedTuple):
 class RunTable:
     """Owns the comparison of all runs at one moment."""
 
-    def __init__(self, runs: Sequence[RunSource], mean_of_seeds: bool) -> None:
+    def __init__(self, runs: Sequence[SummarizedRun], mean_of_seeds: bool) -> None:
         self.metric, self.lower_is_better = _goal(runs)
         self.columns = _differing(runs)  # the settings among them
-        seeds: dict[object, list[RunSource]] = {}
+        seeds: dict[object, list[SummarizedRun]] = {}
         for run in runs:
-            others = [run.summary.settings.get(name) for name in self.columns if name != SEED]
+            others = [run.summary.settings.get(name) for name in self.columns if name not in (SEED, "threads")]
             steering = [(ack["s"], display.command(ack)) for ack in _steering(run)]
             seeds.setdefault((*others, *steering) if SEED in run.summary.settings else run, []).append(run)
         self.has_seeds = SEED in self.columns and len(seeds) < len(runs)
@@ -82,9 +84,10 @@ class RunTable:
         words = [*row.names, row.state, *row.steering, *(value for _, value in row.settings)]
         return any(term.lower() in word.lower() for word in words)
 
-    def _row(self, runs: Sequence[RunSource]) -> RunRow:
+    def _row(self, runs: Sequence[SummarizedRun]) -> RunRow:
         first, steering = runs[0], _steering(runs[0])
-        scores = [score for run in runs if (score := run.summary.score) is not None]
+        scores = [score for run in runs if (score := run.score) is not None]
+        score, spread = display.mean_and_spread(scores)
         values = ({run.summary.settings.get(name, "-"): None for run in runs} for name in self.columns)
         return RunRow(
             names=tuple(run.name for run in runs),
@@ -92,35 +95,36 @@ class RunTable:
             step=min(finite(run.status.get("step")) or 0 for run in runs),
             total=first.summary.start.total,
             metric=first.summary.metric,
-            score=statistics.fmean(scores) if scores else None,
-            spread=statistics.stdev(scores) if len(scores) > 1 else None,
+            score=score,
+            spread=spread,
+            scored=len(scores),
             steering=tuple(map(display.command, steering)),
             overridden=frozenset(_overridden(ack) for ack in steering if ack.get("by") != "restart"),
             settings=tuple(zip(self.columns, map(", ".join, values), strict=True)),
         )
 
 
-def ranking(runs: Sequence[RunSource]) -> list[RunSource]:
+def ranking(runs: Sequence[R]) -> list[R]:
     """Those with a comparable score, the best first."""
     metric, lower_is_better = _goal(runs)
-    scores = {run: score for run in runs if run.summary.metric == metric and (score := run.summary.score) is not None}
+    scores = {run: score for run in runs if run.summary.metric == metric and (score := run.score) is not None}
     return sorted(scores, key=scores.__getitem__, reverse=not lower_is_better)
 
 
-def _goal(runs: Sequence[RunSource]) -> tuple[str | None, bool]:
+def _goal(runs: Sequence[SummarizedRun]) -> tuple[str | None, bool]:
     """The metric that most runs are scored by, and whether lower is better."""
-    goals = Counter((run.summary.metric, run.summary.lower_is_better) for run in runs if run.summary.best)
+    goals = Counter((run.summary.metric, run.summary.lower_is_better) for run in runs if run.score is not None)
     return goals.most_common(1)[0][0] if goals else (None, False)
 
 
-def _differing(runs: Sequence[RunSource]) -> list[str]:
+def _differing(runs: Sequence[SummarizedRun]) -> list[str]:
     settings = [run.summary.settings for run in runs if run.summary.settings]
     differing = {name for values in settings for name, _ in values.items() ^ settings[0].items()}
     names = dict.fromkeys(name for values in settings for name in values)
     return [name for name in names if name in differing and name not in INCIDENTAL]
 
 
-def _steering(run: RunSource) -> list[Message]:
+def _steering(run: SummarizedRun) -> list[Message]:
     return [ack for ack in run.summary.changes if ack.get("by") not in UNATTENDED]
 
 

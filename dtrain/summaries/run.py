@@ -1,0 +1,44 @@
+"""A run as a comparison sees it."""
+
+import time
+from pathlib import Path
+from typing import Self
+
+from dtrain.link import journal
+from dtrain.link.folders import status_of
+from dtrain.link.messages import Message
+from dtrain.summaries.summary import RunSummary, finite
+
+LIVE = ("running", "paused")
+
+
+class SummarizedRun:
+    """Owns a run's summary and its status."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.summary = RunSummary()
+        self.status: Message = {"state": "running", "ts": time.time()}  # with the fields of status.json
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> Self:
+        """As it stands now."""
+        run = cls(str(folder))
+        run.status = status_of(folder)
+        run.summary.add(journal.read(folder, ("start", "rewind", "state", "ack", "tm")))
+        return run
+
+    @property
+    def state(self) -> str:
+        return str(self.status["state"])
+
+    @property
+    def live(self) -> bool:
+        return self.state in LIVE
+
+    @property
+    def score(self) -> float | None:
+        """The journal's, or if that has none, as after a resume from the checkpoints alone, the status's."""
+        if self.summary.score is None and isinstance(best := self.status.get("best"), dict):
+            return finite(best.get(self.status.get("best_metric")))
+        return self.summary.score
