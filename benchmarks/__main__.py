@@ -12,7 +12,7 @@ import torch
 from benchmarks import costs, own_works, recipe, turns
 
 NAMES = f"""{" ".join(own_works.BENCHMARKS)} lenet mlp cifar10 transformer resnet18 regression ranks mnist-recipe
-cifar10-recipe start saving memory commands data datalink predict"""
+cifar10-recipe start saving memory commands data datalink predict studies"""
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {NAMES}")
@@ -33,6 +33,8 @@ for name in args.names or NAMES.split():
     if name in ("data", "datalink", "predict"):
         more = ["--data_dir", folders["cifar10"]] * (name == "data")
         subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py"), *more], check=True)
+    elif name == "studies":
+        subprocess.run([sys.executable, "-m", "benchmarks.studies", "--mnist", folders["mnist"]], check=True)
     elif name.endswith("-recipe"):
         getattr(recipe, name.removesuffix("-recipe"))(folders, args.rounds)
     elif name in own_works.BENCHMARKS:

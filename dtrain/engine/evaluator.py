@@ -82,7 +82,7 @@ class Evaluator:
         scores.valid, scores.matrices, scores.valid_step = valid, self.matrices, step
         if (name := self.metric) not in valid:
             hint = did_you_mean(name, valid) or f" There are: {', '.join(valid) or 'none'}."
-            raise ConfigError(f"best_metric = {name}: validation gave no {name}.{hint}")
+            raise ConfigError(f"best_metric = {name!r}: validation gave no {name}.{hint}")
         improved = math.isfinite(valid[name]) and not sign * valid[name] <= sign * scores.best.get(
             name, -sign * math.inf
         )

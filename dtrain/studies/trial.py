@@ -26,9 +26,11 @@ class StopAtRung(Hook):
         self.valid: dict[str, float] | None = None
 
     def begin(self, trainer: Trainer) -> None:
+        assert isinstance(trainer, TrialTrainer)
         if trainer.total_steps is None:
             raise ConfigError("Pruning needs to know a trial's length, and the data does not tell. Give max_steps.")
-        self.step = math.ceil(self.rung * trainer.total_steps)
+        first = trainer.first_step
+        self.step = first + max(1, math.ceil(self.rung * (trainer.total_steps - first)))
         self.post_step(trainer)
 
     def post_step(self, trainer: Trainer) -> None:
@@ -49,6 +51,11 @@ class TrialTrainer(Trainer):
     """Prints nothing, since trials run side by side. Each has its log.txt."""
 
     _quiet = True
+
+    @property
+    def first_step(self) -> int:
+        """A fork has its parent's steps up to this one."""
+        return fork.step if (fork := self._spec.stored and self._spec.stored.fork) else 0
 
     def score(self, latest: dict[str, float]) -> scores.Score:
         """That of this validation, or of an earlier one that was better."""

@@ -43,7 +43,7 @@ class Workers(Generic[T]):
         return next((slot for slot in range(self._count) if slot not in self.busy), None)
 
     def submit(self, slot: int, task: T, *arguments: Any) -> None:
-        if slot not in self._processes:
+        if slot not in self._processes or not self._processes[slot][0].is_alive():
             context: Any = multiprocessing.get_context(start_method())
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(self._work, theirs), name=f"dtrain-trials-{slot}")

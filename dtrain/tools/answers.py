@@ -81,16 +81,23 @@ class Answerer:
         return getattr(output, "logits", output), None
 
     def _losses(self, batch: Any, samples: int, output: Any, target: Any) -> Tensor:
-        estimator = self._estimator
         if self.plain:
-            known = estimator.loss_function if type(estimator).criterion is Estimator.criterion else None
-            pairs = _one_by_one((output, criteria.fitted(known, output, target, first=False)), samples)
-            losses = [estimator.criterion(*pair) for pair in pairs]
-        else:
-            steps = (as_step(estimator.valid_step(one), scoring=True) for one in _one_by_one(batch, samples))
-            none = torch.tensor(math.nan, device=estimator.device)
-            losses = [none if step is None or step.loss is None else step.loss for step in steps]
-        return torch.stack([loss.reshape(()) for loss in losses])
+            return self.by_criterion(output, target, samples)
+        steps = (as_step(self._estimator.valid_step(one), scoring=True) for one in _one_by_one(batch, samples))
+        none = torch.tensor(math.nan, device=self._estimator.device)
+        return torch.stack([none if step is None or step.loss is None else step.loss.reshape(()) for step in steps])
+
+    def by_criterion(self, output: Any, target: Any, samples: int) -> Tensor:
+        """Each sample's loss. It is NaN for a label that is no class, such as a test set's -1."""
+        estimator = self._estimator
+        known = estimator.loss_function if type(estimator).criterion is Estimator.criterion else None
+        target = criteria.fitted(known, output, target, first=False)
+        if isinstance(known, criteria.BY_CLASS) and not target.is_floating_point():
+            target = target.masked_fill((target < 0) | (target >= output.shape[1]), known.ignore_index)
+        with self._autocast():
+            return torch.stack(
+                [estimator.criterion(*one).reshape(()) for one in _one_by_one((output, target), samples)]
+            )
 
 
 def _one_by_one(nest: Any, samples: int) -> Sequence[Any]:

@@ -14,7 +14,7 @@ from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, class_names, classifies
 from dtrain.spreadsheet import inert
 from dtrain.tools import samples
-from dtrain.tools.answers import Answerer
+from dtrain.tools.answers import Answerer, Predictions
 from dtrain.tools.output import drafted
 
 MAX_CLASS_COLUMNS = 100
@@ -42,9 +42,11 @@ def predict(estimator: Estimator, answer: Answerer, source: Path | str, output: 
     ):
         writer = csv.writer(file, delimiter=delimiter)
         for rows, batch in read.batches:
-            found = answer(batch, len(rows), with_loss=answer.plain)
-            added = _targets(estimator, found.target) | _columns(estimator, found.output, len(rows), mark)
-            added |= {} if found.loss is None else {"loss": _texts(found.loss.float(), mark)}
+            found = answer(batch, len(rows))
+            targets = _targets(estimator, found.target)
+            added = targets | _columns(estimator, found.output, len(rows), mark)
+            if targets and answer.plain:
+                added["loss"] = _losses(answer, found, mark)
             if not done:
                 writer.writerow(map(inert, [*read.names, *_unused(list(added), read.names)]))
             answers = zip(*added.values(), strict=True)
@@ -67,6 +69,13 @@ def _targets(estimator: Estimator, target: Any) -> Columns:
         return {}
     classes, values = estimator.data.classes or [], target.flatten().tolist()
     return {"target": [inert(str(classes[int(v)] if v in range(len(classes)) else v)) for v in values]}
+
+
+def _losses(answer: Answerer, found: Predictions, mark: str) -> list[str]:
+    try:
+        return _texts(answer.by_criterion(found.output, found.target, len(found.target)).float(), mark)
+    except (ValueError, RuntimeError, LookupError):  # a test split may have ids where the targets would be
+        return [""] * len(found.target)
 
 
 def _columns(estimator: Estimator, output: Any, count: int, mark: str) -> Columns:

@@ -70,6 +70,12 @@ def test_halving_goes_on_at_each_rung_and_keeps_a_points_seeds_together():
     assert [steps[rate] for rate in space["lr_initial"]] == [[n, n] for n in (16, 16, 8, 4, 4, 2, 2, 2, 2)]
 
 
+def test_forks_are_pruned_by_their_own_steps():
+    parent = dt.train(Plain, max_steps=8, best_metric="loss").run_dir
+    study = dt.sweep(Plain, RATES, prune=True, fork_from=parent, fork_at="7 steps", max_steps=23)
+    assert [row["step"] for row in study.table] == [23, 23, 9, 9]
+
+
 def test_a_search_stays_in_its_ranges_and_can_be_extended():
     space = {"lr_initial": {"log": [1e-4, 0.3]}, "batch_size": {"log": [8, 32]}, "optim": ["SGD", "Adam"]}
     first = dt.sweep(Plain, space, trials=3, model_dir="study", max_ep=1)

@@ -116,6 +116,17 @@ def test_a_splits_csv_has_each_samples_loss(trained):
     assert [float(row["loss"]) for row in rows] == pytest.approx(trainer.predict("valid", loss=True).loss.tolist())
 
 
+def test_a_test_split_with_placeholders_for_labels_is_still_predicted():
+    class Unlabelled(Noisy):
+        def build_data(self):
+            return dt.data.Data(TRAIN, test=(TEST[0][:3], torch.tensor([-1, 1, 900])))
+
+    trainer = dt.Trainer(Unlabelled, max_ep=1)
+    trainer.train()
+    with trainer.predict().open() as file:
+        assert [math.isnan(float(row["loss"])) for row in csv.DictReader(file)] == [True, False, True]
+
+
 def test_predict_takes_the_dict_batches_of_a_hugging_face_model():
     from transformers import BertConfig, BertForSequenceClassification
 
