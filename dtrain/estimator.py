@@ -158,6 +158,16 @@ def all_layers(estimator: Estimator) -> list[nn.Module]:
     return [layer for module in estimator.modules().values() for layer in module.modules()]
 
 
+def named_layers(estimator: Estimator) -> dict[str, nn.Module]:
+    modules = estimator.modules().items()
+    return {name: layer for key, module in modules for name, layer in module.named_modules(prefix=f"self.{key}")}
+
+
+def named_buffers(estimator: Estimator) -> dict[str, Tensor]:
+    modules = estimator.modules().items()
+    return {name: buffer for key, module in modules for name, buffer in module.named_buffers(f"self.{key}")}
+
+
 def all_buffers(estimator: Estimator) -> list[Tensor]:
     return [buffer for module in estimator.modules().values() for buffer in module.buffers()]
 

@@ -21,7 +21,7 @@ def map_instances(kind: type, function: Callable[[Any], Any], nest: Any) -> Any:
         return function(nest)
     if type(nest) in (list, tuple):  # most batches, at every step
         return type(nest)([map_instances(kind, function, child) for child in nest])
-    return _map_children(lambda child: map_instances(kind, function, child), nest)
+    return map_children(lambda child: map_instances(kind, function, child), nest)
 
 
 def leaves(nest: Any) -> list[Any]:
@@ -43,7 +43,7 @@ def to_device(nest: Any, device: torch.device) -> Any:
     if not isinstance(nest, list | tuple | Mapping) and callable(getattr(nest, "to", None)):
         moved = nest.to(device)
         return nest if moved is None else moved
-    return _map_children(lambda child: to_device(child, device), nest)
+    return map_children(lambda child: to_device(child, device), nest)
 
 
 def split(nest: Any, sizes: list[int]) -> Sequence[Any]:
@@ -119,7 +119,7 @@ def _children(nest: Any) -> Sequence[Any]:
     return [getattr(nest, field.name, None) for field in fields(nest)] if _is_record(nest) else ()
 
 
-def _map_children(function: Callable[[Any], Any], nest: Any) -> Any:
+def map_children(function: Callable[[Any], Any], nest: Any) -> Any:
     children = _children(nest)
     return _with_children(nest, [function(child) for child in children]) if children else nest
 

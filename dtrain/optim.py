@@ -174,15 +174,23 @@ def mend_fused(optimizer: Optimizer) -> None:
 
 def load_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """Like `load_state_dict`, but the settings stay as built and the state takes the parameters' layout."""
-    built = [
-        {k: v for k, v in group.items() if k.removesuffix("_multiple") in AS_BUILT} for group in optimizer.param_groups
-    ]
-    groups = [saved | own for saved, own in zip(state["param_groups"], built, strict=True)]
+    groups = [_as_built(*pair) for pair in zip(state["param_groups"], optimizer.param_groups, strict=True)]
     optimizer.load_state_dict(state | {"param_groups": groups})
     for param, entries in optimizer.state.items():
         for key, value in entries.items():
             if isinstance(value, Tensor) and value.shape == param.shape and value.stride() != param.stride():
                 entries[key] = _laid_out_as(param, value)
+
+
+def _as_built(saved: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A value other than the one that dtrain last wrote was set by a hook, and is state."""
+    group = saved | {key: value for key, value in own.items() if key.removesuffix("_multiple") in AS_BUILT}
+    for key in (key for key in AS_BUILT if f"{key}_written" in saved):
+        if saved[key] == saved[f"{key}_written"]:
+            del group[f"{key}_written"]
+        else:
+            group[key] = saved[key]
+    return group
 
 
 def _laid_out_as(param: Tensor, tensor: Tensor) -> Tensor:

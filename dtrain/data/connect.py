@@ -1,7 +1,5 @@
 """Fitting an estimator's data to a run: its settings, device and ranks."""
 
-import math
-
 import torch
 
 from dtrain import log
@@ -24,7 +22,7 @@ def connect(data: Data, config: Config, device: torch.device, cluster: Cluster) 
     ctx = config.ctx
     batch_size = ctx.batch_size * (ctx.scaled_for or 1)
     placement = Placement(ctx.random_seed, ctx.accumulate, ctx.num_workers, device, False, cluster)
-    data.connect(placement, batch_size, ctx.valid_size or math.ceil(batch_size / cluster.size / ctx.accumulate))
+    data.connect(placement, batch_size, ctx.valid_size)
     for caveat in dict.fromkeys(caveat for split in data.splits() for caveat in split.examine()):
         log.data.warning(caveat)
     data.limit(config.builtin("limit_train"), config.builtin("limit_valid"))

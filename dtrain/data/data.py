@@ -1,5 +1,6 @@
 """Data: the train, valid and test splits, made from whatever the user has."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from dtrain.config.context import get_ctx
 from dtrain.config.opt import Opt
+from dtrain.data.datasets import parts_of
 from dtrain.data.draws import Augment
 from dtrain.data.indexed import Indexed
 from dtrain.data.normalize import Normalize
@@ -61,6 +63,9 @@ class Data:
         self.valid: Any = next(iter(self.valid_sets.values()), None)
         self._sources = {**named, "train": train, "valid": next(iter(named.values()), None), "test": test}
         self._evaluation = replace(evaluation, length=None)
+        sources = {"train": train, "transform": transform, "collate": collate, "augment": augment}
+        sources |= {"valid_transform": valid_transform} | {f"valid {name}".strip(): s for name, s in named.items()}
+        self.parts = {place: part for name, s in sources.items() for place, part in parts_of(f"data.{name}", s).items()}
 
         given = {"batch_size": batch_size, "valid_size": valid_size, "num_workers": num_workers}
         # The trainer takes these over as the run's settings.
@@ -94,12 +99,15 @@ class Data:
         split.connect(self.placement)
         return split
 
-    def connect(self, placement: Placement, batch_size: int, valid_size: int) -> None:
-        self.placement = placement
+    def connect(self, placement: Placement, batch_size: int, valid_size: int | None) -> None:
+        """`valid_size` is each rank's. Without it, the ranks together validate on a pass's share of a batch."""
+        self.placement, ranks = placement, placement.cluster.size
+        together = math.ceil(batch_size / placement.accumulate)
         if self.normalize is not None:
             self.normalize.to(placement.device)
         for split in self.splits():
-            split.batch_size = batch_size if split.training else valid_size
+            split.batch_size = batch_size if split.training else valid_size or math.ceil(together / ranks)
+            split.together = None if split.training or valid_size else max(together, ranks)
             split.connect(placement)
 
     def limit(self, train: Limit, valid: Limit) -> None:

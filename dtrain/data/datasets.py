@@ -3,14 +3,15 @@
 import os
 import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from inspect import isroutine
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from dtrain import nests
 from dtrain.data import fingerprint
@@ -55,8 +56,39 @@ def unwrapped(dataset: Any) -> tuple[Any, Rows | None]:
     if type(dataset) is not Subset:
         return dataset, None
     inner, rows = unwrapped(dataset.dataset)
-    chosen = np.asarray(dataset.indices, np.int64)
-    return inner, chosen % max(1, len(inner)) if rows is None else rows[chosen]
+    indices = np.asarray(dataset.indices, np.int64)
+    return inner, indices % max(1, len(inner)) if rows is None else rows[indices]
+
+
+def tensors_of(source: Any) -> tuple[Any, Rows | None]:
+    """Of a nest of tensors, or of a TensorDataset within any Subsets: the tensors, and the rows that are in use."""
+    inner, rows = unwrapped(source)
+    return inner.tensors if type(inner) is TensorDataset else inner, rows
+
+
+def chosen(tensors: Any, rows: Rows | None) -> Any:
+    return tensors if rows is None else nests.map_tensors(lambda tensor: tensor[rows], tensors)
+
+
+def parts_of(name: str, value: Any, depth: int = 6) -> dict[str, Any]:
+    """The sets, samplers and transforms in a source, by name: the objects whose attributes a hook may set."""
+    if isinstance(value, list | tuple):
+        own, inside = {}, {f"{name}[{i}]": item for i, item in enumerate(value if len(value) <= _FEW else ())}
+    elif _is_part(value):
+        own = {} if isinstance(value, DataLoader) else {name: value}
+        inside = {f"{name}.{key}": item for key, item in vars(value).items()}
+    else:
+        return {}
+    for place, item in inside.items() if depth else ():
+        own |= parts_of(place, item, depth - 1)
+    return own
+
+
+def _is_part(value: Any) -> bool:
+    code = isinstance(value, type) or isroutine(value)
+    data = hasattr(type(value), "__array__") or isinstance(value, Mapping)
+    works = callable(value) or hasattr(type(value), "__getitem__") or hasattr(type(value), "__iter__")
+    return works and hasattr(value, "__dict__") and not (code or data)
 
 
 def reads_as(dataset: Any, module: str, *names: str) -> bool:

@@ -1,6 +1,6 @@
 """Splits whose samples have numbers, so that any position is a seek away."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -26,6 +26,7 @@ class Indexed(Split):
         self.sampler: SamplerOrder | None = None
         self._part: Rows | list[Rows] | None = None  # the rows, or the sampler's batches, that a limit leaves
         self._first: Plan | None = None  # a sampler's first epoch, which stands for all
+        self._listed: dict[str, Any] = {}  # a sampler's epoch that is under way
 
     @property
     def num_total(self) -> int:
@@ -79,6 +80,7 @@ class Indexed(Split):
 
     def plan(self, epoch: int, cluster: Cluster | None = None) -> Plan:
         """Every rank of the `cluster`, by default the run's, calls this."""
+        self._look_again()
         seed, epoch = self.placement.seed, epoch if self.training else 0
         if self.sampler is None or self._part is not None:
             total = self.size if self._part is None else len(self._part)
@@ -90,7 +92,13 @@ class Indexed(Split):
             return self.sampler.plan(seed, epoch, cluster or self.placement.cluster)
         else:
             rows = self.sampler.rows(seed, epoch)
+        return self._cut(rows)
+
+    def _cut(self, rows: Rows) -> Plan:
         return Plan.regular(rows[: self._kept(len(rows), self.step_size)], self.step_size, self.training)
+
+    def _look_again(self) -> None:
+        """Take in what a hook may have done to the set since the last epoch."""
 
     def random_rows(self, keys: Tensor) -> Tensor:
         """A sample in use for each random number. A sampler may keep to a part of the set, with the rest held out."""
@@ -101,7 +109,26 @@ class Indexed(Split):
 
     def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
         plan = self.plan(epoch)
-        yield from self._batches(plan, plan.step_at(position), epoch)
+        if self.sampler is not None and self.training:
+            plan = self._as_begun(plan, epoch, position)
+        with closing(self._batches(plan, plan.step_at(position), epoch)) as batches:
+            for batch in batches:
+                self._listed = {} if batch.last else self._listed
+                yield batch
+
+    def _as_begun(self, plan: Plan, epoch: int, position: int) -> Plan:
+        """An epoch goes on in the order that it began with, though its steps may have changed the sampler's weights."""
+        listed = self.placement.cluster.from_chief(lambda: self._listed) if position else {}
+        if listed.get("epoch") == epoch:
+            plan = Plan(**listed["plan"]) if self._makes_batches else self._cut(listed["plan"]["rows"])
+        self._listed = {"epoch": epoch, "plan": dict(vars(plan))}
+        return plan
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._listed if self.placement.cluster.is_chief else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._listed = dict(state)
 
     def peek(self) -> Any:
         plan = self.plan(0, Cluster())

@@ -127,11 +127,20 @@ class DatasetSplit(Indexed):
             self._lengths = np.concatenate([read(plan[step].tolist()) for step in range(len(plan))])
         return replace(plan, rows=plan.rows[np.argsort(-self._lengths, kind="stable")])
 
+    def _look_again(self) -> None:
+        if len(self.dataset) != self.size:
+            self.size, self._lengths = len(self.dataset), None
+            self._drop_cache()
+
+    def _drop_cache(self) -> None:
+        if self._cache is not None:
+            log.data.warning("A Dataset or its transform has changed during the run, so its cache is no longer used.")
+        self._cache = None
+
     def _source(self, epoch: int) -> Any:
         """What to read this time: the cache, whole tensors, or the samples."""
         if self._cache is not None and not self._cache.is_current(epoch):
-            log.data.warning("A Dataset or its transform has changed during the run, so its cache is no longer used.")
-            self._cache = None
+            self._drop_cache()
         return self._known.source() if self._cache is None else self._cache
 
     def _batches(self, plan: Plan, first: int, epoch: int, peeking: bool = False) -> Generator[Batch, None, None]:
@@ -155,6 +164,9 @@ class DatasetSplit(Indexed):
                 yield Batch(ready, len(plan[step]), step == steps[-1])
 
     def _in_workers(self, requests: Iterator[_Request]) -> Iterator[Any]:
+        """Each reading has new workers, with the set as it is then, unless the user's loader keeps its own."""
+        if not self.worker_options.get("persistent_workers"):
+            self._end_workers()
         if self._loader is None:
             options = dict(self.worker_options)
             options["multiprocessing_context"] = start_method(options.get("multiprocessing_context"))
@@ -164,7 +176,6 @@ class DatasetSplit(Indexed):
                 sampler=self._requests,
                 collate_fn=Packed,
                 num_workers=self.placement.workers,
-                persistent_workers=True,
                 pin_memory=self.placement.device.type == "cuda",
                 generator=torch.Generator(),  # or it would draw from training's stream
                 **options,

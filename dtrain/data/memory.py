@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dtrain import nests
-from dtrain.data import fingerprint
+from dtrain.data import datasets, fingerprint
 from dtrain.data.draws import augmented, sample_keys
 from dtrain.data.indexed import Indexed
 from dtrain.data.order import Plan, Rows
@@ -49,9 +49,23 @@ class Columns:
 
 
 class TensorSplit(Indexed):
-    def __init__(self, tensors: Any, training: bool, pipeline: Pipeline) -> None:
-        super().__init__(len(nests.tensors(tensors)[0]), training, pipeline)
-        self._columns = Columns(tensors)
+    """`source` is a nest of tensors, or a TensorDataset within any Subsets."""
+
+    def __init__(self, source: Any, training: bool, pipeline: Pipeline) -> None:
+        super().__init__(0, training, pipeline)
+        self._source = source
+        self._seen: list[Tensor] = []  # so that their ids stay theirs
+        self._key: Any = None
+        self._look_again()
+
+    def _look_again(self) -> None:
+        tensors, rows = datasets.tensors_of(self._source)
+        leaves = nests.tensors(tensors)
+        key = [(id(leaf), leaf.is_inference() or leaf._version) for leaf in leaves], fingerprint.digest(rows)
+        if key != self._key:
+            self._seen, self._key, self._columns = leaves, key, Columns(datasets.chosen(tensors, rows))
+            self.size = len(leaves[0] if rows is None else rows)
+            self._columns.place(self.placement.device)
 
     @property
     def tensors(self) -> Any:

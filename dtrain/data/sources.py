@@ -13,7 +13,7 @@ from torch.utils import data as tud
 from dtrain import nests
 from dtrain.data import workers
 from dtrain.data.collate import stacked
-from dtrain.data.datasets import TensorRows, unwrapped
+from dtrain.data.datasets import TensorRows, chosen, tensors_of, unwrapped
 from dtrain.data.indexed import Indexed
 from dtrain.data.loader import DatasetSplit
 from dtrain.data.memory import TensorSplit
@@ -24,7 +24,7 @@ from dtrain.data.split import Split
 from dtrain.data.stream import StreamSplit
 from dtrain.errors import ConfigError
 
-_WORKER_OPTIONS = "worker_init_fn", "multiprocessing_context", "prefetch_factor", "timeout"
+_WORKER_OPTIONS = "worker_init_fn", "multiprocessing_context", "prefetch_factor", "timeout", "persistent_workers"
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,12 @@ def make_split(name: str, source: Any, pipeline: Pipeline) -> Split | None:
             f"The {name} split is an iterator, which can be read only once. Give an object with __iter__."
         )
     if (held := _as_tensors(source)) is not None:
-        lengths = [len(leaf) if leaf.ndim else 0 for leaf in nests.tensors(held)]
+        lengths = [len(leaf) if leaf.ndim else 0 for leaf in nests.tensors(tensors_of(held)[0])]
         if len(set(lengths)) > 1:
             raise ConfigError(f"The tensors of the {name} split differ in length: {lengths}.")
         if pipeline.transform is None and pipeline.collate is None:
             return TensorSplit(held, training, pipeline)
-        return DatasetSplit(TensorRows(held), training, pipeline)
+        return DatasetSplit(TensorRows(chosen(*tensors_of(held))), training, pipeline)
     indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
     if isinstance(source, str | Mapping) or not (indexed or isinstance(source, Iterable)):
         raise ConfigError(f"The {name} split is a {type(source).__name__}; give tensors, a Dataset or an iterable.")
@@ -135,10 +135,9 @@ def is_array(value: Any) -> bool:
 
 
 def _as_tensors(source: Any) -> Any:
-    """The source as a nest of tensors, or None if it is to be read sample by sample."""
-    dataset, rows = unwrapped(source)
-    if type(dataset) is tud.TensorDataset:
-        return dataset.tensors if rows is None else tuple(tensor[rows] for tensor in dataset.tensors)
+    """The source as `tensors_of` takes it, or None if it is to be read sample by sample."""
+    if type(unwrapped(source)[0]) is tud.TensorDataset:
+        return source
     if isinstance(source, Tensor):
         return source.detach()
     if is_array(source):

@@ -58,6 +58,7 @@ class Split:
         self.training, self.pipeline = training, pipeline
         self.shuffle = training
         self.batch_size = 64
+        self.together: int | None = None  # the samples of a step, where they do not depend on the number of ranks
         self.placement = Placement()
 
     @property
@@ -127,7 +128,7 @@ class Split:
     @property
     def step_size(self) -> int:
         """The samples in a full Batch, over all ranks."""
-        return self.batch_size * (1 if self.training else self.placement.cluster.size)
+        return self.together or self.batch_size * (1 if self.training else self.placement.cluster.size)
 
     @property
     def passes(self) -> int:

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 from torch import nn
 
 from dtrain import log, optim
 from dtrain.engine.values import SCALARS, Unsavable, Values, is_hidden_state
-from dtrain.estimator import Estimator, all_buffers, all_layers
+from dtrain.estimator import Estimator, all_buffers, all_layers, named_layers
 from dtrain.hooks import ARGUMENTS, Hook
 from dtrain.storage.serialization import revive, snapshot
 
@@ -23,20 +24,30 @@ Place = tuple[str, str]  # an owner's name, and an attribute's
 class Attributes:
     """Owns what each attribute was when it was made, and saves those that have changed since. Each rank has its own.
 
-    A hook with a `state_dict` of its own says for itself what its state is.
+    A hook with a `state_dict` of its own says for itself what its state is. Of the data's attributes only those count
+    that a hook sets: what reading changes is a cache or an open file.
     """
 
     def __init__(self, estimator: Estimator, hooks: Sequence[Hook], trainer: Any = None) -> None:
         self._device = estimator.device
-        self._owners: dict[str, Any] = {"self": estimator}
-        for name, module in estimator.modules().items():
-            self._owners |= dict(module.named_modules(prefix=f"self.{name}"))
+        self._owners: dict[str, Any] = {"self": estimator, **named_layers(estimator)}
         seen: Counter[str] = Counter()
         for hook in hooks:
             seen[kind := type(hook).__name__] += 1
             if type(hook).state_dict is Hook.state_dict:
                 self._owners[kind + f" {seen[kind]}" * (seen[kind] > 1)] = hook
-        others = [trainer, estimator, estimator.data, estimator.ctx, estimator.progress, *hooks, *all_layers(estimator)]
+        self._data = estimator.data.parts if hooks else {}
+        self._set_by_hooks: set[Place] = set()
+        others = [
+            *self._data.values(),
+            trainer,
+            estimator,
+            estimator.data,
+            estimator.ctx,
+            estimator.progress,
+            *hooks,
+            *all_layers(estimator),
+        ]
         others += [
             *optim.flat(estimator.optimizer).values(),
             *estimator.named_parameters().values(),
@@ -45,21 +56,22 @@ class Attributes:
         self._values = Values({id(other) for other in others if other is not None})
         self._first: dict[Place, tuple[Any, Any, Any]] = {}  # the value, its mark, and it as it was
         self.unsavable: dict[str, str] = {}  # what kind of thing each is, by name
-        for place, value in self._attributes():
+        for place, value in chain(_attributes(self._owners), _attributes(self._data)):
             self._values.note(".".join(place), value)
             with suppress(Unsavable):
                 encoded = None if isinstance(value, SCALARS) else snapshot(self._values.encode(value, value))
                 self._first[place] = value, self._values.mark(value), encoded
 
     def _attributes(self) -> Iterator[tuple[Place, Any]]:
-        for name, owner in self._owners.items():
-            own = vars(owner)
-            skipped = _OURS if name == "self" else _TORCHS if isinstance(owner, nn.Module) else ()
-            for key, value in list(own.items()):
-                # torch's norms and pruning compute a weight anew before each pass.
-                derived = isinstance(owner, nn.Module) and {f"{key}_orig", f"{key}_g"} & owner._parameters.keys()
-                if not (key in skipped or derived or key.startswith("_dtrain_")):
-                    yield (name, key), value
+        yield from _attributes(self._owners)
+        yield from ((place, value) for place, value in _attributes(self._data) if place in self._set_by_hooks)
+
+    @contextmanager
+    def around_hook(self) -> Iterator[None]:
+        before = {place: self._values.mark(value) for place, value in _attributes(self._data)}
+        yield
+        after = {place: self._values.mark(value) for place, value in _attributes(self._data)}
+        self._set_by_hooks |= {place for place, mark in after.items() if before.get(place, _ABSENT) != mark}
 
     def changed(self) -> dict[Place, Any]:
         found = {}
@@ -71,7 +83,7 @@ class Attributes:
 
     def changed_by(self, events: Collection[str]) -> bool:
         """Whether the estimator or a module has state, or a hook that is called at one of these events."""
-        owners = (self._owners[name] for name, _ in self.changed())
+        owners = (self._owners.get(name) for name, _ in self.changed())
         return any(
             not isinstance(owner, Hook) or any(getattr(type(owner), e) is not getattr(Hook, e) for e in events)
             for owner in owners
@@ -95,9 +107,11 @@ class Attributes:
 
     def load_state_dict(self, state: dict[str, Any], spared: Collection[Hook] = ()) -> None:
         """An attribute that the state lacks had not changed yet, and goes back to what it was at first."""
-        saved = {place: encoded for place, encoded in state.get("values", {}).items() if place[0] in self._owners}
+        owners = self._owners | self._data
+        saved = {place: encoded for place, encoded in state.get("values", {}).items() if place[0] in owners}
+        self._set_by_hooks |= {place for place in saved if place[0] in self._data}
         for place in [*saved, *(self.changed().keys() - saved.keys())]:
-            owner, key = self._owners[place[0]], place[1]
+            owner, key = owners[place[0]], place[1]
             first, _, encoded = self._first.get(place, (_ABSENT, None, None))
             if any(owner is hook for hook in spared) or ".".join(place) in self.unsavable:
                 continue
@@ -116,6 +130,16 @@ class Attributes:
 
 
 FIX = "Keep what changes in tensors, numbers or lists, or in an object with a state_dict that is made before training."
+
+
+def _attributes(owners: dict[str, Any]) -> Iterator[tuple[Place, Any]]:
+    for name, owner in owners.items():
+        skipped = _OURS if name == "self" else _TORCHS if isinstance(owner, nn.Module) else ()
+        for key, value in list(vars(owner).items()):
+            # torch's norms and pruning compute a weight anew before each pass.
+            derived = isinstance(owner, nn.Module) and {f"{key}_orig", f"{key}_g"} & owner._parameters.keys()
+            if not (key in skipped or derived or key.startswith("_dtrain_")):
+                yield (name, key), value
 
 
 def _is_newly_given(owner: Any, first: Any, place: Place, state: dict[str, Any]) -> bool:

@@ -168,6 +168,11 @@ def _build_optimizers(estimator: Estimator, config: Config) -> dict[str, Optimiz
 def _build_curve(estimator: Estimator, config: Config) -> Any:
     curve = _call(estimator, config, "curve")
     if not isinstance(curve, LRScheduler):
+        if not (curve is None or callable(curve)):
+            raise ConfigError(
+                f"build_curve must return one of torch's schedulers or a function, and {type(curve).__name__} is"
+                " neither. The setting lr_curve has the usual curves, with a warm-up."
+            )
         return curve
     if len(optim.flat(estimator.optimizer)) > 1:
         raise ConfigError("A scheduler has one optimizer, and the curve is that of all. Use lr_curve, or a function.")

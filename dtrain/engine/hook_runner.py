@@ -1,7 +1,7 @@
 """Calling the user's hooks, and keeping the state of the user's code."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -48,8 +48,10 @@ class HookRunner:
             self._running = None
 
     def call(self, event: str) -> None:
-        for call in self.calls[event]:
-            call()
+        watched = self.attributes and self.calls[event] and event.endswith("_epoch")
+        with self.attributes.around_hook() if self.attributes and watched else nullcontext():
+            for call in self.calls[event]:
+                call()
 
     @property
     def metrics(self) -> dict[str, float]:

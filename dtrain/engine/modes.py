@@ -53,6 +53,7 @@ def trial(estimator: Estimator) -> Iterator[None]:
     """The modes, the buffers and the random streams are put back afterwards."""
     modes = {layer: layer.training for layer in all_layers(estimator)}
     buffers = {buffer: buffer.detach().clone() for buffer in all_buffers(estimator)}
+    tables = {layer: dict(layer._buffers) for layer in modes}
     try:
         with seeding.undisturbed(estimator.device):
             yield
@@ -61,3 +62,5 @@ def trial(estimator: Estimator) -> Iterator[None]:
             buffer.detach().copy_(value)
         for layer, mode in modes.items():
             layer.training = mode
+            layer._buffers.clear()
+            layer._buffers.update(tables[layer])

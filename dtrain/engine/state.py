@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from dtrain import optim, seeding
 from dtrain.cluster.local import Cluster
 from dtrain.engine.average import Average
+from dtrain.engine.buffer_shapes import BufferShapes
 from dtrain.engine.hook_runner import HookRunner
 from dtrain.engine.modes import Modes
 from dtrain.engine.weights import check_replicas, non_finite
@@ -51,6 +52,7 @@ class TrainState:
         )
         self._entries: dict[str, Stateful] = {"progress": self.progress, "average": average, **entries}
         self._hooks, self._cluster, self.modes = hooks, cluster, Modes(estimator)
+        self._shapes = BufferShapes(estimator)
 
     def capture(self, about: dict[str, Any], frozen: Callable[[], list[tuple[Tensor, str]]]) -> Checkpoint | None:
         """A snapshot, on the chief. Raises Diverged rather than capture weights that are not finite.
@@ -81,6 +83,7 @@ class TrainState:
         kinds = {name: {"class": type(o).__name__, **o.defaults} for name, o in self.optimizers.items()}
         optimizer = {"optimizer_state_dict": states.get("", states), "optimizer_params": kinds.get("", kinds)}
         state = {name: entry.state_dict() for name, entry in self._entries.items()} | {
+            "grown": self._shapes.state_dict(),
             "training": [layer.training for layer in all_layers(estimator)],
             "requires_grad": [param.requires_grad for param in estimator.named_parameters().values()],
         }
@@ -136,6 +139,7 @@ class TrainState:
                     f" {then.get(key)!r:.100}. Restore the data, or start a new run."
                 )
         saved = checkpoint["state"]["modules"] | {"model": checkpoint["model"]["model_state_dict"]}
+        self._shapes.load_state_dict(checkpoint["state"].get("grown", {}))
         try:
             for name, module in self.estimator.modules().items():
                 load_plain_state(module, saved.get(name, {}))

@@ -3,7 +3,7 @@
 import random
 import sys
 import sysconfig
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from copy import copy
 from enum import Enum
@@ -24,6 +24,8 @@ MAX_DEPTH = 6
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic, PurePath, Enum, torch.dtype, torch.device)
 _CONTAINERS = (list, tuple, set, frozenset, deque, dict)
+_MADE: dict[str, Any] = {kind.__name__: kind for kind in (defaultdict, Counter, OrderedDict, *_CONTAINERS)}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, set, dict, Counter)}
 _GENERATORS: dict[type, tuple[Any, Any]] = {
     torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
     random.Random: (random.Random.getstate, random.Random.setstate),
@@ -60,8 +62,8 @@ class Values:
             return _array_mark(value)
         if isinstance(value, _CONTAINERS) and len(value) > LARGE_ITEMS:
             items = [*value, *value.values()] if isinstance(value, dict) else value
-            some = [self.mark(item, depth + 1) for item in islice(items, 16)]
-            return len(value), hash(tuple(item if type(item) in (int, float) else id(item) for item in items)), some
+            some = [self.mark(item, depth + 1) for item in islice(items, 0, None, max(1, len(items) // 16))]
+            return len(value), hash(tuple(map(_glance, items))), some
         parts = _parts(value)
         return (
             id(value) if parts is None else [type(value), *((key, self.mark(item, depth + 1)) for key, item in parts)]
@@ -75,7 +77,7 @@ class Values:
         if _is_large(value):
             self._large[place], self._places[_address(value)] = (value, self.mark(value)), place
             if getattr(value, "nbytes", 0) <= COPIED_BYTES:
-                self._copies[place] = value.detach().clone() if isinstance(value, Tensor) else copy(value)
+                self._copies[place] = _copy(value)
         elif not isinstance(value, SCALARS) and depth <= MAX_DEPTH:
             for key, item in _parts(value) or ():
                 self.note(f"{place}/{key}", item, depth + 1)
@@ -95,7 +97,7 @@ class Values:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             return "array", value
         if isinstance(value, _CONTAINERS):
-            kind = _kind(value)
+            kind: Any = _kind(value, first)
         elif _parts(value) is None or type(value) is not type(first):
             if value is first:
                 return "same", None
@@ -125,7 +127,7 @@ class Values:
             if isinstance(value, Tensor | np.ndarray):
                 (value.detach() if isinstance(value, Tensor) else value)[...] = first
             else:
-                value = _filled(_kind(value), value, dict(_parts(first) or ()))
+                value = _filled(_kind(value, value), value, _copy(first))
             self._large[place] = value, self.mark(value)
         return value
 
@@ -155,8 +157,31 @@ class Values:
         return _filled(kind, now, {key: self.decode(item, present.get(key), device) for key, item in content})
 
 
-def _kind(container: Any) -> str:
-    return next(kind for kind in _CONTAINERS if isinstance(container, kind)).__name__
+def _kind(container: Any, first: Any) -> tuple[str, Any]:
+    """The name of its type, and what it takes to make one where a new start has none."""
+    name = next(kind for kind in _MADE.values() if isinstance(container, kind)).__name__
+    if isinstance(container, defaultdict):
+        factory = next((name for name, kind in _FACTORIES.items() if kind is container.default_factory), None)
+        if factory is None and not isinstance(first, defaultdict):
+            raise Unsavable("a defaultdict that was made in mid-run, with a function of its own")
+        return name, factory
+    return name, getattr(container, "maxlen", None)
+
+
+def _glance(item: Any) -> Any:
+    """Of an item in a large container: itself if it is a number, or else which it is and what it directly holds."""
+    if type(item) in (int, float):
+        return item
+    if type(item) in (list, dict, set) and len(item) <= 16:
+        return tuple(map(id, item.values() if type(item) is dict else item))
+    return id(item), len(item) if type(item) in (list, dict, set) else 0
+
+
+def _copy(value: Any) -> Any:
+    """Of a container, also the plain ones directly in it."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.detach().clone() if isinstance(value, Tensor) else value.copy()
+    return {key: copy(item) if type(item) in (list, dict, set) else item for key, item in _parts(value) or ()}
 
 
 def _scalar(kind: str, content: Any, now: Any) -> Any:
@@ -187,7 +212,7 @@ def _parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
-def _filled(kind: str, now: Any, parts: dict[Any, Any]) -> Any:
+def _filled(kind: Any, now: Any, parts: dict[Any, Any]) -> Any:
     items = list(parts.values())
     if kind == "object":
         if type(now) in _GENERATORS:
@@ -198,12 +223,13 @@ def _filled(kind: str, now: Any, parts: dict[Any, Any]) -> Any:
             vars(now).clear()
             vars(now).update(parts)
         return now
-    container: Any = next(container for container in _CONTAINERS if container.__name__ == kind)
+    container, detail = _MADE[kind[0]], kind[1]
     if container in (tuple, frozenset):
         return type(now)(*items) if len(getattr(now, "_fields", ())) == len(items) > 0 else container(items)
-    now = now if isinstance(now, container) else container()
+    if not isinstance(now, container) or getattr(now, "maxlen", detail) != detail:
+        now = deque(maxlen=detail) if container is deque else container(*[_FACTORIES.get(detail)] * bool(detail))
     now.clear()
-    if container is dict:
+    if isinstance(now, dict):
         for key, item in parts.items():
             now[key] = item
     else:
@@ -249,7 +275,7 @@ def _address(value: Any) -> Any:
 
 
 def _array_mark(array: Any) -> Any:
-    """All of a small array. Of a large one, a sample, with torch's count of its changes or with numpy's sum of it."""
+    """All of a small array. Of a large one, a sample, with torch's count of its changes or with its sum."""
     if isinstance(array, np.ndarray):
         if not _is_large(array):
             return array.shape, array.tobytes()
@@ -259,11 +285,16 @@ def _array_mark(array: Any) -> Any:
             and array.dtype.kind in "biufc"
             and array.nbytes < 1 << 30
         )
-        raw = array.reshape(-1).view(np.uint8) if summed else np.zeros(0, np.uint8)
-        return id(array), int(raw[: len(raw) // 8 * 8].view(np.int64).sum()), raw[-8:].tobytes()
+        return id(array), summed and _sum_of(array.reshape(-1).view(np.uint8))
     if array.layout is not torch.strided or array.is_meta or nn.parameter.is_lazy(array):
         return id(array), array._version
     large = _is_large(array)
     sample = array.detach()[tuple(slice(None, None, max(1, n // 8)) for n in array.shape)] if large else array.detach()
     content = sample.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes() if sample.numel() else b""
-    return array.shape, array.dtype, content, large and (array.data_ptr(), array._version)
+    summed = large and array.nbytes <= COPIED_BYTES  # an edit through `.data` is not counted
+    total = summed and _sum_of(array.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+    return array.shape, array.dtype, content, total, large and (array.data_ptr(), array._version)
+
+
+def _sum_of(raw: np.ndarray) -> tuple[int, bytes]:
+    return int(raw[: len(raw) // 8 * 8].view(np.int64).sum()), raw[-8:].tobytes()

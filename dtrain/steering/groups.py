@@ -75,7 +75,9 @@ class OptimizerGroups:
             key = KEYS[setting]
             for group in self._groups(setting):
                 scaled = value * group[f"{key}_multiple"]
-                group[key] = (scaled, *group["betas"][1:]) if key == "betas" else scaled
+                new = (scaled, *group["betas"][1:]) if key == "betas" else scaled
+                if key == "lr" or group.get(f"{key}_written") != new:  # or a value that a hook has set stays
+                    group[key] = group[f"{key}_written"] = new
         self._written, self._rates = dict(values), [(group, group["lr"]) for group in self._groups("lr_initial")]
 
 

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from dtrain import optim, seeding
 from dtrain.cluster import batchnorm
 from dtrain.config.spec import RunSpec
+from dtrain.data.datasets import has_own_generator
 from dtrain.data.split import Batch
 from dtrain.engine import attributes, coupling
 from dtrain.engine.loop import Loop
 from dtrain.engine.modes import trial
+from dtrain.engine.rehearsal import rehearsal
 from dtrain.engine.values import Values
 from dtrain.errors import Diverged, some_of
 from dtrain.estimator import all_layers, step_names
@@ -82,6 +84,7 @@ def _resume(opened: Opener, settings: dict[str, Any]) -> Iterator[Finding]:
         unbroken, fingerprint = _weights(loop), loop.data.train.fingerprint()
         suspects = [name for name, mark in outside().items() if before.get(name, mark) != mark]
         unsavable = loop.hooks.attributes.unsavable if loop.hooks.attributes else {}
+        drawing = [name for name, part in loop.data.parts.items() if has_own_generator(part, 1)]
         saved = [".".join(place) for place in checkpoint["state"]["ranks"][0]["hooks"]["attributes"]["values"]]
         gradients = _gradients(loop, reached)
     yield Finding("steps", True, f"{2 * STEPS} steps" + " and a validation" * bool(valid) + " ran.")
@@ -96,6 +99,8 @@ def _resume(opened: Opener, settings: dict[str, Any]) -> Iterator[Finding]:
         cause = f"{what}, which cannot be saved. {attributes.FIX}"
     elif suspects:
         cause = f"{some_of(suspects)} changed, and is not saved. Keep it on the estimator or a hook."
+    elif drawing:
+        cause = f"{some_of(drawing)} has a generator of its own. Draw from torch's, numpy's or Python's global one."
     else:
         cause = "Look for state in a closure, a clock, or an unseeded generator. On a GPU, set deterministic."
     if apart or other_data or unsavable:
@@ -215,9 +220,9 @@ def _division(loop: Loop) -> Finding:
     )
 
     def gradients(batch: Batch, seed: int) -> dict[str, Tensor]:
-        with trial(estimator):
-            for layer in all_layers(estimator):
-                layer.training &= not isinstance(layer, batchnorm.KINDS | nn.modules.dropout._DropoutNd)
+        if loop.hooks.attributes:
+            loop.hooks.attributes.load_state_dict({})
+        with rehearsal(estimator):
             seeding.seed(seed, estimator.device)
             grads: dict[str, Tensor] = {}
             for name in step_names(estimator):
@@ -231,7 +236,7 @@ def _division(loop: Loop) -> Finding:
     note = " BatchNorm's statistics are those of each pass, though." * bool(norms)
     if any(not whole[name].allclose(again[name], 1e-4, 1e-7) for name in whole):
         return Finding(
-            "division", True, f"The step is random, and its loss is alike for a batch and for its halves.{note}"
+            "division", True, f"The step is random, and its loss is alike for a batch and for its parts.{note}"
         )
     scale = torch.stack([grad.norm() for grad in whole.values()]).norm()
     gaps = {name: float((grad - divided.get(name, 0)).norm() / scale) for name, grad in whole.items()}

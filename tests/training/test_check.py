@@ -94,7 +94,7 @@ class Overflowing(Plain):
         (GlobalCount, "resume", "The global CALLS changed"),
         (Cycling, "resume", "self.gains is an iterator"),
         (Unseeded, "resume", "build_data gives other samples each time"),
-        (Summed, "division", "and of their halves"),
+        (Summed, "division", "and of their parts"),
         (Uncounted, "division", "dt.Step(loss, count)"),
         (Detached, "gradients", "No gradient reaches 0.weight, 0.bias"),
         (Forgotten, "gradients", "No optimizer has 0.weight, 0.bias"),

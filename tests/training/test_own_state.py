@@ -38,6 +38,28 @@ def late(app):
     return getattr(app, "late", 0)
 
 
+def through_data(app):
+    app.state.data[1 + app.progress.step % 7, 5] += 1
+    return app.state[1:8, 5].square().sum().item()
+
+
+def recent(app):
+    app.state.setdefault("steps", deque(maxlen=3)).append(app.progress.step)
+    app.state.setdefault("sums", defaultdict(float))[app.progress.step] += 1
+    return sum(app.state["steps"]) + len(app.state["sums"])
+
+
+def grown(app):
+    app.model.register_buffer("memory", torch.cat([getattr(app.model, "memory", torch.zeros(0)), torch.ones(1)]))
+    return len(app.model.memory)
+
+
+def decayed(app):
+    if app.progress.step == 7:
+        app.optimizer.param_groups[0]["weight_decay"] = 0.1
+    return 0
+
+
 def counted(app):
     app.state[app.progress.step % 3] += 1
     return app.state[0]
@@ -50,6 +72,11 @@ KINDS = {
     "a large tensor": (lambda: torch.zeros(600, 600), bank),
     "a large array": (lambda: np.zeros((600, 600)), lambda app: counted(app).sum() / 600),
     "a long list": (lambda: [0] * 5000, counted),
+    "a large tensor's data": (lambda: torch.zeros(600, 600), through_data),
+    "inside a long list": (lambda: [[] for _ in range(5000)], lambda app: app.state[9].append(1) or len(app.state[9])),
+    "containers made in mid-run": (dict, recent),
+    "a buffer that grows": (lambda: None, grown),
+    "in the optimizer": (lambda: None, decayed),
     "a counter": (Counter, counted),
     "a defaultdict": (lambda: defaultdict(int), counted),
     "a set": (set, lambda app: app.state.add(app.progress.step) or len(app.state)),

@@ -44,7 +44,7 @@ class Ungathered(Contrastive):
 
 @pytest.mark.parametrize(
     ("program", "cause"),
-    [(Ungathered, "and of their halves"), (Contrastive, "uses dt.gather needs all its samples in one pass")],
+    [(Ungathered, "and of their parts"), (Contrastive, "uses dt.gather needs all its samples in one pass")],
 )
 def test_accumulate_is_refused_where_it_would_change_the_loss_also_as_a_command(program, cause):
     for settings in ({"accumulate": 2}, {"schedule": [[1, "set", "accumulate", 2]]}):
