@@ -118,7 +118,7 @@ class Indexed(Split):
 
     def _as_begun(self, plan: Plan, epoch: int, position: int) -> Plan:
         """An epoch goes on in the order that it began with, though its steps may have changed the sampler's weights."""
-        listed = self.placement.cluster.from_chief(lambda: self._listed) if position else {}
+        listed = self.placement.cluster.exchange(self.state_dict())[0] if position else {}
         if listed.get("epoch") == epoch:
             plan = Plan(**listed["plan"]) if self._makes_batches else self._cut(listed["plan"]["rows"])
         self._listed = {"epoch": epoch, "plan": dict(vars(plan))}

@@ -16,6 +16,7 @@ from dtrain.engine.modes import trial
 from dtrain.engine.rehearsal import rehearsal
 from dtrain.engine.values import is_generator
 from dtrain.estimator import Estimator, call_step, named_buffers, step_names
+from dtrain.metrics.meter import Step
 
 SAMPLES = 16
 DRAWS = 5  # of a loss that is random
@@ -113,11 +114,8 @@ class _Trials:
         return Coupling()
 
     def _depends_on_last_call(self, size: int) -> bool:
-        self._estimator.progress.position += 1  # a step may let go of its state where an epoch begins
-        try:
-            return self._run(size, before=1).loss != self._run(size, before=2).loss
-        finally:
-            self._estimator.progress.position -= 1
+        """The first call may only set things up."""
+        return self._run(size, before=1).loss != self._run(size, before=2).loss
 
     def _pooled(self, whole: _Outcome, cut: int) -> str:
         """A state that is made from all the samples, as a queue or a codebook is, and not one for each of them."""
@@ -145,9 +143,7 @@ class _Trials:
             first = {name: buffer.clone() for name, buffer in named_buffers(estimator).items()}
             rows = self._batch if end - start == self._total else _rows(self._batch, start, end)
             with rehearsal(estimator):
-                for _ in range(before + 1):
-                    seeding.seed(seed, estimator.device)
-                    step = call_step(estimator, rows, self._name)
+                step = [self._call(rows, seed, calls) for calls in range(before + 1)][-1]
                 if step and step.loss is not None and (count := float(step.counted(end - start))):
                     sums, counts = sums + float(step.loss.detach()) * count, counts + count
                     gradient = gradient + self._gradient(step.loss) * count if not before else gradient
@@ -155,6 +151,14 @@ class _Trials:
                 state = {name: b.clone() for name, b in now.items() if name not in first or not b.equal(first[name])}
             state |= {".".join(place): _kept(value) for place, value in self._attributes.changed().items()}
         return _Outcome(sums / (counts or 1), gradient / (counts or 1), state)
+
+    def _call(self, rows: Any, seed: int, calls: int) -> Step | None:
+        seeding.seed(seed, self._estimator.device)
+        self._estimator.progress.position += calls  # a step may let go of its state where an epoch begins
+        try:
+            return call_step(self._estimator, rows, self._name)
+        finally:
+            self._estimator.progress.position -= calls
 
     def _gradient(self, loss: Tensor) -> Tensor:
         with suppress(RuntimeError, ValueError):  # the losses alone are compared then

@@ -123,8 +123,10 @@ class Tree(BaseModel):
     # Naming.
 
     def label(self, info: Info) -> str:
-        """The word that names it in a command: its step, with a letter if another has that step too."""
-        return f"{info.step}{info.letter * any(o.step == info.step and o.letter != info.letter for o in self.infos)}"
+        """The word that names it in a command: its step, with a letter unless it is the only one there has been."""
+        return (
+            f"{info.step}{info.letter * any(other.step == info.step and other.letter != 'a' for other in self.infos)}"
+        )
 
     def find(self, label: str | int, tips_first: bool = False) -> Info:
         """A bare step means the checkpoint that led to the present, or with `tips_first` the end of a branch."""

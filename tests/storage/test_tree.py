@@ -234,16 +234,17 @@ def test_checkpoints_hold_no_history():
 
 
 def test_the_length_and_accumulate_are_live():
-    passes, rates = [], Rates()
+    sizes, rates = {}, Rates()
 
     class Counting(Plain):
         def step(self, batch):
-            passes.extend([self.progress.step] * self.model.training)
+            if self.model.training:
+                sizes[self.progress.step] = len(batch[0])
             return super().step(batch)
 
     curve = {"lr_curve": [["linear", 0, "rest"]]}
     run = dt.train(hooked(Counting, rates, by_hand(2, "set max_ep 4", "set accumulate 2")), **curve)
-    assert (run.step, passes[:6], rates.seen[12]) == (24, [0, 1, 2, 2, 3, 3], pytest.approx(0.025))
+    assert (run.step, [*sizes.values()][:4], rates.seen[12]) == (24, [10, 10, 5, 5], pytest.approx(0.025))
     assert_same(dt.train(Plain, replay=run.run_dir, **curve), run)
     cut_short = dt.train(hooked(Plain, At(4, lambda trainer: trainer.command("set", "max_steps", 5))))
     assert (cut_short.state, cut_short.step, checkpoints(cut_short)[-1]) == ("finished", 5, 5)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from toys import ROOT, At, Noisy, Plain, app, assert_same, events, exit_status, hooked, points, stop_at
+from toys import ROOT, At, Noisy, Once, Plain, app, assert_same, events, exit_status, hooked, points, stop_at
 
 import dtrain as dt
 from dtrain.tools import tune
@@ -143,7 +143,7 @@ def test_the_tabular_app_converges_from_the_suggested_rate():
 def test_tensorboard_reads_the_logged_values_without_the_abandoned_ones():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    steering = At(7, lambda t: t.command("lr", 0.5)), At(14, lambda t: t.command("rollback", 6))
+    steering = Once(7, lambda t: t.command("lr", 0.5)), Once(14, lambda t: t.command("rollback", 6))
     run = dt.train(hooked(Plain, *steering, At(2, lambda t: t.show("dots", torch.rand(3, 1, 4, 4)))), tensorboard=True)
     reader = EventAccumulator(str(run.run_dir / "tensorboard")).Reload()
     logged = [(event.step, event.value) for event in reader.Scalars("valid/loss")]
@@ -185,4 +185,4 @@ def test_tune_finds_that_a_waiting_loader_needs_workers(monkeypatch):
     monkeypatch.setattr(tune, "candidates", lambda parts: offered.extend(candidates(parts)) or [{"num_workers": 4}])
     assert dt.Trainer(Slow, matmul="torch").tune().settings == {"num_workers": 4}
     compiled = {"compile": True, "compile_mode": "default"}
-    assert offered == [{"matmul": "onednn"}, {"num_workers": 1}, {"precision": "bf16"}, compiled]
+    assert offered == [{"matmul": "onednn"}, {"cache": True}, {"num_workers": 1}, {"precision": "bf16"}, compiled]

@@ -126,14 +126,13 @@ def test_a_signal_to_the_whole_process_group_leaves_a_run_that_resumes(number):
     Path("app.py").write_text(APP)
     app = start("app.py", "--model_dir=run", "--max_ep=100000", "--num_workers=2", start_new_session=True)
     wait_for(lambda: len(checkpoints("run")) > 1)
-    workers = psutil.Process(app.pid).children()
+    workers = wait_for(lambda: len(children := psutil.Process(app.pid).children()) == 2 and children)
     os.killpg(app.pid, number)
     output = app.communicate()[0]
     if number != signal.SIGKILL:
         assert (app.returncode, checkpoints("run")[-1]) == (75, status("run")["step"]), output
         assert "To resume: python app.py" in output
         assert "Traceback" not in output
-        assert len(workers) == 2
         assert not any(worker.is_running() for worker in workers)
 
     class App(Noisy):
