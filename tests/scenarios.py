@@ -245,16 +245,23 @@ def gan_with_batchnorm():
     return [row["valid"]["loss"] for row in run.history]
 
 
+class Seen(dt.Hook):
+    """The first feature of each sample that this rank trains on."""
+
+    def __init__(self, seen):
+        self.note = seen.extend
+
+    def post_step(self, trainer):
+        if trainer.phase == "train" and trainer.batch is not None:
+            self.note(trainer.batch[0][:, 0].tolist())
+
+
 def sharded_stream():
     seen = []
 
-    class Sharded(Plain):
+    class Sharded(hooked(Plain, Seen(seen))):
         def build_data(self):
             return dt.data.Data(Stream(*[(90, 0), (7, 90), (0, 0)][dt.rank()]), Stream(5 * dt.rank() + 1))
-
-        def step(self, batch):
-            seen.extend(batch[0][:, 0].tolist() * self.model.training)
-            return super().step(batch)
 
     step = dt.train(Sharded, max_ep=1).step
     dt.train(hooked(Sharded, stop_at(11)), max_ep=1, model_dir="sharded_again")
@@ -356,13 +363,9 @@ def forked():
 def travelling():
     """Trains until a stop, and notes the samples that this rank has seen."""
     seen = []
-
-    class Noting(Plain):
-        def step(self, batch):
-            seen.extend(batch[0][:, 0].tolist() * self.model.training)
-            return super().step(batch)
-
-    dt.train(Noting, schedule=[["4 steps", "stop"], ["13 steps", "stop"]], optim="AdamW", clip_norm=0.5)
+    dt.train(
+        hooked(Plain, Seen(seen)), schedule=[["4 steps", "stop"], ["13 steps", "stop"]], optim="AdamW", clip_norm=0.5
+    )
     return seen
 
 
