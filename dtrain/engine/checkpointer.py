@@ -31,7 +31,7 @@ class Checkpointer:
     def __init__(self, engine: Engine, reporter: Reporter, run_dir: RunDir | None) -> None:
         self._state, self._progress, self._steering = engine.state, engine.state.progress, engine.steering
         self._scores, self._cluster, estimator = engine.evaluator.scores, engine.runtime.cluster, engine.state.estimator
-        self._reporter, self._run_dir = reporter, run_dir
+        self._reporter, self._run_dir, self._evaluator = reporter, run_dir, engine.evaluator
         self._checkpoints = checkpoints = run_dir.checkpoints if run_dir else None
         self._dry = not self._cluster.broadcast(run_dir is not None)
         self._saved = None if estimator.fresh else self._here()
@@ -72,6 +72,8 @@ class Checkpointer:
                 frozen=sorted({digest for _, digest in checkpoint["frozen"]}),
                 whole=checkpoint["whole"],
             )
+            tree = self._checkpoints.tree
+            tree.metric, tree.sign = self._evaluator.metric, self._evaluator.sign  # which a first validation settles
             for tensor, digest in checkpoint["frozen"]:
                 self._checkpoints.share(digest, tensor)
             self._checkpoints.save(info, checkpoint)

@@ -151,12 +151,10 @@ def _begin(spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener
         described["first_weights"] = spec.stored.first_weights
     if run_dir:
         run_dir.checkpoints.clean_up()
-        tree = run_dir.checkpoints.tree
-        tree.metric, tree.sign = engine.evaluator.metric, engine.evaluator.sign
     if not engine.state.estimator.fresh:
         if spec.forking:
             if run_dir and engine.evaluator.scores.best_step is None:
-                tree.scored_after = loop.progress.step
+                run_dir.checkpoints.tree.scored_after = loop.progress.step
             loop.checkpointer.save(anchor=True, again=True)
         for key in changed.keys() - {*INCIDENTAL, *spec.restart_changes()}:
             loop.checkpointer.keep_before(Command(a="set", key=key, val=changed[key][1]), {key: changed[key][0]})

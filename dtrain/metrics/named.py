@@ -18,7 +18,7 @@ from dtrain.metrics.confusion import CONFUSION
 Sums = NDArray[np.float64]
 Predict = Callable[[Tensor], Tensor]
 
-_HIGHER = re.compile(r"top\d+|acc|accuracy|f1|m?iou|dice|auc|auroc|precision|recall|r2|psnr|ssim|bleu")
+_HIGHER = re.compile(r"top\d+|acc|accuracy|f1|m?iou|dice|auc|auroc|map|precision|recall|r2|psnr|ssim|bleu")
 _LOWER = re.compile(r"loss|error|cross_entropy|entropy|perplexity|mae|mse|rmse")
 
 

@@ -140,7 +140,7 @@ def test_max_steps_is_not_cut_short_by_the_default_epochs():
 def test_channels_and_levels_choose_what_is_logged(capsys):
     run = dt.train(App, max_ep=1, debug={"level": "trace", "channel": "train"})
     for text in (capsys.readouterr().out, (run.run_dir / "log.txt").read_text()):
-        assert "step 1: {'loss'" in text
+        assert "step 1: {'grad_norm'" in text
         assert "parameters" not in text
 
 

@@ -64,6 +64,18 @@ def test_one_command_undoes_a_rollback_with_its_commands_best_and_history():
     assert_same(dt.train(Noisy, max_ep=6, replay="run"), run)
 
 
+def test_checkpoints_are_listed_by_the_metric_that_validation_gives(capsys):
+    class LossOnly(Plain):
+        def step(self, batch):
+            return super().step(batch).loss
+
+    run = dt.train(LossOnly, model_dir="run")
+    capsys.readouterr()
+    assert ctl("run", "checkpoints") == 0
+    header, *rows = capsys.readouterr().out.splitlines()
+    assert (header.split()[1], float(rows[-1].split()[1])) == ("loss", pytest.approx(run.valid["loss"], abs=1e-3))
+
+
 def test_three_branches_are_kept_and_the_best_score_of_any():
     first = dt.train(Plain, model_dir="run", max_ep=12, best_metric="loss", schedule=[["2 steps", "save"]], keep=99)
     for step in (7, 8, 9, 10, 11):

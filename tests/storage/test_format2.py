@@ -1,0 +1,52 @@
+"""format2/ is a run folder of format version 2, and is never rewritten. Every later version must open it whole.
+
+It is `App` below with SETTINGS, steered by hand: `lr 0.2` at step 8, `rollback` at step 12, and `stop` at step 14.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from storage.test_format1 import SETTINGS
+from storage.test_format1 import App as Plain
+from toys import assert_same, ctl, kept
+
+import dtrain as dt
+from dtrain.cli.program import main
+
+
+class App(Plain):
+    def build_model(self):
+        self.warmth = [0.0]
+        return super().build_model()
+
+    def step(self, batch):
+        self.warmth[0] += 0.1
+        return super().step(batch).loss * self.warmth[0]
+
+
+@pytest.fixture
+def run():
+    return shutil.copytree(Path(__file__).with_name("format2"), "run", symlinks=True)
+
+
+def test_it_resumes_with_its_history_and_its_attributes(run):
+    result = dt.train(App, model_dir=run)
+    assert [row["step"] for row in result.history] == [5, 10, 15, 20]
+    assert_same(result, dt.train(App, **SETTINGS), 1e-5)
+
+
+def test_its_branch_is_returned_to(run):
+    assert "12" in kept(run)
+    assert ctl(run, "rollback", 12) == 0
+    assert_same(dt.train(App, model_dir=run), dt.train(App, **SETTINGS, schedule=[["8 steps", "lr", 0.2]]), 1e-5)
+
+
+def test_it_is_forked(run):
+    assert_same(dt.train(App, fork_from=run, fork_at="7 steps"), dt.train(App, **SETTINGS), 1e-5)
+
+
+def test_it_is_listed_and_displayed(run, capsys):
+    assert main(["runs", run]) == main(["viz", run, "--html", "run.html"]) == 0
+    assert "stopped" in capsys.readouterr().out
+    assert "lr 0.2" in Path("run.html").read_text()
