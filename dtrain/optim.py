@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from dtrain.config.opt import Opt
 from dtrain.errors import ConfigError, did_you_mean
@@ -145,6 +146,16 @@ def _groups(named: Mapping[str, nn.Parameter], ctx: Opt, lr: float) -> list[dict
         | ({} if decays else {"weight_decay": 0.0, "weight_decay_multiple": 0.0})
         for (multiple, decays), params in groups.items()
     ]
+
+
+def step(optimizer: Optimizer) -> None:
+    """Without hooks, it passes over the wrapper in which torch calls them. That takes 3% of a small MLP's step."""
+    plain = type(optimizer) in (SGD, Adam, AdamW) and "step" not in vars(optimizer)
+    hooks = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    if not plain or hooks or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        optimizer.step()
+    else:
+        type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
 
 
 def mend_fused(optimizer: Optimizer) -> None:

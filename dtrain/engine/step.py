@@ -111,7 +111,7 @@ class StepRunner:
                 for param in optim.parameters(optimizer):
                     param.grad = param.grad if param.grad is None or param.grad.is_sparse else param.grad.to_sparse(1)
             optim.mend_fused(optimizer)
-            optimizer.step() if scaler is None else scaler.step(optimizer)
+            optim.step(optimizer) if scaler is None else scaler.step(optimizer)
         if scaler is not None and optimizers:
             scaler.update()
 

@@ -1,5 +1,7 @@
 """Optimizers and schedulers as people use them, from their real packages."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -174,3 +176,15 @@ def test_an_optimizers_earlier_state_goes_to_the_device_with_the_model():
         type("Own", (dt.Estimator,), {"build_optimizer": lambda _: optimizer})(), dt.Trainer(Plain).config
     )
     assert {state["momentum_buffer"].device.type for state in optimizer.state.values()} == {"meta"}
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("scope", ["own", "global"])
+def test_an_optimizers_hooks_are_called_at_each_step(scope, when):
+    model, calls = nn.Linear(6, 3), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    own = getattr(optimizer, f"register_step_{when}_hook")
+    every = getattr(sys.modules["torch.optim.optimizer"], f"register_optimizer_step_{when}_hook")
+    with (own if scope == "own" else every)(lambda *_: calls.append(1)):
+        dt.fit(model, points(40), optimizer=optimizer, max_steps=3)
+    assert len(calls) == 3
