@@ -20,7 +20,7 @@ from dtrain.config.schema import Schema
 from dtrain.config.secrets import masked_words
 from dtrain.config.sources import Given, gather
 from dtrain.data import Data, Normalize
-from dtrain.engine import announce, lifecycle, process
+from dtrain.engine import announce, identity, lifecycle, process
 from dtrain.engine.build import Engine, build
 from dtrain.engine.loop import Loop
 from dtrain.engine.mistakes import MAX_CLASSES
@@ -132,6 +132,8 @@ class Trainer:
             data, evaluator = self.estimator.data, engine.evaluator
             if not getattr(data, name):
                 raise ConfigError(f"The data has no {name} split.")
+            if self._spec.stored and (sentence := identity.other_layers(self._spec.stored, self.estimator)):
+                raise ConfigError(f"{sentence}. Restore that, or score these weights by init_from.")
             engine.hooks.muted = True
             with lifecycle.begun(engine):
                 scores = evaluator.validate(sets={"": data.test} if name == "test" else None)

@@ -49,12 +49,20 @@ def _norm(estimator: Estimator) -> float:
     return float(torch.nn.utils.get_total_norm(trained))
 
 
+def other_layers(stored: StoredSettings, estimator: Estimator) -> str:
+    """A sentence on the first layer that is not as the run had it, if there is one."""
+    layers = (type(layer).__name__ for layer in _leaves(estimator))
+    for own, theirs in zip_longest(layers, stored.layers, fillvalue="no more layers") if stored.layers else ():
+        if own != theirs:
+            return f"The model does not fit the run's checkpoint: it has {own} in place of {theirs}"
+    return ""
+
+
 def differences(stored: StoredSettings, estimator: Estimator, run: str = "the run") -> dict[str, str]:
     """A sentence for each of "model", "train" and "valid" that is not as the run had it."""
     now, found = describe(estimator), dict[str, str]()
-    for own, theirs in zip_longest(now["layers"], stored.layers, fillvalue="no more layers") if stored.layers else ():
-        if own != theirs:
-            found.setdefault("model", f"The model does not fit the run's checkpoint: it has {own} in place of {theirs}")
+    if sentence := other_layers(stored, estimator):
+        found["model"] = sentence
     if stored.samples not in (None, now["samples"]):  # format 1 did not count a sampler's
         found["train"] = f"The training set has {now['samples']} samples, and {run} had {stored.samples}"
     first = now["first_weights"]

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import FunctionType
@@ -64,30 +65,36 @@ class _Snapshot(cloudpickle.Pickler):
         self._shared: dict[int, Any] = {}
         self.dump(content)
         self.clear_memo()
-        self._pickled, self._estimator, self._versions = file.getvalue(), None, self._tensor_versions()
+        self._pickled, self._estimator, self._versions = file.getvalue(), None, self._present_versions()
 
     def persistent_id(self, thing: Any) -> int | None:
         if thing is self._estimator:
             return 0
+        if self._estimator and thing is self._estimator.progress:
+            return 1
         if isinstance(thing, _Watched):
             raise pickle.PicklingError("the data may read any setting later")
         is_global = isinstance(thing, type | FunctionType) and "<locals>" not in thing.__qualname__
-        if is_global or type(thing) is Tensor or isinstance(thing, np.ndarray):
+        if is_global or type(thing) is Tensor or (isinstance(thing, np.ndarray) and not thing.dtype.hasobject):
             self._shared[id(thing)] = thing
             return id(thing)
         return None
 
-    def _tensor_versions(self) -> list[int]:
-        return [thing._version for thing in self._shared.values() if type(thing) is Tensor]
+    def _present_versions(self) -> list[int]:
+        """numpy does not count its changes."""
+        shared = self._shared.values()
+        arrays = (thing for thing in shared if isinstance(thing, np.ndarray) and thing.flags.writeable)
+        checksums = [zlib.crc32(array.ravel("K").view(np.uint8).data) for array in arrays]
+        return checksums + [thing._version for thing in shared if type(thing) is Tensor]
 
     @property
     def intact(self) -> bool:
-        """Whether no trial has written to a shared tensor."""
-        return self._versions == self._tensor_versions()
+        """Whether no trial has written to a shared tensor or array."""
+        return self._versions == self._present_versions()
 
     def revived(self, estimator: Estimator) -> Any:
         """With this estimator wherever the content referred to the first."""
-        shared = self._shared | {0: estimator}
+        shared = self._shared | {0: estimator, 1: estimator.progress}
 
         class Loader(pickle.Unpickler):
             persistent_load = staticmethod(shared.__getitem__)

@@ -12,14 +12,14 @@ from dtrain.link.folders import status_of
 from dtrain.link.status import STATUS
 from dtrain.storage.run_dir import CONFIG
 from dtrain.studies.plan import Trial
-from dtrain.studies.scores import Score
+from dtrain.studies.scores import Score, is_steered
 from dtrain.summaries.table import SEED
 from dtrain.text_table import text_table
 
 BEST = "best.ini"
 
 _HEADER = "# The best settings of a dtrain study"
-_STATES = ("finished", "pruned", "stopped", "running", "paused", "dead", "waiting", "failed")  # as they rank
+_STATES = ("finished", "steered", "pruned", "stopped", "running", "paused", "dead", "waiting", "failed")  # as they rank
 
 Row = dict[str, Any]
 
@@ -72,8 +72,8 @@ def collect(state: str, points: Sequence[list[Trial]], swept: list[str], folder:
 
 def _read(trial: Trial) -> tuple[Row, Score]:
     status = status_of(trial.folder) if (trial.folder / STATUS).exists() else {"state": "waiting"}
-    score = Score.of(status)
-    outcome = {"state": status["state"], "score": score.value, "best": score.metrics, "step": status.get("step", 0)}
+    score, state = Score.of(status), "steered" if is_steered(trial.folder) else status["state"]
+    outcome = {"state": state, "score": score.value, "best": score.metrics, "step": status.get("step", 0)}
     return trial.settings | outcome | {"reason": status.get("reason", ""), "run_dir": trial.folder}, score
 
 

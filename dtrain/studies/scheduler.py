@@ -63,6 +63,7 @@ class Scheduler:
         """Returns "finished", or "stopped" at the time limit. Raises KeyboardInterrupt after a signal."""
         workers, search = self._workers, self._search
         deadline = monotonic() + (self._plan.config.ctx.time_limit or math.inf)
+        self._refuse_another_app(signals)
         while monotonic() < deadline:
             if signals.received or workers.interrupted:
                 raise Interrupted(signals.received)
@@ -79,6 +80,18 @@ class Scheduler:
                 for task, failure in workers.finished(POLL_SECONDS):
                     self._ended(task, failure)
         return "stopped"
+
+    def _refuse_another_app(self, signals: Signals) -> None:
+        """Start a finished trial again, which does nothing, unless its model or its data is not what it was."""
+        self._points = self._search.points() if self._search else self._points
+        finished = (t for seeds in self.trials() for t in seeds if status_of(t.folder)["state"] == "finished")
+        trial = next((t for t in finished if not (is_live(t.folder) or scores.is_steered(t.folder))), None)
+        if trial and self._claims.take(f"{trial.folder.name}-again"):
+            self._workers.submit(0, Task(trial, END), self._given(trial, 0), trial.folder, END)
+        while self._workers.busy and not signals.received:
+            for _, failure in self._workers.finished(POLL_SECONDS):
+                if failure:
+                    raise ConfigError(f"New trials could not be compared with those in {self._root}. {failure}")
 
     def _due(self) -> list[Task]:
         """Also acts on what has been decided: it marks the pruned, and tells Optuna."""

@@ -7,10 +7,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dtrain.config.settings import INCIDENTAL
 from dtrain.files import replace_file, writing
 from dtrain.link.folders import status_of
-from dtrain.link.status import write_status
+from dtrain.link.status import STATUS, write_status
 from dtrain.storage.run_dir import RunDir
+from dtrain.summaries.run import SummarizedRun
 
 RUNGS = "rungs.json"
 
@@ -47,6 +49,13 @@ def read(folder: Path, rung: float) -> Score | None:
     if recorded := _at_rungs(folder).get(str(rung)):
         return Score(**recorded)
     return Score.of(status) if (status := status_of(folder))["state"] == "finished" else None
+
+
+def is_steered(folder: Path) -> bool:
+    """Whether it has finished with changes by hand, so that its score is not that of its settings."""
+    finished = (folder / STATUS).exists() and status_of(folder)["state"] == "finished"
+    changes = SummarizedRun.of_folder(folder).steering if finished else ()
+    return any(change.get("key") not in INCIDENTAL for change in changes)
 
 
 def record(folder: Path, rung: float, score: Score) -> None:

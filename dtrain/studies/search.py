@@ -1,6 +1,7 @@
 """Optuna chooses the points of a search, and keeps them in a storage that all hosts share."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,8 @@ class Search:
         self._optuna = optuna = extras.require("optuna", "A search")
         self._axes, self._wanted, self._claims = plan.space.axes, wanted, claims
         self._distributions = {key: self._distribution(axis) for key, axis in self._axes.items()}
-        # Optuna lets a range's ends move, and nothing else.
-        self._name = plan.digest({key: a[2:] if isinstance(a, Range) else a for key, a in self._axes.items()})
+        family = plan.digest(dict.fromkeys(self._axes, "searched"))
+        self._name = f"{family}-{plan.digest(self._axes)}"
         path, journal = str(root.absolute() / STORAGE), optuna.storages.journal
         storage = optuna.storages.JournalStorage(journal.JournalFileBackend(path, journal.JournalFileOpenLock(path)))
         self._verbosity = optuna.logging.get_verbosity()
@@ -29,6 +30,18 @@ class Search:
         self._study = optuna.create_study(storage=storage, study_name=self._name, load_if_exists=True)
         self._asked: list[Any] = []
         self._numbers: dict[str, list[int]] = {}  # of Optuna's trials, by their point as JSON
+        if not self._study.get_trials(deepcopy=False) and claims.take(f"{self._name}-inherit"):
+            for name in optuna.get_all_study_names(storage):
+                if name.startswith(family) and name != self._name:
+                    self._inherit(optuna.load_study(study_name=name, storage=storage))
+
+    def _inherit(self, earlier: Any) -> None:
+        """The points of a search of another space that lie in this one. Their folders have the scores."""
+        kinds, known = self._optuna.trial, [asked.params for asked in self._study.get_trials(deepcopy=False)]
+        for params in (asked.params for asked in earlier.get_trials(deepcopy=False) if asked.params not in known):
+            with suppress(ValueError):  # it lies outside
+                state, distributions = kinds.TrialState.RUNNING, self._distributions
+                self._study.add_trial(kinds.create_trial(state=state, params=params, distributions=distributions))
 
     def _distribution(self, axis: list[Any] | Range) -> Any:
         kinds = self._optuna.distributions

@@ -14,7 +14,8 @@ from dtrain.summaries.table import SEED
 MAX_GRID = 10_000
 
 _FORMS = "give choices, as in [0.01, 0.1], or a range, as in {log: [1e-4, 0.1]}, {linear: [0, 1]} or {int: [1, 8]}"
-_OF_THE_STUDY = ("model_dir", "work_dir", "dashboard", "port", "time_limit")
+_OF_THE_STUDY = ("model_dir", "work_dir", "dashboard", "port", "time_limit", "best_metric", "best_mode")
+_OF_THE_TABLE = ("state", "reason", "step", "score", "spread", "count", "best", "run_dir")
 
 Point = dict[str, Any]  # a value for each swept setting but the seed
 
@@ -48,6 +49,10 @@ class Space:
             raise ConfigError(f"{entry.origin}: {entry.key} is not a setting.{hint}")
         if key in _OF_THE_STUDY:
             raise ConfigError(f"{entry.origin}: {key} belongs to the study as a whole, so it cannot be swept.")
+        if key in _OF_THE_TABLE:
+            raise ConfigError(
+                f"{entry.origin}: {key} is a column of the study's table. Rename the setting to sweep it."
+            )
         return key
 
     def _checked(self, key: str, entry: Given, value: Any) -> Any:

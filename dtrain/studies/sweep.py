@@ -67,7 +67,11 @@ def sweep(
             workers = stack.enter_context(closing(Workers[Task](runner, machine.jobs)))
             scheduler = Scheduler(plan, root, chosen, prune, claims, workers, machine)
             signals.defer(lambda: None)
-            state = scheduler.run(signals)
+            try:
+                state = scheduler.run(signals)
+            except KeyboardInterrupt:
+                log.std.info("To resume the study, repeat the command with model_dir = %s", root)
+                raise
         study = results.collect(state, scheduler.trials(), plan.space.keys, root)
         results.write_best(study)
         _announce(study)

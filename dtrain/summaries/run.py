@@ -10,6 +10,7 @@ from dtrain.link.messages import Message
 from dtrain.summaries.summary import RunSummary, finite
 
 LIVE = ("running", "paused")
+UNATTENDED = ("hook", "schedule")  # their changes follow from the settings, so they are no steering
 
 
 class SummarizedRun:
@@ -35,6 +36,11 @@ class SummarizedRun:
     @property
     def live(self) -> bool:
         return self.state in LIVE
+
+    @property
+    def steering(self) -> list[Message]:
+        """The changes that it was given by hand or at a restart."""
+        return [ack for ack in self.summary.changes if ack.get("by") not in UNATTENDED]
 
     @property
     def score(self) -> float | None:

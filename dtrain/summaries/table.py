@@ -6,14 +6,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from dtrain.config.settings import INCIDENTAL
 from dtrain.link import display
 from dtrain.link.messages import Message
 from dtrain.summaries.run import SummarizedRun
 from dtrain.summaries.summary import finite
 
 SEED = "random_seed"
-INCIDENTAL = ("model_dir", "work_dir", "port", "dashboard", "gpu0")  # they say nothing in a comparison
-UNATTENDED = ("hook", "schedule")  # their changes follow from the settings, so they are no steering
+UNSHOWN = ("model_dir", "work_dir", "port", "dashboard", "gpu0")  # they say nothing in a comparison
+WITHIN_A_GROUP = {SEED, *INCIDENTAL} - {"name", "tag", "data_dir"}  # seeds of one point may differ in these
 COMPARISONS = {
     "<=": operator.le, ">=": operator.ge, "!=": operator.ne, "<": operator.lt, ">": operator.gt, "=": operator.eq,
 }  # fmt: skip
@@ -56,8 +57,8 @@ class RunTable:
         self.columns = _differing(runs)  # the settings among them
         seeds: dict[object, list[SummarizedRun]] = {}
         for run in runs:
-            others = [run.summary.settings.get(name) for name in self.columns if name not in (SEED, "threads")]
-            steering = [(ack["s"], display.command(ack)) for ack in _steering(run)]
+            others = [run.summary.settings.get(name) for name in self.columns if name not in WITHIN_A_GROUP]
+            steering = [(ack["s"], display.command(ack)) for ack in run.steering]
             seeds.setdefault((*others, *steering) if SEED in run.summary.settings else run, []).append(run)
         self.has_seeds = SEED in self.columns and len(seeds) < len(runs)
         groups = list(seeds.values()) if mean_of_seeds and self.has_seeds else [[run] for run in runs]
@@ -85,8 +86,10 @@ class RunTable:
         return any(term.lower() in word.lower() for word in words)
 
     def _row(self, runs: Sequence[SummarizedRun]) -> RunRow:
-        first, steering = runs[0], _steering(runs[0])
-        scores = [score for run in runs if (score := run.score) is not None]
+        first, steering = runs[0], runs[0].steering
+        counted = [run for run in runs if run.state != "failed" or len(runs) == 1]
+        by_seed = {run.summary.settings.get(SEED): score for run in counted if (score := run.score) is not None}
+        scores = list(by_seed.values())
         score, spread = display.mean_and_spread(scores)
         values = ({run.summary.settings.get(name, "-"): None for run in runs} for name in self.columns)
         return RunRow(
@@ -121,11 +124,7 @@ def _differing(runs: Sequence[SummarizedRun]) -> list[str]:
     settings = [run.summary.settings for run in runs if run.summary.settings]
     differing = {name for values in settings for name, _ in values.items() ^ settings[0].items()}
     names = dict.fromkeys(name for values in settings for name in values)
-    return [name for name in names if name in differing and name not in INCIDENTAL]
-
-
-def _steering(run: SummarizedRun) -> list[Message]:
-    return [ack for ack in run.summary.changes if ack.get("by") not in UNATTENDED]
+    return [name for name in names if name in differing and name not in UNSHOWN]
 
 
 def _overridden(ack: Message) -> str:

@@ -4,7 +4,7 @@ import json
 import statistics
 
 import pytest
-from toys import Plain, by_hand, hooked
+from toys import At, Plain, by_hand, hooked
 
 import dtrain as dt
 from dtrain.cli.program import main
@@ -36,6 +36,14 @@ def test_it_shows_what_differs_and_sorts_groups_and_filters(runs):
         [rate, statistics.fmean(losses[rate]), statistics.stdev(losses[rate]), 2] for rate in (0.1, 0.001)
     ]
     assert main(["runs", "--sort", "lr_inital"]) == 2
+
+
+def test_a_group_counts_each_seed_once_and_no_failed_run(runs):
+    scores = [dt.train(Plain, max_ep=2, random_seed=seed, keep=seed + 1).best["top1"] for seed in (0, 0, 1)]
+    with pytest.raises(ZeroDivisionError):
+        dt.train(hooked(Plain, At(9, lambda _: 1 / 0)), max_ep=2, random_seed=2, name="plain")
+    (row,) = json.loads(runs("--group", "--json"))
+    assert (row["count"], row["score"]) == (2, statistics.fmean(scores[1:]))
 
 
 def test_a_steered_run_is_not_averaged_with_the_others(runs):

@@ -84,14 +84,21 @@ def test_a_port_in_use(capsys):
     assert dt.train(Noisy, model_dir="run").state == "finished"
 
 
+def deadly(sample):
+    if Path("die").exists() and multiprocessing.parent_process():
+        os.kill(os.getpid(), 9)
+    return sample
+
+
 class Loaded(Noisy):
     def build_data(self):
-        return dt.data.Data(list(zip(*points(53), strict=True)))
+        return dt.data.Data(list(zip(*points(53), strict=True)), transform=deadly)
 
 
 def test_a_dead_loader_worker(capsys):
-    kill = At(8, lambda _: os.kill(multiprocessing.active_children()[0].pid, 9))
-    assert exit_status(hooked(Loaded, kill), "--model_dir=run", "--num_workers=2", "--max_ep=1000") == 1
+    kill = At(8, lambda _: Path("die").touch())
+    assert exit_status(hooked(Loaded, kill), "--model_dir=run", "--num_workers=2", "--max_ep=9") == 1
+    Path("die").unlink()
     assert "error: A loader worker died" in capsys.readouterr().err
     assert (status("run")["state"], multiprocessing.active_children()) == ("failed", [])
     steps = checkpoints("run")[-1] + 3

@@ -2,6 +2,7 @@ import os
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from pydantic import SecretStr
@@ -155,6 +156,68 @@ def test_data_is_built_once_for_the_settings_that_it_reads_and_carries_nothing_o
         assert_same(row["run_dir"], dt.train(Counted, row["run_dir"] / "config.ini"))
 
 
+class InPlace(Plain):
+    def build_data(self):
+        self.scale = np.ones(1)
+        return dt.data.Data(points(20, 0, torch.float64), augment=lambda b, _: (b[0] * self.scale[0], b[1]))
+
+    def build_model(self):
+        self.scale *= 2
+        return super().build_model()
+
+
+class Curriculum(Plain):
+    def build_data(self):
+        progress = self.progress
+        return dt.data.Data(points(20, 0, torch.float64), augment=lambda b, _: (b[0] + progress.epoch, b[1]))
+
+
+@pytest.mark.parametrize("app", [InPlace, Curriculum])
+def test_reused_data_has_no_array_that_a_trial_wrote_to_and_follows_its_own_trial(app):
+    for row in dt.sweep(app, {"lr_initial": [0.01, 0.1]}, jobs=1).table:
+        assert_same(row["run_dir"], dt.train(app, row["run_dir"] / "config.ini"))
+
+
+def test_a_study_is_not_extended_with_other_data_nor_a_trial_scored_with_other_layers():
+    class OtherData(Plain):
+        def build_data(self):
+            return dt.data.Data(points(53, 7, torch.float64), points(21, 1, torch.float64))
+
+    class OtherModel(Plain):
+        def build_model(self):
+            (model := super().build_model())[1] = torch.nn.ReLU()
+            return model
+
+    best = dt.sweep(Plain, {"lr_initial": [0.01]}, model_dir="study", name="app").best
+    for app, cause in ((OtherData, "holds other samples"), (OtherModel, "ReLU in place of Tanh")):
+        with pytest.raises(dt.ConfigError, match=cause):
+            dt.sweep(app, {"lr_initial": [0.1, 0.01]}, model_dir="study", name="app")
+    assert len(list(Path("study").glob("*/config.ini"))) == 1
+    with pytest.raises(dt.ConfigError, match="ReLU in place of Tanh"):
+        dt.Trainer(OtherModel, model_dir=best["run_dir"]).validate()
+
+
+def test_a_trial_that_was_changed_by_hand_does_not_win_for_its_old_settings():
+    space, settings = {"lr_initial": [0.0001, 0.01]}, {"model_dir": "study", "best_metric": "loss"}
+    dt.train(Plain, model_dir=dt.sweep(Plain, space, **settings).table[-1]["run_dir"], lr_initial=0.1, max_ep=9)
+    study = dt.sweep(Plain, space, **settings)
+    assert [(row["lr_initial"], row["state"]) for row in study.table] == [(0.01, "finished"), (0.0001, "steered")]
+    assert study.table[1]["score"] < study.best["score"]
+
+
+def test_a_search_keeps_the_points_that_lie_in_its_new_space():
+    def searched(high, momentum, trials):
+        space = {"lr_initial": {"log": [1e-4, high]}, "momentum": momentum}
+        study = dt.sweep(Plain, space, trials=trials, model_dir="study", max_steps=1)
+        assert set(starts(study).values()) == {1}
+        return {(row["lr_initial"], row["momentum"]) for row in study.table}
+
+    first = searched(1, [0.5, 0.9], 3)
+    wider = searched(1, [0, 0.5, 0.9], 4)
+    narrow = searched(high := sorted(wider)[1][0], [0, 0.5, 0.9], 4)
+    assert first < wider and (len(narrow), max(narrow)[0]) == (4, high) and len(narrow & wider) == 2
+
+
 def test_data_follows_a_setting_that_it_takes_from_the_context():
     @dt.with_ctx
     def load(samples):
@@ -244,6 +307,7 @@ def test_the_time_limit_is_the_studys():
         ({"random_seed": {"int": [0, 5]}}, {"trials": 2}, "never searched"),
         ({"model_dir": ["a"]}, {}, "cannot be swept"),
         (RATES, {"lr_initial": 0.1}, "since it is swept"),
+        ({"best_metric": ["loss", "top1"]}, {}, "cannot be swept"),
         (RATES, {"jobs": 0}, "jobs = 0"),
     ],
 )
