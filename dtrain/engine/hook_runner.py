@@ -48,7 +48,7 @@ class HookRunner:
             self._running = None
 
     def call(self, event: str) -> None:
-        watched = self.attributes and self.calls[event] and event.endswith("_epoch")
+        watched = self.calls[event] and event.endswith("_epoch")
         with self.attributes.around_hook() if self.attributes and watched else nullcontext():
             for call in self.calls[event]:
                 call()

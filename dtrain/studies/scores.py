@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from dtrain.config.settings import INCIDENTAL
 from dtrain.files import replace_file, writing
 from dtrain.link.folders import status_of
-from dtrain.link.status import STATUS, write_status
+from dtrain.link.status import write_status
 from dtrain.storage.run_dir import RunDir
 from dtrain.summaries.run import SummarizedRun
 
@@ -53,7 +53,7 @@ def read(folder: Path, rung: float) -> Score | None:
 
 def is_steered(folder: Path) -> bool:
     """Whether it has finished with changes by hand, so that its score is not that of its settings."""
-    finished = (folder / STATUS).exists() and status_of(folder)["state"] == "finished"
+    finished = status_of(folder)["state"] == "finished"
     changes = SummarizedRun.of_folder(folder).steering if finished else ()
     return any(change.get("key") not in INCIDENTAL for change in changes)
 
