@@ -88,10 +88,14 @@ SHAPING = ("lr_initial", "lr_minimal", "lr_curve", "momentum_curve", *LENGTHS)
 INCIDENTAL = (
     "name", "tag", "work_dir", "data_dir", "num_workers", "cache", "valid_size", "time_limit", "save_interval",
     "save_minutes", "keep", "device", "gpu0", "threads", "cluster_timeout", "host", "port", "dashboard", "tensorboard",
-    "loggers", "monitor", "monitor_steps", "debug.level", "debug.channel",
+    "loggers", "monitor", "monitor_steps", "debug.level", "debug.channel", "shard", "shard_blocks",
+    "checkpoint_activations",
 )  # fmt: skip
 # An app may have had a setting or a section of one of these names before dtrain did, and then keeps it.
-YIELDING = ("fork_from", "fork_at", "on_spike", "allow_coupling", "cache", "limit_train", "limit_valid", "loggers")
+YIELDING = (
+    "fork_from", "fork_at", "on_spike", "allow_coupling", "cache", "limit_train", "limit_valid", "loggers", "shard",
+    "shard_blocks", "checkpoint_activations",
+)  # fmt: skip
 
 _GROUPS = "the optimizer's saved state depends on it"
 _ORDER = "the order of the samples and the length of an epoch depend on it"
@@ -203,7 +207,9 @@ class Settings(BaseModel):
     device: Annotated[str, AfterValidator(_device)] = setting("auto", "auto, cpu, cuda, cuda:N or mps.")
     gpu0: int = setting(0, "The GPU of a host's first rank.", ge=0)
     threads: int | None = setting(None, "CPU threads per rank (default: a host's cores, shared out).", ge=1, le=1024)
-    precision: Literal["fp32", "bf16", "fp16"] = setting("fp32", "bf16 and fp16 train in mixed precision.")
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] = setting(
+        "fp32", "bf16 and fp16 train in mixed precision. tf32 is fp32 with a GPU's coarser, quicker matrix products."
+    )
     compile: bool = setting(False, "Run the model through torch.compile.")
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = setting(
         "default", "torch.compile's mode. reduce-overhead and max-autotune use CUDA graphs."
@@ -213,6 +219,11 @@ class Settings(BaseModel):
     )
     matmul: Literal["auto", "onednn", "torch"] = setting(
         "auto", "Whose kernels multiply large matrices on a CPU. auto is oneDNN's on AMD processors with AVX-512."
+    )
+    shard: bool = setting(False, "Divide the weights, gradients and optimizer state among the ranks.")
+    checkpoint_activations: bool = setting(False, "Save memory by computing each block again in the backward pass.")
+    shard_blocks: Names = setting(
+        [], "The blocks of those two, by class or by name, as in GPT2Block or layers.* (default: the repeated layers)."
     )
     fp16_allreduce: bool = setting(False, "Exchange gradients as 16-bit floats.")
     sync_bn: bool | None = setting(

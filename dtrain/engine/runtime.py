@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dtrain import seeding
 from dtrain.cluster import batchnorm, gathering
@@ -15,6 +15,7 @@ from dtrain.cluster.reducer import Reducer
 from dtrain.config.resolve import Config
 from dtrain.data.split import Batch
 from dtrain.engine import coupling, layout, onednn_matmul
+from dtrain.engine.compiling import compile_model
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, all_layers
 
@@ -59,9 +60,7 @@ class Runtime:
         graphs = ctx.compile_mode in ("reduce-overhead", "max-autotune")
         self.cuda_graphs = ctx.compile and self.device.type == "cuda" and graphs
         if ctx.compile:
-            model = estimator.model
-            for module in model.values() if isinstance(model, nn.ModuleDict) else [model]:
-                _compile(module, ctx.compile_mode, undo)
+            compile_model(estimator.model, ctx.compile_mode, undo)
 
         onednn = onednn_matmul.applies(ctx, self.device) and onednn_matmul.preferred(ctx.matmul)
         self.matmul = undo.enter_context(closing(onednn_matmul.Router(onednn, cluster, lambda: estimator.ctx)))
@@ -101,6 +100,9 @@ class Runtime:
             statistics.enabled = False
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """Around each pass."""
+        if self.cuda_graphs:  # or a second call of the model would overwrite the outputs of the first
+            torch.compiler.cudagraph_mark_step_begin()
         return _NOTHING if self._half is None else torch.autocast(self.device.type, self._half)
 
     def scaler(self) -> torch.amp.GradScaler | None:
@@ -125,14 +127,3 @@ class Runtime:
         with seeding.undisturbed(self.device):
             seeding.seed(seeding.derive(self._ctx.random_seed, label, self.cluster.rank), self.device)
             yield
-
-
-def _compile(module: nn.Module, mode: str, undo: ExitStack) -> None:
-    """In place, so that the keys and the module's type stay as they are."""
-    before = dict(vars(module))
-    module.compile(mode=mode)
-    for name, value in vars(module).items():
-        if name not in before:
-            undo.callback(vars(module).pop, name)
-        elif value is not before[name]:
-            undo.callback(vars(module).update, {name: before[name]})
