@@ -23,14 +23,29 @@ Transform = Callable[[Any], Any]
 
 
 class Data:
-    """Each split is a tensor or array, a tuple or Mapping of them, a Dataset, an iterable of samples, or a DataLoader.
+    """The train, valid and test splits of a run. Its batches are a function of the seed, the epoch and the position.
 
-    `valid` may also be a Mapping of several named sets. `transform` and `valid_transform` are called on the input of
-    one sample at a time, with the global random streams seeded for that sample, and `collate` joins samples. Then
-    `normalize` and, in training, each `augment(batch, draws)` are called on whole batches. Given a
-    sample's `length`, each step is cut into passes of like length. `about` holds what a
-    trained model needs to know of its data, such as `classes`; it is stored with the run. The sizes come from the
-    context unless they are given here or by a DataLoader.
+    A split is given as a tensor or array, a tuple or Mapping of them, a Dataset, a list or other iterable of samples, a
+    DataLoader, or `Batches`. It is kept as the attribute of the same name, which is None if it was left out, and
+    otherwise has `num_total` samples in `num_batch` batches. Iterating over it gives the batches of the first epoch.
+
+    Args:
+        train: What is trained on. It is shuffled each epoch, unless it is a stream or a DataLoader says otherwise.
+        valid: What is scored during training, each sample once. A Mapping of names to sets has each scored under its
+            name, and is kept as `valid_sets`.
+        test: What `Trainer.test` scores and `predict` reads by default, in its own order. Training never reads it.
+        transform: Called on the input of each training sample: its first element, or all of it if it is not a tuple or
+            list. The global generators of Python, numpy and torch are seeded for that sample.
+        valid_transform: Likewise, for `valid`, `test` and inputs to `predict`. Its draws are the same each time.
+        collate: Joins a list of samples into what `step` is given. By default a DataLoader's `collate_fn`, or torch's.
+        normalize: Applied to the inputs of every batch, on the device. An exported model carries it.
+        augment: One function of `(batch, draws)` or several, called on whole training batches after `normalize`.
+        length: Gives a sample's length, by which each step is cut into passes of like length. It needs `collate`.
+        about: What a trained model needs to know of its data, such as `classes`. It is stored with the run.
+        batch_size: The samples in a training step, over all ranks.
+        valid_size: The samples in one rank's batch of `valid` or `test`.
+        num_workers: The loader processes of each rank. This and the two sizes replace the settings of the same names,
+            and by default are a DataLoader's own, or else the settings'.
     """
 
     def __init__(
@@ -81,10 +96,14 @@ class Data:
         return self.about.classes
 
     def splits(self) -> Iterator[Split]:
+        """The training split, each validation set and the test split, as far as they exist."""
         return (split for split in (self.train, *self.valid_sets.values(), self.test) if split is not None)
 
     def in_order(self, source: Any, batch_size: int) -> Split:
-        """Samples, or all of a split given by name, prepared as for evaluation and in their own order."""
+        """A split that gives every sample of `source` once, in its own order, prepared as for evaluation.
+
+        `source` is anything that a split can be given as, or the name of one. `batch_size` is that of one rank.
+        """
         if (named := isinstance(source, str)) and self._sources.get(source) is None:
             raise ConfigError(f"The data has no {source} split, and there is no such file or folder to read as input.")
         source = self._sources[source] if named else source
@@ -100,7 +119,10 @@ class Data:
         return split
 
     def connect(self, placement: Placement, batch_size: int, valid_size: int | None) -> None:
-        """`valid_size` is each rank's. Without it, the ranks together validate on a pass's share of a batch."""
+        """Say where the batches go, and how large they are. The trainer calls this, on every rank.
+
+        `valid_size` is each rank's. Without it, the ranks together validate on a pass's share of a batch.
+        """
         self.placement, ranks = placement, placement.cluster.size
         together = math.ceil(batch_size / placement.accumulate)
         if self.normalize is not None:
@@ -111,7 +133,10 @@ class Data:
             split.connect(placement)
 
     def limit(self, train: Limit, valid: Limit) -> None:
-        """Use a fixed part of the training split, and of each validation set. Every rank calls this."""
+        """Use a fixed part of the training split, and of each validation set. Every rank calls this.
+
+        Each limit is a count, a share such as "10%", or None for all samples.
+        """
         for split in self.splits():
             split.limit(train if split.training else None if split is self.test else valid)
 
@@ -145,5 +170,6 @@ class Data:
             split.placement = placement
 
     def close(self) -> None:
+        """End the loader workers and let go of the cache. The splits can still be read afterwards."""
         for split in self.splits():
             split.close()

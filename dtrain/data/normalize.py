@@ -9,7 +9,9 @@ from torch import Tensor, nn
 class Normalize(nn.Module):
     """(x - mean) / std along dimension 1: the channels of images, or the columns of a table.
 
-    `mean` and `std` are in the input's own units, such as 0 to 255. Whole numbers come out as floats.
+    Args:
+        mean: One for each channel or column, or one for all, in the input's own units, such as 0 to 255.
+        std: Likewise.
     """
 
     mean: Tensor
@@ -21,6 +23,7 @@ class Normalize(nn.Module):
         self.register_buffer("std", torch.tensor(std, dtype=torch.get_default_dtype()))
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """A scaled copy of a batch of inputs. Whole numbers come out as floats."""
         shape = (-1, *[1] * (inputs.ndim - 2))
         scaled = inputs.to(self.mean.dtype, copy=True)
         return scaled.sub_(self.mean.view(shape)).div_(self.std.view(shape))

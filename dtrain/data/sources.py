@@ -29,7 +29,11 @@ _WORKER_OPTIONS = "worker_init_fn", "multiprocessing_context", "prefetch_factor"
 
 @dataclass(frozen=True)
 class Batches:
-    """Says that an iterable gives ready batches, not samples."""
+    """Says that an iterable gives ready batches, not samples. Each is one pass, and is read as part of a stream.
+
+    Args:
+        source: Starts anew each time that it is iterated over, so it cannot be a generator.
+    """
 
     source: Iterable[Any]
 

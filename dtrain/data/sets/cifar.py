@@ -26,9 +26,14 @@ RECORD = 1 + 3 * 32 * 32  # a label, then the pixels
 
 
 class Cifar10(Data):
-    """Found in `data_dir`, unpacked or as the archive, or else downloaded there.
+    """CIFAR-10, as normalised images of 3 by 32 by 32 with their labels.
 
-    The official test images serve as both `valid` and `test`. Other arguments are those of `Data`.
+    The official test images serve as both `valid` and `test`. Arguments that are left out come from the settings.
+
+    Args:
+        data_dir: Where the binary version is, unpacked or as the archive. If it is missing it is downloaded to there,
+            by default under ~/.cache/dtrain.
+        **options: Those of `Data`, such as `augment`.
     """
 
     @with_ctx

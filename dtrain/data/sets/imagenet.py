@@ -24,14 +24,23 @@ Files = dict[str, list[str]]  # by class
 
 
 class ImageNet(Data):
-    """`data_dir` holds a folder of images for each class, or train/ and val/ (or valid/) that each do.
+    """A folder of images, as normalised RGB crops with their labels. Classes are numbered in the order of their names.
 
-    Without a validation folder, the share `hold_out` of each class is set aside. It is the same images for every
-    `random_seed`, so that runs can be compared.
+    Training takes a random resized crop and flips half. Evaluation scales each image and takes its middle. Arguments
+    that are left out come from the settings.
 
-    Training takes a random resized crop and flips half, or applies `transform` (PIL image to PIL image) instead.
-    Evaluation scales the shorter side to `resize` (default: 8/7 of `image_size`) and takes the middle. `mean` and `std`
-    are for pixels from 0 to 1, as models publish them. Other arguments are those of `Data`.
+    Args:
+        data_dir: Holds a folder of images for each class, or train/ and val/ (or valid/) that each do.
+        image_size: The side of a crop, in pixels.
+        resize: What evaluation scales the shorter side to. By default 8/7 of `image_size`.
+        interpolation: The name of Pillow's way to scale, such as "bilinear" or "bicubic".
+        mean: Of each channel, for pixels from 0 to 1, as models publish it.
+        std: Likewise.
+        hold_out: The share of each class that is validated on, where there is no validation folder. It is the same
+            images for every `random_seed`, so that runs can be compared.
+        min_crop: The least share of an image's area that a training crop covers.
+        transform: From PIL image to PIL image, in place of training's crop and flip.
+        **options: Those of `Data`, such as `augment`.
     """
 
     @with_ctx

@@ -31,10 +31,15 @@ MAX_BYTES = 1 << 32
 
 
 class Mnist(Data):
-    """`dataset` is "mnist-sample" (bundled), "mnist" (found in `data_dir` or downloaded), or the name of another IDX
-    set in `data_dir`. Left unset, it is "mnist" if `data_dir` is given and the sample if not.
+    """MNIST's digits, as normalised images of 1 by 28 by 28 with their labels.
 
-    The official test digits serve as both `valid` and `test`. Other arguments are those of `Data`.
+    The official test digits serve as both `valid` and `test`. Arguments that are left out come from the settings.
+
+    Args:
+        dataset: "mnist-sample" (12,000 bundled digits), "mnist" (all of them), or the name of another set of IDX files
+            in `data_dir`. By default it is "mnist" if `data_dir` is given, and the sample if not.
+        data_dir: Where the files are, plain or gzipped. "mnist" is downloaded to there, or to ~/.cache/dtrain.
+        **options: Those of `Data`, such as `augment`.
     """
 
     @with_ctx

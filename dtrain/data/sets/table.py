@@ -20,12 +20,25 @@ MAX_BYTES = 1 << 30
 
 
 class Csv(Data):
-    """Learns the column `target` from all other named columns, less those in `ignore`.
+    """A CSV file, as rows of scaled numbers from which to learn one of its columns.
 
-    Validation is on `valid_table`, or else on a seeded `valid_fraction` of the rows, and of each class. The test split
-    is `test_table`, or else the validation rows. Scaling and categories come from the training rows alone. Targets are
-    class numbers, or for regression a column of shape (rows, 1) in its own units, whose mean and std are in
-    `about.target`. Arguments that are left out come from the context, and the others are those of `Data`.
+    Scaling and categories come from the training rows alone. Targets are class numbers, or for regression a column of
+    shape (rows, 1) in its own units, whose mean and std are in `about.target`. A cell that cannot be read is refused
+    with its row and column. Arguments that are left out come from the settings.
+
+    Args:
+        table: The file to train on.
+        target: The name of the column to learn, from all other named columns.
+        task: "classification" or "regression".
+        valid_table: A file to validate on.
+        test_table: A file for the test split, which otherwise is the validation rows.
+        valid_fraction: Without `valid_table`, the share of the rows, and of each class, that is validated on.
+        ignore: Columns to leave out, as a list or a text such as "id, full name".
+        categorical: Likewise, columns whose numbers are codes and not amounts.
+        encoding: Such as "cp1252". By default UTF-8, with or without a byte-order mark.
+        decimal: "." or ",", for a file whose first rows do not show which it uses.
+        random_seed: Chooses the rows of `valid_fraction`.
+        **options: Those of `Data`, such as `batch_size`.
     """
 
     @with_ctx
