@@ -21,22 +21,24 @@ from dtrain.progress import Progress
 
 
 class Estimator:
-    """Override `build_data` and `build_model`, and either `build_criterion` or `step`.
+    """Says what to train. Subclass it with `build_data`, `build_model`, and either `build_criterion` or `step`.
 
-    Modules and parameters that the build methods leave as attributes are moved, trained, synchronised and saved
-    with the model. Any other attribute that changes during a run is saved and restored too.
+    `self.ctx` holds the settings. To add some of your own, give the subclass a nested `class Settings(dt.Settings)`.
+
+    Modules and parameters that the build methods leave as attributes are moved, trained, synchronised and saved with
+    the model. Any other attribute that changes during a run is saved and restored too.
     """
 
     Settings: type[settings.Settings] = settings.Settings
 
     # The trainer sets each as soon as it exists.
-    device: torch.device
+    device: torch.device  # where this rank's model and batches are
     fresh: bool  # False if a checkpoint will replace the weights, so that pretrained ones need not be fetched
-    progress: Progress
-    data: Data
-    model: Any
-    loss_function: Any
-    optimizer: Any
+    progress: Progress  # its `step` and `epoch` count what is done
+    data: Data  # from `build_data`
+    model: Any  # from `build_model`
+    loss_function: Any  # from `build_criterion`
+    optimizer: Any  # from `build_optimizer`
 
     _targets_checked = False
 
@@ -44,32 +46,51 @@ class Estimator:
         self.ctx = Frozen(get_ctx())
 
     def build_data(self) -> Data:
+        """Return the `dt.data.Data` to train and validate on. It is called first, and kept as `self.data`."""
         raise ConfigError(f"{type(self).__name__} needs a build_data method that returns a dt.data.Data.")
 
     def build_model(self) -> nn.Module | Mapping[str, nn.Module]:
+        """Return the model, or a dict of modules, which becomes a `ModuleDict`. It is kept as `self.model`."""
         raise ConfigError(f"{type(self).__name__} needs a build_model method that returns a torch.nn.Module.")
 
     def build_criterion(self) -> Callable[..., Tensor] | None:
-        """What `criterion` calls."""
+        """Return the loss, a function of (output, target) that gives a mean. Your own `step` needs none."""
         return None
 
     def build_optimizer(self) -> Optimizer | Sequence[Optimizer] | Mapping[str, Any]:
-        """A list shares one backward pass. With named optimizers, a step calls `step(batch, name)` for each in turn."""
+        """Return the optimizer. By default it is made from the settings, for all of `named_parameters`.
+
+        A list of optimizers shares one backward pass. With a dict of named ones, a step calls `step(batch, name)` for
+        each in turn.
+        """
         return optim.build(self.named_parameters(), self.ctx)
 
     def build_curve(self) -> Callable[[int], float] | LRScheduler | None:
-        """In place of `lr_curve`: a function of the step, or a scheduler. By default, one among the attributes."""
+        """Return the learning rate as a function of the step, or a torch scheduler, or None to follow `lr_curve`.
+
+        By default it is a scheduler that was left among the attributes, if there is one. dtrain steps the scheduler.
+        """
         return next((value for value in reversed(vars(self).values()) if isinstance(value, LRScheduler)), None)
 
     def build_metrics(self) -> Sequence[str] | Mapping[str, Any]:
-        """Names, or a Mapping to names, functions of (output, target) and torchmetrics objects."""
+        """Return the metrics to compute from a step's output and target. By default they are the setting `metrics`.
+
+        Give a list of names such as "f1", or a dict whose values are such names, functions of (output, target) or
+        torchmetrics objects.
+        """
         return self.ctx.metrics
 
     def build_hooks(self) -> Sequence[Hook]:
+        """Return the `dt.Hook` objects of the run, in the order in which they are to be called."""
         return []
 
     def step(self, batch: Any, *args: Any, **kwargs: Any) -> Tensor | Step | None:
-        """The mean loss of one pass. None skips the update. With named optimizers it is `step(batch, name)`."""
+        """Return the mean loss of a batch, or a `dt.Step` that also has metrics, or None to skip the update.
+
+        The batch is on the device already, and dtrain does the backward pass and the update. By default the loss is
+        `criterion(forward(input), target)`, with input and target from `unpack`. With named optimizers the call is
+        `step(batch, name)`.
+        """
         return self._supervised(batch)
 
     def _supervised(self, batch: Any) -> Step:
@@ -81,13 +102,17 @@ class Estimator:
         return Step(self.criterion(output, target), criteria.count(known, target), None, output, target)
 
     def valid_step(self, batch: Any) -> Tensor | Step | Mapping[str, Any] | None:
-        """As `step`, or without a loss: a dict of means, or a `Step` with metrics or with output and target."""
+        """Score a validation batch, in eval mode and without gradients. By default it calls `step`.
+
+        It may also do without a loss, and return a dict of means, or a `dt.Step` with metrics or with output and
+        target.
+        """
         if isinstance(self.optimizer, Mapping):
             return self.step(batch, next(iter(self.optimizer)))
         return self.step(batch)
 
     def unpack(self, batch: Any) -> tuple[Any, Any]:
-        """The input and the target of a batch."""
+        """Return the input and the target of a batch. Override it if a batch is not such a pair already."""
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise ConfigError(
                 "The data does not come as (input, target) pairs. Give it so, as in dt.fit(model, (x, y)), or write an"
@@ -96,11 +121,13 @@ class Estimator:
         return batch[0], batch[1]
 
     def forward(self, inputs: Any) -> Any:
+        """Return the model's output for the inputs. The default `step`, `predict` and `export` all call it."""
         if type(self.model) is nn.ModuleDict:
             raise ConfigError(f"The model has several parts, so {type(self).__name__} needs a forward of its own.")
         return self.model(inputs)
 
     def criterion(self, output: Any, target: Any) -> Tensor:
+        """Return the mean loss of an output. By default it calls what `build_criterion` returned."""
         if self.loss_function is None:
             raise ConfigError(f"{type(self).__name__} needs a build_criterion method, or a step method of its own.")
         try:
@@ -113,7 +140,10 @@ class Estimator:
             ) from None
 
     def pred(self, output: Tensor) -> Tensor:
-        """The labels that an output stands for. A single score is a logit, and a binary loss has a label a score."""
+        """Return the labels that an output stands for, which by default are the largest along dimension 1.
+
+        A single score is read as a logit. Under a binary loss, each score is a label of its own.
+        """
         if output.ndim > 1 and output.shape[1] > 1 and not isinstance(self.loss_function, criteria.BINARY):
             return output.argmax(1)
         labels = (output > (0.5 if isinstance(self.loss_function, nn.BCELoss) else 0)).long()
@@ -198,21 +228,28 @@ def as_step(result: Any, scoring: bool = False) -> Step | None:
 
 
 class ClassEstimator(Estimator):
-    """A classifier with cross-entropy, top1 and top5. Override `build_data` and `build_model`."""
+    """An estimator for classifiers, which needs only `build_data` and `build_model`.
+
+    Its loss is cross-entropy, with the settings `label_smoothing` and `ignore_label`. It reports top1, and top5 given
+    over five classes.
+    """
 
     def build_criterion(self) -> Callable[..., Tensor]:
+        """Return cross-entropy."""
         return nn.CrossEntropyLoss(ignore_index=self._ignored, label_smoothing=self.ctx.label_smoothing)
 
     def build_metrics(self) -> Mapping[str, Any]:
         # The same scores as `metric` gives, but taken over many batches at once.
+        """Return top1 and top5, unless `metric` is overridden, and those of the setting `metrics`."""
         return ({} if self._own_metric else self._top_metrics()) | {name: name for name in self.ctx.metrics}
 
     def metric(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
-        """Means over a batch: top1, and top5 given over five classes, as fractions."""
+        """Return means over a batch by name: top1 and top5, as fractions. Override it to report others."""
         sums = {name: metric.sums(output, target) for name, metric in self._top_metrics().items()}
         return {name: pair[0] / pair[1] for name, pair in sums.items() if pair.numel()}
 
     def step(self, batch: Any) -> Tensor | Step | None:
+        """Return the loss as `Estimator.step` does, with the means of `metric`."""
         step = self._supervised(batch)
         if self._own_metric:
             step.metrics = self.metric(step.output.detach(), step.target)

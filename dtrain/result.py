@@ -18,19 +18,24 @@ MAX_SHOWN = 4  # metrics
 
 @dataclass(frozen=True, repr=False)
 class Result:
+    """How a run ended, what it scored and the trained model. `dt.fit`, `dt.train` and `Trainer.train` return it."""
+
     state: str  # "finished", or "stopped" if the run can go on
-    reason: str  # max_ep, max_steps or patience; command or time_limit
-    step: int
+    reason: str  # what finished it (max_ep, max_steps or patience) or stopped it (command or time_limit)
+    step: int  # optimizer steps done
     valid: dict[str, Any]  # the metrics of the last validation
-    best: dict[str, Any]  # and of the best
+    best: dict[str, Any]  # the metrics of the best validation
     history: list[dict[str, Any]]  # a row per epoch and validation: step, epoch, lr, train, valid
-    run_dir: Path
+    run_dir: Path  # the run's folder
     model: nn.Module  # in eval mode, with the last weights or their average
-    best_checkpoint: Path  # without validation, the last
+    best_checkpoint: Path  # the folder of the best checkpoint, or without validation of the last
 
     @cached_property
     def best_model(self) -> nn.Module:
-        """A copy of the model with the best checkpoint's weights, which are read at its first use."""
+        """A copy of the model with the best checkpoint's weights, in eval mode.
+
+        They are read from the run folder at the first use, so use it before the run trains on.
+        """
         try:
             weights = checkpoints.read(self.best_checkpoint, ["model"])["model"]["model_state_dict"]
         except ValueError as error:

@@ -56,7 +56,14 @@ class CommandLine(NamedTuple):
 
 
 class Trainer:
-    """Resolves the settings at once, and builds nothing until a method needs it. Only `train` changes a run."""
+    """Trains an estimator, and scores, inspects and exports what it has trained.
+
+    `estimator` is a subclass of `dt.Estimator`, not an instance. `config` is an ini file or a list of them, and the
+    keywords are settings, which win over the files. `command_line` is for `dt.main`.
+
+    The settings are checked at once, and nothing is built until a method needs it. Only `train` changes a run. Hooks
+    are given the trainer, to read its properties and to call `command`, `plot` and `show`.
+    """
 
     _quiet = False  # whether it leaves the terminal to others
 
@@ -77,7 +84,10 @@ class Trainer:
         self._thread = threading.current_thread()
 
     def train(self) -> Result:
-        """Start the run, or resume it. After a signal it saves, then raises KeyboardInterrupt."""
+        """Start the run, or resume the one in `model_dir`, and return its `dt.Result`.
+
+        A finished run is not trained again. After a signal such as Ctrl-C it saves, then raises KeyboardInterrupt.
+        """
         words = self._command_line and masked_words(self._command_line.words, list(self.config.secrets.values()))
         with self._attached() as terminal, ExitStack() as stack:
             signals, dashboard = stack.enter_context(Signals(launched=bool(launch.launch().launcher)).installed()), None
@@ -120,11 +130,14 @@ class Trainer:
         log.std.info("To see the run again: %s", shlex.join(["dtrain", "viz", str(self.run_dir)]))
 
     def validate(self, checkpoint: Which = "best") -> dict[str, Any]:
-        """Score a checkpoint of the run: "best", "latest", a step or a path."""
+        """Score a checkpoint on the validation data, and return the metrics by name.
+
+        `checkpoint` is "best", "latest", a step or a path, here and in the methods that follow.
+        """
         return self._score("valid", checkpoint)
 
     def test(self, checkpoint: Which = "best") -> dict[str, Any]:
-        """As `validate`, on the test split."""
+        """Score a checkpoint on the data's `test` split, and return the metrics by name."""
         return self._score("test", checkpoint)
 
     def _score(self, name: str, checkpoint: Which) -> dict[str, Any]:
@@ -146,10 +159,14 @@ class Trainer:
     def predict(
         self, input: Any = None, output: File | None = None, checkpoint: Which = "best", *, loss: bool = False
     ) -> Any:
-        """The model's outputs for tensors, arrays, a Dataset or a split's name, on the CPU and in the input's order.
+        """The outputs of a checkpoint's model, on the CPU and in the input's order.
 
-        With `loss`, it returns `output`, `target` and each sample's `loss`. For a folder of images or a CSV, with
-        `output`, or with no input for the test split, it writes a CSV instead, and returns its path.
+        `input` is tensors, arrays, a Dataset or a split's name. With `loss`, the result is a named tuple of `output`,
+        `target` and each sample's `loss`.
+
+        It writes a CSV file instead, and returns its path, if `input` is a folder of images or a CSV file, if it is
+        left out and so means the test split, or if a split's name comes with `output`. The file is `output`, by default
+        predictions.csv.
         """
         from dtrain.tools import samples
         from dtrain.tools.answers import Answerer, predict_tensors
@@ -172,7 +189,10 @@ class Trainer:
             return self.cluster.from_chief(work)
 
     def export(self, output: File | None = None, checkpoint: Which = "best") -> Path:
-        """Write the model as ONNX (.onnx) or for torch.export (.pt2), and return the file's path."""
+        """Write a checkpoint's model to a file that runs without dtrain, and return the file's path.
+
+        The suffix of `output` chooses the format: .onnx, or .pt2 for `torch.export`. The default is model.onnx.
+        """
         from dtrain.tools.export import export
 
         def work() -> Path:
@@ -183,7 +203,10 @@ class Trainer:
             return self.cluster.from_chief(work)
 
     def check(self) -> Check:
-        """Test dtrain's promises on this app in a dry run. The result is true if they hold."""
+        """Test in a dry run that the app resumes exactly, can be divided over workers, learns and is fed in time.
+
+        It prints its findings and writes nothing. The result is true if no test failed.
+        """
 
         @contextmanager
         def opened(checkpoint: Checkpoint | None, settings: dict[str, Any]) -> Iterator[Loop]:
@@ -196,7 +219,7 @@ class Trainer:
             return _shown(self.cluster.from_chief(lambda: check(self._spec, opened)))
 
     def summary(self) -> Summary:
-        """The module tree with output shapes, parameters and FLOPs, from a real batch."""
+        """Print and return the module tree with output shapes, parameters and FLOPs, from a real batch."""
 
         def work() -> Summary:
             with build(self._spec.for_dry_run(compile=False), Cluster()) as engine, engine.evaluator.eval_mode():
@@ -206,21 +229,30 @@ class Trainer:
             return _shown(self.cluster.from_chief(work))
 
     def profile(self, steps: int = 20, output: File = "profile") -> Profile:
-        """Time some steps after a warm-up, and write profile.csv and a Chrome trace per rank into `output`."""
+        """Time `steps` steps of a fresh model after a warm-up, and print and return where the time goes.
+
+        It writes profile.csv, and a Chrome trace for each rank, into the folder `output`.
+        """
         if not str(steps).isdecimal() or not 1 <= int(steps) <= 1000:
             raise ConfigError(f"steps = {steps}: a profile takes from 1 to 1000 steps.")
         with self._attached():
             return _shown(dry_run.profile(self._spec, self.cluster, int(steps), Path(output)))
 
     def find_lr(self, output: File = "find_lr.html") -> RangeTest:
-        """Suggest a learning rate from a range test, and plot the test."""
+        """Raise the learning rate of a fresh model until the loss blows up, and suggest a rate from that.
+
+        The result has the `suggestion`. The test is plotted in the web page `output`.
+        """
         if Path(output).suffix.lower() not in (".html", ".htm"):
             raise ConfigError(f"output = {output}: the plot is a web page, so end the name in .html.")
         with self._attached():
             return _shown(dry_run.range_test(self._spec, self.cluster, Path(output)))
 
     def tune(self, output: File = "tuned.ini") -> Tuning:
-        """Time the settings that affect speed, and write the winners as an ini file."""
+        """Find the settings that make a step fastest on this machine, and write them to the ini file `output`.
+
+        It times threads, memory layout, precision and the like. To search for hyper-parameters, use `dt.sweep`.
+        """
         with self._attached():
             return _shown(dry_run.tuning(self._spec, self.cluster, Path(output)))
 
@@ -259,8 +291,8 @@ class Trainer:
     def command(self, action: str, *values: Any) -> None:
         """Steer the run as `dtrain ctl` does: `command("lr", 0.01)`, `command("set", "momentum", 0.8)`.
 
-        From a hook, a change holds from the next step, and a bad one raises. From another thread, the command is
-        taken as one from outside.
+        From a hook, a change holds from the next step, and a bad one raises. From another thread, the command is taken
+        as one from outside. It raises `dt.Error` unless the trainer is training.
         """
         command, loop = Command.from_words([action, *values]), self._loop
         if loop and command.a == "rollback":
@@ -275,15 +307,19 @@ class Trainer:
             raise Error("The trainer takes commands only while it trains.")
 
     def plot(self, values: Mapping[str, float | Tensor]) -> None:
-        """Add a point at this step to each named series in the dashboard."""
+        """Add a point at this step to each named series: `plot({"temperature": 0.7})`.
+
+        The series appear in the dashboard and go to the loggers. Only the chief's calls during training count.
+        """
         if self._loop and self.cluster.is_chief:
             self._loop.reporter.send("mon", values={k: float(v) for k, v in values.items()})
 
     def show(self, name: str, content: Any) -> None:
-        """Show text, a table or images in the dashboard.
+        """Show text, a table or images in the dashboard, under the title `name`.
 
-        A table is a list of dicts or of lists, whose cells are numbers, text or single images. Images have the shape
-        [count, 1 or 3, height, width] and values from 0 to 1.
+        Text is a string. A table is a list of dicts or of lists, whose cells are numbers, text or single images. Images
+        are a tensor of shape [count, 1 or 3, height, width] with values from 0 to 1. Only the chief's calls during
+        training count.
         """
         if self._loop and self.cluster.is_chief:
             self._loop.reporter.show([exhibit(name, content)])
@@ -301,49 +337,56 @@ class Trainer:
 
     @property
     def ctx(self) -> Frozen:
-        """The resolved settings, with any live changes."""
+        """The settings with any live changes, read as in `trainer.ctx.batch_size`."""
         return self._engine.steering.ctx if self._engine else self.config.ctx
 
     @property
     def run_dir(self) -> Path | None:
+        """The run's folder. Without `model_dir`, it is None until training has made one."""
         return self._folder if self._folder is None or Path.cwd() == self._cwd else self._cwd / self._folder
 
     @property
     def estimator(self) -> Any:
+        """The estimator that was built last. Before one is, this and the properties below raise `dt.Error`."""
         return self._built.state.estimator
 
     @property
     def model(self) -> Any:
+        """What the estimator's `build_model` returned."""
         return self.estimator.model
 
     @property
     def optimizer(self) -> Any:
-        """The optimizer, or the Mapping of named ones."""
+        """What the estimator's `build_optimizer` returned: an optimizer, a list, or a dict of named ones."""
         return self.estimator.optimizer
 
     @property
     def step(self) -> int:
-        """Optimizer steps done."""
+        """The number of optimizer steps done."""
         return self._built.state.progress.step
 
     @property
     def total_steps(self) -> int | None:
-        """The run's length, unless its data is a stream that does not tell."""
+        """The run's length in steps, or None if its data is a stream that does not tell."""
         return self._built.steering.rates.extent.total
 
     @property
     def epoch(self) -> int:
-        """Epochs done."""
+        """The number of whole epochs done."""
         return self._built.state.progress.epoch
 
     @property
     def phase(self) -> str:
-        """Either "train" or "valid"."""
+        """Whether a hook is being called in training, "train", or in validation, "valid"."""
         return self._built.hooks.phase
 
     @property
     def metrics(self) -> dict[str, float]:
-        """In `post_step`, that step's on this rank. Elsewhere, the last epoch's or validation's, over all ranks."""
+        """The loss and the metrics by name.
+
+        In `post_step` they are that step's, on this rank. Elsewhere they are the last epoch's or validation's, over all
+        ranks.
+        """
         return self._built.hooks.metrics
 
     @property
@@ -378,5 +421,5 @@ def _shown(report: T) -> T:
 
 
 def train(estimator: type[Estimator], config: File | Sequence[File] | None = None, **settings: Any) -> Result:
-    """`Trainer(estimator, config, **settings).train()`."""
+    """Train an estimator in one call. It is short for `Trainer(estimator, config, **settings).train()`."""
     return Trainer(estimator, config, **settings).train()
