@@ -46,6 +46,7 @@ class Length:
 
     @classmethod
     def parse(cls, value: Any) -> Self:
+        """From `2` (epochs), "500 steps", "15%" or "rest". Raises ValueError."""
         match = re.fullmatch(r"(.*?)(step|epoch|%|)s?", str(value)[:100].strip().lower())
         if match and match[1] == "rest":
             return cls(1, "rest")
@@ -100,6 +101,8 @@ class Extent:
 
 @dataclass(frozen=True)
 class Segment:
+    """One entry of a curve, such as ["cos", 0, "rest"], once it has been checked."""
+
     op: str
     length: Length
     operand: float = 0.0
@@ -109,7 +112,7 @@ class Segment:
 
 
 def parse(curve: Any) -> list[Segment]:
-    """Raises ValueError, naming the segment at fault and what is allowed."""
+    """Check a curve such as [["warmup", 1], ["cos", 0, "rest"]]. Raises ValueError, naming the segment at fault."""
     if not isinstance(curve, list | tuple) or not all(isinstance(item, list | tuple) and item for item in curve):
         raise ValueError('a curve is a list of segments, such as [["warmup", 1], ["cos", 0, "rest"]]')
     if len(curve) > MAX_SEGMENTS:
@@ -154,6 +157,8 @@ def _number(value: Any, positive: bool) -> float:
 
 
 class Curve(Protocol):
+    """A value for each step, which a command can move."""
+
     def __call__(self, step: int) -> float:
         """The value for the step that follows `step` finished ones."""
 
@@ -195,7 +200,7 @@ class _Piece:
 
 
 class Segments:
-    """A curve written in the curve language."""
+    """The Curve of some segments, starting from `initial`. `setting` names it in errors."""
 
     def __init__(self, segments: Sequence[Segment], initial: float, extent: Extent, setting: str = "lr_curve") -> None:
         self._arguments = (segments, initial, extent)
@@ -243,7 +248,7 @@ class Segments:
 
 @dataclass(frozen=True)
 class Function:
-    """A user's function of the step. Steering multiplies it."""
+    """The Curve of a user's function of the step. Steering multiplies it."""
 
     function: Callable[[int], float]
     factor: float = 1.0

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable
 
 
 class Error(Exception):
-    """A failure with a known cause, such as a full disk."""
+    """The base of every error that dtrain raises on purpose, such as for a full disk. The message names the cause."""
 
 
 class ConfigError(Error, ValueError):
-    """A user's mistake. The message gives the place, the value and the fix."""
+    """A mistake in the settings, the estimator or the input. The message gives the place, the value and the fix."""
 
 
 class WriteError(Error):

@@ -1,4 +1,8 @@
-"""Logging: one standard logger per channel, and the handlers that a run attaches for as long as it lasts."""
+"""A standard logger for each channel: `std`, `net`, `data`, `model`, `train` and `valid`.
+
+During a run, `dt.log.train.info("...")` goes to the terminal and to log.txt, with the run's secrets masked. The
+settings `debug.level` and `debug.channel` choose what is shown.
+"""
 
 import logging
 from collections.abc import Collection, Iterator

@@ -35,16 +35,21 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class Profile:
-    """The chief's figures, for one step: seconds, and bytes allocated. Each mapping begins with the largest."""
+    """Where a step's time goes on rank 0, as `Trainer.profile` returns it. Printed, it is the report.
+
+    `phases`, `regions` (those of `dt.region`), `layers` and `operators` give seconds a step by name, and `memory` the
+    bytes that each operator allocates. All but `phases` begin with the largest. They are means over `steps` steps.
+    `work` has each rank's seconds a step, less its exchange. profile.csv and the traces are in `folder`.
+    """
 
     steps: int
     phases: dict[str, float]
-    regions: dict[str, float]  # the user's own
+    regions: dict[str, float]
     layers: dict[str, float]  # forward and backward, without their sub-layers
     operators: dict[str, float]
-    memory: dict[str, float]  # by operator
+    memory: dict[str, float]
     folder: Path
-    work: tuple[float, ...] = ()  # each rank's step, less its exchange
+    work: tuple[float, ...] = ()
 
     @property
     def bottleneck(self) -> str:

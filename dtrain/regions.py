@@ -9,5 +9,8 @@ marker: Callable[[str], AbstractContextManager[Any]] | None = None  # set by the
 
 
 def region(name: str) -> AbstractContextManager[Any]:
-    """`with dt.region("tokenize"):` makes a row of that name in a profile."""
+    """Time a stretch of your own code: `with dt.region("tokenize"):` makes a row of that name in a profile.
+
+    It does nothing unless a profile is being taken.
+    """
     return _NOTHING if marker is None else marker(name)

@@ -16,7 +16,10 @@ _current: ContextVar[Opt] = ContextVar("dtrain.ctx")
 
 @contextmanager
 def ctx(**values: Any) -> Iterator[Opt]:
-    """Add values to the context of this thread or task. The innermost wins, and mappings merge."""
+    """Add values to the context of this thread or task: `with dt.ctx(batch_size=64):`. Yields the merged context.
+
+    The innermost value wins, and mappings merge. A Trainer made inside takes those that are settings.
+    """
     with replaced(get_ctx() * values):
         yield get_ctx()
 
@@ -31,12 +34,12 @@ def replaced(whole: Opt) -> Iterator[None]:
 
 
 def get_ctx() -> Opt:
-    """A copy of the merged context."""
+    """A copy of the values that the enclosing `dt.ctx` blocks give. In an estimator's methods, it has the settings."""
     return _current.get(Opt()).copy()
 
 
 def with_ctx(function: F) -> F:
-    """Give a function the arguments that its caller left out, where the context has their names."""
+    """A decorator that gives a function the arguments that its caller left out, where the context has their names."""
     signature = inspect.signature(function)
     names = [p.name for p in signature.parameters.values() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 

@@ -8,9 +8,10 @@ from dtrain.errors import ConfigError, did_you_mean
 
 
 class Opt(dict[str, Any]):
-    """`a + b` fills a's gaps from b, and `a * b` lets b override. A missing attribute reads as None.
+    """A dict whose keys are also attributes: `Opt(lr=0.1, model={"depth": 18}).model.depth`.
 
-    A key that is also a method's name, such as "items", is read by subscript.
+    Nested mappings become Opts. `a + b` fills a's gaps from b, and `a * b` lets b override, both at every depth.
+    A missing attribute reads as None. A key that is also a method's name, such as "items", is read by subscript.
     """
 
     def __init__(self, values: Any = (), /, **more: Any) -> None:
@@ -35,6 +36,7 @@ class Opt(dict[str, Any]):
         super().__setitem__(key, self._nested(value))
 
     def update(self, values: Any = (), /, **more: Any) -> None:
+        """As `dict.update`: a nested mapping is replaced, where `*` would merge it."""
         super().update(Opt(values, **more))
 
     def __mul__(self, other: Mapping[str, Any]) -> "Opt":
@@ -59,23 +61,27 @@ class Opt(dict[str, Any]):
         return f"Opt({super().__repr__()})"
 
     def copy(self) -> "Opt":
+        """A copy that can be changed at any depth of Opts. Other values, such as lists, are shared."""
         return Opt(self)
 
     def to_dict(self) -> dict[str, Any]:
+        """As plain dicts, at every depth."""
         return {key: value.to_dict() if isinstance(value, Opt) else value for key, value in self.items()}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """The same as `Opt(values)`."""
         return cls(values)
 
     def dumps(self) -> str:
-        """JSON text. Paths become strings."""
+        """As JSON text. Paths become strings."""
         from pydantic_core import to_jsonable_python
 
         return json.dumps(self, default=to_jsonable_python)
 
     @classmethod
     def loads(cls, text: str) -> Self:
+        """From the JSON text of an object, such as `dumps` gives."""
         return cls(json.loads(text))
 
 

@@ -22,9 +22,11 @@ class Disconnected(Error):
 
 
 class Client:
-    """A connection to a live run, given its folder, or its address and token. For one thread at a time.
+    """A connection to a live run: `Client("runs/a")`, or `Client("gpu7:7001", token)`. For one thread at a time.
 
-    Messages start at `offset`: 0 for the whole history, "end" for new ones only, or an earlier client's `offset`.
+    Iterate over it for the run's messages, as dicts, and use it in a `with` block to close it. Messages start at
+    `offset`: 0 for the whole history, "end" for new ones only, or an earlier client's `offset`.
+    Raises ConfigError if the trainer refuses the connection, and Disconnected if none answers.
     """
 
     def __init__(self, run: str | os.PathLike[str], token: str | None = None, offset: int | Literal["end"] = 0) -> None:
@@ -51,7 +53,8 @@ class Client:
     def send(self, *words: Any, timeout: float = 60) -> Message:
         """Send a command, as `send("lr", 0.01)`, and return the answer: see its `ok`, and `s` or `why`.
 
-        Raises ConfigError for a malformed command. Messages that come meanwhile are kept for iteration.
+        Raises ConfigError for a malformed command, and Disconnected if no answer comes within `timeout` seconds.
+        Messages that come meanwhile are kept for iteration.
         """
         command = words[0] if isinstance(words[0], Command) else Command.from_words(words)
         label = command.id or secrets.token_hex(8)
@@ -79,7 +82,7 @@ class Client:
                         yield decode(line)
 
     def close(self) -> None:
-        """Also ends an iteration that another thread is waiting in."""
+        """Hang up. This also ends an iteration that another thread is waiting in."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()

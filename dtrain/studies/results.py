@@ -26,17 +26,24 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True, repr=False)
 class Study:
-    """Rows come best first. They have the swept settings, `state`, `score`, `best` (its metrics) and `run_dir`."""
+    """What `dt.sweep` returns. Printed, it is the summary as a table.
 
-    state: str  # "finished", or "stopped" if time_limit was reached
-    table: list[Row]  # a row for each trial, also with `step` and `reason`
-    summary: list[Row]  # a row for each point, of means over its seeds, also with `spread` and `count`
+    `table` has a dict for each trial, and `summary` one for each point, with means over its seeds. Both come best
+    first, and hold the `swept` settings, `state`, `score` (the value of `metric`), `best` (all metrics of the best
+    validation) and `run_dir`. `table` adds `step` and `reason`, and `summary` adds `spread` and `count`.
+    The study's own `state` is "finished", or "stopped" at the time limit. Its trials are in `folder`.
+    """
+
+    state: str
+    table: list[Row]
+    summary: list[Row]
     metric: str
     swept: list[str]
     folder: Path
 
     @property
     def reason(self) -> str:
+        """Why the study stopped early, or "" if it has finished."""
         return "time_limit" if self.state == "stopped" else ""
 
     @property

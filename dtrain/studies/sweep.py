@@ -43,7 +43,10 @@ def sweep(
     command_line: CommandLine | None = None,
     **settings: Any,
 ) -> Study:
-    """Train a trial for each point of `space`, or of the config's [sweep], and each seed, in folders under `model_dir`.
+    """Train a trial for each point of `space` and each seed, in folders under `model_dir`, and rank them.
+
+    `space` gives each swept setting its choices or a range, as in `{"optim": ["SGD", "AdamW"], "lr_initial":
+    {"log": [1e-4, 0.1]}}`. By default it is the [sweep] of `config`. The other settings hold for every trial.
 
     With `trials`, Optuna chooses so many points. `jobs` trials run at once. With `prune`, poor ones stop early.
     The same call resumes the study, or joins it from another host. After a signal it raises KeyboardInterrupt.

@@ -16,7 +16,7 @@ from dtrain.metrics.whole import on_host
 
 
 class Predictions(NamedTuple):
-    """Each has a row for each sample, in the input's order."""
+    """What `Trainer.predict` returns with `loss=True`. Each field has a row for each sample, in the input's order."""
 
     output: Any
     target: Any

@@ -36,17 +36,22 @@ Opener = Callable[[Checkpoint | None, dict[str, Any]], AbstractContextManager[Lo
 
 
 class Finding(NamedTuple):
+    """One test's result. `passed` is None where it does not apply. `detail` says what it found, and any fix."""
+
     name: str
-    passed: bool | None  # None where the test does not apply
+    passed: bool | None
     detail: str
 
 
 @dataclass(frozen=True)
 class Check:
+    """What `Trainer.check` returns: a Finding for each test. It is true if none failed. Printed, it is the report."""
+
     findings: list[Finding]
 
     @property
     def passed(self) -> bool:
+        """Whether no test failed."""
         return all(finding.passed is not False for finding in self.findings)
 
     def __bool__(self) -> bool:

@@ -32,6 +32,11 @@ def is_over(losses: list[float]) -> bool:
 
 @dataclass(frozen=True)
 class RangeTest:
+    """What `Trainer.find_lr` returns: each step's rate and loss, and the path of their `plot`.
+
+    `suggestion` is a value for `lr_initial`: a tenth of the rate at which the loss was least.
+    """
+
     rates: list[float]
     losses: list[float]
     suggestion: float
@@ -39,6 +44,7 @@ class RangeTest:
 
     @classmethod
     def of(cls, losses: list[float], plot: Path) -> "RangeTest":
+        """From each step's loss. Raises Error if it never fell."""
         losses = [loss for loss in losses if math.isfinite(loss)]
         smooth = smoothed(losses)
         if len(losses) <= _WINDOW or (least := int(np.argmin(smooth))) < _WINDOW:
@@ -46,6 +52,7 @@ class RangeTest:
         return cls([rate(step) for step in range(len(losses))], losses, float(f"{rate(least) / _MARGIN:.2g}"), plot)
 
     def draw(self) -> None:
+        """Write the plot, as a page that needs no network."""
         from bokeh.embed import file_html
         from bokeh.models.ranges import Range1d
         from bokeh.plotting import figure

@@ -18,19 +18,25 @@ from dtrain.text_table import text_table
 
 @dataclass
 class Layer:
-    """The counts include those of its sub-layers. A layer that is called several times has its first shapes."""
+    """One module of a Summary: its name in the model, its class (`kind`), and the `shapes` of its first call's output.
+
+    The counts include its sub-layers'. `flops` are those of the forward pass over the batch, in matrix products,
+    convolutions and attention.
+    """
 
     name: str
     kind: str
     parameters: int
     trainable: int
     shapes: list[list[int]] = field(default_factory=list)
-    flops: int = 0  # of the forward pass over the batch: matrix products, convolutions and attention
+    flops: int = 0
 
 
 @dataclass(frozen=True)
 class Summary:
-    layers: list[Layer]  # the model first
+    """What `Trainer.summary` returns: `layers`, the model first, on a batch of `samples`. It prints as a table."""
+
+    layers: list[Layer]
     samples: int
 
     def __str__(self) -> str:

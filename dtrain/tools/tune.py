@@ -41,11 +41,17 @@ def candidates(estimator: Estimator) -> Iterator[Choice]:
 
 @dataclass(frozen=True)
 class Tuning:
-    settings: Choice  # the winners
-    gain: float  # how many times as fast they are together
+    """What `Trainer.tune` returns: the `settings` that made a step faster, and the ini `file` that holds them.
+
+    `gain` is how many times as fast they are together.
+    """
+
+    settings: Choice
+    gain: float
     file: Path
 
     def write(self) -> None:
+        """Write the settings to `file`."""
         lines = [f"# The fastest settings on the machine that was timed: {self.gain:.2f} times as fast."]
         for line in ini.write({"args": self.settings}).splitlines():
             lines.append(line + "  # changes the numbers: check the accuracy" * line.startswith("precision"))

@@ -18,9 +18,10 @@ LAST_FRAME_SECONDS = 5  # how long a dashboard that is closing waits for a brows
 
 
 class Dashboard:
-    """Owns a process of low priority that serves a folder's runs, and ends when this one does.
+    """Serves the dashboard for a folder's runs, from a process of low priority that ends when this one does.
 
-    `url` can be opened at once. As the value of a notebook's cell, it shows the page there.
+    `url` can be opened at once. As the value of a notebook's cell, it shows the page there. `proxy` is the address
+    at which a web proxy serves it, and may hold `{port}`. Without a `token`, it makes one up.
     """
 
     def __init__(self, folder: str | os.PathLike[str], token: str | None = None, proxy: str | None = None) -> None:
@@ -41,12 +42,12 @@ class Dashboard:
             )
 
     def wait(self) -> None:
-        """Return on Ctrl-C, or if the dashboard ends."""
+        """Block until Ctrl-C, or until the dashboard ends."""
         with suppress(KeyboardInterrupt):
             self._process.wait()
 
     def close(self) -> None:
-        """Returns once the open pages show the run's last state. With none open, that is at once."""
+        """Stop serving, once the open pages show the run's last state. With none open, that is at once."""
         self._process.terminate()
         try:
             with suppress(subprocess.TimeoutExpired):
