@@ -84,7 +84,9 @@ class Scheduler:
     def _refuse_another_app(self, signals: Signals) -> None:
         """Start a finished trial again, which does nothing, unless its model or its data is not what it was."""
         self._points = self._search.points() if self._search else self._points
-        finished = (t for seeds in self.trials() for t in seeds if status_of(t.folder)["state"] == "finished")
+        statuses = ((trial, status_of(trial.folder)) for seeds in self.trials() for trial in seeds)
+        # One that has stopped early would train on.
+        finished = (t for t, s in statuses if s["state"] == "finished" and s["reason"] != scores.EARLY_STOPPING)
         trial = next((t for t in finished if not (is_live(t.folder) or scores.is_steered(t.folder))), None)
         if trial and self._claims.take(f"{trial.folder.name}-again"):
             self._workers.submit(0, Task(trial, END), self._given(trial, 0), trial.folder, END)

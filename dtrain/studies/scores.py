@@ -12,9 +12,10 @@ from dtrain.files import replace_file, writing
 from dtrain.link.folders import status_of
 from dtrain.link.status import write_status
 from dtrain.storage.run_dir import RunDir
-from dtrain.summaries.run import SummarizedRun
+from dtrain.summaries.run import UNATTENDED, SummarizedRun
 
-RUNGS = "rungs.json"
+RUNG_SCORES = "rungs.json"
+EARLY_STOPPING = "early stopping"  # the reason of a trial that has finished by a stop of its own
 
 
 class Score(NamedTuple):
@@ -41,7 +42,7 @@ class Score(NamedTuple):
 
 
 def _at_rungs(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / RUNGS).read_bytes()) if (folder / RUNGS).exists() else {}
+    return json.loads((folder / RUNG_SCORES).read_bytes()) if (folder / RUNG_SCORES).exists() else {}
 
 
 def read(folder: Path, rung: float) -> Score | None:
@@ -58,9 +59,15 @@ def is_steered(folder: Path) -> bool:
     return any(change.get("key") not in INCIDENTAL for change in changes)
 
 
+def stopped_itself(folder: Path, step: int) -> bool:
+    """Whether its own hook or schedule has stopped it at this step, rather than a user or the study."""
+    acks = SummarizedRun.of_folder(folder).summary.acks
+    return any(ack["ok"] and (ack["a"], ack["s"]) == ("stop", step) and ack["by"] in UNATTENDED for ack in acks)
+
+
 def record(folder: Path, rung: float, score: Score) -> None:
     with writing(folder):
-        replace_file(folder / RUNGS, json.dumps(_at_rungs(folder) | {str(rung): score._asdict()}).encode())
+        replace_file(folder / RUNG_SCORES, json.dumps(_at_rungs(folder) | {str(rung): score._asdict()}).encode())
 
 
 def mark(folder: Path, state: str, reason: str, score: Score | None = None) -> None:

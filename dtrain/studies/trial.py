@@ -12,6 +12,7 @@ from dtrain.data import Data
 from dtrain.errors import ConfigError, reason_of
 from dtrain.estimator import Estimator
 from dtrain.hooks import Hook, listed
+from dtrain.link.messages import Command
 from dtrain.studies import scores
 from dtrain.studies.data_reuse import DataReuse
 from dtrain.studies.halving import END
@@ -34,9 +35,9 @@ class StopAtRung(Hook):
         self.post_step(trainer)
 
     def post_step(self, trainer: Trainer) -> None:
+        assert isinstance(trainer, TrialTrainer)
         if trainer.step >= self.step and trainer.phase == "train":
-            trainer.command("validate")
-            trainer.command("stop")
+            trainer.validate_and_stop()
 
     def post_epoch(self, trainer: Trainer) -> None:
         if trainer.step >= self.step and trainer.phase == "valid":
@@ -56,6 +57,12 @@ class TrialTrainer(Trainer):
     def first_step(self) -> int:
         """A fork has its parent's steps up to this one."""
         return fork.step if (fork := self._spec.stored and self._spec.stored.fork) else 0
+
+    def validate_and_stop(self) -> None:
+        """In the study's name, so that the journal tells this stop from one by the app's own hooks."""
+        assert self._loop
+        for command in (Command(a="validate"), Command(a="stop")):
+            self._loop.submit(command, "study")
 
     def score(self, latest: dict[str, float]) -> scores.Score:
         """That of this validation, or of an earlier one that was better."""
@@ -78,7 +85,9 @@ class TrialRunner:
         command_line = CommandLine(given, [sys.argv[0], "--model_dir", str(folder)])
         try:
             trainer = TrialTrainer(self._adapted([hook] * (rung != END)), command_line=command_line)
-            trainer.train()
+            result = trainer.train()
+            if result.state == "stopped" and scores.stopped_itself(folder, result.step):
+                scores.mark(folder, "finished", scores.EARLY_STOPPING)
             if hook.valid is not None:
                 scores.record(folder, rung, trainer.score(hook.valid))
         except Exception as error:

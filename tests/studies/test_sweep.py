@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from pydantic import SecretStr
-from toys import At, Noisy, Plain, assert_same, events, exit_status, hooked, points, status, weights
+from toys import At, Noisy, Plain, assert_same, by_hand, events, exit_status, hooked, points, status, weights
 
 import dtrain as dt
 from dtrain.studies import workers
@@ -127,11 +127,25 @@ def test_a_trial_that_is_stopped_leaves_the_rest_to_go_on_and_resumes_later():
     def stop_once(trainer):
         if not Path("stopped").exists():
             Path("stopped").touch()
-            trainer.command("stop")
+            by_hand(4, "stop").function(trainer)
 
     app, space = hooked(Plain, At(4, stop_once)), {"lr_initial": [0.01, 0.1]}
     assert [row["state"] for row in dt.sweep(app, space, model_dir="study", jobs=1).table] == ["finished", "stopped"]
     assert figures(dt.sweep(app, space, model_dir="study")) == figures(dt.sweep(Plain, space))
+
+
+@pytest.mark.parametrize("prune", [False, True])
+def test_a_trial_that_stops_itself_has_finished_and_can_win(prune):
+    def stop_if_quick(trainer):
+        if trainer.ctx.lr_initial == 0.1:
+            trainer.command("stop")
+
+    app, settings = hooked(Plain, At(3, stop_if_quick)), {"max_ep": 4, "validate_steps": 3, "best_metric": "loss"}
+    space = {"lr_initial": [0.1, 0.0001, 0.00001]}
+    for _ in range(2):  # the same command again does not train it on
+        study = dt.sweep(app, space, model_dir="study", prune=prune, jobs=1, **settings)
+        assert [study.table[0][key] for key in ("lr_initial", "step", "reason")] == [0.1, 3, "early stopping"]
+        assert (study.best["lr_initial"], study.table[1]["step"]) == (0.1, 24)
 
 
 class Counted(Plain):
