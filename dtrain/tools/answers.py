@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from copy import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -30,12 +31,28 @@ def unpacked(estimator: Estimator, batch: Any) -> tuple[Any, Any]:
     if isinstance(batch, tuple | list) and len(batch) == 1:
         return batch[0], None
     try:
-        return estimator.unpack(batch)
+        return estimator.unpack(copy(batch))  # it may pop a dict's entries
+    except KeyError as error:
+        if not isinstance(batch, Mapping):
+            raise
+        return _unlabelled(estimator, batch, error), None
     except ConfigError:
         raise ConfigError(
             f"A batch is not an (input, target) pair. Give {type(estimator).__name__} an unpack method that"
             " returns what its forward takes, and the target."
         ) from None
+
+
+def _unlabelled(estimator: Estimator, batch: Mapping[Any, Any], lacking: KeyError) -> Any:
+    """The input of a dict that lacks a key, provided that the key is the target's."""
+    with suppress(LookupError, AttributeError, TypeError):
+        inputs, target = estimator.unpack({**batch, lacking.args[0]: None})
+        if target is None:
+            return inputs
+    raise ConfigError(
+        f"The samples have no {lacking}, which {type(estimator).__name__}.unpack reads. Add it, or if it is a target,"
+        " have unpack return None for the target where it is missing."
+    ) from lacking
 
 
 class Answerer:

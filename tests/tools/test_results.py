@@ -159,6 +159,23 @@ def test_predict_takes_the_dict_batches_of_a_hugging_face_model():
     torch.testing.assert_close(trainer.predict([{"input_ids": text["input_ids"]} for text in texts(7)]), found.output)
 
 
+def test_dicts_without_labels_go_through_the_estimators_own_unpack():
+    class Named(Noisy):
+        def build_data(self):
+            return dt.data.Data(dict(zip("xy", TRAIN, strict=True)))
+
+        def unpack(self, batch):
+            return batch.pop("x"), batch.pop("y")
+
+        def step(self, batch):
+            return super().step(dict(batch))
+
+    trainer = dt.Trainer(Named, max_ep=1)
+    torch.testing.assert_close(trainer.train().model(TEST[0]), trainer.predict({"x": TEST[0]}))
+    with pytest.raises(dt.ConfigError, match=r"no 'x', which Named\.unpack reads"):
+        trainer.predict({"y": TEST[1]})
+
+
 def test_several_outputs_keep_their_names():
     class Two(Plain):
         def forward(self, inputs):
