@@ -9,7 +9,9 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from dtrain import optim, seeding
 from dtrain.cluster import batchnorm
@@ -258,18 +260,14 @@ def _overfit(loop: Loop) -> Finding:
     if step_names(estimator) != [""]:
         return Finding("overfit", None, "Named optimizers may work against each other.")
     batch, meter = _first_batch(loop, loop.steering.ctx.accumulate), Meter({})
+    with torch.compiler.set_stance("force_eager"), _SoftmaxWatch() as softmax:
+        loop.runner.compute_gradients(batch, "", Meter({}))
+    if softmax.seen:
+        return Finding("overfit", False, "Cross-entropy is given probabilities, not raw scores: remove the softmax.")
     adam = torch.optim.Adam([param for param in estimator.named_parameters().values() if param.requires_grad])
     losses, deadline = list[float](), perf_counter() + FIT_SECONDS
     for rate in FIT_RATES:
         loop.runner.compute_gradients(batch, "", meter)
-        if (
-            not losses
-            and isinstance(estimator.loss_function, nn.CrossEntropyLoss)
-            and _are_probabilities(meter.latest_output)
-        ):
-            last = type(list(estimator.model.modules())[-1]).__name__
-            fix = f"Cross-entropy takes raw scores: remove the softmax (the last layer is {last})."
-            return Finding("overfit", False, f"The model's outputs are probabilities. {fix}")
         losses.append(meter.latest_values().get("loss", 0.0))
         meter.steps += 1
         gain, late = (losses[0] - min(losses)) / (abs(losses[0]) or 1), perf_counter() > deadline
@@ -293,10 +291,15 @@ def _overfit(loop: Loop) -> Finding:
     )
 
 
-def _are_probabilities(output: Any) -> bool:
-    if not isinstance(output, Tensor) or output.ndim < 2:
-        return False
-    return bool(output.min() >= 0 and ((output.float().sum(1) - 1).abs() < 1e-2).all())
+class _SoftmaxWatch(TorchFunctionMode):
+    """Notes whether any cross-entropy inside, the criterion's or the step's own, is given probabilities."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.cross_entropy and (scores := args[0]).ndim > 1 and scores.numel():
+            self.seen |= bool(scores.min() >= 0 and ((scores.float().sum(1) - 1).abs() < 1e-2).all())
+        return func(*args, **(kwargs or {}))
 
 
 def _data(loop: Loop) -> Finding:

@@ -73,6 +73,11 @@ class Softmaxed(Plain):
         return super().build_model().append(nn.Softmax(1))
 
 
+class SoftmaxedInStep(Plain):
+    def step(self, batch):
+        return F.cross_entropy(input=self.model(batch[0]).softmax(1), target=batch[1])
+
+
 class Blind(Plain):
     def forward(self, inputs):
         return self.model(inputs * 0)
@@ -100,6 +105,7 @@ class Overflowing(Plain):
         (Forgotten, "gradients", "No optimizer has 0.weight, 0.bias"),
         (Listed, "gradients", "The layers in model.blocks are never trained"),
         (Softmaxed, "overfit", "remove the softmax"),
+        (SoftmaxedInStep, "overfit", "remove the softmax"),
         (Blind, "overfit", "The gradient of 0.weight is zero"),
         (Waiting, "data", "num_workers"),
         (Overflowing, "steps", "became inf at step 1"),
