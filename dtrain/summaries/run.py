@@ -26,7 +26,7 @@ class SummarizedRun:
         """As it stands now."""
         run = cls(str(folder))
         run.status = status_of(folder)
-        run.summary.add(journal.read(folder, ("start", "rewind", "state", "ack", "tm")))
+        run.summary.add(journal.read(folder, ("start", "rewind", "state", "ack", "tm", "row")))
         return run
 
     @property

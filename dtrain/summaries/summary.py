@@ -15,6 +15,7 @@ from dtrain.summaries.digest import MALFORMED, Digest
 MAX_ACKS = 1000
 MAX_ALERTS = 100
 SHOWN_ALERTS = 3
+TRAIN_LOSS = "train_loss"  # what a run without validation is compared by
 SAFEGUARDS = ("on_nan", "on_spike")  # they roll a run back unasked
 
 
@@ -57,7 +58,7 @@ class AlertMessage(BaseModel):
 class RunSummary(Digest):
     """Owns a run's settings, commands, scores, checkpoints and alerts. Small enough to keep for every run."""
 
-    IGNORED = ("tb", "sys", "mon", "row", "plan", "image", "text", "table", "confusion")
+    IGNORED = ("tb", "sys", "mon", "plan", "image", "text", "table", "confusion")
 
     def clear(self) -> None:
         super().clear()
@@ -75,17 +76,25 @@ class RunSummary(Digest):
         self.rewound_at = 0.0  # the time of the last start or rollback
         self._bests: list[Message] = []
         self._validation: Message = {}
+        self._train_loss: float | None = None  # of the latest row of the history
         self._common_step = math.inf
 
     @property
+    def _is_unvalidated(self) -> bool:
+        """Only its end tells: a run that has a validation set is validated there at the latest."""
+        return self.state.get("state") == "finished" and not self._validation and self._train_loss is not None
+
+    @property
     def metric(self) -> str | None:
+        if self._is_unvalidated:
+            return TRAIN_LOSS
         # With several validation sets, the run starts with "top1" as its goal and reports "set/top1".
         goal, best = self.start.best_metric, self.best
         return goal if goal in best else next((name for name in best if name.endswith(f"/{goal}")), goal)
 
     @property
     def lower_is_better(self) -> bool:
-        return self.start.best_mode == "min"
+        return self._is_unvalidated or self.start.best_mode == "min"
 
     @property
     def best(self) -> Message:
@@ -94,6 +103,8 @@ class RunSummary(Digest):
     @property
     def score(self) -> float | None:
         """A pruned trial has its own, since it may have been stopped before any regular validation."""
+        if self._is_unvalidated:
+            return self._train_loss
         return finite(self.state.get("score", self.best.get(self.metric or "")))
 
     @property
@@ -143,6 +154,8 @@ class RunSummary(Digest):
             self._validation = message
             if message.get("best"):
                 self._bests.append(message | {"s": int(message["s"])})
+        elif kind == "row":
+            self._train_loss = finite(message["train"].get("loss"))
         elif kind == "alert":
             self.alerts.append(AlertMessage.model_validate(message))
         elif kind == "save":
@@ -166,7 +179,7 @@ class RunSummary(Digest):
                 self.alerts.append(AlertMessage(s=ack["s"], kind="rollback", text=f"{text}."))
 
     def _rewind(self, message: Message) -> None:
-        step, self.rewound_at = int(message["s"]), float(message["ts"])
+        step, self.rewound_at, self._train_loss = int(message["s"]), float(message["ts"]), None
         self._bests = [best for best in self._bests if best["s"] <= step]
         # The journal does not repeat a branch's alerts on a return to it, but the ack names the line.
         parent = message.get("parent") if message["t"] == "ack" else None

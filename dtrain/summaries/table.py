@@ -10,7 +10,7 @@ from dtrain.config.settings import INCIDENTAL
 from dtrain.link import display
 from dtrain.link.messages import Message
 from dtrain.summaries.run import SummarizedRun
-from dtrain.summaries.summary import finite
+from dtrain.summaries.summary import TRAIN_LOSS, finite
 
 SEED = "random_seed"
 UNSHOWN = ("model_dir", "work_dir", "port", "dashboard", "gpu0")  # they say nothing in a comparison
@@ -74,7 +74,8 @@ class RunTable:
         """The rows that pass every term, such as `adam` or `lr_initial<0.1`."""
         terms = re.sub(r"\s*([<>!=]+)\s*", r"\1", terms)
         rows = [row for row in self.rows if all(self._passes(row, term) for term in terms.split())]
-        return _sorted(rows, sort.removeprefix("-"), sort.startswith("-"))
+        rows = _sorted(rows, column := sort.removeprefix("-"), sort.startswith("-"))
+        return sorted(rows, key=lambda row: column == "score" and not self.competes(row))
 
     def _passes(self, row: RunRow, term: str) -> bool:
         cells = {self.metric: row.score} | row.cells
@@ -115,9 +116,9 @@ def ranking(runs: Sequence[R]) -> list[R]:
 
 
 def _goal(runs: Sequence[SummarizedRun]) -> tuple[str | None, bool]:
-    """The metric that most runs are scored by, and whether lower is better."""
+    """The metric that most runs are scored by, one of validation if any has that, and whether lower is better."""
     goals = Counter((run.summary.metric, run.summary.lower_is_better) for run in runs if run.score is not None)
-    return goals.most_common(1)[0][0] if goals else (None, False)
+    return max(goals, key=lambda goal: (goal[0] != TRAIN_LOSS, goals[goal]), default=(None, False))
 
 
 def _differing(runs: Sequence[SummarizedRun]) -> list[str]:

@@ -4,7 +4,8 @@ import json
 import statistics
 
 import pytest
-from toys import At, Plain, by_hand, hooked
+from torch import nn
+from toys import At, Plain, by_hand, hooked, points
 
 import dtrain as dt
 from dtrain.cli.program import main
@@ -44,6 +45,14 @@ def test_a_group_counts_each_seed_once_and_no_failed_run(runs):
         dt.train(hooked(Plain, At(9, lambda _: 1 / 0)), max_ep=2, random_seed=2, name="plain")
     (row,) = json.loads(runs("--group", "--json"))
     assert (row["count"], row["score"]) == (2, statistics.fmean(scores[1:]))
+
+
+def test_runs_without_validation_are_ranked_by_training_loss_and_after_those_with_it(runs):
+    results = [dt.fit(nn.Linear(6, 3), points(40), lr_initial=rate, max_ep=2) for rate in (0.01, 0.5, 0)]
+    expected = sorted(("train_loss", result.history[-1]["train"]["loss"]) for result in results)
+    assert [(row["metric"], row["score"]) for row in json.loads(runs("--json", "--sort=best"))] == expected
+    dt.train(Plain, max_ep=1)
+    assert json.loads(runs("--json", "--sort=best"))[0]["metric"] == "top1"
 
 
 def test_a_steered_run_is_not_averaged_with_the_others(runs):
