@@ -103,8 +103,9 @@ class Reporter:
             best_metric=best_metric,
             best_mode=best_mode,
             rebatched=extent.rebatched,
-            parent=stored.fork and {"run": stored.fork.run, "step": stored.fork.step},
+            parent=stored.fork and stored.fork.model_dump(include={"run", "line", "step"}),
             command=words,
+            cwd=str(self._steering.config.cwd),
             provenance=stored.provenance,
         )
         self.at_checkpoint(self._rows)

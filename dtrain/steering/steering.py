@@ -45,7 +45,7 @@ class Steering:
                 "lr_curve", "the estimator's build_curve or a scheduler gives the rate, so this would be ignored"
             )
         self.changes, self.groups = changes, OptimizerGroups(optimizers, config)
-        self._config, self._estimator, self.function = config, estimator, function
+        self.config, self._estimator, self.function = config, estimator, function
         self._momenta = [setting for setting in ("momentum", "beta1") if setting in self.groups.settings]
         if config.ctx.momentum_curve and not self._momenta:
             raise config.mistake("momentum_curve", "the optimizer has no momentum")
@@ -87,20 +87,20 @@ class Steering:
 
     def builtin(self, key: str) -> Any:
         """One of dtrain's settings whose name an app may have taken."""
-        return self._config.builtin(key) if key in self._config.schema.taken else self.ctx[key]
+        return self.config.builtin(key) if key in self.config.schema.taken else self.ctx[key]
 
     def plain(self) -> dict[str, Any]:
         """The settings now, as JSON holds them."""
-        return {key: to_jsonable_python(self._values[key]) for key in self._config.plain()}
+        return {key: to_jsonable_python(self._values[key]) for key in self.config.plain()}
 
     # Making changes.
 
     def check(self, step: int, command: Command) -> Command:
         """The change as it will be recorded. Raises ConfigError with the reason if it cannot be made."""
-        key, value, schema = command.key, command.val, self._config.schema
+        key, value, schema = command.key, command.val, self.config.schema
         if key is not None and key != "lr":
             key = "beta1" if key == "momentum" and self._momenta == ["beta1"] else key
-            if key not in schema or not schema[key].live or key in self._config.secrets:
+            if key not in schema or not schema[key].live or key in self.config.secrets:
                 live = ", ".join(["lr", *(name for name, declared in schema.items() if declared.live)])
                 problem = "cannot change while the run goes on" if key in self._values else "is not a setting"
                 raise ConfigError(f"{key} {problem}; these can be set: {live}")
@@ -110,7 +110,7 @@ class Steering:
                 raise ConfigError(_NO_CLIPPING)
             try:
                 value = schema[key].check(schema[key].from_text(value) if isinstance(value, str) else value)
-                ctx = self._config.frozen(self._values | {key: value})
+                ctx = self.config.frozen(self._values | {key: value})
                 if key in LENGTHS and not (ctx.max_ep or ctx.max_steps):
                     raise ValueError("the run needs a length")
                 if key in LENGTHS:
@@ -132,15 +132,15 @@ class Steering:
         self._enforced.add(change.number)
         if change.command.a == "skip":
             self.skipped.add(change.step)
-        if (key := change.command.key or "lr") != "lr" and key in self._config.schema:
+        if (key := change.command.key or "lr") != "lr" and key in self.config.schema:
             self._set({key: change.command.val})
         if "rates" in vars(self):
             self.rates.bend(change.step, change.command)
 
     def _set(self, values: dict[str, Any]) -> None:
-        schema = self._config.schema
+        schema = self.config.schema
         self._values |= {key: schema[key].check(value) for key, value in values.items() if key in schema}
-        self._estimator.ctx = self._config.frozen(self._values)
+        self._estimator.ctx = self.config.frozen(self._values)
         self._for_groups = {setting: self.ctx[setting] or 0.0 for setting in self.groups.settings}
         if values.keys() & SHAPING:
             self._forget_rates()
@@ -159,7 +159,7 @@ class Steering:
         self.in_force: list[Change] = []
         self.skipped: set[int] = set()  # the steps done at which the next batch is passed over
         self._enforced: set[int] = set()  # the numbers of those in force
-        self._values = dict(self._config.values)
+        self._values = dict(self.config.values)
         self._forget_rates()
         self._set(originals)
 
@@ -193,7 +193,7 @@ class Steering:
 
     def planned_step(self, when: Length) -> int:
         """By the settings of this start."""
-        return self._lay_out(self._config.ctx).extent.step_at(when, "schedule")
+        return self._lay_out(self.config.ctx).extent.step_at(when, "schedule")
 
     def next_due(self, step: int) -> float:
         """The next step after this one at which a command is waiting."""

@@ -22,6 +22,7 @@ SAFEGUARDS = ("on_nan", "on_spike")  # they roll a run back unasked
 class Parent(BaseModel):
     run: str
     step: int
+    line: int = 0
 
 
 class StartMessage(BaseModel):
@@ -37,6 +38,7 @@ class StartMessage(BaseModel):
     best_mode: str | None = None
     parent: Parent | None = None
     command: list[str] | None = None
+    cwd: str | None = None
 
 
 class KeptCheckpoint(BaseModel):
@@ -73,6 +75,7 @@ class RunSummary(Digest):
         self.checkpoints: list[KeptCheckpoint] = []  # the newest first
         self.pinned: int | None = None
         self.branch_points: dict[int, int] = {}  # the step at which a branch was left: the step where it began
+        self.rollbacks: dict[int, Message] = {}  # their acks, by the line that each began
         self.rewound_at = 0.0  # the time of the last start or rollback
         self._bests: list[Message] = []
         self._validation: Message = {}
@@ -173,7 +176,7 @@ class RunSummary(Digest):
             ack["scores"] = {name: value for name, value in self._validation.items() if name not in RESERVED}
         if rewinds(ack):
             self.branch_points[ack["left"]] = int(min(self._common_step, ack["s"]))
-            self._common_step = math.inf
+            self._common_step, self.rollbacks[self._line] = math.inf, ack
             if ack.get("by") in SAFEGUARDS:
                 text = f"`{ack['by']}` {display.outcome(ack)}" + ", and dropped the changes since" * bool(dropped)
                 self.alerts.append(AlertMessage(s=ack["s"], kind="rollback", text=f"{text}."))

@@ -1,13 +1,14 @@
 """A run as a tree: its line, the branches that it left, its forks, and the commands that go on from each."""
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 from dtrain.link import display
-from dtrain.summaries.summary import KeptCheckpoint, finite
+from dtrain.storage.tree import Tree
+from dtrain.summaries.summary import KeptCheckpoint, Parent, RunSummary, finite
 from dtrain.viz import markup
 from dtrain.viz.sources import RunSource
 
@@ -20,6 +21,7 @@ class Lane(NamedTuple):
     first: float
     last: float
     checkpoints: Sequence[KeptCheckpoint] = ()
+    origin: int = 0  # the index of the lane that it leaves
 
 
 def render(run: RunSource, step: int, runs: Iterable[RunSource]) -> str:
@@ -32,18 +34,27 @@ def render(run: RunSource, step: int, runs: Iterable[RunSource]) -> str:
         assert left is not None
         first = min(summary.branch_points.get(left, left), kept[-1].step)
         lanes.append(Lane("branch", f"left at {display.number(left)}", first, left, kept))
-    forks = [
-        (other, parent.step)
-        for other in by_folder.values()
-        if (parent := other.summary.start.parent) and Path(parent.run).resolve() == run.folder
-    ]
-    lanes += [Lane("fork", fork.name, first, max(finite(fork.status.get("step")) or 0, first)) for fork, first in forks]
+    forks = []
+    for other in by_folder.values():
+        if (at := other.summary.start.parent) and Path(at.run).resolve() == run.folder:
+            last = max(finite(other.status.get("step")) or 0, at.step)
+            lanes.append(Lane("fork", other.name, at.step, last, origin=_lane_with(at, summary, list(branches))))
+            forks.append((other, at.step))
     parent = summary.start.parent
     if not (summary.checkpoints or forks or parent):
         return ""
     parent_run = by_folder.get(Path(parent.run).resolve()) if parent else None
     commands = {checkpoint.label: fork_command(run, checkpoint) for checkpoint in summary.checkpoints}
     return markup.render("tree.tree", run, lanes, forks, parent_run, commands)
+
+
+def _lane_with(at: Parent, summary: RunSummary, branches: Collection[int | None]) -> int:
+    """The first lane that has the step of a fork: the run's line, or a branch, named by the step where it was left."""
+    acks = [summary.rollbacks.get(line, {}) for line in range(1, max(summary.rollbacks, default=0) + 1)]
+    tree = Tree(lines=[(ack.get("parent", 0), ack.get("s", 0)) for ack in acks])
+    left_line = {ack.get("left"): line for line, ack in enumerate(acks)}
+    routes = [tree.route(), *(tree.route(left_line.get(left), left or 0) for left in branches)]
+    return next((lane for lane, route in enumerate(routes) if at.step <= route.get(at.line, -1)), 0)
 
 
 def fork_command(run: RunSource, checkpoint: KeptCheckpoint) -> str:
@@ -71,4 +82,6 @@ def _command(run: RunSource, without: Sequence[str], **settings: str) -> str:
         if before not in without and word.partition("=")[0] not in without
     ]
     python = ["python"] if words[0].endswith(".py") else []
-    return shlex.join([*python, *kept, *(word for name, value in settings.items() for word in (f"--{name}", value))])
+    flags = (word for name, value in settings.items() for word in (f"--{name}", value))
+    cd = f"cd {shlex.quote(cwd)} && " if (cwd := run.summary.start.cwd) else ""  # its words may be relative paths
+    return cd + shlex.join([*python, *kept, *flags])

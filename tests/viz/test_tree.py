@@ -36,9 +36,9 @@ def test_an_alert_is_marked_and_one_click_goes_back_and_one_more_undoes_that(run
 
 def test_the_tree_lists_checkpoints_branches_and_forks_and_acts_on_them(root, url, tab):
     command = ["python", "app.py", "--model_dir", "old", "--max_ep=3", "--port", "7001"]
-    with ScriptedRun(root / "a", command=command, settings={"optim": "SGD"}) as run:
+    with ScriptedRun(root / "a", command=command, cwd="/my project", settings={"optim": "SGD"}) as run:
         run.train([1.0] * 90)
-        run.write("ack", a="rollback", ok=True, s=20, left=90)
+        run.write("ack", a="rollback", ok=True, s=20, left=90, line=1, parent=0)
         run.step = 20
         run.train([1.0] * 30)
         line = [kept("20", "before lr 50", score=0.75), kept("50", "best", score=0.875)]
@@ -46,7 +46,9 @@ def test_the_tree_lists_checkpoints_branches_and_forks_and_acts_on_them(root, ur
         run.write("save", checkpoints=[20, 50], pinned=20, kept=line + branch)
         parent = {"run": str(run.folder), "step": 20}
         ScriptedRun(root / "a-at-20", step=20, parent=parent, settings={"optim": "Adam"}).end("finished")
-        tab.open(url)
+        for name, line_of_parent in (("of-branch", 0), ("of-line", 1)):
+            ScriptedRun(root / name, step=45, parent=parent | {"step": 45, "line": line_of_parent}).end("finished")
+        tab.open(url + "#focus=a")
 
         rows = tab.page.locator(".tree tbody tr")
         assert [[cell.strip() for cell in row.locator("td").all_inner_texts()[:3]] for row in rows.all()] == [
@@ -55,16 +57,18 @@ def test_the_tree_lists_checkpoints_branches_and_forks_and_acts_on_them(root, ur
             ["90", "0.125", "branch left at 90"],
             ["50", "-", ""],
             ["20", "-", "forked as a-at-20 finished optim = Adam"],
+            ["45", "-", "forked as of-branch finished"],
+            ["45", "-", "forked as of-line finished"],
         ]
         starts = tab.page.locator(".lanes g line:first-child").evaluate_all(
-            "(all) => all.map((l) => l.getAttribute('x1'))"
+            "(all) => all.map((l) => [l.getAttribute('x1'), l.getAttribute('y1')])"
         )
-        assert starts == ["0.0%", "22.2%", "22.2%"]
+        assert starts == [["0.0%", "20"], ["22.2%", "20"], ["22.2%", "20"], ["50.0%", "50"], ["50.0%", "20"]]
 
         for index, new, at in ((1, "a-at-20-2", "20 steps"), (2, "a-at-90", "90a"), (3, "a-at-50", "50a")):
             rows.nth(index).get_by_role("button", name="Fork").click()
             assert shlex.split(tab.page.locator("dialog[open] code").inner_text()) == [
-                "python", "app.py", "--max_ep=3",
+                "cd", "/my project", "&&", "python", "app.py", "--max_ep=3",
                 "--model_dir", str(root / new), "--fork_from", str(run.folder), "--fork_at", at,
             ]  # fmt: skip
             tab.button("Close").click()
