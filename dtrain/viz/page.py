@@ -82,7 +82,8 @@ class Page:
 
     def _on_receipt(self, attr: str, old: str, new: str) -> None:
         self._receipt = Receipt.model_validate_json(new)
-        if self._receipt.view != self._sent_view or not self._sent_count:
+        overdue = time.monotonic() - self._built_time > REFRESH_MS / 1000  # a refresh was skipped while it drew
+        if overdue or self._receipt.view != self._sent_view:
             self._refresh()
 
     def _on_click(self, attr: str, old: str, new: str) -> None:
@@ -94,6 +95,7 @@ class Page:
         if not self._receipt or self._is_waiting():
             return
         view, now = self._receipt.view, time.monotonic()
+        self._index.read()  # or the frame would be as old as the last poll
         frame = self._builder.build(View.parse(view))
         changes = difference(self._sent_parts, frame.parts)
         self._built_time = now
