@@ -12,9 +12,10 @@ from typing import Any, Literal, Self
 
 from dtrain.errors import ConfigError, Error
 from dtrain.link.address import Link
-from dtrain.link.messages import Command, Message, decode, encode
+from dtrain.link.messages import Command, Message, decode, decode_all, encode, prefixes
 
 CONNECT_SECONDS = 5.0
+_ANSWERS, _REPLY = prefixes("ack", "reply"), prefixes("reply")  # a reply is for one client, and not in the journal
 
 
 class Disconnected(Error):
@@ -63,11 +64,9 @@ class Client:
         while True:
             lines = self._read(deadline)
             self._lines.extend(lines)
-            for line in lines:
-                if line.startswith((b'{"t":"ack"', b'{"t":"reply"')):
-                    with suppress(ValueError):
-                        if (answer := decode(line)).get("id") == label:
-                            return answer
+            for answer in decode_all(line for line in lines if line.startswith(_ANSWERS)):
+                if answer.get("id") == label:
+                    return answer
 
     def __iter__(self) -> Iterator[Message]:
         """The journal's messages, as they are written, until the trainer hangs up."""
@@ -76,10 +75,9 @@ class Client:
                 while not self._lines:
                     self._lines.extend(self._read())
                 line = self._lines.popleft()
-                if not line.startswith(b'{"t":"reply"'):
+                if not line.startswith(_REPLY):
                     self.offset += len(line) + 1
-                    with suppress(ValueError):
-                        yield decode(line)
+                    yield from decode_all([line])
 
     def close(self) -> None:
         """Hang up. This also ends an iteration that another thread is waiting in."""

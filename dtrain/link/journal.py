@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from dtrain.link.messages import Message, decode
+from dtrain.link.messages import Message, decode_all, prefixes
 
 JOURNAL = "events.jsonl"
 
@@ -39,10 +39,14 @@ class Journal:
 
 def read(folder: Path, kind: str | tuple[str, ...] = "") -> Iterator[Message]:
     """The whole messages in a run's journal, of some kinds if given. Torn lines are passed over."""
-    kinds = (kind,) if isinstance(kind, str) else kind
-    prefix = tuple(f'{{"t":"{name}"'.encode() if name else b"" for name in kinds)
+    wanted = prefixes(*([kind] if isinstance(kind, str) else kind)) if kind else b""
     with suppress(FileNotFoundError), (folder / JOURNAL).open("rb") as file:
-        for line in file:
-            if line.startswith(prefix):
-                with suppress(ValueError):
-                    yield decode(line)
+        yield from decode_all(line for line in file if line.startswith(wanted))
+
+
+def whole_lines(journal: BinaryIO, size: int = 1 << 16) -> list[bytes]:
+    """The next lines, about `size` bytes of them or with -1 all. One that is still being written waits for a later call."""
+    lines = journal.readlines(size)
+    if lines and not lines[-1].endswith(b"\n"):
+        journal.seek(-len(lines.pop()), os.SEEK_CUR)
+    return lines

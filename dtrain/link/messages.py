@@ -3,13 +3,15 @@
 import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
 from pydantic_core import from_json, to_json
 
 from dtrain.errors import ConfigError
+from dtrain.link import display
 
 FORMAT = 1
 Message = dict[str, Any]
@@ -30,6 +32,18 @@ def decode(line: bytes) -> Message:
     if not isinstance(message, dict):
         raise ValueError("a message is a JSON object")
     return message
+
+
+def decode_all(lines: Iterable[bytes]) -> Iterator[Message]:
+    """Passes over a line that a killed trainer has torn."""
+    for line in lines:
+        with suppress(ValueError):
+            yield decode(line)
+
+
+def prefixes(*kinds: str) -> tuple[bytes, ...]:
+    """How the lines of these kinds begin, so that a reader need not decode the others."""
+    return tuple(f'{{"t":"{kind}"'.encode() for kind in kinds)
 
 
 class Command(BaseModel):
@@ -92,8 +106,7 @@ class Command(BaseModel):
         return self.a in ("set", "scale", "reset", "skip")
 
     def __str__(self) -> str:
-        words = (self.a, self.key, self.val) if self.key != "lr" else (self.key, self.val)
-        return " ".join(f"{word:.6g}" if isinstance(word, float) else str(word) for word in words if word is not None)
+        return display.command(vars(self))
 
 
 def _number(text: str) -> int | float | str:

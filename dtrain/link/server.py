@@ -15,9 +15,8 @@ from typing import Any, BinaryIO
 
 from dtrain.errors import ConfigError, Error
 from dtrain.link.address import LINK, Link, same_token
-from dtrain.link.journal import JOURNAL
+from dtrain.link.journal import JOURNAL, whole_lines
 from dtrain.link.messages import Command, Message, decode, encode
-from dtrain.link.tail import whole_lines
 
 MAX_LINE = 4096  # bytes, from a client
 MAX_CLIENTS = 32

@@ -13,10 +13,9 @@ from dtrain.errors import Error
 from dtrain.link.address import Link
 from dtrain.link.client import Client
 from dtrain.link.folders import status_of
-from dtrain.link.journal import JOURNAL
-from dtrain.link.messages import Command, Message, decode
+from dtrain.link.journal import JOURNAL, whole_lines
+from dtrain.link.messages import Command, Message, decode_all, prefixes
 from dtrain.link.status import STATUS
-from dtrain.link.tail import whole_lines
 from dtrain.storage import offline
 from dtrain.summaries.digest import Digest
 from dtrain.summaries.run import SummarizedRun
@@ -89,9 +88,9 @@ class JournalCursor:
             self._exhausted = stamp
             return False
         self._seam = (self._seam + b"".join(lines[-SEAM_BYTES:]))[-SEAM_BYTES:]
-        ignored = tuple(f'{{"t":"{kind}"'.encode() for kind in digest.IGNORED)
+        ignored = prefixes(*digest.IGNORED)
         if wanted := [line for line in lines if not line.startswith(ignored)]:
-            digest.add(_decode_all(wanted))
+            digest.add(_decode_at_once(wanted))
         return True
 
 
@@ -191,11 +190,7 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
-def _decode_all(lines: list[bytes]) -> list[Message]:
+def _decode_at_once(lines: list[bytes]) -> list[Message]:
     with suppress(ValueError):
         return from_json(b"[" + b",".join(lines) + b"]", cache_strings="keys")
-    messages = []
-    for line in lines:  # one of them is torn
-        with suppress(ValueError):
-            messages.append(decode(line))
-    return messages
+    return list(decode_all(lines))  # one of them is torn

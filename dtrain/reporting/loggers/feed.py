@@ -6,19 +6,16 @@ import os
 import select
 import signal
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
 
 from filelock import FileLock
 from pydantic import BaseModel
 
 from dtrain.config.settings import INCIDENTAL
 from dtrain.files import replace_file
-from dtrain.link.journal import JOURNAL
-from dtrain.link.messages import RESERVED, Command, Message, decode
-from dtrain.link.tail import whole_lines
+from dtrain.link.journal import JOURNAL, whole_lines
+from dtrain.link.messages import RESERVED, Command, Message, decode_all
 from dtrain.reporting.loggers.base import Logger
 from dtrain.reporting.loggers.processes import LOGGERS
 from dtrain.storage import history
@@ -55,7 +52,7 @@ class Feed:
         sent, logger = self._sent, self._logger
         with (logger.folder / JOURNAL).open("rb") as journal:
             journal.seek(sent.offset)
-            new, end = list(_messages(journal)), journal.tell()
+            new, end = list(decode_all(whole_lines(journal, size=-1))), journal.tell()
             for message in new:
                 self._start = message if message["t"] == "start" else self._start
                 self._state = message["state"] if message["t"] == "state" else self._state
@@ -68,7 +65,7 @@ class Feed:
                 logger.close("abandoned")
                 sent.record, sent.steps = logger.open(None, self._start), {}
                 journal.seek(0)
-                new = list(_messages(journal, end))
+                new = list(decode_all(journal.read(end).splitlines()))
         self._send(history.surviving_among(new, _KINDS))
         logger.flush()
         sent.offset = end
@@ -88,16 +85,6 @@ class Feed:
     def close(self) -> None:
         if self._open:
             self._logger.close(self._state)
-
-
-def _messages(journal: BinaryIO, end: int | None = None) -> Iterator[Message]:
-    position = journal.tell()
-    while lines := whole_lines(journal):
-        for line in lines:
-            if end is not None and (position := position + len(line)) > end:
-                return
-            with suppress(ValueError):  # a killed trainer has torn it
-                yield decode(line)
 
 
 def _takes_another_way(message: Message) -> bool:
