@@ -2,6 +2,8 @@
 
 import hmac
 import json
+import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -26,6 +28,11 @@ class Link(NamedTuple):
         return cls(host.strip("[]"), int(port), token)
 
     @classmethod
+    def to_listener(cls, host: str, port: int, token: str) -> Self:
+        """One that listens on every address is reached by its machine's name."""
+        return cls(socket.gethostname() if host in ("", "0.0.0.0", "::") else host, port, token)
+
+    @classmethod
     def load(cls, folder: Path) -> Self:
         path = folder / LINK
         try:
@@ -42,6 +49,15 @@ class Link(NamedTuple):
     @property
     def address(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def bind(host: str, port: int, preferred: int = 0) -> socket.socket:
+    """A listening socket. A `port` of 0 is any free one, and the `preferred` one if that is free."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    if preferred and not port:
+        with suppress(OSError):
+            return socket.create_server((host, preferred), family=family)
+    return socket.create_server((host, port), family=family)
 
 
 def same_token(given: object, token: str) -> bool:

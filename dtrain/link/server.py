@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from dtrain.errors import ConfigError, Error
-from dtrain.link.address import LINK, Link, same_token
+from dtrain.link.address import LINK, Link, bind, same_token
 from dtrain.link.journal import JOURNAL, whole_lines
 from dtrain.link.messages import Command, Message, decode, encode
 
@@ -39,8 +39,7 @@ class Server:
         except Error:
             last_port, self.token = 0, secrets.token_hex(16)
         self._listener = _listen(host, port, last_port)
-        reachable = socket.gethostname() if host in ("", "0.0.0.0", "::") else host
-        link = Link(reachable, self._listener.getsockname()[1], self.token)
+        link = Link.to_listener(host, self._listener.getsockname()[1], self.token)
         self.address = link.address
         link.save(folder)
 
@@ -211,12 +210,8 @@ def _line_start(journal: BinaryIO, offset: int | None) -> int:
 
 
 def _listen(host: str, port: int, last_port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    if last_port and not port:
-        with suppress(OSError):  # the old port lets tunnels and remote dashboards outlive a restart
-            return socket.create_server((host, last_port), family=family)
     try:
-        return socket.create_server((host, port), family=family)
+        return bind(host, port, last_port)  # the old port lets tunnels and remote dashboards outlive a restart
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise ConfigError(f"port {port} on {host} is in use. Give another, or port = 0 for a free one.") from None

@@ -36,11 +36,9 @@ def of_source(estimator: Estimator, source: Path) -> Samples:
     if not source.exists():
         raise ConfigError(f"input = {source}: there is no such file or folder.")
     if about.kind == "table":
-        columns, warned = about.columns, set[str]()
-        csv_file = CsvFile(source, [column["name"] for column in columns], ctx.get("encoding"), ctx.get("decimal"))
-        return _of_blocks(
-            estimator, csv_file, csv_file.blocks(), lambda b: torch.from_numpy(features.encode(b, columns, warned))
-        )
+        names = [column["name"] for column in about.columns]
+        csv_file = CsvFile(source, names, ctx.get("encoding"), ctx.get("decimal"))
+        return _of_features(estimator, csv_file, csv_file.blocks(), warned=set())
     if about.kind != "image":
         raise ConfigError(
             f'input = {source}: the data\'s `about` has no kind "table" or "image", so dtrain cannot read files for'
@@ -65,11 +63,8 @@ def of_split(estimator: Estimator, name: str) -> Samples:
     """Its samples are named by their index, but a table's test rows have their own cells."""
     data = estimator.data
     if name == "test" and data.test and isinstance(data, Csv):
-        block, columns = data.test_rows, data.about.columns
-        warned = {column["name"] for column in columns}  # when the data was built
-        return _of_blocks(
-            estimator, block.csv_file, [block], lambda b: torch.from_numpy(features.encode(b, columns, warned))
-        )
+        warned = {column["name"] for column in data.about.columns}  # when the data was built
+        return _of_features(estimator, data.test_rows.csv_file, [data.test_rows], warned)
 
     def batches() -> Batches:
         done = 0
@@ -79,6 +74,11 @@ def of_split(estimator: Estimator, name: str) -> Samples:
                 done += count
 
     return Samples(["index"], batches())
+
+
+def _of_features(estimator: Estimator, csv_file: CsvFile, blocks: Iterable[Block], warned: set[str]) -> Samples:
+    columns = estimator.data.about.columns
+    return _of_blocks(estimator, csv_file, blocks, lambda b: torch.from_numpy(features.encode(b, columns, warned)))
 
 
 def _of_blocks(

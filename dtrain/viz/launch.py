@@ -10,7 +10,7 @@ from html import escape
 from urllib.parse import quote
 
 from dtrain.errors import ConfigError
-from dtrain.link.address import TOKEN_VARIABLE, Link
+from dtrain.link.address import TOKEN_VARIABLE, Link, bind
 
 DEFAULT_PORT = 5006
 PROXY_VARIABLE = "DTRAIN_PROXY"
@@ -63,12 +63,8 @@ class Dashboard:
 
 def listen(host: str, port: int | None = None) -> socket.socket:
     """Without a port, takes the usual one if it is free, so that tunnels and open tabs outlive a restart."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    if port is None:
-        with suppress(OSError):
-            return socket.create_server((host, DEFAULT_PORT), family=family)
     try:
-        return socket.create_server((host, port or 0), family=family)
+        return bind(host, port or 0, DEFAULT_PORT if port is None else 0)
     except (OSError, OverflowError) as error:
         raise ConfigError(f"Cannot serve the page on {host}: {error}. Give another --host or --port.") from None
 
@@ -89,5 +85,5 @@ def hub_url(listener: socket.socket) -> str:
 
 def page_url(listener: socket.socket, token: str, behind: str) -> str:
     host, port = listener.getsockname()[:2]
-    link = Link(socket.gethostname() if host in ("0.0.0.0", "::") else host, port, token)
+    link = Link.to_listener(host, port, token)
     return f"{behind or f'http://{link.address}/'}?token={quote(token)}"

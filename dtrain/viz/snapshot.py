@@ -11,6 +11,7 @@ from bokeh.embed import file_html
 from bokeh.resources import INLINE
 
 from dtrain.errors import ConfigError
+from dtrain.files import refuse_foreign
 from dtrain.summaries.table import RunTable
 from dtrain.viz import markup
 from dtrain.viz.frame import MAX_PICKED, FrameBuilder, Parts, difference
@@ -18,14 +19,15 @@ from dtrain.viz.index import RunIndex
 from dtrain.viz.page import Mailbox
 from dtrain.viz.view import View
 
+SIGNATURE = rb"(?s)\A.{0,1000}dtrain</title>"
+
 Choices = dict[str, str]  # fields of a view
 
 
 def write_html(index: RunIndex, path: Path) -> None:
     if not 0 < len(index.by_name) <= MAX_PICKED:
         raise ConfigError(f"--html takes 1 to {MAX_PICKED} runs, and found {len(index.by_name)}. Name their folders.")
-    if path.exists() and not markup.is_our_page(path):
-        raise ConfigError(f"{path} exists, and dtrain did not write it. Give --html another name.")
+    refuse_foreign(path, SIGNATURE)
     gc.freeze()  # decoding a journal sets off many collections, which need not look through Bokeh's modules
     document, mailbox = Document(), Mailbox()
     mailbox.update(frame=json.dumps(list(_alternatives(index, mailbox))))

@@ -132,5 +132,5 @@ def test_a_file_has_all_of_each_run_and_its_y_axis_follows_the_zoom(root, tab, t
 def test_a_file_replaces_only_an_earlier_one(run, tmp_path, capsys):
     (tmp_path / "mine.py").write_text("print('dtrain')")
     assert main(["viz", str(run.folder), "--html", "mine.py"]) == 2
-    assert (tmp_path / "mine.py").read_text() == "print('dtrain')" and "did not write it" in capsys.readouterr().err
+    assert (tmp_path / "mine.py").read_text() == "print('dtrain')" and "not one of dtrain's" in capsys.readouterr().err
     assert [main(["viz", str(run.folder), "--html", "page.html"]) for _ in range(2)] == [0, 0]
