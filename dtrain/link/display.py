@@ -2,8 +2,6 @@
 
 import json
 import math
-import statistics
-from collections.abc import Sequence
 from typing import Any
 
 MISSING = "-"
@@ -30,11 +28,6 @@ def spell(value: Any) -> str:
 def setting(value: Any) -> str:
     """A setting's value in brief."""
     return f"{value:.6g}" if isinstance(value, float) else printable(spell(value))
-
-
-def mean_and_spread(scores: Sequence[float]) -> tuple[float | None, float | None]:
-    """The spread is the sample's standard deviation, which takes two scores."""
-    return statistics.fmean(scores) if scores else None, statistics.stdev(scores) if len(scores) > 1 else None
 
 
 def duration(seconds: Any) -> str:

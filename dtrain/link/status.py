@@ -14,6 +14,7 @@ from dtrain.files import replace_file
 
 STATUS = "status.json"
 LOCK = ".lock"
+LIVE = ("running", "paused")  # the states in which a trainer holds the run
 BEAT_SECONDS = 2.0  # between two touches of the lock by its holder
 SILENT_SECONDS = 15.0  # after which a holder that no flock vouches for counts as gone
 
@@ -26,7 +27,7 @@ def read_status(folder: Path) -> dict[str, Any]:
     """status.json, with the state `dead` for a run whose trainer vanished without a last word."""
     live = is_live(folder)  # first, because a trainer writes its last status before it lets go
     status: dict[str, Any] = from_json((folder / STATUS).read_bytes())
-    if status["state"] in ("running", "paused") and not live and not is_live(folder):
+    if status["state"] in LIVE and not live and not is_live(folder):
         status["state"] = "dead"
     return status
 

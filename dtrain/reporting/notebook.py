@@ -15,7 +15,7 @@ MAX_CHARTS = 3
 COLORS = {"train": "#3b7dd8", "valid": "#e08a1e"}
 LEFT, TOP, WIDTH, HEIGHT = 48, 22, 230, 110  # of a chart's plot, in pixels
 
-Curve = list[tuple[int, float]]
+Points = list[tuple[int, float]]
 
 
 def in_notebook() -> bool:
@@ -27,7 +27,7 @@ class NotebookView:
     """Owns one output of a cell, and the curves that are drawn in it."""
 
     def __init__(self) -> None:
-        self._curves: dict[str, dict[str, Curve]] = {}  # by metric and phase
+        self._curves: dict[str, dict[str, Points]] = {}  # by metric and phase
         self._handle: Any = None
         self._drawn = -math.inf
 
@@ -58,7 +58,7 @@ class NotebookView:
             self._handle.update(bundle, raw=True)
 
 
-def _chart(name: str, curves: dict[str, Curve], steps: int) -> str:
+def _chart(name: str, curves: dict[str, Points], steps: int) -> str:
     values = [value for curve in curves.values() for _, value in curve]
     if not values:
         return ""

@@ -17,6 +17,7 @@ from rich.text import Text
 from dtrain import log
 from dtrain.config.opt import Opt
 from dtrain.link.messages import Command, Message
+from dtrain.link.status import LIVE
 from dtrain.reporting.notebook import NotebookView, in_notebook
 from dtrain.text_table import text_table
 
@@ -37,7 +38,7 @@ def _harmless(stream: Any = None) -> Iterator[None]:
 def _styled(line: str, warning: bool) -> Text:
     text = Text(line, style="yellow" if warning else "")
     text.highlight_regex(
-        r"^(model|data|optim|device|run|page) (?= )|\b(train|valid)(?= \S+ [-\dn])|[\d.:]+s?$(?<=\ds)", "dim"
+        r"^(model|data|device|run|page) (?= )|\b(train|valid)(?= \S+ [-\dn])|[\d.:]+s?$(?<=\ds)", "dim"
     )
     text.highlight_regex(r"^(Finished|Stopped|epoch +[\d./]+)", "bold")
     text.highlight_regex(r" \*(?= |$)", "bold green")
@@ -99,7 +100,7 @@ class Terminal(logging.Handler):
             if kind in ("tb", "tm", "state") and "loss" in self._latest:
                 now = Opt(self._latest)
                 self._notebook.draw(now["s"], now.total, _progress(now), last=kind == "state")
-        elif kind == "state" and message["state"] not in ("running", "paused"):
+        elif kind == "state" and message["state"] not in LIVE:
             self._hide()
         elif kind in ("tb", "state"):
             wait = REDRAW_SECONDS if self._console.is_terminal else PIPED_SECONDS
@@ -138,7 +139,7 @@ def _progress(now: Opt) -> str:
     if now.state not in (None, "running"):
         words.append(now["state"])
     elif now.speed:
-        words += [f"{now.speed:,.0f} samples/s", *([f"{duration(now.eta)} left"] if now.eta else [])]
+        words += [f"{now.speed:,.0f} samples/s", *([f"{_seconds(now.eta)} left"] if now.eta else [])]
     return "  ".join(words)
 
 
@@ -154,14 +155,10 @@ def _log_ack(ack: Message) -> None:
         log.net.warning("step %d: %s was refused: %s", ack["s"], ascii(str(command)), ascii(ack["why"])[1:-1])
 
 
-def duration(seconds: float) -> str:
-    return (
-        f"{seconds:.1f}s"
-        if seconds < 10
-        else f"{seconds:.0f}s"
-        if seconds < 100
-        else str(timedelta(seconds=round(seconds)))
-    )
+def _seconds(seconds: float) -> str:
+    if seconds >= 100:
+        return str(timedelta(seconds=round(seconds)))
+    return f"{seconds:.1f}s" if seconds < 10 else f"{seconds:.0f}s"
 
 
 def _number(value: float) -> str:
@@ -187,4 +184,4 @@ def history_line(row: Mapping[str, Any], max_ep: int | None, best: bool, seconds
     for phase in ("train", "valid"):
         if scores := {name: value for name, value in row[phase].items() if not name.endswith("top5")}:
             words.append(f"{phase} {scores_text(scores)}")
-    return "  ".join(words) + (" *  " if best else "    ") + duration(seconds)
+    return "  ".join(words) + (" *  " if best else "    ") + _seconds(seconds)

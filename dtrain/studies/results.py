@@ -13,7 +13,7 @@ from dtrain.link.status import STATUS
 from dtrain.storage.run_dir import CONFIG
 from dtrain.studies.plan import Trial
 from dtrain.studies.scores import Score, is_steered
-from dtrain.summaries.table import SEED
+from dtrain.summaries.table import SEED, mean_and_spread
 from dtrain.text_table import text_table
 
 BEST = "best.ini"
@@ -90,7 +90,7 @@ def _rank(state: str, scores: Sequence[Score]) -> tuple[int, float]:
 
 
 def _means(scores: Sequence[Score]) -> Row:
-    mean, spread = display.mean_and_spread([score.value for score in scores if score.value is not None])
+    mean, spread = mean_and_spread([score.value for score in scores if score.value is not None])
     names = [name for score in scores[:1] for name in score.metrics if all(name in s.metrics for s in scores)]
     best = {name: sum(score.metrics[name] for score in scores) / len(scores) for name in names}
     return {"score": mean, "spread": spread, "count": len(scores), "best": best}

@@ -7,9 +7,9 @@ from typing import Self
 from dtrain.link import journal
 from dtrain.link.folders import status_of
 from dtrain.link.messages import Message
+from dtrain.link.status import LIVE
 from dtrain.summaries.summary import RunSummary, finite
 
-LIVE = ("running", "paused")
 UNATTENDED = ("hook", "schedule")  # their changes follow from the settings, so they are no steering
 
 

@@ -2,6 +2,7 @@
 
 import operator
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -91,7 +92,7 @@ class RunTable:
         counted = [run for run in runs if run.state != "failed" or len(runs) == 1]
         by_seed = {run.summary.settings.get(SEED): score for run in counted if (score := run.score) is not None}
         scores = list(by_seed.values())
-        score, spread = display.mean_and_spread(scores)
+        score, spread = mean_and_spread(scores)
         values = ({run.summary.settings.get(name, "-"): None for run in runs} for name in self.columns)
         return RunRow(
             names=tuple(run.name for run in runs),
@@ -113,6 +114,11 @@ def ranking(runs: Sequence[R]) -> list[R]:
     metric, lower_is_better = _goal(runs)
     scores = {run: score for run in runs if run.summary.metric == metric and (score := run.score) is not None}
     return sorted(scores, key=scores.__getitem__, reverse=not lower_is_better)
+
+
+def mean_and_spread(scores: Sequence[float]) -> tuple[float | None, float | None]:
+    """The spread is the sample's standard deviation, which takes two scores."""
+    return statistics.fmean(scores) if scores else None, statistics.stdev(scores) if len(scores) > 1 else None
 
 
 def _goal(runs: Sequence[SummarizedRun]) -> tuple[str | None, bool]:

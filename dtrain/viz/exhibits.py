@@ -100,8 +100,8 @@ class Gallery:
             del self.by_name[name]
 
 
-def nearest(exhibits: Sequence[Exhibit], step: int | None) -> Exhibit:
-    """Without a step, the latest."""
+def at_step(exhibits: Sequence[Exhibit], step: int | None) -> Exhibit:
+    """The nearest to a step, or without one the latest."""
     return exhibits[-1] if step is None else min(exhibits, key=lambda exhibit: abs(exhibit.step - step))
 
 

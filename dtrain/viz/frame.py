@@ -134,7 +134,7 @@ class FrameBuilder:
 
     def _exhibit_parts(self, run: RunSource, view: View) -> Parts:
         gallery = self._timelines[run].gallery.by_name
-        chosen = [exhibits.nearest(over_steps, view.exhibit_steps.get(name)) for name, over_steps in gallery.items()]
+        chosen = [exhibits.at_step(over_steps, view.exhibit_steps.get(name)) for name, over_steps in gallery.items()]
         parts = {f"exhibit/{one.name}": self._reuse(markup.render, "exhibits.exhibit", one) for one in chosen}
         parts |= {f"exhibit step/{one.name}": f"step {one.step:,}" for one in chosen}
         return parts | {"exhibits": markup.render("exhibits.gallery", gallery)}

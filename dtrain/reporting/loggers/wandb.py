@@ -7,6 +7,7 @@ import wandb
 from PIL import Image
 
 from dtrain.link.messages import Message
+from dtrain.link.status import LIVE
 from dtrain.reporting.loggers.base import Logger
 from dtrain.reporting.loggers.processes import LOGGERS
 
@@ -38,7 +39,7 @@ class WandbLogger(Logger):
     def close(self, state: str) -> None:
         if state == "abandoned":
             self._run.tags = (*(self._run.tags or ()), state)
-        self._run.finish(exit_code=int(state in ("failed", "running", "paused")))
+        self._run.finish(exit_code=int(state in ("failed", *LIVE)))
 
 
 LOGGER = WandbLogger
