@@ -45,7 +45,7 @@ def read(folder: Path, kind: str | tuple[str, ...] = "") -> Iterator[Message]:
 
 
 def whole_lines(journal: BinaryIO, size: int = 1 << 16) -> list[bytes]:
-    """The next lines, about `size` bytes of them or with -1 all. One that is still being written waits for a later call."""
+    """The next lines: about `size` bytes of them, or all with -1. One without its end is left for a later call."""
     lines = journal.readlines(size)
     if lines and not lines[-1].endswith(b"\n"):
         journal.seek(-len(lines.pop()), os.SEEK_CUR)
