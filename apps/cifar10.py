@@ -50,6 +50,13 @@ class Times(nn.Module):
         return x * self.factor
 
 
+class GlobalMaxPool(nn.Module):
+    """As nn.AdaptiveMaxPool2d(1), which has no deterministic backward pass on a GPU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(x, x.shape[2:])
+
+
 class Whiten(nn.Module):
     """Turns each 2 by 2 patch into 12 nearly uncorrelated numbers of unit variance, and their negatives.
 
@@ -80,7 +87,7 @@ class QuickNet(nn.Sequential):
         for inputs, width in pairwise([24, *widths]):
             self.extend([self.conv(inputs, width), nn.MaxPool2d(2), self.norm(width), nn.GELU()])
             self.extend([self.conv(width, width), self.norm(width), nn.GELU()])
-        self.extend([nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(widths[-1], classes, bias=False), Times(1 / 9)])
+        self.extend([GlobalMaxPool(), nn.Flatten(), nn.Linear(widths[-1], classes, bias=False), Times(1 / 9)])
 
     def forward(self, x: Tensor) -> Tensor:
         if self.mirror and not self.training:

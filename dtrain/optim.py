@@ -62,7 +62,7 @@ def _build(kind: type[Optimizer], named: Mapping[str, nn.Parameter], ctx: Opt, o
         "alpha": ctx.alpha if kind is torch.optim.RMSprop else None,
         "eps": ctx.opt_eps,
         "weight_decay": ctx.weight_decay,
-        "fused": all(param.is_floating_point() for param in named.values()) or None,
+        "fused": all(_can_fuse(kind, param) for param in named.values()) or None,
     }
     accepted = inspect.signature(kind).parameters
     options = {key: value for key, value in options.items() if value is not None and key in accepted} | overrides
@@ -70,6 +70,11 @@ def _build(kind: type[Optimizer], named: Mapping[str, nn.Parameter], ctx: Opt, o
         return kind(_groups(named, ctx, options["lr"]), **options)
     except ValueError as error:
         raise ConfigError(f"optim = {ctx.optim}: {error}.") from None
+
+
+def _can_fuse(kind: type[Optimizer], param: Tensor) -> bool:
+    """torch 2.11 has a fused Adagrad only for the CPU."""
+    return param.is_floating_point() and (param.is_cpu or kind is not torch.optim.Adagrad)
 
 
 def per_epoch(scheduler: S) -> S:

@@ -97,7 +97,7 @@ class Reducer:
         tail = self.buckets[-1].spare
         idle = [i for i, param in enumerate(self.params, 1) if param.grad is None]
         tail.fill_(1)
-        tail[0] = count
+        tail[0].fill_(count.squeeze() if isinstance(count, Tensor) else count)  # assigning would wait for a GPU
         if idle:
             tail[idle] = 0
         self._waits += [bucket.send(self.cluster) for bucket in self.buckets[len(self._waits) :]]

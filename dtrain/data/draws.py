@@ -60,13 +60,19 @@ def augmented(
     batch: Any, steps: Sequence[Augment], keys: Tensor, fetch: Callable[[int, Tensor], Any] | None = None
 ) -> Any:
     """Run a batch through each step. `fetch(n, keys)` gives random samples that went through the first n."""
-    before = torch.get_rng_state()
+    before = _torch_states(keys.device)
     for number, step in enumerate(steps):
         others = None if fetch is None else lambda keys, number=number: fetch(number, keys)
         batch = step(batch, Draws(_mix(keys + number), others))
-    if not torch.equal(before, torch.get_rng_state()):
+    if not all(map(torch.equal, before, _torch_states(keys.device))):
         raise ConfigError(
             "An augment function drew from torch's own generator, so the run could not be resumed exactly."
             " Use its second argument, as in draws.normal(...), or pass it as transform= to have it seeded per sample."
         )
     return batch
+
+
+def _torch_states(device: torch.device) -> list[Tensor]:
+    """Of the CPU's generator and the device's. The host keeps both, so reading them does not wait."""
+    own = [] if device.type in ("cpu", "meta") else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *own]

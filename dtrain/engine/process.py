@@ -5,7 +5,7 @@ import os
 import platform
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import psutil
 import torch
@@ -20,7 +20,10 @@ _IN_USE = threading.RLock()
 
 
 def choose_device(ctx: Opt, local_rank: int, size: int) -> torch.device:
-    """A host's ranks take its GPUs in order, from `gpu0` or from the index in `device`."""
+    """A host's ranks take its GPUs in order, from `gpu0` or from the index in `device`.
+
+    They count round the GPUs that they see, since a launcher or a wrapper may show each only its own.
+    """
     gpus = torch.cuda.device_count() if ctx.device != "cpu" and torch.cuda.is_available() else 0
     mps = torch.backends.mps.is_available() and size == 1
     name = ctx.device if ctx.device != "auto" else "cuda" if gpus else "mps" if mps else "cpu"
@@ -28,13 +31,23 @@ def choose_device(ctx: Opt, local_rank: int, size: int) -> torch.device:
         raise ConfigError("device = mps: it needs an Apple GPU and a single process. Choose cpu or auto.")
     if not name.startswith("cuda"):
         return torch.device(name)
-    own_gpu = gpus == 1 and "SLURM_GPUS_PER_TASK" in os.environ  # Slurm shows each task only its own
-    index = 0 if own_gpu else int(name.partition(":")[2] or ctx.gpu0) + local_rank
-    if index >= gpus:
+    first = int(name.partition(":")[2] or ctx.gpu0)
+    if first >= gpus:
         raise ConfigError(
-            f"device = {ctx.device}: this process needs GPU {index}, and torch sees {gpus}. Try device = cpu."
+            f"device = {ctx.device}: this process needs GPU {first}, and torch sees {gpus}. Try device = cpu."
         )
-    return torch.device("cuda", index)
+    return torch.device("cuda", first + local_rank % (gpus - first))
+
+
+def refuse_shared_gpu(device: torch.device, cluster: Cluster) -> None:
+    """NCCL cannot join two ranks on one GPU. Only the UUID tells, as each rank may number the GPUs in its own way."""
+    uuids = cluster.exchange(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "")
+    for rank, uuid in enumerate(uuids):
+        if uuid and uuids.index(uuid) < rank:
+            raise ConfigError(
+                f"Ranks {uuids.index(uuid)} and {rank} would share one GPU ({uuid}). Start one rank for each GPU, show"
+                " each rank its own, or set device = cpu."
+            )
 
 
 def choose_threads(spec: RunSpec, cluster: Cluster) -> int:
@@ -65,27 +78,43 @@ def exclusive() -> Iterator[None]:
 @contextmanager
 def claimed(spec: RunSpec, cluster: Cluster) -> Iterator[torch.device]:
     """The run's device. Afterwards the switches and the random streams are as they were."""
-    device = choose_device(spec.config.ctx, cluster.local_rank, cluster.size)
+    ctx = spec.config.ctx
+    device = choose_device(ctx, cluster.local_rank, cluster.size)
     cluster.check_device(device)
-    cudnn = torch.backends.cudnn
-    before = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), cudnn.benchmark
-    deterministic = spec.config.ctx.deterministic or before[1]
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        cudnn.benchmark = not deterministic
-        if deterministic:
+    refuse_shared_gpu(device, cluster)
+    with ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(choose_threads(spec, cluster))
+        if ctx.deterministic and not torch.are_deterministic_algorithms_enabled():
+            undo.callback(torch.use_deterministic_algorithms, False)
+            torch.use_deterministic_algorithms(True)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            undo.enter_context(cuda_switches(ctx.precision))
+        undo.enter_context(seeding.undisturbed(device))
+        undo.enter_context(memory_kept(device))
+        yield device
+
+
+@contextmanager
+def cuda_switches(precision: str) -> Iterator[None]:
+    """What the settings do not ask for stays as torch or the user has it.
+
+    So under fp32, matrix products are exact and convolutions use TF32. And cuDNN does not time its kernels, which
+    it would do again for every new shape.
+    """
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    with ExitStack() as undo:
+        if torch.are_deterministic_algorithms_enabled():
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.set_num_threads(choose_threads(spec, cluster))
-    if deterministic != before[1]:
-        torch.use_deterministic_algorithms(True)
-    try:
-        with seeding.undisturbed(device), memory_kept(device):
-            yield device
-    finally:
-        torch.set_num_threads(before[0])
-        if deterministic != before[1]:
-            torch.use_deterministic_algorithms(False)
-        cudnn.benchmark = before[2]
+            undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            cudnn.benchmark = False  # the fastest kernel may be another at the next start
+        if precision == "tf32" and matmul.fp32_precision != "tf32":
+            # torch has an old and a new switch, and raises if they disagree. The old one sets both.
+            undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            undo.callback(setattr, matmul, "allow_tf32", False)
+            matmul.allow_tf32 = True
+        yield
 
 
 @contextmanager

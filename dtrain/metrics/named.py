@@ -89,7 +89,7 @@ def _cross_entropy(ignore: int, output: Tensor, target: Tensor) -> Tensor:
     each = F.cross_entropy(
         wide, target if soft else target.long(), ignore_index=-100 if soft else ignore, reduction="none"
     )
-    return torch.stack([each.sum(), each.new_tensor(each.numel()) if soft else (target != ignore).sum()])
+    return torch.stack([each.sum(), each.new_full((), each.numel()) if soft else (target != ignore).sum()])
 
 
 def _overlap(pred: Predict, ignore: int, output: Tensor, target: Tensor) -> Tensor:
