@@ -29,6 +29,7 @@ def mnist(folders: dict[str, str], rounds: int) -> None:
     """configs/mnist_fast.ini, a seed a round, in turn with one LeNet epoch of the plain torchvision loop."""
     estimator, results = works.app("mnist")["MnistEstimator"], []
     with turns.started("plain", "lenet", folders) as plain:
+        plain.wait_until_ready()
         for seed in range(100, 100 + rounds):  # not the seeds that the recipe was chosen with
             plain.take_turn()
             results.append(timed(estimator, "mnist_fast.ini", data_dir=folders["mnist"], random_seed=seed))

@@ -7,7 +7,6 @@ pruning: three grids of 27, whole and with `prune`. These figures do not depend 
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -19,7 +18,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.works import ROOT, VALID_BATCH, Pair, Work, app, mnist
+from benchmarks.works import VALID_BATCH, Pair, Work, app, environment, mnist
 
 TWELVE: dict[str, list[Any]] = {"lr_initial": [0.003, 0.01, 0.03, 0.1], "hidden": [64, 128, 256]}
 BATCH, EPOCHS = 64, 3
@@ -111,11 +110,11 @@ def timed(name: str, folder: str) -> tuple[float, float]:
     count = CONTENDERS[name][1]
     threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count))} if count > 1 else {}
     command = [sys.executable, "-m", "benchmarks.studies", "--mnist", folder, "--contender", name]
-    environment = os.environ | threads | {"PYTHONPATH": str(ROOT)}
+    variables = environment() | threads
     with tempfile.TemporaryDirectory() as scratch:
         began, pipe = time.perf_counter(), subprocess.PIPE
         started = [
-            subprocess.Popen(command, cwd=scratch, env=environment, stdout=pipe, stderr=pipe) for _ in range(count)
+            subprocess.Popen(command, cwd=scratch, env=variables, stdout=pipe, stderr=pipe) for _ in range(count)
         ]
         outputs = [process.communicate() for process in started]
         seconds = time.perf_counter() - began

@@ -6,6 +6,7 @@ A first epoch warms each up and is not counted.
 import json
 import math
 import os
+import select
 import socket
 import statistics
 import sys
@@ -14,7 +15,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -30,14 +30,29 @@ RANKS = {"OMP_NUM_THREADS": "1", "HOROVOD_GLOO_TIMEOUT_SECONDS": "3600", "HOROVO
 
 
 class Contender:
-    def __init__(self, process: psutil.Popen, line: Any) -> None:
-        self._process, self._line = process, line
+    """It starts up in the background, until `wait_until_ready`."""
+
+    def __init__(self, name: str, process: psutil.Popen, server: socket.socket, log: Path) -> None:
+        self._name, self._process, self._server, self._log = name, process, server, log
         self.seconds: list[float] = []
         self.score = self.peak = 0.0
+
+    def wait_until_ready(self) -> None:
+        while not select.select([self._server], [], [], 0.1)[0]:
+            if self._process.poll() is not None:
+                raise self._ended()
+        with self._server.accept()[0] as connection:
+            self._line = connection.makefile("rwb", 0)
         self._hear()
 
+    def _ended(self) -> SystemExit:
+        return SystemExit(f"{self._name} has ended. It printed:\n{self._log.read_text()[-1500:]}")
+
     def _hear(self) -> float:
-        seconds, self.score, self.peak = json.loads(self._line.readline())
+        if not (report := self._line.readline()):
+            self._process.wait()
+            raise self._ended()
+        seconds, self.score, self.peak = json.loads(report)
         self._family = [self._process, *self._process.children(recursive=True)]
         for member in self._family:  # a waiting rank or thread pool spins
             with suppress(psutil.NoSuchProcess):
@@ -59,20 +74,16 @@ def started(
     with tempfile.TemporaryDirectory() as scratch, socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
         words = [*launcher, "-m", "benchmarks.turns", name, work, json.dumps(folders), str(size), str(port)]
-        environment = os.environ | {"PYTHONPATH": str(works.ROOT)} | (RANKS if launcher else {})
+        environment = works.environment() | (RANKS if launcher else {})
         with (log := Path(scratch, "log")).open("w") as output:
             process = psutil.Popen([sys.executable, *words], cwd=scratch, env=environment, stdout=output, stderr=output)
         try:
-            server.settimeout(180)
-            with server.accept()[0] as connection:
-                yield Contender(process, connection.makefile("rwb", 0))
-        except (OSError, ValueError):
-            print(f"{name} printed:\n{log.read_text()[-1500:]}")
-            raise
+            yield Contender(name, process, server, log)
         finally:
-            for member in [*process.children(recursive=True), process]:
-                with suppress(psutil.NoSuchProcess):
-                    member.kill()
+            with suppress(psutil.NoSuchProcess):
+                for member in [*process.children(recursive=True), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
             process.wait()
 
 
@@ -83,6 +94,8 @@ def race(work: str, entries: dict[str, Sequence[str]], folders: dict[str, str], 
             name: stack.enter_context(started(name, work, folders, launcher, size))
             for name, launcher in entries.items()
         }
+        for contender in field.values():
+            contender.wait_until_ready()
         for number in range(rounds + 1):
             for contender in list(field.values())[:: -1 if number % 2 else 1]:
                 contender.take_turn()

@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import os
 import runpy
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 ROOT = Path(__file__).parents[1]
 RATE, MOMENTUM, VALID_BATCH = 0.01, 0.9, 500
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+LONGER = 4 if DEVICE.type == "cuda" else 1  # times the samples of the works whose epochs are cut short
 
 Pair = tuple[Tensor, Tensor]
 
@@ -38,6 +40,11 @@ class Work:
             return images
         mean, std = (torch.tensor(v, device=images.device)[:, None, None] for v in (self.mean, self.std))
         return (images / 255 - mean) / std
+
+
+def environment() -> dict[str, str]:
+    """For a process that is to import the benchmarks, whatever its folder."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
 
 
 def app(name: str) -> dict[str, Any]:
@@ -87,7 +94,7 @@ def load(name: str, folders: dict[str, str]) -> Work:
     if name in ("lenet", "mlp", "transformer"):
         train, test = mnist(folders["mnist"])
         if name == "transformer":
-            return Work(name, Encoder, _first(3200, train), _first(500, test), 64, [0.1307], [0.3081])
+            return Work(name, Encoder, _first(3200 * LONGER, train), _first(500, test), 64, [0.1307], [0.3081])
         module = app("mnist")
         settings = {"model_name": name, "dataset": "mnist", "data_dir": folders["mnist"]}
         model = module["LeNet" if name == "lenet" else "MLP"]
@@ -97,10 +104,10 @@ def load(name: str, folders: dict[str, str]) -> Work:
     if name == "resnet18":
         import timm
 
-        def pretrained() -> nn.Module:
-            return timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
+        def resnet18() -> nn.Module:  # a GPU's host may have no network, and its time does not depend on the weights
+            return timm.create_model("resnet18.a1_in1k", pretrained=DEVICE.type == "cpu", num_classes=10)
 
-        return Work(name, pretrained, _first(1280, train), _first(500, test), 64, mean, std)
+        return Work(name, resnet18, _first(1280 * LONGER, train), _first(500, test), 64, mean, std)
     module, stages = app("cifar10"), [16, 32, 64]
     if DEVICE.type == "cpu":  # a fifth of the set, so that eleven contenders get through six epochs each
         train, test = cifar10(folders["cifar10"], "data_batch_1.bin"), _first(2000, test)
