@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+REPORT ?= gpu-report.txt
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/pip install --quiet -c constraints.txt
 
-.PHONY: run test lint bench clean
+.PHONY: run test lint bench gpu clean
 
 run: $(VENV)/.base  ## Train MNIST with the dashboard
 	$(BIN)/python apps/mnist.py -c configs/mnist.ini --dashboard
@@ -20,6 +21,9 @@ lint: $(VENV)/.test $(VENV)/.lint
 
 bench: $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu:  ## The GPU tests and benchmarks, with PYTHON's own packages
+	PYTHON=$(PYTHON) REPORT=$(REPORT) bash .ci/gpu $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

@@ -1,15 +1,18 @@
 import os
+from contextlib import suppress
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 # Tests share the cores with each other and with the processes that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=100, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+with suppress(ImportError):  # the GPU tests need nothing but pytest
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, max_examples=100, database=None, suppress_health_check=[*HealthCheck]
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

@@ -22,6 +22,7 @@ class Program(dt.Estimator):
     class Settings(dt.Settings):
         max_ep: int = EPOCHS
         data_format: str = "channels_first"
+        device: str = "cpu"
 
     def build_optimizer(self):
         return torch.optim.Adam(self.named_parameters().values(), 0.01)
@@ -52,7 +53,7 @@ def plain_tbptt():
         for (window,) in loader(TensorDataset(WINDOWS), 4):
             logits, hidden = model(window[:, :-1], hidden)
             optimizer.zero_grad()
-            F.cross_entropy(logits.transpose(1, 2), window[:, 1:]).backward()
+            F.cross_entropy(logits.flatten(0, 1), window[:, 1:].flatten()).backward()
             optimizer.step()
     return model
 
@@ -67,7 +68,7 @@ class Tbptt(Program):
     def step(self, batch):
         (window,) = batch
         logits, self.hidden = self.model(window[:, :-1], self.hidden if self.progress.position else None)
-        return F.cross_entropy(logits.transpose(1, 2), window[:, 1:])
+        return F.cross_entropy(logits.flatten(0, 1), window[:, 1:].flatten())
 
 
 # A variational autoencoder whose KL term warms up.
@@ -135,7 +136,7 @@ class Towers(nn.Module):
 
 
 def info_nce(left, right):
-    return F.cross_entropy(left @ right.T, torch.arange(len(left)))
+    return F.cross_entropy(left @ right.T, torch.arange(len(left), device=left.device))
 
 
 def plain_contrastive():
@@ -282,7 +283,7 @@ def field():
 def residual(model, t):
     u = model(t := t.clone().requires_grad_())
     (slope,) = torch.autograd.grad(u.sum(), t, create_graph=True)
-    return (slope + u).square().mean() + (model(torch.zeros(1, 1)) - 1).square().mean()
+    return (slope + u).square().mean() + (model(t.new_zeros(1, 1)) - 1).square().mean()
 
 
 def plain_pinn():
@@ -305,7 +306,7 @@ class Pinn(Program):
         return field()
 
     def step(self, batch):
-        return residual(self.model, batch[0] + torch.rand(batch[0].shape, generator=self.jitter) / 24)
+        return residual(self.model, batch[0] + torch.rand(batch[0].shape, generator=self.jitter).to(self.device) / 24)
 
     def valid_step(self, batch):
         return {"mae": (self.model(batch[0]) - (-batch[0]).exp()).abs().mean()}

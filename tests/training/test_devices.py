@@ -1,0 +1,141 @@
+"""What a CPU can show of the CUDA path. The rest is in tests/gpu."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from toys import ROOT, Plain, app, assert_same
+
+import dtrain as dt
+from dtrain import nests, optim
+from dtrain.cluster.local import Cluster
+from dtrain.cluster.reducer import Reducer
+from dtrain.engine import process
+from dtrain.metrics import named
+
+
+@pytest.mark.parametrize(
+    ("seen", "settings", "expected"),
+    [
+        (4, {}, [0, 1, 2, 3]),
+        (1, {}, [0, 0, 0, 0]),  # --gpus-per-task, --ntasks-per-gpu, or a wrapper that sets CUDA_VISIBLE_DEVICES
+        (2, {}, [0, 1, 0, 1]),  # --gpu-bind=closest
+        (8, {"gpu0": 4}, [4, 5, 6, 7]),
+        (8, {"device": "cuda:2"}, [2, 3, 4, 5]),
+    ],
+)
+def test_a_hosts_ranks_take_the_gpus_that_they_see_in_turn(monkeypatch, seen, settings, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: seen)
+    ctx = dt.Trainer(Plain, **{"device": "auto"} | settings).ctx
+    assert [process.choose_device(ctx, rank, 4) for rank in range(4)] == [torch.device("cuda", i) for i in expected]
+
+
+def test_two_ranks_on_one_gpu_are_refused(monkeypatch):
+    def join(*others):
+        cluster = SimpleNamespace(exchange=lambda own: [own, *others])
+        process.refuse_shared_gpu(torch.device("cuda", 0), cluster)
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="a"))
+    join("b", "c")
+    with pytest.raises(dt.ConfigError, match="Ranks 0 and 2 would share one GPU"):
+        join("b", "a")
+
+
+def switches():
+    """The getters of the old switches raise if the new ones disagree."""
+    backends = torch.backends
+    return backends.cuda.matmul.allow_tf32, backends.cuda.matmul.fp32_precision, backends.cudnn.benchmark
+
+
+@pytest.fixture(params=[False, True])
+def own(request):
+    """Whether the user has turned both on."""
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_tf32 = torch.backends.cudnn.benchmark = request.param
+    yield request.param
+    matmul.allow_tf32 = torch.backends.cudnn.benchmark = False
+    matmul.fp32_precision = "none"
+
+
+def test_tf32_lasts_for_the_run_and_fp32_leaves_the_users_switches_alone(own):
+    before = switches()
+    with process.cuda_switches("fp32"):
+        assert switches() == before
+    with process.cuda_switches("tf32"):
+        assert switches() == (True, "tf32", own)
+    assert switches() == before
+
+
+def test_tf32_is_fp32_on_a_cpu():
+    assert_same(dt.train(Plain, precision="tf32", max_ep=1), dt.train(Plain, max_ep=1))
+
+
+class Crossings(TorchDispatchMode):
+    """Notes the operations that take a value from the host to the device, or back."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        places = {tensor.device.type for tensor in nests.tensors([args, result])}
+        if len(places) > 1 or func in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.lift_fresh.default):
+            self.seen.append(func)
+        return result
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("on_device", [False, True])
+def test_the_gradient_exchange_copies_nothing_between_host_and_device(half, on_device):
+    with FakeTensorMode():
+        param = torch.empty(3, 6, device="cuda", requires_grad=True)
+        reducer, count = Reducer(Cluster(), [param], half), torch.ones((), device="cuda") if on_device else 5
+        param.grad = torch.ones_like(param)
+        with Crossings() as crossings:
+            assert reducer.finish(count).is_cuda
+    assert not crossings.seen
+
+
+@pytest.mark.parametrize("name", ["top1", "top5", "cross_entropy", "f1", "mae"])
+def test_nor_does_a_metric(name):
+    output, metric = torch.empty(4, 9, device="meta"), named.by_name(name, lambda scores: scores.argmax(1), -100)
+    with Crossings() as crossings:
+        assert metric.sums(output, output).is_meta
+    assert not crossings.seen
+
+
+def test_adagrad_is_fused_on_the_cpu_alone():
+    def fused(name, device):
+        built = optim.build(nn.Linear(2, 2, device=device), dt.Trainer(Plain, optim=name).ctx)
+        return bool(built.param_groups[0]["fused"])
+
+    assert [fused("Adagrad", "cpu"), fused("Adagrad", "meta"), fused("Adam", "meta")] == [True, False, True]
+
+
+def test_a_sequential_model_is_compiled_and_comes_back_as_it_was(monkeypatch):
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, mode: compile_(function, backend="eager"))
+    before, trainer = counters["stats"]["calls_captured"], dt.Trainer(Plain, compile=True, max_ep=1)
+    assert_same(trainer.train(), dt.train(Plain, max_ep=1))
+    assert counters["stats"]["calls_captured"] >= before + len(trainer.model)
+    assert trainer.model._compiled_call_impl is None
+
+
+def test_the_quick_nets_pool_equals_the_adaptive_one():
+    images = torch.randn(2, 3, 5, 4)
+    assert torch.equal(app("cifar10").GlobalMaxPool()(images), nn.AdaptiveMaxPool2d(1)(images))
+
+
+def test_make_gpu_fails_without_a_gpu_and_says_so_in_its_report(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    words = ["make", "-C", ROOT, "gpu", f"PYTHON={sys.executable}", f"REPORT={tmp_path / 'report'}"]
+    assert subprocess.run(words, capture_output=True).returncode
+    assert "sees no GPU" in (tmp_path / "report").read_text()
