@@ -106,8 +106,11 @@ def test_a_ruined_run_goes_back_in_one_click_and_later_to_its_branch_and_is_fork
     alert.wait_for()
 
     tab.page.locator(".tree tr.line", has_text="before lr 1").get_by_role("button", name="Fork").click()
-    _, *words = shlex.split(tab.page.locator("dialog[open] code").inner_text())
-    subprocess.run([sys.executable, *words, "--dashboard=false", f"--max_steps={changed_at + 5}"], check=True)
+    command = (
+        tab.page.locator("dialog[open] code").inner_text().replace("&& python", f"&& {shlex.quote(sys.executable)}")
+    )
+    Path("elsewhere").mkdir()
+    subprocess.run(f"{command} --dashboard=false --max_steps={changed_at + 5}", shell=True, cwd="elsewhere", check=True)
     tab.button("Close").click()
     tab.page.locator(".tree tr.fork", has_text="finished").get_by_role("button").click()
     tab.sees(f"forked from run at step {changed_at:,}")
