@@ -64,21 +64,13 @@ def parse(
         if name not in schema:
             kind: Any = {"action": "store_const", "const": True} if name in switches else {"metavar": name.upper()}
             parser.add_argument(f"--{name}", dest=f"option_{name}", help=help_, **kind)
-    groups = {
-        True: parser.add_argument_group("the app's settings"),
-        False: parser.add_argument_group("dtrain's settings"),
-    }
-    for name, declared in schema.items():
-        switch: dict[str, Any] = {"nargs": "?", "const": "true"} if bool in declared.kinds else {}
-        default = (
-            ""
-            if declared.default in (None, "", [], PydanticUndefined)
-            else f" Default: {shown(declared.default, name)}."
-        )
-        help_ = f"{declared.help}{default}".strip().replace("%", "%%")
-        groups[declared.by_app].add_argument(
-            f"--{name}", action=_Give, metavar=_metavar(declared), help=help_, **switch
-        )
+    for topic, members in schema.by_topic().items():
+        group = parser.add_argument_group(topic)
+        for name, declared in members.items():
+            switch: dict[str, Any] = {"nargs": "?", "const": "true"} if bool in declared.kinds else {}
+            group.add_argument(
+                f"--{name}", action=_Give, metavar=_metavar(declared), help=_help(name, declared), **switch
+            )
 
     spelled = [_one_spelling(word, schema) for word in words]
     namespace, rest = parser.parse_known_args(spelled, argparse.Namespace(flags=[], command=None, commands=commands))
@@ -98,6 +90,12 @@ def _one_spelling(word: str, schema: Schema) -> str:
     flag, equals, value = word.partition("=")
     name = flag[2:].replace("-", "_")
     return f"--{name}{equals}{value}" if word.startswith("--") and name in schema else word
+
+
+def _help(name: str, declared: Declared) -> str:
+    empty = declared.default in (None, "", [], PydanticUndefined)
+    default = "" if empty else f" Default: {shown(declared.default, name)}."
+    return f"{declared.help}{default}".strip().replace("%", "%%")
 
 
 def _metavar(declared: Declared) -> str:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, SecretStr, TypeAdapter, ValidationEr
 from pydantic.fields import FieldInfo
 
 from dtrain.config import values
-from dtrain.config.settings import YIELDING, Settings
+from dtrain.config.settings import TOPICS, YIELDING, Settings
 from dtrain.errors import ConfigError, nearest
 
 # What other trainers call these settings.
@@ -22,6 +22,7 @@ _ALIASES = {
     "seed": "random_seed",
     "optimizer": "optim",
 }
+APP_TOPIC = "The app's settings"
 _RULES = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
 
 
@@ -145,6 +146,15 @@ class Schema(dict[str, Declared]):
                 # An app that gives one of dtrain's settings another default keeps its type, range and help.
                 by_app = base is None or field.json_schema_extra is None or default != base.default
                 self[name] = Declared(base or field, default, by_app)
+
+    def by_topic(self) -> dict[str, dict[str, Declared]]:
+        """The declarations under their headings. Those that the app has made, or given a default, come first."""
+        topics: dict[str, dict[str, Declared]] = {APP_TOPIC: {}}
+        topic = APP_TOPIC
+        for name, declared in self.items():
+            topic = TOPICS.get(name, topic)
+            topics.setdefault(APP_TOPIC if declared.by_app else topic, {})[name] = declared
+        return {topic: members for topic, members in topics.items() if members}
 
     def meant(self, name: str, cutoff: float = 0.6) -> str | None:
         """The setting that an unknown name was probably meant for."""

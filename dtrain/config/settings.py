@@ -12,7 +12,9 @@ from dtrain.link.messages import Command
 
 
 def setting(default: Any, help: str = "", *, live: bool = False, fixed: str = "", **limits: Any) -> Any:
-    """Declare a setting. `limits` are pydantic's (`ge`, `gt`, `le`, `lt`, ...).
+    """Declare a setting in a `Settings` class, with its `default` and the `help` that --help shows.
+
+    `limits` are pydantic's, such as `ge`, `gt`, `le` and `lt`.
 
     A `live` setting may change while the run goes on. A `fixed` one may not even change when the run is resumed,
     for the reason given.
@@ -96,6 +98,23 @@ YIELDING = (
     "fork_from", "fork_at", "on_spike", "allow_coupling", "cache", "limit_train", "limit_valid", "loggers", "shard",
     "shard_blocks", "checkpoint_activations",
 )  # fmt: skip
+# The headings of --help and of the manual's table, each under the name of the setting that it begins with.
+TOPICS = {
+    "name": "The run",
+    "max_ep": "How long to train",
+    "batch_size": "Data",
+    "lr_initial": "Learning rate",
+    "optim": "Optimizer",
+    "label_smoothing": "Loss, metrics and validation",
+    "average": "Averaged weights",
+    "save_interval": "Checkpoints",
+    "init_from": "Fine-tuning and forks",
+    "schedule": "Steering",
+    "device": "Device and speed",
+    "accumulate": "Memory",
+    "batch_scaling": "Several workers",
+    "dashboard": "Watching and logging",
+}
 
 _GROUPS = "the optimizer's saved state depends on it"
 _ORDER = "the order of the samples and the length of an epoch depend on it"
@@ -109,7 +128,10 @@ class Debug(BaseModel):
 
 
 class Settings(BaseModel):
-    """Subclass this as an estimator's `Settings` to add settings, or to give these other defaults."""
+    """dtrain's settings, as a pydantic model.
+
+    Subclass it as an estimator's `Settings` to add settings of your own, or to give these other defaults.
+    """
 
     model_config = ConfigDict(protected_namespaces=(), arbitrary_types_allowed=True, defer_build=True)
 
@@ -117,7 +139,22 @@ class Settings(BaseModel):
     tag: str = setting("", "A label, added to the name of a new run folder.")
     work_dir: Path = setting(Path("runs"), "Where new run folders are made.")
     model_dir: Path | None = setting(None, "The run folder. The run in it is started or resumed.")
+    random_seed: int = setting(0, "Seeds weights, order, augmentation and dropout.", ge=0, lt=2**32, fixed=_ORDER)
 
+    max_ep: Epochs = setting(10, "Epochs to train, such as 3 or 0.5. The default gives way to max_steps.", live=True)
+    max_steps: int | None = setting(None, "Steps to train.", ge=1, live=True)
+    patience: int | None = setting(None, "Finish after this many validations without a new best.", ge=1)
+    time_limit: Annotated[float | None, BeforeValidator(_seconds)] = setting(
+        None, "Save and stop after this long, counted per start: seconds, 90m, 2h or 1:30:00.", gt=0
+    )
+
+    batch_size: int = setting(
+        64,
+        "Samples in one optimizer step, over all workers.",
+        ge=1,
+        fixed=f"{_ORDER} (accumulate saves memory, and keeps them)",
+    )
+    valid_size: int | None = setting(None, "Samples in one evaluation pass (default: as in training).", ge=1)
     dataset: str | None = setting(None, "Which data set the app loads.", fixed=_ORDER)
     data_dir: Path | None = setting(None, "Where data sets are found or put (default: ~/.cache/dtrain).")
     num_workers: int = setting(0, "Loader processes per rank, for data that is not held as tensors.", ge=0, le=256)
@@ -126,55 +163,36 @@ class Settings(BaseModel):
     limit_valid: Limit = setting(
         None, 'Validate on a fixed, seeded part of each set: a count, or "10%".', fixed="its scores would not compare"
     )
-    batch_size: int = setting(
-        64,
-        "Samples in one optimizer step, over all workers.",
-        ge=1,
-        fixed=f"{_ORDER} (accumulate saves memory, and keeps them)",
+
+    lr_initial: float = setting(0.001, "The learning rate that the curve starts from.", ge=0)
+    lr_minimal: float = setting(0.0, "The floor of the learning rate.", ge=0)
+    lr_curve: CurveSetting = setting(
+        [], "Segments that the learning rate follows, as in [[warmup, 5%], [cos, 0, rest]]."
     )
-    valid_size: int | None = setting(None, "Samples in one evaluation pass (default: as in training).", ge=1)
-    accumulate: int = setting(1, "Passes that each worker splits its share of a batch into.", ge=1, le=65536, live=True)
-    batch_scaling: Literal["none", "linear"] = setting(
-        "none", "linear multiplies batch and rate by the number of workers, when the run is created.", fixed=_ORDER
-    )
-    scaled_for: int | None = setting(
-        None, "The multiplier of batch_scaling (default: the workers at the first start).", ge=1, fixed=_ORDER
+    lr_groups: dict[str, NonNegativeFloat] | None = setting(
+        None, "Multiples of the rate by name prefix, as in {layer1: 0.1, fc: 10}.", fixed=_GROUPS
     )
 
     optim: str = setting("SGD", "A class of torch.optim, in any letter case.", fixed="the saved state is that one's")
     momentum: float = setting(0.9, "Momentum of SGD and RMSprop.", ge=0, lt=1, live=True)
+    momentum_curve: CurveSetting = setting([], "Segments that the momentum, or beta1, follows.")
     nesterov: bool = setting(False, "Use Nesterov's form of SGD's momentum.")
     alpha: float | None = setting(None, "RMSprop's smoothing (default: the optimizer's).", ge=0, le=1)
     beta1: float = setting(0.9, "First beta of Adam and its kin.", ge=0, lt=1, live=True)
     beta2: float = setting(0.999, "Second beta of Adam and its kin.", ge=0, lt=1)
     opt_eps: float | None = setting(None, "The optimizer's epsilon (default: its own).", gt=0)
     weight_decay: float | None = setting(None, "Weight decay (default: the optimizer's).", ge=0, live=True)
-    clip_norm: float | None = setting(None, "The largest norm of all gradients together.", gt=0, live=True)
-    lr_initial: float = setting(0.001, "The learning rate that the curve starts from.", ge=0)
-    lr_minimal: float = setting(0.0, "The floor of the learning rate.", ge=0)
-    lr_curve: CurveSetting = setting([], "Segments that the learning rate follows.")
-    momentum_curve: CurveSetting = setting([], "Segments that the momentum, or beta1, follows.")
-    schedule: Annotated[list[Any], _checked_by(read_schedule, [])] = setting(
-        [], 'Commands given in advance, as in [[2, "lr", 0.01]].'
-    )
-    replay: Path | None = setting(
-        None, "A run whose steering is applied at the same steps.", fixed="a replay begins at step 0"
-    )
-
-    init_from: Path | None = setting(
-        None, "A run, checkpoint or weights file that the model starts from.", fixed="the run has weights of its own"
-    )
-    fork_from: Path | None = setting(
-        None, "A run whose whole state this one starts from, with any settings changed.", fixed="it has begun already"
-    )
-    fork_at: Annotated[str | None, _checked_by(_fork_point, None)] = setting(
-        None, 'Where: epochs, "500 steps", best or latest (the default).', fixed="it has begun already"
-    )
-    freeze: Names = setting([], "Name prefixes of the parameters that are not trained.", fixed=_GROUPS)
-    lr_groups: dict[str, NonNegativeFloat] | None = setting(
-        None, "Multiples of the rate by name prefix, as in {layer1: 0.1, fc: 10}.", fixed=_GROUPS
-    )
     decay_norms: bool = setting(True, "Whether weight decay applies to norms and biases too.", fixed=_GROUPS)
+    clip_norm: float | None = setting(None, "The largest norm of all gradients together.", gt=0, live=True)
+
+    label_smoothing: float = setting(0.0, "The share of a classifier's label that is spread over all.", ge=0, lt=1)
+    ignore_label: int | None = setting(None, "A label that the loss and the metrics pass over.")
+    metrics: Names = setting([], "More metrics: topK, cross_entropy, perplexity, f1, iou, confusion, mae, mse, rmse.")
+    best_metric: str | None = setting(None, "The validation metric that picks the best (default: top1, or else loss).")
+    best_mode: Literal["min", "max"] | None = setting(None, "Which way best_metric improves, if dtrain cannot tell.")
+    validate_ep: int = setting(1, "Epochs between validations; 0 for only the last.", ge=0)
+    validate_steps: int | None = setting(None, "Also validate every so many steps.", ge=1)
+
     average: Literal["none", "ema", "swa"] = setting(
         "none", "Validate and save an average of the weights.", fixed="the saved model is that average"
     )
@@ -183,27 +201,30 @@ class Settings(BaseModel):
         None, 'When averaging begins: epochs, "500 steps" or "75%" (default: 0 for ema, 75% for swa).'
     )
 
-    max_ep: Epochs = setting(10, "Epochs to train, such as 3 or 0.5. The default gives way to max_steps.", live=True)
-    max_steps: int | None = setting(None, "Steps to train.", ge=1, live=True)
-    time_limit: Annotated[float | None, BeforeValidator(_seconds)] = setting(
-        None, "Save and stop after this long, counted per start: seconds, 90m, 2h or 1:30:00.", gt=0
-    )
-    validate_ep: int = setting(1, "Epochs between validations; 0 for only the last.", ge=0)
-    validate_steps: int | None = setting(None, "Also validate every so many steps.", ge=1)
     save_interval: int = setting(1, "Epochs between checkpoints; 0 for none.", ge=0)
     save_minutes: float | None = setting(10.0, "The most minutes between checkpoints.", gt=0)
     keep: int = setting(3, "How many of the latest checkpoints are kept.", ge=1)
-    metrics: Names = setting([], "More metrics: topK, cross_entropy, perplexity, f1, iou, confusion, mae, mse, rmse.")
-    label_smoothing: float = setting(0.0, "The share of a classifier's label that is spread over all.", ge=0, lt=1)
-    ignore_label: int | None = setting(None, "A label that the loss and the metrics pass over.")
-    best_metric: str | None = setting(None, "The validation metric that picks the best (default: top1, or else loss).")
-    best_mode: Literal["min", "max"] | None = setting(None, "Which way best_metric improves, if dtrain cannot tell.")
-    patience: int | None = setting(None, "Finish after this many validations without a new best.", ge=1)
+
+    init_from: Path | None = setting(
+        None, "A run, checkpoint or weights file that the model starts from.", fixed="the run has weights of its own"
+    )
+    freeze: Names = setting([], "Name prefixes of the parameters that are not trained.", fixed=_GROUPS)
+    fork_from: Path | None = setting(
+        None, "A run whose whole state this one starts from, with any settings changed.", fixed="it has begun already"
+    )
+    fork_at: Annotated[str | None, _checked_by(_fork_point, None)] = setting(
+        None, 'Where the fork begins: epochs, "500 steps", best or latest (the default).', fixed="it has begun already"
+    )
+
+    schedule: Annotated[list[Any], _checked_by(read_schedule, [])] = setting(
+        [], 'Commands given in advance, as in [[2, "lr", 0.01]].'
+    )
+    replay: Path | None = setting(
+        None, "A run whose steering is applied at the same steps.", fixed="a replay begins at step 0"
+    )
     on_nan: Literal["stop", "rollback"] = setting("stop", "What follows a non-finite loss.")
     on_spike: Literal["mark", "rollback"] = setting("mark", "What follows a loss spike. rollback also skips its batch.")
 
-    random_seed: int = setting(0, "Seeds weights, order, augmentation and dropout.", ge=0, lt=2**32, fixed=_ORDER)
-    deterministic: bool = setting(False, "Use only deterministic kernels, which exact resume needs on CUDA.")
     device: Annotated[str, AfterValidator(_device)] = setting("auto", "auto, cpu, cuda, cuda:N or mps.")
     gpu0: int = setting(0, "The GPU of a host's first rank.", ge=0)
     threads: int | None = setting(None, "CPU threads per rank (default: a host's cores, shared out).", ge=1, le=1024)
@@ -220,26 +241,36 @@ class Settings(BaseModel):
     matmul: Literal["auto", "onednn", "torch"] = setting(
         "auto", "Whose kernels multiply large matrices on a CPU. auto is oneDNN's on AMD processors with AVX-512."
     )
+    deterministic: bool = setting(False, "Use only deterministic kernels, which exact resume needs on CUDA.")
+
+    accumulate: int = setting(1, "Passes that each worker splits its share of a batch into.", ge=1, le=65536, live=True)
     shard: bool = setting(False, "Divide the weights, gradients and optimizer state among the ranks.")
     checkpoint_activations: bool = setting(False, "Save memory by computing each block again in the backward pass.")
     shard_blocks: Names = setting(
-        [], "The blocks of those two, by class or by name, as in GPT2Block or layers.* (default: the repeated layers)."
+        [],
+        "What is sharded or computed again: classes or names, as in GPT2Block or layers.* (default: repeated layers).",
     )
-    fp16_allreduce: bool = setting(False, "Exchange gradients as 16-bit floats.")
+
+    batch_scaling: Literal["none", "linear"] = setting(
+        "none", "linear multiplies batch and rate by the number of workers, when the run is created.", fixed=_ORDER
+    )
+    scaled_for: int | None = setting(
+        None, "The multiplier of batch_scaling (default: the workers at the first start).", ge=1, fixed=_ORDER
+    )
     sync_bn: bool | None = setting(
         None, "Take BatchNorm's statistics over all workers (default: for passes of under 32)."
     )
+    fp16_allreduce: bool = setting(False, "Exchange gradients as 16-bit floats.")
     allow_coupling: bool = setting(False, "Divide a batch over workers or passes although that changes its loss.")
     cluster_timeout: float = setting(600.0, "Seconds that a rank waits for the others before it fails.", ge=1)
 
+    dashboard: bool = setting(False, "Start the dashboard and print its address.")
     host: str = setting("127.0.0.1", "The address that the datalink listens on.")
     port: int = setting(0, "The datalink's port; 0 for a free one.", ge=0, le=65535)
-    dashboard: bool = setting(False, "Start the dashboard and print its address.")
     loggers: Annotated[list[Logger], BeforeValidator(lambda value: _names(value or []))] = setting(
         [], "Where else the run's figures go: any of csv, tensorboard, wandb and mlflow."
     )
     tensorboard: bool = setting(False, "The same as tensorboard among the loggers.")
     monitor: str | None = setting(None, "Plot the weight and gradient norms of parameters that match this pattern.")
     monitor_steps: int = setting(50, "Steps between two points of monitor.", ge=1)
-
     debug: Debug = Debug()
