@@ -30,9 +30,20 @@ def fit(
     hooks: Sequence[Hook] = (),
     **settings: Any,
 ) -> Result:
-    """Train `model` in place on (input, target) samples. The sets are whatever `dt.data.Data` takes, or one of those.
+    """Train a model in place, with no estimator to write, and return the `dt.Result`.
 
-    Without `loss`, or with a cross-entropy, the model is a classifier and reports top1.
+    Args:
+        model: Any module. It is called with a batch's input.
+        train_set: (input, target) samples, as tensors, a Dataset, a DataLoader or whatever else `dt.data.Data` takes.
+            It may also be a whole `Data`.
+        valid_set: The samples to validate on, likewise.
+        loss: A function of (output, target) that gives a mean. Without one, or with a cross-entropy, the model is a
+            classifier and reports top1.
+        metrics: Names such as "mae", functions of (output, target) or torchmetrics objects, in a list or a dict.
+        optimizer: One over the model's parameters, or a list of them. By default it is made from the settings.
+        scheduler: A torch scheduler, which dtrain steps after each step, or as `dt.optim.per_epoch` has marked it.
+        hooks: `dt.Hook` objects.
+        **settings: Any of dtrain's settings, such as `max_ep=5` or `model_dir="runs/a"`.
     """
     if isinstance(train_set, Data) and valid_set is not None:
         raise ConfigError("The training set is a Data, which has a valid split of its own. Put valid_set in there.")

@@ -18,7 +18,9 @@ ARGUMENTS = "_dtrain_arguments"  # a hook's attribute: the numbers that it was c
 
 
 class Hook:
-    """Hooks run on every rank, in the order given, in training and in validation: `trainer.phase` tells which.
+    """Your code at fixed places in the loop. Subclass it, and give it to `dt.fit` or return it from `build_hooks`.
+
+    Hooks run on every rank, in the order given, in training and in validation: `trainer.phase` tells which.
 
     Attributes that change during a run are saved with each checkpoint, and restored after `begin`. A hook with a
     `state_dict` of its own has that saved instead.
@@ -51,10 +53,11 @@ class Hook:
         """Once per start, however it ends."""
 
     def state_dict(self) -> dict[str, Any]:
+        """Override it to choose what is saved with each checkpoint, in place of the attributes that change."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """By default, sets an attribute for each key."""
+        """Take back what `state_dict` returned. By default it sets an attribute for each key."""
         vars(self).update(state)
 
 
@@ -64,9 +67,10 @@ def listed(built: Any) -> list[Any]:
 
 
 class Plateau(Hook):
-    """Multiplies the rate by `factor` whenever `patience` validations in a row have not improved `metric`.
+    """A hook that multiplies the rate by `factor` whenever `patience` validations in a row have not improved `metric`.
 
-    An improvement is one of more than `threshold` times the best score.
+    An improvement is one of more than `threshold` times the best score. `mode` is "min" or "max", for a metric whose
+    direction dtrain does not know.
     """
 
     def __init__(
@@ -88,6 +92,7 @@ class Plateau(Hook):
         self.best, self.stale = math.inf, 0
 
     def post_epoch(self, trainer: "Trainer") -> None:
+        """Judge a validation."""
         if trainer.phase != "valid":
             return
         if self.metric not in trainer.metrics:
@@ -102,11 +107,15 @@ class Plateau(Hook):
             trainer.command("scale", self.factor)
 
     def state_dict(self) -> dict[str, Any]:
+        """The best score, and the number of validations since it or since the last cut."""
         return {"best": self.best, "stale": self.stale}
 
 
 class Monitor(Hook):
-    """Plots the norms of the weights and gradients whose names match a pattern, such as "layer4.*.weight"."""
+    """A hook that plots the norms of weights and gradients, once in `every` steps. The setting `monitor` adds one.
+
+    `pattern` chooses up to 64 parameters by name, as in "layer4.*.weight".
+    """
 
     MOST = 64  # parameters, since each makes two series
 
@@ -116,6 +125,7 @@ class Monitor(Hook):
         self.pattern, self.every = pattern, every
 
     def begin(self, trainer: "Trainer") -> None:
+        """Find the parameters, and refuse a pattern that matches none or too many."""
         named = trainer.estimator.named_parameters()
         self.watched = {n: p for n, p in named.items() if fnmatchcase(n, self.pattern) or under(n, self.pattern)}
         if not 0 < len(self.watched) <= self.MOST:
@@ -126,6 +136,7 @@ class Monitor(Hook):
 
     @torch.no_grad()
     def post_step(self, trainer: "Trainer") -> None:
+        """Plot their norms, if they are due."""
         if trainer.phase == "train" and trainer.step % self.every == 0:
             tensors = {f"weight norm/{name}": param for name, param in self.watched.items()}
             tensors |= {f"gradient norm/{name}": p.grad for name, p in self.watched.items() if p.grad is not None}

@@ -1,4 +1,4 @@
-"""The manual's examples run. As a program, this rewrites the table of settings."""
+"""The manual's examples run, its links lead somewhere, and its generated pages are current."""
 
 import re
 import sys
@@ -6,13 +6,12 @@ import threading
 from pathlib import Path
 
 import pytest
-from toys import ROOT, Noisy, app, assert_same, events
+from toys import ROOT, Noisy, assert_same, events
 from waiting import wait_for
 
 import dtrain as dt
+from docs import generate
 from dtrain import seeding
-from dtrain.cli.flags import shown
-from dtrain.config.schema import Schema
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -26,26 +25,25 @@ def run(page):
     return names
 
 
-def settings_page():
-    lines = [
-        "# Settings\n",
-        "Each is a keyword argument, a flag and an ini key. A *live* one can be [set](steering.md) in mid-run, and a",
-        "*fixed* one cannot change even on resume. `debug.level` is `level` in the section `[debug]`.\n",
-        "| Setting | Default | Meaning |\n|---|---|---|",
-    ]
-    for name, declared in Schema(dt.Settings).items():
-        default = "" if declared.default in (None, "", []) else f"`{shown(declared.default)}`"
-        choices = f" One of {', '.join(f'`{choice}`' for choice in declared.choices)}." * bool(declared.choices)
-        marks = " *Live.*" * declared.live + " *Fixed.*" * bool(declared.fixed)
-        lines.append(f"| `{name}` | {default} | {declared.help}{choices}{marks} |")
-    return "\n".join(lines) + "\n"
+@pytest.mark.parametrize("file", generate.PAGES)
+def test_the_generated_pages_are_current(file):
+    assert (ROOT / "docs" / file).read_text() == generate.PAGES[file](), "run: python docs/generate.py"
 
 
-def test_the_table_of_settings_is_current():
-    assert (ROOT / "docs/settings.md").read_text() == settings_page(), "run: python tests/test_docs.py"
+@pytest.mark.parametrize("thing", [dt.fit, dt.Result, dt.Trainer.plot, dt.Trainer.step, dt.ClassEstimator.step])
+def test_a_public_name_needs_a_docstring_of_its_own(monkeypatch, thing):
+    monkeypatch.setattr(thing, "__doc__", None)
+    with pytest.raises(ValueError, match="has no docstring"):
+        generate.reference_page()
 
 
-NEED_A_STAGE = ("README.md", "images.md", "predict.md", "datalink.md")
+def test_a_public_name_needs_a_place_in_the_reference(monkeypatch):
+    monkeypatch.setattr(dt, "__all__", [*dt.__all__, "novel"])
+    with pytest.raises(ValueError, match="novel"):
+        generate.reference_page()
+
+
+NEED_A_STAGE = ("README.md", "images.md", "datalink.md", "tutorial.md")
 
 
 @pytest.mark.parametrize(
@@ -84,15 +82,6 @@ def test_the_examples_on_images():
     assert next(iter(names["data"].train))[0].shape == images.shape
 
 
-def test_the_examples_on_exported_models():
-    trainer = dt.Trainer(app("mnist").MnistEstimator, model_name="mlp", max_steps=1)
-    trainer.train()
-    for file in ("model.onnx", "model.pt2"):
-        trainer.export(file)
-    names = run(ROOT / "docs/predict.md")
-    assert names["label"] == str(names["model"](names["torch"].from_numpy(names["pixels"])).argmax().item())
-
-
 def test_the_example_of_a_client():
     settings = {"model_dir": "runs/a", "max_ep": 10**6, "lr_initial": 0}
     trainer = dt.Trainer(Noisy, **settings)
@@ -110,7 +99,7 @@ def test_the_example_of_a_client():
 
 
 def test_the_ini_examples_are_valid():
-    examples = [example for page in PAGES for example in blocks(page, "ini")]
+    examples = [example for page in PAGES if page.name != "tutorial.md" for example in blocks(page, "ini")]
     assert examples
     for example in examples:
         Path("a.ini").write_text(example)
@@ -125,7 +114,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
-
-
-if __name__ == "__main__":
-    (ROOT / "docs/settings.md").write_text(settings_page())

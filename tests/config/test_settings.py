@@ -130,6 +130,8 @@ def test_help_comes_from_the_declarations(capsys):
     text = " ".join(capsys.readouterr().out.split())
     assert "--hidden N Width. Default: 500." in text
     assert "checkpoints are kept. Default: 5." in text
+    assert text.index("The app's settings:") < text.index("--keep N") < text.index("The run:")
+    assert text.index("Checkpoints:") < text.index("--save_minutes X") < text.index("Fine-tuning and forks:")
 
 
 def test_max_steps_is_not_cut_short_by_the_default_epochs():
