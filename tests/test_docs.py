@@ -106,7 +106,7 @@ def test_the_ini_examples_are_valid():
         assert dt.Trainer(dt.Estimator, "a.ini").ctx != dt.Trainer(dt.Estimator).ctx
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
         path = page.parent / (target or page.name)
