@@ -1,8 +1,10 @@
 """`dtrain new`: copy an example out as the start of a project."""
 
 import argparse
+import re
 import shlex
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 from dtrain.errors import ConfigError, did_you_mean
@@ -34,6 +36,9 @@ def run(args: argparse.Namespace) -> None:
             print(f"Wrote {target}")
     except OSError as error:
         raise ConfigError(f"Cannot write to {args.folder}: {error.strerror}.") from None
+    imported = re.findall(r"^(?:import|from) (\w+)", apps[name].read_text(encoding="utf-8"), re.MULTILINE)
+    if missing := [module for module in dict.fromkeys(imported) if not find_spec(module)]:
+        print(f"\nIt needs: pip install {' '.join(missing)}")
     print(f"\nTo train: cd {shlex.quote(str(args.folder))} && python {name}.py -c configs/{configs[0].name}")
 
 

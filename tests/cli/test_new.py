@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,13 @@ def test_the_command_that_it_prints_trains(capsys):
     main(["new", "tabular", "my project"])
     assert capsys.readouterr().out.endswith("cd 'my project' && python tabular.py -c configs/tabular.ini\n")
     assert "Finished" in start("tabular.py", "-c", "configs/tabular.ini", cwd="my project").communicate()[0]
+
+
+def test_an_example_comes_with_its_data_and_names_the_libraries_that_are_missing(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    main(["new", "finetune_lm", "."])
+    assert "It needs: pip install peft\n" in capsys.readouterr().out
+    assert Path("configs/reminders.jsonl").exists()
 
 
 def test_nothing_is_written_over_and_a_slip_is_named(capsys):

@@ -1,0 +1,133 @@
+"""Fine-tune a Hugging Face causal model, with LoRA or whole: python apps/finetune_lm.py -c configs/finetune_lm.ini
+
+For a file of your own, add --text FILE. It needs transformers and peft.
+"""
+
+import sys
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import peft
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import dtrain as dt
+from dtrain.files import atomic, writing
+from dtrain.storage import checkpoints
+
+WEIGHTS, SAMPLES = "the weights depend on it", "the samples depend on it"
+
+
+class FinetuneEstimator(dt.Estimator):
+    class Settings(dt.Settings):
+        model_name: str = dt.setting("HuggingFaceTB/SmolLM2-360M-Instruct", "On the Hub, or a folder.", fixed=WEIGHTS)
+        text: Path | None = dt.setting(None, "The text or JSON Lines file to learn from.")
+        valid_text: Path | None = dt.setting(None, "A file to validate on (default: records held out of text).")
+        valid_fraction: float = dt.setting(0.1, "The share of the records that is held out.", ge=0, lt=1, fixed=SAMPLES)
+        max_length: int = dt.setting(1024, "The most tokens in a sample, if the model allows.", ge=2, fixed=SAMPLES)
+        use_template: bool = dt.setting(True, "Put prompts in the model's chat template, if it has one.", fixed=SAMPLES)
+        encoding: str | None = dt.setting(None, "The files' encoding, such as cp1252 (default: UTF-8).")
+        lora_rank: int = dt.setting(16, "The rank of the adapters; 0 trains the whole model.", ge=0, fixed=WEIGHTS)
+        lora_alpha: int = dt.setting(32, "Their output is scaled by lora_alpha / lora_rank.", gt=0, fixed=WEIGHTS)
+        lora_dropout: float = dt.setting(0.0, "Dropout on their input.", ge=0, lt=1)
+        lora_layers: list[str] | str = dt.setting("all-linear", "Which get one, as in [q_proj, v_proj].", fixed=WEIGHTS)
+        show_samples: int = dt.setting(4, "Prompts that are answered in the dashboard at each validation.", ge=0)
+        show_tokens: int = dt.setting(48, "The tokens that are generated for each.", ge=1)
+        export: Literal["adapter", "merged", "none"] = dt.setting("adapter", "What is written of the best checkpoint.")
+        optim: str = "AdamW"
+        batch_size: int = 8
+        lr_initial: float = 2e-4
+
+    def build_data(self) -> dt.data.Data:
+        places = getattr(self.pretrained(AutoConfig).get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        # Its other arguments come from the settings of the same names.
+        return dt.data.Text(self.pretrained(AutoTokenizer), max_length=min(self.ctx.max_length, places))
+
+    def build_model(self) -> Any:
+        ctx = self.ctx
+        dtype = (
+            torch.bfloat16 if ctx.lora_rank and ctx.precision == "bf16" else torch.float32
+        )  # for frozen weights only
+        model = self.pretrained(AutoModelForCausalLM, dtype=dtype)
+        if not ctx.lora_rank:
+            return model
+        sizes = {"r": ctx.lora_rank, "lora_alpha": ctx.lora_alpha, "lora_dropout": ctx.lora_dropout}
+        try:  # get_peft_model's subclass would change the model's attributes whenever it generates
+            return peft.PeftModel(model, peft.LoraConfig("CAUSAL_LM", target_modules=ctx.lora_layers, **sizes))
+        except ValueError as error:
+            raise dt.ConfigError(f"lora_layers = {ctx.lora_layers}: {error}") from None
+
+    def pretrained(self, kind: Any, **options: Any) -> Any:
+        try:
+            return kind.from_pretrained(self.ctx.model_name, **options)
+        except (OSError, ValueError) as error:
+            raise dt.ConfigError(f"model_name = {self.ctx.model_name}: {error!s:.400}") from None
+
+    def step(self, batch: tuple[Tensor, Tensor]) -> dt.Step:
+        tokens, targets = batch
+        scored = (targets >= 0).nonzero(as_tuple=True)
+        # The projection onto the vocabulary is the costliest layer, so it gets only the places that have a loss.
+        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][scored][None]):
+            logits = self.model(input_ids=tokens, use_cache=False).logits  # padding comes last, and needs no mask
+        losses = F.cross_entropy(logits.squeeze(0).float(), targets[scored], reduction="none")
+        return dt.Step(losses.mean(), count=len(losses), output=losses.detach(), target=targets[scored])
+
+    def build_metrics(self) -> dict[str, Any]:
+        return {"perplexity": lambda losses, _: losses.double().mean().exp()}
+
+    def build_hooks(self) -> list[dt.Hook]:
+        return [ShowSamples(), ExportBest()]
+
+
+class ShowSamples(dt.Hook):
+    """Every rank generates, and as many tokens, since a sharded model needs them all in step."""
+
+    def post_epoch(self, trainer: dt.Trainer) -> None:
+        data, device = trainer.estimator.data, trainer.estimator.device
+        if trainer.phase != "valid" or not (pairs := data.prompts(trainer.ctx.show_samples)):
+            return
+        new, decode = min(trainer.ctx.show_tokens, data.max_length // 2), data.tokenizer.decode
+        prompts = [torch.tensor(prompt[new - data.max_length :], device=device) for prompt, _ in pairs]
+        tokens = pad_sequence(prompts, batch_first=True, padding_value=-1, padding_side="left")
+        options = {"max_new_tokens": new, "do_sample": False, "eos_token_id": None, "use_cache": True}
+        generated = trainer.model.generate(
+            input_ids=tokens.clamp(min=0), attention_mask=(tokens >= 0).long(), **options
+        )
+        ends = {data.tokenizer.eos_token_id, *np.ravel(trainer.model.generation_config.eos_token_id)}
+        answers = [list(takewhile(lambda token: token not in ends, row)) for row in generated[:, -new:].tolist()]
+        rows = [
+            {"prompt": decode(prompt), "generated": decode(answer), "expected": decode(rest, skip_special_tokens=True)}
+            for (prompt, rest), answer in zip(pairs, answers, strict=True)
+        ]
+        trainer.show("samples", rows)
+
+
+class ExportBest(dt.Hook):
+    """Into a new folder that is named after the checkpoint, and appears whole or not at all."""
+
+    def end(self, trainer: dt.Trainer) -> None:
+        ctx, run = trainer.ctx, trainer.run_dir
+        if (
+            ctx.export == "none"
+            or sys.exception()
+            or not (dt.is_chief() and run and (run / "model_latest.pt").exists())
+        ):
+            return
+        best, as_adapter = checkpoints.choose(run, "best"), ctx.lora_rank and ctx.export == "adapter"
+        folder = run / f"{'adapter' if as_adapter else 'model'}-{best.name}"
+        if not folder.exists():
+            model = trainer.estimator.build_model()  # the live one has the last weights, and may be sharded
+            model.load_state_dict(checkpoints.read(best, ["model"])["model"]["model_state_dict"])
+            with writing(run), atomic(folder, sync=True) as draft:
+                (model.merge_and_unload() if ctx.lora_rank and not as_adapter else model).save_pretrained(draft)
+                trainer.estimator.data.tokenizer.save_pretrained(draft)
+        dt.log.std.info("from_pretrained reads the best weights from %s", folder)
+
+
+if __name__ == "__main__":
+    dt.main(FinetuneEstimator)

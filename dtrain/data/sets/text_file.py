@@ -1,0 +1,132 @@
+"""A text or JSON Lines file as records: plain texts, prompts with their answers, and conversations."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dtrain.errors import ConfigError
+
+MAX_BYTES = 1 << 30
+PROMPTS = ("instruction", "prompt", "question", "query", "problem", "context", "input")  # joined in this order
+ANSWERS = ("completion", "response", "output", "answer", "target", "solution")
+CONVERSATIONS = ("messages", "conversations")
+ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
+_BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff]*")  # so one array of them is read too, and files that were joined
+
+Message = dict[str, Any]
+
+
+class Record(NamedTuple):
+    """It has either `text` or `messages`."""
+
+    place: str  # the file and the line
+    text: str = ""
+    messages: tuple[Message, ...] = ()
+    is_pair: bool = False  # whether the messages are one prompt and its answer, which need no chat template
+    tools: Any = None
+
+
+def read_records(path: Path | str, encoding: str | None = None) -> list[Record]:
+    """Each JSON object is a record. In any other file each paragraph is one."""
+    path = Path(path).expanduser()
+    content = _content(path, encoding or "utf-8")
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', content):
+        records = [_record(f"{path}, line {line}", fields) for line, fields in _objects(path, content)]
+    else:
+        records = [Record(f"{path}, line {line}", text) for line, text in _paragraphs(content)]
+    if not records:
+        raise ConfigError(f"{path} is empty.")
+    return records
+
+
+def _content(path: Path, encoding: str) -> str:
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+        raise ConfigError(f"{path} is a table. Save it as JSON Lines, with an object for each row.")
+    try:
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise ConfigError(f"{path} has {size:,} bytes, over the limit of {MAX_BYTES:,}. Use a part of it.")
+        content = path.read_text(encoding, "surrogateescape")
+    except (OSError, LookupError, UnicodeError) as error:
+        raise ConfigError(f"{path.absolute()} cannot be read: {getattr(error, 'strerror', error)}.") from None
+    if bad := re.search("[\0\udc80-\udcff]", content):
+        line = content.count("\n", 0, bad.start()) + 1
+        raise ConfigError(f"{path}, line {line}: this is not text in {encoding}. Save it as UTF-8, or set encoding.")
+    return content.removeprefix("\ufeff")
+
+
+def _paragraphs(content: str) -> Iterator[tuple[int, str]]:
+    lines: list[str] = []
+    for number, line in enumerate([*content.split("\n"), ""], 1):
+        if line.strip():
+            lines.append(line.rstrip())
+        elif lines:
+            yield number - len(lines), "\n".join(lines)
+            lines = []
+
+
+def _objects(path: Path, content: str) -> Iterator[tuple[int, Any]]:
+    """Each with the line that it begins on."""
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    while (gap := _BETWEEN_OBJECTS.match(content, end)) and gap.end() < len(content):
+        line, start = line + content.count("\n", start, gap.end()), gap.end()
+        try:
+            value, end = decoder.raw_decode(content, start)
+        except json.JSONDecodeError as error:
+            cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+            raise ConfigError(f"{path}, line {line}: this is not JSON. {cause}.") from None
+        yield line, value
+
+
+def _record(place: str, value: Any) -> Record:
+    fields = _fields(place, value)
+    prompts, answers, chats = ([key for key in keys if key in fields] for keys in (PROMPTS, ANSWERS, CONVERSATIONS))
+    if chats:
+        if not isinstance(turns := fields[chats[0]], list):
+            raise ConfigError(f"{place}: {chats[0]} should be a list, not {turns!r:.60}.")
+        messages = [_message(place, turn) for turn in turns]
+    elif prompts and len(answers) > 1:
+        raise ConfigError(f"{place}: {' and '.join(answers)} could each be the answer. Rename all but one.")
+    elif prompts and answers:
+        prompt = "\n\n".join(filter(None, (_text(place, key, fields[key]) for key in prompts)))
+        answer = _text(place, answers[0], fields[answers[0]])
+        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+    elif "text" in fields and not (prompts or answers):
+        return Record(place, _text(place, "text", fields["text"]))
+    else:
+        raise ConfigError(
+            f"{place}: it has the keys {', '.join(fields) or '(none)':.200}. Give text, or messages, or a prompt"
+            f" ({', '.join(PROMPTS)}) with its answer ({', '.join(ANSWERS)})."
+        )
+    if system := _text(place, "system", fields.get("system")):
+        messages.insert(0, {"role": "system", "content": system})
+    return Record(place, messages=tuple(messages), is_pair=not chats, tools=fields.get("tools"))
+
+
+def _fields(place: str, value: Any) -> dict[str, Any]:
+    """Keys match whatever their letter case. A null is a key that is not there, as in an export of mixed records."""
+    if not isinstance(value, dict):
+        raise ConfigError(f"{place}: there should be an object in braces, not {value!r:.60}.")
+    return {key.strip().lower(): item for key, item in value.items() if item is not None}
+
+
+def _message(place: str, value: Any) -> Message:
+    """ShareGPT's `from` and `value` become `role` and `content`. Other keys are left to the chat template."""
+    fields = _fields(place, value)
+    role = str(fields.pop("role", fields.pop("from", ""))).strip().lower()
+    if (role := ROLES.get(role, role)) not in KNOWN_ROLES:
+        raise ConfigError(f"{place}: a message has the role {role!r:.60}. Use one of {', '.join(KNOWN_ROLES)}.")
+    if not fields.keys() & {"content", "value", "tool_calls"}:
+        raise ConfigError(f"{place}: a message of the {role} has no content.")
+    return fields | {"role": role, "content": _text(place, "content", fields.get("content", fields.get("value")))}
+
+
+def _text(place: str, key: str, value: Any) -> str:
+    if isinstance(value, list | dict):
+        raise ConfigError(f"{place}: {key} should be text, not {value!r:.60}.")
+    text = value if isinstance(value, str) else "" if value is None else json.dumps(value)
+    if half := re.search("[\ud800-\udfff]", text):
+        raise ConfigError(f"{place}: {key} has {half[0]!a}, which is half of a character. Delete it.")
+    return text
