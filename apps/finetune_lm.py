@@ -53,7 +53,7 @@ class FinetuneEstimator(dt.Estimator):
         dtype = (
             torch.bfloat16 if ctx.lora_rank and ctx.precision == "bf16" else torch.float32
         )  # for frozen weights only
-        model = self.pretrained(AutoModelForCausalLM, dtype=dtype)
+        model = self.pretrained(AutoModelForCausalLM, dtype=dtype).train()  # or frozen parts would have no dropout
         if not ctx.lora_rank:
             return model
         sizes = {"r": ctx.lora_rank, "lora_alpha": ctx.lora_alpha, "lora_dropout": ctx.lora_dropout}

@@ -141,12 +141,12 @@ def test_passes_are_of_like_length_and_padding_is_no_target():
 @pytest.mark.parametrize(
     ("third_line", "message"),
     [
-        (b'{"prompt": "q", "completion": "a"\n' + PAIR.encode(), "this is not JSON"),
-        (b"{'text': 'a'}", "this is not JSON"),
+        (b'{"prompt": "q", "completion": "a"\n' + PAIR.encode(), "is not JSON"),
+        (b"{'text': 'a'}", "is not JSON"),
         (b'"words"', "there should be an object"),
         (b'{"text": "\xe9"}', "not text in utf-8"),
         (b'{"text": "\\ud83d"}', "half of a character"),
-        (b'{"prompt": "q", "text": "a"}', "it has the keys prompt, text"),
+        (b'{"prompt": "q", "text": "a"}', "it has values for prompt, text"),
         (b'{"problem": "q", "solution": "a", "answer": "b"}', "answer and solution could each"),
         (b'{"prompt": "q", "completion": ["a"]}', "completion should be text"),
         (b'{"messages": "hello"}', "should be a list"),

@@ -1,7 +1,6 @@
 """A text or JSON Lines file as a data set for a causal language model."""
 
 from collections.abc import Iterator, Sequence
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -170,7 +169,8 @@ class Text(Data):
 
 def _shared(prompt: list[int], whole: list[int]) -> int:
     """Where the answer begins. A token that spans the seam is the answer's."""
-    return len(commonprefix([prompt, whole]))
+    pairs = enumerate(zip(prompt, whole, strict=False))
+    return next((place for place, (one, other) in pairs if one != other), min(len(prompt), len(whole)))
 
 
 def _sample(labelled: Labelled) -> Sample | None:

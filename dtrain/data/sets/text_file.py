@@ -76,7 +76,9 @@ def _objects(path: Path, content: str) -> Iterator[tuple[int, Any]]:
             value, end = decoder.raw_decode(content, start)
         except json.JSONDecodeError as error:
             cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
-            raise ConfigError(f"{path}, line {line}: this is not JSON. {cause}.") from None
+            raise ConfigError(
+                f"{path}, line {line}: {content[start : start + 30]!r}... is not JSON. {cause}."
+            ) from None
         yield line, value
 
 
@@ -97,7 +99,7 @@ def _record(place: str, value: Any) -> Record:
         return Record(place, _text(place, "text", fields["text"]))
     else:
         raise ConfigError(
-            f"{place}: it has the keys {', '.join(fields) or '(none)':.200}. Give text, or messages, or a prompt"
+            f"{place}: it has values for {', '.join(fields) or 'no key':.200}. Give text, or messages, or a prompt"
             f" ({', '.join(PROMPTS)}) with its answer ({', '.join(ANSWERS)})."
         )
     if system := _text(place, "system", fields.get("system")):
