@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dtrain.errors import Error
 from dtrain.reporting.terminal import scores_text
 from dtrain.storage import checkpoints
-from dtrain.storage.serialization import load_plain_state
+from dtrain.storage.module_state import load_plain_state
 
 MAX_SHOWN = 4  # metrics
 

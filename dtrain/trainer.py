@@ -20,7 +20,7 @@ from dtrain.config.schema import Schema
 from dtrain.config.secrets import masked_words
 from dtrain.config.sources import Given, gather
 from dtrain.data import Data, Normalize
-from dtrain.engine import announce, identity, lifecycle, process
+from dtrain.engine import announce, identity, lifecycle, process, sharding
 from dtrain.engine.build import Engine, build
 from dtrain.engine.loop import Loop
 from dtrain.engine.mistakes import MAX_CLASSES
@@ -278,7 +278,8 @@ class Trainer:
         """
         spec, checkpoint, data = self._spec, None, None
         if spec.folder or which != "best" or not spec.config.ctx.init_from:
-            checkpoint = cluster.from_chief(lambda: checkpoints.read_chosen(spec.folder, which))
+            lazy = sharding.applies(spec.config, cluster)
+            checkpoint = cluster.from_chief(lambda: checkpoints.read_chosen(spec.folder, which, lazy))
             params = checkpoint["model"]["model_params"]
             spec, about = spec.with_settings_of(params["settings"]), params["data"]
             if without_data and about.get("kind"):

@@ -106,6 +106,7 @@ def _device(estimator: Estimator, runtime: Runtime) -> str:
         torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         f"{threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else "",
         ctx.precision,
+        f"sharded in {len(runtime.sharding.blocks)} blocks and the rest" if runtime.sharding else "",
         "channels-last" if runtime.channels_last else "",
         ("shared BatchNorm" if runtime.shares_statistics else "BatchNorm by rank")
         * (runtime.has_batchnorm and cluster.size > 1),

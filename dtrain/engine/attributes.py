@@ -15,6 +15,7 @@ from dtrain.hooks import ARGUMENTS, Hook
 from dtrain.storage.serialization import revive, snapshot
 
 _OURS = {"ctx", "data", "model", "optimizer", "progress", "device", "fresh", "loss_function", "_targets_checked"}
+_OURS |= {"step", "valid_step"}
 _TORCHS = {*vars(nn.Module()), "forward", "_compiled_call_impl", "_flat_weights", "_flat_weight_refs"}
 _ABSENT = object()
 
@@ -138,7 +139,7 @@ def _attributes(owners: dict[str, Any]) -> Iterator[tuple[Place, Any]]:
         for key, value in list(vars(owner).items()):
             # torch's norms and pruning compute a weight anew before each pass.
             derived = isinstance(owner, nn.Module) and {f"{key}_orig", f"{key}_g"} & owner._parameters.keys()
-            if not (key in skipped or derived or key.startswith("_dtrain_")):
+            if not (key in skipped or derived or key.startswith(("_dtrain_", "__composable_api"))):
                 yield (name, key), value
 
 

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dtrain import optim
+from dtrain.cluster import shards
 from dtrain.config.opt import Opt
 from dtrain.curves import Extent, Length
+from dtrain.storage.references import fitted
 
 
 class Average:
@@ -52,18 +54,17 @@ class Average:
     def update(self, step: int, extent: Extent) -> None:
         if not self._count and step < self.first_step(extent):
             return
-        for index, now in enumerate(
-            self._live[: self._averaged]
-        ):  # a frozen weight is its own average, until it is thawed
+        # A frozen weight is its own average, until it is thawed.
+        for index, now in enumerate(self._live[: self._averaged]):
             if index not in self._means and (now.requires_grad or not isinstance(now, nn.Parameter)):
                 self._means[index] = _widened(now)
         self._count += 1
         # EMA starts with a short memory, or it would take thousands of steps to forget the first weights.
         count = self._count
         decay = 1 - 1 / count if self._decay is None else min(self._decay, (count - 1) / (count + 9))
-        live = [self._live[index].to(mean.dtype) for index, mean in self._means.items()]
+        live = [shards.local(self._live[index]).to(mean.dtype) for index, mean in self._means.items()]
         if live:
-            torch._foreach_lerp_(list(self._means.values()), live, 1 - decay)
+            torch._foreach_lerp_(list(map(shards.local, self._means.values())), live, 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -97,8 +98,11 @@ class Average:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._count = state["count"]
-        self._put(state["raw"])
-        self._means = {index: mean.to(self._live[index].device, copy=True) for index, mean in state["mean"].items()}
+        self._put({index: fitted(raw, self._live[index]) for index, raw in state["raw"].items()})
+        self._means = {
+            index: fitted(mean, self._live[index], overwrite=False).to(self._live[index].device, copy=True)
+            for index, mean in state["mean"].items()
+        }
 
     @torch.no_grad()
     def _put(self, values: Mapping[int, Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
@@ -10,18 +11,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from dtrain import criteria, optim, seeding
+from dtrain.cluster import shards
 from dtrain.cluster.local import Cluster
 from dtrain.config import context
 from dtrain.config.resolve import Config
 from dtrain.config.spec import RunSpec
 from dtrain.data import Data
 from dtrain.data.connect import connect
-from dtrain.engine import checks, finetune, forking, identity, process
+from dtrain.engine import checks, finetune, forking, identity, meta, process, sharding
 from dtrain.engine.average import Average
 from dtrain.engine.evaluator import Evaluator
 from dtrain.engine.hook_runner import HookRunner
 from dtrain.engine.loss_watch import LossWatch
 from dtrain.engine.runtime import Runtime
+from dtrain.engine.sharding import Sharding
 from dtrain.engine.state import Stateful, TrainState
 from dtrain.engine.step import StepRunner
 from dtrain.errors import ConfigError
@@ -76,13 +79,16 @@ def build(
         estimator.data = data or _call(estimator, config, "data", Data)
         undo.callback(estimator.data.close)
         connect(estimator.data, config, device, cluster)
-        _build_modules(estimator, config, cluster)
+        divided = _build_modules(estimator, config, cluster, checkpoint, undo)
         optimizers = _build_optimizers(estimator, config)
         metrics = _build_metrics(estimator, config)
         curve = _build_curve(estimator, config)
         hook_list = _build_hooks(estimator, config)
         _place(estimator)  # again, for modules that the later methods made
-        cluster.copy_from_chief([*estimator.named_parameters().values(), *all_buffers(estimator)])
+        replicated = filterfalse(shards.is_sharded, estimator.named_parameters().values())
+        cluster.copy_from_chief([*replicated, *all_buffers(estimator)])
+        if divided:
+            divided.take_over(optimizers.values())
         checks.optimizers(estimator, optimizers, isinstance(curve, SchedulerCurve))
         checks.unused_settings(config, estimator, optimizers)
 
@@ -90,7 +96,7 @@ def build(
         layout = spec.stored.channels_last if spec.stored and not fresh else None
         if spec.stored and spec.forking and "model" in identity.differences(spec.stored, estimator):
             layout = None
-        runtime = Runtime(config, cluster, estimator, layout, undo)
+        runtime = Runtime(config, cluster, estimator, layout, divided, undo)
         steering = Steering(
             config, estimator, optimizers.values(), curve, changes or ChangeLog(), runtime.check_division
         )
@@ -108,7 +114,7 @@ def build(
             seeding.seed(seeding.derive(config.ctx.random_seed, cluster.rank), device)
         if changes and spec.stored and estimator.data.train:
             if checkpoint and spec.forking:
-                checkpoint = cluster.broadcast(forking.adapted(checkpoint, spec.stored, state, config.plain()))
+                checkpoint = forking.adapted(checkpoint, spec.stored, state, config.plain(), cluster)
             elif checkpoint or changes.surviving or spec.until is not None:
                 identity.refuse_another_run(spec, estimator)
         if checkpoint:
@@ -127,19 +133,37 @@ def _call(estimator: Estimator, config: Config, what: str, kind: Any = object) -
 
 def _place(estimator: Estimator) -> None:
     for module in estimator.modules().values():
-        module.to(estimator.device)
+        if not any(map(shards.is_sharded, module.parameters())):
+            module.to(estimator.device)
 
 
-def _build_modules(estimator: Estimator, config: Config, cluster: Cluster) -> None:
-    ctx = config.ctx
+def _build_modules(
+    estimator: Estimator, config: Config, cluster: Cluster, checkpoint: Checkpoint | None, undo: ExitStack
+) -> Sharding | None:
+    ctx, sharded = config.ctx, sharding.applies(config, cluster)
     seeding.seed(ctx.random_seed, estimator.device)  # again, so that the weights do not depend on what the data drew
     model = _call(estimator, config, "model", nn.Module | Mapping)
     estimator.model = nn.ModuleDict(model) if isinstance(model, dict) else model
     estimator.loss_function = criteria.recognised(_call(estimator, config, "criterion"))
+    weights, read = checkpoint["model"]["model_state_dict"] if checkpoint else {}, finetune.read_weights
+    if starts_from_weights := ctx.init_from and estimator.fresh:
+        weights = read(ctx.init_from, lazy=True) if sharded else cluster.from_chief(lambda: read(ctx.init_from))
+    fill = meta.filler(estimator, weights)
+    divided = Sharding(estimator, config, cluster, fill, undo) if sharded else None
+    for module in estimator.modules().values():
+        fill(module)
     _place(estimator)
+    _shape_lazy_layers(estimator, config)
+    if starts_from_weights:
+        finetune.load_what_fits(estimator.model, weights, ctx.init_from)
+    finetune.freeze(estimator.named_parameters(), ctx.freeze)
+    return divided
+
+
+def _shape_lazy_layers(estimator: Estimator, config: Config) -> None:
     tensors = [*estimator.named_parameters().values(), *all_buffers(estimator)]
     if any(map(nn.parameter.is_lazy, tensors)) and estimator.data.train:
-        # A pass gives lazy layers their shapes. Only a first draft of the optimizers can tell their names.
+        # A pass gives them their shapes. Only a first draft of the optimizers can tell their names.
         names = [""] if checks.step_takes(estimator, "batch") else optim.by_step(_call(estimator, config, "optimizer"))
         modes = {layer: layer.training for layer in all_layers(estimator)}
         with torch.no_grad():
@@ -148,10 +172,6 @@ def _build_modules(estimator: Estimator, config: Config, cluster: Cluster) -> No
                 call_step(estimator, estimator.data.train.peek(), name)
         for layer, mode in modes.items():
             layer.training = mode
-    if ctx.init_from and estimator.fresh:
-        weights = cluster.from_chief(lambda: finetune.read_weights(ctx.init_from))
-        finetune.load_what_fits(estimator.model, weights, ctx.init_from)
-    finetune.freeze(estimator.named_parameters(), ctx.freeze)
 
 
 def _build_optimizers(estimator: Estimator, config: Config) -> dict[str, Optimizer]:

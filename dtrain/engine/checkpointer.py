@@ -10,12 +10,14 @@ from dtrain.config.settings import LENGTHS
 from dtrain.engine.build import Engine
 from dtrain.engine.frozen import FrozenWeights
 from dtrain.engine.safeguard import Safeguard
+from dtrain.engine.shard_saver import ShardSaver
 from dtrain.errors import ConfigError, Diverged
 from dtrain.estimator import all_buffers
 from dtrain.link.messages import Command
+from dtrain.link.status import LOCK
 from dtrain.reporting.reporter import Reporter
 from dtrain.storage.changes import ON_NAN, ON_SPIKE, RESTART, SCHEDULE, USER
-from dtrain.storage.checkpoints import Checkpoint
+from dtrain.storage.checkpoints import Checkpoint, require_seen
 from dtrain.storage.run_dir import RunDir
 from dtrain.storage.tree import Info, Move, Tree
 
@@ -34,6 +36,10 @@ class Checkpointer:
         self._reporter, self._run_dir, self._evaluator = reporter, run_dir, engine.evaluator
         self._checkpoints = checkpoints = run_dir.checkpoints if run_dir else None
         self._dry = not self._cluster.broadcast(run_dir is not None)
+        self._lazy, folder = bool(engine.runtime.sharding), self._cluster.broadcast(reporter.folder.absolute())
+        if self._lazy and not self._dry:
+            require_seen(folder / LOCK)
+        self._shards = ShardSaver(estimator, self._cluster, folder)
         self._saved = None if estimator.fresh else self._here()
         self.saved_at = monotonic()
         self.safeguard = Safeguard(checkpoints, self._progress, engine.evaluator, engine.losses, reporter)
@@ -57,7 +63,8 @@ class Checkpointer:
         if self._checkpoints:
             self._checkpoints.wait()  # so that there is one snapshot in memory at a time
         about = {"valid": scores.valid, "settings": self._steering.plain()}
-        checkpoint = self._state.capture(about, lambda: frozen.unchanged(last) if frozen else [])
+        self._shards.begin(thorough=last)
+        checkpoint = self._state.capture(about, lambda: frozen.unchanged(last) if frozen else [], self._shards.store)
         progress.anchor = progress.step if anchor else progress.anchor  # now that the weights are known to be finite
         self._saved, self.saved_at = self._here(), monotonic()
         if self._checkpoints and checkpoint:
@@ -69,13 +76,14 @@ class Checkpointer:
                 valid=scores.valid if scores.valid_step == progress.step else {},
                 best_step=scores.best_step,
                 fallback_step=progress.anchor if self._steering.ctx.on_nan == "rollback" else None,
-                frozen=sorted({digest for _, digest in checkpoint["frozen"]}),
+                frozen=sorted({*self._shards.frozen, *(digest for _, digest in checkpoint["frozen"])}),
                 whole=checkpoint["whole"],
             )
             tree = self._checkpoints.tree
             tree.metric, tree.sign = self._evaluator.metric, self._evaluator.sign  # which a first validation settles
             for tensor, digest in checkpoint["frozen"]:
                 self._checkpoints.share(digest, tensor)
+            checkpoint["shards"] = self._shards.drafts
             self._checkpoints.save(info, checkpoint)
 
     def wait(self) -> None:
@@ -145,7 +153,7 @@ class Checkpointer:
             assert run_dir and run_dir.stored
             run_dir.checkpoints.wait()
             run_dir.stored.refuse_before_fork((target := choose(run_dir.checkpoints.tree)).step)
-            checkpoint = run_dir.checkpoints.load(target)
+            checkpoint = run_dir.checkpoints.load(target, self._lazy)
             run_dir.checkpoints.tree.bound_for = target
             return target, checkpoint
 

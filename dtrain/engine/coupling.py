@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dtrain import log, nests, optim, seeding
-from dtrain.cluster import gathering
+from dtrain.cluster import gathering, shards
 from dtrain.cluster.local import Cluster
 from dtrain.engine.attributes import Attributes
 from dtrain.engine.modes import trial
@@ -55,12 +55,17 @@ FIX = (
 )
 
 
-def examine(estimator: Estimator) -> Coupling:
-    """Rehearse the step on a few samples and on two parts of them, on this rank. It leaves no trace."""
+def examine(estimator: Estimator, together: Cluster | None = None) -> Coupling:
+    """Rehearse the step on a few samples and on two parts of them. It leaves no trace.
+
+    This rank does so alone, or all ranks of a cluster `together`, on the chief's samples.
+    """
     attributes, found = Attributes(estimator, []), Coupling()
     with gathering.over(Cluster()) as gather, suppress(Exception):  # a real step will raise it again
         with trial(estimator):
             batch = _undivided(estimator)
+        if together:
+            batch = nests.to_device(together.broadcast(nests.to_device(batch, seeding.CPU)), estimator.device)
         found = max(_Trials(estimator, attributes, batch, name).examine() for name in step_names(estimator))
     attributes.load_state_dict({})
     log.model.debug("%s", found)
@@ -88,7 +93,9 @@ class _Trials:
         self._total = nests.count_samples(batch)
         # An optimizer with hooks in the layers, as Opacus has, would keep what a backward pass leaves.
         hooked = optim.has_own_zero_grad(optim.flat(estimator.optimizer).values())
-        self._params = [p for p in estimator.named_parameters().values() if p.requires_grad and not hooked]
+        params = estimator.named_parameters().values()
+        hooked |= any(map(shards.is_sharded, params))  # and so would FSDP
+        self._params = [param for param in params if param.requires_grad and not hooked]
 
     def examine(self) -> Coupling:
         size = min(self._total, SAMPLES) if _can_be_cut(self._batch, self._total) else self._total

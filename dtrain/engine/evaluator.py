@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from dtrain.cluster import gathering
 from dtrain.data.split import Split
 from dtrain.engine.average import Average
 from dtrain.engine.hook_runner import HookRunner
@@ -158,8 +157,7 @@ class Evaluator:
                         meter.add(step, samples)
                         whole.add(number, step.output, step.target)
                         mistakes.add(inputs, samples, step.output, step.target)
-                if batch.last:
-                    gathering.stand_by(cluster)
+                self._runtime.stand_by(batch)
                 meter.steps += 1
                 hooks.call("post_step")
                 if number == due and not batch.last:  # a scheduler's grace period may be shorter than a validation
@@ -200,6 +198,7 @@ class Evaluator:
                     for inputs, _ in batch.passes:
                         with self._runtime.autocast():
                             self._estimator.valid_step(inputs)
+                    self._runtime.stand_by(batch)
                 self._average.keep_statistics()
             finally:
                 for layer, momentum in momenta.items():

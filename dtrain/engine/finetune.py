@@ -4,22 +4,24 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from dtrain import extras, log, optim
 from dtrain.errors import ConfigError, some_of
-from dtrain.storage import checkpoints, serialization
-from dtrain.storage.checkpoints import CHECKPOINTS, FROZEN
+from dtrain.storage import checkpoints, references
+from dtrain.storage.checkpoints import CHECKPOINTS
+from dtrain.storage.module_state import load_plain_state, plain_state
 
 
-def read_weights(source: Path) -> dict[str, Tensor]:
-    """From a run (its best), a checkpoint, a file of torch.save, or a safetensors file."""
+def read_weights(source: Path, lazy: bool = False) -> dict[str, Any]:
+    """From a run (its best), a checkpoint, a file of torch.save, or a safetensors file or a folder of those."""
     path = checkpoints.choose(source, "best") if (source / CHECKPOINTS).is_dir() else source
-    path = path / "model.pt" if path.is_dir() else path
+    if files := sorted(path.glob("*.safetensors")) or [path] * (path.suffix == ".safetensors" and path.exists()):
+        load = extras.require("safetensors.torch", "init_from").load_file
+        return {key: value for file in files for key, value in load(file).items()}
+    path = (path / "model.pt" if path.is_dir() else path).resolve()
     try:
-        if path.suffix == ".safetensors" and path.exists():
-            return dict(extras.require("safetensors.torch", "init_from").load_file(path))
-        content: Any = serialization.read(path, path.resolve().parent.parent / FROZEN)
+        content = references.Reader(path.parent, lazy).read(path.name)
     except ValueError as error:
         raise ConfigError(f"init_from = {source}: {error}.") from None
     for wrapper in ("model_state_dict", "state_dict", "model"):
@@ -27,24 +29,34 @@ def read_weights(source: Path) -> dict[str, Tensor]:
             content = content[wrapper]
     if not isinstance(content, Mapping):
         raise ConfigError(f"init_from = {source}: it holds a {type(content).__name__}, not a state dict.")
-    return {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
+    return {str(key): value for key, value in content.items() if hasattr(value, "shape")}
 
 
-def load_what_fits(model: nn.Module, weights: Mapping[str, Tensor], source: Path | str = "the weights") -> None:
-    """Load each tensor whose name and shape match, and report the rest, such as a new head."""
-    own = serialization.plain_state(model)
+def _renamed(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     weights = {key.replace("_orig_mod.", ""): value for key, value in weights.items()}
     for prefix in ("module.", "model."):  # as DistributedDataParallel and most LightningModules save them
         if not own.keys() & weights.keys():
             weights = {key.removeprefix(prefix): value for key, value in weights.items()}
-    fitting = {key: value for key, value in weights.items() if key in own and own[key].shape == value.shape}
+    return weights
+
+
+def what_fits(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """The tensors whose name and shape are in a model's `own` state."""
+    shapes = {key: value.shape for key, value in own.items() if hasattr(value, "shape")}
+    return {key: value for key, value in _renamed(weights, own).items() if key in shapes and shapes[key] == value.shape}
+
+
+def load_what_fits(model: nn.Module, weights: Mapping[str, Any], source: Path | str = "the weights") -> None:
+    """Load each tensor whose name and shape match, and report the rest, such as a new head."""
+    own = plain_state(model)
+    fitting = what_fits(weights, own)
     if not fitting:
         raise ConfigError(f"{source}: none of its tensors ({some_of(weights)}) fits the model ({some_of(own)}).")
-    serialization.load_plain_state(model, fitting, strict=False)
+    load_plain_state(model, fitting, strict=False)
     log.model.info("Loaded %d of the model's %d tensors from %s.", len(fitting), len(own), source)
     if fresh := [key for key in own if key not in fitting]:
         log.model.warning("Not loaded, as the source lacks them or has another shape: %s.", some_of(fresh))
-    if unused := [key for key in weights if key not in own]:
+    if unused := [key for key in _renamed(weights, own) if key not in own]:
         log.model.warning("In the source but not in the model: %s.", some_of(unused))
 
 

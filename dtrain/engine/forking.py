@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dtrain import log
+from dtrain.cluster.local import Cluster
 from dtrain.config.spec import StoredSettings
 from dtrain.engine import identity
 from dtrain.engine.state import TrainState
@@ -13,11 +14,11 @@ from dtrain.storage.checkpoints import Checkpoint
 
 
 def adapted(
-    old: Checkpoint, parent: StoredSettings, state: TrainState, settings: Mapping[str, Any]
-) -> Checkpoint | None:
-    """The parent's checkpoint, with whatever no longer fits taken from the newly built `state`. On the chief."""
-    if (new := state.capture({}, list)) is None:
-        return None
+    old: Checkpoint, parent: StoredSettings, state: TrainState, settings: Mapping[str, Any], cluster: Cluster
+) -> Checkpoint:
+    """The parent's checkpoint, with whatever no longer fits taken from the newly built `state`."""
+    new = cluster.broadcast(state.capture({}, list))
+    assert new
     then, theirs, own = old["model"]["model_params"]["settings"], old["state"], new["state"]
     different = identity.differences(parent, state.estimator)
 

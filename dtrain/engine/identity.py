@@ -6,9 +6,9 @@ import re
 from itertools import zip_longest
 from typing import Any
 
-import torch
 from torch import nn
 
+from dtrain.cluster import shards
 from dtrain.config.spec import RunSpec, StoredSettings
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
@@ -46,7 +46,7 @@ def details(estimator: Estimator) -> str:
 
 def _norm(estimator: Estimator) -> float:
     trained = [param.detach() for param in estimator.named_parameters().values() if param.requires_grad]
-    return float(torch.nn.utils.get_total_norm(trained))
+    return float(shards.norm(trained))
 
 
 def other_layers(stored: StoredSettings, estimator: Estimator) -> str:

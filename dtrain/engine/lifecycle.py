@@ -13,7 +13,7 @@ from dtrain import log
 from dtrain.cluster.local import Cluster
 from dtrain.config.settings import INCIDENTAL, LENGTHS, read_schedule
 from dtrain.config.spec import FORMAT, RunSpec, StoredSettings
-from dtrain.engine import announce, identity
+from dtrain.engine import announce, identity, sharding
 from dtrain.engine.build import Engine, build
 from dtrain.engine.loop import Loop
 from dtrain.engine.signals import Interrupted, Signals
@@ -71,7 +71,8 @@ def opened(
         run_dir = None
         if folder and spec.stored:
             run_dir = cluster.on_chief(lambda: stack.enter_context(closing(RunDir(folder, ctx.keep))))
-        checkpoint, changes, finished = cluster.from_chief(lambda: _read(run_dir))
+        lazy = sharding.applies(spec.config, cluster)
+        checkpoint, changes, finished = cluster.from_chief(lambda: _read(run_dir, lazy))
         engine = stack.enter_context(build(spec, cluster, checkpoint, changes=changes, trainer=trainer))
         rows, resumed = checkpoint["history"] if checkpoint else [], bool(checkpoint or changes.surviving)
         del checkpoint  # it is as large as the state
@@ -91,14 +92,18 @@ def opened(
             stack.enter_context(_last_word(loop))
             _begin(spec, loop, run_dir, listener, words)
         yield loop
+        if loop.end and not signals.received:
+            engine.state.average.adopt()
+        if loop.end and engine.runtime.sharding:
+            engine.runtime.sharding.end_with(cluster.broadcast(loop.reporter.folder.absolute()) / "model_latest.pt")
 
 
-def _read(run_dir: RunDir | None) -> tuple[Checkpoint | None, ChangeLog, bool]:
+def _read(run_dir: RunDir | None, lazy: bool) -> tuple[Checkpoint | None, ChangeLog, bool]:
     """The latest checkpoint, the recorded changes, and whether the run is finished."""
     if run_dir is None:
         return None, ChangeLog(), False
     run_dir.finish_rollbacks(changes := ChangeLog(run_dir.path))
-    return run_dir.checkpoints.load_latest(), changes, status_of(run_dir.path)["state"] == "finished"
+    return run_dir.checkpoints.load_latest(lazy), changes, status_of(run_dir.path)["state"] == "finished"
 
 
 def check_trainable(spec: RunSpec, engine: Engine) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtrain import nests
-from dtrain.cluster import batchnorm
+from dtrain.cluster import batchnorm, shards
 from dtrain.engine.modes import trial
 from dtrain.estimator import Estimator, all_layers
 
@@ -27,8 +27,9 @@ def rehearsal(estimator: Estimator) -> Iterator[None]:
 
     Afterwards the parameters are as they were, and so is all that `trial` puts back.
     """
-    params = {param: param.data for param in estimator.named_parameters().values()}
-    mode = _Steady(list(params.values()))
+    own = estimator.named_parameters().values()
+    params = {param: param.data for param in map(shards.local, own)}
+    mode = _Steady(list(params.values()), alone=not any(map(shards.is_sharded, own)))
     try:
         with trial(estimator), torch.compiler.set_stance("force_eager"), mode:
             for layer in all_layers(estimator):
@@ -44,21 +45,22 @@ def rehearsal(estimator: Estimator) -> Iterator[None]:
 class _Steady(TorchDispatchMode):
     """Fixes the draws, and copies each of the `guarded` tensors before anything writes to it."""
 
-    def __init__(self, guarded: list[Tensor]) -> None:
+    def __init__(self, guarded: list[Tensor], alone: bool) -> None:
         super().__init__()
+        self._alone = alone
         self._guarded: dict[int, list[Tensor]] = {}
         for tensor in guarded:
             self._guarded.setdefault(_storage(tensor), []).append(tensor)
         self.overwritten: list[tuple[Tensor, Tensor]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
+        if self._alone and "c10d" in func.namespace:
             raise Collective
         formal = func._schema.arguments
         given = dict(zip((argument.name for argument in formal), args, strict=False)) | (kwargs or {})
         written = [given.get(argument.name) for argument in formal if argument.is_write]
         for tensor in nests.tensors(written):
-            self.overwritten += [(own, own.clone()) for own in self._guarded.pop(_storage(tensor), ())]
+            self.overwritten += [(own, own.clone()) for own in self._guarded.pop(_storage(shards.local(tensor)), ())]
         result = func(*args, **(kwargs or {}))
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return result

@@ -14,8 +14,10 @@ from dtrain.cluster.local import Cluster
 from dtrain.cluster.reducer import Reducer
 from dtrain.config.resolve import Config
 from dtrain.data.split import Batch
-from dtrain.engine import coupling, layout, onednn_matmul
+from dtrain.engine import blocks, coupling, layout, onednn_matmul
 from dtrain.engine.compiling import compile_model
+from dtrain.engine.recompute import checkpoint_activations
+from dtrain.engine.sharding import ReplicatedOnly, Sharding
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, all_layers
 
@@ -32,23 +34,31 @@ class Runtime:
     """
 
     def __init__(
-        self, config: Config, cluster: Cluster, estimator: Estimator, channels_last: bool | None, undo: ExitStack
+        self,
+        config: Config,
+        cluster: Cluster,
+        estimator: Estimator,
+        channels_last: bool | None,
+        sharding: Sharding | None,
+        undo: ExitStack,
     ) -> None:
         ctx, train = config.ctx, estimator.data.train
-        self.cluster, self.device = cluster, estimator.device
+        self.cluster, self.device, self.sharding = cluster, estimator.device, sharding
         self._ctx, self._half = ctx, _HALVES.get(ctx.precision)
-        self._reducers: dict[str, Reducer] = {}
+        self._reducers: dict[str, tuple[list[int], Reducer]] = {}  # with the ids of their parameters
         self._undo = undo
 
         if ctx.data_format != "auto":
             channels_last = ctx.data_format == "channels_last"
         elif channels_last is None:
-            channels_last = bool(train) and all(cluster.exchange(layout.probe(estimator, self.autocast)))
+            channels_last = (
+                bool(train) and not sharding and all(cluster.exchange(layout.probe(estimator, self.autocast)))
+            )
         self.channels_last = channels_last
         estimator.data.lay_out(channels_last)
 
         undo.enter_context(gathering.over(cluster))
-        self._estimator, self._coupling = estimator, cache(partial(coupling.examine, estimator))
+        self._estimator, self._coupling = estimator, cache(partial(_examine, estimator, cluster, bool(sharding)))
         self._may_couple = config.builtin("allow_coupling")
         norms = [layer for layer in all_layers(estimator) if isinstance(layer, batchnorm.KINDS)]
         self.has_batchnorm, self._statistics = bool(norms), None
@@ -56,6 +66,12 @@ class Runtime:
             few = train.batch_size / cluster.size / ctx.accumulate < LEAST_OWN_SAMPLES
             if ctx.sync_bn or (ctx.sync_bn is None and few):
                 self._statistics = undo.enter_context(batchnorm.SharedStatistics(cluster).on(norms))
+
+        if config.builtin("checkpoint_activations"):
+            found = sharding.blocks if sharding else blocks.find(estimator.modules(), config.builtin("shard_blocks"))
+            if not found:
+                raise config.mistake("checkpoint_activations", "the model has no list of layers. Name its shard_blocks")
+            checkpoint_activations(found.values(), all_layers(estimator), undo)
 
         graphs = ctx.compile_mode in ("reduce-overhead", "max-autotune")
         self.cuda_graphs = ctx.compile and self.device.type == "cuda" and graphs
@@ -75,7 +91,7 @@ class Runtime:
         if self.cuda_graphs and passes > 1:
             raise ConfigError("The CUDA graphs of this compile_mode overwrite the gradients that accumulate adds up.")
         most = max(passes, 2) if data.train.pipeline.length else passes
-        found = self.cluster.from_chief(self._coupling) if ranks * most > 1 else coupling.Coupling()
+        found = self._coupling() if ranks * most > 1 else coupling.Coupling()
         if not self._may_couple and (refusal := found.refusal(ranks, most)):
             raise ConfigError(refusal)
         if ranks > 1 and (found.gathers or (self.shares_statistics and self._ctx.sync_bn)):
@@ -109,17 +125,30 @@ class Runtime:
         """A new one for an optimizer, if the precision needs it."""
         return torch.amp.GradScaler(self.device.type) if self._half == torch.float16 else None
 
+    def around_passes(self) -> AbstractContextManager[None]:
+        """Around the forward and backward passes that a rank makes for one update."""
+        return self.sharding.lockstep.training() if self.sharding else _NOTHING
+
     def reducer(self, name: str, params: Sequence[Tensor]) -> Reducer | None:
         """What sums the gradients of one optimizer over the ranks, if there are several."""
         if self.cluster.size == 1:
             return None
-        trained, reducer = [param for param in params if param.requires_grad], self._reducers.get(name)
-        if reducer is None or list(map(id, trained)) != list(map(id, reducer.params)):
+        trained = [param for param in params if param.requires_grad]
+        known, reducer = self._reducers.get(name, ([], None))
+        if reducer is None or list(map(id, trained)) != known:
             if reducer is not None:
                 reducer.close()
-            reducer = self._reducers[name] = Reducer(self.cluster, trained, self._ctx.fp16_allreduce)
-            self._undo.callback(lambda: self._reducers[name].close())
+            reducer = (ReplicatedOnly if self.sharding else Reducer)(self.cluster, trained, self._ctx.fp16_allreduce)
+            self._reducers[name] = list(map(id, trained)), reducer
+            self._undo.callback(lambda: self._reducers[name][1].close())
         return reducer
+
+    def stand_by(self, batch: Batch) -> None:
+        """After a rank's passes over a batch without gradients: serve the ranks that have more of them."""
+        if self.sharding:
+            self.sharding.lockstep.stand_by()
+        elif batch.last:
+            gathering.stand_by(self.cluster)
 
     @contextmanager
     def isolated_rng(self, label: str) -> Iterator[None]:
@@ -127,3 +156,8 @@ class Runtime:
         with seeding.undisturbed(self.device):
             seeding.seed(seeding.derive(self._ctx.random_seed, label, self.cluster.rank), self.device)
             yield
+
+
+def _examine(estimator: Estimator, cluster: Cluster, sharded: bool) -> coupling.Coupling:
+    """A sharded model needs every rank for a pass."""
+    return coupling.examine(estimator, cluster) if sharded else cluster.from_chief(lambda: coupling.examine(estimator))

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from dtrain import optim, seeding
+from dtrain.cluster import shards
 from dtrain.cluster.local import Cluster
 from dtrain.engine.average import Average
 from dtrain.engine.buffer_shapes import BufferShapes
@@ -16,8 +18,10 @@ from dtrain.engine.modes import Modes
 from dtrain.engine.weights import check_replicas, non_finite
 from dtrain.errors import ConfigError, Diverged
 from dtrain.estimator import Estimator, all_buffers, all_layers
+from dtrain.storage import references
 from dtrain.storage.checkpoints import Checkpoint
-from dtrain.storage.serialization import load_plain_state, plain_state, referring_to, revive, snapshot
+from dtrain.storage.module_state import load_plain_state, plain_state
+from dtrain.storage.serialization import revive, snapshot
 
 _MEANING = ("classes", "inputs", "target", "mean", "std")  # the keys of `data.about` that weights mean nothing without
 _FOR_SCORING = ("progress", "scores", "matmul")
@@ -27,6 +31,13 @@ class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> None: ...
+
+
+def _shapes_only(name: str, state: Any) -> Any:
+    def shape_of(value: Any) -> Any:
+        return torch.empty(value.shape, dtype=value.dtype, device="meta") if shards.is_sharded(value) else value
+
+    return references.map_values(shape_of, state)
 
 
 class TrainState:
@@ -44,45 +55,41 @@ class TrainState:
         hooks: HookRunner,
         cluster: Cluster,
     ) -> None:
-        self.estimator, self.progress, self.optimizers, self.average = (
-            estimator,
-            estimator.progress,
-            optimizers,
-            average,
-        )
+        self.estimator, self.progress = estimator, estimator.progress
+        self.optimizers, self.average = optimizers, average
         self._entries: dict[str, Stateful] = {"progress": self.progress, "average": average, **entries}
         self._hooks, self._cluster, self.modes = hooks, cluster, Modes(estimator)
         self._shapes = BufferShapes(estimator)
 
-    def capture(self, about: dict[str, Any], frozen: Callable[[], list[tuple[Tensor, str]]]) -> Checkpoint | None:
+    def capture(
+        self,
+        about: dict[str, Any],
+        frozen: Callable[[], list[tuple[Tensor, str]]],
+        store: Callable[[str, Any], Any] = _shapes_only,
+    ) -> Checkpoint | None:
         """A snapshot, on the chief. Raises Diverged rather than capture weights that are not finite.
 
         `frozen` gives tensors that do not change, with their digests. Those in the entry "frozen" are named and not
-        copied. A model that is mostly trained stays "whole".
+        copied. A model that is mostly trained stays "whole". `store` takes the sharded tensors out of a named part.
         """
         estimator, step = self.estimator, self.progress.step
         ranks, faults = zip(*self._cluster.exchange((self._rank_state(), non_finite(estimator))), strict=True)
         if fault := next(filter(None, faults), None):
             raise Diverged(f"The weights are not finite at step {step}: {fault}.", step)
         check_replicas(estimator, self._cluster)
-        if not self._cluster.is_chief:
-            return None
-        about = {"step": step, "epoch": self.progress.epoch, "data": estimator.data.about} | about
         with self.average.applied():
-            shared, own = (
-                [pair for pair in frozen() if not self.average.covers(pair[0])],
-                {*estimator.model.parameters(), *estimator.model.buffers()},
-            )
-            whole = 2 * sum(tensor.nbytes for tensor, _ in shared if tensor in own) <= sum(t.nbytes for t in own)
-            shared = [(tensor, digest) for tensor, digest in shared if not (whole and tensor in own)]
-            model = {"model_state_dict": plain_state(estimator.model), "model_params": about}
-            model = snapshot(model, copies=referring_to(shared))
-            modules = {name: plain_state(module) for name, module in estimator.modules().items() if name != "model"}
-            modules = snapshot(modules, copies=referring_to(pair for pair in shared if pair[0] not in own))
-        states = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
+            modules = store("weights", {name: plain_state(module) for name, module in estimator.modules().items()})
+            weights = self._snapshot_weights(modules, frozen()) if self._cluster.is_chief else None
+        states = store("optimizer", {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()})
+        state = store("state", {name: entry.state_dict() for name, entry in self._entries.items()})
+        if weights is None:
+            return None
+        modules, shared, whole = weights
+        about = {"step": step, "epoch": self.progress.epoch, "data": estimator.data.about} | about
+        model = {"model_state_dict": modules.pop("model"), "model_params": snapshot(about)}
         kinds = {name: {"class": type(o).__name__, **o.defaults} for name, o in self.optimizers.items()}
         optimizer = {"optimizer_state_dict": states.get("", states), "optimizer_params": kinds.get("", kinds)}
-        state = {name: entry.state_dict() for name, entry in self._entries.items()} | {
+        state |= {
             "grown": self._shapes.state_dict(),
             "training": [layer.training for layer in all_layers(estimator)],
             "requires_grad": [param.requires_grad for param in estimator.named_parameters().values()],
@@ -90,6 +97,18 @@ class TrainState:
         optimizer = snapshot(optimizer, "the optimizer's state")
         state = snapshot(state) | {"modules": modules, "ranks": list(ranks)}
         return {"model": model, "optimizer": optimizer, "state": state, "frozen": shared, "whole": whole}
+
+    def _snapshot_weights(
+        self, modules: dict[str, Any], frozen: list[tuple[Tensor, str]]
+    ) -> tuple[dict[str, Any], list[tuple[Tensor, str]], bool]:
+        """With the frozen tensors that it refers to, and whether the model is whole."""
+        own = {*self.estimator.model.parameters(), *self.estimator.model.buffers()}
+        shared = [pair for pair in frozen if not self.average.covers(pair[0])]
+        whole = 2 * sum(tensor.nbytes for tensor, _ in shared if tensor in own) <= sum(t.nbytes for t in own)
+        shared = [(tensor, digest) for tensor, digest in shared if not (whole and tensor in own)]
+        model = snapshot(modules.pop("model"), copies=references.to_frozen(shared))
+        others = snapshot(modules, copies=references.to_frozen(pair for pair in shared if pair[0] not in own))
+        return others | {"model": model}, shared, whole and not any(map(shards.is_sharded, own))
 
     def _rank_state(self) -> Any:
         """Each rank has its own random streams, and may have its own buffers. A state dict also lacks some buffers."""
@@ -152,7 +171,8 @@ class TrainState:
     def _restore_optimizers(self, saved: dict[str, Any]) -> None:
         try:
             for name, optimizer in self.optimizers.items():
-                optim.load_state(optimizer, revive(saved[name] if name else saved))
+                own = revive(saved[name] if name else saved)
+                optim.load_state(optimizer, references.fitted_to_optimizer(own, optimizer))
         except (KeyError, ValueError):
             raise ConfigError(
                 "The optimizers do not fit the run's checkpoint. Undo the change, or start a new run."

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dtrain import optim
+from dtrain.cluster import shards
+from dtrain.cluster.reducer import Reducer
 from dtrain.data.split import Batch
 from dtrain.engine.runtime import Runtime
 from dtrain.errors import ConfigError
@@ -56,33 +58,17 @@ class StepRunner:
 
     def compute_gradients(self, batch: Batch, name: str, meter: Meter) -> None:
         """Leave the gradient of the whole batch's mean loss in one name's parameters. The others' are frozen."""
-        params, scaler = self._params[name], self._scalers.get(name)
+        params = self._params[name]
         for optimizer in self._zeroing.get(name, ()):
             optimizer.zero_grad()
         for param in params:
             param.grad = None
         reducer = self._runtime.reducer(name, params)
         whole = reducer is None and len(batch.passes) == 1
-        total: Any = 0
         frozen = [param.requires_grad_(False) for param in self._others[name] if param.requires_grad]
         try:
-            for number, (inputs, samples) in enumerate(batch.passes, 1):
-                with region("forward"), self._runtime.autocast():
-                    step = call_step(self._estimator, inputs, name)
-                if step is None:
-                    continue
-                loss = step.loss
-                if not loss.requires_grad:
-                    raise ConfigError("The loss of step has no gradient. Is it detached, or every layer frozen?")
-                meter.add(step, samples, self.loss_names[name])
-                if not whole:
-                    if isinstance(count := step.counted(samples), Tensor):
-                        count = count.detach().to(torch.promote_types(loss.dtype, torch.float32))
-                    loss, total = loss * (count / batch.samples), total + count
-                if reducer and number == len(batch.passes):
-                    reducer.arm()
-                with region("backward"):
-                    (loss if scaler is None else scaler.scale(loss)).backward()
+            with self._runtime.around_passes():
+                total = self._run_passes(batch, name, meter, reducer, whole)
         finally:
             for param in frozen:
                 param.requires_grad = True
@@ -95,6 +81,29 @@ class StepRunner:
         if not whole:
             _reweight(params, batch.samples, total)
 
+    def _run_passes(self, batch: Batch, name: str, meter: Meter, reducer: Reducer | None, whole: bool) -> Any:
+        """Returns what their losses are means over, unless there is one pass over the `whole` batch."""
+        scaler, total = self._scalers.get(name), 0.0
+        for number, (inputs, samples) in enumerate(batch.passes, 1):
+            with region("forward"), self._runtime.autocast():
+                step = call_step(self._estimator, inputs, name)
+            if step is None:
+                continue
+            loss = step.loss
+            if not loss.requires_grad:
+                raise ConfigError("The loss of step has no gradient. Is it detached, or every layer frozen?")
+            meter.add(step, samples, self.loss_names[name])
+            if not whole:
+                count: Any = step.counted(samples)
+                if isinstance(count, Tensor):
+                    count = count.detach().to(torch.promote_types(loss.dtype, torch.float32))
+                loss, total = loss * (count / batch.samples), total + count
+            if reducer and number == len(batch.passes):
+                reducer.arm()
+            with region("backward"):
+                (loss if scaler is None else scaler.scale(loss)).backward()
+        return total
+
     def apply_gradients(self, name: str) -> None:
         params, scaler = self._params[name], self._scalers.get(name)
         optimizers = [own for own in self._optimizers[name] if _has_gradients(own)]
@@ -103,7 +112,8 @@ class StepRunner:
             for optimizer in optimizers:
                 scaler.unscale_(optimizer)
         if clip_norm := self._estimator.ctx["clip_norm"]:
-            self._norms[name].append(torch.nn.utils.clip_grad_norm_(params, clip_norm))
+            self._norms[name].append(norm := _norm(params))
+            _scale(params, (clip_norm / (norm + 1e-6)).clamp(max=1))
         elif optimizers and name not in self._norms:  # once between two sync points, since it reads every gradient
             self._norms[name].append(_norm(params))
         for optimizer in optimizers:
@@ -154,13 +164,17 @@ def _has_gradients(optimizer: Optimizer) -> bool:
 
 def _norm(params: list[Tensor]) -> Tensor:
     grads = (param.grad for param in params if param.grad is not None)
-    return torch.nn.utils.get_total_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
+    return shards.norm(grad.coalesce().values() if grad.is_sparse else grad for grad in grads)
 
 
 def _reweight(params: list[Tensor], samples: int, total: float | Tensor) -> None:
     """The passes were weighted as if their counts added up to the samples, which tokens do not."""
-    grads = [param.grad for param in params if param.grad is not None]
-    if grads and isinstance(total, Tensor):
-        torch._foreach_mul_(grads, torch.where(total > 0, samples / total, 0))
-    elif grads and total not in (0, samples):
-        torch._foreach_mul_(grads, samples / total)
+    if isinstance(total, Tensor):
+        _scale(params, torch.where(total > 0, samples / total, 0))
+    elif total not in (0, samples):
+        _scale(params, samples / total)
+
+
+def _scale(params: list[Tensor], factor: Any) -> None:
+    if grads := [shards.local(param.grad) for param in params if param.grad is not None]:
+        torch._foreach_mul_(grads, factor)

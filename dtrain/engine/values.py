@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dtrain.cluster import shards
+
 LARGE_BYTES = 1 << 20
 COPIED_BYTES = 1 << 25
 LARGE_ITEMS = 1000
@@ -288,6 +290,7 @@ def _array_mark(array: Any) -> Any:
         return id(array), summed and _sum_of(array.reshape(-1).view(np.uint8))
     if array.layout is not torch.strided or array.is_meta or nn.parameter.is_lazy(array):
         return id(array), array._version
+    shards.refuse_as_state(array, "an attribute")
     large = _is_large(array)
     sample = array.detach()[tuple(slice(None, None, max(1, n // 8)) for n in array.shape)] if large else array.detach()
     content = sample.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes() if sample.numel() else b""

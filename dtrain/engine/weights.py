@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from dtrain.cluster import shards
 from dtrain.cluster.local import Cluster
 from dtrain.errors import Error, some_of
 from dtrain.estimator import Estimator
@@ -16,7 +17,7 @@ def _trained(estimator: Estimator) -> dict[str, nn.Parameter]:
 @torch.no_grad()
 def non_finite(estimator: Estimator) -> str:
     """The names of the parameters that are not finite, and of the buffers that are NaN; a mask may be infinite."""
-    params = _trained(estimator)
+    params = {name: shards.local(param) for name, param in _trained(estimator).items()}
     sums = [p.sum(dtype=torch.promote_types(p.dtype, torch.float32)).isfinite() for p in params.values()]
     names = [name for name, fine in zip(params, torch.stack(sums).tolist(), strict=True) if not fine]
     for module in estimator.modules().values():
@@ -29,9 +30,11 @@ def non_finite(estimator: Estimator) -> str:
 @torch.no_grad()
 def check_replicas(estimator: Estimator, cluster: Cluster) -> None:
     """Raise unless the ranks' parameters agree, allowing for the last bits of different processors."""
-    if cluster.size == 1:
+    params = (
+        {name: p for name, p in _trained(estimator).items() if not shards.is_sharded(p)} if cluster.size > 1 else {}
+    )
+    if not params:
         return
-    params = _trained(estimator)
     wide = (p.to(torch.promote_types(p.dtype, torch.float32)) for p in params.values())
     chiefs, *others = cluster.exchange(
         torch.stack([torch.stack([p.norm(), p.sum().abs()]).double() for p in wide]).cpu()

@@ -6,7 +6,9 @@ import string
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pydantic import ValidationError
@@ -17,10 +19,10 @@ from dtrain.errors import ConfigError, Error
 from dtrain.files import DRAFT_PREFIX, atomic, link_or_copy, replace_file, writing
 from dtrain.storage import upgrade
 from dtrain.storage.changes import ChangeLog
-from dtrain.storage.tree import Info, Tree
+from dtrain.storage.tree import FROZEN, Info, Tree, frozen_name
 
 Checkpoint = dict[str, Any]  # by file: "model", "optimizer" and "state"
-CHECKPOINTS, FROZEN = "checkpoints", "frozen"
+CHECKPOINTS = "checkpoints"
 FILES = ("model", "optimizer", "state")
 TOP_LEVEL = [f"{file}_{which}.pt" for which in ("latest", "best") for file in FILES[:2]]
 _INFO, _TREE = "info.json", "tree.json"
@@ -29,6 +31,14 @@ _INFO, _TREE = "info.json", "tree.json"
 def check_format(found: int, path: Path) -> None:
     if found > FORMAT:
         raise ConfigError(f"{path} has format version {found}, and this dtrain reads up to {FORMAT}. Upgrade dtrain.")
+
+
+def require_seen(path: Path) -> None:
+    if not path.exists():
+        raise ConfigError(
+            f"With shard, every rank reads and writes its own weights, and this one cannot see {path}. Put it on a file"
+            " system that the hosts share."
+        )
 
 
 def read_tree(folder: Path) -> Tree:
@@ -58,22 +68,44 @@ def _read_info(path: Path) -> Info | None:
     info = Info(step=int(name[1]))
     with suppress(OSError, ValidationError):  # its weights may still be whole
         info = Info.model_validate_json((path / _INFO).read_bytes())
-        info.size = sum(file.stat().st_size for file in path.iterdir())
+        info.size = _size(path)
     check_format(info.format, path)
     info.letter, info.settled = name[2] or "a", not name[3]
     return info
 
 
-def read(path: Path, files: Collection[str] = FILES) -> Checkpoint:
-    """Raises ValueError, with the cause, if the checkpoint is damaged."""
-    from dtrain.storage import serialization
+def _size(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+def read(path: Path, files: Collection[str] = FILES, lazy: bool = False, verify: bool = True) -> Checkpoint:
+    """Raises ValueError, with the cause, if the checkpoint is damaged. A `lazy` one's tensors stay on the disk."""
+    from dtrain.storage.references import Reader
 
     _read_info(path)
-    checkpoint = {name: serialization.read(path / f"{name}.pt", path.parent / FROZEN) for name in files}
+    reader = Reader(path, lazy, verify)
+    checkpoint = {name: reader.read(f"{name}.pt") for name in files}
     for name, content in checkpoint.items():
         if not isinstance(content, dict) or ("progress" if name == "state" else f"{name}_state_dict") not in content:
             raise ValueError(f"{name}.pt is not a checkpoint's")
-    return upgrade.checkpoint(checkpoint) if "state" in files else checkpoint
+    checkpoint = upgrade.checkpoint(checkpoint) if "state" in files else checkpoint
+    return _Lazy(checkpoint, path.absolute()) if lazy else checkpoint
+
+
+class _Lazy(dict[str, Any]):
+    """A rank that is sent one opens the files for itself."""
+
+    def __init__(self, checkpoint: Checkpoint, path: Path) -> None:
+        super().__init__(checkpoint)
+        self._path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._path, [name for name in FILES if name in self])
+
+
+def _reopen(path: Path, files: Collection[str]) -> Checkpoint:
+    require_seen(path)
+    return read(path, files, lazy=True, verify=False)
 
 
 def choose(folder: Path | None, which: str | int | Path) -> Path:
@@ -93,11 +125,11 @@ def choose(folder: Path | None, which: str | int | Path) -> Path:
     return folder / CHECKPOINTS / info.name
 
 
-def read_chosen(folder: Path | None, which: str | int | Path) -> Checkpoint:
+def read_chosen(folder: Path | None, which: str | int | Path, lazy: bool = False) -> Checkpoint:
     """What scoring needs of the checkpoint that `choose` finds."""
     path = choose(folder, which)
     try:
-        return read(path, ("model", "state"))
+        return read(path, ("model", "state"), lazy)
     except ValueError as error:
         raise ConfigError(f"Cannot load the checkpoint {path}: {error}.") from None
 
@@ -116,12 +148,12 @@ class Checkpoints:
         self._writing: Future[None] | None = None
         self._published: dict[str, Info] = {}  # the checkpoint behind each top-level file
 
-    def load_latest(self) -> Checkpoint | None:
+    def load_latest(self, lazy: bool = False) -> Checkpoint | None:
         """The newest whole checkpoint. Damaged ones after it are named and set aside."""
         damaged: list[tuple[Info, str]] = []
         for info in reversed(self.tree.along()):
             try:
-                checkpoint = read(self._root / info.name)
+                checkpoint = read(self._root / info.name, lazy=lazy)
             except ValueError as error:
                 damaged.append((info, f"{self._shown / CHECKPOINTS / info.name}: {error}"))
                 continue
@@ -134,9 +166,9 @@ class Checkpoints:
             raise Error(f"No checkpoint is whole ({causes}). Restore one, or delete them to start again.")
         return None
 
-    def load(self, info: Info) -> Checkpoint:
+    def load(self, info: Info, lazy: bool = False) -> Checkpoint:
         try:
-            return read(self._root / info.name)
+            return read(self._root / info.name, lazy=lazy)
         except ValueError as error:
             raise ConfigError(f"the checkpoint of step {info.step} is damaged: {error}") from None
 
@@ -144,7 +176,7 @@ class Checkpoints:
         """Store a frozen tensor, unless it is there already. No save may be under way."""
         from dtrain.storage import serialization
 
-        if not (path := self._root / FROZEN / f"{digest}.pt").exists():
+        if not (path := self._root / FROZEN / frozen_name(digest)).exists():
             with writing(self._shown):
                 path.parent.mkdir(exist_ok=True)
                 with atomic(path, sync=True) as draft:
@@ -189,7 +221,7 @@ class Checkpoints:
         self._prune()
 
     def publish(self, at_rest: bool = False) -> None:
-        """Bring the top-level files up to date. A model that is mostly frozen is put together only `at_rest`."""
+        """Bring the top-level files up to date. A sharded or mostly frozen model is put together only `at_rest`."""
         with writing(self._shown):
             latest = self.tree.latest()
             for which, info in (("latest", latest), ("best", self.tree.best())):
@@ -209,10 +241,19 @@ class Checkpoints:
                     self._published[path.name] = info
 
     def _assemble(self, info: Info, path: Path) -> None:
-        from dtrain.storage import serialization
+        """A sharded tensor is put together in a file of its own, so that one is in memory at a time."""
+        from dtrain.storage import references, serialization
 
-        with atomic(path) as draft:
-            serialization.write(read(self._root / info.name, ["model"])["model"], draft)
+        @cache
+        def spooled(stored: Any) -> Any:
+            serialization.write(stored.read(), file := Path(spool, stored.key + Path(stored.folder.path).name))
+            return serialization.read(file, mmap=True, verify=False)
+
+        with atomic(path) as draft, TemporaryDirectory(prefix=DRAFT_PREFIX, dir=self._folder) as spool:
+            model = read(self._root / info.name, ["model"], lazy=True)["model"]
+            serialization.write(
+                references.map_values(lambda v: spooled(v) if references.is_unread(v) else v, model), draft
+            )
 
     def clean_up(self) -> None:
         """Remove what a killed process was writing."""
@@ -228,10 +269,12 @@ class Checkpoints:
 
         with writing(self._shown), atomic(self._root / info.name, sync=True) as draft:
             draft.mkdir()
+            for name, written in checkpoint.pop("shards", {}).items():
+                written.rename(draft / name)
             (draft / _INFO).write_text(info.model_dump_json())
             for name in FILES:
                 serialization.write(checkpoint.pop(name), draft / f"{name}.pt")
-            info.size = sum(file.stat().st_size for file in draft.iterdir())
+            info.size = _size(draft)
         self.tree.infos = [*self.tree.infos, info]
         self.publish()
         self._prune()
@@ -242,11 +285,11 @@ class Checkpoints:
         for info in self.tree.infos:
             if info.name not in kept:
                 shutil.rmtree(self._set_aside(info, f"{DRAFT_PREFIX}deleted"), ignore_errors=True)
-        needed = {digest for info in self.tree.infos for digest in info.frozen}
+        needed = {frozen_name(entry) for info in self.tree.infos for entry in info.frozen}
         with writing(self._shown):
-            for path in (self._root / FROZEN).glob("*.pt"):
-                if path.stem not in needed:
-                    path.unlink()
+            for path in (path for path in (self._root / FROZEN).glob("[!.]*") if path.name not in needed):
+                with TemporaryDirectory(prefix=DRAFT_PREFIX, dir=self._root) as bin:  # so no half of a folder is left
+                    path.rename(Path(bin, path.name))
 
     def _set_aside(self, info: Info, name: str) -> Path:
         """In one move, so that no one finds half a checkpoint."""

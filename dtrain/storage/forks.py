@@ -15,9 +15,9 @@ from dtrain.link.journal import JOURNAL
 from dtrain.link.messages import Message
 from dtrain.storage import history
 from dtrain.storage.changes import REPLAY, RESTART, ChangeLog
-from dtrain.storage.checkpoints import CHECKPOINTS, FROZEN, read_tree
+from dtrain.storage.checkpoints import CHECKPOINTS, read_tree
 from dtrain.storage.run_dir import RunDir, read_stored
-from dtrain.storage.tree import Info, Tree
+from dtrain.storage.tree import FROZEN, Info, Tree, frozen_name
 
 _TRIES = 5  # a live parent may prune a checkpoint while it is being copied
 _OWN = ("name", "tag", "replay", "fork_from", "fork_at", "port", "dashboard", "time_limit")  # not inherited
@@ -100,15 +100,22 @@ def copy_parent(run_dir: RunDir, fork: Fork) -> None:
 def _copy(source: Path, root: Path, info: Info) -> None:
     """As a checkpoint of line 0."""
     (root / FROZEN if info.frozen else root).mkdir(parents=True, exist_ok=True)
-    for name in (f"{FROZEN}/{digest}.pt" for digest in info.frozen):
+    for name in (Path(FROZEN, frozen_name(entry)) for entry in info.frozen):
         if not (root / name).exists():
             with atomic(root / name, sync=True) as draft:
-                shutil.copyfile(source / name, draft)
+                _copy_content(source / name, draft)
     own = info.model_copy(update={"line": 0, "letter": "a"})
     if not (root / own.name).exists():
         with atomic(root / own.name, sync=True) as draft:
-            shutil.copytree(source / info.name, draft, copy_function=shutil.copyfile)
+            _copy_content(source / info.name, draft)
             (draft / "info.json").write_text(own.model_dump_json())
+
+
+def _copy_content(source: Path, target: Path) -> None:
+    if source.is_dir():
+        shutil.copytree(source, target, copy_function=shutil.copyfile)
+    else:
+        shutil.copyfile(source, target)
 
 
 def _inherited_changes(changes: ChangeLog, fork: Fork) -> list[Message]:

@@ -1,10 +1,9 @@
-"""States in a form that `torch.load(weights_only=True)` accepts, under the plain module's names."""
+"""States in a form that `torch.load(weights_only=True)` accepts."""
 
 import pickle
 import zipfile
-from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping
-from functools import cache
+from collections import deque
+from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -12,18 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dtrain.cluster import shards
 from dtrain.errors import ConfigError
 
-_ARRAY, _DEQUE, _FROZEN = "__ndarray__", "__deque__", "__frozen__"
+_ARRAY, _DEQUE = "__ndarray__", "__deque__"
 
 
 def snapshot(state: Any, place: str = "the state", copies: dict[Any, Any] | None = None) -> Any:
     """A copy on the CPU that later steps cannot change. Tensors that are tied stay tied."""
     copies = {} if copies is None else copies
     if isinstance(state, Tensor):
-        key = _key(state)
+        shards.refuse_as_state(state, place)
+        key = identity(state)
         if key not in copies:
-            copies[key] = state.detach().to("cpu", copy=True), state  # kept, or its key might be used again
+            copies[key] = (
+                state.detach().to("meta" if state.is_meta else "cpu", copy=True),
+                state,
+            )  # so the key stays its
         return copies[key][0]
     if state is None or type(state) in (bool, int, float, complex, str, bytes):
         return state
@@ -47,15 +51,10 @@ def snapshot(state: Any, place: str = "the state", copies: dict[Any, Any] | None
     )
 
 
-def _key(tensor: Tensor) -> Any:
-    """Only an ordinary tensor has an address of its own: a sharded or an empty one has 0."""
+def identity(tensor: Tensor) -> Any:
+    """Only an ordinary tensor has an address of its own: an empty one has 0."""
     address = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and tensor.data_ptr()
     return (tensor.device, address, tensor.dtype, tensor.shape, tensor.stride()) if address else id(tensor)
-
-
-def referring_to(shared: Iterable[tuple[Tensor, str]]) -> dict[Any, Any]:
-    """The `copies` with which a snapshot names these tensors by their digests, and does not copy them."""
-    return {_key(tensor): ({_FROZEN: digest}, tensor) for tensor, digest in shared}
 
 
 def revive(state: Any) -> Any:
@@ -81,59 +80,16 @@ def write(content: Any, path: Path) -> None:
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def read(path: Path, frozen: Path | None = None) -> Any:
-    """With the tensors that it refers to, from the folder `frozen`.
-
-    Raises ValueError, with the cause, for a file that is damaged or that holds code.
-    """
-    tensor = cache(lambda digest: _load(Path(frozen or "", f"{digest}.pt")))
-
-    def filled(value: Any) -> Any:
-        if type(value) is not dict:
-            return value
-        return tensor(value[_FROZEN]) if _FROZEN in value else {key: filled(item) for key, item in value.items()}
-
-    return filled(_load(path)) if frozen else _load(path)
-
-
-def _load(path: Path) -> Any:
+def read(path: Path, mmap: bool = False, verify: bool = True) -> Any:
+    """Raises ValueError, with the cause, for a file that is damaged or that holds code."""
     try:
         with zipfile.ZipFile(path) as archive:
-            if archive.testzip():
+            if verify and archive.testzip():
                 raise ValueError(f"{path.name} fails its checksum")
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError:
         raise ValueError(f"{path.name} holds code or other objects, which dtrain does not load") from None
     except OSError as error:
         raise ValueError(f"{path.name}: {error.strerror}") from None
     except (zipfile.BadZipFile, RuntimeError, EOFError):
         raise ValueError(f"{path.name} is cut short, or is not a file of torch.save") from None
-
-
-def _plain_names(module: nn.Module, keys: Any) -> dict[str, str]:
-    """Each key, less the levels that torch.compile and the parallel wrappers add."""
-    wrappers = nn.DataParallel | nn.parallel.DistributedDataParallel | torch.optim.swa_utils.AveragedModel
-    levels = {
-        f"{name}.{inner}".lstrip(".")
-        for name, child in module.named_modules(remove_duplicate=False)
-        for inner, _ in child.named_children()
-        if inner == "_orig_mod" or (inner == "module" and isinstance(child, wrappers))
-    }
-    names = {}
-    for key in keys:
-        parts = key.split(".")
-        names[key] = ".".join(part for i, part in enumerate(parts, 1) if ".".join(parts[:i]) not in levels)
-    return names
-
-
-def plain_state(module: nn.Module) -> dict[str, Any]:
-    state = module.state_dict()
-    return {plain: state[key] for key, plain in _plain_names(module, state).items()}
-
-
-def load_plain_state(module: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:
-    own = module.state_dict()
-    wrapped = {plain: key for key, plain in _plain_names(module, own).items()}
-    renamed = OrderedDict((wrapped.get(key, key), value) for key, value in state.items())
-    vars(renamed).update(vars(own))  # the modules' version numbers
-    module.load_state_dict(renamed, strict=strict)

@@ -16,8 +16,14 @@ from dtrain.errors import ConfigError
 BRANCHES = 3  # the latest are kept
 LATEST_PINS, UNRECOVERED_PINS = 5, 5
 MAX_SPACED = 4
+FROZEN = "frozen"  # the folder of what checkpoints share
 
 Route = dict[int, float]  # the last step on each line that leads somewhere
+
+
+def frozen_name(entry: str) -> str:
+    """Of the file, or for sharded tensors the folder, that an entry of `Info.frozen` stands for."""
+    return entry if "." in entry else f"{entry}.pt"
 
 
 class Info(BaseModel):
@@ -33,7 +39,7 @@ class Info(BaseModel):
     best_step: int | None = None
     fallback_step: int | None = None  # what `on_nan` would go back to from here
     frozen: list[str] = []  # the shared files of frozen tensors that it refers to
-    whole: bool = True  # whether model.pt refers to none of them
+    whole: bool = True  # whether model.pt refers to none of them, and to no shards
     settled: bool = Field(default=True, exclude=True)  # False if the validation at its step is still to be run
     letter: str = Field(default="a", exclude=True)  # tells apart the checkpoints of one step
     size: int = Field(default=0, exclude=True)  # bytes

@@ -1,0 +1,230 @@
+"""Running a sharded model, every pass of which is a collective.
+
+FSDP needs all ranks to make as many passes, through the same blocks, with gradients for the same parameters. Where
+they do not it hangs, or puts a weight together from the shards of different ones. So a rank that is short of passes
+repeats another's with a weight of zero, a missing gradient becomes zeros, and any other difference is an error.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dtrain import nests, seeding
+from dtrain.cluster import gathering, shards
+from dtrain.cluster.local import Cluster
+from dtrain.engine.modes import trial
+from dtrain.engine.patching import wrap
+from dtrain.errors import ConfigError
+from dtrain.estimator import Estimator, as_step
+
+Call = tuple[str, tuple[Any, ...]]  # a method of the estimator, and its arguments
+
+_ALIKE = (
+    "With shard, every rank must call the model alike, and run the same blocks in the same order. Call it on all ranks"
+    " in a hook, switch off the skipping of layers, or name larger blocks by shard_blocks."
+)
+_ELSEWHERE = (
+    "With shard, a block's weights are whole only in its own forward, and the step uses them elsewhere. Name other"
+    " blocks by shard_blocks; for a penalty on all weights, use weight_decay."
+)
+
+
+class Root(nn.ModuleList):
+    """Holds all the estimator's modules, so that the weights outside their blocks are whole wherever a step goes."""
+
+    def forward(self, work: Callable[[], list[Tensor]]) -> list[Tensor]:
+        return work()
+
+
+class _Word(NamedTuple):
+    place: str
+    value: Any
+
+
+class _WithoutRows(Cluster):
+    """For `dt.gather` in a pass that does not count."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self.size = cluster, cluster.size
+
+    def exchange(self, value: Any) -> list[Any]:
+        return self._cluster.exchange(None)
+
+
+class _Unit:
+    """A block or the root: its sharded parameters, and those that FSDP gathers them into."""
+
+    def __init__(self, name: str, module: Any) -> None:
+        self.name, self.module, sharded = name, module, dict(module.named_parameters())
+        module.unshard()
+        whole = {key: param for key, param in module.named_parameters() if param is not sharded[key]}
+        self.wholes, self.names = list(whole.values()), [f"{name}.{key}".lstrip(".") for key in whole]
+        pairs = [(param.detach(), sharded[key]) for key, param in whole.items() if param.dtype == sharded[key].dtype]
+        self._rows = [shards.own_rows(gathered, own) for gathered, own in pairs]
+        self._shards = [shards.local(own).detach() for _, own in pairs]
+        self._both = [*self.wholes, *(sharded[key] for key in whole)]
+        self._memory = self._storages()
+        module.reshard()
+
+    def _storages(self) -> list[int]:
+        return [param.untyped_storage()._cdata for param in self._both]
+
+    def keep_edits(self) -> None:
+        """A forward pass may change weights in place, as a constraint or a moving average does."""
+        if (now := self._storages()) != self._memory:
+            name = next(n for n, a, b in zip(self.names * 2, now, self._memory, strict=True) if a != b)
+            raise ConfigError(f"With shard, an assignment to {name}.data would be lost. Change it in place, by copy_.")
+        if self._shards:
+            torch._foreach_copy_(self._shards, self._rows)
+
+
+class Lockstep:
+    """Owns the ranks' agreement on each pass. The estimator's steps and the model go through it until `undo` closes."""
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        root: Root,
+        blocks: Mapping[str, nn.Module],
+        cluster: Cluster,
+        autocast: Callable[[], AbstractContextManager[Any]],
+        undo: ExitStack,
+    ) -> None:
+        self._estimator, self._root, self._cluster, self._autocast = estimator, root, cluster, autocast
+        self._inside = False
+        self._training = False
+        root(list)  # FSDP takes the first module that runs for the root
+        root.reshard()  # type: ignore[operator]
+        self._units = [_Unit(name, block) for name, block in blocks.items()]
+        for unit in self._units:
+            unit.module.register_forward_pre_hook(partial(self._before_block, unit), prepend=True)
+            unit.module.register_forward_hook(partial(_after_block, unit), prepend=True)
+        self._units.append(_Unit("", root))
+        self._numbers = {param: n for n, param in enumerate(p for unit in self._units for p in unit.wholes)}
+        self._methods = {name: getattr(estimator, name) for name in ("step", "valid_step")}
+        for name in self._methods:
+            wrap(estimator, name, partial(self._step, name), undo)
+        in_blocks = {layer for block in blocks.values() for layer in block.modules()}
+        for layer in set(root.modules()) - in_blocks - {root}:
+            if any(map(shards.is_sharded, layer.parameters())):
+                wrap(layer, "forward", self._forward, undo)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Around a rank's passes over a batch, each of which a backward pass follows."""
+        self._training = True
+        try:
+            yield
+            self.stand_by()
+        finally:
+            self._training = False
+
+    def stand_by(self) -> None:
+        """After this rank's last pass over a batch: take part in those that others have left, to no effect."""
+        while call := self._begin(None):
+            with trial(self._estimator), gathering.over(_WithoutRows(self._cluster)):
+                with self._autocast():
+                    result = self._run(partial(self._methods[call[0]], *call[1]))
+                if self._training and (step := as_step(result)):
+                    (step.loss * 0).backward()
+
+    def _step(self, name: str, method: Callable[..., Any], /, *args: Any) -> Any:
+        if self._inside:
+            return method(*args)
+        self._begin((name, args))
+        return self._run(partial(method, *args))
+
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A hook may call the model too."""
+        if self._inside:
+            return forward(*args, **kwargs)
+        self._agree("a call of the model outside step")
+        with self._autocast():
+            return self._run(partial(forward, *args, **kwargs))
+
+    def _begin(self, call: Call | None) -> Call | None:
+        """The rank's own call, or else another rank's, if any has one."""
+        busy = self._agree("the start of a pass", call is not None)
+        if all(busy) or not any(busy):
+            return call
+        lender = busy.index(True)
+        lent = self._cluster.exchange(nests.to_device(call, seeding.CPU) if self._cluster.rank == lender else None)
+        return call or nests.to_device(lent[lender], self._estimator.device)
+
+    def _run(self, work: Callable[[], Any]) -> Any:
+        result, failure, losses = None, None, list[Tensor]()
+
+        def inside_root() -> list[Tensor]:
+            nonlocal result, failure
+            try:
+                result = work()
+                self._units[-1].keep_edits()
+                losses.extend([step.loss] if self._training and (step := as_step(result)) else [])
+                self._match_gradients(losses)
+            except Exception as error:  # FSDP must see the end of its pass, to be fit for a save or another
+                failure = error
+            return [loss if loss._base is None else loss._base for loss in losses]
+
+        self._inside = True
+        try:
+            self._root(inside_root)
+        finally:
+            self._inside = False
+        for unit in self._units if failure or not losses else ():
+            unit.module.reshard()
+        if failure and "DTensor" in str(failure):
+            raise ConfigError(_ELSEWHERE) from failure
+        if failure:
+            raise failure
+        return result
+
+    def _before_block(self, unit: _Unit, *_: Any) -> None:
+        self._agree(f"the block {unit.name}")
+
+    def _match_gradients(self, losses: Sequence[Tensor]) -> None:
+        if any(map(shards.is_sharded, leaves := _leaves(losses))):
+            raise ConfigError(_ELSEWHERE)
+        own = {self._numbers[leaf] for leaf in leaves if leaf in self._numbers}
+        reached = self._agree("the end of a pass" + " without a loss" * (self._training and not losses), own)
+        missing = set().union(*reached) - own
+        for unit in self._units if missing else ():
+            numbers = {self._numbers[param] for param in unit.wholes}
+            if unit.name and numbers & missing and not numbers & own:
+                raise ConfigError(f"The loss depends on the block {unit.name} on other ranks only. {_ALIKE}")
+            for param in (param for param in unit.wholes if self._numbers[param] in missing):
+                param.grad = param.new_zeros(param.shape)
+
+    def _agree(self, place: str, value: Any = None) -> list[Any]:
+        """Every rank's value, if all are at this place."""
+        words = self._cluster.exchange(_Word(place, value))
+        for rank, word in enumerate(words):
+            if (theirs := word.place if isinstance(word, _Word) else "something else") != place:
+                raise ConfigError(f"Rank {self._cluster.rank} is at {place}, and rank {rank} at {theirs}. {_ALIKE}")
+        return [word.value for word in words]
+
+
+def _after_block(unit: _Unit, block: nn.Module, inputs: Any, output: Any) -> Any:
+    """FSDP's hook on an output is lost if that is a view, and the next layer works in place."""
+    unit.keep_edits()
+    if any(map(_is_tracked_view, nests.tensors(output))):
+        return nests.map_tensors(lambda tensor: tensor.clone() if _is_tracked_view(tensor) else tensor, output)
+    return output
+
+
+def _is_tracked_view(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor._base is not None
+
+
+def _leaves(losses: Iterable[Tensor]) -> list[Tensor]:
+    """What a backward pass will give gradients to."""
+    seen: set[Any] = {None}
+    waiting = [loss.grad_fn for loss in losses]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]  # type: ignore[union-attr]
+    return [node.variable for node in seen if hasattr(node, "variable")]

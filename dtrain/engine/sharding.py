@@ -1,0 +1,213 @@
+"""Dividing the weights among the ranks with FSDP2, and giving the user a plain model back afterwards.
+
+Only matrices are divided. Norms, biases and scalars are small, and autocast leaves them in full precision, so they are
+replicated as in any other run. All that is outside the blocks belongs to a root that stands around the whole `step`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import filterfalse
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dtrain import optim, seeding
+from dtrain.cluster.local import Cluster
+from dtrain.cluster.reducer import Reducer
+from dtrain.cluster.shards import is_sharded
+from dtrain.config.resolve import Config
+from dtrain.engine import blocks
+from dtrain.engine.lockstep import Lockstep, Root
+from dtrain.engine.patching import wrap
+from dtrain.errors import ConfigError
+from dtrain.estimator import Estimator
+from dtrain.storage import references, serialization
+from dtrain.storage.module_state import plain_state
+
+_REFUSED = {
+    "precision": ("fp16", "each rank's loss scale would follow its own shards. Use bf16"),
+    "fp16_allreduce": (True, "FSDP exchanges the gradients itself"),
+    "compile": (True, "the blocks are gathered between the compiled parts"),
+}
+
+
+def applies(config: Config, cluster: Cluster) -> bool:
+    """With one rank there is nothing to divide. Raises ConfigError for what cannot be combined with it."""
+    if not config.builtin("shard") or cluster.size == 1:
+        return False
+    if cluster.name != "torch.distributed":
+        raise config.mistake("shard", "Horovod cannot shard. Launch with torchrun or srun, or set shard = false")
+    for key, (value, why) in _REFUSED.items():
+        if config.ctx[key] == value:
+            raise config.mistake(key, f"it cannot be combined with shard: {why}")
+    return True
+
+
+class Sharding:
+    """Owns the sharded parameters, and the originals that they stand in for until `undo` closes.
+
+    `fill` gives memory to a part that is on `meta`, just before it is divided.
+    """
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        config: Config,
+        cluster: Cluster,
+        fill: Callable[[nn.Module], None],
+        undo: ExitStack,
+    ) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy
+
+        self._estimator, self._cluster, self._fill, self._undo = estimator, cluster, fill, undo
+        if any(map(nn.parameter.is_lazy, estimator.named_parameters().values())):
+            raise ConfigError("Lazy layers cannot be combined with shard. Give them their sizes.")
+        if any(map(is_sharded, estimator.named_parameters().values())):
+            raise ConfigError("The model is sharded already, by its own code or a run that failed. Give a plain one.")
+        modules = {name: m for name, m in estimator.modules().items() if not isinstance(m, nn.ParameterList)}
+        self.blocks = blocks.find(modules, config.builtin("shard_blocks"))
+        self._root, self._mesh = Root(modules.values()), init_device_mesh(estimator.device.type, (cluster.size,))
+        self._loose = {p for m in estimator.modules().values() if isinstance(m, nn.ParameterList) for p in m}
+        devices = [param.device for param in self._root.parameters()]
+        self._from_meta = any(device.type == "meta" for device in devices)
+        self._home = seeding.CPU if self._from_meta else devices[0]
+        self._originals: dict[Tensor, Tensor] = {}  # by sharded parameter
+        self._optimizers: list[Optimizer] = []
+        self._final: Mapping[Tensor, Tensor] = {}
+        before = {layer: _Looks(layer) for layer in self._root.modules()}
+
+        # Under autocast a block's matrices are gathered in 16 bits, or their casts would add up to a whole model.
+        half = config.ctx.precision == "bf16" and all(p.dtype != torch.float64 for p in self._root.parameters())
+        autocast = partial(torch.autocast, estimator.device.type, torch.bfloat16, half)
+        dtypes = (torch.bfloat16, torch.float32) if half else (None, None)
+        policy = MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False)
+        for block in self.blocks.values():
+            self._divide(block, policy)
+        self._divide(self._root, MixedPrecisionPolicy())
+        with ExitStack() as patches:
+            self.lockstep = Lockstep(estimator, self._root, self.blocks, cluster, autocast, patches)
+            added = [looks.added() for looks in before.values()]
+            undo.push(lambda failure, *_: None if failure else self._dissolve(added))
+            undo.enter_context(patches.pop_all())
+
+    def _divide(self, part: nn.Module, policy: Any) -> None:
+        from torch.distributed.fsdp import fully_shard
+
+        self._fill(part)
+        own = {name: param for name, param in part.named_parameters() if not is_sharded(param)}
+        kept = {p for layer in part.modules() if _keeps_its_weights(layer) for p in layer.parameters()} | self._loose
+        kept |= {param for param in own.values() if param.ndim < 2 or not param.is_floating_point()}
+        divided = {name: param for name, param in own.items() if param not in kept}
+        for param in own.values():
+            param.data = param.data.to(self._estimator.device)
+        for param in divided.values():
+            param.data = param.data.contiguous()
+            self._cluster.copy_from_chief([param])
+        kind = type(part)
+        unit: Any = fully_shard(part, mesh=self._mesh, mp_policy=policy, ignored_params=kept)
+        unit.set_gradient_divide_factor(1)  # each pass is weighted by its count already
+        unit.set_force_sum_reduction_for_comms(True)
+        type(unit).__name__ = kind.__name__  # by which the run knows its model again
+        for name, param in divided.items():
+            self._originals[part.get_parameter(name)] = param
+            param.data = param.new_empty(0)
+
+    def take_over(self, optimizers: Iterable[Optimizer]) -> None:
+        """An optimizer may have been made, and used, before the model was sharded."""
+        for optimizer in optimizers:
+            if optim.needs_closure(optimizer) or isinstance(optimizer, torch.optim.Adafactor):
+                raise ConfigError(f"{type(optimizer).__name__} cannot be combined with shard. Choose another one.")
+            self._optimizers.append(optimizer)
+            _repoint(optimizer, {original: param for param, original in self._originals.items()})
+            for group in optimizer.param_groups:
+                if group.get("fused") and not isinstance(optimizer, torch.optim.Adam):
+                    group["fused"] = False  # torch has only Adam's fused kernel for shards
+            if optimizer.state:
+                optim.load_state(optimizer, references.fitted_to_optimizer(optimizer.state_dict(), optimizer))
+            wrap(optimizer, "step", _with_replicated, self._undo)
+
+    def end_with(self, model_file: Path) -> None:
+        """The model that is given back maps this file's weights, which takes no memory."""
+        saved = serialization.read(model_file, mmap=True, verify=False)["model_state_dict"]
+        self._final = {own: saved[key] for key, own in plain_state(self._estimator.model).items() if is_sharded(own)}
+
+    @torch.no_grad()
+    def _dissolve(self, added: Iterable[Callable[[], None]]) -> None:
+        plain = {param: self._plain(param) for param in self._originals}
+        for remove in added:
+            remove()
+        for layer in self._root.modules():
+            layer._parameters.update({key: plain[param] for key, param in layer._parameters.items() if param in plain})
+        if not any(param.is_meta for param in plain.values()):
+            self._root.to(self._home)
+        for optimizer in self._optimizers:
+            optimizer.state.clear()
+            _repoint(optimizer, plain)
+
+    def _plain(self, param: Any) -> Any:
+        """A model that was built on `meta` may fit nowhere, so it is not gathered."""
+        if self._from_meta and param not in self._final:
+            return nn.Parameter(torch.empty(param.shape, dtype=param.dtype, device="meta"), param.requires_grad)
+        original = self._originals[param]
+        original.data = (self._final[param] if param in self._final else param.full_tensor()).to(self._home)
+        return original.requires_grad_(param.requires_grad)
+
+
+class ReplicatedOnly(Reducer):
+    """FSDP sums the sharded gradients in each backward pass. This sums the others, and the count."""
+
+    def __init__(self, cluster: Cluster, params: Sequence[Tensor], half: bool) -> None:
+        (
+            spare := torch.zeros(1, device=params[0].device, requires_grad=True)
+        ).sum().backward()  # in case there are none
+        super().__init__(cluster, [*filterfalse(is_sharded, params), spare], half)
+
+    def arm(self) -> None:
+        """They must not leave between the collectives of a pass."""
+
+
+def _with_replicated(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    with implicit_replication():
+        return step(*args, **kwargs)
+
+
+def _keeps_its_weights(layer: nn.Module) -> bool:
+    """cuDNN moves a recurrent layer's weights into a buffer of its own, and sparse gradients cannot be scattered."""
+    return isinstance(layer, nn.RNNBase) or getattr(layer, "sparse", False) is True
+
+
+def _repoint(optimizer: Optimizer, replacements: Mapping[Tensor, Tensor]) -> None:
+    for group in optimizer.param_groups:
+        group["params"][:] = [replacements.get(param, param) for param in group["params"]]
+    for old in optimizer.state.keys() & replacements.keys():
+        optimizer.state[replacements[old]] = optimizer.state.pop(old)
+
+
+class _Looks:
+    """A layer's class, attributes and hooks before FSDP, which has no way to take itself off again."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer, self._class = layer, type(layer)
+        hooks = (table for name, table in vars(layer).items() if "_hooks" in name and isinstance(table, dict))
+        self._tables = [(table, set(table)) for table in (vars(layer), *hooks)]
+
+    def added(self) -> Callable[[], None]:
+        """The function returned removes what has been added up to now."""
+        new = [(table, key) for table, known in self._tables for key in table.keys() - known]
+
+        def remove() -> None:
+            from torch.distributed._composable_state import _module_state_mapping
+
+            for table, key in new:
+                table.pop(key, None)
+            _module_state_mapping.pop(self._layer, None)
+            self._layer.__class__ = self._class
+
+        return remove

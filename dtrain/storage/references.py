@@ -1,0 +1,100 @@
+"""The tensors that a checkpoint's files name and do not hold: frozen ones, which are stored once, and sharded ones."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dtrain.cluster import shards
+from dtrain.storage import serialization
+from dtrain.storage.tree import FROZEN, frozen_name
+
+_FROZEN, _SHARDS = "__frozen__", "__shards__"
+
+
+def to_frozen(shared: Iterable[tuple[Tensor, str]]) -> dict[Any, Any]:
+    """The `copies` with which a snapshot names these tensors by their digests, and does not copy them."""
+    return {serialization.identity(tensor): ({_FROZEN: digest}, tensor) for tensor, digest in shared}
+
+
+def to_shards(folder: str, key: str) -> dict[str, Any]:
+    """`folder` is relative to the checkpoint's."""
+    return {_SHARDS: (folder, key)}
+
+
+def map_values(function: Callable[[Any], Any], state: Any) -> Any:
+    """Over dicts within dicts. A reference counts as a value."""
+    if not isinstance(state, dict) or _FROZEN in state or _SHARDS in state:
+        return function(state)
+    return {key: map_values(function, value) for key, value in state.items()}
+
+
+class Reader:
+    """Reads the files of one checkpoint, with what they refer to. Raises ValueError, with the cause, for damage.
+
+    A `lazy` one leaves the tensors on the disk until `fitted` takes the rows that it needs.
+    """
+
+    def __init__(self, folder: Path, lazy: bool = False, verify: bool = True) -> None:
+        self._folder, self._lazy, self._verify = folder, lazy, verify
+        self._frozen, self._shards, self._sharded = cache(self._load), cache(self._open), cache(self._from_shards)
+
+    def read(self, name: str) -> Any:
+        return map_values(self._filled, self._load(self._folder / name))
+
+    def _filled(self, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if _FROZEN in value:
+            return self._frozen(self._folder.parent / FROZEN / frozen_name(value[_FROZEN]))
+        return self._sharded(*value[_SHARDS])
+
+    def _load(self, path: Path) -> Any:
+        return serialization.read(path, mmap=self._lazy, verify=self._verify)
+
+    def _open(self, name: str) -> Any:
+        from dtrain.storage.sharded import Folder
+
+        folder = Folder(self._folder / name)
+        if self._verify:
+            folder.verify()
+        return folder
+
+    def _from_shards(self, folder: str, key: str) -> Any:
+        from dtrain.storage.sharded import StoredTensor
+
+        stored = StoredTensor(self._shards(folder), key)
+        return stored if self._lazy else stored.read()
+
+
+def is_unread(value: Any) -> bool:
+    """Whether it is a sharded tensor as a lazy reader leaves it."""
+    return hasattr(value, "read")
+
+
+def fitted(saved: Any, live: Any, overwrite: bool = True) -> Any:
+    """A saved value, sharded if `live` is, and in that one's memory if it may be overwritten.
+
+    A tensor on `meta` stands for `live` as it is.
+    """
+    if getattr(saved, "is_meta", False):
+        return live
+    if shards.is_sharded(saved) or not (shards.is_sharded(live) and getattr(saved, "shape", None) == live.shape):
+        return saved.read() if is_unread(saved) else saved
+    target = live.detach() if overwrite else torch.empty_like(live.detach(), dtype=saved.dtype)
+    saved.read(target) if is_unread(saved) else shards.local(target).detach().copy_(shards.own_rows(saved, live))
+    return target
+
+
+def fitted_to_optimizer(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """A state dict in which what belongs to a sharded parameter is sharded too."""
+    state = dict(saved["state"])
+    for index, param in enumerate(param for group in optimizer.param_groups for param in group["params"]):
+        if isinstance(entries := state.get(index), dict):
+            live = {key: value for key, value in optimizer.state.get(param, {}).items() if shards.is_sharded(value)}
+            state[index] = {key: fitted(value, live.get(key, param), key in live) for key, value in entries.items()}
+    return {**saved, "state": state}

@@ -1,0 +1,307 @@
+"""Runs that the sharding tests make under torchrun: `shard_scenarios.py NAME...`, each in a folder of its name.
+
+What a function returns on each rank, or the message of its ConfigError, is written to NAME.RANK.json.
+"""
+
+import json
+import os
+import signal
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import scenarios
+import torch
+import torch.nn.functional as F
+from torch import nn
+from toys import At, Once, Plain, checkpoints, hooked, points, stop_at
+
+import dtrain as dt
+
+
+class Block(nn.Module):
+    def __init__(self, width, dropout):
+        super().__init__()
+        self.norm, self.attention = nn.LayerNorm(width), nn.MultiheadAttention(width, 2, batch_first=True)
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 2 * width), nn.GELU(), nn.Dropout(dropout), nn.Linear(2 * width, width)
+        )
+
+    def forward(self, x):
+        causal = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
+        x = x + self.attention(normed := self.norm(x), normed, normed, attn_mask=causal, need_weights=False)[0]
+        return x + self.mlp(x)
+
+
+class Gpt(nn.Module):
+    """With tied weights, a scalar, and sizes that no number of ranks divides."""
+
+    def __init__(self, width, dropout):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(13, width), nn.Linear(width, 13, bias=False)
+        self.head.weight, self.scale = self.embed.weight, nn.Parameter(torch.tensor(0.3))
+        self.blocks = nn.ModuleList(Block(width, dropout) for _ in range(3))
+
+    def reset_parameters(self):
+        nn.init.constant_(self.scale, 0.3)
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x) * self.scale
+
+
+def sentences(count, seed):
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(2, 60, (count,), generator=generator).tolist()
+    return [(torch.arange(length) * (1 + length % 3)) % 12 + 1 for length in lengths]
+
+
+def padded(rows):
+    return nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+
+class Text(dt.Estimator):
+    """The loss is a mean over tokens. In float64 and without dropout, the ranks must not matter."""
+
+    class Settings(Plain.Settings):
+        samples: int = 21
+        valid_samples: int = 5
+        max_ep: int = 2
+        optim: str = "AdamW"
+        lr_initial: float = 0.01
+        opt_eps: float | None = 1e-4  # or the rounding of a gradient that should be 0 would move its weight
+        clip_norm: float | None = 0.5
+        width: int = 10
+        dropout: float = 0.0
+        wide: bool = True
+        on_meta: bool = False
+        by_length: bool = False
+
+    def build_data(self):
+        train, valid = sentences(self.ctx.samples, 0), sentences(self.ctx.valid_samples, 1)
+        return dt.data.Data(train, valid, collate=padded, length=len if self.ctx.by_length else None)
+
+    def build_model(self):
+        with torch.device("meta") if self.ctx.on_meta else nullcontext():
+            return Gpt(self.ctx.width, self.ctx.dropout).to(torch.float64 if self.ctx.wide else torch.float32)
+
+    def step(self, batch):
+        logits, targets = self.model(batch[:, :-1]), batch[:, 1:]
+        return dt.Step(F.cross_entropy(logits.transpose(1, 2), targets, ignore_index=0), (targets > 0).sum())
+
+
+class InPlace(Plain):
+    """A Linear layer's output is a view here, and the ReLU overwrites it. The step constrains a weight, too."""
+
+    def build_model(self):
+        layers = nn.Unflatten(1, (3, 2)), nn.Linear(2, 5), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(15, 4)
+        return {"body": nn.Sequential(*layers).double(), "head": nn.Linear(4, 3).double()}
+
+    def forward(self, x):
+        if self.model.training:
+            self.model.head.weight.data.clamp_(-0.3, 0.3)
+        return F.linear(self.model.body(x), self.model.head.weight)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.usual, self.rare, self.never = (nn.Linear(6, 6) for _ in range(3))
+
+    def forward(self, x):
+        rare = x[:, 2:3] > 1.5
+        return self.usual(x) + (rare * self.rare(x) if rare.any() else 0)
+
+
+class Routed(Plain):
+    def build_model(self):
+        return nn.Sequential(Experts(), Experts(), nn.Linear(6, 3)).double()
+
+
+class Taught(Plain):
+    def build_model(self):
+        self.teacher = super().build_model().requires_grad_(False)
+        return super().build_model()
+
+    def step(self, batch):
+        return F.mse_loss(self.model(batch[0]), self.teacher(batch[0]))
+
+
+EQUAL = {name: entry for name, entry in scenarios.EQUAL.items() if name not in ("lbfgs", "metrics", "class_weights")}
+EQUAL |= {
+    "text": (Text, {"accumulate": 2}),
+    "on_meta": (Text, {"on_meta": True}),
+    "by_length": (Text, {"by_length": True, "batch_size": 21}),
+    "recomputed": (Text, {"checkpoint_activations": True, "shard_blocks": ["MultiheadAttention", "blocks.*.mlp"]}),
+    "in_place": (InPlace, {}),
+    "routed": (Routed, {"weight_decay": 0.1}),
+    "taught": (Taught, {"optim": "Adagrad"}),
+}
+NOISY = {"dropout": 0.2, "wide": False, "on_meta": True, "average": "ema", "max_ep": 3, "precision": "bf16"}
+STEERED = {"max_ep": 3, "average": "swa", "average_start": "1 steps"}
+FROZEN = {"width": 128, "freeze": ["blocks"], "max_ep": 4, "samples": 6}
+
+
+def equal(name):
+    estimator, settings = EQUAL[name]
+    return dt.train(estimator, **settings).valid
+
+
+def unbroken():
+    return dt.train(Text, **NOISY).valid
+
+
+def killed():
+    def die(trainer):
+        trainer.cluster.exchange(None)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    dt.train(hooked(Text, At(5, die)), model_dir="resumed", **NOISY)
+
+
+def resumed():
+    return dt.train(Text, **NOISY).valid
+
+
+def halfway():
+    dt.train(hooked(Text, stop_at(3)), average="ema")
+
+
+def moved():
+    """Goes on with a run that others began."""
+    dt.train(Text, average="ema")
+
+
+def steered():
+    def rollback(trainer):
+        trainer.command("rollback", 2)
+
+    harm = Once(3, lambda trainer: trainer.command("lr", 5))
+    dt.train(hooked(Text, harm, Once(5, rollback)), **STEERED)
+
+
+def forked():
+    dt.train(Text, model_dir="parent", max_ep=2)
+    dt.train(Text, fork_from="parent", fork_at="3 steps", lr_initial=0.002)
+    dt.train(Text, model_dir="started", init_from="parent", on_meta=True, max_ep=1)
+    return dt.Trainer(Text, model_dir="parent").validate("latest")
+
+
+def frozen():
+    dt.train(hooked(Text, stop_at(3)), **FROZEN)
+    dt.train(Text, **FROZEN)
+    dt.train(Text, model_dir="frozen_fork", fork_from="frozen", max_ep=5)
+
+
+def held():
+    """The share of the weights, the gradients and the optimizer's state that this rank has, as a hook sees them."""
+    shares = []
+
+    def look(trainer):
+        params = list(trainer.model.parameters())
+        state = [trainer.optimizer.state[param]["exp_avg"] for param in params]
+        for tensors in (params, [param.grad for param in params], state):
+            own = sum((t.to_local() if hasattr(t, "to_local") else t).numel() for t in tensors)
+            shares.append(own / sum(t.numel() for t in tensors))
+        with torch.no_grad():
+            shares.append(list(trainer.model(torch.ones(1, 4, dtype=torch.long)).shape))
+
+    dt.train(hooked(Text, At(2, look)), width=60, max_steps=2)
+    return shares
+
+
+def handed_over(fresh_optimizer=False):
+    """A sharded fit leaves the optimizer without its state."""
+    torch.manual_seed(dt.rank())
+    model = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 3)).double()
+    optimizer, data = torch.optim.Adam(model.parameters(), 0.01), points(53, dtype=torch.float64)
+    for folder in ("handed_over", "handed_over_again"):
+        result = dt.fit(model, data, data, optimizer=optimizer, max_ep=1, device="cpu", model_dir=folder)
+        if fresh_optimizer:
+            optimizer.state.clear()
+    assert result.model is model and optimizer.param_groups[0]["params"][0] is model[0].weight
+    return [model(data[0][:1]).tolist(), result.best_model(data[0][:1]).tolist()] if dt.is_chief() else None
+
+
+def dry_runs():
+    trainer = dt.Trainer(Text, on_meta=True)
+    trainer.profile(2)
+    return bool(trainer.check())
+
+
+def rescued():
+    """An error on all ranks, in the middle of a pass, leaves the last whole step saved."""
+
+    class Failing(Text):
+        def step(self, batch):
+            step = super().step(batch)
+            return step if self.progress.step < 3 else 1 / 0
+
+    try:
+        dt.train(Failing)
+    except ZeroDivisionError:
+        saved = checkpoints("rescued")
+    dt.train(Text)
+    return saved
+
+
+class Skipping(Plain):
+    def forward(self, x):
+        return self.model[2](self.model[0](x) if dt.rank() else x.repeat(1, 2))
+
+
+class Penalised(Plain):
+    def criterion(self, output, target):
+        return super().criterion(output, target) + sum(param.square().sum() for param in self.model.parameters())
+
+
+class Assigning(Plain):
+    def forward(self, x):
+        self.model[0].weight.data = self.model[0].weight.data * 0.9
+        return self.model(x)
+
+
+class Coupled(Plain):
+    def criterion(self, output, target):
+        return output.std(0).sum()
+
+
+class Copying(dt.Hook):
+    def begin(self, trainer):
+        self.first = [param.detach().clone() for param in trainer.model.parameters()]
+
+
+REFUSED = {
+    "fp16": (Plain, {"precision": "fp16"}),
+    "lbfgs": (Plain, {"optim": "LBFGS"}),
+    "skipping": (Skipping, {}),
+    "penalised": (Penalised, {}),
+    "assigning": (Assigning, {}),
+    "coupled": (Coupled, {}),
+    "copying": (hooked(Plain, Copying()), {}),
+    "misnamed": (Text, {"shard_blocks": ["Blok"]}),
+}
+
+
+def chief_alone():
+    dt.train(hooked(Plain, At(2, lambda trainer: dt.is_chief() and trainer.model(torch.ones(1, 6).double()))))
+
+
+def run(name):
+    if name in REFUSED:
+        return dt.train(REFUSED[name][0], **REFUSED[name][1]).state
+    return equal(name) if name in EQUAL else globals()[name]()
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        with dt.ctx(model_dir=name, shard=True, cluster_timeout=100):
+            try:
+                result = run(name)
+            except dt.ConfigError as error:
+                result = str(error)
+                if name not in (*REFUSED, "chief_alone"):
+                    raise
+        Path(f"{name}.{dt.rank()}.json").write_text(json.dumps(result))
