@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from dtrain import criteria, optim, seeding
 from dtrain.cluster import shards
@@ -34,7 +33,7 @@ from dtrain.metrics import named
 from dtrain.metrics.confusion import CONFUSION
 from dtrain.metrics.meter import Meter
 from dtrain.progress import Progress
-from dtrain.steering.schedulers import SchedulerCurve
+from dtrain.steering.schedulers import SchedulerCurve, is_scheduler
 from dtrain.steering.steering import Steering
 from dtrain.storage.changes import ChangeLog
 from dtrain.storage.checkpoints import Checkpoint
@@ -187,10 +186,10 @@ def _build_optimizers(estimator: Estimator, config: Config) -> dict[str, Optimiz
 
 def _build_curve(estimator: Estimator, config: Config) -> Any:
     curve = _call(estimator, config, "curve")
-    if not isinstance(curve, LRScheduler):
+    if not is_scheduler(curve):
         if not (curve is None or callable(curve)):
             raise ConfigError(
-                f"build_curve must return one of torch's schedulers or a function, and {type(curve).__name__} is"
+                f"build_curve must return a scheduler of torch or timm, or a function, and {type(curve).__name__} is"
                 " neither. The setting lr_curve has the usual curves, with a warm-up."
             )
         return curve

@@ -1,5 +1,6 @@
 """Optimizers and schedulers as people use them, from their real packages."""
 
+import itertools
 import sys
 
 import pytest
@@ -137,6 +138,26 @@ def test_a_scheduler_by_epochs_in_a_fit_that_is_steered(capsys):
     scheduler = make(model := nn.Linear(6, 3))[1]
     history = dt.fit(model, points(20), scheduler=scheduler, max_ep=3, schedule=[[2, "scale", 2]]).history
     assert [row["lr"] for row in history] == [0.1, 0.05, 0.05]
+
+
+@pytest.mark.parametrize("in_epochs", [True, False])
+def test_a_scheduler_of_timm_gives_the_rates_of_its_own_loop_with_layer_decay(in_epochs):
+    from timm.scheduler import CosineLRScheduler
+
+    def make(model):
+        groups = [{"params": model[0].parameters(), "lr_scale": 0.5}, {"params": model[2].parameters()}]
+        optimizer, length = torch.optim.AdamW(groups, 0.02), 3 if in_epochs else 18
+        options = {"warmup_t": length // 3, "warmup_lr_init": 0, "t_in_epochs": in_epochs}
+        return [optimizer], CosineLRScheduler(optimizer, length, **options)
+
+    class App(with_optimizer(make)):
+        def build_curve(self):
+            return self.scheduler
+
+    steps, epochs = itertools.count(1), itertools.count(1)
+    model, _ = plain_loop(make, lambda s: s.step_update(next(steps)), lambda s: s.step(next(epochs)))
+    assert_same(dt.train(App), model.state_dict(), 1e-14)
+    assert_resumes(App)
 
 
 @pytest.mark.parametrize(
