@@ -12,8 +12,11 @@ from dtrain.errors import ConfigError
 
 def stacked(samples: list[Any]) -> Any:
     try:
-        return collate(samples, collate_fn_map=default_collate_fn_map | _QUICKER)
-    except (RuntimeError, TypeError) as error:
+        kinds = default_collate_fn_map | _QUICKER
+        if type(samples[0]) is tuple:  # most samples; torch would compare their lengths in Python
+            return [collate(column, collate_fn_map=kinds) for column in zip(*samples, strict=True)]
+        return collate(samples, collate_fn_map=kinds)
+    except (RuntimeError, TypeError, ValueError) as error:
         raise ConfigError(
             f"The samples cannot be stacked into a batch ({error}). Give Data a collate function."
         ) from None

@@ -1,7 +1,7 @@
 """Reading a stream under random generators of its own, from its start or from a mark that its `state_dict` gave."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from copy import deepcopy
 from itertools import islice
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from dtrain import nests, seeding
 from dtrain.data import fingerprint, generators
@@ -17,7 +17,7 @@ from dtrain.data.sampler import set_epoch
 from dtrain.data.workers import Workers
 
 Item = tuple[int, Any]  # with its place in the stream
-Mark = Mapping[str, Any]  # "index": the items read so far; "source": the stream's own state; "random": the generators'
+Mark = Mapping[str, Any]  # "index": the items read so far; "source": the stream's own state; "generators": theirs
 
 _PLAIN = type(None), int, float, str, bytes, Tensor, np.ndarray, np.generic
 
@@ -78,7 +78,7 @@ class Stream:
                     set_epoch(epoch, *owners)
         cursor = Cursor(self, epoch, private, mark)
         if mark and self._draws_as_it_goes:
-            private.states = mark["random"]
+            private.states = mark.get("generators", private.states)  # an older mark's are in another form
         return cursor
 
 
@@ -92,7 +92,8 @@ class Cursor:
         self._next_mark = 0
         try:
             with private:
-                self._items = enumerate(self._workers.iterate(stream.source), self.index)
+                items = _batches_of(stream.source) or self._workers.iterate(stream.source)
+                self._items = enumerate(items, self.index)
         except BaseException:
             self.close()
             raise
@@ -101,7 +102,7 @@ class Cursor:
     @property
     def drew(self) -> bool:
         """Whether the items so far took any random number."""
-        return self._private.states != self._started
+        return fingerprint.digest(self._private.states) != fingerprint.digest(self._started)
 
     def take(self, count: int) -> list[Item]:
         """The next items. They are fewer only at the end."""
@@ -124,7 +125,7 @@ class Cursor:
         self._next_mark = self.index + len(parts)
         if not all(isinstance(part, _PLAIN) for part in parts):
             return None
-        self._marks.append({"index": self.index, "source": deepcopy(state), "random": self._private.states})
+        self._marks.append({"index": self.index, "source": deepcopy(state), "generators": self._private.states})
         return self._marks[-1]
 
     def mark_before(self, index: int) -> Mark | None:
@@ -135,3 +136,20 @@ class Cursor:
 
     def close(self) -> None:
         self._workers.close()
+
+
+def _batches_of(loader: Any) -> Iterator[Any] | None:
+    """What a DataLoader gives, if all that it does is to batch a stream here. Its own iterator is slower."""
+    if type(loader) is not DataLoader or loader.num_workers or loader.pin_memory or not loader.batch_size:
+        return None
+    if not isinstance(loader.dataset, IterableDataset) or isinstance(loader.dataset, IterDataPipe):
+        return None
+    samples, size = iter(loader.dataset), loader.batch_size
+
+    def batches() -> Iterator[Any]:
+        while len(batch := list(islice(samples, size))) == size:
+            yield loader.collate_fn(batch)
+        if batch and not loader.drop_last:
+            yield loader.collate_fn(batch)
+
+    return batches()

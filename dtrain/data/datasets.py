@@ -1,24 +1,19 @@
 """Map-style Datasets: two of dtrain's, and looking into any for what it wraps, holds and draws."""
 
 import os
-import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from inspect import isroutine
-from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from dtrain import nests
 from dtrain.data import fingerprint
 from dtrain.data.order import Rows
-
-_GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
-_FEW = 32  # items in a container that holds parts, not samples
+from dtrain.data.own_generators import FEW, has_own_generator
 
 
 class TensorRows(Dataset[Any]):
@@ -73,7 +68,7 @@ def chosen(tensors: Any, rows: Rows | None) -> Any:
 def parts_of(name: str, value: Any, depth: int = 6) -> dict[str, Any]:
     """The sets, samplers and transforms in a source, by name: the objects whose attributes a hook may set."""
     if isinstance(value, list | tuple):
-        own, inside = {}, {f"{name}[{i}]": item for i, item in enumerate(value if len(value) <= _FEW else ())}
+        own, inside = {}, {f"{name}[{i}]": item for i, item in enumerate(value if len(value) <= FEW else ())}
     elif _is_part(value):
         own = {} if isinstance(value, DataLoader) else {name: value}
         inside = {f"{name}.{key}": item for key, item in vars(value).items()}
@@ -122,17 +117,6 @@ def copied(dataset: Any, transform: Callable[[Any], Any] | None = None) -> Any:
 
 def unchanged(sample: Any) -> Any:
     return sample
-
-
-def has_own_generator(value: Any, depth: int = 4) -> bool:
-    """Whether it, or a part of it, holds a random generator, which dtrain does not seed."""
-    if isinstance(value, _GENERATORS):
-        return True
-    if not depth or isinstance(value, type | ModuleType):
-        return False
-    held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    parts = [*getattr(value, "__dict__", {}).values(), *(held if len(held) <= _FEW else ())]
-    return any(has_own_generator(part, depth - 1) for part in parts)
 
 
 def fingerprint_of(dataset: Any) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Mapping
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -108,19 +109,22 @@ class Indexed(Split):
         return torch.from_numpy(rows).to(keys.device)[keys % len(rows)]
 
     def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
-        plan = self.plan(epoch)
-        if self.sampler is not None and self.training:
-            plan = self._as_begun(plan, epoch, position)
-        with closing(self._batches(plan, plan.step_at(position), epoch)) as batches:
-            for batch in batches:
-                self._listed = {} if batch.last else self._listed
-                yield batch
+        plan = self._as_begun(epoch, position) if self.sampler is not None and self.training else self.plan(epoch)
+        first = plan.step_at(position)
+        with closing(self._batches(plan, first, epoch)) as batches:
+            yield from islice(batches, max(0, len(plan) - first - 1))
+            for last in batches:
+                self._listed = {}
+                yield last
 
-    def _as_begun(self, plan: Plan, epoch: int, position: int) -> Plan:
+    def _as_begun(self, epoch: int, position: int) -> Plan:
         """An epoch goes on in the order that it began with, though its steps may have changed the sampler's weights."""
         listed = self.placement.cluster.exchange(self.state_dict())[0] if position else {}
         if listed.get("epoch") == epoch:
+            self._look_again()
             plan = Plan(**listed["plan"]) if self._makes_batches else self._cut(listed["plan"]["rows"])
+        else:
+            plan = self.plan(epoch)
         self._listed = {"epoch": epoch, "plan": dict(vars(plan))}
         return plan
 

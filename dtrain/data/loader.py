@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from dtrain.data.order import Plan, Share
 from dtrain.data.packing import Packed
 from dtrain.data.pipeline import Pass, Pipeline, SampleReader
 from dtrain.data.sampler import set_epoch
+from dtrain.data.seeds import Seeds
 from dtrain.data.split import Batch, Placement, Remedy
 from dtrain.data.stages import NotFixed, divide
 from dtrain.data.workers import Workers, start_method
@@ -36,24 +37,25 @@ class _Request(NamedTuple):
     """For this rank's part of one step."""
 
     epoch: int
-    seed: int
     rows: list[int]
+    seeds: Seeds
     share: Share
 
 
 class _Fetcher(Dataset[Any]):
     """Loads the passes of a step, or for a worker those of several, with how many are best asked for at a time."""
 
-    def __init__(self, source: Any, pipeline: Pipeline) -> None:
-        self.source = source
-        self.reader = SampleReader(replace(pipeline, transform=None) if isinstance(source, Cache) else pipeline)
+    def __init__(self, source: Any, dataset: Any, pipeline: Pipeline) -> None:
+        self.source, remaining = source, replace(pipeline, transform=None) if isinstance(source, Cache) else pipeline
+        self.reader = SampleReader(remaining, (dataset, pipeline))
 
     def passes(self, request: _Request) -> list[Pass]:
-        epoch, seed, rows, share = request
-        set_epoch(epoch, self.source)
+        epoch, rows, seeds, share = request
+        if set_epoch(epoch, self.source):
+            self.reader.seeder.look_again()
         if isinstance(self.source, Cache) and (passes := self.source.passes(rows, share)) is not None:
             return passes
-        return self.reader.passes(self.source, rows, seed, share)
+        return self.reader.passes(self.source, rows, seeds, share)
 
     def __getitem__(self, requests: list[_Request]) -> tuple[list[list[Pass]], int] | Error:
         start = perf_counter()
@@ -83,7 +85,7 @@ class DatasetSplit(Indexed):
         super().__init__(len(dataset), training, pipeline)
         self.dataset = dataset
         self.worker_options: dict[str, Any] = {}  # those of the user's DataLoader
-        self._known, self._fetcher = KnownSet(dataset, pipeline), _Fetcher(dataset, pipeline)
+        self._known, self._fetcher = KnownSet(dataset, pipeline), _Fetcher(dataset, dataset, pipeline)
         self._cache: Cache | None = None
         self._lengths: np.ndarray | None = None  # of a validation set's samples
         self._requests = _Requests()
@@ -123,8 +125,8 @@ class DatasetSplit(Indexed):
         if self.training or self.pipeline.length is None or self._makes_batches or not len(plan):
             return plan
         if self._lengths is None:
-            read = partial(self._fetcher.reader.lengths, self._fetcher.source, seed=self.sample_seed(0))
-            self._lengths = np.concatenate([read(plan[step].tolist()) for step in range(len(plan))])
+            read = partial(self._fetcher.reader.lengths, self._fetcher.source)
+            self._lengths = np.concatenate([read(one.rows, one.seeds) for one in self._requested(plan, 0, 0)])
         return replace(plan, rows=plan.rows[np.argsort(-self._lengths, kind="stable")])
 
     def _look_again(self) -> None:
@@ -151,17 +153,22 @@ class DatasetSplit(Indexed):
             return
         if source is not self._fetcher.source:
             self._end_workers()
-            self._fetcher = _Fetcher(source, self.pipeline)
-        steps, seed, share = range(first, len(plan)), self.sample_seed(epoch), self.share(plan.usual)
-        requests = (_Request(epoch, seed, plan[step].tolist(), share) for step in steps)
+            self._fetcher = _Fetcher(source, self.dataset, self.pipeline)
+        self._fetcher.reader.seeder.look_again()
+        requests = self._requested(plan, first, epoch)
         # A set may need what its `worker_init_fn` sets up.
         here = not self.placement.workers or (peeking and not self.worker_options.get("worker_init_fn"))
         here = here or (isinstance(source, Cache) and source.has_batches(plan.rows))
         loaded = (self._fetcher.passes(request) for request in requests) if here else self._in_workers(requests)
         with closing(_copied_ahead(loaded, self.placement.device)) as arriving:
-            for step, passes in zip(steps, arriving, strict=True):
+            for (start, end), passes in zip(pairwise(map(int, plan.bounds[first:])), arriving, strict=True):
                 ready = [(self.finished(inputs, rows, epoch), len(rows)) for inputs, rows in passes]
-                yield Batch(ready, len(plan[step]), step == steps[-1])
+                yield Batch(ready, end - start, end == len(plan.rows))
+
+    def _requested(self, plan: Plan, first: int, epoch: int) -> Iterator[_Request]:
+        seeds, share = self.seeds(epoch), self.share(plan.usual)
+        for start, end in pairwise(map(int, plan.bounds[first:])):
+            yield _Request(epoch, plan.rows[start:end].tolist(), seeds.part(start, end), share)
 
     def _in_workers(self, requests: Iterator[_Request]) -> Iterator[Any]:
         """Each reading has new workers, with the set as it is then, unless the user's loader keeps its own."""
@@ -196,7 +203,7 @@ class DatasetSplit(Indexed):
 
     def close(self) -> None:
         self._end_workers()
-        self._fetcher, self._cache, self._lengths = _Fetcher(self.dataset, self.pipeline), None, None
+        self._fetcher, self._cache, self._lengths = _Fetcher(self.dataset, self.dataset, self.pipeline), None, None
 
     def _end_workers(self) -> None:
         self._loader = None

@@ -17,10 +17,12 @@ from dtrain.errors import ConfigError
 MOST = 1 << 27  # items in an epoch; a longer sampler is as good as endless, and is read as a stream
 
 
-def set_epoch(epoch: int, *owners: Any) -> None:
-    for owner in owners:
-        if callable(method := getattr(owner, "set_epoch", None)):
-            method(epoch)
+def set_epoch(epoch: int, *owners: Any) -> bool:
+    """Call that method of each owner that has it. Returns whether any has."""
+    methods = [method for owner in owners if callable(method := getattr(owner, "set_epoch", None))]
+    for method in methods:
+        method(epoch)
+    return bool(methods)
 
 
 def has_length(source: Any) -> bool:

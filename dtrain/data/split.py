@@ -12,6 +12,7 @@ from dtrain.cluster.local import Cluster
 from dtrain.data import order
 from dtrain.data.draws import augmented, sample_keys
 from dtrain.data.pipeline import Pipeline
+from dtrain.data.seeds import Seeds
 from dtrain.errors import ConfigError
 
 Remedy = tuple[dict[str, Any], str]  # settings to try, and the words that advise them; either may be empty
@@ -152,8 +153,9 @@ class Split:
         total, size = self.num_total, self.batch_size
         return size if total is None else total - (len(self) - 1) * size, size
 
-    def sample_seed(self, epoch: int) -> int:
-        return seeding.derive(self.placement.seed, epoch if self.training else "evaluation")
+    def seeds(self, epoch: int, stream: int = 0) -> Seeds:
+        """Those at the start of an epoch, of which `part` gives any."""
+        return Seeds(seeding.derive(self.placement.seed, epoch if self.training else "evaluation", stream), 0, 0)
 
     def finished(self, collated: Any, rows: Sequence[int], epoch: int) -> Any:
         """A pass on the device, through the pipeline's whole-batch steps."""

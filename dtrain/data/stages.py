@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dtrain import nests
 from dtrain.data import datasets, fingerprint, generators
+from dtrain.data.own_generators import has_own_generator
 from dtrain.data.transforms import Chain, Step, count_fixed, is_known, is_torchvision, repeated, steps_of
 
 
@@ -107,7 +108,7 @@ def divide(dataset: Any, transform: Step | None) -> Stages:
     stages = _divide_own(dataset, outer, tried)
     if stages is not None:
         return stages
-    if datasets.has_own_generator(inner):
+    if has_own_generator(inner):
         raise NotFixed("it holds a random generator of its own")
     copy = datasets.copied(dataset)
     samples = repeated(lambda: [copy[row] for row in tried])
@@ -126,13 +127,13 @@ def _divide_own(dataset: Any, outer: list[Step], tried: list[int]) -> Stages | N
         return None
     with suppress(Exception):  # the set goes on to work with the result
         bare, whole = datasets.copied(dataset, _Unfinished), datasets.copied(dataset)
-        samples = None if datasets.has_own_generator(bare) else repeated(lambda: [bare[row] for row in tried])
+        samples = None if has_own_generator(bare) else repeated(lambda: [bare[row] for row in tried])
         inputs = list[Any]()
         nests.map_instances(_Unfinished, lambda part: inputs.append(part.value), samples)
         if inputs and (count := count_fixed(steps, inputs)) < len(steps):
             stages = Stages(bare, steps[:count], steps[count:], outer)
             # A generator of the transform's own gives other numbers each time, so only the forms can be compared.
-            alike = _form if datasets.has_own_generator(steps) else fingerprint.digest
+            alike = _form if has_own_generator(steps) else fingerprint.digest
             with generators.Private(0):
                 ours = [replace(stages, outer=[]).finish(stages.fixed(row)) for row in tried[:2]]
             with generators.Private(0):

@@ -8,10 +8,12 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from dtrain import log, nests
-from dtrain.data import datasets, fingerprint, order
+from dtrain.data import fingerprint, order
 from dtrain.data.cursor import Cursor, Item, Stream
+from dtrain.data.own_generators import has_own_generator
 from dtrain.data.pipeline import Pipeline, SampleReader
 from dtrain.data.sampler import has_length
+from dtrain.data.seeds import Seeds
 from dtrain.data.split import Batch, Remedy, Split
 from dtrain.errors import ConfigError
 
@@ -37,7 +39,7 @@ class StreamSplit(Split):
     def __init__(self, source: Any, training: bool, pipeline: Pipeline, batched: bool) -> None:
         super().__init__(training, pipeline)
         self.source, self.batched, self.shuffle = source, batched, False
-        self._stream, self._reader = Stream(source), SampleReader(pipeline, once=True)
+        self._stream, self._reader = Stream(source), SampleReader(pipeline, pipeline, once=True)
         self._lengths = self._own_length()  # in items; of each rank's stream, if they differ
         self._sharded = False
         self._limits: list[int] = []  # likewise
@@ -122,7 +124,7 @@ class StreamSplit(Split):
 
     def fingerprint(self) -> str:
         varies = self._sharded or bool(getattr(self.source, "num_workers", 0)) or (self.batched and not self.training)
-        if varies or datasets.has_own_generator(self.source):
+        if varies or has_own_generator(self.source):
             return ""
         count, readings = 1 if self.batched else _SIGNATURE, []
         self._readings += 1
@@ -156,7 +158,9 @@ class StreamSplit(Split):
                     return
 
     def _read(self, epoch: int, position: int) -> Generator[Batch, None, None]:
-        state, seed, (rank, streams) = self._state_at(epoch, position), self.sample_seed(epoch), self._place
+        state, (rank, streams) = self._state_at(epoch, position), self._place
+        seeds = self.seeds(epoch, rank)
+        self._reader.seeder.look_again()
         # Without a state, the samples before the position have to be counted.
         done, index = (position, state["items"]) if state else (0, 0)
         with closing(self._open(epoch, state.get("mark"))) as cursor:
@@ -167,7 +171,7 @@ class StreamSplit(Split):
             for items, samples, last in self._steps(self._groups(cursor)):
                 done, index = done + samples, items[-1][0] + 1 if items else index
                 if done > position:
-                    passes = self._passes(items, seed, epoch)
+                    passes = self._passes(items, seeds, epoch)
                     self._state = {"epoch": epoch, "position": done, "place": [rank, streams], "items": index}
                     self._state["mark"] = cursor.mark_before(index)
                     yield Batch(passes, samples, last)
@@ -232,7 +236,7 @@ class StreamSplit(Split):
     def _samples(self, items: list[Item]) -> int:
         return sum(nests.count_samples(item) for _, item in items) if self.batched else len(items)
 
-    def _passes(self, items: list[Item], seed: int, epoch: int, whole: bool = False) -> list[tuple[Any, int]]:
+    def _passes(self, items: list[Item], seeds: Seeds, epoch: int, whole: bool = False) -> list[tuple[Any, int]]:
         """This rank's passes over a step's items, or with `whole` one pass over all of them."""
         if not items:
             return []
@@ -245,12 +249,12 @@ class StreamSplit(Split):
             own = [list(by_row.items())[start] for start, _ in share.cuts(len(items))]
             passes = [(item, range(row << 24, (row << 24) + nests.count_samples(item))) for row, item in own]
         else:
-            passes = self._reader.passes(by_row, list(by_row), seed, share)
+            passes = self._reader.passes(by_row, list(by_row), seeds.part(items[0][0], items[-1][0] + 1), share)
         return [(self.finished(inputs, rows, epoch), len(rows)) for inputs, rows in passes]
 
     def peek(self) -> Any:
         items = self._first(1 if self.batched else math.ceil(self.batch_size / self.passes))
-        return next((inputs for inputs, _ in self._passes(items, 0, 0, whole=True)), None)
+        return next((inputs for inputs, _ in self._passes(items, self.seeds(0), 0, whole=True)), None)
 
 
 def _dealt(total: int, rank: int, ranks: int) -> int:

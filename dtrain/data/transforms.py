@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from dtrain.data import datasets, fingerprint, generators
+from dtrain.data import fingerprint, generators
+from dtrain.data.own_generators import has_own_generator
 
 Step = Callable[[Any], Any]
 
@@ -60,7 +61,7 @@ def repeated(function: Callable[[], Any]) -> list[Any] | None:
 def count_fixed(steps: Sequence[Step], inputs: list[Any]) -> int:
     """How many of the first steps are not random, to judge by these inputs."""
     for count, step in enumerate(steps):
-        outputs = None if datasets.has_own_generator(step) else repeated(partial(_applied, step, inputs))
+        outputs = None if has_own_generator(step) else repeated(partial(_applied, step, inputs))
         if outputs is None:
             return count
         (inputs,) = outputs

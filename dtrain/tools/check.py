@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from dtrain import optim, seeding
 from dtrain.cluster import batchnorm
 from dtrain.config.spec import RunSpec
-from dtrain.data.datasets import has_own_generator
+from dtrain.data.own_generators import has_own_generator
 from dtrain.data.split import Batch
 from dtrain.engine import attributes, coupling
 from dtrain.engine.loop import Loop

@@ -9,13 +9,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from reading import read
-from torch.utils.data import DataLoader, Dataset, Subset, default_collate, random_split
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate, random_split
 from torchvision import transforms as T
 from torchvision.datasets import CIFAR10, MNIST, SVHN
 from torchvision.transforms import v2
 
 import dtrain as dt
 from dtrain import seeding
+from dtrain.data import generators
+from dtrain.data.seeds import Seeds
 
 
 def in_secret():
@@ -23,12 +25,22 @@ def in_secret():
         return torch.rand(()).item()
 
 
+def much_in_secret():
+    state, number = random.getstate(), sum(random.random() for _ in range(20))
+    random.setstate(state)
+    return number
+
+
 DRAWS = {
     "python": random.random,
-    "numpy": np.random.randn,
+    "python's normal": random.gauss,
+    "much of python's": lambda: sum(random.random() for _ in range(20)),
+    "numpy": np.random.rand,
+    "numpy's normal": np.random.randn,
+    "much of numpy's": lambda: np.random.rand(20).sum(),
     "torch": lambda: torch.rand(()).item(),
-    "secret": in_secret,
 }
+SECRET = {"secret": in_secret, "much in secret": much_in_secret}
 
 
 class Drawing(Dataset):
@@ -41,7 +53,7 @@ class Drawing(Dataset):
         return 30
 
     def __getitem__(self, row):
-        return row + sum((DRAWS[name]() for name, start in self.starts.items() if row >= start), 0.0)
+        return row + sum(((DRAWS | SECRET)[name]() for name, start in self.starts.items() if row >= start), 0.0)
 
 
 class DrawingAtOnce(Drawing):
@@ -53,17 +65,18 @@ class DrawingAtOnce(Drawing):
 
 @given(
     st.sampled_from([Drawing, DrawingAtOnce]),
-    st.dictionaries(st.sampled_from(["python", "numpy", "torch"]), st.integers(0, 29)) | st.just({"secret": 0}),
+    st.dictionaries(st.sampled_from(list(DRAWS)), st.integers(0, 29), max_size=3)
+    | st.sampled_from([{"secret": 0}, {"python": 0, "much in secret": 0}]),
     st.integers(1, 12),
     st.booleans(),
 )
 def test_each_sample_draws_as_if_all_generators_were_seeded_for_it_and_training_is_not_disturbed(
     kind, starts, batch, spare_normal
 ):
-    dataset, expected = kind(starts), []
-    for row in range(30):
-        seeding.seed(seeding.derive(seeding.derive(3, "evaluation"), row))
-        expected.append(dataset[row])
+    dataset, rows = kind(starts), range(30)
+    for generator in generators.GLOBAL:
+        rows = generator.seeded(rows, Seeds(seeding.derive(3, "evaluation", 0), 0, 30))
+    expected = [dataset[row] for row in rows]
 
     def next_draws(between):
         seeding.seed(0)
@@ -73,6 +86,111 @@ def test_each_sample_draws_as_if_all_generators_were_seeded_for_it_and_training_
     steps, after = next_draws(lambda: read(dt.data.Data(valid=dataset), batch=batch, split="valid"))
     assert torch.cat([step.passes[0][0] for step in steps]).tolist() == expected
     assert after == next_draws(list)[1]
+
+
+class Calling(Dataset):
+    def __init__(self, draw, count=30):
+        self.draw, self.count = draw, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, row):
+        return self.draw()
+
+
+def drawn(data, ranks=1, **options):
+    steps = zip(*(read(data, rank, ranks, **options) for rank in range(ranks)), strict=True)
+    return torch.cat([inputs for shares in steps for share in shares for inputs, _ in share.passes])
+
+
+@pytest.mark.parametrize("count", [15, 400])  # the most that brief seeding gives, and beyond a twister's whole state
+def test_the_draws_of_all_samples_and_generators_are_uniform_and_unrelated(count):
+    def draw():
+        python = [random.random() for _ in range(count)]
+        return np.concatenate([python, np.random.rand(count), torch.rand(count, dtype=torch.float64).numpy()])
+
+    numbers = drawn(dt.data.Data(Calling(draw, 2100)), batch=300).numpy()
+    assert len(np.unique(numbers)) == numbers.size
+    assert abs(numbers.mean(0) - 0.5).max() < 5 * (12 * 2100) ** -0.5
+    with_the_next_samples = np.corrcoef(np.hstack([numbers[1:, ::3], numbers[:-1, ::3]]).T)
+    assert abs(np.triu(with_the_next_samples, 1)).max() < 6 * 2100**-0.5
+
+
+def test_a_sample_that_a_sampler_repeats_has_other_draws_each_time():
+    assert len(drawn(dt.data.Data(DataLoader(Calling(random.random), 10, sampler=[7] * 20))).unique()) == 20
+
+
+def test_numpy_may_have_another_bit_generator():
+    data, twister = dt.data.Data(Calling(np.random.randn)), np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64())
+    try:
+        assert torch.equal(numbers := drawn(data), drawn(data, ranks=3))
+        assert len(numbers.unique()) == 30
+    finally:
+        np.random.set_bit_generator(twister)
+
+
+class Jitter:
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __call__(self, x=0):
+        if isinstance(self.generator, torch.Generator):
+            return x + torch.randn((), generator=self.generator).item()
+        return x + (self.generator.gauss() if isinstance(self.generator, random.Random) else self.generator.normal())
+
+
+OWN = [
+    random.Random,
+    np.random.default_rng,
+    np.random.RandomState,
+    torch.Generator,
+    lambda: np.random.Generator(np.random.Philox()),
+    lambda: np.random.RandomState(np.random.PCG64()),
+]
+
+
+@pytest.mark.parametrize("make", OWN)
+def test_the_generators_that_a_set_and_its_transform_hold_are_seeded_for_each_sample(make):
+    def data():
+        return dt.data.Data(Subset(Calling(Jitter(make())), range(30)), transform=T.Compose([Jitter(make())]))
+
+    numbers = drawn(data())
+    assert len(torch.cat([numbers, drawn(data(), epoch=1)]).unique()) == 60
+    assert torch.equal(drawn(data(), ranks=2, accumulate=2, position=10), numbers[10:][[*IN_TURN, *(10 + IN_TURN)]])
+    assert torch.equal(drawn(data(), workers=2), numbers)
+
+
+IN_TURN = np.array([0, 1, 5, 6, 2, 3, 4, 7, 8, 9])  # a step's samples by rank, of two that make two passes each
+
+
+class Lazy(Calling):
+    def __getitem__(self, row):
+        self.draw = self.draw or Jitter(np.random.default_rng())
+        return self.draw()
+
+
+class ByEpoch(Calling):
+    def set_epoch(self, epoch):
+        self.draw = Jitter(np.random.default_rng(epoch))
+
+
+@pytest.mark.parametrize("kind", [Lazy, ByEpoch])
+def test_so_is_a_generator_that_is_made_later(kind):
+    assert torch.equal(numbers := drawn(dt.data.Data(kind(None))), drawn(dt.data.Data(kind(None)), ranks=2))
+    assert len(numbers.unique()) == 30
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("count", [8, 10])
+def test_a_loader_over_a_stream_gives_its_own_batches(count, drop_last):
+    class Counting(IterableDataset):
+        def __iter__(self):
+            return ((row, row / 2) for row in range(count))
+
+    loader = DataLoader(Counting(), 4, drop_last=drop_last)
+    torch.testing.assert_close(list(iter(dt.data.Data(loader).train)), list(iter(loader)))
 
 
 def test_a_set_is_asked_for_whole_batches_unless_a_subclass_has_its_own_samples():
