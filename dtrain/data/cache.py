@@ -37,7 +37,7 @@ class Cache:
 
     def __init__(self, dataset: Any, divided: stages.Stages, pipeline: Pipeline, name: str, cluster: Cluster) -> None:
         """Every rank calls this."""
-        self._dataset, self._transform, self._stages = dataset, pipeline.transform, divided.shrunk()
+        self._dataset, self._transform, self._stages = dataset, pipeline.transform, divided.for_cache()
         self._steps = self._present_steps()
         self._tried = stages.rows_to_try(dataset, pipeline.transform)
         samples = list(map(self._stages.on_copy(dataset).fixed, self._tried))

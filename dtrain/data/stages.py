@@ -12,6 +12,7 @@ from torch import Tensor
 from dtrain import nests
 from dtrain.data import datasets, fingerprint, generators
 from dtrain.data.own_generators import has_own_generator
+from dtrain.data.to_tensor import fused
 from dtrain.data.transforms import Chain, Step, count_fixed, is_known, is_torchvision, repeated, steps_of
 
 
@@ -73,12 +74,11 @@ class Stages:
         """The same, on a new copy of the set that they were made from."""
         return replace(self, dataset=datasets.copied(dataset, None if self.outer is None else _Unfinished))
 
-    def shrunk(self) -> "Stages":
+    def for_cache(self) -> "Stages":
         """Before a crop of random scale, images are kept at twice its size: 597 by 448 pixels for a crop of 224."""
         crop: Any = self.late[0] if self.late else None
-        if not is_torchvision(crop, "RandomResizedCrop"):
-            return self
-        return replace(self, early=[*self.early, Shrink(math.prod(crop.size) * 16 // 3)])
+        shrink = [Shrink(math.prod(crop.size) * 16 // 3)] if is_torchvision(crop, "RandomResizedCrop") else []
+        return replace(self, early=[*self.early, *shrink], late=fused(self.late))
 
 
 def own_steps(dataset: Any) -> list[Step]:

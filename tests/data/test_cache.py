@@ -9,13 +9,14 @@ import pytest
 import torch
 from PIL import Image
 from reading import as_rank
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import DataLoader, Dataset, Subset
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 from toys import Noisy, assert_same, hooked, jitter, points, stop_at
 
 import dtrain as dt
 from dtrain.data import fingerprint
+from dtrain.data.sets.imagenet import MEAN, STD
 from dtrain.data.split import Placement
 
 
@@ -94,8 +95,10 @@ def test_a_transform_with_a_generator_of_its_own_stays_random():
         def __call__(self, x):
             return x + (self.generator.random() < 0.05)
 
-    found = epochs(dt.data.Data(valid=Costly(T.Compose([torch.sin, Seldom()]))), True, [0] * 4)
-    assert len(set(map(fingerprint.digest, found))) == 4
+    data = dt.data.Data(DataLoader(Costly(T.Compose([torch.sin, Seldom()])), 10))
+    found = list(map(fingerprint.digest, epochs(data, True, range(4))))
+    assert found == list(map(fingerprint.digest, epochs(data, False, range(4))))
+    assert len(set(found)) == 4
 
 
 def test_what_cannot_be_cached_is_named(caplog):
@@ -154,7 +157,7 @@ def opened(monkeypatch):
 FOLDERS = {
     "ImageNet": lambda size=16: dt.data.ImageNet("images", size, hold_out=0.5),
     "torchvision": lambda size=16: dt.data.Data(
-        ImageFolder("images", T.Compose([T.RandomResizedCrop(size), T.ToTensor()])),
+        ImageFolder("images", T.Compose([T.RandomResizedCrop((size, 13)), T.ToTensor(), T.Normalize(MEAN, STD)])),
         ImageFolder("images", T.Compose([T.Resize((size, size)), T.ToTensor()])),
     ),
 }
