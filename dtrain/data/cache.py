@@ -21,6 +21,7 @@ from dtrain.cluster.local import Cluster
 from dtrain.data import fingerprint, generators, stages
 from dtrain.data.cache_files import ImageFiles, recipe_of
 from dtrain.data.collate import stacked
+from dtrain.data.image_steps import Shrink
 from dtrain.data.order import Rows, Share
 from dtrain.data.packing import is_plain
 from dtrain.data.pickling import pickled
@@ -42,7 +43,7 @@ class Cache:
         self._tried = stages.rows_to_try(dataset, pipeline.transform)
         samples = list(map(self._stages.on_copy(dataset).fixed, self._tried))
         self._template = None if self._stages.late or pipeline.collate or pipeline.length else _as_tensors(samples)
-        pixels = sum(step.pixels for step in self._stages.early if isinstance(step, stages.Shrink))
+        pixels = sum(step.pixels for step in self._stages.early if isinstance(step, Shrink))
         if self._template is not None:
             widths = [leaf[0].nbytes for leaf in nests.tensors(self._template)]
             each = sum(widths)

@@ -35,7 +35,7 @@ class Data:
             name, and is kept as `valid_sets`.
         test: What `Trainer.test` scores and `predict` reads by default, in its own order. Training never reads it.
         transform: Called on the input of each training sample: its first element, or all of it if it is not a tuple or
-            list. The global generators of Python, numpy and torch are seeded for that sample.
+            list. The global generators, and any that it or the Dataset holds, are seeded for that sample.
         valid_transform: Likewise, for `valid`, `test` and inputs to `predict`. Its draws are the same each time.
         collate: Joins a list of samples into what `step` is given. By default a DataLoader's `collate_fn`, or torch's.
         normalize: Applied to the inputs of every batch, on the device. An exported model carries it.
@@ -72,19 +72,19 @@ class Data:
         evaluation = Pipeline(valid_transform, collate, normalize, length=length)
         named = valid if isinstance(valid, Mapping) and not any(map(is_array, valid.values())) else {"": valid}
         self.train: Any = make_split("train", train, training)
-        self.test: Any = make_split("test", test, replace(evaluation, length=None))  # predictions keep their order
+        self._evaluation = replace(evaluation, length=None)  # predictions keep their order
+        self.test: Any = make_split("test", test, self._evaluation)
         sets = {name: make_split("valid", source, evaluation) for name, source in named.items()}
         self.valid_sets = {name: split for name, split in sets.items() if split}
         self.valid: Any = next(iter(self.valid_sets.values()), None)
         self._sources = {**named, "train": train, "valid": next(iter(named.values()), None), "test": test}
-        self._evaluation = replace(evaluation, length=None)
         sources = {"train": train, "transform": transform, "collate": collate, "augment": augment}
         sources |= {"valid_transform": valid_transform} | {f"valid {name}".strip(): s for name, s in named.items()}
         self.parts = {place: part for name, s in sources.items() for place, part in parts_of(f"data.{name}", s).items()}
 
         given = {"batch_size": batch_size, "valid_size": valid_size, "num_workers": num_workers}
         # The trainer takes these over as the run's settings.
-        self.settings = loader_settings(train, next(iter(named.values()), None), self.train)
+        self.settings = loader_settings(train, self._sources["valid"], self.train)
         self.settings |= {key: value for key, value in given.items() if value is not None}
         ctx = get_ctx() * self.settings
         size = ctx.batch_size or 64

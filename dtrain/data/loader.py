@@ -51,7 +51,7 @@ class _Fetcher(Dataset[Any]):
 
     def passes(self, request: _Request) -> list[Pass]:
         epoch, rows, seeds, share = request
-        if set_epoch(epoch, self.source):
+        if set_epoch(epoch, self.source) and self.reader.seeder.has_own:  # which it may have replaced
             self.reader.seeder.look_again()
         if isinstance(self.source, Cache) and (passes := self.source.passes(rows, share)) is not None:
             return passes

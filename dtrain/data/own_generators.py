@@ -3,6 +3,7 @@
 import pickle
 import random
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from types import ModuleType
 from typing import Any, TypeVar
@@ -28,9 +29,9 @@ def own_generators(holder: Any, depth: int) -> dict[str, Any]:
     for _ in range(depth + 1):
         values, level = level, []
         for name, value in values:
-            if id(value) not in seen and not isinstance(value, type | ModuleType):
+            if id(value) not in seen and not issubclass(type(value), type | ModuleType):
                 seen.add(id(value))
-                if isinstance(value, _KINDS):
+                if issubclass(type(value), _KINDS):
                     found[name] = value
                 else:
                     level += [(f"{name}.{key}", part) for key, part in _parts(value)]
@@ -42,10 +43,13 @@ def has_own_generator(holder: Any, depth: int = 4) -> bool:
 
 
 def _parts(value: Any) -> list[tuple[Any, Any]]:
-    held: Any = ()
-    if isinstance(value, dict | list | tuple) and len(value) <= FEW:
-        held = value.items() if isinstance(value, dict) else enumerate(value)
-    return [*getattr(value, "__dict__", {}).items(), *held]
+    """The value is asked for no attribute, since it may be a proxy, or open a file when it is."""
+    parts: list[tuple[Any, Any]] = []
+    if issubclass(type(value), dict | list | tuple) and len(value) <= FEW:
+        parts += value.items() if isinstance(value, dict) else enumerate(value)
+    with suppress(AttributeError):
+        parts += object.__getattribute__(value, "__dict__").items()
+    return parts
 
 
 class OwnGenerators(Generator):
@@ -53,24 +57,24 @@ class OwnGenerators(Generator):
 
     def __init__(self, holders: Any) -> None:
         self._holders = holders
-        self._held: dict[str, Any] = {}
+        self.held: dict[str, Any] = {}
 
     def find(self) -> bool:
         """Look for them anew. Returns whether they are others than before."""
         found = own_generators(self._holders, depth=8).items()
-        before = self._held
-        self._held = {name: own for name, own in found if not isinstance(own, random.SystemRandom)}
-        return self._held != before
+        before = self.held
+        self.held = {name: own for name, own in found if not isinstance(own, random.SystemRandom)}
+        return self.held != before
 
     def get(self) -> Any:
-        return [(own, pickle.dumps(_get(own))) for own in self._held.values()]
+        return [(own, pickle.dumps(_get(own))) for own in self.held.values()]
 
     def set(self, state: Any) -> None:
         for own, content in state:
             _set(own, pickle.loads(content))
 
     def seeded(self, items: Iterable[T], seeds: Seeds) -> Iterator[T]:
-        for name, own in self._held.items():
+        for name, own in self.held.items():
             items = each_after(partial(_seed, own), seeds.each(name), items)
         return iter(items)
 

@@ -34,6 +34,10 @@ class Seeder:
         """Say that the holders may have been given other generators."""
         self._looked = False
 
+    @property
+    def has_own(self) -> bool:
+        return bool(self._own.held)
+
     def seeded(self, items: Iterable[T], seeds: Seeds) -> Iterable[T]:
         """The items, each after seeding for it. Call this inside `read`."""
         for generator in self._brief:

@@ -67,7 +67,7 @@ def make_split(name: str, source: Any, pipeline: Pipeline) -> Split | None:
     return StreamSplit(source, training, pipeline, batched=False)
 
 
-def _is_plain(loader: Any) -> bool:
+def _has_usual_order(loader: Any) -> bool:
     """Whether a loader only batches a data set in order or shuffled, which dtrain's own order can stand in for."""
     sampler = loader.sampler
     shuffled = type(sampler) is tud.RandomSampler and not sampler.replacement and len(sampler) == len(loader.dataset)
@@ -80,7 +80,7 @@ def _is_indexed(loader: Any) -> bool:
     own_ways = type(loader).__iter__ is not tud.DataLoader.__iter__ or isinstance(loader.dataset, tud.IterableDataset)
     if own_ways or _prepares_its_dataset(loader) or not has_length(loader.dataset):
         return False
-    return _is_plain(loader) or SamplerOrder(loader).can_be_listed()
+    return _has_usual_order(loader) or SamplerOrder(loader).can_be_listed()
 
 
 def _prepares_its_dataset(loader: Any) -> bool:
@@ -114,7 +114,7 @@ def _from_loader(name: str, loader: Any, pipeline: Pipeline) -> Split | None:
     assert isinstance(split, Indexed)
     if isinstance(split, DatasetSplit):
         split.worker_options = {option: getattr(loader, option) for option in _WORKER_OPTIONS}
-    if not _is_plain(loader):
+    if not _has_usual_order(loader):
         split.sampler = SamplerOrder(loader)
     elif split.training:
         split.shuffle = getattr(loader.sampler, "shuffle", isinstance(loader.sampler, tud.RandomSampler))
@@ -155,11 +155,11 @@ def _as_tensors(source: Any) -> Any:
     # A tuple holds columns. A list holds samples, unless it is an [inputs, targets] pair.
     columns = isinstance(source, tuple) or (isinstance(source, list) and len(source) == 2)
     if columns and source and (_is_column(source[0]) or (isinstance(source, tuple) and isinstance(source[0], list))):
-        return tuple(_as_tensors(item if _is_column(item) else _stacked(item)) for item in source)
+        return tuple(_as_tensors(item if _is_column(item) else _as_column(item)) for item in source)
     return None
 
 
-def _stacked(values: Any) -> Any:
+def _as_column(values: Any) -> Any:
     try:
         return torch.stack(values) if len(values) and isinstance(values[0], Tensor) else np.asarray(values)
     except (RuntimeError, ValueError):

@@ -5,14 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch.nn.functional as F
-from PIL import Image
-from torch import Tensor
-
 from dtrain import nests
 from dtrain.data import datasets, fingerprint, generators
+from dtrain.data.image_steps import Shrink, fused
 from dtrain.data.own_generators import has_own_generator
-from dtrain.data.to_tensor import fused
 from dtrain.data.transforms import Chain, Step, count_fixed, is_known, is_torchvision, repeated, steps_of
 
 
@@ -25,24 +21,6 @@ class _Unfinished:
     """Stands in a sample for what the set's own `transform` would have returned."""
 
     value: Any
-
-
-@dataclass(frozen=True)
-class Shrink:
-    """Scales an image down to at most so many pixels."""
-
-    pixels: int
-
-    def __call__(self, image: Any) -> Any:
-        if not isinstance(image, Image.Image | Tensor):
-            return image
-        sides = image.shape[-2:] if isinstance(image, Tensor) else image.size
-        if (scale := math.sqrt(self.pixels / math.prod(sides))) >= 1:
-            return image
-        size = max(1, int(sides[0] * scale)), max(1, int(sides[1] * scale))
-        if isinstance(image, Tensor):
-            return F.interpolate(image[None], size, mode="bilinear", antialias=True)[0]
-        return image.resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
 
 
 @dataclass(frozen=True)
@@ -132,8 +110,8 @@ def _divide_own(dataset: Any, outer: list[Step], tried: list[int]) -> Stages | N
         nests.map_instances(_Unfinished, lambda part: inputs.append(part.value), samples)
         if inputs and (count := count_fixed(steps, inputs)) < len(steps):
             stages = Stages(bare, steps[:count], steps[count:], outer)
-            # A generator of the transform's own gives other numbers each time, so only the forms can be compared.
-            alike = _form if has_own_generator(steps) else fingerprint.digest
+            # A generator of the transform's own gives other numbers each time, so only the types can be compared.
+            alike = _types if has_own_generator(steps) else fingerprint.digest
             with generators.Private(0):
                 ours = [replace(stages, outer=[]).finish(stages.fixed(row)) for row in tried[:2]]
             with generators.Private(0):
@@ -141,5 +119,5 @@ def _divide_own(dataset: Any, outer: list[Step], tried: list[int]) -> Stages | N
     return None
 
 
-def _form(samples: Any) -> list[type]:
+def _types(samples: Any) -> list[type]:
     return list(map(type, nests.leaves(samples)))

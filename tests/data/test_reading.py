@@ -1,5 +1,6 @@
 """Reading a Dataset: the draws of each sample, and the quick ways to the same batches."""
 
+import pickle
 import random
 
 import datasets
@@ -180,6 +181,12 @@ class ByEpoch(Calling):
 def test_so_is_a_generator_that_is_made_later(kind):
     assert torch.equal(numbers := drawn(dt.data.Data(kind(None))), drawn(dt.data.Data(kind(None)), ranks=2))
     assert len(numbers.unique()) == 30
+
+
+def test_a_set_that_has_drawn_here_can_go_to_spawned_workers():
+    data = dt.data.Data(Calling(Jitter(np.random.default_rng())), transform=Jitter(torch.Generator()))
+    expected = next(iter(data.train))
+    assert torch.equal(next(iter(pickle.loads(pickle.dumps(data.train)))), expected)
 
 
 @pytest.mark.parametrize("drop_last", [False, True])

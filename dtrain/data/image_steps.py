@@ -1,18 +1,39 @@
-"""torchvision's `ToTensor` and `Normalize` as one step, with the same bits in under half the time."""
+"""The steps that the cache puts into a transform of images, to store less and to finish sooner."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
+from torch import Tensor
 
 from dtrain.data.transforms import Step, is_torchvision
 
 
 @dataclass(frozen=True)
+class Shrink:
+    """Scales an image down to at most so many pixels."""
+
+    pixels: int
+
+    def __call__(self, image: Any) -> Any:
+        if not isinstance(image, Image.Image | Tensor):
+            return image
+        sides = image.shape[-2:] if isinstance(image, Tensor) else image.size
+        if (scale := math.sqrt(self.pixels / math.prod(sides))) >= 1:
+            return image
+        size = max(1, int(sides[0] * scale)), max(1, int(sides[1] * scale))
+        if isinstance(image, Tensor):
+            return F.interpolate(image[None], size, mode="bilinear", antialias=True)[0]
+        return image.resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
+
+
+@dataclass(frozen=True)
 class ToNormalized:
-    """It holds the two steps themselves, so that it follows any change to their attributes."""
+    """torchvision's `ToTensor` and `Normalize`, with the same bits in half the time. It follows their attributes."""
 
     to_tensor: Any
     normalize: Any
@@ -33,7 +54,7 @@ def _by_channel(numbers: Any) -> Any:
 
 
 def fused(steps: list[Step]) -> list[Step]:
-    """The steps, with any such pair as one."""
+    """The steps, with any `ToTensor` that a `Normalize` follows joined to it."""
     result: list[Step] = []
     for step in steps:
         pair = result and is_torchvision(result[-1], "ToTensor") and is_torchvision(step, "Normalize")
