@@ -128,9 +128,44 @@ def require_tools() -> None:
         (cmake_version >= (3, 13), f"CMake 3.13 or later ({cmake}): pip install cmake, or set HOROVOD_CMAKE"),
         (shutil.which("make"), "make: apt install make"),
         (Path(sysconfig.get_path("include"), "Python.h").exists(), "Python's headers: apt install python3-dev"),
+        *_cuda_needs(),
     ]
     if missing := [f"\n  {need}" for found, need in needs if not found]:
         raise ConfigError(f"Horovod is built from source, and this machine lacks:{''.join(missing)}")
+
+
+def _cuda_needs() -> list[tuple[object, str]]:
+    """What a build for NVIDIA's GPUs needs, if one is asked for. It looks where Horovod's CMake files do."""
+    env = os.environ
+    asked = [value for name, value in env.items() if name.startswith("HOROVOD_GPU") and value]
+    if not asked or env.get("HOROVOD_GPU") == "ROCM":
+        return []
+    if home := env.get("HOROVOD_CUDA_HOME"):
+        nvcc = shutil.which(f"{home}/bin/nvcc")
+    else:
+        nvcc = shutil.which(env.get("CUDACXX", "nvcc")) or shutil.which("/usr/local/cuda/bin/nvcc")
+    needs: list[tuple[object, str]] = [(nvcc, "nvcc: install the CUDA toolkit, or set HOROVOD_CUDA_HOME")]
+    if "NCCL" not in asked:
+        return needs
+
+    roots = [env.get("HOROVOD_NCCL_HOME"), nvcc and Path(nvcc).resolve().parents[1]]
+    roots += env.get("CMAKE_PREFIX_PATH", "").split(os.pathsep)
+
+    def folders(variable: str, *names: str) -> list[str]:
+        return [*filter(None, [env.get(variable)]), *(f"{root}/{name}" for root in roots if root for name in names)]
+
+    header = _preprocess([*_compiler(), *(f"-I{f}" for f in folders("HOROVOD_NCCL_INCLUDE", "include"))], "<nccl.h>")
+    by_link = {"static": ["libnccl_static.a"], "shared": ["libnccl.so"]}
+    names = by_link.get(env.get("HOROVOD_NCCL_LINK", "").lower(), ["libnccl_static.a", "libnccl.so"])
+    # The compiler answers with the bare name if its own folders lack the file.
+    places = [_output([*_compiler(), f"-print-file-name={name}"]).strip() for name in names]
+    places += [f"{folder}/{name}" for folder in folders("HOROVOD_NCCL_LIB", "lib", "lib64") for name in names]
+    fix = "apt install libnccl-dev, or set HOROVOD_NCCL_HOME"
+    return [
+        *needs,
+        (header, f"NCCL's header (nccl.h): {fix}"),
+        (any(Path(place).is_file() for place in places), f"NCCL's library ({' or '.join(names)}): {fix}"),
+    ]
 
 
 def _torch_build() -> str:

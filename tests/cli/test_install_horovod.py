@@ -177,3 +177,20 @@ def test_a_build_that_fails_its_check_is_uninstalled(pip_calls, tools, monkeypat
     with pytest.raises(Error, match=r"(?s)over Gloo.*undefined symbol"):
         install_horovod.install()
     assert pip_calls.read_text().split() == ["install", "uninstall"]
+
+
+def test_a_build_for_gpus_names_what_it_lacks_of_cuda_and_nccl(tools, tmp_path, monkeypatch):
+    write_tool(tools / "c++", 'case "$*" in --version|*nccl/include*) echo 12.2;; esac')
+    monkeypatch.setenv("HOROVOD_GPU_OPERATIONS", "NCCL")
+    monkeypatch.setenv("HOROVOD_CUDA_HOME", str(tmp_path))
+    (tmp_path / "nccl/lib").mkdir(parents=True)
+    with pytest.raises(ConfigError, match=r"(?s)nvcc.*nccl\.h.*libnccl_static\.a or libnccl\.so"):
+        install_horovod.install()
+
+    write_tool(tools / "nvcc", "")
+    (tmp_path / "nccl/lib/libnccl.so").touch()
+    monkeypatch.setenv("HOROVOD_NCCL_HOME", str(tmp_path / "nccl"))
+    horovod_recipe.require_tools()
+    monkeypatch.setenv("HOROVOD_NCCL_LINK", "STATIC")
+    with pytest.raises(ConfigError, match=r"lacks:\n  NCCL's library \(libnccl_static\.a\)"):
+        horovod_recipe.require_tools()
