@@ -22,6 +22,7 @@ from dtrain.config.sources import Given, gather
 from dtrain.data import Data, Normalize
 from dtrain.engine import announce, identity, lifecycle, process, sharding
 from dtrain.engine.build import Engine, build
+from dtrain.engine.job import JobRun
 from dtrain.engine.loop import Loop
 from dtrain.engine.mistakes import MAX_CLASSES
 from dtrain.engine.resolve import resolve
@@ -89,16 +90,18 @@ class Trainer:
         A finished run is not trained again. After a signal such as Ctrl-C it saves, then raises KeyboardInterrupt.
         """
         words = self._command_line and masked_words(self._command_line.words, list(self.config.secrets.values()))
+        job = JobRun(self._spec, self._given, self.cluster)
+        self._folder = self._folder or job.folder(self.ctx.work_dir)
         with self._attached() as terminal, ExitStack() as stack:
             signals, dashboard = stack.enter_context(Signals(launched=bool(launch.launch().launcher)).installed()), None
-            for spec in lifecycle.stretches(self._spec, self.cluster):
+            for spec in lifecycle.stretches(job.checked(self._spec), self.cluster):
                 with lifecycle.opened(spec, self.cluster, self, signals, terminal.listen, words) as loop:
                     self._engine, self._folder = loop.engine, loop.reporter.folder
                     if self.ctx.dashboard and not dashboard and (server := loop.reporter.server):
                         dashboard = stack.enter_context(closing(Dashboard(self._folder.absolute(), server.token)))
                         print(f"page    {dashboard.url}", flush=True)  # not logged, because it holds the token
-                    if not loop.end:
-                        with self._steerable(loop):
+                    with job.training(loop), self._steerable(loop):
+                        if not loop.end:
                             lifecycle.run(loop, spec)
                     if loop.end:
                         history = self.cluster.from_chief(loop.reporter.history)

@@ -181,6 +181,10 @@ class Host:
     def start(self, *words, env=None):
         return Job(self._folder, [self.command(*words, env=env)])
 
+    def kill(self, word):
+        """Kill the Python programs that have `word` among their arguments. A host sees only its own processes."""
+        self.run("sh", "-c", 'kill -KILL $(pgrep -f "^$0 .*$1")', sys.executable, word)
+
     def run(self, *words, env=None):
         """The output of a command that must succeed. A process id that a rank reports is valid only here."""
         status, output = self.start(*words, env=env).wait()
@@ -223,6 +227,20 @@ class Pair:
             for rank, host in enumerate([self.first, self.second])
         ]
         return Job(self._folder, agents)
+
+    def elastic_horovodrun(self, *args, hosts_file):
+        """From `first`, on the hosts whose addresses are in the file, one to a line."""
+        launch = ["-m", "horovod.runner.launch", "--gloo", "--disable-cache", "--network-interface", INTERFACE]
+        launch += ["-np", 1, "--min-np", 1, "--max-np", 2, "--slots", 1, "--blacklist-cooldown-range", 1, 1]
+        launch += ["--host-discovery-script", f"cat {hosts_file}"]
+        return self.first.start(sys.executable, *launch, sys.executable, *args)
+
+    def elastic_torchrun(self, host, *args):
+        """One host's agent. They meet on `second`, and `first` has rank 0 whenever it takes part."""
+        launch = ["-m", "torch.distributed.run", "--nnodes=1:2", "--max-restarts=5", f"--local-addr={host.address}"]
+        launch += ["--rdzv-backend=c10d", f"--rdzv-endpoint={self.second.address}", "--rdzv-id=job"]
+        launch += ["--rdzv-conf=last_call_timeout=1,keep_alive_interval=2"]
+        return host.start(sys.executable, *launch, *args, env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1})
 
     def srun(self, *args, env=None, options=()):
         self.start_slurm()

@@ -25,6 +25,11 @@ CHUNK = 1 << 28  # bytes in one broadcast, since the engines count in 32 bits
 class Distributed(Cluster):
     """Values are pickled. They travel only between the ranks of one job, never over the datalink."""
 
+    failed = False  # whether this process is on its way out with an error
+
+    def __init__(self) -> None:
+        self.on_lost_contact: Callable[[], None] = lambda: None
+
     def _gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, of one length, joined end to end."""
         raise NotImplementedError
@@ -52,7 +57,7 @@ class Distributed(Cluster):
 
     def exchange(self, value: T) -> list[T]:
         own = pickle.dumps(value)
-        with _in_contact():
+        with self._in_contact():
             slots = self._gather(_padded(len(own).to_bytes(8) + own[: SLOT - 8], SLOT)).view(self.size, -1).numpy()
             lengths, rows = [int.from_bytes(slot[:8].tobytes()) for slot in slots], slots[:, 8:]
             if max(lengths) > SLOT - 8:
@@ -97,7 +102,7 @@ class Distributed(Cluster):
             filled += tensor.nbytes
         for group in groups:
             flat = torch.cat([tensor.flatten().contiguous().view(torch.uint8) for tensor in group])
-            with _in_contact():
+            with self._in_contact():
                 for chunk in flat.split(CHUNK):
                     self._broadcast(chunk)
             if not self.is_chief:
@@ -105,18 +110,18 @@ class Distributed(Cluster):
                     tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))
 
     def start_sum(self, tensor: Tensor) -> Callable[[], Any]:
-        with _in_contact():
-            return _in_contact()(self._start_sum(tensor))
+        with self._in_contact():
+            return self._in_contact()(self._start_sum(tensor))
+
+    @contextmanager
+    def _in_contact(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self.on_lost_contact()
+            cause = str(error).strip()  # whole, since NCCL gives the reason on its last lines
+            raise LostContact(f"Another rank has ended, or has not answered within cluster_timeout.\n{cause}") from None
 
 
 def _padded(content: bytes, length: int) -> Tensor:
     return torch.frombuffer(bytearray(content.ljust(length, b"\0")), dtype=torch.uint8)
-
-
-@contextmanager
-def _in_contact() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        cause = str(error).strip().splitlines()[0][:200]
-        raise LostContact(f"Another rank has ended, or has not answered within cluster_timeout. ({cause})") from None

@@ -3,26 +3,45 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 
-from dtrain.cluster.horovod import Horovod
-from dtrain.cluster.launch import launch
+from dtrain.cluster.distributed import Distributed
+from dtrain.cluster.horovod.backend import Horovod
+from dtrain.cluster.horovod.elastic import ElasticWorker
+from dtrain.cluster.launch import is_elastic_horovod, launch
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.torch import Torch
 
-_joined: list[Cluster] = []
+_joined: list[Distributed] = []
 
 
 def join(timeout: float) -> Cluster:
     """A process joins its cluster once, and all its trainers share it."""
-    started = launch()
+    started, worker = launch(), elastic_worker()
     if started.size == 1:
         return Cluster()
     if not _joined:
+        if worker:
+            worker.wait_for_all(timeout)
         with patient_threads():
             cluster = (Horovod if started.launcher in ("horovodrun", "mpirun") else Torch)(started, timeout)
+        if worker:
+            cluster.on_lost_contact = worker.rejoin_at_exit
         cluster.share_cores()
         _joined.append(cluster)
     return _joined[0]
+
+
+@cache
+def elastic_worker() -> ElasticWorker | None:
+    """This process as a worker of an elastic horovodrun, if it is one."""
+    return ElasticWorker() if is_elastic_horovod() else None
+
+
+def give_up() -> None:
+    """This process is about to exit with a failure, and must not wait for the others."""
+    for cluster in _joined:
+        cluster.failed = True
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What the launcher's environment says of this process. Reading it starts nothing."""
 
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 
@@ -22,10 +23,22 @@ _VARIABLES = [
 
 def launch() -> Launch:
     for launcher, rank_name, size_name in _VARIABLES:
-        if rank_name in os.environ and size_name in os.environ:
+        if rank_name in os.environ and size_name in os.environ and not (launcher == "srun" and _typed_at_a_prompt()):
             rank_name = "PMI_RANK" if size_name == "PMI_SIZE" else rank_name
             return Launch(launcher, int(os.environ[rank_name]), int(os.environ[size_name]))
     return Launch("", 0, 1)
+
+
+def _typed_at_a_prompt() -> bool:
+    """In `srun -n4 --pty bash` a command inherits the variables of four tasks, and runs alone.
+
+    Such a shell has a terminal, and gives each command a process group. The tasks of an srun typed there have none.
+    """
+    with suppress(KeyError, OSError):
+        if "SLURM_PTY_PORT" in os.environ and os.getpgid(int(os.environ["SLURM_TASK_PID"])) != os.getpgrp():
+            os.close(os.open("/dev/tty", os.O_RDONLY))
+            return True
+    return False
 
 
 def rank() -> int:
@@ -43,17 +56,17 @@ def is_chief() -> bool:
     return rank() == 0
 
 
-def job() -> str:
-    """A name for the launcher's job that stays the same when the launcher restarts it, or "" without one."""
-    if slurm := os.environ.get("SLURM_JOB_ID"):
-        return f"slurm {slurm}"
-    if run_id := os.environ.get("TORCHELASTIC_RUN_ID"):
-        return f"torchrun {os.getppid() if run_id == 'none' else run_id}"
-    return ""
+def slurm_job() -> str:
+    """The id of the Slurm job, which a requeue keeps, or "" outside one."""
+    return os.environ.get("SLURM_JOB_ID", "")
 
 
-def is_restart() -> bool:
-    return any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+def is_requeued() -> bool:
+    return bool(slurm_job()) and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
+def is_elastic_horovod() -> bool:
+    return launch().launcher == "horovodrun" and os.environ.get("HOROVOD_ELASTIC") == "1"
 
 
 def local_rank() -> int:

@@ -2,8 +2,11 @@
 
 import atexit
 import os
+import signal
 import socket
 import subprocess
+import sys
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,11 +22,14 @@ from dtrain.cluster.distributed import Distributed
 from dtrain.cluster.launch import Launch
 from dtrain.errors import ConfigError, Error
 
+EXIT_SECONDS = 5  # that a rank which has failed may take to exit
+
 
 class Torch(Distributed):
     name = "torch.distributed"
 
     def __init__(self, launch: Launch, timeout: float) -> None:
+        super().__init__()
         if not dist.is_available():
             raise ConfigError(f"{launch.launcher} needs torch.distributed, which this build of torch lacks.")
         self.rank, self.size = launch.rank, launch.size
@@ -42,14 +48,22 @@ class Torch(Distributed):
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         try:
             shared, *_ = next(dist.rendezvous("env://", self.rank, self.size, timeout=timeout))
-            # torchrun's store outlives a restart, with the addresses of the dead ranks in it.
-            self._store = store = dist.PrefixStore(f"dtrain{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
+            self._store = store = _unused_part(shared, self.rank, self.size, timeout)
             _avoid_loopback(store, self.rank, self.size)
             dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         except (RuntimeError, OSError) as error:
             place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-            raise Error(f"The {self.size} ranks could not meet at {place}: {str(error).splitlines()[0]}") from None
-        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+            raise Error(f"The {self.size} ranks could not meet at {place}: {error}") from None
+        atexit.register(self._leave)
+
+    def _leave(self) -> None:
+        """An orderly shutdown waits for collectives under way, which the others may never finish after a failure."""
+        uncaught = getattr(sys, "last_value", None)
+        if self.failed or isinstance(uncaught, Exception):
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(EXIT_SECONDS)  # the group's destructor may wait too
+        elif dist.is_initialized():
+            dist.destroy_process_group()
 
     def _gather(self, tensor: Tensor) -> Tensor:
         gathered = tensor.new_empty(self.size, len(tensor))
@@ -72,6 +86,26 @@ class Torch(Distributed):
         """If Gloo's thread were the last to let go of a tensor just as Python exits, it would abort the process."""
         self._latest.append(work)
         return work
+
+
+def _unused_part(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """torchrun's store may outlive a restart, with dead ranks' addresses in it, and its hosts count restarts apart.
+
+    So the chief numbers this start, and tells the others. Each asks under a new ticket, where no old answer can lie.
+    """
+    if rank:
+        start = store.get(f"dtrain/answer{store.add('dtrain/tickets', 1)}").decode()
+        store.add(f"{start}/told", 1)
+        return dist.PrefixStore(start, store)
+    start, answered = f"dtrain/start{store.add('dtrain/starts', 1)}", 0
+    deadline = time.monotonic() + timeout.total_seconds()
+    while (told := store.add(f"{start}/told", 0)) < size - 1:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"only {told + 1} came within cluster_timeout.")
+        while answered < store.add("dtrain/tickets", 0):
+            store.set(f"dtrain/answer{(answered := answered + 1)}", start)
+        time.sleep(0.01)
+    return dist.PrefixStore(start, store)
 
 
 def _meet_on_first_node() -> None:

@@ -1,13 +1,11 @@
 """From what the user gives to a RunSpec: joining the cluster, and finding the run that is meant."""
 
-import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dtrain.cluster import launch
 from dtrain.cluster.join import join
 from dtrain.cluster.local import Cluster
 from dtrain.config.schema import Schema
@@ -25,14 +23,9 @@ def resolve(
     schema["name"] = replace(schema["name"], default=schema["name"].default or name or "run")
     early = Sources(schema, given, {})
     cluster = join(early.winner("cluster_timeout"))
-    # A script may train several runs, and each must find its own folder when the launcher restarts it.
-    words = repr([estimator.__qualname__, *((entry.key, entry.value) for entry in given)])
-    job = launch.job() and hashlib.sha256(f"{launch.job()} {words}".encode()).hexdigest()[:16]
 
     def find() -> tuple[Path | None, StoredSettings | None, list[Given]]:
         found = folder or early.winner("model_dir")
-        if found is None and job and launch.is_restart():
-            found = run_dir.of_job(early.winner("work_dir"), job)
         parent, at = early.builtin("fork_from"), early.builtin("fork_at")
         if found and (stored := run_dir.read_stored(found)):
             begun = not (stored.fork and stored.fork.legs)
@@ -48,4 +41,4 @@ def resolve(
         key = next(key for key in config.sources if key.lower() == edit.key.lower())
         if config.sources.value(replace(edit, key=key)) != config.values[key]:
             raise ConfigError(f"{edit} has been edited, and {config.sources[key][-1]} gives another value. Keep one.")
-    return RunSpec(estimator, [*edits, *given], config, found, stored, job), cluster
+    return RunSpec(estimator, [*edits, *given], config, found, stored, job=""), cluster

@@ -8,14 +8,15 @@ from typing import Any
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal ended the run. Whatever had been trained was saved first, unless Ctrl-C came twice."""
+    """A signal, or a change of hosts, ended the run. It was saved first, unless Ctrl-C came twice."""
 
 
 class Signals:
     """Until `defer` is called there is nothing to save, and a signal raises at once."""
 
     def __init__(self, launched: bool) -> None:
-        self.received = ""
+        self.received = ""  # by any rank, once they have agreed to stop
+        self.own = False  # whether one has come to this process
         self._launched = launched
         self._wake: Callable[[], None] | None = None
 
@@ -36,7 +37,7 @@ class Signals:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: Any) -> None:
-        name = signal.Signals(number).name
+        name, self.own = signal.Signals(number).name, True
         # A launcher passes on a signal that its workers may have had already, so there a second one means nothing.
         if self._wake is None or (name == self.received == "SIGINT" and not self._launched):
             raise Interrupted(name)

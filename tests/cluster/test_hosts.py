@@ -1,30 +1,33 @@
 """MNIST across two hosts, which share no run folder, under each launcher."""
 
 import importlib.util
+import os
 import re
 import signal
+import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 import hosts
 import pytest
-from toys import ROOT, app, checkpoints, events, status
+from toys import ROOT, Plain, app, assert_same, checkpoints, events, status
 
 import dtrain as dt
 
 MNIST = [ROOT / "apps/mnist.py", "-c", ROOT / "configs/mnist.ini", "--model_name=mlp", "--model_dir=chief/run"]
 RUN = Path("chief/run")
+PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 
 @contextmanager
-def two_hosts(launcher):
+def two_hosts(launcher, loopback_names=True):
     if reason := hosts.unavailable(launcher):
         pytest.skip(reason)
     if launcher in ("horovodrun", "mpirun") and not importlib.util.find_spec("horovod"):
         pytest.skip("Horovod is missing: dtrain install-horovod")
     RUN.parent.mkdir()
-    with hosts.pair(loopback_names=True) as pair:
+    with hosts.pair(loopback_names) as pair:
         pair.hide(RUN.parent.absolute())
         yield pair
 
@@ -74,21 +77,53 @@ def test_a_cut_link_ends_the_run_with_a_message(launcher):
     assert dt.train(app("mnist").MnistEstimator, model_dir=RUN, max_steps=step + 1).step == step + 1
 
 
-def test_the_documented_slurm_job_requeues_itself_and_resumes():
-    script = re.search(r"```sh\n(#!/bin/bash\n#SBATCH.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)[1]
+def test_a_crash_on_one_host_restarts_the_job_in_its_own_folder():
+    """The chief's torchrun sees no failure, so the two hosts count the restarts differently."""
+    options = ["--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-endpoint=node1", "--rdzv-id=job"]
+    with two_hosts("torchrun", loopback_names=False) as pair:
+        code, output = pair.torchrun(ROOT / "tests/scenarios.py", "restarted", options=options).wait(240)
+    assert code == 0, output
+    (run,) = Path("runs").iterdir()
+    assert [message["s"] > 0 for message in events(run, "start")] == [False, True]
+    assert_same(run, dt.train(Plain), 1e-9)
+
+
+@pytest.mark.parametrize(("recipe", "whom"), [(0, []), (1, ["--batch"])], ids=["srun", "srun torchrun"])
+def test_the_documented_slurm_job_requeues_itself_and_resumes(recipe, whom):
+    script = re.findall(r"```sh\n(#!/bin/bash\n#SBATCH.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)[
+        recipe
+    ]
     script = re.sub(r"#SBATCH --(ntasks-per-node|gpus-per-node|cpus-per-task).*\n", "", script)
-    command = " ".join(map(str, [sys.executable, *MNIST[:-1], "--work_dir=chief", "--max_ep=5"]))
-    Path("job.sh").write_text(re.sub(r"srun python .*", f"srun {command}", script))
+    command = " ".join(map(str, [*MNIST[:-1], "--work_dir=chief", "--max_ep=1000"]))
+    script = script.replace("apps/imagenet.py -c configs/imagenet.ini", command).replace("per-node 4", "per-node 1")
+    Path("job.sh").write_text(script)
 
     def states():
         return [m["state"] for run in Path("chief").iterdir() for m in events(run, "state")]
 
+    with two_hosts("srun", loopback_names=not recipe) as pair:
+        pair.start_slurm()
+        job = pair.first.run("sbatch", "--parsable", "job.sh", env={"PATH": PATH}).strip()
+        clock = pair.first.start("sleep", "400")
+        clock.wait_until(lambda: states() == ["running"], 180)
+        pair.first.run("scancel", "--signal=USR1", *whom, job)
+        clock.wait_until(lambda: len(states()) == 3, 200)
+    (run,) = Path("chief").iterdir()
+    assert states() == ["running", "stopped", "running"]
+    assert events(run, "start")[1]["s"] == events(run, "state")[1]["s"]
+    assert events(run, "state")[1]["reason"] == "SIGUSR1"
+
+
+def test_a_command_typed_in_an_interactive_step_runs_alone_and_an_srun_there_does_not():
+    Path("place.py").write_text("import dtrain as dt; print(f'rank {dt.rank()} of {dt.size()}')")
+    typed = "python place.py > alone; srun --overlap python place.py > both < /dev/null; exit\n"
     with two_hosts("srun") as pair:
         pair.start_slurm()
-        job = pair.first.run("sbatch", "--parsable", "job.sh").strip()
-        clock = pair.first.start("sleep", "280")
-        clock.wait_until(lambda: states() == ["running"], 120)
-        pair.first.run("scancel", "--signal=USR1", job)
-        clock.wait_until(lambda: "finished" in states(), 200)
-    assert states() == ["running", "stopped", "running", "finished"]
-    assert len(list(Path("chief").iterdir())) == 1
+        command = pair.first.command("srun", "-n2", "--pty", "bash", "--norc", env={"PATH": PATH})
+        keyboard, terminal = os.openpty()
+        os.write(keyboard, typed.encode())
+        subprocess.run(command, stdin=terminal, stdout=terminal, timeout=120)
+        os.close(keyboard)
+        os.close(terminal)
+    assert Path("alone").read_text() == "rank 0 of 1\n"
+    assert sorted(Path("both").read_text().splitlines()) == ["rank 0 of 2", "rank 1 of 2"]

@@ -207,14 +207,6 @@ def test_trouble_on_one_rank_ends_all(launcher, name):
     assert dt.train(Noisy, model_dir=name, max_ep=2).state == "finished"
 
 
-def test_a_launchers_restart_resumes_the_same_run():
-    code, output = launch("torchrun", 2, "restarted", options=["--max-restarts=1"])
-    assert code == 0, output
-    (run,) = Path("runs").iterdir()
-    assert [message["s"] > 0 for message in events(run, "start")] == [False, True]
-    assert_same(run, dt.train(Plain), 1e-9)
-
-
 @pytest.mark.parametrize(
     ("variables", "cause"),
     [

@@ -1,4 +1,4 @@
-"""The Horovod back end, under horovodrun or mpirun. No other file imports Horovod."""
+"""The Horovod back end, under horovodrun or mpirun."""
 
 import os
 from collections.abc import Callable
@@ -16,6 +16,7 @@ class Horovod(Distributed):
     name = "horovod"
 
     def __init__(self, launch: Launch, timeout: float) -> None:
+        super().__init__()
         # Horovod reads these as it is imported. Left alone it gives up on a rank that is 30 s late to start,
         # and waits for ever for one that is stuck later.
         for name in ("HOROVOD_GLOO_TIMEOUT_SECONDS", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"):

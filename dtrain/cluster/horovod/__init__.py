@@ -1,0 +1,1 @@
+"""All that touches Horovod. No other package imports it."""
