@@ -114,7 +114,7 @@ def dtrain(job: Job, folder: Path) -> Outcome:
 def lightning(job: Job, folder: Path) -> Outcome:
     """With torchdata's loader, which Lightning names for resuming in mid-epoch."""
     import lightning as L
-    from torchdata.stateful_dataloader import StatefulDataLoader
+    from torchdata.stateful_dataloader import StatefulDataLoader  # type: ignore[import, unused-ignore]
 
     class Module(L.LightningModule):
         def __init__(self) -> None:
@@ -291,7 +291,7 @@ def work(name: str, workers: int, folder: Path) -> None:
 
 
 def verdicts(name: str) -> list[str]:
-    outcomes = {}
+    outcomes: dict[Job, Outcome | str] = {}
     with tempfile.TemporaryDirectory() as folder:
         for workers in (1, 2):
             launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
