@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import dtrain as dt
+from dtrain.config.settings import Names
 from dtrain.files import atomic, writing
 from dtrain.storage import checkpoints
 
@@ -35,7 +36,7 @@ class FinetuneEstimator(dt.Estimator):
         lora_rank: int = dt.setting(16, "The rank of the adapters; 0 trains the whole model.", ge=0, fixed=WEIGHTS)
         lora_alpha: int = dt.setting(32, "Their output is scaled by lora_alpha / lora_rank.", gt=0, fixed=WEIGHTS)
         lora_dropout: float = dt.setting(0.0, "Dropout on their input.", ge=0, lt=1)
-        lora_layers: list[str] | str = dt.setting("all-linear", "Which get one, as in [q_proj, v_proj].", fixed=WEIGHTS)
+        lora_layers: Names = dt.setting([], "Which get one, as in q_proj,v_proj (default: all linear).", fixed=WEIGHTS)
         show_samples: int = dt.setting(4, "Prompts that are answered in the dashboard at each validation.", ge=0)
         show_tokens: int = dt.setting(48, "The tokens that are generated for each.", ge=1)
         export: Literal["adapter", "merged", "none"] = dt.setting("adapter", "What is written of the best checkpoint.")
@@ -57,8 +58,9 @@ class FinetuneEstimator(dt.Estimator):
         if not ctx.lora_rank:
             return model
         sizes = {"r": ctx.lora_rank, "lora_alpha": ctx.lora_alpha, "lora_dropout": ctx.lora_dropout}
+        config = peft.LoraConfig("CAUSAL_LM", target_modules=ctx.lora_layers or "all-linear", **sizes)
         try:  # get_peft_model's subclass would change the model's attributes whenever it generates
-            return peft.PeftModel(model, peft.LoraConfig("CAUSAL_LM", target_modules=ctx.lora_layers, **sizes))
+            return peft.PeftModel(model, config)
         except ValueError as error:
             raise dt.ConfigError(f"lora_layers = {ctx.lora_layers}: {error}") from None
 
@@ -72,12 +74,17 @@ class FinetuneEstimator(dt.Estimator):
         tokens, targets = batch
         scored = (targets >= 0).nonzero(as_tuple=True)
         # The projection onto the vocabulary is the costliest layer, so it gets only the places that have a loss.
-        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][scored][None]):
+        select = torch.compiler.disable(lambda _, inputs: inputs[0][scored][None])
+        with self.model.get_output_embeddings().register_forward_pre_hook(select):
             logits = self.model(input_ids=tokens, use_cache=False).logits  # padding comes last, and needs no mask
         losses = F.cross_entropy(logits.squeeze(0).float(), targets[scored], reduction="none")
         return dt.Step(losses.mean(), count=len(losses), output=losses.detach(), target=targets[scored])
 
     def build_metrics(self) -> dict[str, Any]:
+        if set(self.ctx.metrics) - {"perplexity"}:
+            raise dt.ConfigError(
+                f"metrics = {self.ctx.metrics}: the step keeps no logits, so there is only perplexity."
+            )
         return {"perplexity": lambda losses, _: losses.double().mean().exp()}
 
     def build_hooks(self) -> list[dt.Hook]:

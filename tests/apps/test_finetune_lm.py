@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from tiny_lm import save_tiny_model
-from toys import ROOT, app, assert_same, events, hooked, stop_at
+from toys import ROOT, Once, app, assert_same, events, hooked, stop_at
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import dtrain as dt
@@ -60,12 +60,16 @@ def test_it_resumes_exactly_and_passes_check():
     save_tiny_model("tiny", dropout=0.1)
     trainer(stop_at(3), model_dir="run").train()
     assert_same(trainer(model_dir="run").train(), trainer().train())
+    assert "cannot be saved" not in Path("run/log.txt").read_text()
     assert (report := trainer(lora_rank=0).check()), report
 
 
-def test_with_adapters_nothing_but_weights_needs_saving():
-    trainer(model_dir="run").train()
-    assert "cannot be saved" not in Path("run/log.txt").read_text()
+def test_layers_without_an_adapter_keep_their_dropout():
+    modes = []
+    note = Once(1, lambda trainer: modes.extend(layer.training for layer in trainer.model.modules()))
+    result = trainer(note, lora_layers="c_attn,c_fc", max_steps=1).train()
+    assert set(modes) == {True}
+    assert sum(param.requires_grad for param in result.model.parameters()) == 8
 
 
 def test_the_result_does_not_depend_on_how_batches_are_cut():
@@ -106,8 +110,10 @@ def test_a_text_that_is_longer_than_the_model_allows_trains_without_validation()
     assert exports(result.run_dir) == ["adapter-step-00000001"]
 
 
-@pytest.mark.parametrize(("key", "value"), [("model_name", "./absent"), ("lora_layers", ["q_proj"])])
-def test_a_slip_in_a_name_is_a_mistake_in_that_setting(key, value):
+@pytest.mark.parametrize(
+    ("key", "value"), [("model_name", "./absent"), ("lora_layers", "q_proj"), ("metrics", ["top1"])]
+)
+def test_a_name_that_does_not_apply_is_a_mistake_in_that_setting(key, value):
     with pytest.raises(dt.ConfigError, match=f"^{key} = "):
         trainer(**{key: value}).train()
 
