@@ -119,19 +119,20 @@ class ExportBest(dt.Hook):
 
     def end(self, trainer: dt.Trainer) -> None:
         ctx, run = trainer.ctx, trainer.run_dir
-        if (
-            ctx.export == "none"
-            or sys.exception()
-            or not (dt.is_chief() and run and (run / "model_latest.pt").exists())
-        ):
+        if ctx.export == "none" or sys.exception() or not dt.is_chief():
             return
-        best, as_adapter = checkpoints.choose(run, "best"), ctx.lora_rank and ctx.export == "adapter"
-        folder = run / f"{'adapter' if as_adapter else 'model'}-{best.name}"
+        if not (run and (run / "model_latest.pt").exists()):  # a dry run
+            return
+        best, merging = checkpoints.choose(run, "best"), ctx.lora_rank and ctx.export == "merged"
+        folder = run / f"{'adapter' if ctx.lora_rank and not merging else 'model'}-{best.name}"
         if not folder.exists():
-            model = trainer.estimator.build_model()  # the live one has the last weights, and may be sharded
-            model.load_state_dict(checkpoints.read(best, ["model"])["model"]["model_state_dict"])
+            weights = checkpoints.read(best, ["model"])["model"]["model_state_dict"]
             with writing(run), atomic(folder, sync=True) as draft:
-                (model.merge_and_unload() if ctx.lora_rank and not as_adapter else model).save_pretrained(draft)
+                if merging:  # into a copy, since the live model may be sharded
+                    (model := trainer.estimator.build_model()).load_state_dict(weights)
+                    model.merge_and_unload().save_pretrained(draft)
+                else:
+                    trainer.model.save_pretrained(draft, state_dict=weights)
                 trainer.estimator.data.tokenizer.save_pretrained(draft)
         dt.log.std.info("from_pretrained reads the best weights from %s", folder)
 

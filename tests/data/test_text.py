@@ -78,6 +78,12 @@ def test_conversations_and_pairs_go_through_the_chat_template():
     assert shown(load(PAIR, template=CHAT, use_template=False)) == [("é?\nyes$", "\nyes$")]
 
 
+def test_a_prompt_to_show_ends_before_the_first_answer_or_halfway_through_a_text():
+    data = load(lines(MESSAGES, {"text": "abcd"}), template=CHAT, valid_text="a.jsonl")
+    texts = [tuple(map(data.tokenizer.decode, pair)) for pair in data.prompts(5)]
+    assert texts == [("system:s;user:a;assistant:", "b;"), ("abc", f"d{END}")]
+
+
 def test_each_answer_is_learnt_as_it_is_generated_where_the_template_rewrites_history():
     assert shown(load(lines(MESSAGES), template=FORGETFUL)) == [
         ("system:s;user:a;assistant:~b;", "~b;"),

@@ -1,6 +1,7 @@
 """A text or JSON Lines file as a data set for a causal language model."""
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -80,11 +81,12 @@ class Text(Data):
         super().__init__(self.train_samples, self.valid_samples or None, collate=_padded, length=_length, **options)
 
     def prompts(self, count: int) -> list[tuple[list[int], list[int]]]:
-        """The first validation samples, as the tokens of a prompt and those that follow. A plain text is halved."""
+        """The first validation samples, as the tokens of the first prompt and of its answer. A plain text is halved."""
         parts = []
         for tokens, targets in self.valid_samples[:count]:
             end = int((targets != IGNORED).nonzero()[0]) or len(tokens) // 2
-            parts.append((tokens[: end + 1].tolist(), [*tokens[end + 1 :].tolist(), int(targets[-1])]))
+            answer = takewhile(lambda token: token != IGNORED, targets[end:].tolist())
+            parts.append((tokens[: end + 1].tolist(), list(answer)))
         return parts
 
     def _read(self, path: Path | str, encoding: str | None) -> list[list[Sample]]:
