@@ -184,10 +184,6 @@ def _modules_in(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[
             yield from inner
 
 
-def all_layers(estimator: Estimator) -> list[nn.Module]:
-    return [layer for module in estimator.modules().values() for layer in module.modules()]
-
-
 def named_layers(estimator: Estimator) -> dict[str, nn.Module]:
     modules = estimator.modules().items()
     return {name: layer for key, module in modules for name, layer in module.named_modules(prefix=f"self.{key}")}
@@ -198,8 +194,12 @@ def named_buffers(estimator: Estimator) -> dict[str, Tensor]:
     return {name: buffer for key, module in modules for name, buffer in module.named_buffers(f"self.{key}")}
 
 
+def all_layers(estimator: Estimator) -> list[nn.Module]:
+    return list(named_layers(estimator).values())
+
+
 def all_buffers(estimator: Estimator) -> list[Tensor]:
-    return [buffer for module in estimator.modules().values() for buffer in module.buffers()]
+    return list(named_buffers(estimator).values())
 
 
 def step_names(estimator: Estimator) -> list[str]:

@@ -102,9 +102,16 @@ def write(sections: Mapping[str, Mapping[str, Any]]) -> str:
     """Text that reads back as the same JSON values."""
     lines = []
     for section, entries in sections.items():
-        lines.append(f"[{section}]")
-        for key, value in entries.items():
-            spelling = key if re.fullmatch(r"[a-z0-9_.]+", key) else json.dumps(key)
-            lines.append(f"{spelling} = {spelled(value)}")
-        lines.append("")
+        lines += [f"[{section}]", *(_line(key, value) for key, value in entries.items()), ""]
     return "\n".join(lines)
+
+
+def with_value(text: str, name: str, old: Any, new: Any) -> str:
+    """`write`'s text with another value for a setting, such as "seed" or "model.depth", unless it has been edited."""
+    section, key = name.split(".", 1) if "." in name else ("args", name)
+    entry = rf"(^\[{re.escape(section)}\]\n(?:(?!\[).*\n)*?){re.escape(_line(key, old))}$"
+    return re.sub(entry, lambda found: found[1] + _line(key, new), text, count=1, flags=re.MULTILINE)
+
+
+def _line(key: str, value: Any) -> str:
+    return f"{key if re.fullmatch(r'[a-z0-9_.]+', key) else json.dumps(key)} = {spelled(value)}"

@@ -15,6 +15,7 @@ from dtrain.engine.loop import Loop
 from dtrain.engine.runtime import Runtime
 from dtrain.engine.state import TrainState
 from dtrain.estimator import Estimator
+from dtrain.link.words import as_keywords, with_flags
 from dtrain.reporting.terminal import scores_text
 from dtrain.steering.schedulers import SchedulerCurve
 
@@ -58,16 +59,8 @@ def closing(loop: Loop, words: Sequence[str] | None) -> None:
     log.std.info(line)
     finished, launcher = state == "finished", launch().launcher if loop.cluster.size > 1 else ""
     settings = {"model_dir": str(loop.reporter.folder)} | ({reason: 2 * loop.steering.ctx[reason]} if finished else {})
-    how = ", ".join(f"{key}={value!r}" for key, value in settings.items())
-    if words is not None:
-        kept = list(words)
-        for key, value in settings.items():
-            flag = f"--{key}"
-            at = next(
-                (i for i, w in enumerate(kept) if w.partition("=")[0] in (flag, flag.replace("_", "-"))), len(kept)
-            )
-            kept[at : at + (1 if "=" in "".join(kept[at : at + 1]) else 2)] = [flag, str(value)]
-        how = shlex.join(kept if launcher == "torchrun" else ["python", *kept])
+    python = ["python"] * (launcher != "torchrun")
+    how = as_keywords(settings) if words is None else shlex.join([*python, *with_flags(words, settings)])
     under = f", under {launcher} as before" if launcher else ""
     log.std.info("To %s%s: %s", "train on" if finished else "resume", under, how)
 

@@ -1,11 +1,10 @@
-"""Moving the state to and from the run folder: saves, rollbacks, and recovery from a bad loss."""
+"""Moving the state to and from the run folder: saves and rollbacks."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from dtrain import log
 from dtrain.config.settings import LENGTHS
 from dtrain.engine.build import Engine
 from dtrain.engine.frozen import FrozenWeights
@@ -16,15 +15,10 @@ from dtrain.estimator import all_buffers
 from dtrain.link.messages import Command
 from dtrain.link.status import LOCK
 from dtrain.reporting.reporter import Reporter
-from dtrain.storage.changes import ON_NAN, ON_SPIKE, RESTART, SCHEDULE, USER
+from dtrain.storage.changes import RESTART, SCHEDULE, USER
 from dtrain.storage.checkpoints import Checkpoint, require_seen
 from dtrain.storage.run_dir import RunDir
 from dtrain.storage.tree import Info, Move, Tree
-
-MAX_TRIES = 5
-FACTOR = 0.5
-AFTERMATH_STEPS = 5
-MAX_SKIPS = 16  # around one spike
 
 
 class Checkpointer:
@@ -34,10 +28,10 @@ class Checkpointer:
         self._state, self._progress, self._steering = engine.state, engine.state.progress, engine.steering
         self._scores, self._cluster, estimator = engine.evaluator.scores, engine.runtime.cluster, engine.state.estimator
         self._reporter, self._run_dir, self._evaluator = reporter, run_dir, engine.evaluator
-        self._checkpoints = checkpoints = run_dir.checkpoints if run_dir else None
-        self._dry = not self._cluster.broadcast(run_dir is not None)
+        self.checkpoints = checkpoints = run_dir.checkpoints if run_dir else None
+        self.dry = not self._cluster.broadcast(run_dir is not None)
         self._lazy, folder = bool(engine.runtime.sharding), self._cluster.broadcast(reporter.folder.absolute())
-        if self._lazy and not self._dry:
+        if self._lazy and not self.dry:
             require_seen(folder / LOCK)
         self._shards = ShardSaver(estimator, self._cluster, folder)
         self._saved = None if estimator.fresh else self._here()
@@ -58,16 +52,16 @@ class Checkpointer:
         `on_nan` goes back to an `anchor`. The `last` save of a start, or one by hand, may take longer.
         """
         progress, scores, frozen = self._progress, self._scores, self._frozen
-        if self._dry or (self._saved == self._here() and not again):
+        if self.dry or (self._saved == self._here() and not again):
             return
-        if self._checkpoints:
-            self._checkpoints.wait()  # so that there is one snapshot in memory at a time
+        if self.checkpoints:
+            self.checkpoints.wait()  # so that there is one snapshot in memory at a time
         about = {"valid": scores.valid, "settings": self._steering.plain()}
         self._shards.begin(thorough=last)
         checkpoint = self._state.capture(about, lambda: frozen.unchanged(last) if frozen else [], self._shards.store)
         progress.anchor = progress.step if anchor else progress.anchor  # now that the weights are known to be finite
         self._saved, self.saved_at = self._here(), monotonic()
-        if self._checkpoints and checkpoint:
+        if self.checkpoints and checkpoint:
             checkpoint["state"]["progress"]["anchor"] = progress.anchor
             info = Info(
                 step=progress.step,
@@ -79,28 +73,28 @@ class Checkpointer:
                 frozen=sorted({*self._shards.frozen, *(digest for _, digest in checkpoint["frozen"])}),
                 whole=checkpoint["whole"],
             )
-            tree = self._checkpoints.tree
+            tree = self.checkpoints.tree
             tree.metric, tree.sign = self._evaluator.metric, self._evaluator.sign  # which a first validation settles
             for tensor, digest in checkpoint["frozen"]:
-                self._checkpoints.share(digest, tensor)
+                self.checkpoints.share(digest, tensor)
             checkpoint["shards"] = self._shards.drafts
-            self._checkpoints.save(info, checkpoint)
+            self.checkpoints.save(info, checkpoint)
 
     def wait(self) -> None:
         """Return once the last save is on the disk, or raise what went wrong with it."""
-        if self._checkpoints:
-            self._checkpoints.wait()
+        if self.checkpoints:
+            self.checkpoints.wait()
             self._reporter.saved()
 
     def poll(self) -> None:
-        if self._checkpoints and self._checkpoints.write_finished:
+        if self.checkpoints and self.checkpoints.write_finished:
             self.wait()
 
     def come_to_rest(self) -> None:
         """The start is over: finish the last save, and the model files."""
         self.wait()
-        if self._checkpoints:
-            self._checkpoints.publish(at_rest=True)
+        if self.checkpoints:
+            self.checkpoints.publish(at_rest=True)
 
     # Changes.
 
@@ -142,11 +136,12 @@ class Checkpointer:
         """Save this step and go to a checkpoint. Raises ConfigError, with nothing changed, if there is no such one."""
         label, now = command.val, self._progress.step
         assert label is None or isinstance(label, int | str)
-        self._move(command, by, lambda tree: tree.target(label, now), saving=True)
+        self.move(command, by, lambda tree: tree.target(label, now), saving=True)
 
-    def _move(
+    def move(
         self, command: Command, by: str, choose: Callable[[Tree], Info], saving: bool = False, recovering: bool = False
     ) -> None:
+        """Go to the checkpoint that the chief chooses, on a new line, and record it as the answer to `command`."""
         run_dir, now = self._run_dir, self._progress.step
 
         def load() -> tuple[Info, Checkpoint]:
@@ -162,7 +157,7 @@ class Checkpointer:
             run_dir.checkpoints.wait()
             return run_dir.checkpoints.tree.plan(target, now)
 
-        if self._dry:
+        if self.dry:
             raise ConfigError("a dry run has no checkpoints")
         target, checkpoint = self._cluster.from_chief(load)
         if saving:
@@ -178,75 +173,3 @@ class Checkpointer:
             run_dir.checkpoints.switch(move.parent, move.step)
         self.take_up()
         self.wait()
-
-    def recover(self, error: Diverged) -> None:
-        """Undo the change that is to blame, or else do as `on_nan` says. Raises Diverged if the run cannot go on."""
-        steering, anchor, step = self._steering, self._progress.anchor, self._progress.step
-        retrying, steered = steering.ctx.on_nan == "rollback" and anchor is not None, steering.rates.lr(step)
-
-        def blame() -> tuple[str, Info] | None:
-            assert self._checkpoints
-            self._checkpoints.wait()
-            tree = self._checkpoints.tree
-            # Where the rate is lowered anyway, a change that has not been seen to do harm is one only if it raised it.
-            suspects = [pin for pin in tree.pins_along() if not pin.recovered and (steered > pin.lr or not retrying)]
-            for pin in filter(None, (tree.culprit(), *reversed(suspects))):
-                if pin.undoable and (info := tree.pinned(pin)):
-                    return ", ".join(pin.causes), info
-            return None
-
-        try:
-            if not self._dry and (blamed := self._cluster.from_chief(blame)):
-                cause, info = blamed
-                log.train.warning("%s Going back to step %d and on from there, without `%s`.", error, info.step, cause)
-                self._move(Command(a="rollback", val=info.step), ON_NAN, lambda _: info)
-                return
-            if not retrying or anchor is None:
-                raise Diverged(f"{error} {self._cluster.from_chief(self._advice)}", error.step)
-            if steering.changes.recoveries >= MAX_TRIES:
-                raise Diverged(f"{error} Lowering the rate {MAX_TRIES} times has not helped.", error.step)
-            self._move(Command(a="rollback", val=anchor), ON_NAN, lambda tree: tree.find(anchor), recovering=True)
-        except ConfigError as refusal:
-            raise Diverged(f"{error} It cannot be rolled back: {refusal}.", error.step) from None
-        # The rollback abandons later changes of the rate, but one that had lowered it still counts.
-        factor = FACTOR * (steered / restored if 0 < steered < (restored := steering.rates.lr(step)) else 1)
-        log.train.warning("%s Going back to step %d at %.3g times the rate.", error, anchor, factor)
-        steering.record_and_apply(Command(a="scale", val=factor), ON_NAN, anchor)
-        self._reporter.send_acks()
-
-    def _advice(self) -> str:
-        """What to do about a loss that is not finite."""
-        pins = self._checkpoints.tree.pins_along() if self._checkpoints else []
-        for pin in (pin for pin in pins if pin.was and not pin.recovered):
-            undo = f"`dtrain ctl {self._reporter.folder} rollback {pin.step}` takes that back."
-            return f"It has not recovered from `{', '.join(pin.causes)}` at step {pin.step:,}. {undo}"
-        return "Try a lower lr_initial, or clip_norm."
-
-    def after_spike(self, step: int, loss: float) -> bool:
-        """Do as `on_spike` says, and return whether the run has moved. One just after a change is held against that."""
-        by_hand = (c for c in self._steering.in_force if c.by in (USER, RESTART) and c.command.key not in LENGTHS)
-        if any(step - change.step <= AFTERMATH_STEPS for change in by_hand):
-            return False
-        self.safeguard.pin_spike(step, loss)
-        return self._steering.builtin("on_spike") == "rollback" and self._skip(step)
-
-    def _skip(self, spike: int) -> bool:
-        """If the loss spikes again close by, the cause lies in an earlier update, so earlier batches go too."""
-        skipped = self._steering.skipped
-        tries = sum(step in skipped for step in range(spike - 1 - MAX_SKIPS, spike))
-        first = max(0, spike - 1 - 2 * tries)
-
-        def choose(tree: Tree) -> Info:
-            return tree.find(max((info.step for info in tree.along() if info.step <= first), default=first))
-
-        if tries >= MAX_SKIPS // 2:
-            return False
-        steps = [step for step in range(first, spike) if step not in skipped]
-        try:
-            self._move(Command(a="rollback"), ON_SPIKE, choose)
-        except ConfigError:
-            return False
-        for step in steps:
-            self._steering.changes.answer(Command(a="skip"), ON_SPIKE, step)
-        self._reporter.send_acks()
-        return True

@@ -17,18 +17,19 @@ import numpy as np
 from dtrain import log
 from dtrain.config.settings import LENGTHS
 from dtrain.data.split import Batch
+from dtrain.engine import profile_requests
 from dtrain.engine.advice import DataWatch
 from dtrain.engine.build import Engine
 from dtrain.engine.checkpointer import Checkpointer
 from dtrain.engine.evaluator import Abandoned
-from dtrain.engine.inbox import Inbox, RankMessage, Request
+from dtrain.engine.inbox import Inbox, RankMessage
+from dtrain.engine.recovery import Recovery
 from dtrain.engine.rescue import StepUndo
 from dtrain.engine.signals import Signals
 from dtrain.engine.weights import check_replicas, non_finite
 from dtrain.errors import ConfigError, Diverged, LostContact, WriteError
 from dtrain.link.messages import Command, Message
 from dtrain.metrics.meter import Tally
-from dtrain.profiling import Profiler
 from dtrain.progress import limit_reached
 from dtrain.reporting.reporter import Reporter
 from dtrain.storage.changes import SCHEDULE
@@ -36,7 +37,6 @@ from dtrain.storage.run_dir import RunDir
 
 REPLICA_SECONDS = 10.0
 PAUSE_SECONDS = 0.05
-PROFILE_STEPS = 10
 RESCUE_SECONDS = 3.0  # that a rank which has failed waits for the others to fail too
 
 
@@ -73,6 +73,7 @@ class Loop:
             estimator, self.steering, evaluator.scores, evaluator.goal, folder or Path(), run_dir, rows
         )
         self.checkpointer = Checkpointer(engine, self.reporter, run_dir)
+        self._recovery = Recovery(engine, self.checkpointer, self.reporter)
         self.end: tuple[str, str] | None = None  # the run's last state, and the reason
         self.losses = np.zeros(0)  # of the steps before the latest sync point
         self._due: float = 0  # the step after which the next sync point falls
@@ -80,8 +81,9 @@ class Loop:
         self._batches: Generator[Batch, None, None] | None = None  # the rest of this epoch
         self._undo, self._data_watch = StepUndo(estimator, self.hooks), DataWatch(self.data)
         self._in_step = self._epoch_over = self._paused = False
-        self._to_profile: list[Request] = []
-        self._profiler: Profiler | None = None
+        self._profiles = profile_requests.ProfileRequests(
+            estimator, self.cluster, self.steering.changes, self.reporter.folder
+        )
         self._began = self._compared = monotonic()
 
     def run(self, steps: float = math.inf) -> None:
@@ -99,7 +101,7 @@ class Loop:
                 self._start_over()
             except Diverged as error:
                 self._start_over()
-                self.checkpointer.recover(error)
+                self._recovery.after_divergence(error)
             except Exception as error:
                 self._rescue(error)
                 raise
@@ -109,8 +111,7 @@ class Loop:
         progress, steering, runner, average = self.progress, self.steering, self.runner, self.state.average
         hooks, inbox = self.hooks, self.inbox
         pre_step, post_step, hooks.meter = hooks.calls["pre_step"], hooks.calls["post_step"], runner.meter
-        if self._to_profile:
-            self._profiler = Profiler(self.state.estimator, self.cluster)
+        self._profiles.start()
         self.reporter.timer.start()
         self._undo.after_sync()
         self._in_step = True
@@ -157,7 +158,7 @@ class Loop:
         self.hooks.call("post_epoch")
 
     def _sync(self) -> Next:
-        self._finish_profile()
+        self._profiles.finish()
         self._collect()
         if not self.progress.settled:
             self._settle()
@@ -180,18 +181,17 @@ class Loop:
         metrics = tally.values(self.evaluator.additive)
         self.reporter.trained(self.runner.take_norms() | metrics, self.losses, counts, list(intervals))
         self._data_watch.add(intervals[0])
+        first = self.progress.step - steps + 1
         for name in self.runner.loss_names.values():
             if not np.isfinite(tally.sums.get(name, 0)).all():
                 bad = np.flatnonzero(~np.isfinite(sums))
-                step = self.progress.step - steps + 1 + int(bad[0]) if bad.size else self.progress.step
+                step = first + int(bad[0]) if bad.size else self.progress.step
                 value = f"{self.losses[bad[0]]} at" if bad.size else f"{metrics[name]} by"
                 affected = non_finite(self.state.estimator)
                 weights = f"Parameters affected: {affected}." if affected else "The weights are still finite."
                 raise Diverged(f"The {name} became {value} step {step}. {weights}", step)
         spike = self.engine.losses.add(self.losses)
-        if spike is not None and self.checkpointer.after_spike(
-            self.progress.step - steps + 1 + spike, self.losses[spike]
-        ):
+        if spike is not None and self._recovery.after_spike(first + spike, self.losses[spike]):
             raise Spiked
         self.checkpointer.safeguard.judge()
 
@@ -270,7 +270,7 @@ class Loop:
         step, ctx = progress.step, self.steering.ctx
         validation = (step // ctx.validate_steps + 1) * ctx.validate_steps if ctx.validate_steps else math.inf
         end = total if (total := self.steering.rates.extent.total or 0) > step else math.inf
-        stride = PROFILE_STEPS if self._to_profile else message.stride
+        stride = profile_requests.STEPS if self._profiles.waiting else message.stride
         self._due = min(step + stride, self.steering.next_due(step), validation, end)
         return verdict
 
@@ -292,7 +292,7 @@ class Loop:
         elif command.a == "profile":
             if self._paused:
                 raise ConfigError("the run is paused")
-            self._to_profile.append((command, by))  # it is answered with its report
+            self._profiles.waiting.append((command, by))  # it is answered with its report
         else:
             if command.a in ("pause", "resume"):
                 self._pause(command.a == "pause")
@@ -318,13 +318,6 @@ class Loop:
             raise ConfigError("the run is stopping") from None
         self.reporter.validated(valid, self.evaluator.exhibits(), by_hand=True)
 
-    def _finish_profile(self) -> None:
-        if self._profiler is not None:
-            profiler, self._profiler, step = self._profiler, None, self.progress.step
-            report = str(profiler.finish(self.reporter.folder / "profiles" / f"step-{step}"))
-            while self._to_profile:
-                self.steering.changes.answer(*self._to_profile.pop(), step, report=report)
-
     def _start_over(self) -> None:
         """The run goes back by itself. What hooks have asked for since, they will ask for again."""
         self.close()
@@ -345,9 +338,9 @@ class Loop:
                 log.std.info("Step %d is saved, and the run can be resumed from there.", self.progress.step)
 
     def refuse_the_rest(self) -> None:
-        for command, by in (*self.inbox.take_unanswered(), *self._to_profile):
+        for command, by in (*self.inbox.take_unanswered(), *self._profiles.waiting):
             self.steering.changes.answer(command, by, self.progress.step, why="the run has ended")
-        self._to_profile.clear()
+        self._profiles.waiting.clear()
         self.reporter.send_acks()
 
     def _close_batches(self) -> None:
@@ -358,9 +351,7 @@ class Loop:
     def close(self) -> None:
         """Let go of the epoch's reader and of any profile that was being taken."""
         self._close_batches()
-        if self._profiler is not None:
-            self._profiler.close()
-            self._profiler = None
+        self._profiles.close()
 
 
 def _every(interval: int | None, count: int) -> bool:

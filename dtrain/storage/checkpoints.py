@@ -25,7 +25,7 @@ Checkpoint = dict[str, Any]  # by file: "model", "optimizer" and "state"
 CHECKPOINTS = "checkpoints"
 FILES = ("model", "optimizer", "state")
 TOP_LEVEL = [f"{file}_{which}.pt" for which in ("latest", "best") for file in FILES[:2]]
-_INFO, _TREE = "info.json", "tree.json"
+INFO, TREE = "info.json", "tree.json"
 
 
 def check_format(found: int, path: Path) -> None:
@@ -46,17 +46,17 @@ def read_tree(folder: Path) -> Tree:
     root = folder / CHECKPOINTS
     infos = list(filter(None, map(_read_info, sorted(root.glob("step-*")))))
     try:
-        tree = Tree.model_validate_json((root / _TREE).read_bytes())
+        tree = Tree.model_validate_json((root / TREE).read_bytes())
     except FileNotFoundError:
         tree = upgrade.first_tree(folder) if any(info.format == 1 for info in infos) else Tree()
         tree.infos = infos
         tree.finish(ChangeLog(folder).rollbacks)
         tree.add_missing_lines()
     except (OSError, ValidationError):
-        raise Error(f"{root / _TREE} is damaged. Restore it, or delete it to have it made anew.") from None
+        raise Error(f"{root / TREE} is damaged. Restore it, or delete it to have it made anew.") from None
     if tree.lines and (unplaced := [info.name for info in infos if not info.size and (root / info.name).exists()]):
         raise Error(
-            f"{root / unplaced[0] / _INFO} is damaged, and says which branch that is on. Restore or delete it all."
+            f"{root / unplaced[0] / INFO} is damaged, and says which branch that is on. Restore or delete it all."
         )
     tree.infos = upgrade.scored(infos, folder)
     return tree
@@ -67,7 +67,7 @@ def _read_info(path: Path) -> Info | None:
         return None
     info = Info(step=int(name[1]))
     with suppress(OSError, ValidationError):  # its weights may still be whole
-        info = Info.model_validate_json((path / _INFO).read_bytes())
+        info = Info.model_validate_json((path / INFO).read_bytes())
         info.size = _size(path)
     check_format(info.format, path)
     info.letter, info.settled = name[2] or "a", not name[3]
@@ -210,7 +210,7 @@ class Checkpoints:
     def write_tree(self) -> None:
         with writing(self._shown):
             self._root.mkdir(exist_ok=True)
-            replace_file(self._root / _TREE, self.tree.model_dump_json().encode(), sync=True)
+            replace_file(self._root / TREE, self.tree.model_dump_json().encode(), sync=True)
 
     def switch(self, parent: int, step: int) -> None:
         """Go on from a checkpoint, on a new line."""
@@ -271,7 +271,7 @@ class Checkpoints:
             draft.mkdir()
             for name, written in checkpoint.pop("shards", {}).items():
                 written.rename(draft / name)
-            (draft / _INFO).write_text(info.model_dump_json())
+            (draft / INFO).write_text(info.model_dump_json())
             for name in FILES:
                 serialization.write(checkpoint.pop(name), draft / f"{name}.pt")
             info.size = _size(draft)

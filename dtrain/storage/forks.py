@@ -15,7 +15,7 @@ from dtrain.link.journal import JOURNAL
 from dtrain.link.messages import Message
 from dtrain.storage import history
 from dtrain.storage.changes import REPLAY, RESTART, ChangeLog
-from dtrain.storage.checkpoints import CHECKPOINTS, read_tree
+from dtrain.storage.checkpoints import CHECKPOINTS, INFO, read_tree
 from dtrain.storage.run_dir import RunDir, read_stored
 from dtrain.storage.tree import FROZEN, Info, Tree, frozen_name
 
@@ -108,7 +108,7 @@ def _copy(source: Path, root: Path, info: Info) -> None:
     if not (root / own.name).exists():
         with atomic(root / own.name, sync=True) as draft:
             _copy_content(source / info.name, draft)
-            (draft / "info.json").write_text(own.model_dump_json())
+            (draft / INFO).write_text(own.model_dump_json())
 
 
 def _copy_content(source: Path, target: Path) -> None:

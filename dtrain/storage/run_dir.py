@@ -22,8 +22,9 @@ from dtrain.link.journal import JOURNAL, Journal
 from dtrain.link.messages import Message, encode
 from dtrain.link.status import LOCK, STATUS, is_our_lock
 from dtrain.storage.changes import ChangeLog
-from dtrain.storage.checkpoints import CHECKPOINTS, TOP_LEVEL, Checkpoints, check_format
+from dtrain.storage.checkpoints import CHECKPOINTS, TOP_LEVEL, TREE, Checkpoints, check_format
 from dtrain.storage.lock import Lock
+from dtrain.storage.tree import FROZEN
 
 CONFIG, LOG = "config.ini", "log.txt"
 _SETTINGS = Path(CHECKPOINTS, "settings.json")  # beside the checkpoints, so that they suffice for a resume
@@ -82,10 +83,7 @@ class RunDir:
         if values := {key: value for key, value in values.items() if self.stored.values.get(key, value) != value}:
             text = (self.path / CONFIG).read_text(encoding="utf-8") if (self.path / CONFIG).exists() else ""
             for key, value in values.items():
-                old, new = (
-                    f"\n{key.rpartition('.')[2]} = {ini.spelled(v)}\n" for v in (self.stored.values[key], value)
-                )
-                text = text.replace(old, new, 1)
+                text = ini.with_value(text, key, self.stored.values[key], value)
             self.stored.values |= values
             self._write_settings(text)
 
@@ -146,7 +144,7 @@ def of_job(work_dir: Path, job: str) -> Path | None:
 
 def _given_folder(folder: Path) -> Path:
     """Nothing of the user's is written over. Our own lock shows that a start was killed before it stored anything."""
-    names = (CONFIG, LOG, STATUS, JOURNAL, LINK, *TOP_LEVEL, f"{CHECKPOINTS}/tree.json", f"{CHECKPOINTS}/frozen", LOCK)
+    names = (CONFIG, LOG, STATUS, JOURNAL, LINK, *TOP_LEVEL, f"{CHECKPOINTS}/{TREE}", f"{CHECKPOINTS}/{FROZEN}", LOCK)
     clashes = [name for name in names if os.path.lexists(folder / name)]
     if clashes and not is_our_lock(folder) and (clashes != [LOCK] or (folder / LOCK).stat().st_size):
         raise ConfigError(f"model_dir = {folder}: it is not a run, and its {clashes[0]} would be lost. Choose another.")

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dtrain.link import display
+from dtrain.link.words import as_keywords, with_flags
 from dtrain.storage.tree import Tree
 from dtrain.summaries.summary import KeptCheckpoint, Parent, RunSummary, finite
 from dtrain.viz import markup
 from dtrain.viz.sources import RunSource
 
-FORK_FLAGS = ("--model_dir", "--fork_from", "--fork_at")
+FORK_FLAGS = ("fork_from", "fork_at")
 
 
 class Lane(NamedTuple):
@@ -65,8 +66,8 @@ def fork_command(run: RunSource, checkpoint: KeptCheckpoint) -> str:
     at = checkpoint.label
     if at.isdecimal():  # a length is measured on the run's own line, so only a letter reaches a branch
         at += " steps" if checkpoint.branch is None else "a"
-    flags = (*FORK_FLAGS, "--port")  # a live parent has its port
-    return _command(run, flags, model_dir=str(folder.with_name(new)), fork_from=str(folder), fork_at=at)
+    # A live parent has its port.
+    return _command(run, ["port"], model_dir=str(folder.with_name(new)), fork_from=str(folder), fork_at=at)
 
 
 def resume_command(run: RunSource) -> str:
@@ -75,13 +76,7 @@ def resume_command(run: RunSource) -> str:
 
 def _command(run: RunSource, without: Sequence[str], **settings: str) -> str:
     if not (words := run.summary.start.command):
-        return ", ".join(f"{name}={value!r}" for name, value in settings.items())
-    kept = [
-        word
-        for before, word in zip(["", *words], words, strict=False)
-        if before not in without and word.partition("=")[0] not in without
-    ]
+        return as_keywords(settings)
     python = ["python"] if words[0].endswith(".py") else []
-    flags = (word for name, value in settings.items() for word in (f"--{name}", value))
     cd = f"cd {shlex.quote(cwd)} && " if (cwd := run.summary.start.cwd) else ""  # its words may be relative paths
-    return cd + shlex.join([*python, *kept, *flags])
+    return cd + shlex.join([*python, *with_flags(words, settings, without)])

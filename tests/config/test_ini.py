@@ -91,7 +91,7 @@ def test_a_file_as_people_save_it_equals_the_clean_one(content):
         ("[args]\nlr_initial = nan", "lr_initial = nan: it should be a finite number"),
         ("[args]\nbatch_size = 0", "batch_size = 0: it should be greater than or equal to 1"),
         ("[args]\nbatch_size = yes", "should be a number"),
-        ("[args]\nprecision = half", "'fp32', 'bf16' or 'fp16'"),
+        ("[args]\nprecision = half", "'tf32', 'bf16' or 'fp16'"),
         ('[args]\nlr_curve = [["x", 0.1, 1, 1]]', "'x' is not one of * / + - = linear"),
         ('[args]\nlr_curve = [["hold", 0]]', "the length must be above 0"),
         ('[args]\nlr_curve = [["hold", 1]\nkeep = 2', "a comma or ] is missing"),
@@ -142,3 +142,12 @@ def test_any_text_is_read_or_refused(text):
         assert values.parse(json.dumps(value := values.parse(text))) == value
     with suppress(dt.ConfigError):
         assert read(f"[args]\nkeep = 2\n[own]\nkey = {text}").keep == 2
+
+
+def test_a_value_is_replaced_in_its_own_section_only():
+    def text(top, inner):
+        return ini.write({"args": {"size": top}, "model": {"depth": 1, "size": inner}, "other": {"size": 1}})
+
+    assert ini.with_value(text(1, 1), "model.size", 1, 2) == text(1, 2)
+    assert ini.with_value(text(1, 1), "size", 1, 2) == text(2, 1)
+    assert ini.with_value(text(1, 10), "model.size", 1, 2) == text(1, 10)
