@@ -1,7 +1,7 @@
 """A transformer of 500 MB with AdamW on 4 ranks: python -m benchmarks.sharding [memory] [speed]
 
 `memory` is the largest peak of any rank's resident memory, in a job that trains, saves, and writes the model files.
-`speed` has dtrain and a bare FSDP2 loop take steps in turn, in the same processes.
+`speed` has dtrain and a bare FSDP2 loop take steps in turn.
 """
 
 import argparse
@@ -19,10 +19,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dtrain as dt
-from benchmarks.turns import peak_memory, spread
+from benchmarks import turns
+from benchmarks.contenders import Turn
 from benchmarks.works import ROOT
 
 RANKS, BATCH, TOKENS, VOCABULARY, WIDTH, DEPTH = 4, 8, 64, 8192, 768, 16
+TORCHRUN = [*turns.TORCHRUN[:-1], f"--nproc-per-node={RANKS}"]
 
 
 class Transformer(nn.Module):
@@ -55,54 +57,47 @@ class App(dt.Estimator):
         return self.model(batch[0])
 
 
-class BareTurns(dt.Hook):
-    """After each of dtrain's steps it takes one of the bare loop. dtrain's time is all the rest."""
+class StepTurns(dt.Hook):
+    def __init__(self, turn: Turn) -> None:
+        self.turn = turn
 
-    def __init__(self) -> None:
-        self.seconds: dict[str, list[float]] = {"dtrain": [], "bare": []}
+    def pre_step(self, trainer: Any) -> None:
+        self.turn(0)
 
-    def begin(self, trainer: Any) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
 
-        self.model, mesh = Transformer(), init_device_mesh("cpu", (RANKS,))
-        for part in (*self.model.blocks, self.model):
-            fully_shard(part, mesh=mesh)
-        self.optimizer, self.since = torch.optim.AdamW(self.model.parameters(), 1e-4, fused=True), perf_counter()
+def contend(name: str, turn: Turn) -> None:
+    if name == "dtrain":
+        dt.train(type("App", (App,), {"build_hooks": lambda _: [StepTurns(turn)]}), shard=True)
+        return
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
 
-    def post_step(self, trainer: Any) -> None:
-        self._lap("dtrain")
-        self.optimizer.zero_grad()
-        self.model(trainer.batch[0]).backward()
-        self.optimizer.step()
-        self._lap("bare")
-
-    def _lap(self, name: str) -> None:
-        dist.barrier()
-        self.seconds[name].append(perf_counter() - self.since)
-        self.since = perf_counter()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
+    dist.init_process_group("gloo")
+    model, mesh = Transformer(), init_device_mesh("cpu", (RANKS,))
+    for part in (*model.blocks, model):
+        fully_shard(part, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    while True:
+        turn(0)
+        optimizer.zero_grad()
+        model(torch.randint(VOCABULARY, (BATCH // RANKS, TOKENS))).backward()
+        optimizer.step()
 
 
 def on_each_rank(settings: dict[str, Any]) -> None:
-    turns = BareTurns()
-    hooks = [turns] * settings.pop("with_bare", False)
     began = perf_counter()
-    (trainer := dt.Trainer(type("App", (App,), {"build_hooks": lambda _: hooks}), **settings)).train()
-    figures = {"peaks": trainer.cluster.exchange(peak_memory()), "seconds": perf_counter() - began, **turns.seconds}
+    (trainer := dt.Trainer(App, **settings)).train()
+    figures = {"peaks": trainer.cluster.exchange(turns.peak_memory()), "seconds": perf_counter() - began}
     if dt.is_chief():
         Path("figures.json").write_text(json.dumps(figures))
 
 
 def job(folder: str, **settings: Any) -> Any:
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={RANKS}"]
     program = (
         f"import sys; sys.path[0] = {str(ROOT)!r}; from benchmarks import sharding as s; s.on_each_rank({settings})"
     )
     Path(folder, "rank.py").write_text(program)
-    done = subprocess.run([sys.executable, *launcher, "rank.py"], cwd=folder, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, *TORCHRUN, "rank.py"], cwd=folder, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
     return json.loads(Path(folder, "figures.json").read_text())
@@ -123,12 +118,8 @@ def memory() -> None:
             report(f"{name}, resumed", job(folder, model_dir="run", max_steps=6))
 
 
-def speed(steps: int = 14) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        figures = job(folder, shard=True, with_bare=True, max_steps=steps)
-    own, bare = figures["dtrain"][2:], figures["bare"][2:]
-    ratios = [a / b for a, b in zip(own, bare, strict=True)]
-    print(f"seconds a step: dtrain {spread(own)}, bare FSDP2 {spread(bare)}; ratio {spread(ratios)}")
+def speed() -> None:
+    turns.race("sharded-step", dict.fromkeys(("bare", "dtrain"), TORCHRUN), {}, rounds=8)
 
 
 if __name__ == "__main__":

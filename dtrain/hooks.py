@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
+from dtrain.cluster import shards
 from dtrain.errors import ConfigError, did_you_mean
 from dtrain.metrics.named import direction
 from dtrain.optim import under
@@ -140,5 +141,5 @@ class Monitor(Hook):
         if trainer.phase == "train" and trainer.step % self.every == 0:
             tensors = {f"weight norm/{name}": param for name, param in self.watched.items()}
             tensors |= {f"gradient norm/{name}": p.grad for name, p in self.watched.items() if p.grad is not None}
-            norms = torch.stack([tensor.float().norm() for tensor in tensors.values()])
+            norms = torch.stack([shards.norm([tensor.float()]) for tensor in tensors.values()])
             trainer.plot(dict(zip(tensors, norms.tolist(), strict=True)))

@@ -141,6 +141,7 @@ EQUAL |= {
 }
 NOISY = {"dropout": 0.2, "wide": False, "on_meta": True, "average": "ema", "max_ep": 3, "precision": "bf16"}
 STEERED = {"max_ep": 3, "average": "swa", "average_start": "1 steps"}
+MONITORED = {"monitor": "blocks.0.*", "monitor_steps": 2}
 FROZEN = {"width": 128, "freeze": ["blocks"], "max_ep": 4, "samples": 6}
 
 
@@ -208,7 +209,7 @@ def held():
         with torch.no_grad():
             shares.append(list(trainer.model(torch.ones(1, 4, dtype=torch.long)).shape))
 
-    dt.train(hooked(Text, At(2, look)), width=60, max_steps=2)
+    dt.train(hooked(Text, At(2, look)), width=60, max_steps=2, **MONITORED)
     return shares
 
 

@@ -84,8 +84,8 @@ class Sharding:
         # Under autocast a block's matrices are gathered in 16 bits, or their casts would add up to a whole model.
         half = config.ctx.precision == "bf16" and all(p.dtype != torch.float64 for p in self._root.parameters())
         autocast = partial(torch.autocast, estimator.device.type, torch.bfloat16, half)
-        dtypes = (torch.bfloat16, torch.float32) if half else (None, None)
-        policy = MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False)
+        gathered, reduced = (torch.bfloat16, torch.float32) if half else (None, None)
+        policy = MixedPrecisionPolicy(gathered, reduced, cast_forward_inputs=False)
         for block in self.blocks.values():
             self._divide(block, policy)
         self._divide(self._root, MixedPrecisionPolicy())

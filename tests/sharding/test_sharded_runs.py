@@ -11,7 +11,7 @@ import pytest
 import shard_scenarios as scenarios
 import torch
 from shard_scenarios import FROZEN, STEERED, Text
-from toys import ROOT, assert_same, checkpoints, hooked, launcher, stop_at, weights
+from toys import ROOT, assert_same, checkpoints, events, hooked, launcher, stop_at, weights
 
 import dtrain as dt
 
@@ -61,6 +61,11 @@ def test_it_gives_the_weights_and_scores_of_one_process(ranks, name, request):
 def test_a_rank_holds_its_share_and_a_hook_can_call_the_model(two, three):
     for folder, size in ((two, 2), (three, 3)):
         assert returned(folder, "held") == [*[pytest.approx(1 / size, abs=0.03)] * 3, [1, 4, 13]]
+
+
+def test_the_monitor_plots_the_norms_of_whole_weights(two):
+    (alone,) = events(dt.train(Text, width=60, max_steps=2, **scenarios.MONITORED), "mon")
+    assert events(two / "held", "mon")[0]["values"] == pytest.approx(alone["values"], rel=1e-5, abs=1e-9)
 
 
 def test_killed_and_resumed_it_has_the_same_bits(two):
