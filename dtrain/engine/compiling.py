@@ -14,7 +14,7 @@ def compile_model(model: nn.Module, mode: str, undo: ExitStack) -> None:
 def _compile(module: nn.Module, mode: str, undo: ExitStack) -> None:
     """As `Module.compile`. But in torch 2.11 that passes over a `forward` of torch's own, such as Sequential's."""
     before, call = dict(vars(module)), module._call_impl
-    if type(module).forward.__module__.startswith("torch."):
+    if str(getattr(module.forward, "__module__", "")).startswith("torch."):
         module._compiled_call_impl = torch.compile(lambda *args, **kwargs: call(*args, **kwargs), mode=mode)
     else:
         module.compile(mode=mode)
