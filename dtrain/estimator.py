@@ -154,7 +154,7 @@ class Estimator:
         found: dict[str, nn.Module] = {"model": self.model}
         seen = {id(self.model)}
         for attribute, value in vars(self).items():
-            for keys, item in _modules_in(value):
+            for keys, item in () if value is self.ctx else _modules_in(value):  # the settings are many
                 name = "".join([attribute, *keys[:1]])
                 if len(keys) > 1 or name in found or (keys and name in vars(self)):
                     name = ".".join([attribute, *keys])

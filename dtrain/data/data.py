@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from dtrain.config.context import get_ctx
 from dtrain.config.opt import Opt
@@ -106,6 +106,8 @@ class Data:
         """
         if (named := isinstance(source, str)) and self._sources.get(source) is None:
             raise ConfigError(f"The data has no {source} split, and there is no such file or folder to read as input.")
+        if isinstance(source, list):  # of samples, also if there are two, which a split would take for its columns
+            source = Subset(source, range(len(source)))  # type: ignore[arg-type]
         source = self._sources[source] if named else source
         pipeline = self._evaluation
         if not (named or isinstance(source, DataLoader | Batches)) and (scored := self.test or self.valid):

@@ -41,6 +41,8 @@ def snapshot(state: Any, place: str = "the state", copies: dict[Any, Any] | None
         return {snapshot(k, place): snapshot(v, f"{place}[{k!r}]", copies) for k, v in state.items()}
     if isinstance(state, deque):
         return {_DEQUE: (snapshot(list(state), place, copies), state.maxlen)}
+    if type(state) is tuple and set(map(type, state)) == {int}:  # such as the 625 of Python's generator
+        return state
     for kind in (list, tuple, set):
         if isinstance(state, kind):
             return kind(snapshot(item, place, copies) for item in state)

@@ -89,6 +89,8 @@ def test_predict_takes_samples_in_any_form_and_any_split(trained):
     forms = [TEST[0], TEST[0].double().numpy(), TEST, Rows(), DataLoader(Rows(), 4, shuffle=True), "test"]
     for given, x in [*((form, TEST[0]) for form in forms), ("valid", VALID[0]), ("train", TRAIN[0])]:
         torch.testing.assert_close(trainer.predict(given), outputs(result.best_model, x))
+    for count in (1, 2, 3):
+        torch.testing.assert_close(trainer.predict(list(TEST[0][:count])), outputs(result.best_model, TEST[0][:count]))
     found = trainer.predict("train", loss=True)
     torch.testing.assert_close(found.loss, F.cross_entropy(found.output, TRAIN[1], reduction="none"))
     assert found.target.equal(TRAIN[1])
