@@ -81,7 +81,7 @@ class Text(Data):
         super().__init__(self.train_samples, self.valid_samples or None, collate=_padded, length=_length, **options)
 
     def prompts(self, count: int) -> list[tuple[list[int], list[int]]]:
-        """The first validation samples, as the tokens of the first prompt and of its answer. A plain text is halved."""
+        """The first validation samples, as the tokens of a prompt and those that follow. A plain text is halved."""
         parts = []
         for tokens, targets in self.valid_samples[:count]:
             end = int((targets != IGNORED).nonzero()[0]) or len(tokens) // 2
