@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from dtrain.studies.sweep import sweep
     from dtrain.trainer import Trainer, train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ClassEstimator", "ConfigError", "Diverged", "Error", "Estimator", "Hook", "Monitor", "Opt", "Plateau", "Result",
     "Settings", "Step", "Study", "Trainer", "ctx", "data", "fit", "gather", "get_ctx", "is_chief", "load_what_fits",

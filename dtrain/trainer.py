@@ -112,7 +112,6 @@ class Trainer:
         if signals.received:
             raise Interrupted(signals.received)
         assert loop.end and self.run_dir
-        loop.state.average.adopt()
         scores = loop.evaluator.scores
         metrics = scores.valid | scores.matrices, scores.best | scores.best_matrices
         return Result(*loop.end, self.step, *metrics, history, self.run_dir, self.model.eval(), best)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -139,7 +140,8 @@ def _attributes(owners: dict[str, Any]) -> Iterator[tuple[Place, Any]]:
         for key, value in list(vars(owner).items()):
             # torch's norms and pruning compute a weight anew before each pass.
             derived = isinstance(owner, nn.Module) and {f"{key}_orig", f"{key}_g"} & owner._parameters.keys()
-            if not (key in skipped or derived or key.startswith(("_dtrain_", "__composable_api"))):
+            as_class_has = isinstance(value, MethodType) and value.__func__ is getattr(type(owner), key, None)
+            if not (key in skipped or derived or as_class_has or key.startswith(("_dtrain_", "__composable_api"))):
                 yield (name, key), value
 
 

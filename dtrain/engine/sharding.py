@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dtrain import optim, seeding
+from dtrain.cluster import gloo
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.reducer import Reducer
 from dtrain.cluster.shards import is_sharded
@@ -112,6 +113,9 @@ class Sharding:
         unit: Any = fully_shard(part, mesh=self._mesh, mp_policy=policy, ignored_params=kept)
         unit.set_gradient_divide_factor(1)  # each pass is weighted by its count already
         unit.set_force_sum_reduction_for_comms(True)
+        if self._mesh.device_type == "cpu":
+            unit.set_custom_all_gather(gloo.AllGather())
+            unit.set_custom_reduce_scatter(gloo.ReduceScatter())
         type(unit).__name__ = kind.__name__  # by which the run knows its model again
         for name, param in divided.items():
             self._originals[part.get_parameter(name)] = param

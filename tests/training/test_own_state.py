@@ -160,6 +160,16 @@ def test_data_that_never_changes_is_not_copied_and_checkpoints_hold_no_code():
     assert trainer.estimator.mixed | {"data": 0} == {"data": 0, "steps": 18, "function": print}
 
 
+def test_a_method_that_is_swapped_and_put_back_is_no_state(capsys):
+    class Swapping(Noisy):
+        def step(self, batch):
+            self.model.extra_repr = self.model.extra_repr  # as peft leaves a model that has generated
+            return super().step(batch)
+
+    dt.train(Swapping)
+    assert "cannot be saved" not in capsys.readouterr().err
+
+
 def test_what_cannot_be_saved_is_named_once(capsys):
     class Odd(Noisy):
         def step(self, batch):
