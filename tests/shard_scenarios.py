@@ -290,6 +290,10 @@ def chief_alone():
     dt.train(hooked(Plain, At(2, lambda trainer: dt.is_chief() and trainer.model(torch.ones(1, 6).double()))))
 
 
+def unshared():
+    dt.train(Plain, model_dir="chief/run")
+
+
 def run(name):
     if name in REFUSED:
         return dt.train(REFUSED[name][0], **REFUSED[name][1]).state

@@ -27,4 +27,4 @@ class Long(Plain):
 if __name__ == "__main__":
     PLACE = dt.rank(), dt.size()
     assert dt.train(Plain, schedule=[["4 steps", "stop"]], work_dir="brief").step == 4
-    dt.train(Long, **SETTINGS)
+    dt.train(Long, **SETTINGS, shard="--shard" in sys.argv)

@@ -86,16 +86,16 @@ def test_under_horovodrun_a_run_loses_its_chief_and_regains_the_host():
     assert_as_unbroken([1, 2, 1, 2, 1])
 
 
-def test_under_torchrun_a_run_loses_its_chief_and_regains_the_host():
+def test_under_torchrun_a_sharded_run_loses_its_chief_and_regains_the_host():
     with two_hosts() as pair:
-        job = pair.elastic_torchrun(pair.second, APP)
+        job = pair.elastic_torchrun(pair.second, APP, "--shard")
         wait_for_start(job, 1)
-        pair.elastic_torchrun(pair.first, APP)
+        pair.elastic_torchrun(pair.first, APP, "--shard")
         wait_for_start(job, 2)
         ctl(pair.first, "lr", 0.003)
         pair.first.kill(APP)
         wait_for_start(job, 1)
-        back = pair.elastic_torchrun(pair.first, APP)
+        back = pair.elastic_torchrun(pair.first, APP, "--shard")
         wait_for_start(job, 2)
         ctl(pair.first, "stop")
         for code, output in (job.wait(PATIENCE), back.wait(PATIENCE)):

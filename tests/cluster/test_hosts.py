@@ -53,6 +53,15 @@ def test_mnist_trains_and_resumes_across_two_hosts(launcher):
     assert status(RUN)["valid"] == pytest.approx(dt.train(estimator, **settings).valid, abs=0.005)
 
 
+def test_srun_shards_over_two_hosts_and_needs_a_folder_that_both_see():
+    scenes = [ROOT / "tests/shard_scenarios.py", "odd_sizes", "unshared"]
+    with two_hosts("srun") as pair:
+        code, output = pair.srun(*scenes).wait(200)
+    assert code and "this one cannot see" in output, output
+    assert "sharded in 2 blocks" in Path("odd_sizes/log.txt").read_text()
+    assert_same("odd_sizes", dt.train(Plain, batch_size=7), 1e-9)
+
+
 @pytest.mark.parametrize("launcher", ["horovodrun", "torchrun"])
 def test_a_signal_to_the_launcher_saves_the_run(launcher):
     with two_hosts(launcher) as pair:
