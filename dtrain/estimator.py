@@ -154,7 +154,7 @@ class Estimator:
         found: dict[str, nn.Module] = {"model": self.model}
         seen = {id(self.model)}
         for attribute, value in vars(self).items():
-            for keys, item in () if value is self.ctx else _modules_in(value):  # the settings are many
+            for keys, item in () if value is self.ctx else modules_in(value):  # the settings are many
                 name = "".join([attribute, *keys[:1]])
                 if len(keys) > 1 or name in found or (keys and name in vars(self)):
                     name = ".".join([attribute, *keys])
@@ -172,13 +172,13 @@ class Estimator:
         return optim.Parameters(((name, param) for param, name in found.items()), self.modules().values())
 
 
-def _modules_in(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def modules_in(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     """With the keys that lead to each. Below the first level, only a container that begins with one is searched."""
     if isinstance(value, nn.Module | nn.Parameter):
         yield keys, value
     elif isinstance(value, dict | list | tuple) and len(keys) < 4:
         for number, (key, item) in enumerate(value.items() if isinstance(value, dict) else enumerate(value)):
-            inner = list(_modules_in(item, (*keys, str(key))))
+            inner = list(modules_in(item, (*keys, str(key))))
             if not inner and (keys or number > 1000):  # it is data
                 return
             yield from inner

@@ -7,13 +7,14 @@ import json
 import os
 import signal
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import scenarios
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from toys import At, Once, Plain, checkpoints, hooked, points, stop_at
 
 import dtrain as dt
@@ -120,6 +121,45 @@ class Routed(Plain):
         return nn.Sequential(Experts(), Experts(), nn.Linear(6, 3)).double()
 
 
+class Balanced(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.router = nn.Linear(6, 6), nn.Linear(6, 2)
+
+    def forward(self, x):
+        output = self.main(x).tanh()
+        self.auxiliary = self.router(output).square().mean()
+        return output
+
+
+class Auxiliary(Plain):
+    """A loss that is no block's output, a weight that is kept in a list, a tag, and a hook on a gradient."""
+
+    def build_model(self):
+        model = nn.Sequential(Balanced(), Balanced(), *(nn.Linear(6, n) for n in (6, 6, 3))).double()
+        model.sparse, model[3].weight.slow = [model[2].weight], True
+        model[4].weight.register_hook(lambda grad: grad * torch.arange(6, device=grad.device))
+        return model
+
+    def build_optimizer(self):
+        groups = [{"params": [p], "lr": 0.01 if hasattr(p, "slow") else 0.1} for p in self.model.parameters()]
+        return torch.optim.SGD(groups)
+
+    def criterion(self, output, target):
+        extra = sum(vars(block).pop("auxiliary") for block in self.model[:2]) + self.model.sparse[0].abs().mean()
+        return super().criterion(output, target) + extra
+
+
+class Smoothed(Plain):
+    def step(self, batch):
+        output = self.model(x := batch[0].clone().requires_grad_())
+        (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+        return F.cross_entropy(output, batch[1]) + slope.square().mean()
+
+    def valid_step(self, batch):
+        return F.cross_entropy(self.model(batch[0]), batch[1])
+
+
 class Taught(Plain):
     def build_model(self):
         self.teacher = super().build_model().requires_grad_(False)
@@ -137,6 +177,8 @@ EQUAL |= {
     "recomputed": (Text, {"checkpoint_activations": True, "shard_blocks": ["MultiheadAttention", "blocks.*.mlp"]}),
     "in_place": (InPlace, {}),
     "routed": (Routed, {"weight_decay": 0.1}),
+    "auxiliary": (Auxiliary, {}),
+    "gradient_penalty": (Smoothed, {"shard_blocks": ["root"]}),
     "taught": (Taught, {"optim": "Adagrad"}),
 }
 NOISY = {"dropout": 0.2, "wide": False, "on_meta": True, "average": "ema", "max_ep": 3, "precision": "bf16"}
@@ -206,8 +248,9 @@ def held():
         for tensors in (params, [param.grad for param in params], state):
             own = sum((t.to_local() if hasattr(t, "to_local") else t).numel() for t in tensors)
             shares.append(own / sum(t.numel() for t in tensors))
-        with torch.no_grad():
-            shares.append(list(trainer.model(torch.ones(1, 4, dtype=torch.long)).shape))
+        logits = trainer.model(torch.ones(1, 4, dtype=torch.long))
+        shares.append(list(logits.shape))
+        logits.sum().backward()
 
     dt.train(hooked(Text, At(2, look)), width=60, max_steps=2, **MONITORED)
     return shares
@@ -218,12 +261,26 @@ def handed_over(fresh_optimizer=False):
     torch.manual_seed(dt.rank())
     model = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 3)).double()
     optimizer, data = torch.optim.Adam(model.parameters(), 0.01), points(53, dtype=torch.float64)
+    with suppress(dt.ConfigError):
+        dt.fit(model, data, optim="Adafactor", best_metric="odd", device="cpu", model_dir=None)
     for folder in ("handed_over", "handed_over_again"):
         result = dt.fit(model, data, data, optimizer=optimizer, max_ep=1, device="cpu", model_dir=folder)
         if fresh_optimizer:
             optimizer.state.clear()
     assert result.model is model and optimizer.param_groups[0]["params"][0] is model[0].weight
     return [model(data[0][:1]).tolist(), result.best_model(data[0][:1]).tolist()] if dt.is_chief() else None
+
+
+class Clamped(nn.Linear):
+    def forward(self, x):
+        self.weight.data.clamp_(-0.05, 0.05)
+        return super().forward(x)
+
+
+def clamped():
+    model = nn.Sequential(Clamped(6, 12), nn.Linear(12, 3))
+    dt.fit(model, points(20), precision="bf16", max_ep=1, lr_initial=0, device="cpu")
+    return model[0].weight.abs().max().item()
 
 
 def dry_runs():
@@ -274,7 +331,34 @@ class Copying(dt.Hook):
         self.first = [param.detach().clone() for param in trainer.model.parameters()]
 
 
+class Stale(Plain):
+    def build_model(self):
+        weight = (model := super().build_model())[0].weight
+        self.penalty = lambda: weight.abs().sum()
+        return model
+
+    def criterion(self, output, target):
+        return super().criterion(output, target) + self.penalty()
+
+
+class Reentrant(Plain):
+    def forward(self, x):
+        return checkpoint(self.model, x.clone().requires_grad_(), use_reentrant=True)
+
+
+def looking(look):
+    return hooked(Plain, At(1, lambda trainer: look(trainer.model[0].weight.detach()))), {}
+
+
 REFUSED = {
+    "inner_backward": (Smoothed, {}),
+    "stale": (Stale, {}),
+    "reentrant": (Reentrant, {}),
+    "rprop": (Plain, {"optim": "Rprop"}),
+    "reading": looking(lambda weight: weight.norm().item()),
+    "indexing": looking(lambda weight: weight[0].zero_()),
+    "saving": looking(lambda weight: torch.save(weight, "weight.pt")),
+    "hook_assigning": looking(lambda weight: setattr(weight, "data", weight * 2)),
     "fp16": (Plain, {"precision": "fp16"}),
     "lbfgs": (Plain, {"optim": "LBFGS"}),
     "skipping": (Skipping, {}),

@@ -9,6 +9,7 @@ from torch import nn
 from dtrain.errors import ConfigError, did_you_mean
 
 LEAST_UNLISTED = 1 << 20  # numbers in a block that is not one of a list
+ROOT = "root"  # as the only pattern, it asks for no blocks
 
 
 def find(modules: Mapping[str, nn.Module], patterns: Sequence[str] = ()) -> dict[str, nn.Module]:
@@ -18,6 +19,8 @@ def find(modules: Mapping[str, nn.Module], patterns: Sequence[str] = ()) -> dict
     """
     prefixes = {module: "" if name == "model" else name for name, module in modules.items()}
     layers = {name: layer for module, top in prefixes.items() for name, layer in module.named_modules(prefix=top)}
+    if list(patterns) == [ROOT]:
+        return {}
     if patterns:
         chosen = {layer for pattern in patterns for layer in _matching(pattern, layers)}
     else:

@@ -37,6 +37,7 @@ from dtrain.steering.schedulers import SchedulerCurve, is_scheduler
 from dtrain.steering.steering import Steering
 from dtrain.storage.changes import ChangeLog
 from dtrain.storage.checkpoints import Checkpoint
+from dtrain.storage.references import fitted_to_optimizer
 
 
 class Engine(NamedTuple):
@@ -79,7 +80,7 @@ def build(
         undo.callback(estimator.data.close)
         connect(estimator.data, config, device, cluster)
         divided = _build_modules(estimator, config, cluster, checkpoint, undo)
-        optimizers = _build_optimizers(estimator, config)
+        optimizers = _build_optimizers(estimator, config, divided)
         metrics = _build_metrics(estimator, config)
         curve = _build_curve(estimator, config)
         hook_list = _build_hooks(estimator, config)
@@ -87,7 +88,7 @@ def build(
         replicated = filterfalse(shards.is_sharded, estimator.named_parameters().values())
         cluster.copy_from_chief([*replicated, *all_buffers(estimator)])
         if divided:
-            divided.take_over(optimizers.values())
+            divided.wrap_steps()
         checks.optimizers(estimator, optimizers, isinstance(curve, SchedulerCurve))
         checks.unused_settings(config, estimator, optimizers)
 
@@ -173,12 +174,15 @@ def _shape_lazy_layers(estimator: Estimator, config: Config) -> None:
             layer.training = mode
 
 
-def _build_optimizers(estimator: Estimator, config: Config) -> dict[str, Optimizer]:
+def _build_optimizers(estimator: Estimator, config: Config, divided: Sharding | None) -> dict[str, Optimizer]:
     estimator.optimizer = _call(estimator, config, "optimizer", Optimizer | Mapping | list | tuple)
     optimizers = optim.flat(estimator.optimizer)
     for optimizer in optimizers.values():
-        if checks.expect("build_optimizer", optimizer, Optimizer).state:  # from earlier training, perhaps elsewhere
-            optim.load_state(optimizer, optimizer.state_dict())
+        checks.expect("build_optimizer", optimizer, Optimizer)
+        if divided:
+            divided.take_over(optimizer)
+        if optimizer.state:  # from earlier training, perhaps elsewhere
+            optim.load_state(optimizer, fitted_to_optimizer(optimizer.state_dict(), optimizer))
         if optim.has_modes(optimizer):
             optimizer.train()  # type: ignore[attr-defined]
     return optimizers

@@ -9,7 +9,7 @@ from dtrain.config.settings import LENGTHS
 from dtrain.engine.build import Engine
 from dtrain.engine.frozen import FrozenWeights
 from dtrain.engine.safeguard import Safeguard
-from dtrain.engine.shard_saver import ShardSaver
+from dtrain.engine.sharding.saver import ShardSaver
 from dtrain.errors import ConfigError, Diverged
 from dtrain.estimator import all_buffers
 from dtrain.link.messages import Command

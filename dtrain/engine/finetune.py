@@ -34,10 +34,12 @@ def read_weights(source: Path, lazy: bool = False) -> dict[str, Any]:
 
 def _renamed(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     weights = {key.replace("_orig_mod.", ""): value for key, value in weights.items()}
+    # peft puts a model, and each layer that it adapts, one level down.
+    adapted = {key.removeprefix("base_model.model.").replace(".base_layer.", "."): key for key in own}
     for prefix in ("module.", "model."):  # as DistributedDataParallel and most LightningModules save them
-        if not own.keys() & weights.keys():
+        if not (own.keys() | adapted.keys()) & weights.keys():
             weights = {key.removeprefix(prefix): value for key, value in weights.items()}
-    return weights
+    return {key if key in own else adapted.get(key, key): value for key, value in weights.items()}
 
 
 def what_fits(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,8 +55,10 @@ def load_what_fits(model: nn.Module, weights: Mapping[str, Any], source: Path | 
     if not fitting:
         raise ConfigError(f"{source}: none of its tensors ({some_of(weights)}) fits the model ({some_of(own)}).")
     load_plain_state(model, fitting, strict=False)
-    log.model.info("Loaded %d of the model's %d tensors from %s.", len(fitting), len(own), source)
-    if fresh := [key for key in own if key not in fitting]:
+    loaded = {id(own[key]) for key in fitting}  # a tied weight may be stored under one of its names
+    fresh = [key for key, value in own.items() if id(value) not in loaded]
+    log.model.info("Loaded %d of the model's %d tensors from %s.", len(own) - len(fresh), len(own), source)
+    if fresh:
         log.model.warning("Not loaded, as the source lacks them or has another shape: %s.", some_of(fresh))
     if unused := [key for key in _renamed(weights, own) if key not in own]:
         log.model.warning("In the source but not in the model: %s.", some_of(unused))

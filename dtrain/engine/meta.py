@@ -69,7 +69,9 @@ class _Initializer:
             setattr(layer, key, blank[tensor])
         with seeding.undisturbed(), torch.no_grad():
             seeding.seed(seeding.derive(self._seed, "meta", block))
-            _reset(self._copy, {layer for layer, _, _ in slots})
+            for layer in _reset(self._copy, {layer for layer, _, _ in slots}):
+                for adapter in layer.lora_A if hasattr(layer, "reset_lora_parameters") else ():  # peft's start at 0
+                    layer.reset_lora_parameters(adapter, True)
         values = {name: tensor.detach() for name, tensor in _tensors(self._copy) if name in wanted}
         for layer, key, tensor in slots:
             setattr(layer, key, tensor)
@@ -81,7 +83,7 @@ class _Initializer:
         return values
 
 
-def _reset(module: nn.Module, owners: Collection[nn.Module]) -> list[nn.Module]:
+def _reset(module: nn.Module, owners: Collection[nn.Module]) -> list[Any]:
     """Initialise those of these layers that are in the module, and the modules around them. Returns all of those."""
     inside = [layer for child in module.children() for layer in _reset(child, owners)]
     inside += [module] * bool(inside or module in owners)

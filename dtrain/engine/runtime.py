@@ -17,7 +17,7 @@ from dtrain.data.split import Batch
 from dtrain.engine import blocks, coupling, layout, onednn_matmul
 from dtrain.engine.compiling import compile_model
 from dtrain.engine.recompute import checkpoint_activations
-from dtrain.engine.sharding import ReplicatedOnly, Sharding
+from dtrain.engine.sharding.division import ReplicatedOnly, Sharding
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, all_layers
 

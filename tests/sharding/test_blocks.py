@@ -1,5 +1,6 @@
 """Finding blocks, checkpointing their activations, and building on `meta`: all that one process can show."""
 
+import peft
 import pytest
 import torch
 import torchvision
@@ -76,6 +77,16 @@ class Stateful(Noisy):
         return nn.Sequential(block(6), block(12), block(12), block(12), nn.Linear(12, 3))
 
 
+class Twice(Noisy):
+    """The older spectral norm leaves its weight in an attribute, which the second call replaces."""
+
+    def build_model(self):
+        return nn.Sequential(*(nn.utils.spectral_norm(nn.Linear(6, n)) for n in (6, 6, 3)))
+
+    def forward(self, x):
+        return self.model(x) + self.model(-2 * x)
+
+
 class Pretrained(Text):
     make = staticmethod(gpt2)
 
@@ -87,7 +98,7 @@ class Pretrained(Text):
         return dt.Step(self.model(batch, labels=batch).loss, batch[:, 1:].numel())
 
 
-@pytest.mark.parametrize(("estimator", "tolerance"), [(Stateful, 0), (Pretrained, 1e-6)])
+@pytest.mark.parametrize(("estimator", "tolerance"), [(Stateful, 0), (Twice, 0), (Pretrained, 1e-6)])
 def test_checkpointed_activations_give_the_same_weights(estimator, tolerance):
     """A Hugging Face model goes without its cache, which rounds otherwise."""
     result = dt.train(estimator, checkpoint_activations=True)
@@ -123,6 +134,17 @@ def test_a_model_on_meta_starts_as_its_class_would_start_it(make):
     torch.testing.assert_close(dict(late.named_buffers()), dict(usual.named_buffers()))
     for ours, theirs in zip(late.parameters(), usual.parameters(), strict=True):
         assert ours.square().mean().sqrt().item() == pytest.approx(theirs.square().mean().sqrt().item(), rel=0.3)
+
+
+def test_lora_on_meta_starts_as_the_pretrained_model(capsys):
+    (base := gpt2().eval()).save_pretrained("base")
+    adapters = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
+    estimator = type("Adapted", (Pretrained,), {"make": staticmethod(lambda: peft.get_peft_model(gpt2(), adapters))})
+    model = dt.train(estimator, on_meta=True, init_from="base", lr_initial=0, max_steps=1).model
+    tokens = torch.arange(5)[None]
+    torch.testing.assert_close(model(tokens).logits, base(tokens).logits)
+    assert all(param.any() for name, param in model.named_parameters() if "lora_A" in name)
+    assert "lm_head" not in capsys.readouterr().err
 
 
 def test_on_meta_blocks_differ_the_seed_counts_and_a_resume_is_exact():

@@ -16,7 +16,7 @@ from toys import ROOT, assert_same, checkpoints, events, hooked, launcher, stop_
 import dtrain as dt
 
 ON_THREE = ["text", "on_meta", "by_length", "empty_shares", "routed", "gathered"]
-OTHERS = ["unbroken", "halfway", "steered", "forked", "frozen", "held", "handed_over", "dry_runs", "rescued"]
+OTHERS = ["unbroken", "halfway", "steered", "forked", "frozen", "held", "handed_over", "dry_runs", "rescued", "clamped"]
 
 
 def launch(size, folder, *scenes, name="torchrun"):
@@ -66,6 +66,10 @@ def test_a_rank_holds_its_share_and_a_hook_can_call_the_model(two, three):
 def test_the_monitor_plots_the_norms_of_whole_weights(two):
     (alone,) = events(dt.train(Text, width=60, max_steps=2, **scenarios.MONITORED), "mon")
     assert events(two / "held", "mon")[0]["values"] == pytest.approx(alone["values"], rel=1e-5, abs=1e-9)
+
+
+def test_a_blocks_edit_of_its_weights_holds_in_bf16(two):
+    assert returned(two, "clamped") == pytest.approx(0.05, abs=0.002)
 
 
 def test_killed_and_resumed_it_has_the_same_bits(two):
@@ -122,7 +126,15 @@ def test_dry_runs_work_and_an_error_saves_the_last_step(two):
         "lbfgs": "LBFGS cannot be combined with shard",
         "skipping": "Rank 0 is at the block 2, and rank 1 at the block 0",
         "penalised": "a block's weights are whole only in its own forward",
-        "assigning": "an assignment to 0.weight.data would be lost",
+        "assigning": "an assignment to a weight's .data would be lost",
+        "hook_assigning": "an assignment to a weight's .data would be lost",
+        "inner_backward": "Set shard_blocks = root",
+        "stale": "some code still uses one of the old",
+        "reentrant": "use_reentrant=False",
+        "rprop": "Rprop cannot be combined with shard",
+        "reading": "only this rank's rows",
+        "saving": "only this rank's rows",
+        "indexing": "indexing one gives a copy",
         "coupled": "dividing the batch over ranks",
         "copying": "cannot keep sharded tensors",
         "misnamed": "Did you mean Block?",

@@ -22,13 +22,15 @@ from dtrain.cluster.reducer import Reducer
 from dtrain.cluster.shards import is_sharded
 from dtrain.config.resolve import Config
 from dtrain.engine import blocks
-from dtrain.engine.lockstep import Lockstep, Root
 from dtrain.engine.patching import wrap
+from dtrain.engine.sharding.guard import Replaced, guard_dtensors
+from dtrain.engine.sharding.lockstep import Lockstep, Root
 from dtrain.errors import ConfigError
-from dtrain.estimator import Estimator
-from dtrain.storage import references, serialization
+from dtrain.estimator import Estimator, modules_in
+from dtrain.storage import serialization
 from dtrain.storage.module_state import plain_state
 
+MEET_SECONDS = 3.0
 _REFUSED = {
     "precision": ("fp16", "each rank's loss scale would follow its own shards. Use bf16"),
     "fp16_allreduce": (True, "FSDP exchanges the gradients itself"),
@@ -73,7 +75,7 @@ class Sharding:
         modules = {name: m for name, m in estimator.modules().items() if not isinstance(m, nn.ParameterList)}
         self.blocks = blocks.find(modules, config.builtin("shard_blocks"))
         self._root, self._mesh = Root(modules.values()), init_device_mesh(estimator.device.type, (cluster.size,))
-        self._loose = {p for m in estimator.modules().values() if isinstance(m, nn.ParameterList) for p in m}
+        self._held = set(_held_in_attributes([estimator, *self._root.modules()]))
         devices = [param.device for param in self._root.parameters()]
         self._from_meta = any(device.type == "meta" for device in devices)
         self._home = seeding.CPU if self._from_meta else devices[0]
@@ -93,7 +95,8 @@ class Sharding:
         with ExitStack() as patches:
             self.lockstep = Lockstep(estimator, self._root, self.blocks, cluster, autocast, patches)
             added = [looks.added() for looks in before.values()]
-            undo.push(lambda failure, *_: None if failure else self._dissolve(added))
+            undo.push(partial(self._dissolve, added))
+            guard_dtensors(patches)
             undo.enter_context(patches.pop_all())
 
     def _divide(self, part: nn.Module, policy: Any) -> None:
@@ -101,8 +104,8 @@ class Sharding:
 
         self._fill(part)
         own = {name: param for name, param in part.named_parameters() if not is_sharded(param)}
-        kept = {p for layer in part.modules() if _keeps_its_weights(layer) for p in layer.parameters()} | self._loose
-        kept |= {param for param in own.values() if param.ndim < 2 or not param.is_floating_point()}
+        kept = {p for layer in part.modules() if _keeps_its_weights(layer) for p in layer.parameters()} | self._held
+        kept |= {param for param in own.values() if not _is_plain_matrix(param)}
         divided = {name: param for name, param in own.items() if param not in kept}
         for param in own.values():
             param.data = param.data.to(self._estimator.device)
@@ -118,22 +121,24 @@ class Sharding:
             unit.set_custom_reduce_scatter(gloo.ReduceScatter())
         type(unit).__name__ = kind.__name__  # by which the run knows its model again
         for name, param in divided.items():
-            self._originals[part.get_parameter(name)] = param
-            param.data = param.new_empty(0)
+            self._originals[sharded := part.get_parameter(name)] = param
+            vars(sharded).update(vars(param))  # tags, by which an optimizer's groups may be chosen
+            param.data, param.__class__ = param.new_empty(0), Replaced
 
-    def take_over(self, optimizers: Iterable[Optimizer]) -> None:
-        """An optimizer may have been made, and used, before the model was sharded."""
-        for optimizer in optimizers:
-            if optim.needs_closure(optimizer) or isinstance(optimizer, torch.optim.Adafactor):
-                raise ConfigError(f"{type(optimizer).__name__} cannot be combined with shard. Choose another one.")
-            self._optimizers.append(optimizer)
-            _repoint(optimizer, {original: param for param, original in self._originals.items()})
-            for group in optimizer.param_groups:
-                if group.get("fused") and not isinstance(optimizer, torch.optim.Adam):
-                    group["fused"] = False  # torch has only Adam's fused kernel for shards
-            if optimizer.state:
-                optim.load_state(optimizer, references.fitted_to_optimizer(optimizer.state_dict(), optimizer))
-            wrap(optimizer, "step", _with_replicated, self._undo)
+    def take_over(self, optimizer: Optimizer) -> None:
+        """It may have been made, and used, before the model was sharded."""
+        if optim.needs_closure(optimizer) or isinstance(optimizer, torch.optim.Adafactor):
+            raise _unfit(optimizer)
+        self._optimizers.append(optimizer)
+        _repoint(optimizer, {original: param for param, original in self._originals.items()})
+        for group in optimizer.param_groups:
+            if group.get("fused") and not isinstance(optimizer, torch.optim.Adam):
+                group["fused"] = False  # torch has only Adam's fused kernel for shards
+
+    def wrap_steps(self) -> None:
+        """Call once any scheduler has been made, which wraps an optimizer's `step` too."""
+        for optimizer in self._optimizers:
+            wrap(optimizer, "step", partial(_with_replicated, optimizer), self._undo)
 
     def end_with(self, model_file: Path) -> None:
         """The model that is given back maps this file's weights, which takes no memory."""
@@ -141,7 +146,10 @@ class Sharding:
         self._final = {own: saved[key] for key, own in plain_state(self._estimator.model).items() if is_sharded(own)}
 
     @torch.no_grad()
-    def _dissolve(self, added: Iterable[Callable[[], None]]) -> None:
+    def _dissolve(self, added: Iterable[Callable[[], None]], failure: Any, *_: Any) -> None:
+        """It takes all ranks, so of the failures only a refusal that they all have met leads to it."""
+        if failure and not (issubclass(failure, ConfigError) and self._cluster.meet("dissolve", MEET_SECONDS)):
+            return
         plain = {param: self._plain(param) for param in self._originals}
         for remove in added:
             remove()
@@ -157,7 +165,7 @@ class Sharding:
         """A model that was built on `meta` may fit nowhere, so it is not gathered."""
         if self._from_meta and param not in self._final:
             return nn.Parameter(torch.empty(param.shape, dtype=param.dtype, device="meta"), param.requires_grad)
-        original = self._originals[param]
+        (original := self._originals[param]).__class__ = nn.Parameter
         original.data = (self._final[param] if param in self._final else param.full_tensor()).to(self._home)
         return original.requires_grad_(param.requires_grad)
 
@@ -175,16 +183,36 @@ class ReplicatedOnly(Reducer):
         """They must not leave between the collectives of a pass."""
 
 
-def _with_replicated(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _with_replicated(optimizer: Optimizer, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from torch.distributed.tensor.experimental import implicit_replication
 
-    with implicit_replication():
-        return step(*args, **kwargs)
+    try:
+        with implicit_replication():
+            return step(*args, **kwargs)
+    except (RuntimeError, AssertionError, ConfigError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise _unfit(optimizer, "" if isinstance(error, ConfigError) else f" ({error!r:.200})") from error
+
+
+def _unfit(optimizer: Optimizer, why: str = "") -> ConfigError:
+    return ConfigError(f"{type(optimizer).__name__} cannot be combined with shard{why}. AdamW and SGD can.")
 
 
 def _keeps_its_weights(layer: nn.Module) -> bool:
-    """cuDNN moves a recurrent layer's weights into a buffer of its own, and sparse gradients cannot be scattered."""
-    return isinstance(layer, nn.RNNBase) or getattr(layer, "sparse", False) is True
+    """cuDNN moves a recurrent layer's into its own buffer. A table may be sparse, or edit the rows that it reads."""
+    is_table = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+    return isinstance(layer, nn.RNNBase) or (is_table and bool(layer.sparse or layer.max_norm))
+
+
+def _is_plain_matrix(param: Tensor) -> bool:
+    return type(param) is nn.Parameter and param.ndim > 1 and param.is_floating_point() and not param._backward_hooks
+
+
+def _held_in_attributes(owners: Iterable[Any]) -> list[nn.Parameter]:
+    """Parameters that are also kept in a list or under another name, where FSDP would not replace them."""
+    values = [value for owner in owners for key, value in vars(owner).items() if key != "_parameters"]
+    return [item for value in values for _, item in modules_in(value) if isinstance(item, nn.Parameter)]
 
 
 def _repoint(optimizer: Optimizer, replacements: Mapping[Tensor, Tensor]) -> None:

@@ -5,12 +5,11 @@ they do not it hangs, or puts a weight together from the shards of different one
 repeats another's with a weight of zero, a missing gradient becomes zeros, and any other difference is an error.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from dtrain import nests, seeding
@@ -18,6 +17,8 @@ from dtrain.cluster import gathering, shards
 from dtrain.cluster.local import Cluster
 from dtrain.engine.modes import trial
 from dtrain.engine.patching import wrap
+from dtrain.engine.sharding import graph
+from dtrain.engine.sharding.unit import Unit
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, as_step
 
@@ -55,33 +56,6 @@ class _WithoutRows(Cluster):
         return self._cluster.exchange(None)
 
 
-class _Unit:
-    """A block or the root: its sharded parameters, and those that FSDP gathers them into."""
-
-    def __init__(self, name: str, module: Any) -> None:
-        self.name, self.module, sharded = name, module, dict(module.named_parameters())
-        module.unshard()
-        whole = {key: param for key, param in module.named_parameters() if param is not sharded[key]}
-        self.wholes, self.names = list(whole.values()), [f"{name}.{key}".lstrip(".") for key in whole]
-        pairs = [(param.detach(), sharded[key]) for key, param in whole.items() if param.dtype == sharded[key].dtype]
-        self._rows = [shards.own_rows(gathered, own) for gathered, own in pairs]
-        self._shards = [shards.local(own).detach() for _, own in pairs]
-        self._both = [*self.wholes, *(sharded[key] for key in whole)]
-        self._memory = self._storages()
-        module.reshard()
-
-    def _storages(self) -> list[int]:
-        return [param.untyped_storage()._cdata for param in self._both]
-
-    def keep_edits(self) -> None:
-        """A forward pass may change weights in place, as a constraint or a moving average does."""
-        if (now := self._storages()) != self._memory:
-            name = next(n for n, a, b in zip(self.names * 2, now, self._memory, strict=True) if a != b)
-            raise ConfigError(f"With shard, an assignment to {name}.data would be lost. Change it in place, by copy_.")
-        if self._shards:
-            torch._foreach_copy_(self._shards, self._rows)
-
-
 class Lockstep:
     """Owns the ranks' agreement on each pass. The estimator's steps and the model go through it until `undo` closes."""
 
@@ -95,15 +69,16 @@ class Lockstep:
         undo: ExitStack,
     ) -> None:
         self._estimator, self._root, self._cluster, self._autocast = estimator, root, cluster, autocast
-        self._inside = False
-        self._training = False
+        self._inside = self._training = False
+        self._calls: list[tuple[Unit, tuple[int, int]]] = []  # of blocks in this pass, and their spans of the graph
+        self._began = 0
         root(list)  # FSDP takes the first module that runs for the root
         root.reshard()  # type: ignore[operator]
-        self._units = [_Unit(name, block) for name, block in blocks.items()]
+        self._units = [Unit(name, block) for name, block in blocks.items()]
         for unit in self._units:
             unit.module.register_forward_pre_hook(partial(self._before_block, unit), prepend=True)
-            unit.module.register_forward_hook(partial(_after_block, unit), prepend=True)
-        self._units.append(_Unit("", root))
+            unit.module.register_forward_hook(partial(self._after_block, unit), prepend=True)
+        self._units.append(Unit("", root))
         self._numbers = {param: n for n, param in enumerate(p for unit in self._units for p in unit.wholes)}
         self._methods = {name: getattr(estimator, name) for name in ("step", "valid_step")}
         for name in self._methods:
@@ -159,44 +134,67 @@ class Lockstep:
         result, failure, losses = None, None, list[Tensor]()
 
         def inside_root() -> list[Tensor]:
+            """Returns the tensors at which a backward pass may begin."""
             nonlocal result, failure
             try:
                 result = work()
                 self._units[-1].keep_edits()
                 losses.extend([step.loss] if self._training and (step := as_step(result)) else [])
-                self._match_gradients(losses)
+                self._prepare_backward(graph.Graph(losses), self._training and not losses)
             except Exception as error:  # FSDP must see the end of its pass, to be fit for a save or another
                 failure = error
-            return [loss if loss._base is None else loss._base for loss in losses]
+            return [end if end._base is None else end._base for end in losses or nests.tensors(result)]
 
-        self._inside = True
+        self._inside, self._calls = True, []
         try:
             self._root(inside_root)
         finally:
             self._inside = False
         for unit in self._units if failure or not losses else ():
             unit.module.reshard()
-        if failure and "DTensor" in str(failure):
+        if isinstance(failure, RuntimeError) and "DTensor" in str(failure):
             raise ConfigError(_ELSEWHERE) from failure
         if failure:
             raise failure
         return result
 
-    def _before_block(self, unit: _Unit, *_: Any) -> None:
+    def _before_block(self, unit: Unit, *_: Any) -> None:
         self._agree(f"the block {unit.name}")
+        self._began = graph.position()
 
-    def _match_gradients(self, losses: Sequence[Tensor]) -> None:
-        if any(map(shards.is_sharded, leaves := _leaves(losses))):
+    def _after_block(self, unit: Unit, block: nn.Module, inputs: Any, output: Any) -> Any:
+        unit.keep_edits()
+        if any(map(_is_tracked_view, nests.tensors(output))):  # a layer that works in place would drop FSDP's hook
+            output = nests.map_tensors(lambda tensor: tensor.clone() if _is_tracked_view(tensor) else tensor, output)
+        for tensor in (tensor for tensor in nests.tensors(output) if tensor.requires_grad):
+            tensor.register_hook(self._refuse_inner_backward)
+        if self._inside:
+            self._calls.append((unit, (self._began, graph.position())))
+        return output
+
+    def _refuse_inner_backward(self, grad: Tensor) -> None:
+        if self._inside:
+            raise ConfigError(
+                "With shard, a block is freed after its backward pass, so step cannot make one of its own, as for a"
+                " gradient penalty. Set shard_blocks = root, which keeps all weights whole during a pass."
+            )
+
+    def _prepare_backward(self, backward: graph.Graph, skipped: bool) -> None:
+        if backward.is_reentrant():
+            raise ConfigError("With shard, checkpoint with use_reentrant=False, or set checkpoint_activations.")
+        if any(map(shards.is_sharded, leaves := backward.leaves())):
             raise ConfigError(_ELSEWHERE)
         own = {self._numbers[leaf] for leaf in leaves if leaf in self._numbers}
-        reached = self._agree("the end of a pass" + " without a loss" * (self._training and not losses), own)
-        missing = set().union(*reached) - own
+        missing = set().union(*self._agree("the end of a pass" + " without a loss" * skipped, own)) - own
         for unit in self._units if missing else ():
             numbers = {self._numbers[param] for param in unit.wholes}
             if unit.name and numbers & missing and not numbers & own:
                 raise ConfigError(f"The loss depends on the block {unit.name} on other ranks only. {_ALIKE}")
             for param in (param for param in unit.wholes if self._numbers[param] in missing):
                 param.grad = param.new_zeros(param.shape)
+        # FSDP gathers a block when the gradient reaches its output. That of an auxiliary loss may come another way.
+        for index, node in backward.first_nodes([span for _, span in self._calls]).items():
+            node.register_prehook(lambda _, unit=self._calls[index][0]: unit.module.unshard())
 
     def _agree(self, place: str, value: Any = None) -> list[Any]:
         """Every rank's value, if all are at this place."""
@@ -207,24 +205,5 @@ class Lockstep:
         return [word.value for word in words]
 
 
-def _after_block(unit: _Unit, block: nn.Module, inputs: Any, output: Any) -> Any:
-    """FSDP's hook on an output is lost if that is a view, and the next layer works in place."""
-    unit.keep_edits()
-    if any(map(_is_tracked_view, nests.tensors(output))):
-        return nests.map_tensors(lambda tensor: tensor.clone() if _is_tracked_view(tensor) else tensor, output)
-    return output
-
-
 def _is_tracked_view(tensor: Tensor) -> bool:
     return tensor.requires_grad and tensor._base is not None
-
-
-def _leaves(losses: Iterable[Tensor]) -> list[Tensor]:
-    """What a backward pass will give gradients to."""
-    seen: set[Any] = {None}
-    waiting = [loss.grad_fn for loss in losses]
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]  # type: ignore[union-attr]
-    return [node.variable for node in seen if hasattr(node, "variable")]
