@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -149,7 +150,9 @@ def contend(name: str, work: str, folders: str, size: str, port: str) -> None:
             line.readline()
             began = time.perf_counter()
 
-    if work in own_works.WORKS:
+    if work == "sharded-step":
+        import_module("benchmarks.sharding").contend(name, turn)  # which imports this module
+    elif work in own_works.WORKS:
         own_contenders.run(name, work, json.loads(folders), float(size), turn)
     else:
         contenders.run(name, works.load(work, json.loads(folders)), turn)

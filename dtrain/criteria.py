@@ -1,7 +1,9 @@
 """Fitting targets to torch's own losses, which broadcast or go to zero in silence when a shape is off."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -70,20 +72,56 @@ def _labels(output: Tensor, target: Tensor, first: bool) -> Tensor:
 
 
 class Labels(NamedTuple):
-    """Stands for the number of labels that are not ignored, so that a step need not count them."""
+    """Stands for what a cross-entropy is a mean over, so that a step need neither count its labels nor check them."""
 
-    target: Tensor
+    target: Tensor  # or with a `total`, only the least and the greatest label
     ignored: int
+    classes: int
+    total: Tensor | None = None
+
+    def counted(self) -> Tensor:
+        return (self.target != self.ignored).sum() if self.total is None else self.total
 
 
-def count(criterion: Any, target: Any) -> Any:
-    """What a cross-entropy is a mean over, where that is not the samples."""
-    if not isinstance(criterion, BY_CLASS) or target.dtype != torch.int64:
-        return None
+def labelled(criterion: Any, output: Any, target: Any) -> tuple[Any, Labels | None]:
+    """The target to give to the loss, and for a cross-entropy what that is a mean over.
+
+    A label out of range would make a GPU useless to the process, and looking for one would wait for the GPU. So there
+    it is brought into range, and `read` finds it at the next sync point, before anything is saved.
+    """
+    tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
+    if not (tensors and isinstance(criterion, BY_CLASS) and target.dtype == torch.int64):
+        return target, None
+    ignored, classes = criterion.ignore_index, output.shape[1]
+    safe = target if target.is_cpu else _in_range(target, ignored, classes)
     if criterion.weight is None and target.ndim == 1:
-        return Labels(target, criterion.ignore_index)
-    counted = target != criterion.ignore_index
-    return counted.sum() if criterion.weight is None else (criterion.weight[target * counted] * counted).sum()
+        return safe, Labels(target, ignored, classes)
+    counted = target != ignored
+    labels = target * counted
+    total = counted if criterion.weight is None else criterion.weight[labels.clamp(0, classes - 1)] * counted
+    return safe, Labels(torch.stack(labels.aminmax()) if labels.numel() else labels, ignored, classes, total.sum())
+
+
+def _in_range(target: Tensor, ignored: int, classes: int) -> Tensor:
+    if ignored < 0:  # the usual case, in one kernel less
+        return F.threshold(target, -1, ignored).clamp_max_(classes - 1)
+    return torch.where(target == ignored, target, target.clamp(0, classes - 1))
+
+
+def read(passes: Sequence[Labels]) -> list[float | Tensor]:
+    """The count of each, with the labels read from the device at once. Raises ConfigError for one out of range."""
+    sizes = [own.target.numel() for own in passes]
+    labels = torch.cat([own.target for own in passes]).cpu().numpy()
+    counted = labels != np.repeat([own.ignored for own in passes], sizes)
+    classes = np.repeat([own.classes for own in passes], sizes)
+    for place in np.flatnonzero(counted & ((labels < 0) | (labels >= classes)))[:1]:
+        raise out_of_range(f"Target {labels[place]} is out of bounds.", classes[place])
+    counts = np.diff(np.append(0, counted.cumsum())[np.cumsum([0, *sizes])]).tolist()
+    return [count if own.total is None else own.total for own, count in zip(passes, counts, strict=True)]
+
+
+def out_of_range(cause: object, classes: int) -> ConfigError:
+    return ConfigError(f"{cause} With {classes} outputs, labels go from 0 to {classes - 1}.")
 
 
 def probabilities(criterion: Any, scores: Tensor) -> Tensor:

@@ -99,7 +99,8 @@ class Estimator:
         known = self.loss_function if type(self).criterion is Estimator.criterion else None
         target = criteria.fitted(known, output, target, first=not self._targets_checked)
         self._targets_checked = True
-        return Step(self.criterion(output, target), criteria.count(known, target), None, output, target)
+        target, count = criteria.labelled(known, output, target)
+        return Step(self.criterion(output, target), count, None, output, target)
 
     def valid_step(self, batch: Any) -> Tensor | Step | Mapping[str, Any] | None:
         """Score a validation batch, in eval mode and without gradients. By default it calls `step`.
@@ -135,9 +136,7 @@ class Estimator:
         except IndexError as error:
             if not isinstance(self.loss_function, criteria.BY_CLASS):
                 raise
-            raise ConfigError(
-                f"{error} With {output.shape[1]} outputs, labels go from 0 to {output.shape[1] - 1}."
-            ) from None
+            raise criteria.out_of_range(error, output.shape[1]) from None
 
     def pred(self, output: Tensor) -> Tensor:
         """Return the labels that an output stands for, which by default are the largest along dimension 1.

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,12 +15,6 @@ CPU = torch.device("cpu")
 def derive(*parts: int | str) -> int:
     """A 63-bit seed that is a function of its parts alone."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
-
-
-def derive_each(first: int, numbers: Iterable[int]) -> list[int]:
-    """`derive(first, number)` for each number, but sooner."""
-    form = b"(%d, %%d)" % first
-    return [int.from_bytes(hashlib.blake2b(form % number, digest_size=8).digest()) >> 1 for number in numbers]
 
 
 def seed(value: int, device: torch.device = CPU) -> None:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from toys import At, Once, Plain, checkpoints, hooked, points, stop_at
+from toys import At, Once, Plain, checkpoints, hooked, points
 
 import dtrain as dt
 
@@ -209,7 +209,7 @@ def resumed():
 
 
 def halfway():
-    dt.train(hooked(Text, stop_at(3)), average="ema")
+    dt.train(Text, average="ema", schedule=[["3 steps", "stop"]])
 
 
 def moved():
@@ -221,7 +221,7 @@ def steered():
     def rollback(trainer):
         trainer.command("rollback", 2)
 
-    harm = Once(3, lambda trainer: trainer.command("lr", 5))
+    harm = Once(3, lambda trainer: trainer.command("lr", 0.05))
     dt.train(hooked(Text, harm, Once(5, rollback)), **STEERED)
 
 
@@ -233,7 +233,7 @@ def forked():
 
 
 def frozen():
-    dt.train(hooked(Text, stop_at(3)), **FROZEN)
+    dt.train(Text, schedule=[["3 steps", "stop"]], **FROZEN)
     dt.train(Text, **FROZEN)
     dt.train(Text, model_dir="frozen_fork", fork_from="frozen", max_ep=5)
 
@@ -252,7 +252,7 @@ def held():
         shares.append(list(logits.shape))
         logits.sum().backward()
 
-    dt.train(hooked(Text, At(2, look)), width=60, max_steps=2, **MONITORED)
+    dt.train(hooked(Text, At(1, look)), width=60, max_steps=2, **MONITORED)
     return shares
 
 

@@ -24,7 +24,7 @@ LEAST_COLUMNS = 256  # for a left side that has to be copied first
 
 
 def applies(ctx: Opt, device: torch.device) -> bool:
-    return device.type == "cpu" and not ctx.compile and ctx.precision == "fp32"
+    return device.type == "cpu" and not ctx.compile and ctx.precision in ("fp32", "tf32")
 
 
 def preferred(matmul: str) -> bool:

@@ -118,13 +118,16 @@ def cuda_switches(precision: str) -> Iterator[None]:
 
 
 @contextmanager
-def memory_kept(device: torch.device) -> Iterator[None]:
-    """glibc hands a step's activations back to the system, and the next step pays for each page again. Keep them."""
+def memory_kept(device: torch.device, largest: int = 32 << 20) -> Iterator[None]:
+    """glibc hands a step's activations back to the system, and the next step pays for each page again. Keep them.
+
+    By default that holds up to the `largest` size that glibc would come to keep by itself.
+    """
     if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or any(n.startswith("MALLOC_") for n in os.environ):
         yield
         return
     libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-    libc.mallopt(mmap_threshold, 32 << 20)  # as high as glibc would let it rise by itself
+    libc.mallopt(mmap_threshold, largest)
     libc.mallopt(trim_threshold, 1 << 30)
     try:
         yield

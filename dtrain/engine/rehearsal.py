@@ -1,7 +1,7 @@
 """Running the user's step as in training, but without its randomness and without a trace."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ def rehearsal(estimator: Estimator) -> Iterator[None]:
     params = {param: param.data for param in map(shards.local, own)}
     mode = _Steady(list(params.values()), alone=not any(map(shards.is_sharded, own)))
     try:
-        with trial(estimator), torch.compiler.set_stance("force_eager"), mode:
+        with trial(estimator), torch.compiler.set_stance("force_eager"), _without_tf32(), mode:
             for layer in all_layers(estimator):
                 layer.training &= not isinstance(layer, batchnorm.KINDS)
             yield
@@ -40,6 +40,17 @@ def rehearsal(estimator: Estimator) -> Iterator[None]:
             tensor.copy_(first)
         for param, data in params.items():
             param.data, param.grad = data, None
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Its rounding depends on the kernel, and so on the batch's size."""
+    backends: Any = torch.backends
+    with ExitStack() as undo:
+        for switch in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+            undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+            switch.fp32_precision = "ieee"
+        yield
 
 
 class _Steady(TorchDispatchMode):

@@ -62,7 +62,7 @@ class Safeguard:
         if not (self._checkpoints and (tree := self._checkpoints.tree).pins):
             return
         pins = [pin for pin in (*tree.pins_along(), *tree.pins_along(spikes=True)) if not pin.recovered]
-        by_loss, by_score, recovered = [], [], False
+        by_loss, by_score, changed = [], [], False
         for pin in pins:
             steps = self._progress.step - pin.step
             level = self._losses.level(steps) if steps >= LEAST_STEPS else None
@@ -77,7 +77,7 @@ class Safeguard:
                     by_score.append(pin)
             elif level is not None and steps >= LEVEL_STEPS:
                 pin.recovered = pin.loss is None or level <= pin.loss
-            recovered |= pin.recovered
+            changed |= pin.recovered
         # The loss is seen before each next change, so it blames the latest. A validation cannot tell between those
         # since the one before it, and blames the first of them.
         blamed = by_loss[-1:] or [pin for pin in by_score if pin.score == by_score[-1].score][:1]
@@ -85,8 +85,8 @@ class Safeguard:
             pin.worse, back = True, tree.pinned(pin)
             words = f"The run is clearly worse since `{', '.join(pin.causes)}` at step {pin.step:,}."
             self._reporter.alert("worse", self._progress.step, words, tree.label(back) if back else str(pin.step))
-            recovered = True
-        if recovered:
+            changed = True
+        if changed:
             self._publish()
 
     def _publish(self) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dtrain import criteria
 from dtrain.criteria import Labels
 from dtrain.errors import ConfigError
 from dtrain.link.messages import RESERVED
@@ -31,7 +32,7 @@ class Step:
     def counted(self, samples: int) -> float | Tensor:
         """What the loss is a mean over, in a pass of so many samples."""
         if type(self.count) is Labels:
-            return (self.count.target != self.count.ignored).sum()
+            return self.count.counted()
         return samples if self.count is None else self.count
 
 
@@ -163,10 +164,8 @@ class Meter:
 def _weighted(name: str, entries: list[tuple[int, Any, Any]]) -> Sums:
     """Two rows: each mean times its count, and that count."""
     _, values, counts = zip(*entries, strict=True)
-    if labels := [count for count in counts if type(count) is Labels]:  # all counted at once
-        ends = np.cumsum([0, *(len(own.target) for own in labels)])
-        counted = np.append(0, (torch.cat([own.target for own in labels]) != labels[0].ignored).cpu().numpy().cumsum())
-        each = iter(np.diff(counted[ends]).tolist())
+    if labels := [count for count in counts if type(count) is Labels]:
+        each = iter(criteria.read(labels))
         counts = tuple(next(each) if type(count) is Labels else count for count in counts)
     weights = _numbers(counts, "count")
     with np.errstate(invalid="ignore", over="ignore"):

@@ -41,13 +41,17 @@ class Additive(NamedTuple):
 
 def by_name(name: str, pred: Predict, ignore: int) -> Additive:
     """`pred` gives the labels for an output, whose classes are along dimension 1. Targets of `ignore` do not count."""
+
+    def by_class(sums: Callable[..., Tensor], *first: Any) -> Callable[[Tensor, Tensor], Tensor]:
+        return lambda output, target: sums(*first, ignore, _classes_second(output, target), target)
+
     table = {
-        "top1": Additive(partial(_top, 1, pred, ignore)),
-        "accuracy": Additive(partial(_top, 1, pred, ignore)),
-        "cross_entropy": Additive(partial(_cross_entropy, ignore)),
-        "perplexity": Additive(partial(_cross_entropy, ignore), lambda sums: math.exp(min(ratio(sums), 700))),
-        "f1": Additive(partial(_overlap, pred, ignore), lambda s: _over_classes(2 * s[0], s[1] + s[2])),
-        "iou": Additive(partial(_overlap, pred, ignore), lambda s: _over_classes(s[0], s[1] + s[2] - s[0])),
+        "top1": Additive(by_class(_top, 1, pred)),
+        "accuracy": Additive(by_class(_top, 1, pred)),
+        "cross_entropy": Additive(by_class(_cross_entropy)),
+        "perplexity": Additive(by_class(_cross_entropy), lambda sums: math.exp(min(ratio(sums), 700))),
+        "f1": Additive(by_class(_overlap, pred), lambda s: _over_classes(2 * s[0], s[1] + s[2])),
+        "iou": Additive(by_class(_overlap, pred), lambda s: _over_classes(s[0], s[1] + s[2] - s[0])),
         "mae": Additive(partial(_error, 1)),
         "mse": Additive(partial(_error, 2)),
         "rmse": Additive(partial(_error, 2), lambda sums: math.sqrt(ratio(sums))),
@@ -55,9 +59,15 @@ def by_name(name: str, pred: Predict, ignore: int) -> Additive:
     if name.lower() in table:
         return table[name.lower()]
     if top := re.fullmatch(r"top([1-9]\d{0,5})", name.lower()):
-        return Additive(partial(_top, int(top[1]), pred, ignore))
+        return Additive(by_class(_top, int(top[1]), pred))
     known = [*table, CONFUSION]
     raise ConfigError(f"{name} is not a metric; choose from topK, {', '.join(known)}.{did_you_mean(name, known)}")
+
+
+def _classes_second(output: Tensor, target: Tensor) -> Tensor:
+    """A sequence model has them last, as in [batch, time, vocab], which the target's shape shows."""
+    last = output.ndim > 2 and target.shape == output.shape[:-1] and target.shape[1:] != output.shape[2:]
+    return output.movedim(-1, 1) if last else output
 
 
 def whole_labels(output: Tensor, target: Tensor, count: int) -> Tensor:

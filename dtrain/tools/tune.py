@@ -32,7 +32,9 @@ def candidates(estimator: Estimator) -> Iterator[Choice]:
     if device == "cpu":
         yield from ({"threads": count} for count in sorted({1, threads // 2} - {0, threads}))
     yield from estimator.data.speed_choices()
-    if ctx.precision == "fp32":
+    if ctx.precision == "fp32" and device == "cuda" and torch.cuda.is_tf32_supported():
+        yield {"precision": "tf32"}
+    if ctx.precision in ("fp32", "tf32"):
         yield {"precision": "bf16" if device != "cuda" or torch.cuda.is_bf16_supported(False) else "fp16"}
     modes = ["default", "reduce-overhead", "max-autotune"] if device == "cuda" else ["default"] * (device == "cpu")
     others: list[Choice] = [{"compile": True, "compile_mode": mode} for mode in modes]

@@ -31,6 +31,18 @@ def test_classification_scores():
     assert scores == pytest.approx(expected | {"kappa": sk.cohen_kappa_score(y, guess)}, rel=1e-5, abs=1e-6)
 
 
+def test_a_sequence_models_classes_may_come_last():
+    def loss(output, target):
+        return F.cross_entropy(output.flatten(0, 1), target.flatten())
+
+    model, (x, y) = nn.Embedding(9, 9), torch.randint(9, (2, 23, 5), generator=torch.Generator().manual_seed(0))
+    scores = dt.fit(model, (x, y), (x, y), loss=loss, metrics=["perplexity", "top1", "top3"], **UNEVEN).valid
+    output, y = model(x).detach().flatten(0, 1), y.flatten()
+    expected = {"loss": F.cross_entropy(output, y).item(), "top3": sk.top_k_accuracy_score(y, output, k=3)}
+    expected |= {"perplexity": np.exp(expected["loss"]), "top1": sk.accuracy_score(y, output.argmax(1))}
+    assert scores == pytest.approx(expected, rel=1e-5)
+
+
 def test_regression_scores():
     model, x = nn.Linear(6, 1), points(101)[0]
     y = x[:, :1] ** 3

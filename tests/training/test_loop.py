@@ -285,7 +285,8 @@ def test_trainers_leave_the_process_as_they_found_it():
         logger = logging.getLogger("dtrain")
         streams = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
         switches = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-        running = set(threading.enumerate()), multiprocessing.active_children(), psutil.Process().open_files()
+        files = [file.path for file in psutil.Process().open_files()]  # the position in pytest's own log may move
+        running = set(threading.enumerate()), multiprocessing.active_children(), files
         return handlers, list(logger.handlers), logger.propagate, dt.get_ctx(), streams, switches, running
 
     wait_for(lambda: not any("Feeder" in thread.name for thread in threading.enumerate()))  # of earlier loaders

@@ -23,6 +23,7 @@ from dtrain.cluster.shards import is_sharded
 from dtrain.config.resolve import Config
 from dtrain.engine import blocks
 from dtrain.engine.patching import wrap
+from dtrain.engine.process import memory_kept
 from dtrain.engine.sharding.guard import Replaced, guard_dtensors
 from dtrain.engine.sharding.lockstep import Lockstep, Root
 from dtrain.errors import ConfigError
@@ -31,6 +32,7 @@ from dtrain.storage import serialization
 from dtrain.storage.module_state import plain_state
 
 MEET_SECONDS = 3.0
+KEPT_BYTES = 8 << 20  # glibc's heap reuses the room of gathered weights so badly that it grows by several models
 _REFUSED = {
     "precision": ("fp16", "each rank's loss scale would follow its own shards. Use bf16"),
     "fp16_allreduce": (True, "FSDP exchanges the gradients itself"),
@@ -74,7 +76,7 @@ class Sharding:
             raise ConfigError("The model is sharded already, by its own code or a run that failed. Give a plain one.")
         modules = {name: m for name, m in estimator.modules().items() if not isinstance(m, nn.ParameterList)}
         self.blocks = blocks.find(modules, config.builtin("shard_blocks"))
-        self._root, self._mesh = Root(modules.values()), init_device_mesh(estimator.device.type, (cluster.size,))
+        self._root, self._mesh = Root(*modules.values()), init_device_mesh(estimator.device.type, (cluster.size,))
         self._held = set(_held_in_attributes([estimator, *self._root.modules()]))
         devices = [param.device for param in self._root.parameters()]
         self._from_meta = any(device.type == "meta" for device in devices)
@@ -89,6 +91,7 @@ class Sharding:
         autocast = partial(torch.autocast, estimator.device.type, torch.bfloat16, half)
         gathered, reduced = (torch.bfloat16, torch.float32) if half else (None, None)
         policy = MixedPrecisionPolicy(gathered, reduced, cast_forward_inputs=False)
+        undo.enter_context(memory_kept(estimator.device, KEPT_BYTES))
         for block in self.blocks.values():
             self._divide(block, policy)
         self._divide(self._root, MixedPrecisionPolicy())

@@ -34,7 +34,7 @@ _ELSEWHERE = (
 )
 
 
-class Root(nn.ModuleList):
+class Root(nn.Sequential):  # torch 2.11 shards no ModuleList
     """Holds all the estimator's modules, so that the weights outside their blocks are whole wherever a step goes."""
 
     def forward(self, work: Callable[[], list[Tensor]]) -> list[Tensor]:
@@ -143,7 +143,8 @@ class Lockstep:
                 self._prepare_backward(graph.Graph(losses), self._training and not losses)
             except Exception as error:  # FSDP must see the end of its pass, to be fit for a save or another
                 failure = error
-            return [end if end._base is None else end._base for end in losses or nests.tensors(result)]
+            ends = [] if failure else losses or nests.tensors(result)
+            return [end if end._base is None else end._base for end in ends]
 
         self._inside, self._calls = True, []
         try:

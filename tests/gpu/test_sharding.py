@@ -1,15 +1,16 @@
 """FSDP2 on CUDA, over NCCL. One GPU is one rank, which is made to shard all the same."""
 
 import pytest
-import shard_scenarios as scenarios
 import torch.distributed as dist
-from shard_scenarios import NOISY, Text
 from toys import assert_same, hooked, stop_at
 
 import dtrain as dt
 from dtrain.engine import sharding
 
 pytestmark = pytest.mark.gpu
+pytest.importorskip("torchmetrics")
+
+from shard_scenarios import EQUAL, NOISY, Text  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -21,9 +22,9 @@ def sharded_on_one_gpu(tmp_path, monkeypatch):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("name", ["text", "on_meta", "recomputed", "in_place", "routed", "taught", "averaged"])
+@pytest.mark.parametrize("name", ["text", "on_meta", "recomputed", "in_place", "routed", "taught", "auxiliary"])
 def test_it_gives_the_weights_of_an_unsharded_run(name):
-    estimator, settings = scenarios.EQUAL[name]
+    estimator, settings = EQUAL[name]
     sharded = dt.train(estimator, **settings, shard=True)
     assert "sharded in" in (sharded.run_dir / "log.txt").read_text()
     assert_same(sharded, dt.train(estimator, **settings), 1e-9)
