@@ -88,7 +88,7 @@ def build(
         replicated = filterfalse(shards.is_sharded, estimator.named_parameters().values())
         cluster.copy_from_chief([*replicated, *all_buffers(estimator)])
         if divided:
-            divided.wrap_steps()
+            divided.finish_building()
         checks.optimizers(estimator, optimizers, isinstance(curve, SchedulerCurve))
         checks.unused_settings(config, estimator, optimizers)
 
@@ -141,6 +141,8 @@ def _build_modules(
     estimator: Estimator, config: Config, cluster: Cluster, checkpoint: Checkpoint | None, undo: ExitStack
 ) -> Sharding | None:
     ctx, sharded = config.ctx, sharding.applies(config, cluster)
+    if sharded:
+        undo.enter_context(process.memory_kept(estimator.device, sharding.KEPT_IN_BUILDING))
     seeding.seed(ctx.random_seed, estimator.device)  # again, so that the weights do not depend on what the data drew
     model = _call(estimator, config, "model", nn.Module | Mapping)
     estimator.model = nn.ModuleDict(model) if isinstance(model, dict) else model

@@ -6,7 +6,6 @@ import string
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -241,19 +240,10 @@ class Checkpoints:
                     self._published[path.name] = info
 
     def _assemble(self, info: Info, path: Path) -> None:
-        """A sharded tensor is put together in a file of its own, so that one is in memory at a time."""
-        from dtrain.storage import references, serialization
+        from dtrain.storage.references import write_whole
 
-        @cache
-        def spooled(stored: Any) -> Any:
-            serialization.write(stored.read(), file := Path(spool, stored.key + Path(stored.folder.path).name))
-            return serialization.read(file, mmap=True, verify=False)
-
-        with atomic(path) as draft, TemporaryDirectory(prefix=DRAFT_PREFIX, dir=self._folder) as spool:
-            model = read(self._root / info.name, ["model"], lazy=True)["model"]
-            serialization.write(
-                references.map_values(lambda v: spooled(v) if references.is_unread(v) else v, model), draft
-            )
+        with atomic(path) as draft:
+            write_whole(read(self._root / info.name, ["model"], lazy=True)["model"], draft)
 
     def clean_up(self) -> None:
         """Remove what a killed process was writing."""

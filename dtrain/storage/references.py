@@ -1,8 +1,10 @@
 """The tensors that a checkpoint's files name and do not hold: frozen ones, which are stored once, and sharded ones."""
 
+import mmap
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import torch
@@ -74,6 +76,28 @@ class Reader:
 def is_unread(value: Any) -> bool:
     """Whether it is a sharded tensor as a lazy reader leaves it."""
     return hasattr(value, "read")
+
+
+def write_whole(state: Any, path: Path) -> None:
+    """What a lazy reader gave, as one plain file. One sharded tensor is in memory at a time, and the rest in a spool."""
+    offsets: dict[Any, int] = {}
+
+    def spool_away(value: Any) -> None:
+        if is_unread(value) and value not in offsets:
+            offsets[value] = spool.tell()
+            spool.write(value.read().view(-1).view(torch.uint8).numpy().data)
+
+    with TemporaryFile(dir=path.parent) as spool:
+        spool.write(bytes(mmap.PAGESIZE))  # an empty file cannot be mapped
+        map_values(spool_away, state)
+        spool.flush()
+        pages = mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_COPY)
+    mapped = {
+        stored: torch.frombuffer(pages, dtype=stored.dtype, count=stored.shape.numel(), offset=at).view(stored.shape)
+        for stored, at in offsets.items()
+    }
+    whole = map_values(lambda value: mapped[value] if is_unread(value) else value, state)
+    serialization.write(whole, path, after_each_part=lambda: pages.madvise(mmap.MADV_DONTNEED))
 
 
 def fitted(saved: Any, live: Any, overwrite: bool = True) -> Any:

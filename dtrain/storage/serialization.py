@@ -3,8 +3,9 @@
 import pickle
 import zipfile
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -71,13 +72,14 @@ def revive(state: Any) -> Any:
     return type(state)(map(revive, state)) if type(state) in (list, tuple) else state
 
 
-def write(content: Any, path: Path) -> None:
+def write(content: Any, path: Path, after_each_part: Callable[[], None] = lambda: None) -> None:
     if isinstance(content, Tensor):  # a view would be saved with all that it is a view of
         whole = content.untyped_storage().nbytes() == content.nbytes
         content = content.detach().to("cpu", copy=not whole)
     with path.open("wb") as file:
+        sink: Any = SimpleNamespace(write=lambda part: (file.write(part), after_each_part())[0], flush=file.flush)
         try:
-            torch.save(content, file)
+            torch.save(content, sink)
         except RuntimeError as error:  # torch hides the system's error behind its own
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 

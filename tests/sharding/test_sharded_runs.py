@@ -173,6 +173,6 @@ def test_a_checkpoint_that_is_damaged_or_holds_code_is_passed_over(two, harm, ca
         (folder / ".metadata").write_bytes(pickle.dumps(Payload()))
         (folder / "checksums.json").write_text("{}")
     assert checkpoints("run") == [2, 3]
-    assert_same(dt.train(Text, average="ema", model_dir="run"), dt.train(Text, average="ema"), 1e-9)
+    assert_same(dt.train(Text, schedule=[], model_dir="run"), dt.train(Text, average="ema"), 1e-9)
     assert {"bit": "fails its checksum", "code": "holds code"}[harm] in "".join(capsys.readouterr())
     assert not Path("ran").exists()

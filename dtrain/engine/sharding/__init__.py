@@ -1,5 +1,5 @@
 """Training with the weights divided among the ranks."""
 
-from dtrain.engine.sharding.division import Sharding, applies
+from dtrain.engine.sharding.division import KEPT_IN_BUILDING, Sharding, applies
 
-__all__ = ["Sharding", "applies"]
+__all__ = ["KEPT_IN_BUILDING", "Sharding", "applies"]

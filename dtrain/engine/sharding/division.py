@@ -32,7 +32,8 @@ from dtrain.storage import serialization
 from dtrain.storage.module_state import plain_state
 
 MEET_SECONDS = 3.0
-KEPT_BYTES = 8 << 20  # glibc's heap reuses the room of gathered weights so badly that it grows by several models
+# glibc's heap reuses the room of whole weights so badly that it would grow by several models, so it gets small things.
+KEPT_IN_BUILDING, KEPT_IN_STEPS = 1 << 18, 8 << 20
 _REFUSED = {
     "precision": ("fp16", "each rank's loss scale would follow its own shards. Use bf16"),
     "fp16_allreduce": (True, "FSDP exchanges the gradients itself"),
@@ -91,7 +92,6 @@ class Sharding:
         autocast = partial(torch.autocast, estimator.device.type, torch.bfloat16, half)
         gathered, reduced = (torch.bfloat16, torch.float32) if half else (None, None)
         policy = MixedPrecisionPolicy(gathered, reduced, cast_forward_inputs=False)
-        undo.enter_context(memory_kept(estimator.device, KEPT_BYTES))
         for block in self.blocks.values():
             self._divide(block, policy)
         self._divide(self._root, MixedPrecisionPolicy())
@@ -138,8 +138,9 @@ class Sharding:
             if group.get("fused") and not isinstance(optimizer, torch.optim.Adam):
                 group["fused"] = False  # torch has only Adam's fused kernel for shards
 
-    def wrap_steps(self) -> None:
+    def finish_building(self) -> None:
         """Call once any scheduler has been made, which wraps an optimizer's `step` too."""
+        self._undo.enter_context(memory_kept(self._estimator.device, KEPT_IN_STEPS))
         for optimizer in self._optimizers:
             wrap(optimizer, "step", partial(_with_replicated, optimizer), self._undo)
 
