@@ -79,7 +79,7 @@ def is_unread(value: Any) -> bool:
 
 
 def write_whole(state: Any, path: Path) -> None:
-    """What a lazy reader gave, as one plain file. One sharded tensor is in memory at a time, and the rest in a spool."""
+    """What a lazy reader gave, as one plain file. One sharded tensor is in memory at a time, the rest in a spool."""
     offsets: dict[Any, int] = {}
 
     def spool_away(value: Any) -> None:

@@ -76,8 +76,13 @@ def write(content: Any, path: Path, after_each_part: Callable[[], None] = lambda
     if isinstance(content, Tensor):  # a view would be saved with all that it is a view of
         whole = content.untyped_storage().nbytes() == content.nbytes
         content = content.detach().to("cpu", copy=not whole)
+
+    def write_part(part: bytes) -> None:
+        file.write(part)
+        after_each_part()
+
     with path.open("wb") as file:
-        sink: Any = SimpleNamespace(write=lambda part: (file.write(part), after_each_part())[0], flush=file.flush)
+        sink: Any = SimpleNamespace(write=write_part, flush=file.flush)
         try:
             torch.save(content, sink)
         except RuntimeError as error:  # torch hides the system's error behind its own
