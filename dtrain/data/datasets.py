@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from dtrain import nests
 from dtrain.data import fingerprint
 from dtrain.data.order import Rows
-from dtrain.data.own_generators import FEW, has_own_generator
+from dtrain.data.own_generators import has_own_generator
+from dtrain.data.reachable import FEW
 
 
 class TensorRows(Dataset[Any]):

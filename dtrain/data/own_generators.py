@@ -1,23 +1,21 @@
-"""The random generators that a Dataset or a transform keeps in attributes, as in `self.rng = random.Random()`."""
+"""The random generators that a Dataset or a transform keeps in attributes, or names as globals or in closures."""
 
 import pickle
 import random
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import partial
-from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from dtrain.data.generators import Generator, each_after
+from dtrain.data.reachable import reachable
 from dtrain.data.seeds import Seeds
 
 T = TypeVar("T")
 
-FEW = 32  # items in a container that holds parts, not samples
-_KINDS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
+_KINDS = random.Random, np.random.Generator, np.random.RandomState, np.random.SeedSequence, torch.Generator
 _GLOBAL = getattr(random.random, "__self__"), np.random.mtrand._rand, torch.default_generator  # noqa: B009
 _NO_NORMAL: Any = {"has_gauss": 0, "gauss": 0.0}  # that a RandomState keeps waiting
 _PCG64: Any = {**np.random.PCG64(0).state, **_NO_NORMAL}
@@ -25,31 +23,16 @@ _PCG64: Any = {**np.random.PCG64(0).state, **_NO_NORMAL}
 
 def own_generators(holder: Any, depth: int) -> dict[str, Any]:
     """Those in it and in its parts, by the names that lead to them. The global ones are no one's own."""
-    found, level, seen = {}, [("", holder)], set(map(id, _GLOBAL))
-    for _ in range(depth + 1):
-        values, level = level, []
-        for name, value in values:
-            if id(value) not in seen and not issubclass(type(value), type | ModuleType):
-                seen.add(id(value))
-                if issubclass(type(value), _KINDS):
-                    found[name] = value
-                else:
-                    level += [(f"{name}.{key}", part) for key, part in _parts(value)]
+    found, seen = {}, set(map(id, _GLOBAL))
+    for path, value in reachable(holder, depth):
+        if issubclass(type(value), _KINDS) and id(value) not in seen:
+            seen.add(id(value))
+            found[path + "'" * len(found) * (path in found)] = value  # a method and its base's share a path
     return found
 
 
 def has_own_generator(holder: Any, depth: int = 4) -> bool:
     return bool(own_generators(holder, depth))
-
-
-def _parts(value: Any) -> list[tuple[Any, Any]]:
-    """The value is asked for no attribute, since it may be a proxy, or open a file when it is."""
-    parts: list[tuple[Any, Any]] = []
-    if issubclass(type(value), dict | list | tuple) and len(value) <= FEW:
-        parts += value.items() if isinstance(value, dict) else enumerate(value)
-    with suppress(AttributeError):
-        parts += object.__getattribute__(value, "__dict__").items()
-    return parts
 
 
 class OwnGenerators(Generator):
@@ -66,16 +49,47 @@ class OwnGenerators(Generator):
         self.held = {name: own for name, own in found if not isinstance(own, random.SystemRandom)}
         return self.held != before
 
+    @property
+    def _drawing(self) -> dict[str, Any]:
+        return {name: own for name, own in self.held.items() if not isinstance(own, np.random.SeedSequence)}
+
     def get(self) -> Any:
-        return [(own, pickle.dumps(_get(own))) for own in self.held.values()]
+        return [(own, pickle.dumps(_get(own))) for own in self._drawing.values()]
 
     def set(self, state: Any) -> None:
         for own, content in state:
             _set(own, pickle.loads(content))
 
     def seeded(self, items: Iterable[T], seeds: Seeds) -> Iterator[T]:
-        for name, own in self.held.items():
+        for name, own in self._drawing.items():
             items = each_after(partial(_seed, own), seeds.each(name), items)
+        return iter(items)
+
+
+class SeedSequences(Generator):
+    """What numpy's `spawn` draws on, which is no part of a generator's state. It is slow to seed, and seldom used."""
+
+    def __init__(self, own: OwnGenerators) -> None:
+        self._own = own
+
+    @property
+    def _held(self) -> dict[str, Any]:
+        held = self._own.held.items()
+        found = (
+            (name, own.bit_generator.seed_seq if isinstance(own, np.random.Generator) else own) for name, own in held
+        )
+        return {name: sequence for name, sequence in found if type(sequence) is np.random.SeedSequence}
+
+    def get(self) -> Any:
+        return [(sequence, pickle.dumps(sequence.state)) for sequence in self._held.values()]
+
+    def set(self, state: Any) -> None:
+        for sequence, content in state:
+            sequence.__init__(**pickle.loads(content))  # its attributes are read-only
+
+    def seeded(self, items: Iterable[T], seeds: Seeds) -> Iterator[T]:
+        for name, sequence in self._held.items():
+            items = each_after(sequence.__init__, seeds.each(f"{name} spawning"), items)
         return iter(items)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from dtrain.data import generators
-from dtrain.data.own_generators import OwnGenerators
+from dtrain.data.own_generators import OwnGenerators, SeedSequences
 from dtrain.data.seeds import Seeds
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ class Seeder:
 
     def __init__(self, holders: Any, fully: bool = False) -> None:
         self._own, self._looked = OwnGenerators(holders), False
-        self.generators = [*generators.GLOBAL, self._own]
+        self.generators = [*generators.GLOBAL, self._own, SeedSequences(self._own)]
         self._unseeded, self._brief, self._full = list(self.generators), self.generators[:0], self.generators[:0]
         if fully:
             self.seed_fully()

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import IterableDataset, Sampler
 
 from dtrain import optim, seeding
 from dtrain.cluster import batchnorm
@@ -91,7 +92,7 @@ def _resume(opened: Opener, settings: dict[str, Any]) -> Iterator[Finding]:
         unbroken, fingerprint = _weights(loop), loop.data.train.fingerprint()
         suspects = [name for name, mark in outside().items() if before.get(name, mark) != mark]
         unsavable = loop.hooks.attributes.unsavable if loop.hooks.attributes else {}
-        drawing = [name for name, part in loop.data.parts.items() if has_own_generator(part, 1)]
+        drawing = [name for name, part in loop.data.parts.items() if _is_unseeded(part)]
         saved = [".".join(place) for place in checkpoint["state"]["ranks"][0]["hooks"]["attributes"]["values"]]
         gradients = _gradients(loop, reached)
     yield Finding("steps", True, f"{2 * STEPS} steps" + " and a validation" * bool(valid) + " ran.")
@@ -107,7 +108,8 @@ def _resume(opened: Opener, settings: dict[str, Any]) -> Iterator[Finding]:
     elif suspects:
         cause = f"{some_of(suspects)} changed, and is not saved. Keep it on the estimator or a hook."
     elif drawing:
-        cause = f"{some_of(drawing)} has a generator of its own. Draw from torch's, numpy's or Python's global one."
+        cause = f"{some_of(drawing)} has a generator of its own, which is not seeded in a stream or a sampler."
+        cause += " Draw from torch's, numpy's or Python's global functions, such as torch.rand."
     else:
         cause = "Look for state in a closure, a clock, or an unseeded generator. On a GPU, set deterministic."
     if apart or other_data or unsavable:
@@ -117,6 +119,12 @@ def _resume(opened: Opener, settings: dict[str, Any]) -> Iterator[Finding]:
     else:
         yield Finding("resume", True, "A resume gives the same bits." + f" It restores {some_of(saved)}." * bool(saved))
     yield gradients
+
+
+def _is_unseeded(part: Any) -> bool:
+    """A map-style set's and a transform's own generators are seeded, and so is a sampler's `generator`."""
+    samples = isinstance(part, Sampler) and getattr(part, "generator", None) is None
+    return (samples or isinstance(part, IterableDataset)) and has_own_generator(part, 1)
 
 
 def _through_a_file(checkpoint: Checkpoint | None) -> Checkpoint:

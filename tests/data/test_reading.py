@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from functools import partial
 
 import datasets
 import numpy as np
@@ -16,8 +17,9 @@ from torchvision.datasets import CIFAR10, MNIST, SVHN
 from torchvision.transforms import v2
 
 import dtrain as dt
-from dtrain import seeding
+from dtrain import nests, seeding
 from dtrain.data import generators
+from dtrain.data.own_generators import has_own_generator
 from dtrain.data.seeds import Seeds
 
 
@@ -274,3 +276,67 @@ def test_a_hugging_face_set_of_numbers_is_batched_whole_with_its_own_values():
     assert_as_the_loader_gives(
         table.with_format("torch"), whole=False, collate=lambda rows: torch.cat([row["ragged"] for row in rows])
     )
+
+
+RNG = np.random.default_rng(0)
+
+
+def from_a_global():
+    return sum(RNG.random() for _ in range(2))
+
+
+def from_a_closure():
+    rng = random.Random(0)
+    return lambda: rng.random()
+
+
+class Helped(Calling):
+    shared = np.random.RandomState(0)
+
+    def __getitem__(self, row):
+        return self.helper()
+
+    def helper(self):
+        return self.shared.rand() + from_a_global()
+
+
+class Spawning(Calling):
+    def __getitem__(self, row):
+        return np.random.default_rng(self.draw.spawn(1)[0]).random()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: dt.data.Data(Calling(from_a_global)),
+        lambda: dt.data.Data(Calling(from_a_closure())),
+        lambda: dt.data.Data(Calling(RNG.random)),
+        lambda: dt.data.Data(Calling(partial(lambda rng: rng.random(), RNG))),
+        lambda: dt.data.Data(Helped(None)),
+        lambda: dt.data.Data(Calling(lambda: (0.0, 0)), transform=lambda x: x + from_a_global()),
+        lambda: dt.data.Data(Spawning(np.random.default_rng(0))),
+        lambda: dt.data.Data(Spawning(np.random.SeedSequence(0))),
+    ],
+    ids=["global", "closure", "method", "partial", "class", "transform", "spawn", "sequence"],
+)
+def test_generators_that_code_names_or_spawns_do_not_depend_on_workers_or_on_what_was_read_before(make):
+    def numbers(epoch):
+        return torch.cat([nests.tensors(step.passes[0][0])[0] for step in read(data, epoch=epoch)])
+
+    data, before = make(), RNG.bit_generator.state
+    first, second = numbers(0), numbers(1)
+    assert len(torch.cat([first, second]).unique()) == 60
+    assert numbers(0).equal(first) and RNG.bit_generator.state == before
+    data = make()
+    assert torch.cat([nests.tensors(step.passes[0][0])[0] for step in read(data, epoch=1, workers=2)]).equal(second)
+
+
+def test_a_generator_that_only_made_the_data_is_not_the_sets_own():
+    class Made(Calling):
+        def __init__(self):
+            self.numbers = RNG.random(30)
+
+        def __getitem__(self, row):
+            return self.numbers[row]
+
+    assert not has_own_generator(Made()) and has_own_generator(Helped(None))
