@@ -1,6 +1,6 @@
 """The Estimator says what to train. The Trainer does the rest."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -72,11 +72,10 @@ class Estimator:
         """
         return next((value for value in reversed(vars(self).values()) if isinstance(value, LRScheduler)), None)
 
-    def build_metrics(self) -> Sequence[str] | Mapping[str, Any]:
+    def build_metrics(self) -> Sequence[Any] | Mapping[str, Any]:
         """Return the metrics to compute from a step's output and target. By default they are the setting `metrics`.
 
-        Give a list of names such as "f1", or a dict whose values are such names, functions of (output, target) or
-        torchmetrics objects.
+        Give names such as "f1", functions of (output, target) or torchmetrics objects, in a list or a dict.
         """
         return self.ctx.metrics
 
@@ -270,6 +269,21 @@ class ClassEstimator(Estimator):
             return top5.sums(output, target) if applies else torch.empty(0)
 
         return {"top1": top1, "top5": named.Additive(over_five)}
+
+
+def metrics_by_name(metrics: Any) -> dict[str, Any]:
+    """In a list, or alone, a function goes by its own name and an object by its class's."""
+    if isinstance(metrics, Mapping):
+        return dict(metrics)
+    listed = (
+        list(metrics)
+        if isinstance(metrics, Iterable) and not (isinstance(metrics, str) or callable(metrics))
+        else [metrics]
+    )
+    found = {m if isinstance(m, str) else getattr(m, "__name__", type(m).__name__): m for m in listed}
+    if len(found) < len({m if isinstance(m, str) else id(m) for m in listed}):
+        raise ConfigError('Two of the metrics have one name. Give them as a dict, as in {"first": ..., "second": ...}.')
+    return found
 
 
 def ignored_label(estimator: Estimator) -> int:

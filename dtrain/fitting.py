@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from dtrain import criteria, optim
 from dtrain.data import Data
 from dtrain.errors import ConfigError
-from dtrain.estimator import ClassEstimator, Estimator
+from dtrain.estimator import ClassEstimator, Estimator, metrics_by_name
 from dtrain.hooks import Hook
 from dtrain.result import Result
 from dtrain.trainer import train
@@ -74,7 +74,7 @@ def fit(
             return scheduler
 
         def build_metrics(self) -> Mapping[str, Any]:
-            return _by_name(super().build_metrics()) | _by_name(metrics)
+            return metrics_by_name(super().build_metrics()) | metrics_by_name(metrics)
 
         def build_hooks(self) -> Sequence[Hook]:
             return hooks
@@ -93,13 +93,3 @@ def _put_back(optimizer: Optimizer, first: list[dict[str, Any]]) -> None:
     for group, built in zip(optimizer.param_groups, first, strict=True):
         built.update({key: group[key] for key in built if key not in optim.AS_BUILT})
     optimizer.param_groups = first
-
-
-def _by_name(metrics: Any) -> dict[str, Any]:
-    if isinstance(metrics, Mapping):
-        return dict(metrics)
-    listed = metrics if isinstance(metrics, list | tuple) else [metrics]
-    named = {m if isinstance(m, str) else getattr(m, "__name__", type(m).__name__): m for m in listed}
-    if len(named) < len(set(map(id, listed))):
-        raise ConfigError('Two of the metrics have one name. Give them as a dict, as in {"first": ..., "second": ...}.')
-    return named

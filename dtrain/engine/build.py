@@ -27,7 +27,7 @@ from dtrain.engine.sharding import Sharding
 from dtrain.engine.state import Stateful, TrainState
 from dtrain.engine.step import StepRunner
 from dtrain.errors import ConfigError
-from dtrain.estimator import Estimator, all_buffers, all_layers, call_step, ignored_label
+from dtrain.estimator import Estimator, all_buffers, all_layers, call_step, ignored_label, metrics_by_name
 from dtrain.hooks import Hook, Monitor, listed
 from dtrain.metrics import named
 from dtrain.metrics.confusion import CONFUSION
@@ -206,7 +206,7 @@ def _build_curve(estimator: Estimator, config: Config) -> Any:
 
 def _build_metrics(estimator: Estimator, config: Config) -> dict[str, Any]:
     wanted, metrics = _call(estimator, config, "metrics"), {}
-    for name, metric in (wanted if isinstance(wanted, Mapping) else {name: name for name in wanted}).items():
+    for name, metric in metrics_by_name(wanted).items():
         if isinstance(metric, str) and metric.lower() == CONFUSION:
             metric = CONFUSION
         elif isinstance(metric, str):

@@ -189,3 +189,15 @@ def test_several_outputs_keep_their_names():
     trainer, x = dt.Trainer(Two, max_ep=1), TEST[0].double()
     model = trainer.train().best_model
     torch.testing.assert_close(trainer.predict(x), {"scores": model(x), "sum": x.sum(1)})
+
+
+def test_build_metrics_may_list_functions_as_fit_does():
+    def largest(output, target):
+        return output.max()
+
+    def scored(metrics):
+        return dt.train(type("App", (Plain,), {"build_metrics": lambda _: metrics}), max_ep=1).valid
+
+    assert scored(["top1", largest]) == scored({"top1": "top1", "largest": largest})
+    with pytest.raises(dt.ConfigError, match="Two of the metrics have one name"):
+        scored([lambda output, _: output.min(), lambda output, _: output.max()])
