@@ -183,3 +183,8 @@ def test_a_file_that_cannot_be_learnt_from_is_refused(content, options, message,
     monkeypatch.setattr(text_file, "MAX_BYTES", 1000)
     with pytest.raises(dt.ConfigError, match=message):
         load(content, **options)
+
+
+def test_nan_is_an_empty_cell():
+    record = {"instruction": "a", "input": float("nan"), "output": "NaN"}
+    assert shown(load(lines(record))) == [("a\nNaN$", "\nNaN$")]

@@ -68,8 +68,9 @@ def _paragraphs(content: str) -> Iterator[tuple[int, str]]:
 
 
 def _objects(path: Path, content: str) -> Iterator[tuple[int, Any]]:
-    """Each with the line that it begins on."""
-    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    """Each with the line that it begins on. NaN is null, since that is how pandas has an empty cell."""
+    decoder = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
+    line, start, end = 1, 0, 0
     while (gap := _BETWEEN_OBJECTS.match(content, end)) and gap.end() < len(content):
         line, start = line + content.count("\n", start, gap.end()), gap.end()
         try:
