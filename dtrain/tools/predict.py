@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from dtrain.tools.answers import Answerer, Predictions
 from dtrain.tools.output import drafted
 
 MAX_CLASS_COLUMNS = 100
+MAX_FLATTENED = 1000  # columns for an output of several dimensions
 
 # The first line of a file of predictions has the columns that this adds.
 _SIGNATURE = rb"\A(index[,\r]|path[,\r]|[^\n]*(label.(model_)*score|prediction|output0))"
@@ -84,7 +86,7 @@ def _columns(estimator: Estimator, output: Any, count: int, mark: str) -> Column
         tensors = {str(name): _as_rows(value, count) for name, value in named if value is not None}
         return {key: texts for name, value in tensors.items() for key, texts in _values(name, value, mark).items()}
     values = _as_rows(output, count)
-    if not classifies(estimator, values):
+    if values.ndim > 2 or not classifies(estimator, values):
         return _values("prediction", values, mark)
     scores = criteria.probabilities(estimator.loss_function, values)
     classes = class_names(estimator, scores.shape[1])
@@ -99,18 +101,23 @@ def _columns(estimator: Estimator, output: Any, count: int, mark: str) -> Column
 
 
 def _as_rows(output: Any, count: int) -> Tensor:
-    if not isinstance(output, Tensor) or output.ndim not in (1, 2) or len(output) != count:
+    """With two dimensions or more."""
+    is_rows = isinstance(output, Tensor) and output.shape[:1] == (count,)
+    if not is_rows or (output.ndim > 2 and output.shape[1:].numel() > MAX_FLATTENED):
         found = f"the shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        limit = f"up to {MAX_FLATTENED:,} " * is_rows
         raise ConfigError(
-            f"predict writes a row of numbers for each sample, and the model gave {found} for {count} samples."
-            " In Python, predict returns tensors for a split or for samples."
+            f"predict writes a row of {limit}numbers for each sample, and the model gave {found} for {count} samples."
+            ' In Python, dt.Trainer(App, model_dir=RUN).predict("test") returns tensors, for any split or for samples.'
         )
-    return output.reshape(count, -1).to(torch.promote_types(output.dtype, torch.float32))
+    return (output[:, None] if output.ndim == 1 else output).to(torch.promote_types(output.dtype, torch.float32))
 
 
 def _values(name: str, values: Tensor, mark: str) -> Columns:
-    names = [name] if values.shape[1] == 1 else [f"{name}_{index}" for index in range(values.shape[1])]
-    return {name: _texts(column, mark) for name, column in zip(names, values.T, strict=True)}
+    """Each column is named by its place in a sample's output."""
+    places = product(*map(range, values.shape[1:])) if values.shape[1:].numel() > 1 else [()]
+    names = ["_".join([name, *map(str, place)]) for place in places]
+    return {name: _texts(column, mark) for name, column in zip(names, values.flatten(1).T, strict=True)}
 
 
 def _texts(numbers: Tensor, mark: str) -> list[str]:

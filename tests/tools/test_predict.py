@@ -173,3 +173,26 @@ def test_data_with_nothing_to_predict_from_is_refused():
         trainer.predict()
     with pytest.raises(dt.ConfigError, match="cannot read files"):
         trainer.predict(PENGUINS)
+
+
+def test_an_output_of_several_dimensions_is_flattened_unless_it_is_large():
+    def trained(*shape):
+        class Forecast(dt.Estimator):
+            def build_data(self):
+                x, _ = points(20)
+                return dt.data.Data((x, x.new_zeros(20, *shape)), test=x[:7])
+
+            def build_model(self):
+                return nn.Sequential(nn.Linear(6, shape[0] * shape[1]), nn.Unflatten(1, shape))
+
+            def build_criterion(self):
+                return nn.MSELoss()
+
+        (trainer := dt.Trainer(Forecast, max_steps=1)).train()
+        return trainer
+
+    found = rows((trainer := trained(8, 3)).predict())
+    assert len(found[0]) == 1 + 24
+    np.testing.assert_allclose(column(found, "prediction_5_2", float), trainer.predict("test")[:, 5, 2], rtol=1e-6)
+    with pytest.raises(dt.ConfigError, match=r'up to 1,000 numbers.*\[7, 40, 30\].*\.predict\("test"\)'):
+        trained(40, 30).predict()
