@@ -14,17 +14,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Conv1D
 
 import dtrain as dt
 from dtrain.config.settings import Names
-from dtrain.files import atomic, writing
 from dtrain.storage import checkpoints
+from dtrain.tools.output import drafted_anew
 
 WEIGHTS, SAMPLES = "the weights depend on it", "the samples depend on it"
 
 
 class FinetuneEstimator(dt.Estimator):
+    cannot_predict = "Its answers are generated a token at a time. Use export, and load the result in transformers."
+
     class Settings(dt.Settings):
         model_name: str = dt.setting("HuggingFaceTB/SmolLM2-360M-Instruct", "On the Hub, or a folder.", fixed=WEIGHTS)
         text: Path | None = dt.setting(None, "The text or JSON Lines file to learn from.")
@@ -58,7 +60,9 @@ class FinetuneEstimator(dt.Estimator):
         if not ctx.lora_rank:
             return model
         sizes = {"r": ctx.lora_rank, "lora_alpha": ctx.lora_alpha, "lora_dropout": ctx.lora_dropout}
-        config = peft.LoraConfig("CAUSAL_LM", target_modules=ctx.lora_layers or "all-linear", **sizes)
+        transposed = any(isinstance(layer, Conv1D) for layer in model.modules())  # as GPT-2's weights are
+        layers = ctx.lora_layers or "all-linear"
+        config = peft.LoraConfig("CAUSAL_LM", target_modules=layers, fan_in_fan_out=transposed, **sizes)
         try:  # get_peft_model's subclass would change the model's attributes whenever it generates
             return peft.PeftModel(model, config)
         except ValueError as error:
@@ -90,6 +94,19 @@ class FinetuneEstimator(dt.Estimator):
     def build_hooks(self) -> list[dt.Hook]:
         return [ShowSamples(), ExportBest()]
 
+    @property
+    def merges(self) -> bool:
+        return bool(self.ctx.lora_rank) and self.ctx.export == "merged"
+
+    def export(self, output: Path) -> None:
+        if output.suffix in (".onnx", ".pt2"):
+            raise dt.ConfigError(f"output = {output.name}: this app exports a folder for transformers. Give its name.")
+        self.save(self.model, output)
+
+    def save(self, model: Any, folder: Path, weights: Any = None) -> None:
+        (model.merge_and_unload() if self.merges else model).save_pretrained(folder, state_dict=weights)
+        self.data.tokenizer.save_pretrained(folder)
+
 
 class ShowSamples(dt.Hook):
     """Every rank generates, and as many tokens, since a sharded model needs them all in step."""
@@ -115,25 +132,24 @@ class ShowSamples(dt.Hook):
 
 
 class ExportBest(dt.Hook):
-    """Into a new folder that is named after the checkpoint, and appears whole or not at all."""
+    """After training, into a new folder in the run that is named after the checkpoint."""
 
     def end(self, trainer: dt.Trainer) -> None:
-        ctx, run = trainer.ctx, trainer.run_dir
-        if ctx.export == "none" or sys.exception() or not dt.is_chief():
+        ctx, run, app = trainer.ctx, trainer.run_dir, trainer.estimator
+        if ctx.export == "none" or not trainer.is_training or sys.exception() or not dt.is_chief():
             return
-        if not (run and (run / "model_latest.pt").exists()):  # a dry run
+        if not (run and (run / "model_latest.pt").exists()):  # it ended before its first checkpoint
             return
-        best, merging = checkpoints.choose(run, "best"), ctx.lora_rank and ctx.export == "merged"
-        folder = run / f"{'adapter' if ctx.lora_rank and not merging else 'model'}-{best.name}"
+        best = checkpoints.choose(run, "best")
+        folder = run / f"{'adapter' if ctx.lora_rank and not app.merges else 'model'}-{best.name}"
         if not folder.exists():
             weights = checkpoints.read(best, ["model"])["model"]["model_state_dict"]
-            with writing(run), atomic(folder, sync=True) as draft:
-                if merging:  # into a copy, since the live model may be sharded
-                    (model := trainer.estimator.build_model()).load_state_dict(weights)
-                    model.merge_and_unload().save_pretrained(draft)
+            with drafted_anew(folder) as draft:
+                if app.merges:  # into a copy, since the live model may be sharded
+                    (model := app.build_model()).load_state_dict(weights)
+                    app.save(model, draft)
                 else:
-                    trainer.model.save_pretrained(draft, state_dict=weights)
-                trainer.estimator.data.tokenizer.save_pretrained(draft)
+                    app.save(trainer.model, draft, weights)
         dt.log.std.info("from_pretrained reads the best weights from %s", folder)
 
 

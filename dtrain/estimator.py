@@ -30,6 +30,7 @@ class Estimator:
     """
 
     Settings: type[settings.Settings] = settings.Settings
+    cannot_predict = ""  # a sentence with which `predict` refuses, for a model whose outputs are of no use as they are
 
     # The trainer sets each as soon as it exists.
     device: torch.device  # where this rank's model and batches are

@@ -83,6 +83,7 @@ class Trainer:
         self._engine: Engine | None = None  # the last that was built
         self._loop: Loop | None = None  # while it trains
         self._thread = threading.current_thread()
+        self._training = False
 
     def train(self) -> Result:
         """Start the run, or resume the one in `model_dir`, and return its `dt.Result`.
@@ -93,6 +94,8 @@ class Trainer:
         job = JobRun(self._spec, self._given, self.cluster)
         self._folder = self._folder or job.folder(self.ctx.work_dir)
         with self._attached() as terminal, ExitStack() as stack:
+            self._training = True
+            stack.callback(setattr, self, "_training", False)
             signals, dashboard = stack.enter_context(Signals(launched=bool(launch.launch().launcher)).installed()), None
             for spec in lifecycle.stretches(job.checked(self._spec), self.cluster):
                 with lifecycle.opened(spec, self.cluster, self, signals, terminal.listen, words) as loop:
@@ -174,6 +177,9 @@ class Trainer:
         from dtrain.tools.answers import Answerer, predict_tensors
         from dtrain.tools.predict import predict
 
+        if reason := self._spec.estimator.cannot_predict:
+            raise ConfigError(f"predict does not apply to {self._spec.estimator.__name__}. {reason}")
+
         def work() -> Any:
             is_text = isinstance(input, str | PathLike)
             is_file = is_text and samples.is_file(input)
@@ -194,12 +200,18 @@ class Trainer:
         """Write a checkpoint's model to a file that runs without dtrain, and return the file's path.
 
         The suffix of `output` chooses the format: .onnx, or .pt2 for `torch.export`. The default is model.onnx.
+
+        If the estimator has a method `export(self, output)`, that writes the file or folder instead, on one rank and
+        with the checkpoint's weights loaded. Then `output` must be new, and is by default `exported`.
         """
-        from dtrain.tools.export import export
+        from dtrain.tools.export import export, export_by_own_method, has_own_export
+
+        own = has_own_export(self._spec.estimator)
+        write, default = (export_by_own_method, "exported") if own else (export, "model.onnx")
 
         def work() -> Path:
-            with self._loaded(checkpoint, Cluster(), without_data=True) as engine, engine.evaluator.eval_mode():
-                return export(self.estimator, Path(output or "model.onnx"))
+            with self._loaded(checkpoint, Cluster(), without_data=not own) as engine, engine.evaluator.eval_mode():
+                return write(self.estimator, Path(output or default))
 
         with self._attached():
             return self.cluster.from_chief(work)
@@ -377,6 +389,11 @@ class Trainer:
     def epoch(self) -> int:
         """The number of whole epochs done."""
         return self._built.state.progress.epoch
+
+    @property
+    def is_training(self) -> bool:
+        """Whether `train` is under way, validations included. Hooks are also called by `validate`, `test` and `check`."""
+        return self._training
 
     @property
     def phase(self) -> str:

@@ -25,7 +25,7 @@ COMMANDS = {
     "validate": "Score a checkpoint of the run in --model_dir.",
     "test": "Score it on the test split.",
     "predict": "Write its predictions for the test split, or for --input, as a CSV.",
-    "export": "Write its model as ONNX (.onnx) or for torch.export (.pt2).",
+    "export": "Write its model as ONNX (.onnx), for torch.export (.pt2), or in the app's own form.",
     "summary": "Print the module tree with shapes, parameters and FLOPs.",
     "profile": "Time a few steps and name the bottleneck.",
     "find-lr": "Suggest a learning rate from a range test.",

@@ -1,5 +1,6 @@
 """The model, with its input scaling, as a file that runs without dtrain: ONNX, or a torch.export program."""
 
+import inspect
 import json
 import logging
 import warnings
@@ -16,7 +17,7 @@ from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator
 from dtrain.extras import require
 from dtrain.tools.answers import unpacked
-from dtrain.tools.output import drafted
+from dtrain.tools.output import drafted, drafted_anew
 
 TRACED_SIZE = 2  # torch takes a size of 1 for a constant
 CHECKED_SIZES = (1, 5)
@@ -33,6 +34,24 @@ class _Served(nn.Module):
 
     def forward(self, input: Any) -> Any:
         return self.run(input if self.normalize is None else self.normalize(input))
+
+
+def has_own_export(kind: type[Estimator]) -> bool:
+    """Only a method `export(self, output)` is meant. An app may use the name for anything else."""
+    method = getattr(kind, "export", None)
+    return inspect.isfunction(method) and list(inspect.signature(method).parameters)[1:2] == ["output"]
+
+
+def export_by_own_method(estimator: Any, output: Path) -> Path:
+    """What the method writes appears whole or not at all."""
+    with drafted_anew(output := output.expanduser()) as draft:
+        type(estimator).export(estimator, draft)
+        if not draft.exists():
+            raise ConfigError(
+                f"{type(estimator).__name__}.export wrote no file or folder at the path that it was given."
+            )
+    log.std.info("The model is in %s.", output)
+    return output
 
 
 def export(estimator: Estimator, output: Path) -> Path:

@@ -14,14 +14,20 @@ def drafted(output: Path, signature: bytes) -> Iterator[Path]:
 
     A file that is there already must have a match for `signature`, as this tool's own do.
     """
-    target = output.resolve()
-    if target.exists() and not target.is_file():
+    if output.exists() and not output.is_file():
         raise ConfigError(f"output = {output}: that is a folder or a device. Give a file's name.")
     refuse_foreign(output, signature)
+    with _moved_to(output) as draft:
+        yield draft
+
+
+@contextmanager
+def _moved_to(output: Path, sync: bool = False) -> Iterator[Path]:
+    target = output.resolve()
     with ExitStack() as stack:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            draft = stack.enter_context(atomic(target))
+            draft = stack.enter_context(atomic(target, sync))
         except OSError as error:
             raise ConfigError(f"output = {output}: {error.strerror}. Choose a folder that can be written to.") from None
         try:
@@ -29,3 +35,12 @@ def drafted(output: Path, signature: bytes) -> Iterator[Path]:
             stack.close()
         except OSError as error:
             raise Error(f"{output} was not written: {error}.") from error
+
+
+@contextmanager
+def drafted_anew(output: Path) -> Iterator[Path]:
+    """As `drafted`, for a file or a folder whose form dtrain does not know. So it replaces nothing."""
+    if output.exists():
+        raise ConfigError(f"output = {output}: that exists, and would be lost. Choose another name, or delete it.")
+    with _moved_to(output, sync=True) as draft:
+        yield draft

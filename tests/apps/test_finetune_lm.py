@@ -6,11 +6,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_lm import save_tiny_model
 from toys import ROOT, Once, app, assert_same, events, hooked, stop_at
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import dtrain as dt
+
+pytest.importorskip("transformers")
+pytest.importorskip("peft")
+from tiny_lm import save_tiny_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+pytestmark = pytest.mark.filterwarnings("error:fan_in_fan_out")
 
 CONFIG, REMINDERS = ROOT / "configs/finetune_lm.ini", ROOT / "configs/reminders.jsonl"
 PAIRS = [json.loads(line) for line in REMINDERS.read_text().splitlines()]
@@ -54,6 +59,17 @@ def test_the_export_is_the_best_model_and_has_the_perplexity_that_was_reported(s
     folder = result.run_dir / f"{kind}-step-00000007"
     assert (folder / "adapter_config.json").exists() == (kind == "adapter")
     assert perplexity(folder) == pytest.approx(result.best["perplexity"], rel=1e-4)
+    asked = dt.Trainer(app("finetune_lm").FinetuneEstimator, model_dir=result.run_dir).export()
+    assert (asked / "adapter_config.json").exists() == (kind == "adapter")
+    assert perplexity(asked) == pytest.approx(result.best["perplexity"], rel=1e-4)
+
+
+def test_predict_and_onnx_are_refused_with_the_reason():
+    with pytest.raises(dt.ConfigError, match="generated a token at a time"):
+        trainer().predict()
+    trainer(model_dir="run", max_steps=1).train()
+    with pytest.raises(dt.ConfigError, match="a folder for transformers"):
+        trainer(model_dir="run", max_steps=1).export("model.onnx")
 
 
 def test_it_resumes_exactly_and_passes_check():
@@ -94,13 +110,15 @@ def test_an_export_is_whole_or_absent_and_is_never_written_over(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(dt.Error, match="No space left"):
         patch.setattr(type(AutoTokenizer.from_pretrained("tiny")), "save_pretrained", full_disk)
         trainer(model_dir="run").train()
+    trainer(model_dir="run").validate()
     assert exports("run") == []
-    trainer(model_dir="run").validate()
-    (card := Path("run/adapter-step-00000007/README.md")).write_text("mine")
-    trainer(model_dir="run").validate()
-    trainer(model_dir="run", export="merged").validate()
-    trainer(model_dir="run", max_ep=2, lr_curve=[]).train()
-    assert exports("run") == ["adapter-step-00000007", "adapter-step-00000014", "model-step-00000007"]
+    folder = trainer(model_dir="run", export="merged").export("run/adapter-step-00000014")
+    assert (folder / "config.json").exists()
+    (card := folder / "README.md").write_text("mine")
+    with pytest.raises(dt.ConfigError, match="that exists"):
+        trainer(model_dir="run").export(folder)
+    assert trainer(model_dir="run", max_ep=2, lr_curve=[]).train().best_checkpoint.name == "step-00000014"
+    assert exports("run") == ["adapter-step-00000014"]
     assert card.read_text() == "mine"
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from toys import ROOT, Noisy, Plain, exit_status, points
+from toys import ROOT, Noisy, Plain, exit_status, points, weights
 
 import dtrain as dt
 
@@ -98,3 +98,17 @@ def test_a_model_that_would_come_out_wrong_leaves_no_file(forward, message):
 def test_an_unknown_suffix_is_refused():
     with pytest.raises(dt.ConfigError, match=r"model\.pt: end the name in \.onnx"):
         trained(Plain).export("model.pt")
+
+
+def test_an_estimators_own_export_has_the_checkpoints_weights():
+    class Own(Plain):
+        def export(self, output):
+            torch.save(self.model.state_dict(), output)
+
+    trainer = trained(Own)
+    torch.testing.assert_close(torch.load(trainer.export(checkpoint="latest")), weights(trainer.run_dir))
+
+
+@pytest.mark.parametrize("other", [True, lambda self, path: 1 / 0], ids=["value", "method"])
+def test_another_use_of_the_name_export_is_left_alone(other):
+    assert torch.export.load(trained(type("App", (Plain,), {"export": other})).export("model.pt2"))
