@@ -39,7 +39,6 @@ PLUMBING = {
 # In place of docstrings, which a type alias cannot have.
 TEXTS = {
     "dt.data.Augment": "The type of an augmentation step: a function of `(batch, draws)` that returns the batch.",
-    "dt.data.Draws.normal": "With mean 0 and standard deviation 1.",
 }
 
 _PROPERTY = property | cached_property

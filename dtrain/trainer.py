@@ -37,6 +37,7 @@ from dtrain.result import Result
 from dtrain.storage import checkpoints
 from dtrain.storage.changes import HOOK
 from dtrain.storage.checkpoints import Checkpoint
+from dtrain.summaries.best_trial import best_trial
 from dtrain.tools import dry_run
 from dtrain.tools.check import Check, check
 from dtrain.tools.find_lr import RangeTest
@@ -291,6 +292,8 @@ class Trainer:
         With `without_data`, what the run stored of its data stands in for the data, where that is enough.
         """
         spec, checkpoint, data = self._spec, None, None
+        if (folder := spec.folder) and not spec.stored and (trial := cluster.from_chief(lambda: best_trial(folder))):
+            raise ConfigError(f"{folder} is a study. For its best trial, give model_dir = {shlex.quote(str(trial))}")
         if spec.folder or which != "best" or not spec.config.ctx.init_from:
             lazy = sharding.applies(spec.config, cluster)
             checkpoint = cluster.from_chief(lambda: checkpoints.read_chosen(spec.folder, which, lazy))

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from dtrain import __version__
 from dtrain.errors import ConfigError, Error
 
 # Each is a module of dtrain.cli with `add_arguments(parser)` and `run(args)`. Only the chosen one is imported.
@@ -24,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="dtrain", description="Start a project, and watch, steer and list training runs."
     )
+    parser.add_argument("--version", action="version", version=f"dtrain {__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         subparser = subparsers.add_parser(

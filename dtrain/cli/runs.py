@@ -21,7 +21,7 @@ from dtrain.text_table import text_table
 
 STYLES = {"running": "green", "paused": "yellow", "finished": "blue", "failed": "red", "dead": "red", "pruned": "dim"}
 MAX_SETTINGS = 8  # columns in the terminal
-MAX_WIDTH = 40  # of a setting's value there
+MAX_WIDTH = 40  # of a setting's value there, and of the steering
 
 Runs = Mapping[str, SummarizedRun]  # by name
 
@@ -89,9 +89,10 @@ def _print(rows: list[RunRow], runs: Runs, settings: list[str], grouped: bool) -
         )
         figures = [best, display.number(row.spread), str(row.scored)] if grouped else _figures(run.status, best)
         values = [display.setting(run.summary.start.settings.get(name, display.MISSING)) for name in shown]
+        values += [", ".join(row.steering)] * len(steered)
         values = [value if len(value) <= MAX_WIDTH else f"{value[: MAX_WIDTH - 3]}..." for value in values]
         state = Text(display.printable(row.state), STYLES.get(row.state, ""))
-        cells = [*values, *[", ".join(row.steering)] * len(steered), *figures]
+        cells = [*values, *figures]
         lines.append([display.printable(row.label), state, *map(display.printable, cells)])
     columns = ["run", "state", *map(display.printable, shown), *steered]
     print(text_table([*columns, *titles], lines, left=len(columns), styled=True))

@@ -40,6 +40,7 @@ class Draws:
         return (self._bits(*shape) & (2**24 - 1)).float() / 2**24
 
     def normal(self, *shape: int) -> Tensor:
+        """With mean 0 and standard deviation 1."""
         return torch.erfinv(self.uniform(*shape) * 2 - (1 - 2**-24)) * math.sqrt(2)
 
     def integers(self, high: int, *shape: int) -> Tensor:

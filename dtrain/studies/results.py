@@ -13,12 +13,10 @@ from dtrain.link.status import STATUS
 from dtrain.storage.run_dir import CONFIG
 from dtrain.studies.plan import Trial
 from dtrain.studies.scores import Score, is_steered
+from dtrain.summaries.best_trial import BEST, HEADER, first_line
 from dtrain.summaries.table import SEED, mean_and_spread
 from dtrain.text_table import text_table
 
-BEST = "best.ini"
-
-_HEADER = "# The best settings of a dtrain study"
 _STATES = ("finished", "steered", "pruned", "stopped", "running", "paused", "dead", "waiting", "failed")  # as they rank
 
 Row = dict[str, Any]
@@ -97,13 +95,13 @@ def _means(scores: Sequence[Score]) -> Row:
 
 
 def refuse_foreign_best(folder: Path) -> None:
-    refuse_foreign(folder / BEST, rb"\A" + _HEADER.encode())
+    refuse_foreign(folder / BEST, rb"\A" + HEADER.encode())
 
 
 def write_best(study: Study) -> None:
     """The winning trial's own config.ini, so that `-c` on it repeats that trial."""
     if best := study.best:
         refuse_foreign_best(study.folder)
-        note = f"{_HEADER}: {study.metric} {display.number(best['score'])}, as in {best['run_dir'].name}\n"
+        note = first_line(f"{study.metric} {display.number(best['score'])}", best["run_dir"])
         with writing(study.folder):
             replace_file(study.folder / BEST, note.encode() + (best["run_dir"] / CONFIG).read_bytes())

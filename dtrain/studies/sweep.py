@@ -22,11 +22,12 @@ from dtrain.studies.claims import Claims
 from dtrain.studies.halving import Task
 from dtrain.studies.machine import Machine
 from dtrain.studies.plan import Plan, label
-from dtrain.studies.results import BEST, Study
+from dtrain.studies.results import Study
 from dtrain.studies.scheduler import Scheduler
 from dtrain.studies.search import Search
 from dtrain.studies.trial import TrialRunner
 from dtrain.studies.workers import Workers
+from dtrain.summaries.best_trial import BEST
 from dtrain.summaries.table import SEED
 from dtrain.trainer import CommandLine, File, given_to
 from dtrain.viz.launch import Dashboard
@@ -56,6 +57,7 @@ def sweep(
     grid = plan.space.grid(trials)
     points, seeds = len(grid) if grid else trials or 0, len(plan.space.seeds)
     machine, root = Machine(ctx, _count("jobs", jobs), points * seeds), _folder(ctx)
+    again = "repeat the command" + f" with model_dir = {root}" * (ctx.model_dir is None)
     with Terminal.attached(ctx, launch.rank()), log.hiding(secrets):
         with ExitStack() as stack:
             signals = stack.enter_context(Signals(launched=bool(launch.launch().launcher)).installed())
@@ -73,11 +75,11 @@ def sweep(
             try:
                 state = scheduler.run(signals)
             except KeyboardInterrupt:
-                log.std.info("To resume the study, repeat the command with model_dir = %s", root)
+                log.std.info("To resume the study, %s", again)
                 raise
         study = results.collect(state, scheduler.trials(), plan.space.keys, root)
         results.write_best(study)
-        _announce(study)
+        _announce(study, again)
     return study
 
 
@@ -98,7 +100,7 @@ def _folder(ctx: Opt) -> Path:
     return ctx.model_dir
 
 
-def _announce(study: Study) -> None:
+def _announce(study: Study, again: str) -> None:
     if study.table and all(row["state"] == "failed" for row in study.table):
         raise Error(f"Every trial has failed. That in {study.table[0]['run_dir']}: {study.table[0]['reason']}")
     log.std.info("\n%s\n", study)
@@ -108,5 +110,5 @@ def _announce(study: Study) -> None:
         point = label({key: best[key] for key in study.swept if key != SEED})
         score = f"{study.metric} {display.number(best['score'])}" + f" with {point}" * bool(point)
         log.std.info("Best %s. Its settings are in %s", score, study.folder / BEST)
-    how = "resume" if study.state == "stopped" else "extend"
-    log.std.info("To %s the study, repeat the command with model_dir = %s", how, study.folder)
+    how = "resume the study," if study.state == "stopped" else "extend the study, add values or trials and"
+    log.std.info("To %s %s", how, again)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from dtrain.config.settings import INCIDENTAL
+from dtrain.config.settings import INCIDENTAL, LENGTHS
 from dtrain.link import display
 from dtrain.link.messages import Message
 from dtrain.summaries.run import SummarizedRun
@@ -103,7 +103,7 @@ class RunTable:
             score=score,
             spread=spread,
             scored=len(scores),
-            steering=tuple(map(display.command, steering)),
+            steering=tuple(display.command(ack) for ack in steering if not _is_plain_setting(ack, first)),
             overridden=frozenset(_overridden(ack) for ack in steering if ack.get("by") != "restart"),
             settings=tuple(zip(self.columns, map(", ".join, values), strict=True)),
         )
@@ -132,6 +132,12 @@ def _differing(runs: Sequence[SummarizedRun]) -> list[str]:
     differing = {name for values in settings for name, _ in values.items() ^ settings[0].items()}
     names = dict.fromkeys(name for values in settings for name in values)
     return [name for name in names if name in differing and name not in UNSHOWN]
+
+
+def _is_plain_setting(ack: Message, run: SummarizedRun) -> bool:
+    """A length that a start gave, and what a fork was made with, need no more than their settings' columns."""
+    parent = run.summary.start.parent
+    return ack.get("by") == "restart" and (ack.get("key") in LENGTHS or bool(parent and ack["s"] == parent.step))
 
 
 def _overridden(ack: Message) -> str:

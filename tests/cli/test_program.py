@@ -4,6 +4,7 @@ import sys
 import pytest
 from link.scripted import ScriptedRun
 
+from dtrain import __version__
 from dtrain.cli.program import main
 
 
@@ -122,3 +123,9 @@ def test_viz_explains_what_stops_it(dtrain, run, tmp_path, monkeypatch):
     monkeypatch.setenv("DTRAIN_TOKEN", "wrong")
     status, output = dtrain("viz", "--connect", run.server.address)
     assert status == 2 and "token" in output
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"dtrain {__version__}\n"

@@ -73,3 +73,12 @@ def test_a_study_is_listed_as_it_reported_itself(runs):
     listed, keys = json.loads(runs(str(study.folder), "--group", "--json")), ("lr_initial", "state", "score", "count")
     assert [[row[key] for key in keys] for row in listed] == [[row[key] for key in keys] for row in study.summary]
     assert listed[-1]["state"] == "pruned"
+
+
+def test_a_longer_run_and_a_fork_are_not_called_steered(runs):
+    for epochs in (1, 2):
+        dt.train(Plain, model_dir="runs/a", max_ep=epochs)
+    dt.train(Plain, model_dir="runs/b", fork_from="runs/a", fork_at=1, momentum=0.5)
+    assert "steered" not in runs()
+    dt.train(Plain, model_dir="runs/b", max_ep=3, momentum=0.6)
+    assert [row["steered"] for row in json.loads(runs("--json"))] == ["", "set momentum 0.6"]

@@ -335,3 +335,11 @@ def test_a_users_own_best_ini_is_not_replaced():
     Path("best.ini").write_text("mine")
     with pytest.raises(dt.ConfigError, match="not one of dtrain's"):
         dt.sweep(Plain, RATES, model_dir=".")
+
+
+def test_a_study_says_how_to_go_on_and_which_trial_to_score(capsys):
+    study = dt.sweep(Plain, {"lr_initial": [0.01, 0.1]}, model_dir="study", max_ep=1, jobs=1)
+    assert "".join(capsys.readouterr()).endswith("add values or trials and repeat the command\n")
+    with pytest.raises(dt.ConfigError, match="study is a study") as refusal:
+        dt.Trainer(Plain, model_dir="study").test()
+    assert str(study.best["run_dir"]) in str(refusal.value)
