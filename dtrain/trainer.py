@@ -395,7 +395,7 @@ class Trainer:
 
     @property
     def is_training(self) -> bool:
-        """Whether `train` is under way, validations included. Hooks are also called by `validate`, `test` and `check`."""
+        """Whether `train` is under way, validations included. `validate`, `test` and `check` call hooks too."""
         return self._training
 
     @property
