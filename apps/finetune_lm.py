@@ -25,6 +25,7 @@ WEIGHTS, SAMPLES = "the weights depend on it", "the samples depend on it"
 
 
 class FinetuneEstimator(dt.Estimator):
+    data: dt.data.Text
     cannot_predict = "Its answers are generated a token at a time. Use export, and load the result in transformers."
 
     class Settings(dt.Settings):

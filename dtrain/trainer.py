@@ -292,8 +292,10 @@ class Trainer:
         With `without_data`, what the run stored of its data stands in for the data, where that is enough.
         """
         spec, checkpoint, data = self._spec, None, None
-        if (folder := spec.folder) and not spec.stored and (trial := cluster.from_chief(lambda: best_trial(folder))):
-            raise ConfigError(f"{folder} is a study. For its best trial, give model_dir = {shlex.quote(str(trial))}")
+        if not spec.stored and (trial := cluster.from_chief(lambda: best_trial(spec.folder))):
+            raise ConfigError(
+                f"{spec.folder} is a study. For its best trial, give model_dir = {shlex.quote(str(trial))}"
+            )
         if spec.folder or which != "best" or not spec.config.ctx.init_from:
             lazy = sharding.applies(spec.config, cluster)
             checkpoint = cluster.from_chief(lambda: checkpoints.read_chosen(spec.folder, which, lazy))

@@ -23,7 +23,7 @@ _PCG64: Any = {**np.random.PCG64(0).state, **_NO_NORMAL}
 
 def own_generators(holder: Any, depth: int) -> dict[str, Any]:
     """Those in it and in its parts, by the names that lead to them. The global ones are no one's own."""
-    found, seen = {}, set(map(id, _GLOBAL))
+    found, seen = dict[str, Any](), set(map(id, _GLOBAL))
     for path, value in reachable(holder, depth):
         if issubclass(type(value), _KINDS) and id(value) not in seen:
             seen.add(id(value))

@@ -11,8 +11,9 @@ def first_line(score: str, trial: Path) -> str:
     return f"{HEADER}: {score}, as in {trial.name}\n"
 
 
-def best_trial(folder: Path) -> Path | None:
+def best_trial(folder: Path | None) -> Path | None:
     """Its run folder, if `folder` is a study that has a winner."""
-    content = (folder / BEST).read_text("utf-8", "replace") if (folder / BEST).is_file() else ""
-    found = re.match(f"{HEADER}: .*?, as in (.+)", content)
+    if not (folder and (folder / BEST).is_file()):
+        return None
+    found = re.match(f"{HEADER}: .*?, as in (.+)", (folder / BEST).read_text("utf-8", "replace"))
     return folder / found[1] if found else None

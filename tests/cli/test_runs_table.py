@@ -28,7 +28,7 @@ def test_it_shows_what_differs_and_sorts_groups_and_filters(runs):
         ]
         for rate in (0.001, 0.1)
     }
-    assert runs().split()[:5] == ["run", "state", "lr_initial", "random_seed", "step"]
+    assert runs().split()[:5] == ["run", "state", "random_seed", "lr_initial", "step"]
     assert [row["score"] for row in json.loads(runs("--json", "--sort", "best"))] == sorted(losses[0.1] + losses[0.001])
     assert [row["random_seed"] for row in json.loads(runs("--json", "--sort=random_seed"))] == [0, 0, 1, 1]
     assert [row["score"] for row in json.loads(runs("--json", "--where", "lr_initial>0.01"))] == losses[0.1]

@@ -186,3 +186,15 @@ def test_tune_finds_that_a_waiting_loader_needs_workers(monkeypatch):
     assert dt.Trainer(Slow, matmul="torch").tune().settings == {"num_workers": 4}
     compiled = {"compile": True, "compile_mode": "default"}
     assert offered == [{"matmul": "onednn"}, {"cache": True}, {"num_workers": 1}, {"precision": "bf16"}, compiled]
+
+
+def test_check_names_a_stream_whose_own_generator_spoils_a_resume():
+    class Endless(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.rng = torch.Generator()
+
+        def __iter__(self):
+            return ((torch.randn(6, generator=self.rng).double(), 0) for _ in range(200))
+
+    report = dt.Trainer(type("App", (Plain,), {"build_data": lambda _: dt.data.Data(Endless())})).check()
+    assert "not seeded in a stream" in str(report)
