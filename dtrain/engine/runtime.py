@@ -17,7 +17,8 @@ from dtrain.data.split import Batch
 from dtrain.engine import blocks, coupling, layout, onednn_matmul
 from dtrain.engine.compiling import compile_model
 from dtrain.engine.recompute import checkpoint_activations
-from dtrain.engine.sharding.division import ReplicatedOnly, Sharding
+from dtrain.engine.sharding import Sharding
+from dtrain.engine.sharding.update import ReplicatedOnly
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, all_layers
 

@@ -4,10 +4,9 @@ Only matrices are divided. Norms, biases and scalars are small, and autocast lea
 replicated as in any other run. All that is outside the blocks belongs to a root that stands around the whole `step`.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +14,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dtrain import optim, seeding
+from dtrain import seeding
 from dtrain.cluster import gloo
 from dtrain.cluster.local import Cluster
-from dtrain.cluster.reducer import Reducer
 from dtrain.cluster.shards import is_sharded
 from dtrain.config.resolve import Config
 from dtrain.engine import blocks
 from dtrain.engine.patching import wrap
 from dtrain.engine.process import memory_kept
+from dtrain.engine.sharding import update
 from dtrain.engine.sharding.guard import Replaced, guard_dtensors
 from dtrain.engine.sharding.lockstep import Lockstep, Root
+from dtrain.engine.sharding.removal import Unsharded
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, modules_in
 from dtrain.storage import serialization
@@ -60,12 +60,7 @@ class Sharding:
     """
 
     def __init__(
-        self,
-        estimator: Estimator,
-        config: Config,
-        cluster: Cluster,
-        fill: Callable[[nn.Module], None],
-        undo: ExitStack,
+        self, estimator: Estimator, config: Config, cluster: Cluster, fill: Callable[[nn.Module], None], undo: ExitStack
     ) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -85,7 +80,7 @@ class Sharding:
         self._originals: dict[Tensor, Tensor] = {}  # by sharded parameter
         self._optimizers: list[Optimizer] = []
         self._final: Mapping[Tensor, Tensor] = {}
-        before = {layer: _Looks(layer) for layer in self._root.modules()}
+        before = list(map(Unsharded, self._root.modules()))
 
         # Under autocast a block's matrices are gathered in 16 bits, or their casts would add up to a whole model.
         half = config.ctx.precision == "bf16" and all(p.dtype != torch.float64 for p in self._root.parameters())
@@ -97,7 +92,7 @@ class Sharding:
         self._divide(self._root, MixedPrecisionPolicy())
         with ExitStack() as patches:
             self.lockstep = Lockstep(estimator, self._root, self.blocks, cluster, autocast, patches)
-            added = [looks.added() for looks in before.values()]
+            added = [layer.added() for layer in before]
             undo.push(partial(self._dissolve, added))
             guard_dtensors(patches)
             undo.enter_context(patches.pop_all())
@@ -130,19 +125,15 @@ class Sharding:
 
     def take_over(self, optimizer: Optimizer) -> None:
         """It may have been made, and used, before the model was sharded."""
-        if optim.needs_closure(optimizer) or isinstance(optimizer, torch.optim.Adafactor):
-            raise _unfit(optimizer)
+        update.prepare(optimizer)
         self._optimizers.append(optimizer)
-        _repoint(optimizer, {original: param for param, original in self._originals.items()})
-        for group in optimizer.param_groups:
-            if group.get("fused") and not isinstance(optimizer, torch.optim.Adam):
-                group["fused"] = False  # torch has only Adam's fused kernel for shards
+        update.repoint(optimizer, {original: param for param, original in self._originals.items()})
 
     def finish_building(self) -> None:
         """Call once any scheduler has been made, which wraps an optimizer's `step` too."""
         self._undo.enter_context(memory_kept(self._estimator.device, KEPT_IN_STEPS))
         for optimizer in self._optimizers:
-            wrap(optimizer, "step", partial(_with_replicated, optimizer), self._undo)
+            wrap(optimizer, "step", partial(update.mixed_step, optimizer), self._undo)
 
     def end_with(self, model_file: Path) -> None:
         """The model that is given back maps this file's weights, which takes no memory."""
@@ -163,7 +154,7 @@ class Sharding:
             self._root.to(self._home)
         for optimizer in self._optimizers:
             optimizer.state.clear()
-            _repoint(optimizer, plain)
+            update.repoint(optimizer, plain)
 
     def _plain(self, param: Any) -> Any:
         """A model that was built on `meta` may fit nowhere, so it is not gathered."""
@@ -172,35 +163,6 @@ class Sharding:
         (original := self._originals[param]).__class__ = nn.Parameter
         original.data = (self._final[param] if param in self._final else param.full_tensor()).to(self._home)
         return original.requires_grad_(param.requires_grad)
-
-
-class ReplicatedOnly(Reducer):
-    """FSDP sums the sharded gradients in each backward pass. This sums the others, and the count."""
-
-    def __init__(self, cluster: Cluster, params: Sequence[Tensor], half: bool) -> None:
-        (
-            spare := torch.zeros(1, device=params[0].device, requires_grad=True)
-        ).sum().backward()  # in case there are none
-        super().__init__(cluster, [*filterfalse(is_sharded, params), spare], half)
-
-    def arm(self) -> None:
-        """They must not leave between the collectives of a pass."""
-
-
-def _with_replicated(optimizer: Optimizer, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from torch.distributed.tensor.experimental import implicit_replication
-
-    try:
-        with implicit_replication():
-            return step(*args, **kwargs)
-    except (RuntimeError, AssertionError, ConfigError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        raise _unfit(optimizer, "" if isinstance(error, ConfigError) else f" ({error!r:.200})") from error
-
-
-def _unfit(optimizer: Optimizer, why: str = "") -> ConfigError:
-    return ConfigError(f"{type(optimizer).__name__} cannot be combined with shard{why}. AdamW and SGD can.")
 
 
 def _keeps_its_weights(layer: nn.Module) -> bool:
@@ -217,33 +179,3 @@ def _held_in_attributes(owners: Iterable[Any]) -> list[nn.Parameter]:
     """Parameters that are also kept in a list or under another name, where FSDP would not replace them."""
     values = [value for owner in owners for key, value in vars(owner).items() if key != "_parameters"]
     return [item for value in values for _, item in modules_in(value) if isinstance(item, nn.Parameter)]
-
-
-def _repoint(optimizer: Optimizer, replacements: Mapping[Tensor, Tensor]) -> None:
-    for group in optimizer.param_groups:
-        group["params"][:] = [replacements.get(param, param) for param in group["params"]]
-    for old in optimizer.state.keys() & replacements.keys():
-        optimizer.state[replacements[old]] = optimizer.state.pop(old)
-
-
-class _Looks:
-    """A layer's class, attributes and hooks before FSDP, which has no way to take itself off again."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        self._layer, self._class = layer, type(layer)
-        hooks = (table for name, table in vars(layer).items() if "_hooks" in name and isinstance(table, dict))
-        self._tables = [(table, set(table)) for table in (vars(layer), *hooks)]
-
-    def added(self) -> Callable[[], None]:
-        """The function returned removes what has been added up to now."""
-        new = [(table, key) for table, known in self._tables for key in table.keys() - known]
-
-        def remove() -> None:
-            from torch.distributed._composable_state import _module_state_mapping
-
-            for table, key in new:
-                table.pop(key, None)
-            _module_state_mapping.pop(self._layer, None)
-            self._layer.__class__ = self._class
-
-        return remove
