@@ -48,13 +48,14 @@ class Runtime:
         self._ctx, self._half = ctx, _HALVES.get(ctx.precision)
         self._reducers: dict[str, tuple[list[int], Reducer]] = {}  # with the ids of their parameters
         self._undo = undo
+        graphs = ctx.compile_mode in ("reduce-overhead", "max-autotune")
+        self.cuda_graphs = ctx.compile and self.device.type == "cuda" and graphs
 
         if ctx.data_format != "auto":
             channels_last = ctx.data_format == "channels_last"
         elif channels_last is None:
-            channels_last = (
-                bool(train) and not sharding and all(cluster.exchange(layout.probe(estimator, self.autocast)))
-            )
+            can_be_tried = bool(train) and not sharding  # on a copy, which FSDP does not allow
+            channels_last = can_be_tried and all(cluster.exchange(layout.probe(estimator, self.autocast)))
         self.channels_last = channels_last
         estimator.data.lay_out(channels_last)
 
@@ -74,8 +75,6 @@ class Runtime:
                 raise config.mistake("checkpoint_activations", "the model has no list of layers. Name its shard_blocks")
             checkpoint_activations(found.values(), all_layers(estimator), undo)
 
-        graphs = ctx.compile_mode in ("reduce-overhead", "max-autotune")
-        self.cuda_graphs = ctx.compile and self.device.type == "cuda" and graphs
         if ctx.compile:
             compile_model(estimator.model, ctx.compile_mode, undo)
 

@@ -194,7 +194,7 @@ def test_an_optimizers_earlier_state_goes_to_the_device_with_the_model():
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
     _build_optimizers(
-        type("Own", (dt.Estimator,), {"build_optimizer": lambda _: optimizer})(), dt.Trainer(Plain).config
+        type("Own", (dt.Estimator,), {"build_optimizer": lambda _: optimizer})(), dt.Trainer(Plain).config, None
     )
     assert {state["momentum_buffer"].device.type for state in optimizer.state.values()} == {"meta"}
 

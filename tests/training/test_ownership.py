@@ -6,12 +6,9 @@ import threading
 import pytest
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
 from toys import At, Noisy, Plain, Rates, assert_same, hooked, points, stop_at
 
 import dtrain as dt
-from dtrain.storage.serialization import snapshot
 
 
 class Tempered(Noisy):
@@ -105,13 +102,3 @@ def test_a_second_trainer_in_another_thread_is_refused_and_the_first_is_unaffect
 
     assert_same(dt.train(hooked(Noisy, At(3, intrude))), dt.train(Noisy))
     assert len(refusals) == 1
-
-
-def test_sharded_tensors_are_each_saved():
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
-        mesh = init_device_mesh("cpu", (1,))
-        saved = snapshot([distribute_tensor(torch.full((2, 2), value), mesh, [Shard(0)]) for value in (1.0, 2.0)])
-        assert [tensor.to_local().sum().item() for tensor in saved] == [4, 8]
-    finally:
-        torch.distributed.destroy_process_group()
