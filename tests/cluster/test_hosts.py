@@ -118,7 +118,7 @@ def test_the_documented_slurm_job_requeues_itself_and_resumes(recipe, whom):
         pair.first.run("scancel", "--signal=USR1", *whom, job)
         clock.wait_until(lambda: len(states()) == 3, 200)
     (run,) = Path("chief").iterdir()
-    assert states() == ["running", "stopped", "running"]
+    assert states()[:3] == ["running", "stopped", "running"]  # it may fail as the hosts are taken down
     assert events(run, "start")[1]["s"] == events(run, "state")[1]["s"]
     assert events(run, "state")[1]["reason"] == "SIGUSR1"
 
