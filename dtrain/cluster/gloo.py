@@ -23,8 +23,16 @@ class AllGather(_Collective):
 
 
 class ReduceScatter(_Collective):
+    """Sums, whatever `op` is. Gloo's own sends every rank all of the sum."""
+
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
     ) -> None:
-        dist.all_reduce(input_tensor, op, group)
-        output_tensor.copy_(input_tensor.chunk(group.size())[group.rank()])
+        rank, size, arrived = group.rank(), group.size(), torch.empty_like(output_tensor)
+        parts = input_tensor.chunk(size)
+        output_tensor.copy_(parts[rank])
+        for shift in range(1, size):
+            send: Any = dist.isend(parts[(rank + shift) % size], (rank + shift) % size, group)
+            dist.recv(arrived, (rank - shift) % size, group)
+            output_tensor += arrived
+            send.wait()
