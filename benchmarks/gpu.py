@@ -1,4 +1,4 @@
-"""The benchmarks that tell something on a GPU, in about two minutes and with no network: python -m benchmarks.gpu
+"""The benchmarks that tell something on a GPU, with no network: python -m benchmarks.gpu
 
 Without --mnist or --cifar10, the bundled digits are repeated to that set's size and shape. The times are then the
 set's, and the scores are not.
@@ -22,8 +22,8 @@ RACES = {
     "transformer": ["dtrain", "bare", "plain-metrics"],
     "dataset-0": ["dtrain", "plain"],
     "dataset-2-random": ["dtrain", "plain"],
-    "sequences-large": ["dtrain", "plain"],
-    "masks-large": ["dtrain", "plain"],
+    "sequences": ["dtrain", "plain"],
+    "masks": ["dtrain", "plain"],
 }
 NEEDS = {"lightning": "lightning", "resnet18": "timm"}
 
@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {' '.join(RACES)} cifar10-recipe")
     parser.add_argument("--mnist", type=Path, help="its folder")
     parser.add_argument("--cifar10", type=Path, help="its folder")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     if unknown := set(args.names) - {*RACES, "cifar10-recipe"}:
         parser.error(f"no such benchmark: {', '.join(unknown)}")

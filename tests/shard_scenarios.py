@@ -90,7 +90,7 @@ class Text(dt.Estimator):
 
     def step(self, batch):
         logits, targets = self.model(batch[:, :-1]), batch[:, 1:]
-        return dt.Step(F.cross_entropy(logits.transpose(1, 2), targets, ignore_index=0), (targets > 0).sum())
+        return dt.Step(F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=0), (targets > 0).sum())
 
 
 class InPlace(Plain):

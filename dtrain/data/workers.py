@@ -1,6 +1,8 @@
 """Loader processes that outlast a stop signal, and that do not outlast their split."""
 
+import gc
 import multiprocessing
+import os
 import signal
 import sys
 import threading
@@ -15,6 +17,9 @@ from typing import Any
 from dtrain.errors import ConfigError, Error
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
+
+# A forked worker must not collect the trainer's garbage: freeing a GPU's tensor there aborts it.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 def start_method(context: Any = None) -> str:

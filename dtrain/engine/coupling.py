@@ -171,7 +171,8 @@ class _Trials:
         with suppress(RuntimeError, ValueError):  # the losses alone are compared then
             grads = torch.autograd.grad(loss, self._params, allow_unused=True, materialize_grads=True)
             flat = (grad.to_dense().flatten() for grad in grads)
-            coarse = any(grad.element_size() < 4 for grad in grads)
+            weights = self._estimator.named_parameters().values()  # frozen ones round the gradient too
+            coarse = any(weight.element_size() < 4 for weight in weights)
             return torch.cat([grad[:: len(grad) // KEPT | 1].cpu().double() for grad in flat]) * (not coarse)
         return torch.zeros(())
 

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import signal
@@ -84,3 +85,26 @@ def test_samples_are_read_in_workers_that_a_loaders_own_function_has_prepared(pr
         assert [batch.tolist() for batch in (data.train.peek(), *data.train)] == [[10, 11, 12]] * 2 + [[13, 14, 15]]
     finally:
         data.close()
+
+
+def test_a_forked_worker_leaves_the_trainers_garbage_alone():
+    class Garbage:
+        def __del__(self):
+            freed_by.append(os.getpid())
+
+    def collecting(sample):
+        if os.getpid() != trainer:
+            gc.collect()
+            assert not freed_by
+        return sample
+
+    freed_by, trainer = [], os.getpid()
+    data = dt.data.Data([(torch.ones(2), 0)] * 4, transform=collecting, num_workers=1)
+    gc.disable()
+    try:
+        garbage = Garbage()
+        garbage.itself = garbage
+        del garbage
+        assert dt.fit(torch.nn.Linear(2, 2), data, max_ep=1).state == "finished"
+    finally:
+        gc.enable()

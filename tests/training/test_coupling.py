@@ -105,3 +105,21 @@ def test_ranks_are_refused_a_state_that_is_made_from_their_samples_and_a_rehears
     refusals = []
     assert_same(dt.train(hooked(app, Rehearsing())), dt.train(app))
     assert ["each rank would keep another" in refusal for refusal in refusals] == [refused]
+
+
+def test_the_rounding_of_frozen_16_bit_weights_is_not_taken_for_coupling():
+    class Rounding(torch.autograd.Function):
+        """As a GPU's kernels for 16 bits, which differ with the size of the batch."""
+
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: grad * (1 + len(grad) / 500))
+
+    class Adapted(Plain):
+        def build_model(self):
+            self.base = torch.nn.Linear(2, 2).bfloat16().requires_grad_(False)
+            return super().build_model()
+
+        def forward(self, inputs):
+            return Rounding.apply(self.model(inputs))
+
+    assert dt.train(Adapted, accumulate=2, max_ep=1).state == "finished"
