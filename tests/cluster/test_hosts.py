@@ -97,8 +97,8 @@ def test_a_crash_on_one_host_restarts_the_job_in_its_own_folder():
     assert_same(run, dt.train(Plain), 1e-9)
 
 
-@pytest.mark.parametrize(("recipe", "whom"), [(0, []), (1, ["--batch"])], ids=["srun", "srun torchrun"])
-def test_the_documented_slurm_job_requeues_itself_and_resumes(recipe, whom):
+@pytest.mark.parametrize("recipe", [0, 1], ids=["srun", "srun torchrun"])
+def test_the_documented_slurm_job_requeues_itself_and_resumes(recipe):
     script = re.findall(r"```sh\n(#!/bin/bash\n#SBATCH.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)[
         recipe
     ]
@@ -115,7 +115,7 @@ def test_the_documented_slurm_job_requeues_itself_and_resumes(recipe, whom):
         job = pair.first.run("sbatch", "--parsable", "job.sh", env={"PATH": PATH}).strip()
         clock = pair.first.start("sleep", "400")
         clock.wait_until(lambda: states() == ["running"], 180)
-        pair.first.run("scancel", "--signal=USR1", *whom, job)
+        pair.first.run("scancel", "--signal=USR1", "--batch", job)
         clock.wait_until(lambda: len(states()) == 3, 200)
     (run,) = Path("chief").iterdir()
     assert states()[:3] == ["running", "stopped", "running"]  # it may fail as the hosts are taken down
