@@ -1,4 +1,4 @@
-"""Tensors whose rows are divided among the ranks, as FSDP2's DTensors are. Each function takes plain ones too."""
+"""Tensors whose rows are divided among the ranks, as FSDP2's DTensors are."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -20,9 +20,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def own_rows(whole: Tensor, like: Any) -> Tensor:
-    """The rows of `whole` that this rank holds of `like`."""
-    if not is_sharded(like):
-        return whole
+    """The rows of `whole` that this rank holds of the sharded tensor `like`."""
     each = -(-len(whole) // like.device_mesh.size())
     return whole[like.device_mesh.get_local_rank() * each :][:each]
 

@@ -17,18 +17,18 @@ def find(modules: Mapping[str, nn.Module], patterns: Sequence[str] = ()) -> dict
 
     By default they are the layers in a ModuleList or Sequential, or in a model without any, its large parts.
     """
-    prefixes = {module: "" if name == "model" else name for name, module in modules.items()}
-    layers = {name: layer for module, top in prefixes.items() for name, layer in module.named_modules(prefix=top)}
     if list(patterns) == [ROOT]:
         return {}
+    prefixes = {module: "" if name == "model" else name for name, module in modules.items()}
+    layers = {name: layer for module, top in prefixes.items() for name, layer in module.named_modules(prefix=top)}
     if patterns:
         chosen = {layer for pattern in patterns for layer in _matching(pattern, layers)}
     else:
         third = sum(map(_size, prefixes)) / 3
         chosen = {block for top in prefixes for block in [*_listed(top, third)] or _large(top, third)}
     uses = Counter(param for layer in set(layers.values()) for param in layer.parameters(recurse=False))
-    inner = {layer for block in chosen for layer in block.modules() if layer is not block}
-    return {name: layer for name, layer in layers.items() if layer in chosen - inner and _is_separate(layer, uses)}
+    chosen -= {layer for block in chosen for layer in block.modules() if layer is not block}
+    return {name: layer for name, layer in layers.items() if layer in chosen and _is_separate(layer, uses)}
 
 
 def _matching(pattern: str, layers: Mapping[str, nn.Module]) -> list[nn.Module]:

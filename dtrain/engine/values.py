@@ -301,6 +301,5 @@ def _array_mark(array: Any) -> Any:
 
 def _sum_of(raw: np.ndarray) -> tuple[int, bytes]:
     """With some of the bytes, since a shuffle leaves the sum as it is."""
-    return int(raw[: len(raw) // 8 * 8].view(np.int64).sum()), raw[:: len(raw) // 4096 | 1].tobytes() + raw[
-        -8:
-    ].tobytes()
+    total = int(raw[: len(raw) // 8 * 8].view(np.int64).sum())
+    return total, raw[:: len(raw) // 4096 | 1].tobytes() + raw[-8:].tobytes()

@@ -30,9 +30,9 @@ def non_finite(estimator: Estimator) -> str:
 @torch.no_grad()
 def check_replicas(estimator: Estimator, cluster: Cluster) -> None:
     """Raise unless the ranks' parameters agree, allowing for the last bits of different processors."""
-    params = (
-        {name: p for name, p in _trained(estimator).items() if not shards.is_sharded(p)} if cluster.size > 1 else {}
-    )
+    if cluster.size == 1:
+        return
+    params = {name: param for name, param in _trained(estimator).items() if not shards.is_sharded(param)}
     if not params:
         return
     wide = (p.to(torch.promote_types(p.dtype, torch.float32)) for p in params.values())

@@ -25,10 +25,8 @@ def snapshot(state: Any, place: str = "the state", copies: dict[Any, Any] | None
         shards.refuse_as_state(state, place)
         key = identity(state)
         if key not in copies:
-            copies[key] = (
-                state.detach().to("meta" if state.is_meta else "cpu", copy=True),
-                state,
-            )  # so the key stays its
+            copy = state.detach().to("meta" if state.is_meta else "cpu", copy=True)
+            copies[key] = copy, state  # the original is kept, or its key might be used again
         return copies[key][0]
     if state is None or type(state) in (bool, int, float, complex, str, bytes):
         return state
