@@ -8,7 +8,7 @@ from typing import Any
 from dtrain.curves import Extent, Length
 
 
-class Record:
+class _Saved:
     """A dataclass whose fields are its state."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -19,7 +19,7 @@ class Record:
 
 
 @dataclass
-class Progress(Record):
+class Progress(_Saved):
     step: int = 0  # optimizer steps done
     epoch: int = 0  # epochs done
     position: int = 0  # samples done in this epoch
@@ -35,7 +35,7 @@ class Progress(Record):
 
 
 @dataclass
-class Scores(Record):
+class Scores(_Saved):
     valid: dict[str, float] = field(default_factory=dict)  # the metrics of the latest validation
     valid_step: int | None = None
     best: dict[str, float] = field(default_factory=dict)

@@ -14,17 +14,17 @@ from torch import Tensor
 from dtrain import log, nests
 from dtrain.cluster import launch
 from dtrain.cluster.local import Cluster
+from dtrain.config.config import Config
 from dtrain.config.opt import Frozen
-from dtrain.config.resolve import Config
 from dtrain.config.schema import Schema
 from dtrain.config.secrets import masked_words
-from dtrain.config.sources import Given, gather
+from dtrain.config.sources import Given, all_given
 from dtrain.data import Data, Normalize
 from dtrain.engine import announce, identity, lifecycle, process, sharding
 from dtrain.engine.build import Engine, build
 from dtrain.engine.job import JobRun
 from dtrain.engine.loop import Loop
-from dtrain.engine.mistakes import MAX_CLASSES
+from dtrain.engine.misclassified import MAX_CLASSES
 from dtrain.engine.resolve import resolve
 from dtrain.engine.signals import Interrupted, Signals
 from dtrain.errors import ConfigError, Error
@@ -46,7 +46,7 @@ from dtrain.tools.tune import Tuning
 from dtrain.viz.launch import Dashboard
 
 T = TypeVar("T")
-File = str | PathLike[str]
+FilePath = str | PathLike[str]
 Which = str | int | Path  # a checkpoint: "best", "latest", a step or a path
 
 
@@ -72,7 +72,7 @@ class Trainer:
     def __init__(
         self,
         estimator: type[Estimator],
-        config: File | Sequence[File] | None = None,
+        config: FilePath | Sequence[FilePath] | None = None,
         *,
         command_line: CommandLine | None = None,
         **settings: Any,
@@ -163,7 +163,7 @@ class Trainer:
         return scores | evaluator.matrices
 
     def predict(
-        self, input: Any = None, output: File | None = None, checkpoint: Which = "best", *, loss: bool = False
+        self, input: Any = None, output: FilePath | None = None, checkpoint: Which = "best", *, loss: bool = False
     ) -> Any:
         """The outputs of a checkpoint's model, on the CPU and in the input's order.
 
@@ -197,7 +197,7 @@ class Trainer:
         with self._attached():
             return self.cluster.from_chief(work)
 
-    def export(self, output: File | None = None, checkpoint: Which = "best") -> Path:
+    def export(self, output: FilePath | None = None, checkpoint: Which = "best") -> Path:
         """Write a checkpoint's model to a file that runs without dtrain, and return the file's path.
 
         The suffix of `output` chooses the format: .onnx, or .pt2 for `torch.export`. The default is model.onnx.
@@ -243,7 +243,7 @@ class Trainer:
         with self._attached():
             return _shown(self.cluster.from_chief(work))
 
-    def profile(self, steps: int = 20, output: File = "profile") -> Profile:
+    def profile(self, steps: int = 20, output: FilePath = "profile") -> Profile:
         """Time `steps` steps of a fresh model after a warm-up, and print and return where the time goes.
 
         It writes profile.csv, and a Chrome trace for each rank, into the folder `output`.
@@ -253,7 +253,7 @@ class Trainer:
         with self._attached():
             return _shown(dry_run.profile(self._spec, self.cluster, int(steps), Path(output)))
 
-    def find_lr(self, output: File = "find_lr.html") -> RangeTest:
+    def find_lr(self, output: FilePath = "find_lr.html") -> RangeTest:
         """Raise the learning rate of a fresh model until the loss blows up, and suggest a rate from that.
 
         The result has the `suggestion`. The test is plotted in the web page `output`.
@@ -263,7 +263,7 @@ class Trainer:
         with self._attached():
             return _shown(dry_run.range_test(self._spec, self.cluster, Path(output)))
 
-    def tune(self, output: File = "tuned.ini") -> Tuning:
+    def tune(self, output: FilePath = "tuned.ini") -> Tuning:
         """Find the settings that make a step fastest on this machine, and write them to the ini file `output`.
 
         It times threads, memory layout, precision and the like. To search for hyper-parameters, use `dt.sweep`.
@@ -428,7 +428,7 @@ class Trainer:
 
 def given_to(
     estimator: type[Estimator],
-    config: File | Sequence[File] | None,
+    config: FilePath | Sequence[FilePath] | None,
     command_line: CommandLine | None,
     settings: Mapping[str, Any],
 ) -> tuple[Schema, list[Given]]:
@@ -437,7 +437,7 @@ def given_to(
         raise ConfigError(f"Give a subclass of dt.Estimator itself, not {estimator!r:.60}.")
     files = [Path(file) for file in ([config] if isinstance(config, str | PathLike) else config or [])]
     schema = Schema(estimator.Settings)
-    return schema, gather(schema, files, command_line.flags if command_line else [], settings)
+    return schema, all_given(schema, files, command_line.flags if command_line else [], settings)
 
 
 def _shown(report: T) -> T:
@@ -445,6 +445,6 @@ def _shown(report: T) -> T:
     return report
 
 
-def train(estimator: type[Estimator], config: File | Sequence[File] | None = None, **settings: Any) -> Result:
+def train(estimator: type[Estimator], config: FilePath | Sequence[FilePath] | None = None, **settings: Any) -> Result:
     """Train an estimator in one call. It is short for `Trainer(estimator, config, **settings).train()`."""
     return Trainer(estimator, config, **settings).train()

@@ -9,7 +9,7 @@ from pydantic_core import PydanticUndefined, to_jsonable_python
 from rich.text import Text
 
 from dtrain.config import ini
-from dtrain.config.resolve import Config
+from dtrain.config.config import Config
 from dtrain.config.schema import Declared, Schema
 from dtrain.config.secrets import MASK, text_of
 from dtrain.config.sources import FLAG, Given

@@ -77,10 +77,10 @@ def _names(value: Any) -> Any:
 
 
 CurveSetting = Annotated[list[Any], _checked_by(curves.parse, [])]
-Limit = Annotated[int | str | None, AfterValidator(_limit)]
+LimitSetting = Annotated[int | str | None, AfterValidator(_limit)]
 Epochs = Annotated[float, Field(gt=0), AfterValidator(lambda n: int(n) if n.is_integer() else n)] | None
 Names = Annotated[list[str], BeforeValidator(lambda value: _names(value or []))]
-Logger = Literal["csv", "tensorboard", "wandb", "mlflow"]
+LoggerName = Literal["csv", "tensorboard", "wandb", "mlflow"]
 Channel = Literal["std", "net", "data", "model", "train", "valid"]
 
 LENGTHS = ("max_ep", "max_steps")
@@ -159,8 +159,10 @@ class Settings(BaseModel):
     data_dir: Path | None = setting(None, "Where data sets are found or put (default: ~/.cache/dtrain).")
     num_workers: int = setting(0, "Loader processes per rank, for data that is not held as tensors.", ge=0, le=256)
     cache: bool = setting(False, "Read, decode and put each sample through its fixed transforms only once.")
-    limit_train: Limit = setting(None, 'Train on a fixed, seeded part of the data: a count, or "10%".', fixed=_ORDER)
-    limit_valid: Limit = setting(
+    limit_train: LimitSetting = setting(
+        None, 'Train on a fixed, seeded part of the data: a count, or "10%".', fixed=_ORDER
+    )
+    limit_valid: LimitSetting = setting(
         None, 'Validate on a fixed, seeded part of each set: a count, or "10%".', fixed="its scores would not compare"
     )
 
@@ -267,7 +269,7 @@ class Settings(BaseModel):
     dashboard: bool = setting(False, "Start the dashboard and print its address.")
     host: str = setting("127.0.0.1", "The address that the datalink listens on.")
     port: int = setting(0, "The datalink's port; 0 for a free one.", ge=0, le=65535)
-    loggers: Annotated[list[Logger], BeforeValidator(lambda value: _names(value or []))] = setting(
+    loggers: Annotated[list[LoggerName], BeforeValidator(lambda value: _names(value or []))] = setting(
         [], "Where else the run's figures go: any of csv, tensorboard, wandb and mlflow."
     )
     tensorboard: bool = setting(False, "The same as tensorboard among the loggers.")

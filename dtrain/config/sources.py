@@ -47,7 +47,9 @@ def from_ini(file: Path) -> Iterator[Given]:
         yield Given(key if section == "args" else f"{section}.{key}", text, f"{file}:{line}", "ini")
 
 
-def gather(schema: Schema, files: Sequence[Path], flags: Sequence[Given], keywords: Mapping[str, Any]) -> list[Given]:
+def all_given(
+    schema: Schema, files: Sequence[Path], flags: Sequence[Given], keywords: Mapping[str, Any]
+) -> list[Given]:
     """What the user gives at this start, lowest precedence first."""
     given = [entry for file in files for entry in from_ini(file)]
     # The context may carry values for other purposes, but a near miss is more likely a slip.

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from dtrain.config.resolve import Config
+from dtrain.config.config import Config
 from dtrain.config.schema import Schema
 from dtrain.config.settings import INCIDENTAL, SHAPING
 from dtrain.config.sources import APP, DEFAULT, OPTIMIZER, STORED, Given, Sources

@@ -4,7 +4,7 @@ import torch
 
 from dtrain import log
 from dtrain.cluster.local import Cluster
-from dtrain.config.resolve import Config
+from dtrain.config.config import Config
 from dtrain.config.sources import APP, DEFAULT
 from dtrain.data.data import Data
 from dtrain.data.split import Placement

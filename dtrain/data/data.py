@@ -17,9 +17,8 @@ from dtrain.data.order import Limit
 from dtrain.data.pipeline import Pipeline
 from dtrain.data.sources import Batches, is_array, loader_settings, make_split
 from dtrain.data.split import Placement, Split
+from dtrain.data.transforms import Transform
 from dtrain.errors import ConfigError
-
-Transform = Callable[[Any], Any]
 
 
 class Data:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from dtrain.data.transforms import Step, is_torchvision
+from dtrain.data.transforms import Transform, is_torchvision
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,9 @@ def _by_channel(numbers: Any) -> Any:
     return np.asarray(numbers, np.float32).reshape(-1, 1, 1)
 
 
-def fused(steps: list[Step]) -> list[Step]:
+def fused(steps: list[Transform]) -> list[Transform]:
     """The steps, with any `ToTensor` that a `Normalize` follows joined to it."""
-    result: list[Step] = []
+    result: list[Transform] = []
     for step in steps:
         pair = result and is_torchvision(result[-1], "ToTensor") and is_torchvision(step, "Normalize")
         result.append(ToNormalized(result.pop(), step) if pair else step)

@@ -18,7 +18,7 @@ from dtrain.data import datasets, fingerprint
 from dtrain.data.memory import Columns
 from dtrain.data.order import Rows
 from dtrain.data.pipeline import Pipeline
-from dtrain.data.transforms import Chain, Step, is_torchvision, package_of, repeated, steps_of
+from dtrain.data.transforms import Chain, Transform, is_torchvision, package_of, repeated, steps_of
 
 MAX_BYTES = 1 << 30  # that are copied into tensors unasked
 _CHUNK = 4096  # rows of a table that are converted at a time
@@ -86,7 +86,7 @@ def _arrays(dataset: Any) -> tuple[Tensor, Tensor]:
     return pixels.view(*pixels.shape[:3], -1), torch.from_numpy(np.asarray(dataset.targets)).long()
 
 
-def _resized(pixels: Tensor, steps: Sequence[Step]) -> Tensor:
+def _resized(pixels: Tensor, steps: Sequence[Transform]) -> Tensor:
     images = (np.atleast_3d(Chain(steps)(Image.fromarray(image))) for image in pixels.squeeze(3).numpy())
     first = next(images)
     if first.nbytes * len(pixels) > MAX_BYTES:
@@ -94,7 +94,7 @@ def _resized(pixels: Tensor, steps: Sequence[Step]) -> Tensor:
     return torch.from_numpy(np.stack([first, *images]))
 
 
-def _decoded(scale: bool, steps: Sequence[Step], block: list[Tensor]) -> list[Tensor]:
+def _decoded(scale: bool, steps: Sequence[Transform], block: list[Tensor]) -> list[Tensor]:
     images = block[0].permute(0, 3, 1, 2).contiguous()
     images = images.to(torch.get_default_dtype()).div_(255) if scale else images
     with warnings.catch_warnings(action="ignore"):  # that vmap loops over an operation

@@ -9,7 +9,7 @@ from dtrain import nests
 from dtrain.data import datasets, fingerprint, generators
 from dtrain.data.image_steps import Shrink, fused
 from dtrain.data.own_generators import has_own_generator
-from dtrain.data.transforms import Chain, Step, count_fixed, is_known, is_torchvision, repeated, steps_of
+from dtrain.data.transforms import Chain, Transform, count_fixed, is_known, is_torchvision, repeated, steps_of
 
 
 class NotFixed(Exception):
@@ -31,9 +31,9 @@ class Stages:
     """
 
     dataset: Any
-    early: list[Step]
-    late: list[Step]
-    outer: list[Step] | None = None  # given if it is the set's own that is divided
+    early: list[Transform]
+    late: list[Transform]
+    outer: list[Transform] | None = None  # given if it is the set's own that is divided
 
     def fixed(self, row: int) -> Any:
         return self._map(self.early, self.dataset[row], done=False)
@@ -42,7 +42,7 @@ class Stages:
         sample = self._map(self.late, sample, done=True)
         return nests.map_input(Chain(self.outer), sample) if self.outer else sample
 
-    def _map(self, steps: list[Step], sample: Any, done: bool) -> Any:
+    def _map(self, steps: list[Transform], sample: Any, done: bool) -> Any:
         if self.outer is None:
             return nests.map_input(Chain(steps), sample) if steps else sample
         wrap = datasets.unchanged if done else _Unfinished
@@ -59,25 +59,25 @@ class Stages:
         return replace(self, early=[*self.early, *shrink], late=fused(self.late))
 
 
-def own_steps(dataset: Any) -> list[Step]:
+def own_steps(dataset: Any) -> list[Transform]:
     return steps_of(getattr(datasets.unwrapped(dataset)[0], "transform", None))
 
 
-def file_steps(dataset: Any) -> list[Step] | None:
+def file_steps(dataset: Any) -> list[Transform] | None:
     """What a folder of images does to a file and its label besides its `transform`. None for any other set."""
     inner = datasets.unwrapped(dataset)[0]
     steps = [step for name in ("loader", "target_transform") for step in steps_of(getattr(inner, name, None))]
     return None if datasets.listing_of(inner) is None else steps
 
 
-def rows_to_try(dataset: Any, transform: Step | None) -> list[int]:
+def rows_to_try(dataset: Any, transform: Transform | None) -> list[int]:
     """The samples by which a set is judged. Photographs take long, and known steps hide no chance."""
     steps = file_steps(dataset)
     known = steps is not None and all(map(is_known, steps + own_steps(dataset) + steps_of(transform)))
     return fingerprint.spread(len(dataset), 2 if known else 8)
 
 
-def divide(dataset: Any, transform: Step | None) -> Stages:
+def divide(dataset: Any, transform: Transform | None) -> Stages:
     """Raises NotFixed."""
     inner, tried = datasets.unwrapped(dataset)[0], rows_to_try(dataset, transform)
     if hasattr(inner, "set_epoch"):
@@ -99,7 +99,7 @@ def divide(dataset: Any, transform: Step | None) -> Stages:
     return Stages(dataset, outer[:count], outer[count:])
 
 
-def _divide_own(dataset: Any, outer: list[Step], tried: list[int]) -> Stages | None:
+def _divide_own(dataset: Any, outer: list[Transform], tried: list[int]) -> Stages | None:
     """If the set's own `transform` has a random step, and its result goes into the sample as it is."""
     if not (steps := own_steps(dataset)):
         return None

@@ -11,12 +11,12 @@ from torch import nn
 from dtrain.data import fingerprint, generators
 from dtrain.data.own_generators import has_own_generator
 
-Step = Callable[[Any], Any]
+Transform = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
 class Chain:
-    transforms: Sequence[Step]
+    transforms: Sequence[Transform]
 
     def __call__(self, value: Any) -> Any:
         for step in self.transforms:
@@ -24,7 +24,7 @@ class Chain:
         return value
 
 
-def steps_of(transform: Any) -> list[Step]:
+def steps_of(transform: Any) -> list[Transform]:
     if type(transform) is Chain or is_torchvision(transform, "Compose"):
         return [step for part in transform.transforms for step in steps_of(part)]
     if type(transform) is nn.Sequential:
@@ -58,7 +58,7 @@ def repeated(function: Callable[[], Any]) -> list[Any] | None:
     return results[:1] if fingerprint.digest(results[0]) == fingerprint.digest(results[1]) else None
 
 
-def count_fixed(steps: Sequence[Step], inputs: list[Any]) -> int:
+def count_fixed(steps: Sequence[Transform], inputs: list[Any]) -> int:
     """How many of the first steps are not random, to judge by these inputs."""
     for count, step in enumerate(steps):
         outputs = None if has_own_generator(step) else repeated(partial(_applied, step, inputs))
@@ -68,5 +68,5 @@ def count_fixed(steps: Sequence[Step], inputs: list[Any]) -> int:
     return len(steps)
 
 
-def _applied(step: Step, inputs: list[Any]) -> list[Any]:
+def _applied(step: Transform, inputs: list[Any]) -> list[Any]:
     return [step(deepcopy(value)) for value in inputs]  # it may work in place

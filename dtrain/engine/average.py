@@ -12,7 +12,7 @@ from dtrain import optim
 from dtrain.cluster import shards
 from dtrain.config.opt import Opt
 from dtrain.curves import Extent, Length
-from dtrain.storage.references import fitted
+from dtrain.storage.references import sharded_like
 
 
 class Average:
@@ -98,9 +98,9 @@ class Average:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._count = state["count"]
-        self._put({index: fitted(raw, self._live[index]) for index, raw in state["raw"].items()})
+        self._put({index: sharded_like(raw, self._live[index]) for index, raw in state["raw"].items()})
         self._means = {
-            index: fitted(mean, self._live[index], overwrite=False).to(self._live[index].device, copy=True)
+            index: sharded_like(mean, self._live[index], overwrite=False).to(self._live[index].device, copy=True)
             for index, mean in state["mean"].items()
         }
 

@@ -13,11 +13,11 @@ from dtrain import criteria, optim, seeding
 from dtrain.cluster import shards
 from dtrain.cluster.local import Cluster
 from dtrain.config import context
-from dtrain.config.resolve import Config
+from dtrain.config.config import Config
 from dtrain.config.spec import RunSpec
 from dtrain.data import Data
 from dtrain.data.connect import connect
-from dtrain.engine import checks, finetune, forking, identity, meta, process, sharding
+from dtrain.engine import finetune, forking, identity, meta, process, sanity, sharding
 from dtrain.engine.average import Average
 from dtrain.engine.evaluator import Evaluator
 from dtrain.engine.hook_runner import HookRunner
@@ -72,7 +72,7 @@ def build(
     with ExitStack() as undo:
         device = undo.enter_context(process.claimed(spec, cluster))
         seeding.seed(config.ctx.random_seed, device)
-        checks.method_names(spec.estimator, Estimator)
+        sanity.method_names(spec.estimator, Estimator)
         with context.ctx(**config.ctx):
             estimator = spec.estimator()
         estimator.device, estimator.progress, estimator.fresh = device, Progress(), fresh
@@ -89,8 +89,8 @@ def build(
         cluster.copy_from_chief([*replicated, *all_buffers(estimator)])
         if divided:
             divided.finish_building()
-        checks.optimizers(estimator, optimizers, isinstance(curve, SchedulerCurve))
-        checks.unused_settings(config, estimator, optimizers)
+        sanity.optimizers(estimator, optimizers, isinstance(curve, SchedulerCurve))
+        sanity.unused_settings(config, estimator, optimizers)
 
         estimator.ctx = config.ctx
         layout = spec.stored.channels_last if spec.stored and not fresh else None
@@ -128,7 +128,7 @@ def _call(estimator: Estimator, config: Config, what: str, kind: Any = object) -
     """A `build_` method, with the settings as they stand: what it builds may add to them."""
     estimator.ctx = config.ctx
     with context.ctx(**config.ctx):
-        return checks.expect(f"build_{what}", getattr(estimator, f"build_{what}")(), kind)
+        return sanity.expect(f"build_{what}", getattr(estimator, f"build_{what}")(), kind)
 
 
 def _place(estimator: Estimator) -> None:
@@ -166,7 +166,7 @@ def _shape_lazy_layers(estimator: Estimator, config: Config) -> None:
     tensors = [*estimator.named_parameters().values(), *all_buffers(estimator)]
     if any(map(nn.parameter.is_lazy, tensors)) and estimator.data.train:
         # A pass gives them their shapes. Only a first draft of the optimizers can tell their names.
-        names = [""] if checks.step_takes(estimator, "batch") else optim.by_step(_call(estimator, config, "optimizer"))
+        names = [""] if sanity.step_takes(estimator, "batch") else optim.by_step(_call(estimator, config, "optimizer"))
         modes = {layer: layer.training for layer in all_layers(estimator)}
         with torch.no_grad():
             estimator.model.eval()
@@ -180,7 +180,7 @@ def _build_optimizers(estimator: Estimator, config: Config, divided: Sharding | 
     estimator.optimizer = _call(estimator, config, "optimizer", Optimizer | Mapping | list | tuple)
     optimizers = optim.flat(estimator.optimizer)
     for optimizer in optimizers.values():
-        checks.expect("build_optimizer", optimizer, Optimizer)
+        sanity.expect("build_optimizer", optimizer, Optimizer)
         if divided:
             divided.take_over(optimizer)
         if optimizer.state:  # from earlier training, perhaps elsewhere
@@ -220,5 +220,5 @@ def _build_metrics(estimator: Estimator, config: Config) -> dict[str, Any]:
 def _build_hooks(estimator: Estimator, config: Config) -> list[Hook]:
     hooks = listed(_call(estimator, config, "hooks"))
     for hook in hooks:
-        checks.method_names(type(checks.expect("build_hooks", hook, Hook)), Hook)
+        sanity.method_names(type(sanity.expect("build_hooks", hook, Hook)), Hook)
     return hooks + ([Monitor(config.ctx.monitor, config.ctx.monitor_steps)] if config.ctx.monitor else [])

@@ -12,8 +12,8 @@ from dtrain import log, nests, optim, seeding
 from dtrain.cluster import gathering, shards
 from dtrain.cluster.local import Cluster
 from dtrain.engine.attributes import Attributes
-from dtrain.engine.modes import trial
-from dtrain.engine.rehearsal import rehearsal
+from dtrain.engine.derandomizing import derandomized
+from dtrain.engine.preserving import preserved
 from dtrain.engine.values import is_generator
 from dtrain.estimator import Estimator, call_step, named_buffers, step_names
 from dtrain.metrics.meter import Step
@@ -56,17 +56,17 @@ FIX = (
 
 
 def examine(estimator: Estimator, together: Cluster | None = None) -> Coupling:
-    """Rehearse the step on a few samples and on two parts of them. It leaves no trace.
+    """Try the step on a few samples and on two parts of them. It leaves no trace.
 
     This rank does so alone, or all ranks of a cluster `together`, on the chief's samples.
     """
     attributes, found = Attributes(estimator, []), Coupling()
     with gathering.over(Cluster()) as gather, suppress(Exception):  # a real step will raise it again
-        with trial(estimator):
+        with preserved(estimator):
             batch = _undivided(estimator)
         if together:
             batch = nests.to_device(together.broadcast(nests.to_device(batch, seeding.CPU)), estimator.device)
-        found = max(_Trials(estimator, attributes, batch, name).examine() for name in step_names(estimator))
+        found = max(_Probe(estimator, attributes, batch, name).examine() for name in step_names(estimator))
     attributes.load_state_dict({})
     log.model.debug("%s", found)
     return found._replace(gathers=gather.used)
@@ -87,7 +87,7 @@ class _Outcome(NamedTuple):
     state: dict[str, Any]  # the attributes and buffers that the step has changed
 
 
-class _Trials:
+class _Probe:
     def __init__(self, estimator: Estimator, attributes: Attributes, batch: Any, name: str) -> None:
         self._estimator, self._attributes, self._batch, self._name = estimator, attributes, batch, name
         self._total = nests.count_samples(batch)
@@ -149,7 +149,7 @@ class _Trials:
             self._attributes.load_state_dict({})
             first = {name: buffer.clone() for name, buffer in named_buffers(estimator).items()}
             rows = self._batch if end - start == self._total else _rows(self._batch, start, end)
-            with rehearsal(estimator):
+            with derandomized(estimator):
                 step = [self._call(rows, seed, calls) for calls in range(before + 1)][-1]
                 if step and step.loss is not None and (count := float(step.counted(end - start))):
                     sums, counts = sums + float(step.loss.detach()) * count, counts + count

@@ -12,8 +12,8 @@ import torch
 from dtrain.data.split import Split
 from dtrain.engine.average import Average
 from dtrain.engine.hook_runner import HookRunner
-from dtrain.engine.mistakes import Findings, MistakeMessages, Mistakes
-from dtrain.engine.modes import trial
+from dtrain.engine.misclassified import Findings, Misclassified, MisclassifiedMessages
+from dtrain.engine.preserving import preserved
 from dtrain.engine.runtime import Runtime
 from dtrain.errors import ConfigError, LostContact, PeerFailed, did_you_mean
 from dtrain.estimator import Estimator, all_buffers, as_step
@@ -44,7 +44,7 @@ class Evaluator:
         self.matrices: dict[str, list[list[int]]] = {}  # those that the latest call of `validate` was asked for
         self._matrix_names = [name for name, metric in metrics.items() if metric is CONFUSION]
         self._whole = {n: metric for n, metric in metrics.items() if n not in (*self.additive, *self._matrix_names)}
-        self._messages, self._findings = MistakeMessages(estimator), list[Findings]()
+        self._messages, self._findings = MisclassifiedMessages(estimator), list[Findings]()
         self._estimator, self._runtime, self._hooks, self._average = estimator, runtime, hooks, average
 
     def goal(self, valid: Mapping[str, float] | None = None) -> tuple[str, str | None]:
@@ -112,8 +112,8 @@ class Evaluator:
             with self.eval_mode():
                 hooks.call("pre_epoch")
                 for label, split in (sets or self._estimator.data.valid_sets).items():
-                    mistakes = Mistakes(self._estimator, bool(self._matrix_names), table_due and not self._findings)
-                    scores, findings = self._score(split, stopping, mistakes)
+                    wrong = Misclassified(self._estimator, bool(self._matrix_names), table_due and not self._findings)
+                    scores, findings = self._score(split, stopping, wrong)
                     self._findings.append(findings)
                     valid |= {f"{label}/{name}".lstrip("/"): score for name, score in scores.items()}
                     self.matrices |= {
@@ -141,7 +141,7 @@ class Evaluator:
         return self._messages.of(self._findings[0]) if self._runtime.cluster.is_chief else []
 
     def _score(
-        self, split: Split, stopping: Callable[[], object], mistakes: Mistakes
+        self, split: Split, stopping: Callable[[], object], wrong: Misclassified
     ) -> tuple[dict[str, float], Findings]:
         cluster, hooks = self._runtime.cluster, self._hooks
         meter, whole = Meter(self.additive, self._runtime.cuda_graphs), WholeSet(self._whole, cluster)
@@ -156,7 +156,7 @@ class Evaluator:
                     if step is not None:
                         meter.add(step, samples)
                         whole.add(number, step.output, step.target)
-                        mistakes.add(inputs, samples, step.output, step.target)
+                        wrong.add(inputs, samples, step.output, step.target)
                 self._runtime.stand_by(batch)
                 meter.steps += 1
                 hooks.call("post_step")
@@ -165,7 +165,7 @@ class Evaluator:
                     if any(stop for stop, _ in ranks):
                         raise Abandoned
                     stride, due, since = ranks[0][1], number + ranks[0][1], perf_counter()
-        tallies, parts = zip(*cluster.exchange((meter.drain()[0], mistakes.findings())), strict=True)
+        tallies, parts = zip(*cluster.exchange((meter.drain()[0], wrong.findings())), strict=True)
         valid, findings = Tally.of(tallies).values(self.additive) | whole.values(), Findings.of(parts)
         missing = [name for name in self._estimator.ctx.metrics if name in self.additive and name not in valid]
         if missing := missing + self._matrix_names * (not findings.confusion.classes):
@@ -177,7 +177,7 @@ class Evaluator:
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
         """With the averaged weights and the chief's buffers. Training goes on afterwards as if unbroken."""
-        with trial(self._estimator), self._runtime.isolated_rng("valid"), torch.no_grad(), self._average.applied():
+        with preserved(self._estimator), self._runtime.isolated_rng("valid"), torch.no_grad(), self._average.applied():
             self._runtime.cluster.copy_from_chief(all_buffers(self._estimator))
             for module in self._estimator.modules().values():
                 module.eval()

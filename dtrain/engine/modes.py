@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from dtrain import optim, seeding
-from dtrain.estimator import Estimator, all_buffers, all_layers
+from dtrain import optim
+from dtrain.estimator import Estimator, all_layers
 
 
 class Modes:
@@ -46,21 +46,3 @@ class Modes:
             module.training = False
         for child in children:
             self._hold(child, trained, frozen, chosen)
-
-
-@contextmanager
-def trial(estimator: Estimator) -> Iterator[None]:
-    """The modes, the buffers and the random streams are put back afterwards."""
-    modes = {layer: layer.training for layer in all_layers(estimator)}
-    buffers = {buffer: buffer.detach().clone() for buffer in all_buffers(estimator)}
-    tables = {layer: dict(layer._buffers) for layer in modes}
-    try:
-        with seeding.undisturbed(estimator.device):
-            yield
-    finally:
-        for buffer, value in buffers.items():
-            buffer.detach().copy_(value)
-        for layer, mode in modes.items():
-            layer.training = mode
-            layer._buffers.clear()
-            layer._buffers.update(tables[layer])

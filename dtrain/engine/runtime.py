@@ -12,7 +12,7 @@ from dtrain import seeding
 from dtrain.cluster import batchnorm, gathering
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.reducer import Reducer
-from dtrain.config.resolve import Config
+from dtrain.config.config import Config
 from dtrain.data.split import Batch
 from dtrain.engine import blocks, coupling, layout, onednn_matmul
 from dtrain.engine.compiling import compile_model

@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from dtrain import optim
-from dtrain.config.resolve import Config
+from dtrain.config.config import Config
 from dtrain.config.sources import DEFAULT, OPTIMIZER
 from dtrain.errors import ConfigError
 

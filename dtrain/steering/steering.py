@@ -8,8 +8,8 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from torch.optim import Optimizer
 
+from dtrain.config.config import Config
 from dtrain.config.opt import Frozen
-from dtrain.config.resolve import Config
 from dtrain.config.settings import LENGTHS, SHAPING, read_schedule
 from dtrain.curves import Extent, Length
 from dtrain.errors import ConfigError

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtrain.storage.references import fitted
+from dtrain.storage.references import sharded_like
 
 
 def _plain_names(module: nn.Module, keys: Any) -> dict[str, str]:
@@ -35,6 +35,6 @@ def load_plain_state(module: nn.Module, state: Mapping[str, Any], strict: bool =
     own = module.state_dict()
     wrapped = {plain: key for key, plain in _plain_names(module, own).items()}
     named = ((wrapped.get(key, key), value) for key, value in state.items())
-    renamed = OrderedDict((key, fitted(value, own.get(key))) for key, value in named)
+    renamed = OrderedDict((key, sharded_like(value, own.get(key))) for key, value in named)
     vars(renamed).update(vars(own))  # the modules' version numbers
     module.load_state_dict(renamed, strict=strict)

@@ -38,7 +38,7 @@ def map_values(function: Callable[[Any], Any], state: Any) -> Any:
 class Reader:
     """Reads the files of one checkpoint, with what they refer to. Raises ValueError, with the cause, for damage.
 
-    A `lazy` one leaves the tensors on the disk until `fitted` takes the rows that it needs.
+    A `lazy` one leaves the tensors on the disk until `sharded_like` takes the rows that it needs.
     """
 
     def __init__(self, folder: Path, lazy: bool = False, verify: bool = True) -> None:
@@ -100,7 +100,7 @@ def write_whole(state: Any, path: Path) -> None:
     serialization.write(whole, path, after_each_part=lambda: pages.madvise(mmap.MADV_DONTNEED))
 
 
-def fitted(saved: Any, live: Any, overwrite: bool = True) -> Any:
+def sharded_like(saved: Any, live: Any, overwrite: bool = True) -> Any:
     """A saved value, sharded if `live` is, and in that one's memory if it may be overwritten.
 
     A tensor on `meta` stands for `live` as it is.
@@ -120,5 +120,7 @@ def fitted_to_optimizer(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[
     for index, param in enumerate(param for group in optimizer.param_groups for param in group["params"]):
         if isinstance(entries := state.get(index), dict):
             live = {key: value for key, value in optimizer.state.get(param, {}).items() if shards.is_sharded(value)}
-            state[index] = {key: fitted(value, live.get(key, param), key in live) for key, value in entries.items()}
+            state[index] = {
+                key: sharded_like(value, live.get(key, param), key in live) for key, value in entries.items()
+            }
     return {**saved, "state": state}

@@ -26,7 +26,7 @@ class Trial(NamedTuple):
     folder: Path
 
 
-class Plan:
+class StudyPlan:
     """Owns the space and the settings that all trials share. Without a `space`, it is the section [sweep]."""
 
     def __init__(self, schema: Schema, given: Sequence[Given], space: Mapping[str, Any] | None) -> None:

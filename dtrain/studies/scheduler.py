@@ -18,11 +18,11 @@ from dtrain.studies import halving, scores
 from dtrain.studies.claims import Claims
 from dtrain.studies.halving import END, Task
 from dtrain.studies.machine import Machine
-from dtrain.studies.plan import Plan, Trial, label
+from dtrain.studies.plan import StudyPlan, Trial, label
 from dtrain.studies.scores import Score
 from dtrain.studies.search import Search
 from dtrain.studies.space import Point
-from dtrain.studies.workers import Workers
+from dtrain.studies.workers import WorkerPool
 from dtrain.summaries.table import SEED
 
 POLL_SECONDS = 0.25
@@ -34,12 +34,12 @@ class Scheduler:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: StudyPlan,
         root: Path,
         points: list[Point] | Search,
         prune: bool,
         claims: Claims,
-        workers: Workers[Task],
+        workers: WorkerPool[Task],
         machine: Machine,
     ) -> None:
         self._plan, self._root, self._claims, self._workers, self._machine = plan, root, claims, workers, machine

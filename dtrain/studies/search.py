@@ -7,7 +7,7 @@ from typing import Any
 
 from dtrain import extras
 from dtrain.studies.claims import Claims
-from dtrain.studies.plan import Plan
+from dtrain.studies.plan import StudyPlan
 from dtrain.studies.space import Point, Range
 
 STORAGE = "optuna.log"
@@ -17,7 +17,7 @@ MAX_ASKS = 20  # for each point wanted, since among few choices Optuna offers th
 class Search:
     """Owns the Optuna study. Its values are costs: lower is better."""
 
-    def __init__(self, plan: Plan, root: Path, wanted: int, claims: Claims) -> None:
+    def __init__(self, plan: StudyPlan, root: Path, wanted: int, claims: Claims) -> None:
         self._optuna = optuna = extras.require("optuna", "A search")
         self._axes, self._wanted, self._claims = plan.space.axes, wanted, claims
         self._distributions = {key: self._distribution(axis) for key, axis in self._axes.items()}

@@ -21,22 +21,22 @@ from dtrain.studies import results
 from dtrain.studies.claims import Claims
 from dtrain.studies.halving import Task
 from dtrain.studies.machine import Machine
-from dtrain.studies.plan import Plan, label
+from dtrain.studies.plan import StudyPlan, label
 from dtrain.studies.results import Study
 from dtrain.studies.scheduler import Scheduler
 from dtrain.studies.search import Search
 from dtrain.studies.trial import TrialRunner
-from dtrain.studies.workers import Workers
+from dtrain.studies.workers import WorkerPool
 from dtrain.summaries.best_trial import BEST
 from dtrain.summaries.table import SEED
-from dtrain.trainer import CommandLine, File, given_to
+from dtrain.trainer import CommandLine, FilePath, given_to
 from dtrain.viz.launch import Dashboard
 
 
 def sweep(
     estimator: type[Estimator],
     space: Mapping[str, Any] | None = None,
-    config: File | Sequence[File] | None = None,
+    config: FilePath | Sequence[FilePath] | None = None,
     *,
     trials: int | None = None,
     jobs: int | None = None,
@@ -52,7 +52,7 @@ def sweep(
     With `trials`, Optuna chooses so many points. `jobs` trials run at once. With `prune`, poor ones stop early.
     The same call resumes the study, or joins it from another host. After a signal it raises KeyboardInterrupt.
     """
-    plan = Plan(*given_to(estimator, config, command_line, settings), space)
+    plan = StudyPlan(*given_to(estimator, config, command_line, settings), space)
     ctx, secrets, trials = plan.config.ctx, list(plan.config.secrets.values()), _count("trials", trials)
     grid = plan.space.grid(trials)
     points, seeds = len(grid) if grid else trials or 0, len(plan.space.seeds)
@@ -69,7 +69,7 @@ def sweep(
             if ctx.dashboard and launch.is_chief():
                 print(f"page    {stack.enter_context(closing(Dashboard(root.absolute()))).url}", flush=True)
             runner = TrialRunner(estimator, secrets, scored=prune or not grid)
-            workers = stack.enter_context(closing(Workers[Task](runner, machine.jobs)))
+            workers = stack.enter_context(closing(WorkerPool[Task](runner, machine.jobs)))
             scheduler = Scheduler(plan, root, chosen, prune, claims, workers, machine)
             signals.defer(lambda: None)
             try:

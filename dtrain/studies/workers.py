@@ -29,7 +29,7 @@ def start_method() -> str:
     return "fork" if sys.platform == "linux" and not torch.cuda.device_count() else "spawn"
 
 
-class Workers(Generic[T]):
+class WorkerPool(Generic[T]):
     """Owns up to `count` processes, and knows the task that each is at."""
 
     def __init__(self, work: Work, count: int) -> None:

@@ -20,9 +20,9 @@ from dtrain.config.spec import RunSpec
 from dtrain.data.own_generators import has_own_generator
 from dtrain.data.split import Batch
 from dtrain.engine import attributes, coupling
+from dtrain.engine.derandomizing import derandomized
 from dtrain.engine.loop import Loop
-from dtrain.engine.modes import trial
-from dtrain.engine.rehearsal import rehearsal
+from dtrain.engine.preserving import preserved
 from dtrain.engine.values import Values
 from dtrain.errors import Diverged, some_of
 from dtrain.estimator import all_layers, step_names
@@ -237,7 +237,7 @@ def _division(loop: Loop) -> Finding:
     def gradients(batch: Batch, seed: int) -> dict[str, Tensor]:
         if loop.hooks.attributes:
             loop.hooks.attributes.load_state_dict({})
-        with rehearsal(estimator):
+        with derandomized(estimator):
             seeding.seed(seed, estimator.device)
             grads: dict[str, Tensor] = {}
             for name in step_names(estimator):
@@ -313,7 +313,7 @@ class _SoftmaxWatch(TorchFunctionMode):
 def _data(loop: Loop) -> Finding:
     """With the loader as the run has it, but without the hooks or any update."""
     waited = worked = 0.0
-    with trial(loop.state.estimator), closing(loop.data.train.read()) as batches:
+    with preserved(loop.state.estimator), closing(loop.data.train.read()) as batches:
         asked, steps = perf_counter(), 0
         for steps, batch in enumerate(batches):
             got = perf_counter()

@@ -24,7 +24,7 @@ MAX_FLATTENED = 1000  # columns for an output of several dimensions
 # The first line of a file of predictions has the columns that this adds.
 _SIGNATURE = rb"\A(index[,\r]|path[,\r]|[^\n]*(label.(model_)*score|prediction|output0))"
 
-Columns = dict[str, list[str]]
+CellsByColumn = dict[str, list[str]]
 
 
 def predict(estimator: Estimator, answer: Answerer, source: Path | str, output: Path) -> Path:
@@ -66,7 +66,7 @@ def _unused(names: list[str], taken: Sequence[str]) -> list[str]:
     return names
 
 
-def _targets(estimator: Estimator, target: Any) -> Columns:
+def _targets(estimator: Estimator, target: Any) -> CellsByColumn:
     if not (isinstance(target, Tensor) and target.shape[1:].numel() == 1):
         return {}
     classes, values = estimator.data.classes or [], target.flatten().tolist()
@@ -80,7 +80,7 @@ def _losses(answer: Answerer, found: Predictions, mark: str) -> list[str]:
         return [""] * len(found.target)
 
 
-def _columns(estimator: Estimator, output: Any, count: int, mark: str) -> Columns:
+def _columns(estimator: Estimator, output: Any, count: int, mark: str) -> CellsByColumn:
     if isinstance(output, Mapping | tuple | list):  # several outputs are written as they are
         named = output.items() if isinstance(output, Mapping) else ((f"output{i}", o) for i, o in enumerate(output))
         tensors = {str(name): _as_rows(value, count) for name, value in named if value is not None}
@@ -113,7 +113,7 @@ def _as_rows(output: Any, count: int) -> Tensor:
     return (output[:, None] if output.ndim == 1 else output).to(torch.promote_types(output.dtype, torch.float32))
 
 
-def _values(name: str, values: Tensor, mark: str) -> Columns:
+def _values(name: str, values: Tensor, mark: str) -> CellsByColumn:
     """Each column is named by its place in a sample's output."""
     places = product(*map(range, values.shape[1:])) if values.shape[1:].numel() > 1 else [()]
     names = ["_".join([name, *map(str, place)]) for place in places]

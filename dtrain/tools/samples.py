@@ -20,13 +20,13 @@ from dtrain.tools.answers import passes
 
 PATH_COLUMNS = ("path", "image", "file", "filename", "image_path", "file_name")
 
-Rows = Sequence[Sequence[str]]
-Batches = Generator[tuple[Rows, Any], None, None]
+CellsByRow = Sequence[Sequence[str]]
+BatchesWithCells = Generator[tuple[CellsByRow, Any], None, None]
 
 
 class Samples(NamedTuple):
     names: Sequence[str]
-    batches: Batches
+    batches: BatchesWithCells
     csv_file: CsvFile | None = None  # the file that the cells are from
 
 
@@ -66,7 +66,7 @@ def of_split(estimator: Estimator, name: str) -> Samples:
         warned = {column["name"] for column in data.about.columns}  # when the data was built
         return _of_features(estimator, data.test_rows.csv_file, [data.test_rows], warned)
 
-    def batches() -> Batches:
+    def batches() -> BatchesWithCells:
         done = 0
         with closing(data.in_order(name, pass_size(estimator))) as split:
             for batch, count in passes(split):
@@ -84,7 +84,7 @@ def _of_features(estimator: Estimator, csv_file: CsvFile, blocks: Iterable[Block
 def _of_blocks(
     estimator: Estimator, csv_file: CsvFile, blocks: Iterable[Block], load: Callable[[Block], Tensor]
 ) -> Samples:
-    def batches() -> Batches:
+    def batches() -> BatchesWithCells:
         for block in blocks:
             for start in range(0, len(block), pass_size(estimator)):
                 span = slice(start, start + pass_size(estimator))
@@ -94,7 +94,7 @@ def _of_blocks(
     return Samples(csv_file.names, batches(), csv_file)
 
 
-def _image_batches(estimator: Estimator, paths: Iterable[str]) -> Batches:
+def _image_batches(estimator: Estimator, paths: Iterable[str]) -> BatchesWithCells:
     left = iter(paths)
     while some := list(islice(left, pass_size(estimator))):
         loaded = torch.stack([images.load_image(path, estimator.data.about) for path in some])

@@ -16,7 +16,7 @@ from torch import nn
 from toys import ROOT, At, Plain, events, hooked, launcher, points
 
 import dtrain as dt
-from dtrain.engine import mistakes
+from dtrain.engine import misclassified
 from dtrain.viz.exhibits import Gallery
 
 
@@ -52,8 +52,8 @@ def assert_mistakes_reported(run, model):
 
 
 def test_each_validation_of_a_classifier_reports_its_mistakes(monkeypatch):
-    monkeypatch.setattr(mistakes, "TABLE_SECONDS", 1e9)
-    monkeypatch.setattr(mistakes, "MAX_WAITING", 20)
+    monkeypatch.setattr(misclassified, "TABLE_SECONDS", 1e9)
+    monkeypatch.setattr(misclassified, "MAX_WAITING", 20)
     run = dt.train(Plain, max_ep=14, valid_size=4)
     assert [message["s"] for message in events(run, "confusion")] == list(range(6, 85, 6))
     assert [message["s"] for message in events(run, "table")] == [*range(6, 61, 6), 84]

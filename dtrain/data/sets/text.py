@@ -14,7 +14,7 @@ from dtrain import log
 from dtrain.config.context import with_ctx
 from dtrain.data.data import Data
 from dtrain.data.sets.table import hold_out
-from dtrain.data.sets.text_file import Message, Record, read_records
+from dtrain.data.sets.text_file import ChatMessage, Record, read_records
 from dtrain.errors import ConfigError
 
 IGNORED = -100  # the target where there is no loss, as cross_entropy has it
@@ -149,7 +149,7 @@ class Text(Data):
             tokens, labels = longer, labels + [IGNORED] * (start - len(labels)) + longer[start:]
         yield tokens, labels
 
-    def _rendered(self, record: Record, messages: Sequence[Message], prompting: bool) -> list[int]:
+    def _rendered(self, record: Record, messages: Sequence[ChatMessage], prompting: bool) -> list[int]:
         try:
             text = self.tokenizer.apply_chat_template(
                 list(messages), tools=record.tools, add_generation_prompt=prompting, tokenize=False

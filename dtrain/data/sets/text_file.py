@@ -16,7 +16,7 @@ ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff]*")  # so one array of them is read too, and files that were joined
 
-Message = dict[str, Any]
+ChatMessage = dict[str, Any]
 
 
 class Record(NamedTuple):
@@ -24,7 +24,7 @@ class Record(NamedTuple):
 
     place: str  # the file and the line
     text: str = ""
-    messages: tuple[Message, ...] = ()
+    messages: tuple[ChatMessage, ...] = ()
     is_pair: bool = False  # whether the messages are one prompt and its answer, which need no chat template
     tools: Any = None
 
@@ -115,7 +115,7 @@ def _fields(place: str, value: Any) -> dict[str, Any]:
     return {key.strip().lower(): item for key, item in value.items() if item is not None}
 
 
-def _message(place: str, value: Any) -> Message:
+def _message(place: str, value: Any) -> ChatMessage:
     """ShareGPT's `from` and `value` become `role` and `content`. Other keys are left to the chat template."""
     fields = _fields(place, value)
     role = str(fields.pop("role", fields.pop("from", ""))).strip().lower()

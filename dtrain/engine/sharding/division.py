@@ -18,7 +18,7 @@ from dtrain import seeding
 from dtrain.cluster import gloo
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.shards import is_sharded
-from dtrain.config.resolve import Config
+from dtrain.config.config import Config
 from dtrain.engine import blocks
 from dtrain.engine.patching import wrap
 from dtrain.engine.process import memory_kept

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from dtrain import nests, seeding
 from dtrain.cluster import gathering, shards
 from dtrain.cluster.local import Cluster
-from dtrain.engine.modes import trial
 from dtrain.engine.patching import wrap
+from dtrain.engine.preserving import preserved
 from dtrain.engine.sharding import graph
 from dtrain.engine.sharding.unit import Unit
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, as_step
 
-Call = tuple[str, tuple[Any, ...]]  # a method of the estimator, and its arguments
+StepCall = tuple[str, tuple[Any, ...]]  # a method of the estimator, and its arguments
 
 _ALIKE = (
     "With shard, every rank must call the model alike, and run the same blocks in the same order. Call it on all ranks"
@@ -41,7 +41,9 @@ class Root(nn.Sequential):  # torch 2.11 shards no ModuleList
         return work()
 
 
-class _Word(NamedTuple):
+class _Arrival(NamedTuple):
+    """What a rank tells the others where they have to meet."""
+
     place: str
     value: Any
 
@@ -101,7 +103,7 @@ class Lockstep:
     def stand_by(self) -> None:
         """After this rank's last pass over a batch: take part in those that others have left, to no effect."""
         while call := self._begin(None):
-            with trial(self._estimator), gathering.over(_WithoutRows(self._cluster)):
+            with preserved(self._estimator), gathering.over(_WithoutRows(self._cluster)):
                 with self._autocast():
                     result = self._run(partial(self._methods[call[0]], *call[1]))
                 if self._training and (step := as_step(result)):
@@ -121,7 +123,7 @@ class Lockstep:
         with self._autocast():
             return self._run(partial(forward, *args, **kwargs))
 
-    def _begin(self, call: Call | None) -> Call | None:
+    def _begin(self, call: StepCall | None) -> StepCall | None:
         """The rank's own call, or else another rank's, if any has one."""
         busy = self._agree("the start of a pass", call is not None)
         if all(busy) or not any(busy):
@@ -199,11 +201,11 @@ class Lockstep:
 
     def _agree(self, place: str, value: Any = None) -> list[Any]:
         """Every rank's value, if all are at this place."""
-        words = self._cluster.exchange(_Word(place, value))
-        for rank, word in enumerate(words):
-            if (theirs := word.place if isinstance(word, _Word) else "something else") != place:
+        arrivals = self._cluster.exchange(_Arrival(place, value))
+        for rank, arrival in enumerate(arrivals):
+            if (theirs := arrival.place if isinstance(arrival, _Arrival) else "something else") != place:
                 raise ConfigError(f"Rank {self._cluster.rank} is at {place}, and rank {rank} at {theirs}. {_ALIKE}")
-        return [word.value for word in words]
+        return [arrival.value for arrival in arrivals]
 
 
 def _is_tracked_view(tensor: Tensor) -> bool:

@@ -10,28 +10,28 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtrain import nests
 from dtrain.cluster import batchnorm, shards
-from dtrain.engine.modes import trial
+from dtrain.engine.preserving import preserved
 from dtrain.estimator import Estimator, all_layers
 
 # What stands for every number that these operations would draw.
 _DRAWS = {"rand": 0.5, "uniform": 0.5, "randn": 0.5, "normal": 0.5, "exponential": 1, "bernoulli": 1}
 
 
-class Collective(Exception):
-    """The step talks to the other ranks itself, so one rank cannot rehearse it."""
+class NeedsAllRanks(Exception):
+    """The step talks to the other ranks itself, so one rank cannot run it alone."""
 
 
 @contextmanager
-def rehearsal(estimator: Estimator) -> Iterator[None]:
+def derandomized(estimator: Estimator) -> Iterator[None]:
     """Inside, torch draws the same for every sample, and BatchNorm is in eval mode, so a batch is like its parts.
 
-    Afterwards the parameters are as they were, and so is all that `trial` puts back.
+    Afterwards the parameters are as they were, and so is all that `preserved` puts back.
     """
     own = estimator.named_parameters().values()
     params = {param: param.data for param in map(shards.local, own)}
-    mode = _Steady(list(params.values()), alone=not any(map(shards.is_sharded, own)))
+    mode = _FixedDraws(list(params.values()), alone=not any(map(shards.is_sharded, own)))
     try:
-        with trial(estimator), torch.compiler.set_stance("force_eager"), _without_tf32(), mode:
+        with preserved(estimator), torch.compiler.set_stance("force_eager"), _without_tf32(), mode:
             for layer in all_layers(estimator):
                 layer.training &= not isinstance(layer, batchnorm.KINDS)
             yield
@@ -53,7 +53,7 @@ def _without_tf32() -> Iterator[None]:
         yield
 
 
-class _Steady(TorchDispatchMode):
+class _FixedDraws(TorchDispatchMode):
     """Fixes the draws, and copies each of the `guarded` tensors before anything writes to it."""
 
     def __init__(self, guarded: list[Tensor], alone: bool) -> None:
@@ -66,7 +66,7 @@ class _Steady(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._alone and "c10d" in func.namespace:
-            raise Collective
+            raise NeedsAllRanks
         formal = func._schema.arguments
         given = dict(zip((argument.name for argument in formal), args, strict=False)) | (kwargs or {})
         written = [given.get(argument.name) for argument in formal if argument.is_write]

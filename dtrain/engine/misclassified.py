@@ -46,7 +46,7 @@ def _worst(samples: list[BadSample]) -> list[BadSample]:
     return sorted(samples, key=lambda sample: sample[:3])[:WORST]
 
 
-class Mistakes:
+class Misclassified:
     """Collects one rank's, over one set. Many small batches are looked at together, as the Meter does.
 
     Unless the matrix is `asked` for as a metric, an output that is not one label for each sample is passed over.
@@ -110,7 +110,7 @@ def _inputs(batch: Any, samples: int) -> Tensor | None:
     return max(rows, key=Tensor.numel, default=None)
 
 
-class MistakeMessages:
+class MisclassifiedMessages:
     """Words findings for the journal. Owns the spacing of the tables, which cost far more than the matrices."""
 
     def __init__(self, estimator: Estimator) -> None:

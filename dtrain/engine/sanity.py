@@ -1,4 +1,4 @@
-"""Slips in an estimator that would otherwise end in a traceback, or in a run that ignores what was written."""
+"""Sanity checks of an estimator, for slips that would end in a traceback or in a run that ignores what was written."""
 
 import inspect
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from dtrain import log, optim
-from dtrain.config.resolve import Config
+from dtrain.config.config import Config
 from dtrain.config.settings import Settings
 from dtrain.config.sources import DEFAULT, OPTIMIZER
 from dtrain.errors import ConfigError, nearest
