@@ -1,4 +1,4 @@
-"""The optimizer that the settings describe, and the care that fused optimizers need."""
+"""The optimizer that the settings describe, and what can be asked of any other."""
 
 import inspect
 from collections.abc import Iterable, Mapping
@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim import Optimizer
 
 from dtrain.config.opt import Opt
 from dtrain.errors import ConfigError, did_you_mean
@@ -151,63 +150,3 @@ def _groups(named: Mapping[str, nn.Parameter], ctx: Opt, lr: float) -> list[dict
         | ({} if decays else {"weight_decay": 0.0, "weight_decay_multiple": 0.0})
         for (multiple, decays), params in groups.items()
     ]
-
-
-def step(optimizer: Optimizer) -> None:
-    """Without hooks, it passes over the wrapper in which torch calls them. That takes 3% of a small MLP's step."""
-    plain = type(optimizer) in (SGD, Adam, AdamW) and "step" not in vars(optimizer)
-    hooks = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-    if not plain or hooks or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-        optimizer.step()
-    else:
-        type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
-
-
-def mend_fused(optimizer: Optimizer) -> None:
-    """Call between the backward pass and the update.
-
-    A fused kernel walks raw memory, so a gradient in another layout than its parameter's is silently misread. And
-    fused SGD makes all its momentum buffers at once, uninitialised, so each is started at zero here instead.
-    """
-    for group in optimizer.param_groups:
-        if not group.get("fused"):
-            continue
-        buffered = isinstance(optimizer, SGD) and group["momentum"]
-        for param in group["params"]:
-            grad = param.grad
-            if grad is None:
-                continue
-            if grad.is_sparse or (buffered and group["dampening"]):
-                group["fused"] = False
-                break
-            if grad.stride() != param.stride():
-                param.grad = _laid_out_as(param, grad)
-                if param.grad.stride() != param.stride():  # the parameter has gaps in memory
-                    group["fused"] = False
-            if buffered and optimizer.state[param].get("momentum_buffer") is None:
-                optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
-
-
-def load_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """Like `load_state_dict`, but the settings stay as built and the state takes the parameters' layout."""
-    groups = [_as_built(*pair) for pair in zip(state["param_groups"], optimizer.param_groups, strict=True)]
-    optimizer.load_state_dict(state | {"param_groups": groups})
-    for param, entries in optimizer.state.items():
-        for key, value in entries.items():
-            if isinstance(value, Tensor) and value.shape == param.shape and value.stride() != param.stride():
-                entries[key] = _laid_out_as(param, value)
-
-
-def _as_built(saved: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """A value other than the one that dtrain last wrote was set by a hook, and is state."""
-    group = saved | {key: value for key, value in own.items() if key.removesuffix("_multiple") in AS_BUILT}
-    for key in (key for key in AS_BUILT if f"{key}_written" in saved):
-        if saved[key] == saved[f"{key}_written"]:
-            del group[f"{key}_written"]
-        else:
-            group[key] = saved[key]
-    return group
-
-
-def _laid_out_as(param: Tensor, tensor: Tensor) -> Tensor:
-    return torch.empty_like(param, dtype=tensor.dtype).copy_(tensor)

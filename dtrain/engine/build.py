@@ -22,6 +22,7 @@ from dtrain.engine.average import Average
 from dtrain.engine.evaluator import Evaluator
 from dtrain.engine.hook_runner import HookRunner
 from dtrain.engine.loss_watch import LossWatch
+from dtrain.engine.optimizers import load_optimizer_state
 from dtrain.engine.runtime import Runtime
 from dtrain.engine.sharding import Sharding
 from dtrain.engine.state import Stateful, TrainState
@@ -37,7 +38,6 @@ from dtrain.steering.schedulers import SchedulerCurve, is_scheduler
 from dtrain.steering.steering import Steering
 from dtrain.storage.changes import ChangeLog
 from dtrain.storage.checkpoints import Checkpoint
-from dtrain.storage.references import fitted_to_optimizer
 
 
 class Engine(NamedTuple):
@@ -184,7 +184,7 @@ def _build_optimizers(estimator: Estimator, config: Config, divided: Sharding | 
         if divided:
             divided.take_over(optimizer)
         if optimizer.state:  # from earlier training, perhaps elsewhere
-            optim.load_state(optimizer, fitted_to_optimizer(optimizer.state_dict(), optimizer))
+            load_optimizer_state(optimizer, optimizer.state_dict())
         if optim.has_modes(optimizer):
             optimizer.train()  # type: ignore[attr-defined]
     return optimizers

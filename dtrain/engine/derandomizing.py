@@ -1,7 +1,7 @@
 """Running the user's step as in training, but without its randomness and without a trace."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dtrain import nests
 from dtrain.cluster import batchnorm, shards
 from dtrain.engine.preserving import preserved
+from dtrain.engine.process import without_tf32
 from dtrain.estimator import Estimator, all_layers
 
 # What stands for every number that these operations would draw.
@@ -31,7 +32,7 @@ def derandomized(estimator: Estimator) -> Iterator[None]:
     params = {param: param.data for param in map(shards.local, own)}
     mode = _FixedDraws(list(params.values()), alone=not any(map(shards.is_sharded, own)))
     try:
-        with preserved(estimator), torch.compiler.set_stance("force_eager"), _without_tf32(), mode:
+        with preserved(estimator), torch.compiler.set_stance("force_eager"), without_tf32(), mode:
             for layer in all_layers(estimator):
                 layer.training &= not isinstance(layer, batchnorm.KINDS)
             yield
@@ -40,17 +41,6 @@ def derandomized(estimator: Estimator) -> Iterator[None]:
             tensor.copy_(first)
         for param, data in params.items():
             param.data, param.grad = data, None
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    """Its rounding depends on the kernel, and so on the batch's size."""
-    backends: Any = torch.backends
-    with ExitStack() as undo:
-        for switch in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-            undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-            switch.fp32_precision = "ieee"
-        yield
 
 
 class _FixedDraws(TorchDispatchMode):

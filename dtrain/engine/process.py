@@ -1,4 +1,4 @@
-"""The device, and the process-wide switches that a run sets for as long as it lasts."""
+"""The process-wide switches that a run sets for as long as it lasts."""
 
 import ctypes
 import os
@@ -6,48 +6,18 @@ import platform
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import psutil
 import torch
 
 from dtrain import seeding
 from dtrain.cluster.local import Cluster
-from dtrain.config.opt import Opt
 from dtrain.config.spec import RunSpec
+from dtrain.engine.devices import choose_device, refuse_shared_gpu
 from dtrain.errors import ConfigError
 
 _IN_USE = threading.RLock()
-
-
-def choose_device(ctx: Opt, local_rank: int, size: int) -> torch.device:
-    """A host's ranks take its GPUs in order, from `gpu0` or from the index in `device`.
-
-    They count round the GPUs that they see, since a launcher or a wrapper may show each only its own.
-    """
-    gpus = torch.cuda.device_count() if ctx.device != "cpu" and torch.cuda.is_available() else 0
-    mps = torch.backends.mps.is_available() and size == 1
-    name = ctx.device if ctx.device != "auto" else "cuda" if gpus else "mps" if mps else "cpu"
-    if name == "mps" and not mps:
-        raise ConfigError("device = mps: it needs an Apple GPU and a single process. Choose cpu or auto.")
-    if not name.startswith("cuda"):
-        return torch.device(name)
-    first = int(name.partition(":")[2] or ctx.gpu0)
-    if first >= gpus:
-        raise ConfigError(
-            f"device = {ctx.device}: this process needs GPU {first}, and torch sees {gpus}. Try device = cpu."
-        )
-    return torch.device("cuda", first + local_rank % (gpus - first))
-
-
-def refuse_shared_gpu(device: torch.device, cluster: Cluster) -> None:
-    """NCCL cannot join two ranks on one GPU. Only the UUID tells, as each rank may number the GPUs in its own way."""
-    uuids = cluster.exchange(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "")
-    for rank, uuid in enumerate(uuids):
-        if uuid and uuids.index(uuid) < rank:
-            raise ConfigError(
-                f"Ranks {uuids.index(uuid)} and {rank} would share one GPU ({uuid}). Start one rank for each GPU, show"
-                " each rank its own, or set device = cpu."
-            )
 
 
 def choose_threads(spec: RunSpec, cluster: Cluster) -> int:
@@ -114,6 +84,17 @@ def cuda_switches(precision: str) -> Iterator[None]:
             undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
             undo.callback(setattr, matmul, "allow_tf32", False)
             matmul.allow_tf32 = True
+        yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """For comparing results: its rounding depends on the kernel, and so on the batch's size."""
+    backends: Any = torch.backends
+    with ExitStack() as undo:
+        for switch in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+            undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+            switch.fp32_precision = "ieee"
         yield
 
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dtrain import optim, seeding
+from dtrain import seeding
 from dtrain.cluster import shards
 from dtrain.cluster.local import Cluster
 from dtrain.engine.average import Average
 from dtrain.engine.buffer_shapes import BufferShapes
 from dtrain.engine.hook_runner import HookRunner
 from dtrain.engine.modes import Modes
+from dtrain.engine.optimizers import load_optimizer_state
 from dtrain.engine.weights import check_replicas, non_finite
 from dtrain.errors import ConfigError, Diverged
 from dtrain.estimator import Estimator, all_buffers, all_layers
@@ -171,8 +172,7 @@ class TrainState:
     def _restore_optimizers(self, saved: dict[str, Any]) -> None:
         try:
             for name, optimizer in self.optimizers.items():
-                own = revive(saved[name] if name else saved)
-                optim.load_state(optimizer, references.fitted_to_optimizer(own, optimizer))
+                load_optimizer_state(optimizer, revive(saved[name] if name else saved))
         except (KeyError, ValueError):
             raise ConfigError(
                 "The optimizers do not fit the run's checkpoint. Undo the change, or start a new run."

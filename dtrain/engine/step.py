@@ -15,6 +15,7 @@ from dtrain import optim
 from dtrain.cluster import shards
 from dtrain.cluster.reducer import Reducer
 from dtrain.data.split import Batch
+from dtrain.engine.optimizers import mend_fused, step_optimizer
 from dtrain.engine.runtime import Runtime
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, call_step
@@ -120,8 +121,8 @@ class StepRunner:
             if isinstance(optimizer, torch.optim.SparseAdam):  # the ranks exchange gradients as dense ones
                 for param in optim.parameters(optimizer):
                     param.grad = param.grad if param.grad is None or param.grad.is_sparse else param.grad.to_sparse(1)
-            optim.mend_fused(optimizer)
-            optim.step(optimizer) if scaler is None else scaler.step(optimizer)
+            mend_fused(optimizer)
+            step_optimizer(optimizer) if scaler is None else scaler.step(optimizer)
         if scaler is not None and optimizers:
             scaler.update()
 

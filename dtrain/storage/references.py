@@ -1,7 +1,7 @@
 """The tensors that a checkpoint's files name and do not hold: frozen ones, which are stored once, and sharded ones."""
 
 import mmap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from dtrain.cluster import shards
 from dtrain.storage import serialization
@@ -112,15 +111,3 @@ def sharded_like(saved: Any, live: Any, overwrite: bool = True) -> Any:
     target = live.detach() if overwrite else torch.empty_like(live.detach(), dtype=saved.dtype)
     saved.read(target) if is_unread(saved) else shards.local(target).detach().copy_(shards.own_rows(saved, live))
     return target
-
-
-def fitted_to_optimizer(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
-    """A state dict in which what belongs to a sharded parameter is sharded too."""
-    state = dict(saved["state"])
-    for index, param in enumerate(param for group in optimizer.param_groups for param in group["params"]):
-        if isinstance(entries := state.get(index), dict):
-            live = {key: value for key, value in optimizer.state.get(param, {}).items() if shards.is_sharded(value)}
-            state[index] = {
-                key: sharded_like(value, live.get(key, param), key in live) for key, value in entries.items()
-            }
-    return {**saved, "state": state}

@@ -17,6 +17,7 @@ from dtrain import nests, optim
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.reducer import Reducer
 from dtrain.engine import process
+from dtrain.engine.devices import choose_device, refuse_shared_gpu
 from dtrain.metrics import named
 
 
@@ -34,13 +35,13 @@ def test_a_hosts_ranks_take_the_gpus_that_they_see_in_turn(monkeypatch, seen, se
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: seen)
     ctx = dt.Trainer(Plain, **{"device": "auto"} | settings).ctx
-    assert [process.choose_device(ctx, rank, 4) for rank in range(4)] == [torch.device("cuda", i) for i in expected]
+    assert [choose_device(ctx, rank, 4) for rank in range(4)] == [torch.device("cuda", i) for i in expected]
 
 
 def test_two_ranks_on_one_gpu_are_refused(monkeypatch):
     def join(*others):
         cluster = SimpleNamespace(exchange=lambda own: [own, *others])
-        process.refuse_shared_gpu(torch.device("cuda", 0), cluster)
+        refuse_shared_gpu(torch.device("cuda", 0), cluster)
 
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="a"))
     join("b", "c")

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toys import At, Noisy, Plain, assert_same, events, hooked, stop_at, weights
 
 import dtrain as dt
-from dtrain import optim
+from dtrain.engine.optimizers import load_optimizer_state, mend_fused
 
 
 class Convolutional(Plain):
@@ -111,7 +111,7 @@ def stepped(kind, fused, prepare, **options):
         for param in params:
             param.grad = torch.randn_like(param)
         prepare(step, params, optimizer)
-        optim.mend_fused(optimizer)
+        mend_fused(optimizer)
         optimizer.step()
     return dict(enumerate(params))
 
@@ -128,7 +128,7 @@ def strided_state(step, params, optimizer):
     }
     fused = optimizer.param_groups[0]["fused"]
     state["param_groups"][0] |= {"lr": 5.0, "fused": None}
-    optim.load_state(optimizer, state)
+    load_optimizer_state(optimizer, state)
     assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["fused"]) == (0.1, fused)
 
 
