@@ -18,6 +18,7 @@ from dtrain.hooks import Hook
 from dtrain.metrics import named
 from dtrain.metrics.meter import Step
 from dtrain.progress import Progress
+from dtrain.storage.module_state import uncompiled
 
 
 class Estimator:
@@ -96,7 +97,7 @@ class Estimator:
     def _supervised(self, batch: Any) -> Step:
         inputs, target = self.unpack(batch)
         output = self.forward(inputs)
-        known = self.loss_function if type(self).criterion is Estimator.criterion else None
+        known = known_loss(self)
         target = criteria.fitted(known, output, target, first=not self._targets_checked)
         self._targets_checked = True
         target, count = criteria.labelled(known, output, target)
@@ -167,7 +168,7 @@ class Estimator:
         found: dict[nn.Parameter, str] = {}
         for owner, module in self.modules().items():
             for name, param in module.named_parameters("" if owner == "model" else owner):
-                found.setdefault(param, name.replace("_orig_mod.", ""))
+                found.setdefault(param, uncompiled(name))
         return optim.Parameters(((name, param) for param, name in found.items()), self.modules().values())
 
 
@@ -238,8 +239,8 @@ class ClassEstimator(Estimator):
         return nn.CrossEntropyLoss(ignore_index=self._ignored, label_smoothing=self.ctx.label_smoothing)
 
     def build_metrics(self) -> Mapping[str, Any]:
-        # The same scores as `metric` gives, but taken over many batches at once.
         """Return top1 and top5, unless `metric` is overridden, and those of the setting `metrics`."""
+        # The same scores as `metric` gives, but taken over many batches at once.
         return ({} if self._own_metric else self._top_metrics()) | {name: name for name in self.ctx.metrics}
 
     def metric(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
@@ -285,6 +286,11 @@ def metrics_by_name(metrics: Any) -> dict[str, Any]:
     if len(found) < len({m if isinstance(m, str) else id(m) for m in listed}):
         raise ConfigError('Two of the metrics have one name. Give them as a dict, as in {"first": ..., "second": ...}.')
     return found
+
+
+def known_loss(estimator: Estimator) -> Any:
+    """What `build_criterion` returned, unless a `criterion` method stands between it and the targets."""
+    return estimator.loss_function if type(estimator).criterion is Estimator.criterion else None
 
 
 def ignored_label(estimator: Estimator) -> int:

@@ -37,6 +37,11 @@ def replace_file(path: Path, content: bytes, mode: int = 0o666, sync: bool = Fal
         draft.write_bytes(content)
 
 
+def cache_folder(name: str) -> Path:
+    """For what dtrain can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dtrain", name).expanduser()
+
+
 def refuse_foreign(path: Path, signature: bytes) -> None:
     """Raises ConfigError if there is a file that dtrain did not write. Its own have a match for `signature`."""
     if path.is_file() and path.stat().st_size:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 TRACE = 5
+MASK = "**********"  # stands for a secret
 H = TypeVar("H", bound=logging.Handler)
 _secrets: list[str] = []
 
@@ -47,7 +48,7 @@ def hiding(secrets: Collection[str]) -> Iterator[None]:
 
 def masked(text: str) -> str:
     for secret in _secrets:
-        text = text.replace(secret, "*" * 10)
+        text = text.replace(secret, MASK)
     return text
 
 

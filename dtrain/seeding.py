@@ -1,4 +1,4 @@
-"""The global random streams of Python, numpy and torch, seeded, saved and restored as one."""
+"""Seeding, saving and restoring the random generators of Python, numpy and torch. The global ones go together."""
 
 import hashlib
 import random
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 CPU = torch.device("cpu")
+GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
 
 
 def derive(*parts: int | str) -> int:
@@ -48,3 +49,23 @@ def undisturbed(device: torch.device = CPU) -> Iterator[None]:
         yield
     finally:
         set_state(state, device)
+
+
+def state_of(generator: Any) -> Any:
+    """Of an instance of one of GENERATORS. It holds no tensor, so equal states are pickled alike."""
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.get_state().numpy()
+
+
+def restore(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(torch.as_tensor(state) if isinstance(generator, torch.Generator) else state)

@@ -24,12 +24,11 @@ from dtrain.engine import announce, identity, lifecycle, process, sharding
 from dtrain.engine.build import Engine, build
 from dtrain.engine.job import JobRun
 from dtrain.engine.loop import Loop
-from dtrain.engine.misclassified import MAX_CLASSES
 from dtrain.engine.resolve import resolve
 from dtrain.engine.signals import Interrupted, Signals
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator, class_names
-from dtrain.link.messages import Command
+from dtrain.link.messages import MAX_CLASSES, Command
 from dtrain.profiling import Profile
 from dtrain.reporting.exhibits import exhibit
 from dtrain.reporting.terminal import Terminal, matrix_text, scores_text
@@ -97,7 +96,7 @@ class Trainer:
         with self._attached() as terminal, ExitStack() as stack:
             self._training = True
             stack.callback(setattr, self, "_training", False)
-            signals, dashboard = stack.enter_context(Signals(launched=bool(launch.launch().launcher)).installed()), None
+            signals, dashboard = stack.enter_context(Signals().installed()), None
             for spec in lifecycle.stretches(job.checked(self._spec), self.cluster):
                 with lifecycle.opened(spec, self.cluster, self, signals, terminal.listen, words) as loop:
                     self._engine, self._folder = loop.engine, loop.reporter.folder

@@ -11,9 +11,10 @@ from rich.text import Text
 from dtrain.config import ini
 from dtrain.config.config import Config
 from dtrain.config.schema import Declared, Schema
-from dtrain.config.secrets import MASK, text_of
+from dtrain.config.secrets import text_of
 from dtrain.config.sources import FLAG, Given
 from dtrain.errors import ConfigError, did_you_mean
+from dtrain.log import MASK
 from dtrain.text_table import text_table
 
 

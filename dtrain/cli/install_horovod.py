@@ -3,7 +3,6 @@
 import argparse
 import importlib.metadata
 import importlib.util
-import os
 import re
 import shutil
 import subprocess
@@ -16,6 +15,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedCo
 
 from dtrain.cli.horovod_recipe import RELEASE, SHA256, HorovodRecipe, require_tools
 from dtrain.errors import ConfigError, Error
+from dtrain.files import cache_folder
 
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input"]
 # The build must see the installed torch, so pip cannot isolate it and fetch these itself.
@@ -52,7 +52,7 @@ def install() -> None:
     if importlib.util.find_spec("pip") is None:
         raise ConfigError(f"Installing Horovod needs pip. Run: {sys.executable} -m ensurepip")
 
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dtrain", "horovod", recipe.label)
+    cache = cache_folder("horovod") / recipe.label
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / "lock"):
         wheel = next(cache.glob("*.whl"), None) or build(recipe, cache)

@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 SLOT = 4096  # bytes. A value that fits is exchanged in one collective, and a larger one in two.
 CHUNK = 1 << 28  # bytes in one broadcast, since the engines count in 32 bits
+MEET_SECONDS = 3.0  # that a rank which has failed waits for the others to fail too
 
 
 class Distributed(Cluster):
@@ -71,8 +72,8 @@ class Distributed(Cluster):
         with suppress(PeerFailed, LostContact):
             self.exchange(PeerFailed)
 
-    def meet(self, name: str, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
+    def meet(self, name: str) -> bool:
+        deadline = time.monotonic() + MEET_SECONDS
         with suppress(RuntimeError):
             all_there = self._start_meeting(name)
             while not all_there() and time.monotonic() < deadline:

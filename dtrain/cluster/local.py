@@ -44,8 +44,8 @@ class Cluster:
     def announce_failure(self) -> None:
         """Take part in the others' next `exchange`, and have it raise PeerFailed."""
 
-    def meet(self, name: str, seconds: float) -> bool:
-        """Whether every rank calls this within so many seconds. It is safe while others are in another collective."""
+    def meet(self, name: str) -> bool:
+        """Whether every rank calls this within a few seconds. It is safe while others are in another collective."""
         return True
 
     def from_chief(self, function: Callable[[], T]) -> T:

@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import SecretBytes, SecretStr
 
-MASK = "**********"
+from dtrain.log import MASK
+
 _NAME = re.compile(
     r"(^|[._])(password|passwd|passphrase|secret|credential|token|apikey|(api|access|secret|private|license|auth|app|ssh"
     r"|wandb|comet|neptune|hf|openai|anthropic|gemini|google|azure|aws)_key)s?$"

@@ -11,9 +11,10 @@ from pydantic_core import PydanticSerializationError, PydanticUndefined, to_json
 from dtrain.config import ini, values
 from dtrain.config.context import get_ctx
 from dtrain.config.schema import Schema
-from dtrain.config.secrets import MASK, text_of
+from dtrain.config.secrets import text_of
 from dtrain.config.settings import YIELDING, Settings
 from dtrain.errors import ConfigError, nearest
+from dtrain.log import MASK
 
 DEFAULT, APP, STORED, FLAG, CONTEXT, KEYWORD = "default", "app", "stored", "command line", "dt.ctx", "keyword"
 OPTIMIZER = "optimizer"  # taken from the user's own at each start, so never stored or written as given

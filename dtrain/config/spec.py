@@ -36,7 +36,7 @@ class StoredSettings(BaseModel):
     origins: dict[str, str]
     secrets: list[str] = []  # the settings that were given, and are not among the values
     paths: dict[str, tuple[str, str]] = {}  # the relative ones: whole, and as seen from the run folder
-    job: str  # the launcher's name for the job
+    job: str  # as RunSpec has it
     workers: int
     threads: int
     channels_last: bool
@@ -75,7 +75,7 @@ class RunSpec:
     config: Config
     folder: Path | None  # None where a new one is to be made
     stored: StoredSettings | None  # by the run's last start, or for a new fork by its parent
-    job: str
+    job: str = ""  # a digest that names the Slurm job and this call in it
     until: int | None = None  # on the way to a fork: the step up to which the parent's training is done again
 
     @staticmethod

@@ -11,6 +11,7 @@ from dtrain import seeding
 from dtrain.data import datasets, fingerprint, stages
 from dtrain.data.pickling import pickled
 from dtrain.data.transforms import is_known
+from dtrain.files import cache_folder
 
 _VERSION = 1  # of what a cache holds
 
@@ -37,8 +38,7 @@ class ImageFiles:
         """Its name has a part for the set, and after a hyphen one for the files that the set has at present."""
         ends = [Path(self._listing[row][0]).absolute() for row in (0, len(self._listing) - 1)]
         kind = fingerprint.of_parts(os.path.commonpath(ends), self._rows, split, self.recipe)
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dtrain", "samples").expanduser()
-        return folder / f"{kind}-{fingerprint.of_parts(layout, fingerprint.of_files(self._listing))}"
+        return cache_folder("samples") / f"{kind}-{fingerprint.of_parts(layout, fingerprint.of_files(self._listing))}"
 
     def stamp(self, row: int) -> int:
         """Changes with the file and its label, and is never 0."""

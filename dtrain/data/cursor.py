@@ -78,7 +78,7 @@ class Stream:
                     set_epoch(epoch, *owners)
         cursor = Cursor(self, epoch, private, mark)
         if mark and self._draws_as_it_goes:
-            private.states = mark.get("generators", private.states)  # an older mark's are in another form
+            private.states = mark["generators"]
         return cursor
 
 

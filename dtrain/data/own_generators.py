@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from dtrain import seeding
 from dtrain.data.generators import Generator, each_after
 from dtrain.data.reachable import reachable
 from dtrain.data.seeds import Seeds
 
 T = TypeVar("T")
 
-_KINDS = random.Random, np.random.Generator, np.random.RandomState, np.random.SeedSequence, torch.Generator
+_KINDS = *seeding.GENERATORS, np.random.SeedSequence
 _GLOBAL = getattr(random.random, "__self__"), np.random.mtrand._rand, torch.default_generator  # noqa: B009
 _NO_NORMAL: Any = {"has_gauss": 0, "gauss": 0.0}  # that a RandomState keeps waiting
 _PCG64: Any = {**np.random.PCG64(0).state, **_NO_NORMAL}
@@ -54,11 +55,11 @@ class OwnGenerators(Generator):
         return {name: own for name, own in self.held.items() if not isinstance(own, np.random.SeedSequence)}
 
     def get(self) -> Any:
-        return [(own, pickle.dumps(_get(own))) for own in self._drawing.values()]
+        return [(own, pickle.dumps(seeding.state_of(own))) for own in self._drawing.values()]
 
     def set(self, state: Any) -> None:
         for own, content in state:
-            _set(own, pickle.loads(content))
+            seeding.restore(own, pickle.loads(content))
 
     def seeded(self, items: Iterable[T], seeds: Seeds) -> Iterator[T]:
         for name, own in self._drawing.items():
@@ -93,23 +94,6 @@ class SeedSequences(Generator):
         return iter(items)
 
 
-def _get(own: Any) -> Any:
-    if isinstance(own, random.Random):
-        return own.getstate()
-    if isinstance(own, torch.Generator):
-        return own.get_state().numpy()
-    return own.bit_generator.state if isinstance(own, np.random.Generator) else own.get_state(legacy=False)
-
-
-def _set(own: Any, state: Any) -> None:
-    if isinstance(own, random.Random):
-        own.setstate(state)
-    elif isinstance(own, np.random.Generator):
-        own.bit_generator.state = state
-    else:
-        own.set_state(torch.from_numpy(state) if isinstance(own, torch.Generator) else state)
-
-
 def _seed(own: Any, seed: int) -> None:
     if isinstance(own, random.Random):
         own.seed(seed)
@@ -118,6 +102,6 @@ def _seed(own: Any, seed: int) -> None:
     elif type(bits := own._bit_generator) is np.random.MT19937 and isinstance(own, np.random.RandomState):
         own.seed(seed % 2**32)
     elif type(bits) is np.random.PCG64:  # numpy's default. Making a new one would take ten times as long.
-        _set(own, _PCG64 | {"state": {"state": seed << 64 | seed, "inc": _PCG64["state"]["inc"]}})
+        seeding.restore(own, _PCG64 | {"state": {"state": seed << 64 | seed, "inc": _PCG64["state"]["inc"]}})
     else:
-        _set(own, type(bits)(seed).state | _NO_NORMAL)
+        seeding.restore(own, type(bits)(seed).state | _NO_NORMAL)

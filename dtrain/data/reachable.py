@@ -1,16 +1,16 @@
 """What a Dataset or a transform can reach: its attributes and their parts, and whatever its code names."""
 
-import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from dtrain.libraries import is_library
+
 FEW = 32  # items in a container that holds parts, not samples
 _CALLED = "__getitem__", "__getitems__", "__call__", "forward"  # the methods that run without being named
 _CODE = FunctionType, MethodType, BuiltinMethodType, staticmethod, classmethod, partial
-_STANDARD = sysconfig.get_path("stdlib"), "<frozen"
 
 # The names that some code uses. Of a value that it leads to, only those attributes count. With None, all do.
 Names = tuple[str, ...] | None
@@ -80,8 +80,7 @@ def _names(function: Any) -> tuple[str, ...]:
     """The globals and attributes in a function of the user's. A library's code would lead through all of it."""
     if type(function) is not FunctionType:
         return ()
-    file, package = function.__code__.co_filename, str(function.__globals__.get("__name__")).partition(".")[0]
-    if file.startswith(_STANDARD) or "site-packages" in file or "dist-packages" in file or package == "dtrain":
+    if is_library(str(function.__globals__.get("__name__")), function.__code__.co_filename):
         return ()
     return tuple(dict.fromkeys(_names_in(function.__code__)))
 

@@ -30,10 +30,11 @@ class Checkpointer:
         self._reporter, self._run_dir, self._evaluator = reporter, run_dir, engine.evaluator
         self.checkpoints = checkpoints = run_dir.checkpoints if run_dir else None
         self.dry = not self._cluster.broadcast(run_dir is not None)
-        self._lazy, folder = bool(engine.runtime.sharding), self._cluster.broadcast(reporter.folder.absolute())
+        self.folder = self._cluster.broadcast(reporter.folder.absolute())  # as the chief sees it
+        self._lazy = bool(engine.runtime.sharding)
         if self._lazy and not self.dry:
-            require_seen(folder / LOCK)
-        self._shards = ShardSaver(estimator, self._cluster, folder)
+            require_seen(self.folder / LOCK)
+        self._shards = ShardSaver(estimator, self._cluster, self.folder)
         self._saved = None if estimator.fresh else self._here()
         self.saved_at = monotonic()
         self.safeguard = Safeguard(checkpoints, self._progress, engine.evaluator, engine.losses, reporter)

@@ -10,7 +10,7 @@ from dtrain import extras, log, optim
 from dtrain.errors import ConfigError, some_of
 from dtrain.storage import checkpoints, references
 from dtrain.storage.checkpoints import CHECKPOINTS
-from dtrain.storage.module_state import load_plain_state, plain_state
+from dtrain.storage.module_state import load_plain_state, plain_state, uncompiled
 
 
 def read_weights(source: Path, lazy: bool = False) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def read_weights(source: Path, lazy: bool = False) -> dict[str, Any]:
 
 
 def _renamed(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    weights = {key.replace("_orig_mod.", ""): value for key, value in weights.items()}
+    weights = {uncompiled(key): value for key, value in weights.items()}
     # peft puts a model, and each layer that it adapts, one level down.
     adapted = {key.removeprefix("base_model.model.").replace(".base_layer.", "."): key for key in own}
     for prefix in ("module.", "model."):  # as DistributedDataParallel and most LightningModules save them

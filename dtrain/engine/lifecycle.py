@@ -95,7 +95,7 @@ def opened(
         if loop.end and not signals.received:
             engine.state.average.adopt()
         if loop.end and engine.runtime.sharding:
-            engine.runtime.sharding.end_with(cluster.broadcast(loop.reporter.folder.absolute()) / "model_latest.pt")
+            engine.runtime.sharding.end_with(loop.checkpointer.folder / "model_latest.pt")
 
 
 def _read(run_dir: RunDir | None, lazy: bool) -> tuple[Checkpoint | None, ChangeLog, bool]:

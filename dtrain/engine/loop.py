@@ -37,7 +37,6 @@ from dtrain.storage.run_dir import RunDir
 
 REPLICA_SECONDS = 10.0
 PAUSE_SECONDS = 0.05
-RESCUE_SECONDS = 3.0  # that a rank which has failed waits for the others to fail too
 
 
 class Next(Enum):
@@ -330,7 +329,7 @@ class Loop:
         with suppress(Exception):  # it is the first error that the user needs
             if self.runner.updated or (self._in_step and not self._undo.take_back()):
                 log.std.warning("The failed step has changed the state, so the run stays at its last checkpoint.")
-            elif self.cluster.meet(f"{self.reporter.folder} {self.progress.step}", RESCUE_SECONDS):
+            elif self.cluster.meet(f"{self.reporter.folder} {self.progress.step}"):
                 self.runner.meter.drop_unfinished()
                 self._end_epoch() if self._epoch_over else self._collect()
                 self.checkpointer.save(last=True)

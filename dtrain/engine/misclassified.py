@@ -12,13 +12,12 @@ from torch import Tensor
 from dtrain import criteria, nests
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, class_names, classifies, ignored_label
-from dtrain.link.messages import Message, encode
+from dtrain.link.messages import MAX_CLASSES, Message, encode
 from dtrain.metrics.confusion import Confusion, count_pairs
 from dtrain.metrics.meter import MAX_WAITING
 from dtrain.metrics.named import whole_labels
 from dtrain.reporting import exhibits
 
-MAX_CLASSES = 20  # of a matrix in the journal
 WORST = 8  # samples in the table
 MAX_NUMBERS = 12  # of a sample that is shown as a row
 FREE_TABLES = 10  # of each start. Later ones are spaced out by the next two.

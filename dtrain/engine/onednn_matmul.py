@@ -19,8 +19,8 @@ Shape = tuple[int, int, int]  # (m, k, n), of an m by k matrix times a k by n
 
 LEAST_WORK = 6_000_000  # multiply-adds. A call to oneDNN costs what it saves on fewer.
 LEAST_SIDE = 8
-_NOTHING = nullcontext()
 LEAST_COLUMNS = 256  # for a left side that has to be copied first
+_NOTHING = nullcontext()
 
 
 def applies(ctx: Opt, device: torch.device) -> bool:

@@ -41,4 +41,4 @@ def resolve(
         key = next(key for key in config.sources if key.lower() == edit.key.lower())
         if config.sources.value(replace(edit, key=key)) != config.values[key]:
             raise ConfigError(f"{edit} has been edited, and {config.sources[key][-1]} gives another value. Keep one.")
-    return RunSpec(estimator, [*edits, *given], config, found, stored, job=""), cluster
+    return RunSpec(estimator, [*edits, *given], config, found, stored), cluster

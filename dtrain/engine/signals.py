@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from dtrain.cluster.launch import launch
+
 
 class Interrupted(KeyboardInterrupt):
     """A signal, or a change of hosts, ended the run. It was saved first, unless Ctrl-C came twice."""
@@ -14,10 +16,10 @@ class Interrupted(KeyboardInterrupt):
 class Signals:
     """Until `defer` is called there is nothing to save, and a signal raises at once."""
 
-    def __init__(self, launched: bool) -> None:
+    def __init__(self) -> None:
         self.received = ""  # by any rank, once they have agreed to stop
         self.own = False  # whether one has come to this process
-        self._launched = launched
+        self._launched = bool(launch().launcher)
         self._wake: Callable[[], None] | None = None
 
     def defer(self, wake: Callable[[], None] | None) -> None:

@@ -159,7 +159,7 @@ class TrainState:
                     f" {then.get(key)!r:.100}. Restore the data, or start a new run."
                 )
         saved = checkpoint["state"]["modules"] | {"model": checkpoint["model"]["model_state_dict"]}
-        self._shapes.load_state_dict(checkpoint["state"].get("grown", {}))
+        self._shapes.load_state_dict(checkpoint["state"]["grown"])
         try:
             for name, module in self.estimator.modules().items():
                 load_plain_state(module, saved.get(name, {}))
@@ -185,7 +185,7 @@ class TrainState:
             return
         own, buffers = revive(ranks[rank]), all_buffers(self.estimator)
         seeding.set_state(own["random"], device)
-        self.estimator.data.train.load_state_dict(own.get("data", {}))
+        self.estimator.data.train.load_state_dict(own["data"])
         for index, value in own["buffers"].items():
             if index < len(buffers) and buffers[index].shape == value.shape:  # a cache may have grown
                 buffers[index].copy_(value)

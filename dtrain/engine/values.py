@@ -1,8 +1,6 @@
 """Users' values as plain data: telling whether one has changed, writing it down, and putting it back in place."""
 
-import random
 import sys
-import sysconfig
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from copy import copy
@@ -17,7 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dtrain import seeding
 from dtrain.cluster import shards
+from dtrain.libraries import is_library
 
 LARGE_BYTES = 1 << 20
 COPIED_BYTES = 1 << 25
@@ -28,13 +28,6 @@ SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic, PurePa
 _CONTAINERS = (list, tuple, set, frozenset, deque, dict)
 _MADE: dict[str, Any] = {kind.__name__: kind for kind in (defaultdict, Counter, OrderedDict, *_CONTAINERS)}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, set, dict, Counter)}
-_GENERATORS: dict[type, tuple[Any, Any]] = {
-    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
-    random.Random: (random.Random.getstate, random.Random.setstate),
-    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
-    np.random.Generator: (lambda g: g.bit_generator.state, lambda g, state: setattr(g.bit_generator, "state", state)),
-}
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 class Unsavable(Exception):
@@ -205,8 +198,8 @@ def _parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
         return enumerate(sorted(value, key=repr))
     if isinstance(value, _CONTAINERS):
         return enumerate(value)
-    if type(value) in _GENERATORS:
-        return [("state", _GENERATORS[type(value)][0](value))]
+    if is_generator(value):
+        return [("state", seeding.state_of(value))]
     if _is_stateful(value):
         return [("state", value.state_dict())]
     if isinstance(value, SimpleNamespace) or (_is_users(type(value)) and hasattr(value, "__dict__")):
@@ -217,8 +210,8 @@ def _parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
 def _filled(kind: Any, now: Any, parts: dict[Any, Any]) -> Any:
     items = list(parts.values())
     if kind == "object":
-        if type(now) in _GENERATORS:
-            _GENERATORS[type(now)][1](now, parts["state"])
+        if is_generator(now):
+            seeding.restore(now, parts["state"])
         elif _is_stateful(now):
             now.load_state_dict(parts["state"])
         elif _parts(now) is not None:
@@ -248,12 +241,11 @@ def _is_stateful(value: Any) -> bool:
 def _is_users(kind: type) -> bool:
     """A library's object, such as a tokenizer or a file writer, keeps its insides to itself."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    library = kind.__module__.partition(".")[0] in (*sys.stdlib_module_names, "dtrain") or file.startswith(_LIBRARIES)
-    return not (library or "site-packages" in file or issubclass(kind, torch.utils.data.Dataset | type))
+    return not (is_library(kind.__module__, file) or issubclass(kind, torch.utils.data.Dataset | type))
 
 
 def is_generator(value: Any) -> bool:
-    return type(value) in _GENERATORS
+    return type(value) in seeding.GENERATORS
 
 
 def is_hidden_state(value: Any) -> bool:

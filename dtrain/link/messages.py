@@ -18,6 +18,7 @@ Message = dict[str, Any]
 
 # The fields of `tb` and `tm` messages that are not metrics.
 RESERVED = frozenset({"t", "v", "ts", "ep", "s", "lr", "losses", "by_hand", "best"})
+MAX_TEXT, MAX_ROWS, MAX_CLASSES = 100_000, 200, 20  # in a `text`, a `table` and a `confusion` message
 
 
 def encode(kind: str, /, **fields: Any) -> bytes:

@@ -9,12 +9,10 @@ from torch import Tensor
 
 from dtrain import log
 from dtrain.errors import ConfigError
-from dtrain.link.messages import Message
+from dtrain.link.messages import MAX_ROWS, MAX_TEXT, Message
 from dtrain.reporting.pictures import image_grid
 
-MAX_TEXT = 100_000  # characters
-MAX_CELL = 1000
-MAX_ROWS = 200
+MAX_CELL = 1000  # characters
 MAX_COLUMNS = 50
 CELL_SIDE = 64  # pixels
 

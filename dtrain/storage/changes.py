@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dtrain.config.secrets import MASK, named_like_one
+from dtrain.config.secrets import named_like_one
 from dtrain.config.settings import LENGTHS
 from dtrain.errors import ConfigError
 from dtrain.link import journal
 from dtrain.link.messages import Command, Message
+from dtrain.log import MASK
 from dtrain.storage.tree import Move
 
 # Hooks and the schedule issue their commands again whenever the run passes their step. These sources do not.

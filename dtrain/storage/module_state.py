@@ -10,6 +10,11 @@ from torch import nn
 from dtrain.storage.references import sharded_like
 
 
+def uncompiled(name: str) -> str:
+    """A parameter's name without the level that torch.compile adds."""
+    return name.replace("_orig_mod.", "")
+
+
 def _plain_names(module: nn.Module, keys: Any) -> dict[str, str]:
     """Each key, less the levels that torch.compile and the parallel wrappers add."""
     wrappers = nn.DataParallel | nn.parallel.DistributedDataParallel | torch.optim.swa_utils.AveragedModel
@@ -17,12 +22,12 @@ def _plain_names(module: nn.Module, keys: Any) -> dict[str, str]:
         f"{name}.{inner}".lstrip(".")
         for name, child in module.named_modules(remove_duplicate=False)
         for inner, _ in child.named_children()
-        if inner == "_orig_mod" or (inner == "module" and isinstance(child, wrappers))
+        if inner == "module" and isinstance(child, wrappers)
     }
     names = {}
     for key in keys:
         parts = key.split(".")
-        names[key] = ".".join(part for i, part in enumerate(parts, 1) if ".".join(parts[:i]) not in levels)
+        names[key] = uncompiled(".".join(part for i, part in enumerate(parts, 1) if ".".join(parts[:i]) not in levels))
     return names
 
 

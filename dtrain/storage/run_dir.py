@@ -12,7 +12,6 @@ from pydantic import BaseModel, ValidationError
 
 from dtrain.config import ini
 from dtrain.config.opt import Opt
-from dtrain.config.secrets import MASK
 from dtrain.config.sources import Given, from_ini
 from dtrain.config.spec import StoredSettings
 from dtrain.errors import ConfigError, Error
@@ -21,6 +20,7 @@ from dtrain.link.address import LINK
 from dtrain.link.journal import JOURNAL, Journal
 from dtrain.link.messages import Message, encode
 from dtrain.link.status import LOCK, STATUS, is_our_lock
+from dtrain.log import MASK
 from dtrain.storage.changes import ChangeLog
 from dtrain.storage.checkpoints import CHECKPOINTS, TOP_LEVEL, TREE, Checkpoints, check_format
 from dtrain.storage.lock import Lock

@@ -21,7 +21,8 @@ def checkpoint(old: dict[str, Any]) -> dict[str, Any]:
     state["scores"] = {key: progress.pop(key) for key in ("valid", "best", "best_step", "stale")} | {"valid_step": None}
     state["matmul"], state["losses"], progress["rebatched"] = progress.pop("products", {}), None, []
     hooks = {"declared": state.pop("hooks"), "attributes": {}}
-    state["ranks"] = [own | {"hooks": hooks} for own in state["ranks"]]
+    state["ranks"] = [own | {"hooks": hooks, "data": {}} for own in state["ranks"]]
+    state["grown"] = {}
     average = state["average"] or {"count": 0}
     tensors = {key: dict(enumerate(average[key])) if average["count"] else {} for key in ("raw", "mean")}
     state["average"] = average | tensors

@@ -60,7 +60,7 @@ def sweep(
     again = "repeat the command" + f" with model_dir = {root}" * (ctx.model_dir is None)
     with Terminal.attached(ctx, launch.rank()), log.hiding(secrets):
         with ExitStack() as stack:
-            signals = stack.enter_context(Signals(launched=bool(launch.launch().launcher)).installed())
+            signals = stack.enter_context(Signals().installed())
             with writing(root):
                 claims = stack.enter_context(closing(Claims(root)))
             chosen = grid or stack.enter_context(closing(Search(plan, root, points, claims)))

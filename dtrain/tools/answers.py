@@ -12,7 +12,7 @@ from torch import Tensor
 from dtrain import criteria, nests
 from dtrain.data.split import Split
 from dtrain.errors import ConfigError
-from dtrain.estimator import ClassEstimator, Estimator, as_step
+from dtrain.estimator import ClassEstimator, Estimator, as_step, known_loss
 from dtrain.metrics.whole import on_host
 
 
@@ -107,7 +107,7 @@ class Answerer:
     def by_criterion(self, output: Any, target: Any, samples: int) -> Tensor:
         """Each sample's loss. It is NaN for a label that is no class, such as a test set's -1."""
         estimator = self._estimator
-        known = estimator.loss_function if type(estimator).criterion is Estimator.criterion else None
+        known = known_loss(estimator)
         target = criteria.fitted(known, output, target, first=False)
         if isinstance(known, criteria.BY_CLASS) and not target.is_floating_point():
             target = target.masked_fill((target < 0) | (target >= output.shape[1]), known.ignore_index)

@@ -46,7 +46,7 @@ def dry_loop(
         # An estimator may hand over a model that the user goes on to train.
         for tensor in (*estimator.named_parameters().values(), *all_buffers(estimator)):
             stack.callback(tensor.data.copy_, tensor.detach().to("cpu", copy=True))
-        yield stack.enter_context(closing(Loop(engine, Signals(launched=False))))
+        yield stack.enter_context(closing(Loop(engine, Signals())))
 
 
 def _no_rate(step: int) -> float:

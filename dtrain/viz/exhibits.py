@@ -2,20 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal
 
-import numpy as np
-from pydantic import BaseModel, Field, JsonValue, StringConstraints, TypeAdapter
+from pydantic import BaseModel, Field, JsonValue, NonNegativeInt, StringConstraints, TypeAdapter
 
-from dtrain.link.messages import Message
+from dtrain.link.messages import MAX_CLASSES, MAX_ROWS, MAX_TEXT, Message
 
 KINDS = ("image", "text", "table", "confusion")
 MAX_NAMES = 12
 MAX_STEPS = 200  # for each name
 MAX_BYTES = 32_000_000  # over all names
-MAX_ROWS = 200
-MAX_TEXT = 100_000
-MAX_CLASSES = 20
 
 
 class Picture(BaseModel):
@@ -37,20 +33,14 @@ class TableMessage(BaseModel):
     rows: list[list[Annotated[Picture | JsonValue, Field(union_mode="left_to_right")]]]
 
 
-class ConfusionMatrix(NamedTuple):
-    """Of very many classes, those with the most mistakes."""
-
-    classes: list[str]
-    counts: list[list[int]]
-    totals: list[int]  # of each true class, over all predictions
-    class_count: int
-    t: str = "confusion"
+class ConfusionMessage(BaseModel):
+    t: Literal["confusion"]
+    classes: list[str] = Field(min_length=1, max_length=MAX_CLASSES)
+    counts: list[Annotated[list[NonNegativeInt], Field(max_length=MAX_CLASSES)]] = Field(max_length=MAX_CLASSES)
 
 
-Content = ImageMessage | TextMessage | TableMessage | ConfusionMatrix
-_ADAPTER: TypeAdapter[Content] = TypeAdapter(
-    Annotated[ImageMessage | TextMessage | TableMessage, Field(discriminator="t")]
-)
+Content = ImageMessage | TextMessage | TableMessage | ConfusionMessage
+_ADAPTER: TypeAdapter[Content] = TypeAdapter(Annotated[Content, Field(discriminator="t")])
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,15 +96,5 @@ def at_step(exhibits: Sequence[Exhibit], step: int | None) -> Exhibit:
 
 
 def _content(message: Message) -> Content:
-    if message["t"] == "confusion":
-        return _most_confused(message["classes"], message["counts"])
     limits = {"rows": MAX_ROWS, "text": MAX_TEXT}
     return _ADAPTER.validate_python(message | {key: message[key][: limits[key]] for key in limits if key in message})
-
-
-def _most_confused(classes: Sequence[Any], rows: Sequence[Sequence[int]]) -> ConfusionMatrix:
-    counts = np.array(rows, dtype=int).reshape(len(classes), len(classes))
-    mistakes = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
-    kept = np.sort(np.argsort(-mistakes, kind="stable")[:MAX_CLASSES])
-    names = [str(classes[index]) for index in kept]
-    return ConfusionMatrix(names, counts[np.ix_(kept, kept)].tolist(), counts.sum(1)[kept].tolist(), len(classes))

@@ -11,6 +11,7 @@ from waiting import wait_for
 from dtrain.cli.program import main
 from dtrain.viz import exhibits
 from dtrain.viz.exhibits import Gallery
+from dtrain.viz.timeline import Timeline
 
 
 def png(width):
@@ -54,14 +55,11 @@ def test_text_tables_and_the_confusion_matrix_are_shown(run, url, tab):
     assert [tab.page.get_by_title(cell).inner_text() for cell in ("cat as dog", "dog as cat")] == ["2", ""]
 
 
-def test_of_many_classes_the_matrix_keeps_those_with_mistakes():
-    counts = [[10 * (row == column) for column in range(100)] for row in range(100)]
-    counts[70][95] = 4
-    gallery = Gallery()
-    gallery.add({"t": "confusion", "s": 1, "classes": list(range(100)), "counts": counts})
-    matrix = gallery.by_name["confusion matrix"][0].content
-    assert len(matrix.classes) == exhibits.MAX_CLASSES and matrix.classes[-2:] == ["70", "95"]
-    assert matrix.counts[-2][-2:] == [10, 4]
+@pytest.mark.parametrize(("classes", "shown"), [(0, False), (20, True), (21, False)])
+def test_a_matrix_that_no_trainer_would_write_is_passed_over(classes, shown):
+    timeline = Timeline()
+    timeline.add([{"t": "confusion", "s": 1, "classes": ["a"] * classes, "counts": [[1] * classes] * classes}])
+    assert bool(timeline.gallery.by_name) == shown
 
 
 def test_exhibits_are_thinned_evenly_to_their_room(monkeypatch):

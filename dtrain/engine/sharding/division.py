@@ -31,7 +31,6 @@ from dtrain.estimator import Estimator, modules_in
 from dtrain.storage import serialization
 from dtrain.storage.module_state import plain_state
 
-MEET_SECONDS = 3.0
 # glibc's heap reuses the room of whole weights so badly that it would grow by several models, so it gets small things.
 KEPT_IN_BUILDING, KEPT_IN_STEPS = 1 << 18, 8 << 20
 _REFUSED = {
@@ -143,7 +142,7 @@ class Sharding:
     @torch.no_grad()
     def _dissolve(self, added: Iterable[Callable[[], None]], failure: Any, *_: Any) -> None:
         """It takes all ranks, so of the failures only a refusal that they all have met leads to it."""
-        if failure and not (issubclass(failure, ConfigError) and self._cluster.meet("dissolve", MEET_SECONDS)):
+        if failure and not (issubclass(failure, ConfigError) and self._cluster.meet("dissolve")):
             return
         plain = {param: self._plain(param) for param in self._originals}
         for remove in added:
