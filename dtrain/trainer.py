@@ -321,7 +321,7 @@ class Trainer:
         elif self._engine and self._engine.hooks.muted:
             return
         elif loop:
-            loop.submit(command, HOOK)
+            loop.commands.submit(command, HOOK)
         else:
             raise Error("The trainer takes commands only while it trains.")
 

@@ -212,7 +212,7 @@ def _last_word(loop: Loop) -> Iterator[None]:
             yield
         except BaseException as error:
             with suppress(Error):
-                loop.refuse_the_rest()
+                loop.commands.refuse_the_rest()
                 loop.checkpointer.come_to_rest()
             loop.reporter.failed(error)
             raise
@@ -237,7 +237,7 @@ def run(loop: Loop, spec: RunSpec) -> None:
         else:
             _run_leg(loop, spec, until)
         engine.runtime.cluster.from_chief(loop.checkpointer.come_to_rest)
-    loop.refuse_the_rest()
+    loop.commands.refuse_the_rest()
     loop.reporter.enter(*(loop.end or ("running", "")))
     engine.runtime.cluster.exchange(None)  # a launcher may kill the chief as soon as another rank exits
 

@@ -15,12 +15,12 @@ from time import monotonic, sleep
 import numpy as np
 
 from dtrain import log
-from dtrain.config.settings import LENGTHS
 from dtrain.data.split import Batch
 from dtrain.engine import profile_requests
 from dtrain.engine.advice import DataWatch
 from dtrain.engine.build import Engine
 from dtrain.engine.checkpointer import Checkpointer
+from dtrain.engine.commands import CommandRunner
 from dtrain.engine.evaluator import Abandoned
 from dtrain.engine.inbox import Inbox, RankMessage
 from dtrain.engine.recovery import Recovery
@@ -28,7 +28,7 @@ from dtrain.engine.rescue import StepUndo
 from dtrain.engine.signals import Signals
 from dtrain.engine.weights import check_replicas, non_finite
 from dtrain.errors import ConfigError, Diverged, LostContact, WriteError
-from dtrain.link.messages import Command, Message
+from dtrain.link.messages import Message
 from dtrain.metrics.meter import Tally
 from dtrain.progress import limit_reached
 from dtrain.reporting.reporter import Reporter
@@ -52,7 +52,7 @@ class Spiked(Exception):
 
 
 class Loop:
-    """Owns the next sync point, the pause and the end of the run. Every rank runs one, in step with the others."""
+    """Owns the next sync point and the end of the run. Every rank runs one, in step with the others."""
 
     def __init__(
         self,
@@ -79,10 +79,11 @@ class Loop:
         self._until = math.inf  # the step at which `run` returns, in place of the run's own limits
         self._batches: Generator[Batch, None, None] | None = None  # the rest of this epoch
         self._undo, self._data_watch = StepUndo(estimator, self.hooks), DataWatch(self.data)
-        self._in_step = self._epoch_over = self._paused = False
+        self._in_step = self._epoch_over = False
         self._profiles = profile_requests.ProfileRequests(
             estimator, self.cluster, self.steering.changes, self.reporter.folder
         )
+        self.commands = CommandRunner(engine, self.inbox, self.checkpointer, self.reporter, self._profiles, signals)
         self._began = self._compared = monotonic()
 
     def run(self, steps: float = math.inf) -> None:
@@ -162,7 +163,7 @@ class Loop:
         if not self.progress.settled:
             self._settle()
         verdict = self._agree()
-        while self._paused and not self.end:
+        while self.commands.paused and not self.end:
             sleep(PAUSE_SECONDS)
             verdict = Next.RELOAD if self._agree() is Next.RELOAD else verdict
         recut = self.steering.ctx.accumulate != self.data.placement.accumulate
@@ -221,7 +222,7 @@ class Loop:
             train = progress.train if epoch_ended else Tally(progress.sums).values(self.evaluator.additive)
             self.reporter.send_row(train, valid, best)
         for command in self.steering.scheduled(step):
-            self.submit(command, SCHEDULE)
+            self.commands.submit(command, SCHEDULE)
         progress.settled = True
         first = step == 0 and "rollback" in (ctx.on_nan, self.steering.builtin("on_spike"))
         anchor = first or (epoch_ended and _every(ctx.save_interval, progress.epoch))
@@ -230,7 +231,7 @@ class Loop:
 
     def _agree(self) -> Next:
         """Obey the commands that have come, end the run if it is to end, and plan the next sync point."""
-        progress, ctx, now, agreed = self.progress, self.steering.ctx, monotonic(), self.inbox.agreed
+        progress, ctx, now = self.progress, self.steering.ctx, monotonic()
         self.checkpointer.catch_up()
         own = RankMessage(
             stop=self.signals.received or ("time_limit" if now - self._began > (ctx.time_limit or math.inf) else ""),
@@ -239,26 +240,15 @@ class Loop:
             save=now - self.checkpointer.saved_at > 60 * (ctx.save_minutes or math.inf),
             compare=now - self._compared > REPLICA_SECONDS,
         )
-        message, verdict = self.inbox.agree(own), Next.GO_ON
+        message = self.inbox.agree(own)
         if message.compare:
             check_replicas(self.state.estimator, self.cluster)
             self._compared = monotonic()
-        stop = message.stop
-        while agreed:  # a command stays in the queue until it is answered, so that a recovery does not lose it
-            command, by = agreed[0]
-            try:
-                if stop and not progress.settled:
-                    raise ConfigError("the run is stopping")
-                self._obey(command, by)
-                stop = "command" if command.a == "stop" else stop
-                verdict = Next.RELOAD if command.a == "rollback" else verdict
-            except ConfigError as error:
-                self.steering.changes.answer(command, by, progress.step, why=str(error))
-            agreed.popleft()
-            self.reporter.send_acks()
+        obeyed = self.commands.obey_agreed(stopping=bool(message.stop))
+        stop = "command" if "stop" in obeyed else message.stop
         self.hooks.spare_none()
 
-        limit = progress.settled and (stop or not self._paused) and self._limit()
+        limit = progress.settled and (stop or not self.commands.paused) and self._limit()
         if message.stop.startswith("SIG"):
             self.signals.received = message.stop
         if message.save or limit or stop:
@@ -271,51 +261,7 @@ class Loop:
         end = total if (total := self.steering.rates.extent.total or 0) > step else math.inf
         stride = profile_requests.STEPS if self._profiles.waiting else message.stride
         self._due = min(step + stride, self.steering.next_due(step), validation, end)
-        return verdict
-
-    def submit(self, command: Command, by: str) -> None:
-        """Take a command from a hook or the schedule. A change is made at once, on the rank that asks."""
-        if command.is_change:
-            self.steering.record_and_apply(self.steering.check(self.progress.step, command), by, self.progress.step)
-            # These move the run's end or the cuts of its batches. Every rank makes the change, so all stop for it.
-            self.inbox.urgent |= command.key in (*LENGTHS, "accumulate")
-        else:
-            self.inbox.ask(command, by)
-
-    def _obey(self, command: Command, by: str) -> None:
-        """Raises ConfigError to refuse the command."""
-        if command.is_change:
-            self.checkpointer.save_then_apply(self.steering.check(self.progress.step, command), by)
-        elif command.a == "rollback":
-            self.checkpointer.rollback(command, by)
-        elif command.a == "profile":
-            if self._paused:
-                raise ConfigError("the run is paused")
-            self._profiles.waiting.append((command, by))  # it is answered with its report
-        else:
-            if command.a in ("pause", "resume"):
-                self._pause(command.a == "pause")
-            elif command.a in ("save", "stop"):
-                self.checkpointer.save(last=True)
-                self.checkpointer.wait()
-            elif command.a == "validate":
-                self._validate_by_hand()
-            self.steering.changes.answer(command, by, self.progress.step)
-
-    def _pause(self, paused: bool) -> None:
-        if self._paused == paused:
-            raise ConfigError(f"the run is {self.reporter.state} already")
-        self._paused = paused
-        self.reporter.enter("paused" if paused else "running")
-
-    def _validate_by_hand(self) -> None:
-        if not self.data.valid:
-            raise ConfigError("the data has no valid split")
-        try:
-            valid = self.evaluator.validate(False, lambda: self.signals.received)
-        except Abandoned:
-            raise ConfigError("the run is stopping") from None
-        self.reporter.validated(valid, self.evaluator.exhibits(), by_hand=True)
+        return Next.RELOAD if "rollback" in obeyed else Next.GO_ON
 
     def _start_over(self) -> None:
         """The run goes back by itself. What hooks have asked for since, they will ask for again."""
@@ -335,12 +281,6 @@ class Loop:
                 self.checkpointer.save(last=True)
                 self.checkpointer.wait()
                 log.std.info("Step %d is saved, and the run can be resumed from there.", self.progress.step)
-
-    def refuse_the_rest(self) -> None:
-        for command, by in (*self.inbox.take_unanswered(), *self._profiles.waiting):
-            self.steering.changes.answer(command, by, self.progress.step, why="the run has ended")
-        self._profiles.waiting.clear()
-        self.reporter.send_acks()
 
     def _close_batches(self) -> None:
         if self._batches is not None:

@@ -62,7 +62,7 @@ class TrialTrainer(Trainer):
         """In the study's name, so that the journal tells this stop from one by the app's own hooks."""
         assert self._loop
         for command in (Command(a="validate"), Command(a="stop")):
-            self._loop.submit(command, "study")
+            self._loop.commands.submit(command, "study")
 
     def score(self, latest: dict[str, float]) -> scores.Score:
         """That of this validation, or of an earlier one that was better."""
