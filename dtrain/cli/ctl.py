@@ -99,7 +99,7 @@ def _checkpoints(folder: Path) -> str:
     metric, kept = offline.listing(folder)
     rows = [(c["label"], display.number(c["score"]), decimal(c["size"]), "; ".join(c["why"])) for c in kept]
     table = text_table(("step", metric, "size", "why"), [list(map(display.printable, row)) for row in rows], left=4)
-    frozen = sum(path.stat().st_size for path in folder.glob("checkpoints/frozen/*.pt"))
+    frozen = offline.shared_bytes(folder)
     shared = f"\nThey share {decimal(frozen)} of frozen weights." if frozen else ""
     return table + shared if rows else f"{folder} has no checkpoint yet."
 

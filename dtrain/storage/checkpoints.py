@@ -67,13 +67,13 @@ def _read_info(path: Path) -> Info | None:
     info = Info(step=int(name[1]))
     with suppress(OSError, ValidationError):  # its weights may still be whole
         info = Info.model_validate_json((path / INFO).read_bytes())
-        info.size = _size(path)
+        info.size = size_of(path)
     check_format(info.format, path)
     info.letter, info.settled = name[2] or "a", not name[3]
     return info
 
 
-def _size(folder: Path) -> int:
+def size_of(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
@@ -243,7 +243,10 @@ class Checkpoints:
         from dtrain.storage.references import write_whole
 
         with atomic(path) as draft:
-            write_whole(read(self._root / info.name, ["model"], lazy=True)["model"], draft)
+            if self._published.get(latest := "model_latest.pt") is info:
+                shutil.copyfile(self._folder / latest, draft)
+            else:
+                write_whole(read(self._root / info.name, ["model"], lazy=True)["model"], draft)
 
     def clean_up(self) -> None:
         """Remove what a killed process was writing."""
@@ -264,7 +267,7 @@ class Checkpoints:
             (draft / INFO).write_text(info.model_dump_json())
             for name in FILES:
                 serialization.write(checkpoint.pop(name), draft / f"{name}.pt")
-            info.size = _size(draft)
+            info.size = size_of(draft)
         self.tree.infos = [*self.tree.infos, info]
         self.publish()
         self._prune()

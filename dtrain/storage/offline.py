@@ -12,14 +12,20 @@ from dtrain.link.messages import Command, Message
 from dtrain.link.status import write_status
 from dtrain.storage import history
 from dtrain.storage.changes import USER, ChangeLog
-from dtrain.storage.checkpoints import read_tree
+from dtrain.storage.checkpoints import CHECKPOINTS, read_tree, size_of
 from dtrain.storage.run_dir import RunDir, read_stored
+from dtrain.storage.tree import FROZEN
 
 
 def listing(folder: Path) -> tuple[str, list[dict[str, Any]]]:
     """The metric that picks the best, and the checkpoints that are kept. The run may be live."""
     tree, stored = read_tree(folder), read_stored(folder)
     return tree.metric, tree.listing(stored.values["keep"]) if stored else []
+
+
+def shared_bytes(folder: Path) -> int:
+    """Of the frozen weights that the checkpoints have in common."""
+    return size_of(folder / CHECKPOINTS / FROZEN)
 
 
 def rollback(folder: Path, command: Command) -> Message:

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import shard_scenarios as scenarios
 import torch
+from rich.filesize import decimal
 from shard_scenarios import FROZEN, STEERED, Text
-from toys import ROOT, assert_same, checkpoints, events, hooked, launcher, stop_at, weights
+from toys import ROOT, assert_same, checkpoints, ctl, events, hooked, launcher, stop_at, weights
 
 import dtrain as dt
 
@@ -100,10 +101,12 @@ def test_forks_first_weights_and_scoring(two):
     assert returned(two, "forked") == pytest.approx(scores)
 
 
-def test_frozen_shards_are_stored_once_and_go_into_a_fork(two):
+def test_frozen_shards_are_stored_once_and_go_into_a_fork(two, capsys):
     (shared,) = (two / "frozen/checkpoints/frozen").glob("*.shards")
     sizes = [sum(file.stat().st_size for file in path.rglob("*")) for path in (two / "frozen").glob("checkpoints/s*-*")]
     assert len(sizes) > 2 and max(sizes) < sum(file.stat().st_size for file in shared.iterdir()) / 10
+    assert ctl(two / "frozen", "checkpoints") == 0
+    assert f"They share {decimal(sum(file.stat().st_size for file in shared.iterdir()))} of" in capsys.readouterr().out
     assert_same(two / "frozen_fork", dt.train(Text, **FROZEN | {"max_ep": 5}), 1e-9)
 
 

@@ -26,7 +26,7 @@ class ShardSaver:
 
     def __init__(self, estimator: Estimator, cluster: Cluster, folder: Path) -> None:
         self._cluster, self._root = cluster, folder / CHECKPOINTS
-        sharded = list(filter(shards.is_sharded, estimator.named_parameters().values()))
+        self._sharded = sharded = list(filter(shards.is_sharded, estimator.named_parameters().values()))
         self._watch = FrozenWeights(lambda: [shards.local(param) for param in sharded if not param.requires_grad])
         self.begin(thorough=False)
 
@@ -37,7 +37,7 @@ class ShardSaver:
 
     def store(self, name: str, state: Any) -> Any:
         """The state with references in place of its sharded tensors. Only "weights" may be frozen."""
-        if not (tensors := list(dict.fromkeys(filter(shards.is_sharded, nests.tensors(state))))):
+        if not (tensors := self._sharded and list(dict.fromkeys(filter(shards.is_sharded, nests.tensors(state))))):
             return state
         places = self._share(tensors) if name == "weights" else {}
         if changing := [tensor for tensor in tensors if tensor not in places]:
