@@ -11,7 +11,8 @@ run: $(VENV)/.base  ## Train MNIST with the dashboard
 
 test: $(VENV)/.test  ## The first time, this also builds Horovod
 	$(BIN)/dtrain install-horovod || echo "Horovod could not be installed, so its tests will be skipped."
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	@$(BIN)/python -m compileall -q dtrain tests  # or with PYTHONDONTWRITEBYTECODE each started program would
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

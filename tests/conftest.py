@@ -1,10 +1,13 @@
 import os
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 # Tests share the cores with each other and with the processes that they start.
-os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.update(OMP_NUM_THREADS="1", OMPI_MCA_mpi_yield_when_idle="1")
+# Those may import the tests' helpers.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 
 with suppress(ImportError):  # the GPU tests need nothing but pytest
     from hypothesis import HealthCheck, settings

@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 
 import torch
-import torchmetrics
 from programs import Contrastive, info_nce
 from torch import nn
 from torch.utils.data import IterableDataset
@@ -109,6 +108,8 @@ def spread(output, target):
 
 class Scored(Plain):
     def build_metrics(self):
+        import torchmetrics  # which takes as long as torch, and few jobs need it
+
         objects = {
             "auroc": torchmetrics.AUROC("multiclass", num_classes=3),
             "kappa": torchmetrics.CohenKappa("multiclass", num_classes=3),

@@ -201,9 +201,8 @@ def exit_status(estimator, *words):
 
 
 def start(script, *words, **options):
-    """Run a program that may import the tests' helpers, with its output in one pipe."""
-    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path} | options.pop("env", {})
+    """Run a program, with its output in one pipe."""
+    environment = os.environ | options.pop("env", {})
     command = [sys.executable, str(script), *map(str, words)]
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options

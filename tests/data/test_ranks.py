@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.utils import data as tud
-from toys import ROOT, Plain, assert_same, jitter, launcher, points
+from toys import Plain, assert_same, jitter, launcher, points
 
 import dtrain as dt
 
@@ -88,8 +88,8 @@ def main():
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    folder, environment = tmp_path_factory.mktemp("job"), os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    done = subprocess.run([*launcher("torchrun", 2), __file__], cwd=folder, env=environment, capture_output=True)
+    folder = tmp_path_factory.mktemp("job")
+    done = subprocess.run([*launcher("torchrun", 2), __file__], cwd=folder, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-5000:]
     return folder, [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 

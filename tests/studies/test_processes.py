@@ -10,7 +10,7 @@ from pathlib import Path
 
 import hosts
 import pytest
-from toys import ROOT, Noisy, assert_same, start, status
+from toys import Noisy, assert_same, start, status
 from waiting import wait_for
 
 import dtrain as dt
@@ -51,7 +51,7 @@ def test_two_hosts_finish_one_study_and_run_no_trial_twice(launcher):
     """By hand they share a search, and under srun a grid."""
     if reason := hosts.unavailable(launcher):
         pytest.skip(reason)
-    env = {"HOSTS": 2, "PYTHONPATH": ROOT / "tests"}
+    env = {"HOSTS": 2}
     Path("a.ini").write_text(GRID if launcher else "[sweep]\nlr_initial = {log: [0.001, 0.1]}")
     with hosts.pair() as pair:
         if launcher:
