@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.metadata
-import importlib.util
 import re
 import shutil
 import subprocess
@@ -46,10 +45,10 @@ def run(args: argparse.Namespace) -> None:
 def install() -> None:
     """Leave a working Horovod in this interpreter's environment, doing only the steps that are still needed."""
     recipe = HorovodRecipe()
-    if _installed_version() == recipe.version:
+    if _installed_version("horovod") == recipe.version:
         print(f"{recipe} is already installed.")
         return
-    if importlib.util.find_spec("pip") is None:
+    if not _installed_version("pip"):  # looking for its module would switch setuptools' distutils off
         raise ConfigError(f"Installing Horovod needs pip. Run: {sys.executable} -m ensurepip")
 
     cache = cache_folder("horovod") / recipe.label
@@ -134,8 +133,8 @@ def _compile(source: Path, environment: dict[str, str], log: Path) -> None:
         raise Error(f"Horovod's build failed. The whole log is {log}\n{cause[0] if cause else _tail(text)}")
 
 
-def _installed_version() -> str | None:
-    return next((found.version for found in importlib.metadata.distributions(name="horovod")), None)
+def _installed_version(package: str) -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
 
 def _run(command: list[str], failure: str) -> None:

@@ -28,7 +28,7 @@ def tools(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     monkeypatch.setenv("PIP_NO_INDEX", "1")
-    monkeypatch.setattr(install_horovod, "_installed_version", lambda: None)
+    monkeypatch.setattr(install_horovod, "_installed_version", {"pip": "25", "horovod": None}.get)
     return folder
 
 
@@ -159,13 +159,13 @@ def test_gpu_variables_reach_the_build_and_leave_cuda_on(monkeypatch):
 
 
 def test_a_fitting_build_is_left_alone(pip_calls, monkeypatch):
-    monkeypatch.setattr(install_horovod, "_installed_version", lambda: HorovodRecipe().version)
+    monkeypatch.setattr(install_horovod, "_installed_version", {"pip": "25", "horovod": HorovodRecipe().version}.get)
     install_horovod.install()
     assert not pip_calls.exists()
 
 
 def test_a_cached_wheel_replaces_a_build_that_does_not_fit(pip_calls, monkeypatch):
-    monkeypatch.setattr(install_horovod, "_installed_version", lambda: RELEASE)
+    monkeypatch.setattr(install_horovod, "_installed_version", {"pip": "25", "horovod": RELEASE}.get)
     monkeypatch.setattr(install_horovod, "check", lambda recipe: None)
     install_horovod.install()
     assert pip_calls.read_text().split() == ["install"]

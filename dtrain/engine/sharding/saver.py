@@ -37,7 +37,8 @@ class ShardSaver:
 
     def store(self, name: str, state: Any) -> Any:
         """The state with references in place of its sharded tensors. Only "weights" may be frozen."""
-        if not (tensors := self._sharded and list(dict.fromkeys(filter(shards.is_sharded, nests.tensors(state))))):
+        held = nests.tensors(state) if self._sharded else []
+        if not (tensors := list(dict.fromkeys(filter(shards.is_sharded, held)))):
             return state
         places = self._share(tensors) if name == "weights" else {}
         if changing := [tensor for tensor in tensors if tensor not in places]:
