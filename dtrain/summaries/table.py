@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from dtrain.config.settings import INCIDENTAL, LENGTHS
+from dtrain.config.sources import DEFAULT
 from dtrain.link import display
 from dtrain.link.messages import Message
 from dtrain.summaries.run import SummarizedRun
@@ -128,9 +129,12 @@ def _goal(runs: Sequence[SummarizedRun]) -> tuple[str | None, bool]:
 
 
 def _differing(runs: Sequence[SummarizedRun]) -> list[str]:
-    settings = [run.summary.settings for run in runs if run.summary.settings]
+    """A run from before dtrain had a setting counts as having its default."""
+    summaries = [run.summary for run in runs if run.summary.settings]
+    defaults = {k: v for s in summaries for k, v in s.settings.items() if s.start.origins.get(k) == DEFAULT}
+    settings = [defaults | summary.settings for summary in summaries]
     differing = {name for values in settings for name, _ in values.items() ^ settings[0].items()}
-    names = dict.fromkeys(name for values in settings for name in values)
+    names = dict.fromkeys(name for summary in summaries for name in summary.settings)
     return [name for name in names if name in differing and name not in UNSHOWN]
 
 

@@ -45,6 +45,14 @@ def test_it_resumes_to_the_weights_that_its_own_version_reached(run):
     assert [message["s"] for message in events(run, "start")] == [0, 14]
 
 
+def test_a_default_that_it_did_not_have_is_no_difference(run, capsys):
+    dt.train(App, model_dir="new", max_ep=1, on_spike="rollback")
+    capsys.readouterr()
+    assert main(["runs", run, "new", "--csv"]) == 0
+    columns = capsys.readouterr().out.splitlines()[0].split(",")
+    assert "on_spike" in columns and not {"shard", "cache", "loggers"} & {*columns}
+
+
 def test_it_is_listed_and_displayed(run, capsys):
     assert main(["runs", run]) == main(["viz", run, "--html", "run.html"]) == 0
     assert "stopped" in capsys.readouterr().out
