@@ -106,6 +106,12 @@ class InPlace(Plain):
         return F.linear(self.model.body(x), self.model.head.weight)
 
 
+class PartlyCompiled(Plain):
+    def build_model(self):
+        inner = torch.compile(super().build_model(), backend="aot_eager", dynamic=True)
+        return nn.Sequential(inner, nn.Linear(3, 3).double())
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()
@@ -176,6 +182,7 @@ EQUAL |= {
     "by_length": (Text, {"by_length": True, "batch_size": 21}),
     "recomputed": (Text, {"checkpoint_activations": True, "shard_blocks": ["MultiheadAttention", "blocks.*.mlp"]}),
     "in_place": (InPlace, {}),
+    "partly_compiled": (PartlyCompiled, {"max_ep": 1}),
     "routed": (Routed, {"weight_decay": 0.1}),
     "auxiliary": (Auxiliary, {}),
     "gradient_penalty": (Smoothed, {"shard_blocks": ["root"]}),

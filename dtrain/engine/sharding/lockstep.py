@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from dtrain import nests, seeding
@@ -77,9 +78,10 @@ class Lockstep:
         root(list)  # FSDP takes the first module that runs for the root
         root.reshard()  # type: ignore[operator]
         self._units = [Unit(name, block) for name, block in blocks.items()]
+        eager = torch.compiler.disable  # a block may lie in a part that the user has compiled
         for unit in self._units:
-            unit.module.register_forward_pre_hook(partial(self._before_block, unit), prepend=True)
-            unit.module.register_forward_hook(partial(self._after_block, unit), prepend=True)
+            unit.module.register_forward_pre_hook(partial(eager(self._before_block), unit), prepend=True)
+            unit.module.register_forward_hook(partial(eager(self._after_block), unit), prepend=True)
         self._units.append(Unit("", root))
         self._numbers = {param: n for n, param in enumerate(p for unit in self._units for p in unit.wholes)}
         self._methods = {name: getattr(estimator, name) for name in ("step", "valid_step")}
