@@ -1,5 +1,6 @@
 """The Estimator says what to train. The Trainer does the rest."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -126,7 +127,15 @@ class Estimator:
         """Return the model's output for the inputs. The default `step`, `predict` and `export` all call it."""
         if type(self.model) is nn.ModuleDict:
             raise ConfigError(f"The model has several parts, so {type(self).__name__} needs a forward of its own.")
-        return self.model(inputs)
+        try:
+            return self.model(inputs)
+        except TypeError as error:
+            if takes(self.model.forward, inputs):
+                raise
+            raise ConfigError(
+                f"The model cannot be called with one input: {error}. Give {type(self).__name__} a forward that passes"
+                " it what it needs, as in self.model(*inputs), and an unpack that returns (inputs, target)."
+            ) from None
 
     def criterion(self, output: Any, target: Any) -> Tensor:
         """Return the mean loss of an output. By default it calls what `build_criterion` returned."""
@@ -200,6 +209,15 @@ def all_layers(estimator: Estimator) -> list[nn.Module]:
 
 def all_buffers(estimator: Estimator) -> list[Tensor]:
     return list(named_buffers(estimator).values())
+
+
+def takes(function: Callable[..., Any], *arguments: Any) -> bool:
+    """Whether its signature allows for these."""
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    return True
 
 
 def step_names(estimator: Estimator) -> list[str]:

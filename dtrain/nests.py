@@ -5,9 +5,12 @@ from copy import copy
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+
+from dtrain.errors import ConfigError
 
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
@@ -63,6 +66,36 @@ def _divided(divide: Callable[[Tensor], Sequence[Tensor]], nest: Any) -> Sequenc
     if type(nest) is dict:
         return [dict(zip(nest, row, strict=True)) for row in rows]
     return rows if type(nest) is tuple else [_with_children(nest, row) for row in rows]
+
+
+def join(nests: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Batches of so many samples each, end to end. Tensors that were padded to different lengths give a list of rows.
+
+    Raises ConfigError if the samples lie along dimension 1, where this would mix them up.
+    """
+    first, batches = nests[0], list(zip(nests, sizes, strict=True))
+    if isinstance(first, Tensor | np.ndarray):
+        if len(nests) > 1 and all(part.shape[1:2] == (size,) for part, size in batches):
+            for part, size in (batch for batch in batches if len(batch[0]) != batch[1]):
+                shape = f"{size} samples gave an output or a target of the shape {list(part.shape)}"
+                raise ConfigError(f"{shape}. Return it with the samples first, as by transpose(0, 1).")
+        if len({part.shape[1:] for part in nests}) > 1:
+            return [row for part in nests for row in part]
+        return torch.cat(torch.atleast_1d(list(nests))) if isinstance(first, Tensor) else np.concatenate(nests)
+    if type(first) in (list, tuple) and _hold_samples(batches):
+        return type(first)(item for part in nests for item in part)
+    columns = zip(*map(_children, nests), strict=True)
+    return _with_children(first, [join(column, sizes) for column in columns]) if _children(first) else first
+
+
+def _hold_samples(batches: list[tuple[Any, int]]) -> bool:
+    """Whether each list has an item for each sample, rather than several outputs that each have a row for each."""
+    if len({len(part) for part, _ in batches}) > 1:
+        return True
+    items = [(item, size) for part, size in batches for item in part]
+    has_rows = all(getattr(item, "shape", ())[:1] == (size,) for item, size in items)
+    alike = len({type(item) for item, _ in items}) == 1
+    return alike and not has_rows and all(len(part) == size for part, size in batches)
 
 
 def map_input(function: Callable[[Any], Any], nest: Any) -> Any:

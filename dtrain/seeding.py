@@ -11,6 +11,8 @@ import torch
 
 CPU = torch.device("cpu")
 GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
+_NO_NORMAL: Any = {"has_gauss": 0, "gauss": 0.0}  # that a RandomState keeps waiting
+_PCG64: Any = {**np.random.PCG64(0).state, **_NO_NORMAL}
 
 
 def derive(*parts: int | str) -> int:
@@ -69,3 +71,16 @@ def restore(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
     else:
         generator.set_state(torch.as_tensor(state) if isinstance(generator, torch.Generator) else state)
+
+
+def reseed(generator: Any, value: int) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(value)
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(value)
+    elif type(bits := generator._bit_generator) is np.random.MT19937 and isinstance(generator, np.random.RandomState):
+        generator.seed(value % 2**32)
+    elif type(bits) is np.random.PCG64:  # numpy's default. Making a new one would take ten times as long.
+        restore(generator, _PCG64 | {"state": {"state": value << 64 | value, "inc": _PCG64["state"]["inc"]}})
+    else:
+        restore(generator, type(bits)(value).state | _NO_NORMAL)

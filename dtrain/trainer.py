@@ -20,6 +20,7 @@ from dtrain.config.schema import Schema
 from dtrain.config.secrets import masked_words
 from dtrain.config.sources import Given, all_given
 from dtrain.data import Data, Normalize
+from dtrain.data.sources import is_array
 from dtrain.engine import announce, identity, lifecycle, process, sharding
 from dtrain.engine.build import Engine, build
 from dtrain.engine.job import JobRun
@@ -185,7 +186,7 @@ class Trainer:
             is_file = is_text and samples.is_file(input)
             with self._loaded(checkpoint, Cluster(), without_data=is_file) as engine, engine.evaluator.eval_mode():
                 estimator, target = self.estimator, Path(output or "predictions.csv")
-                answer = Answerer(estimator, engine.runtime.autocast)
+                answer = Answerer(estimator, engine.runtime.autocast, bare_inputs=is_file or is_array(input))
                 if input is None or (is_text and (is_file or output or self._command_line)):
                     return predict(estimator, answer, Path(input) if is_file else input or "test", target)
                 if output:

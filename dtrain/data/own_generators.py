@@ -18,8 +18,6 @@ T = TypeVar("T")
 
 _KINDS = *seeding.GENERATORS, np.random.SeedSequence
 _GLOBAL = getattr(random.random, "__self__"), np.random.mtrand._rand, torch.default_generator  # noqa: B009
-_NO_NORMAL: Any = {"has_gauss": 0, "gauss": 0.0}  # that a RandomState keeps waiting
-_PCG64: Any = {**np.random.PCG64(0).state, **_NO_NORMAL}
 
 
 def own_generators(holder: Any, depth: int) -> dict[str, Any]:
@@ -63,7 +61,7 @@ class OwnGenerators(Generator):
 
     def seeded(self, items: Iterable[T], seeds: Seeds) -> Iterator[T]:
         for name, own in self._drawing.items():
-            items = each_after(partial(_seed, own), seeds.each(name), items)
+            items = each_after(partial(seeding.reseed, own), seeds.each(name), items)
         return iter(items)
 
 
@@ -92,16 +90,3 @@ class SeedSequences(Generator):
         for name, sequence in self._held.items():
             items = each_after(sequence.__init__, seeds.each(f"{name} spawning"), items)
         return iter(items)
-
-
-def _seed(own: Any, seed: int) -> None:
-    if isinstance(own, random.Random):
-        own.seed(seed)
-    elif isinstance(own, torch.Generator):
-        own.manual_seed(seed)
-    elif type(bits := own._bit_generator) is np.random.MT19937 and isinstance(own, np.random.RandomState):
-        own.seed(seed % 2**32)
-    elif type(bits) is np.random.PCG64:  # numpy's default. Making a new one would take ten times as long.
-        seeding.restore(own, _PCG64 | {"state": {"state": seed << 64 | seed, "inc": _PCG64["state"]["inc"]}})
-    else:
-        seeding.restore(own, type(bits)(seed).state | _NO_NORMAL)

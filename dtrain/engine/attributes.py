@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from dtrain import log, optim
+from dtrain import log, optim, seeding
 from dtrain.engine.values import SCALARS, Unsavable, Values, is_hidden_state
 from dtrain.estimator import Estimator, all_buffers, all_layers, named_layers
 from dtrain.hooks import ARGUMENTS, Hook
@@ -74,6 +74,19 @@ class Attributes:
         yield
         after = {place: self._values.mark(value) for place, value in _attributes(self._data)}
         self._set_by_hooks |= {place for place, mark in after.items() if before.get(place, _ABSENT) != mark}
+
+    @contextmanager
+    def generators_seeded(self, seed: int) -> Iterator[None]:
+        """The estimator's and its modules' own random generators. Afterwards they go on as if unused."""
+        held = {place: own for place, own in self._values.generators.items() if place.startswith("self.")}
+        states = [(own, seeding.state_of(own)) for own in held.values()]
+        try:
+            for place, own in held.items():
+                seeding.reseed(own, seeding.derive(seed, place))
+            yield
+        finally:
+            for own, state in states:
+                seeding.restore(own, state)
 
     def changed(self) -> dict[Place, Any]:
         found = {}

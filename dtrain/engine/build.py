@@ -28,7 +28,7 @@ from dtrain.engine.sharding import Sharding
 from dtrain.engine.state import Stateful, TrainState
 from dtrain.engine.step import StepRunner
 from dtrain.errors import ConfigError
-from dtrain.estimator import Estimator, all_buffers, all_layers, call_step, ignored_label, metrics_by_name
+from dtrain.estimator import Estimator, all_buffers, all_layers, call_step, ignored_label, metrics_by_name, takes
 from dtrain.hooks import Hook, Monitor, listed
 from dtrain.metrics import named
 from dtrain.metrics.confusion import CONFUSION
@@ -158,6 +158,7 @@ def _build_modules(
     _shape_lazy_layers(estimator, config)
     if starts_from_weights:
         finetune.load_what_fits(estimator.model, weights, ctx.init_from)
+        finetune.name_the_others(estimator.modules())
     finetune.freeze(estimator.named_parameters(), ctx.freeze)
     return divided
 
@@ -166,7 +167,7 @@ def _shape_lazy_layers(estimator: Estimator, config: Config) -> None:
     tensors = [*estimator.named_parameters().values(), *all_buffers(estimator)]
     if any(map(nn.parameter.is_lazy, tensors)) and estimator.data.train:
         # A pass gives them their shapes. Only a first draft of the optimizers can tell their names.
-        names = [""] if sanity.step_takes(estimator, "batch") else optim.by_step(_call(estimator, config, "optimizer"))
+        names = [""] if takes(estimator.step, "batch") else optim.by_step(_call(estimator, config, "optimizer"))
         modes = {layer: layer.training for layer in all_layers(estimator)}
         with torch.no_grad():
             estimator.model.eval()

@@ -14,7 +14,6 @@ from dtrain.cluster.local import Cluster
 from dtrain.engine.attributes import Attributes
 from dtrain.engine.derandomizing import derandomized
 from dtrain.engine.preserving import preserved
-from dtrain.engine.values import is_generator
 from dtrain.estimator import Estimator, call_step, named_buffers, step_names
 from dtrain.metrics.meter import Step
 
@@ -105,14 +104,14 @@ class _Probe:
             whole = self._run(size := self._total)
         cut = max(2, size // 4 + 1)  # uneven, since halves often have the same mix of classes or lengths
         divisible = size >= 4 and _can_be_cut(self._batch, self._total)
-        if whole.state and not any(map(is_generator, whole.state.values())) and self._depends_on_last_call(size):
+        if whole.state and self._depends_on_last_call(size):
             pooled = self._pooled(whole, cut) if divisible else ""
             return Coupling(carried=pooled or next(iter(whole.state)), pooled=bool(pooled))
         if not divisible:
             return Coupling()
         parts = self._run(cut, size)
         # numpy and Python still draw, so their part is told by the spread over seeds.
-        if any(map(is_generator, whole.state.values())) or not _agree(whole, self._run(size, seed=1)):
+        if not _agree(whole, self._run(size, seed=1)):
             return self._by_chance(cut, size)
         if not _agree(whole, parts):
             gap = _gap(whole.gradient, parts.gradient)
@@ -163,7 +162,8 @@ class _Probe:
         seeding.seed(seed, self._estimator.device)
         self._estimator.progress.position += calls  # a step may let go of its state where an epoch begins
         try:
-            return call_step(self._estimator, rows, self._name)
+            with self._attributes.generators_seeded(seed):
+                return call_step(self._estimator, rows, self._name)
         finally:
             self._estimator.progress.position -= calls
 
@@ -178,7 +178,7 @@ class _Probe:
 
 
 def _kept(value: Any) -> Any:
-    return value if is_generator(value) else [tensor.detach().clone() for tensor in nests.tensors(value)]
+    return [tensor.detach().clone() for tensor in nests.tensors(value)]
 
 
 def _gap(one: Tensor, other: Tensor) -> float:

@@ -155,7 +155,7 @@ class Evaluator:
                         step = as_step(self._estimator.valid_step(inputs), scoring=True)
                     if step is not None:
                         meter.add(step, samples)
-                        whole.add(number, step.output, step.target)
+                        whole.add(number, samples, step.output, step.target)
                         wrong.add(inputs, samples, step.output, step.target)
                 self._runtime.stand_by(batch)
                 meter.steps += 1
@@ -176,8 +176,15 @@ class Evaluator:
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
-        """With the averaged weights and the chief's buffers. Training goes on afterwards as if unbroken."""
-        with preserved(self._estimator), self._runtime.isolated_rng("valid"), torch.no_grad(), self._average.applied():
+        """With the averaged weights, the chief's buffers and the same draws. Training goes on as if unbroken."""
+        assert self._hooks.attributes
+        with (
+            preserved(self._estimator),
+            self._runtime.isolated_rng("valid"),
+            self._hooks.attributes.generators_seeded(torch.initial_seed()),
+            torch.no_grad(),
+            self._average.applied(),
+        ):
             self._runtime.cluster.copy_from_chief(all_buffers(self._estimator))
             for module in self._estimator.modules().values():
                 module.eval()

@@ -64,6 +64,12 @@ def load_what_fits(model: nn.Module, weights: Mapping[str, Any], source: Path | 
         log.model.warning("In the source but not in the model: %s.", some_of(unused))
 
 
+def name_the_others(modules: Mapping[str, nn.Module]) -> None:
+    """A checkpoint holds an estimator's other modules too, so one may expect them to be loaded with the model."""
+    if others := [f"self.{name}" for name, module in modules.items() if name != "model" and [*module.parameters()]]:
+        log.model.info("init_from loads only the model, not %s. fork_from takes a run's whole state.", some_of(others))
+
+
 def freeze(parameters: Mapping[str, nn.Parameter], prefixes: Sequence[str]) -> None:
     optim.check_prefixes("freeze", prefixes, parameters)
     for name, param in parameters.items():

@@ -1,6 +1,5 @@
 """Sanity checks of an estimator, for slips that would end in a traceback or in a run that ignores what was written."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from dtrain.config.config import Config
 from dtrain.config.settings import Settings
 from dtrain.config.sources import DEFAULT, OPTIMIZER
 from dtrain.errors import ConfigError, nearest
-from dtrain.estimator import Estimator
+from dtrain.estimator import Estimator, takes
 from dtrain.hooks import Hook
 
 _FOREIGN = {"training_step": "step", "validation_step": "valid_step", "configure_optimizers": "build_optimizer"}
@@ -36,18 +35,10 @@ def method_names(kind: type, base: type) -> None:
             raise ConfigError(f"dtrain never calls {kind.__name__}.{name}. A hook has {', '.join(spare[:6])}.")
 
 
-def step_takes(estimator: Estimator, *arguments: str) -> bool:
-    try:
-        inspect.signature(estimator.step).bind(*arguments)
-    except TypeError:
-        return False
-    return True
-
-
 def optimizers(estimator: Estimator, built: Mapping[str, Optimizer], scheduled: bool) -> None:
     named = isinstance(estimator.optimizer, Mapping)
     arguments = ("batch", "name") if named else ("batch",)
-    if not step_takes(estimator, *arguments):
+    if not takes(estimator.step, *arguments):
         why = ", since build_optimizer returns named optimizers" * named
         raise ConfigError(f"{type(estimator).__name__}.step must take (self, {', '.join(arguments)}){why}.")
     known = set(estimator.named_parameters().values())

@@ -46,6 +46,7 @@ class Values:
         self._copies: dict[str, Any] = {}  # for a rollback to before one of them changed
         self._places: dict[Any, str] = {}
         self._noted: dict[Any, Tensor] = {}  # the tensors that were there at first, by address
+        self.generators: dict[str, Any] = {}  # the random ones that were there at first, by place
 
     def mark(self, value: Any, depth: int = 0) -> Any:
         """Something small that is equal for as long as the value is."""
@@ -69,6 +70,8 @@ class Values:
             return
         if isinstance(value, Tensor):
             self._noted[_address(value)] = value
+        if _is_generator(value):
+            self.generators[place] = value
         if _is_large(value):
             self._large[place], self._places[_address(value)] = (value, self.mark(value)), place
             if getattr(value, "nbytes", 0) <= COPIED_BYTES:
@@ -198,7 +201,7 @@ def _parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
         return enumerate(sorted(value, key=repr))
     if isinstance(value, _CONTAINERS):
         return enumerate(value)
-    if is_generator(value):
+    if _is_generator(value):
         return [("state", seeding.state_of(value))]
     if _is_stateful(value):
         return [("state", value.state_dict())]
@@ -210,7 +213,7 @@ def _parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
 def _filled(kind: Any, now: Any, parts: dict[Any, Any]) -> Any:
     items = list(parts.values())
     if kind == "object":
-        if is_generator(now):
+        if _is_generator(now):
             seeding.restore(now, parts["state"])
         elif _is_stateful(now):
             now.load_state_dict(parts["state"])
@@ -244,7 +247,7 @@ def _is_users(kind: type) -> bool:
     return not (is_library(kind.__module__, file) or issubclass(kind, torch.utils.data.Dataset | type))
 
 
-def is_generator(value: Any) -> bool:
+def _is_generator(value: Any) -> bool:
     return type(value) in seeding.GENERATORS
 
 

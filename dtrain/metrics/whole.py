@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from dtrain import nests
 from dtrain.cluster.local import Cluster
-from dtrain.errors import ConfigError
 from dtrain.metrics.meter import pick
 
 
@@ -19,30 +18,27 @@ class WholeSet:
         self.cluster = cluster
         self.objects = {name: metric for name, metric in metrics.items() if hasattr(metric, "compute")}
         self.functions = {name: metric for name, metric in metrics.items() if name not in self.objects}
-        self._seen: list[tuple[int, Any, Any]] = []
+        self._seen: list[tuple[int, int, Any, Any]] = []
         for metric in self.objects.values():
             metric.reset()
 
-    def add(self, number: int, output: Any, target: Any) -> None:
+    def add(self, number: int, samples: int, output: Any, target: Any) -> None:
         """`number` is the batch's, so that a function gets the samples in the set's order."""
         if output is None:
             return
         for name, metric in self.objects.items():
             metric.update(*pick(name, output, target))
         if self.functions:
-            self._seen.append(nests.map_tensors(on_host, (number, output, target)))
+            self._seen.append(nests.map_tensors(on_host, (number, samples, output, target)))
 
     def values(self) -> dict[str, float]:
         scores: dict[str, Any] = {}
         if self.functions:
             seen = sorted((entry for part in self.cluster.exchange(self._seen) for entry in part), key=lambda e: e[0])
             for name, function in self.functions.items() if seen else ():
-                outputs, targets = zip(*(pick(name, output, target) for _, output, target in seen), strict=True)
-                if len({output.shape[1:] for output in outputs}) > 1:
-                    raise ConfigError(
-                        f"The metric {name} takes the outputs as one tensor, and their shapes differ. Flatten them."
-                    )
-                scores[name] = function(torch.cat(outputs), torch.cat(targets))
+                pairs = [pick(name, output, target) for _, _, output, target in seen]
+                sizes = [samples for _, samples, _, _ in seen]
+                scores[name] = function(*(nests.join(column, sizes) for column in zip(*pairs, strict=True)))
         for name, metric in self.objects.items():
             scores[name] = self._compute(metric)
         return dict(pair for name, score in scores.items() for pair in _flat(name, score))

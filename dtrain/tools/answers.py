@@ -24,12 +24,20 @@ class Predictions(NamedTuple):
     loss: Any
 
 
-def unpacked(estimator: Estimator, batch: Any) -> tuple[Any, Any]:
-    """The input and the target, which a test split often lacks."""
-    if isinstance(batch, Tensor):
-        return batch, None
-    if isinstance(batch, tuple | list) and len(batch) == 1:
-        return batch[0], None
+def _is_single(batch: Any) -> bool:
+    return isinstance(batch, Tensor) or (isinstance(batch, tuple | list) and len(batch) == 1)
+
+
+def packs_targets(estimator: Estimator) -> bool:
+    """Whether it trains on single tensors, out of which its own `unpack` takes both the input and the target."""
+    train = estimator.data.train
+    return type(estimator).unpack is not Estimator.unpack and bool(train) and _is_single(train.peek())
+
+
+def unpacked(estimator: Estimator, batch: Any, packed: bool) -> tuple[Any, Any]:
+    """The input and the target, which a test split often lacks. A single tensor is the input, unless it is `packed`."""
+    if _is_single(batch) and not packed:
+        return batch if isinstance(batch, Tensor) else batch[0], None
     try:
         return estimator.unpack(copy(batch))  # it may pop a dict's entries
     except KeyError as error:
@@ -56,9 +64,10 @@ def _unlabelled(estimator: Estimator, batch: Mapping[Any, Any], lacking: KeyErro
 
 
 class Answerer:
-    """Knows how to call an estimator's model. Use it in eval mode."""
+    """Knows how to call an estimator's model. Use it in eval mode. With `bare_inputs`, a tensor holds no target."""
 
-    def __init__(self, estimator: Estimator, autocast: Callable[[], Any]) -> None:
+    def __init__(self, estimator: Estimator, autocast: Callable[[], Any], bare_inputs: bool) -> None:
+        self._packed = not bare_inputs and packs_targets(estimator)
         self._estimator, self._autocast, kind = estimator, autocast, type(estimator)
         self._unpacks, self._forwards = kind.unpack is not Estimator.unpack, kind.forward is not Estimator.forward
         # Whether the loss is the criterion's, so that each sample's takes no pass of its own.
@@ -72,7 +81,7 @@ class Answerer:
                 whole = self._has_targets(batch)
                 output, target = self._of_mapping(batch, whole)
             else:
-                inputs, target = unpacked(self._estimator, batch)
+                inputs, target = unpacked(self._estimator, batch, self._packed)
                 output, whole = self._estimator.forward(inputs), target is not None
             losses = self._losses(batch, samples, output, target) if with_loss and whole else None
         return Predictions(output, target, losses)
@@ -130,20 +139,13 @@ def passes(split: Split) -> Iterator[tuple[Any, int]]:
 
 def predict_tensors(answer: Answerer, split: Split, with_loss: bool) -> Any:
     """The outputs on the CPU, or `with_loss` the Predictions."""
-    parts = []
+    parts, sizes = [], []
     for batch, samples in passes(split):
         found = answer(batch, samples, with_loss)
         if with_loss and found.loss is None:
             raise ConfigError("The samples have no targets, so they have no loss. Give them as (inputs, targets).")
         parts.append(nests.map_tensors(on_host, found if with_loss else found.output))
+        sizes.append(samples)
     if not parts:
         raise ConfigError("The input holds no samples to predict from.")
-    columns = iter(zip(*map(nests.tensors, parts), strict=True))
-    return nests.map_tensors(lambda _: _joined(next(columns)), parts[0])
-
-
-def _joined(tensors: Sequence[Tensor]) -> Tensor | list[Tensor]:
-    """Batches that were padded to different lengths give a list, with a tensor for each sample."""
-    if len({tensor.shape[1:] for tensor in tensors}) > 1:
-        return [row for tensor in tensors for row in tensor]
-    return torch.cat(list(map(torch.atleast_1d, tensors)))
+    return nests.join(parts, sizes)

@@ -235,9 +235,9 @@ def _division(loop: Loop) -> Finding:
     )
 
     def gradients(batch: Batch, seed: int) -> dict[str, Tensor]:
-        if loop.hooks.attributes:
-            loop.hooks.attributes.load_state_dict({})
-        with derandomized(estimator):
+        assert loop.hooks.attributes
+        loop.hooks.attributes.load_state_dict({})
+        with derandomized(estimator), loop.hooks.attributes.generators_seeded(seed):
             seeding.seed(seed, estimator.device)
             grads: dict[str, Tensor] = {}
             for name in step_names(estimator):

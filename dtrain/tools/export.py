@@ -16,7 +16,7 @@ from dtrain import log, nests, seeding
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator
 from dtrain.extras import require
-from dtrain.tools.answers import unpacked
+from dtrain.tools.answers import packs_targets, unpacked
 from dtrain.tools.output import drafted, drafted_anew
 
 TRACED_SIZE = 2  # torch takes a size of 1 for a constant
@@ -77,7 +77,7 @@ def _example(estimator: Estimator, size: int) -> Any:
     """A batch of inputs as they are before scaling, on the CPU."""
     data, normalize = estimator.data, estimator.data.normalize
     if split := next(data.splits(), None):
-        inputs = unpacked(estimator, split.peek())[0]
+        inputs = unpacked(estimator, split.peek(), packs_targets(estimator))[0]
         inputs = nests.map_tensors(lambda t: t.cpu()[torch.arange(size) % len(t)].contiguous(), inputs)
     elif data.about.shape:
         inputs = torch.randn(size, *data.about.shape)

@@ -24,6 +24,7 @@ MAX_FLATTENED = 1000  # columns for an output of several dimensions
 # The first line of a file of predictions has the columns that this adds.
 _SIGNATURE = rb"\A(index[,\r]|path[,\r]|[^\n]*(label.(model_)*score|prediction|output0))"
 
+_AS_TENSORS = 'In Python, dt.Trainer(App, model_dir=RUN).predict("test") returns tensors, for any split or for samples.'
 CellsByColumn = dict[str, list[str]]
 
 
@@ -45,13 +46,16 @@ def predict(estimator: Estimator, answer: Answerer, source: Path | str, output: 
         writer = csv.writer(file, delimiter=delimiter)
         for rows, batch in read.batches:
             found = answer(batch, len(rows))
-            targets = _targets(estimator, found.target)
+            targets = _targets(estimator, found.target, len(rows))
             added = targets | _columns(estimator, found.output, len(rows), mark)
             if targets and answer.plain:
                 added["loss"] = _losses(answer, found, mark)
             if not done:
-                writer.writerow(map(inert, [*read.names, *_unused(list(added), read.names)]))
-            answers = zip(*added.values(), strict=True)
+                names = list(added)
+                writer.writerow(map(inert, [*read.names, *_unused(names, read.names)]))
+            if strays := added.keys() - {*names, "target", "loss"}:
+                raise ConfigError(f"The model gives {min(strays)} for some samples only. {_AS_TENSORS}")
+            answers = zip(*(added.get(name, [""] * len(rows)) for name in names), strict=True)
             writer.writerows([*map(inert, row), *cells] for row, cells in zip(rows, answers, strict=True))
             done += len(rows)
         if not done:
@@ -66,8 +70,8 @@ def _unused(names: list[str], taken: Sequence[str]) -> list[str]:
     return names
 
 
-def _targets(estimator: Estimator, target: Any) -> CellsByColumn:
-    if not (isinstance(target, Tensor) and target.shape[1:].numel() == 1):
+def _targets(estimator: Estimator, target: Any, count: int) -> CellsByColumn:
+    if not (isinstance(target, Tensor) and target.shape[:1] == (target.numel(),) == (count,)):
         return {}
     classes, values = estimator.data.classes or [], target.flatten().tolist()
     return {"target": [inert(str(classes[int(v)] if v in range(len(classes)) else v)) for v in values]}
@@ -108,7 +112,7 @@ def _as_rows(output: Any, count: int) -> Tensor:
         limit = f"up to {MAX_FLATTENED:,} " * is_rows
         raise ConfigError(
             f"predict writes a row of {limit}numbers for each sample, and the model gave {found} for {count} samples."
-            ' In Python, dt.Trainer(App, model_dir=RUN).predict("test") returns tensors, for any split or for samples.'
+            f" {_AS_TENSORS}"
         )
     return (output[:, None] if output.ndim == 1 else output).to(torch.promote_types(output.dtype, torch.float32))
 

@@ -65,6 +65,28 @@ def test_iou_passes_over_the_ignored_label_and_so_does_the_loss():
     assert scores == pytest.approx(expected | {"loss": F.cross_entropy(output, y, ignore_index=255).item()}, rel=1e-5)
 
 
+@pytest.mark.parametrize("form", ["lists", "padded"])
+def test_a_function_gets_sequences_of_uneven_length_one_for_each_sample(form):
+    def sequences(x):
+        rows = [row[row > 0] for row in x]
+        return [row.tolist() for row in rows] if form == "lists" else nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+    def weighted(output, target):
+        pairs = enumerate(zip(output, target, strict=True))
+        return sum(place * (sum(own) + label) for place, (own, label) in pairs)
+
+    class Decoding(Plain):
+        def build_metrics(self):
+            return [weighted]
+
+        def valid_step(self, batch):
+            return dt.Step(self.step(batch).loss, output=sequences(batch[0]), target=batch[1])
+
+    x, y = points(21, 1, torch.float64)
+    score = dt.train(Decoding, max_steps=1, valid_size=2).valid["weighted"]
+    assert score == pytest.approx(float(weighted(sequences(x), y)))
+
+
 def test_a_single_score_is_a_logit():
     model, (x, y) = nn.Linear(6, 1), points(101)
     y = (y[:, None] > 0).float()

@@ -201,3 +201,64 @@ def test_build_metrics_may_list_functions_as_fit_does():
     assert scored(["top1", largest]) == scored({"top1": "top1", "largest": largest})
     with pytest.raises(dt.ConfigError, match="Two of the metrics have one name"):
         scored([lambda output, _: output.min(), lambda output, _: output.max()])
+
+
+class NextValue(dt.Estimator):
+    """Its input and its target come in one tensor."""
+
+    rows = torch.randn(20, 6, 1, generator=torch.Generator().manual_seed(0))
+
+    def build_data(self):
+        return dt.data.Data(self.rows, test=self.rows[:7])
+
+    def build_model(self):
+        return nn.Linear(1, 1)
+
+    def build_criterion(self):
+        return nn.MSELoss()
+
+    def unpack(self, batch):
+        return batch[:, :-1], batch[:, 1:]
+
+
+def test_a_split_of_single_tensors_goes_through_unpack_and_a_bare_tensor_is_the_input():
+    model = (trainer := dt.Trainer(NextValue, max_ep=1, valid_size=3)).train().model
+    inputs, targets = NextValue.rows[:7, :-1], NextValue.rows[:7, 1:]
+    found = trainer.predict("test", loss=True)
+    torch.testing.assert_close(tuple(found), (model(inputs), targets, (model(inputs) - targets).square().mean((1, 2))))
+    torch.testing.assert_close(trainer.predict(inputs), found.output)
+    torch.testing.assert_close(torch.export.load(trainer.export("model.pt2")).module()(inputs), found.output)
+
+
+def predicted(forward, size):
+    run = dt.train(App, max_steps=1).run_dir
+    return dt.Trainer(type("Own", (App,), {"forward": lambda _, x: forward(x * 2 + 1)}), model_dir=run, valid_size=size)
+
+
+@pytest.mark.parametrize("size", [2, 3, 11, 64])
+def test_outputs_are_joined_in_the_form_that_they_have(size):
+    def forward(x):
+        found = [{"boxes": row[row > 0]} for row in x]
+        return {"pair": (x, -x), "names": [f"{row[0]:.2f}" for row in x], "found": found, "flat": x[x > 0], "no": None}
+
+    own, whole = predicted(forward, size).predict("test"), forward(TEST[0])
+    assert own.pop("names") == whole.pop("names")
+    torch.testing.assert_close(own, whole)
+
+
+def test_an_output_with_time_first_is_refused_and_never_mixed_up():
+    with pytest.raises(dt.ConfigError, match=r"shape \[6, 11, 1\]. Return it with the samples first"):
+        predicted(lambda x: x.T[:, :, None], 11).predict("test")
+
+
+def test_a_csv_leaves_out_targets_without_rows_and_has_no_cell_without_a_name():
+    run = dt.train(App, max_steps=1).run_dir
+    flat = type("Flat", (App,), {"unpack": lambda _, batch: (batch[0], batch[1].repeat(2))})
+    assert dt.Trainer(flat, model_dir=run).predict().read_text().startswith("index,label,")
+    with pytest.raises(dt.ConfigError, match="gives prediction_2_0 for some samples only"):
+        predicted(lambda x: x[:, : 2 if len(x) == 16 else 3, None], 16).predict()
+
+
+def test_a_model_of_two_inputs_is_told_to_have_a_forward():
+    with pytest.raises(dt.ConfigError, match=r"cannot be called with one input.*'input2'.*a forward"):
+        dt.fit(nn.Bilinear(6, 6, 3), TRAIN)

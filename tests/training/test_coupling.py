@@ -2,6 +2,7 @@
 
 import copy
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -73,6 +74,19 @@ class DrawingInNumpy(Drawing):
         return super().step((batch[0] + torch.from_numpy(np.random.randn(*batch[0].shape)), batch[1]))
 
 
+class Diffusing(Plain):
+    """Its generators are its own, and one lies in an object."""
+
+    def build_model(self):
+        self.levels, self.noise = np.random.default_rng(0), SimpleNamespace(generator=torch.Generator())
+        return super().build_model()
+
+    def step(self, batch):
+        level = torch.from_numpy(self.levels.uniform(0, 9, (len(batch[0]), 1)))
+        noise = torch.randn(batch[0].shape, generator=self.noise.generator)
+        return (self.model(batch[0] + level * noise) - level).square().mean()
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     ("app", "cause"),
@@ -90,9 +104,18 @@ def test_accumulate_is_refused(app, cause, seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("app", [Drawing, DrawingInNumpy])
+@pytest.mark.parametrize("app", [Drawing, DrawingInNumpy, Diffusing])
 def test_a_random_step_is_not_refused(app, seed):
     assert dt.train(app, accumulate=2, max_ep=1, random_seed=seed).state == "finished"
+
+
+def test_own_generators_pass_the_check_and_draw_the_same_in_each_validation():
+    assert dt.Trainer(Diffusing).check()
+    trainer = dt.Trainer(Diffusing, lr_initial=0)
+    history = trainer.train().history
+    assert {row["valid"]["loss"] for row in history} == {trainer.validate()["loss"]}
+    assert len({row["train"]["loss"] for row in history}) == 3
+    assert_same(dt.train(Diffusing), dt.train(Diffusing, validate_ep=0))
 
 
 @pytest.mark.parametrize(("app", "refused"), [(Queue, True), (Forcing, False)])
