@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 # Tests share the cores with each other and with the processes that they start.
-os.environ.update(OMP_NUM_THREADS="1", OMPI_MCA_mpi_yield_when_idle="1")
+os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive", OMPI_MCA_mpi_yield_when_idle="1")
 # Those may import the tests' helpers.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 

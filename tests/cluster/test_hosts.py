@@ -15,7 +15,9 @@ from toys import ROOT, Plain, app, assert_same, checkpoints, events, status
 
 import dtrain as dt
 
-MNIST = [ROOT / "apps/mnist.py", "-c", ROOT / "configs/mnist.ini", "--model_name=mlp", "--model_dir=chief/run"]
+# Each host would take all the cores for its own, and their threads would spin in each other's way.
+MNIST = [ROOT / "apps/mnist.py", "-c", ROOT / "configs/mnist.ini", "--threads=1"]
+MNIST += ["--model_name=mlp", "--model_dir=chief/run"]
 RUN = Path("chief/run")
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
