@@ -63,15 +63,20 @@ def viz():
 
 @pytest.fixture(scope="module")
 def browser():
+    """One window for a module's tests, since Chromium takes a second to make one."""
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("needs chromium on the PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+        launched = playwright.chromium.launch(executable_path=chromium)
+        window = launched.new_context(viewport={"width": 1280, "height": 800})
+        window.new_page()  # which keeps it open
+        yield window
 
 
 @pytest.fixture
 def tab(browser):
     tab = Tab(browser)
     yield tab
-    tab.page.context.close()
+    tab.page.close()
+    browser.clear_cookies()
     assert tab.errors == []

@@ -9,7 +9,7 @@ PLOT = "[...charts.values()].find(({title}) => title === name)?.plot"
 
 class Tab:
     def __init__(self, browser):
-        self.page = browser.new_context(viewport={"width": 1280, "height": 800}).new_page()
+        self.page = browser.new_page()
         self.page.set_default_timeout(60_000)
         self.errors, self.hosts = [], set()
         self.page.on("pageerror", lambda error: self.errors.append(error.stack))
