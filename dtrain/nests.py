@@ -5,12 +5,9 @@ from copy import copy
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-
-from dtrain.errors import ConfigError
 
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
@@ -31,7 +28,7 @@ def leaves(nest: Any) -> list[Any]:
     """Everything in a nest that is not itself a nest."""
     if not isinstance(nest, list | tuple | Mapping) and not _is_record(nest):
         return [nest]
-    return [leaf for child in _children(nest) for leaf in leaves(child)]
+    return [leaf for child in children_of(nest) for leaf in leaves(child)]
 
 
 def tensors(nest: Any) -> list[Tensor]:
@@ -62,45 +59,15 @@ def unbind(nest: Any) -> Sequence[Any]:
 def _divided(divide: Callable[[Tensor], Sequence[Tensor]], nest: Any) -> Sequence[Any]:
     if isinstance(nest, Tensor):
         return divide(nest)
-    rows = list(zip(*(_divided(divide, child) for child in _children(nest)), strict=True))
+    rows = list(zip(*(_divided(divide, child) for child in children_of(nest)), strict=True))
     if type(nest) is dict:
         return [dict(zip(nest, row, strict=True)) for row in rows]
-    return rows if type(nest) is tuple else [_with_children(nest, row) for row in rows]
-
-
-def join(nests: Sequence[Any], sizes: Sequence[int]) -> Any:
-    """Batches of so many samples each, end to end. Tensors that were padded to different lengths give a list of rows.
-
-    Raises ConfigError if the samples lie along dimension 1, where this would mix them up.
-    """
-    first, batches = nests[0], list(zip(nests, sizes, strict=True))
-    if isinstance(first, Tensor | np.ndarray):
-        if len(nests) > 1 and all(part.shape[1:2] == (size,) for part, size in batches):
-            for part, size in (batch for batch in batches if len(batch[0]) != batch[1]):
-                shape = f"{size} samples gave an output or a target of the shape {list(part.shape)}"
-                raise ConfigError(f"{shape}. Return it with the samples first, as by transpose(0, 1).")
-        if len({part.shape[1:] for part in nests}) > 1:
-            return [row for part in nests for row in part]
-        return torch.cat(torch.atleast_1d(list(nests))) if isinstance(first, Tensor) else np.concatenate(nests)
-    if type(first) in (list, tuple) and _hold_samples(batches):
-        return type(first)(item for part in nests for item in part)
-    columns = zip(*map(_children, nests), strict=True)
-    return _with_children(first, [join(column, sizes) for column in columns]) if _children(first) else first
-
-
-def _hold_samples(batches: list[tuple[Any, int]]) -> bool:
-    """Whether each list has an item for each sample, rather than several outputs that each have a row for each."""
-    if len({len(part) for part, _ in batches}) > 1:
-        return True
-    items = [(item, size) for part, size in batches for item in part]
-    has_rows = all(getattr(item, "shape", ())[:1] == (size,) for item, size in items)
-    alike = len({type(item) for item, _ in items}) == 1
-    return alike and not has_rows and all(len(part) == size for part, size in batches)
+    return rows if type(nest) is tuple else [with_children(nest, row) for row in rows]
 
 
 def map_input(function: Callable[[Any], Any], nest: Any) -> Any:
     """Apply `function` to the first element of an (input, target, ...) sequence, or else to the whole."""
-    return _with_children(nest, [function(nest[0]), *nest[1:]]) if isinstance(nest, list | tuple) else function(nest)
+    return with_children(nest, [function(nest[0]), *nest[1:]]) if isinstance(nest, list | tuple) else function(nest)
 
 
 def count_samples(batch: Any) -> int:
@@ -127,7 +94,7 @@ def _counts(nest: Any, nested: bool) -> list[tuple[float, int]]:
         alike = all(isinstance(item, Tensor) and item.ndim == nest[0].ndim for item in nest)
         if _are_records(nest) or all(isinstance(item, str) for item in nest) or (alike and _differ_in_rows(nest)):
             return [(1.5, len(nest))]  # an item for each sample, as a detector's targets are
-    return [count for child in _children(nest) for count in _counts(child, nested=True)]
+    return [count for child in children_of(nest) for count in _counts(child, nested=True)]
 
 
 def _are_records(items: Sequence[Any]) -> bool:
@@ -142,7 +109,7 @@ def _is_record(value: Any) -> bool:
     return is_dataclass(value) and not isinstance(value, type)
 
 
-def _children(nest: Any) -> Sequence[Any]:
+def children_of(nest: Any) -> Sequence[Any]:
     if isinstance(nest, PackedSequence):  # its batch_sizes must stay as they are, on the CPU
         return nest.data, nest.sorted_indices, nest.unsorted_indices
     if isinstance(nest, list | tuple):
@@ -153,11 +120,11 @@ def _children(nest: Any) -> Sequence[Any]:
 
 
 def map_children(function: Callable[[Any], Any], nest: Any) -> Any:
-    children = _children(nest)
-    return _with_children(nest, [function(child) for child in children]) if children else nest
+    children = children_of(nest)
+    return with_children(nest, [function(child) for child in children]) if children else nest
 
 
-def _with_children(nest: Any, children: Sequence[Any]) -> Any:
+def with_children(nest: Any, children: Sequence[Any]) -> Any:
     """A container like `nest` that holds these."""
     if isinstance(nest, PackedSequence):
         return PackedSequence(children[0], nest.batch_sizes, *children[1:])

@@ -20,7 +20,6 @@ from dtrain.config.schema import Schema
 from dtrain.config.secrets import masked_words
 from dtrain.config.sources import Given, all_given
 from dtrain.data import Data, Normalize
-from dtrain.data.sources import is_array
 from dtrain.engine import announce, identity, lifecycle, process, sharding
 from dtrain.engine.build import Engine, build
 from dtrain.engine.job import JobRun
@@ -175,7 +174,7 @@ class Trainer:
         predictions.csv.
         """
         from dtrain.tools import samples
-        from dtrain.tools.answers import Answerer, predict_tensors
+        from dtrain.tools.answers import Answerer, packs_targets, predict_tensors
         from dtrain.tools.predict import predict
 
         if reason := self._spec.estimator.cannot_predict:
@@ -186,9 +185,12 @@ class Trainer:
             is_file = is_text and samples.is_file(input)
             with self._loaded(checkpoint, Cluster(), without_data=is_file) as engine, engine.evaluator.eval_mode():
                 estimator, target = self.estimator, Path(output or "predictions.csv")
-                answer = Answerer(estimator, engine.runtime.autocast, bare_inputs=is_file or is_array(input))
+                name = "test" if input is None else input if is_text and not is_file else ""
+                answer = Answerer(
+                    estimator, engine.runtime.autocast, bool(name or loss) and packs_targets(estimator, name)
+                )
                 if input is None or (is_text and (is_file or output or self._command_line)):
-                    return predict(estimator, answer, Path(input) if is_file else input or "test", target)
+                    return predict(estimator, answer, name or Path(input), target)
                 if output:
                     raise ConfigError(f"output = {output}: for samples, predict returns tensors and writes no file.")
                 with closing(estimator.data.in_order(input, samples.pass_size(estimator))) as split:

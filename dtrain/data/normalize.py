@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from dtrain.errors import ConfigError
+
 
 class Normalize(nn.Module):
     """(x - mean) / std along dimension 1: the channels of images, or the columns of a table.
@@ -24,6 +26,19 @@ class Normalize(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """A scaled copy of a batch of inputs. Whole numbers come out as floats."""
-        shape = (-1, *[1] * (inputs.ndim - 2))
+        shape = self._shape_for(inputs)
         scaled = inputs.to(self.mean.dtype, copy=True)
         return scaled.sub_(self.mean.view(shape)).div_(self.std.view(shape))
+
+    def undo(self, scaled: Tensor) -> Tensor:
+        """A batch as it was before the scaling."""
+        shape = self._shape_for(scaled)
+        return scaled * self.std.to(scaled.device).view(shape) + self.mean.to(scaled.device).view(shape)
+
+    def _shape_for(self, inputs: Tensor) -> tuple[int, ...]:
+        if inputs.ndim > 1 and self.mean.numel() not in (1, inputs.shape[1]):
+            raise ConfigError(
+                f"Normalize has {self.mean.numel()} means, and the model's input has {inputs.shape[1]} channels or"
+                " columns. Give one for each, and keep any target in a tensor of its own."
+            )
+        return (-1, *[1] * (inputs.ndim - 2))

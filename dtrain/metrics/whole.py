@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dtrain import nests
 from dtrain.cluster.local import Cluster
+from dtrain.metrics.joining import join
 from dtrain.metrics.meter import pick
 
 
@@ -38,7 +39,7 @@ class WholeSet:
             for name, function in self.functions.items() if seen else ():
                 pairs = [pick(name, output, target) for _, _, output, target in seen]
                 sizes = [samples for _, samples, _, _ in seen]
-                scores[name] = function(*(nests.join(column, sizes) for column in zip(*pairs, strict=True)))
+                scores[name] = function(*(join(column, sizes) for column in zip(*pairs, strict=True)))
         for name, metric in self.objects.items():
             scores[name] = self._compute(metric)
         return dict(pair for name, score in scores.items() for pair in _flat(name, score))

@@ -1,7 +1,7 @@
 """A model's output and each sample's loss for a batch, whatever the batch's form, and for a whole split."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from copy import copy
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from dtrain import criteria, nests
 from dtrain.data.split import Split
 from dtrain.errors import ConfigError
 from dtrain.estimator import ClassEstimator, Estimator, as_step, known_loss
+from dtrain.metrics.joining import join
 from dtrain.metrics.whole import on_host
 
 
@@ -28,10 +29,17 @@ def _is_single(batch: Any) -> bool:
     return isinstance(batch, Tensor) or (isinstance(batch, tuple | list) and len(batch) == 1)
 
 
-def packs_targets(estimator: Estimator) -> bool:
-    """Whether it trains on single tensors, out of which its own `unpack` takes both the input and the target."""
-    train = estimator.data.train
-    return type(estimator).unpack is not Estimator.unpack and bool(train) and _is_single(train.peek())
+def packs_targets(estimator: Estimator, split: str) -> bool:
+    """Whether the estimator's own `unpack` takes both the input and the target out of a split's single tensors.
+
+    A test split may do without targets, which its shape shows unless it is padded.
+    """
+    train, test = estimator.data.train, estimator.data.test
+    if type(estimator).unpack is Estimator.unpack or not train or not _is_single(whole := train.peek()):
+        return False
+    if split != "test" or not test or test.pipeline.collate:
+        return True
+    return [t.shape[1:] for t in nests.tensors(test.peek())] == [t.shape[1:] for t in nests.tensors(whole)]
 
 
 def unpacked(estimator: Estimator, batch: Any, packed: bool) -> tuple[Any, Any]:
@@ -64,10 +72,10 @@ def _unlabelled(estimator: Estimator, batch: Mapping[Any, Any], lacking: KeyErro
 
 
 class Answerer:
-    """Knows how to call an estimator's model. Use it in eval mode. With `bare_inputs`, a tensor holds no target."""
+    """Knows how to call an estimator's model. Use it in eval mode. With `packed`, a single tensor has a target."""
 
-    def __init__(self, estimator: Estimator, autocast: Callable[[], Any], bare_inputs: bool) -> None:
-        self._packed = not bare_inputs and packs_targets(estimator)
+    def __init__(self, estimator: Estimator, autocast: Callable[[], Any], packed: bool) -> None:
+        self._packed = packed
         self._estimator, self._autocast, kind = estimator, autocast, type(estimator)
         self._unpacks, self._forwards = kind.unpack is not Estimator.unpack, kind.forward is not Estimator.forward
         # Whether the loss is the criterion's, so that each sample's takes no pass of its own.
@@ -132,20 +140,26 @@ def _one_by_one(nest: Any, samples: int) -> Sequence[Any]:
     return nests.split(nest, [1] * samples)
 
 
-def passes(split: Split) -> Iterator[tuple[Any, int]]:
+def passes(split: Split) -> Generator[tuple[Any, int], None, None]:
     with closing(split.read()) as batches:
         yield from (one for batch in batches for one in batch.passes)
 
 
 def predict_tensors(answer: Answerer, split: Split, with_loss: bool) -> Any:
     """The outputs on the CPU, or `with_loss` the Predictions."""
-    parts, sizes = [], []
-    for batch, samples in passes(split):
+
+    def answered(batch: Any, samples: int) -> tuple[Any, int]:
         found = answer(batch, samples, with_loss)
         if with_loss and found.loss is None:
             raise ConfigError("The samples have no targets, so they have no loss. Give them as (inputs, targets).")
-        parts.append(nests.map_tensors(on_host, found if with_loss else found.output))
-        sizes.append(samples)
-    if not parts:
+        return nests.map_tensors(on_host, found if with_loss else found.output), samples
+
+    parts = [answered(*one) for one in passes(split)]
+    if not (count := len(parts)):
         raise ConfigError("The input holds no samples to predict from.")
-    return nests.join(parts, sizes)
+    if count > 1 and len({samples for _, samples in parts}) == 1:  # only another size shows where the samples lie
+        split.batch_size = 3 if parts[0][1] == 2 else 2
+        with suppress(Exception), closing(passes(split)) as small:  # the model may take batches of one size only
+            parts.append(answered(*next(small)))
+    outputs, sizes = zip(*parts, strict=True)
+    return join(outputs, sizes, count)

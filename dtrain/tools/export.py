@@ -77,16 +77,13 @@ def _example(estimator: Estimator, size: int) -> Any:
     """A batch of inputs as they are before scaling, on the CPU."""
     data, normalize = estimator.data, estimator.data.normalize
     if split := next(data.splits(), None):
-        inputs = unpacked(estimator, split.peek(), packs_targets(estimator))[0]
+        inputs = unpacked(estimator, split.peek(), packs_targets(estimator, "train"))[0]
         inputs = nests.map_tensors(lambda t: t.cpu()[torch.arange(size) % len(t)].contiguous(), inputs)
     elif data.about.shape:
         inputs = torch.randn(size, *data.about.shape)
     else:
         raise ConfigError("export needs the shape of one input. Add it to the data's `about`, as in shape=[3, 32, 32].")
-    if normalize is None:
-        return inputs
-    shape = (-1, *[1] * (inputs.ndim - 2))
-    return inputs * normalize.std.cpu().view(shape) + normalize.mean.cpu().view(shape)
+    return inputs if normalize is None else normalize.undo(inputs)
 
 
 def _trace(model: nn.Module, example: Any) -> torch.export.ExportedProgram:

@@ -4,6 +4,7 @@ import csv
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -221,13 +222,26 @@ class NextValue(dt.Estimator):
         return batch[:, :-1], batch[:, 1:]
 
 
-def test_a_split_of_single_tensors_goes_through_unpack_and_a_bare_tensor_is_the_input():
+def test_a_split_of_single_tensors_goes_through_unpack_and_what_predict_is_given_is_the_input():
     model = (trainer := dt.Trainer(NextValue, max_ep=1, valid_size=3)).train().model
     inputs, targets = NextValue.rows[:7, :-1], NextValue.rows[:7, 1:]
     found = trainer.predict("test", loss=True)
     torch.testing.assert_close(tuple(found), (model(inputs), targets, (model(inputs) - targets).square().mean((1, 2))))
-    torch.testing.assert_close(trainer.predict(inputs), found.output)
+    torch.testing.assert_close(trainer.predict(NextValue.rows[:7], loss=True), found)
+    for given in (inputs, list(inputs), TensorDataset(inputs)):
+        torch.testing.assert_close(trainer.predict(given), found.output)
+    unlabelled = type("Unlabelled", (NextValue,), {"build_data": lambda _: dt.data.Data(NextValue.rows, test=inputs)})
+    torch.testing.assert_close(dt.Trainer(unlabelled, model_dir=trainer.run_dir).predict("test"), found.output)
     torch.testing.assert_close(torch.export.load(trainer.export("model.pt2")).module()(inputs), found.output)
+
+
+def test_a_normalize_that_covers_the_target_too_cannot_be_exported():
+    class Scaled(NextValue):
+        def build_data(self):
+            return dt.data.Data(self.rows, normalize=dt.data.Normalize([0] * 6, [1] * 6))
+
+    with pytest.raises(dt.ConfigError, match="has 6 means, and the model's input has 5"):
+        dt.Trainer(Scaled, model_dir=dt.train(Scaled, max_ep=1).run_dir).export("model.pt2")
 
 
 def predicted(forward, size):
@@ -246,9 +260,25 @@ def test_outputs_are_joined_in_the_form_that_they_have(size):
     torch.testing.assert_close(own, whole)
 
 
-def test_an_output_with_time_first_is_refused_and_never_mixed_up():
-    with pytest.raises(dt.ConfigError, match=r"shape \[6, 11, 1\]. Return it with the samples first"):
-        predicted(lambda x: x.T[:, :, None], 11).predict("test")
+@pytest.mark.parametrize("size", [1, 2, 4, 5, 12])
+def test_no_size_of_batch_is_mistaken_for_a_dimension_of_the_output(size):
+    def forward(x):
+        states = x[:, :2].T[..., None], x[:, :4].T
+        return {"states": states, "with aux": (x, x.new_ones(())), "nodes": x.repeat(1, 2).view(-1, 4)}
+
+    own, whole = predicted(forward, size).predict(TEST[0][:12]), forward(TEST[0][:12])
+    whole["with aux"] = TEST[0][:12], torch.ones(-(-12 // size))
+    torch.testing.assert_close(own, whole)
+
+
+def test_nothing_that_cannot_be_joined_is_dropped():
+    def forward(x):
+        return torch.distributions.Normal(x, 1), [max(0, v) for v in x[:, 0].tolist()], x.T[: len(x) + 1], np.array(1.0)
+
+    normals, mixed, padded, ones = predicted(forward, 5).predict(x := TEST[0][:7])
+    torch.testing.assert_close(torch.cat([normal.mean for normal in normals]), x)
+    torch.testing.assert_close(padded, [*x[:5], *x[5:, :3]])
+    assert (mixed, ones.tolist()) == (pytest.approx(x[:, 0].relu().tolist(), abs=1e-6), [1, 1])
 
 
 def test_a_csv_leaves_out_targets_without_rows_and_has_no_cell_without_a_name():
