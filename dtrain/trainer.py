@@ -185,12 +185,11 @@ class Trainer:
             is_file = is_text and samples.is_file(input)
             with self._loaded(checkpoint, Cluster(), without_data=is_file) as engine, engine.evaluator.eval_mode():
                 estimator, target = self.estimator, Path(output or "predictions.csv")
-                name = "test" if input is None else input if is_text and not is_file else ""
-                answer = Answerer(
-                    estimator, engine.runtime.autocast, bool(name or loss) and packs_targets(estimator, name)
-                )
+                split_name = "test" if input is None else input if is_text and not is_file else ""
+                packed = bool(split_name or loss) and packs_targets(estimator, split_name)
+                answer = Answerer(estimator, engine.runtime.autocast, packed)
                 if input is None or (is_text and (is_file or output or self._command_line)):
-                    return predict(estimator, answer, name or Path(input), target)
+                    return predict(estimator, answer, split_name or Path(input), target)
                 if output:
                     raise ConfigError(f"output = {output}: for samples, predict returns tensors and writes no file.")
                 with closing(estimator.data.in_order(input, samples.pass_size(estimator))) as split:

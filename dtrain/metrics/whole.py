@@ -36,9 +36,9 @@ class WholeSet:
         scores: dict[str, Any] = {}
         if self.functions:
             seen = sorted((entry for part in self.cluster.exchange(self._seen) for entry in part), key=lambda e: e[0])
+            sizes = [samples for _, samples, _, _ in seen]
             for name, function in self.functions.items() if seen else ():
                 pairs = [pick(name, output, target) for _, _, output, target in seen]
-                sizes = [samples for _, samples, _, _ in seen]
                 scores[name] = function(*(join(column, sizes) for column in zip(*pairs, strict=True)))
         for name, metric in self.objects.items():
             scores[name] = self._compute(metric)

@@ -29,13 +29,17 @@ def _is_single(batch: Any) -> bool:
     return isinstance(batch, Tensor) or (isinstance(batch, tuple | list) and len(batch) == 1)
 
 
+def _has_own_unpack(estimator: Estimator) -> bool:
+    return type(estimator).unpack is not Estimator.unpack
+
+
 def packs_targets(estimator: Estimator, split: str) -> bool:
     """Whether the estimator's own `unpack` takes both the input and the target out of a split's single tensors.
 
     A test split may do without targets, which its shape shows unless it is padded.
     """
     train, test = estimator.data.train, estimator.data.test
-    if type(estimator).unpack is Estimator.unpack or not train or not _is_single(whole := train.peek()):
+    if not _has_own_unpack(estimator) or not train or not _is_single(whole := train.peek()):
         return False
     if split != "test" or not test or test.pipeline.collate:
         return True
@@ -77,7 +81,7 @@ class Answerer:
     def __init__(self, estimator: Estimator, autocast: Callable[[], Any], packed: bool) -> None:
         self._packed = packed
         self._estimator, self._autocast, kind = estimator, autocast, type(estimator)
-        self._unpacks, self._forwards = kind.unpack is not Estimator.unpack, kind.forward is not Estimator.forward
+        self._unpacks, self._forwards = _has_own_unpack(estimator), kind.forward is not Estimator.forward
         # Whether the loss is the criterion's, so that each sample's takes no pass of its own.
         self.plain = kind.step in (Estimator.step, ClassEstimator.step) and kind.valid_step is Estimator.valid_step
         self._training_keys: set[Any] | None = None

@@ -4,7 +4,7 @@ import inspect
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -61,7 +61,7 @@ def export(estimator: Estimator, output: Path) -> Path:
     if write is None:
         raise ConfigError(f"output = {output}: end the name in .onnx for ONNX, or in .pt2 for torch.export.")
     with drafted(output, b"dtrain") as draft:
-        batches = [_example(estimator, size) for size in (TRACED_SIZE, *CHECKED_SIZES)]
+        batches = _examples(estimator, (TRACED_SIZE, *CHECKED_SIZES))
         with _on_cpu(estimator, _Served(estimator).eval()) as model, torch.compiler.set_stance("force_eager"), _quiet():
             run = write(model, batches[0], json.dumps(estimator.data.about.to_dict()), draft)
             for size, batch in zip(CHECKED_SIZES, batches[1:], strict=True):
@@ -73,17 +73,21 @@ def export(estimator: Estimator, output: Path) -> Path:
     return output
 
 
-def _example(estimator: Estimator, size: int) -> Any:
-    """A batch of inputs as they are before scaling, on the CPU."""
+def _examples(estimator: Estimator, sizes: Sequence[int]) -> list[Any]:
+    """For each size, a batch of inputs as they are before scaling, on the CPU."""
     data, normalize = estimator.data, estimator.data.normalize
     if split := next(data.splits(), None):
         inputs = unpacked(estimator, split.peek(), packs_targets(estimator, "train"))[0]
-        inputs = nests.map_tensors(lambda t: t.cpu()[torch.arange(size) % len(t)].contiguous(), inputs)
+        batches = [_resized(inputs, size) for size in sizes]
     elif data.about.shape:
-        inputs = torch.randn(size, *data.about.shape)
+        batches = [torch.randn(size, *data.about.shape) for size in sizes]
     else:
         raise ConfigError("export needs the shape of one input. Add it to the data's `about`, as in shape=[3, 32, 32].")
-    return inputs if normalize is None else normalize.undo(inputs)
+    return batches if normalize is None else [normalize.undo(batch) for batch in batches]
+
+
+def _resized(batch: Any, size: int) -> Any:
+    return nests.map_tensors(lambda t: t.cpu()[torch.arange(size) % len(t)].contiguous(), batch)
 
 
 def _trace(model: nn.Module, example: Any) -> torch.export.ExportedProgram:

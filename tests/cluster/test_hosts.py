@@ -119,8 +119,8 @@ def test_the_documented_slurm_job_requeues_itself_and_resumes(recipe):
         clock.wait_until(lambda: states() == ["running"], 180)
         pair.first.run("scancel", "--signal=USR1", "--batch", job)
         clock.wait_until(lambda: len(states()) == 3, 200)
+        assert states() == ["running", "stopped", "running"]  # now, as it may fail when the hosts are taken down
     (run,) = Path("chief").iterdir()
-    assert states()[:3] == ["running", "stopped", "running"]  # it may fail as the hosts are taken down
     assert events(run, "start")[1]["s"] == events(run, "state")[1]["s"]
     assert events(run, "state")[1]["reason"] == "SIGUSR1"
 

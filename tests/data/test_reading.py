@@ -320,15 +320,15 @@ class Spawning(Calling):
     ids=["global", "closure", "method", "partial", "class", "transform", "spawn", "sequence"],
 )
 def test_generators_that_code_names_or_spawns_do_not_depend_on_workers_or_on_what_was_read_before(make):
-    def numbers(epoch):
-        return torch.cat([nests.tensors(step.passes[0][0])[0] for step in read(data, epoch=epoch)])
+    def numbers(epoch, **options):
+        return torch.cat([nests.tensors(step.passes[0][0])[0] for step in read(data, epoch=epoch, **options)])
 
     data, before = make(), RNG.bit_generator.state
     first, second = numbers(0), numbers(1)
     assert len(torch.cat([first, second]).unique()) == 60
     assert numbers(0).equal(first) and RNG.bit_generator.state == before
     data = make()
-    assert torch.cat([nests.tensors(step.passes[0][0])[0] for step in read(data, epoch=1, workers=2)]).equal(second)
+    assert numbers(1, workers=2).equal(second)
 
 
 def test_a_generator_that_only_made_the_data_is_not_the_sets_own():
