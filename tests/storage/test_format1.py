@@ -19,6 +19,8 @@ from dtrain.cli.program import main
 SETTINGS = {"batch_size": 10, "max_ep": 4, "optim": "Adam", "lr_initial": 0.05, "lr_curve": [["cos", 0, "rest"]]}
 SETTINGS |= {"average": "ema", "keep": 1, "device": "cpu"}
 EXPECTED = [0.25263458422015284, 0.10512087039930634, -0.6912545751049745]  # from the same run, unbroken
+# The fixtures come from other processors, and Adam magnifies their rounding. A wrong resume is off by 1e-3 or more.
+ROUNDING = 1e-5
 
 
 class App(dt.ClassEstimator):
@@ -41,7 +43,7 @@ def run():
 def test_it_resumes_to_the_weights_that_its_own_version_reached(run):
     result = dt.train(App, model_dir=run)
     assert [row["step"] for row in result.history] == [5, 10, 15, 20]
-    assert weights(run)["0.weight"][0].tolist() == pytest.approx(EXPECTED, abs=1e-9)
+    assert weights(run)["0.weight"][0].tolist() == pytest.approx(EXPECTED, abs=ROUNDING)
     assert [message["s"] for message in events(run, "start")] == [0, 14]
 
 
@@ -64,17 +66,17 @@ def test_it_is_rolled_back_to_before_its_change_and_returned_to(run, capsys):
     assert ctl(run, "rollback") == 0
     assert "went back from step 14 to 8; `rollback 14` undoes that" in capsys.readouterr().out
     undone = dt.train(App, model_dir=run)
-    assert_same(undone, dt.train(App, **SETTINGS), 1e-9)
+    assert_same(undone, dt.train(App, **SETTINGS), ROUNDING)
     assert [row["step"] for row in undone.history] == [5, 10, 15, 20]
     assert ctl(run, "rollback", 14) == 0
     assert [row["step"] for row in dt.train(App, model_dir=run).history] == [5, 10, 15, 20]
-    assert weights(run)["0.weight"][0].tolist() == pytest.approx(EXPECTED, abs=1e-9)
+    assert weights(run)["0.weight"][0].tolist() == pytest.approx(EXPECTED, abs=ROUNDING)
 
 
 @pytest.mark.parametrize("at", ["latest", "best", "12 steps"])
 def test_it_is_forked(run, at):
     fork = dt.train(App, fork_from=run, fork_at=at)
-    assert weights(fork)["0.weight"][0].tolist() == pytest.approx(EXPECTED, abs=1e-9)
+    assert weights(fork)["0.weight"][0].tolist() == pytest.approx(EXPECTED, abs=ROUNDING)
     assert [row["step"] for row in fork.history] == [5, 10, 15, 20]
 
 
@@ -96,4 +98,4 @@ def test_a_kill_at_any_write_of_its_first_start_does_it_no_harm(monkeypatch):
             patch.setattr(os, "replace", killing)
             dt.train(App, model_dir=run)
         assert [row["step"] for row in dt.train(App, model_dir=run).history] == [5, 10, 15, 20]
-        assert weights(run)["0.weight"][0].tolist() == pytest.approx(EXPECTED, abs=1e-9)
+        assert weights(run)["0.weight"][0].tolist() == pytest.approx(EXPECTED, abs=ROUNDING)

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from storage.test_format1 import SETTINGS
+from storage.test_format1 import ROUNDING, SETTINGS
 from storage.test_format1 import App as Plain
 from toys import assert_same, ctl, kept
 
@@ -33,17 +33,18 @@ def run():
 def test_it_resumes_with_its_history_and_its_attributes(run):
     result = dt.train(App, model_dir=run)
     assert [row["step"] for row in result.history] == [5, 10, 15, 20]
-    assert_same(result, dt.train(App, **SETTINGS), 1e-5)
+    assert_same(result, dt.train(App, **SETTINGS), ROUNDING)
 
 
 def test_its_branch_is_returned_to(run):
     assert "12" in kept(run)
     assert ctl(run, "rollback", 12) == 0
-    assert_same(dt.train(App, model_dir=run), dt.train(App, **SETTINGS, schedule=[["8 steps", "lr", 0.2]]), 1e-5)
+    scheduled = dt.train(App, **SETTINGS, schedule=[["8 steps", "lr", 0.2]])
+    assert_same(dt.train(App, model_dir=run), scheduled, ROUNDING)
 
 
 def test_it_is_forked(run):
-    assert_same(dt.train(App, fork_from=run, fork_at="7 steps"), dt.train(App, **SETTINGS), 1e-5)
+    assert_same(dt.train(App, fork_from=run, fork_at="7 steps"), dt.train(App, **SETTINGS), ROUNDING)
 
 
 def test_it_is_listed_and_displayed(run, capsys):
