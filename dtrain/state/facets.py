@@ -1,0 +1,354 @@
+"""The ways in which an object holds others: as items, as entries, as attributes, or as `pickle` would be told.
+
+An object has one facet or several: an instance of a subclass of dict has entries and attributes. A facet's contents
+are a flat list, in which the keyed ones alternate between key and value.
+"""
+
+import copyreg
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import chain
+from types import CodeType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+Contents = list[Any]
+PREFIXES_OF_OURS = "_dtrain_", "__composable_api"  # of the attributes that dtrain and FSDP leave on users' objects
+
+
+class Facet:
+    """Reads and writes one side of an object."""
+
+    name = ""
+    keyed = False
+    mutable = True
+    computed = False  # whether the contents are made anew at each reading, and so compare by value
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        raise NotImplementedError
+
+    def read_all(self, owners: Sequence[Any]) -> tuple[list[int], Contents]:
+        """The size of each owner's contents, and all of them in a row."""
+        rows = [list(self.read(owner)) for owner in owners]
+        return list(map(len, rows)), list(chain.from_iterable(rows))
+
+    def write(self, owner: Any, contents: Contents) -> None:
+        """Give the owner these contents in place. Raises NotInPlace if only a new object can have them."""
+        raise NotInPlace
+
+
+class NotInPlace(Exception):
+    """The object cannot be given other contents."""
+
+
+def pairs(contents: Contents) -> Iterator[tuple[Any, Any]]:
+    return zip(contents[::2], contents[1::2], strict=True)
+
+
+def flattened(entries: Iterable[tuple[Any, Any]]) -> Contents:
+    return list(chain.from_iterable(entries))
+
+
+class Items(Facet):
+    """Of a list, tuple, deque or set. The built-in type's methods are called, not a subclass's."""
+
+    def __init__(self, base: Any) -> None:
+        self._base, self.mutable = base, base not in (tuple, frozenset)
+        self.name = "member" if base in (set, frozenset) else "item"
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        return self._base.__iter__(owner)
+
+    def read_all(self, owners: Sequence[Any]) -> tuple[list[int], Contents]:
+        return list(map(self._base.__len__, owners)), list(chain.from_iterable(map(self._base.__iter__, owners)))
+
+    def write(self, owner: Any, contents: Contents) -> None:
+        self._base.clear(owner)
+        add = self._base.update if self._base is set else self._base.extend
+        add(owner, contents)
+
+
+class Entries(Facet):
+    """Of a dict, in their order."""
+
+    name, keyed = "entry", True
+
+    def __init__(self, base: Any) -> None:
+        self._base = base
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        return chain.from_iterable(self._base.items(owner))
+
+    def read_all(self, owners: Sequence[Any]) -> tuple[list[int], Contents]:
+        entries = chain.from_iterable(map(self._base.items, owners))
+        return [2 * size for size in map(dict.__len__, owners)], flattened(entries)
+
+    def write(self, owner: Any, contents: Contents) -> None:
+        self._base.clear(owner)
+        for key, value in pairs(contents):
+            self._base.__setitem__(owner, key, value)
+
+
+class Attributes(Facet):
+    """An instance's `__dict__` and slots, less the names that are `skipped` for it, by its id.
+
+    No `__getattr__` or `__setattr__` of the object's runs, since it may be a proxy, be frozen, or open a file.
+    """
+
+    name, keyed = "attribute", True
+
+    def __init__(self, kind: type, skipped: Mapping[int, Collection[str]]) -> None:
+        self._slots, self._has_dict, self._skipped = slots_of(kind), bool(kind.__dictoffset__), skipped
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        skipped = self._skipped.get(id(owner), ())
+        return flattened(
+            (name, value)
+            for name, value in self._all(owner).items()
+            if name not in skipped and not str(name).startswith(PREFIXES_OF_OURS)
+        )
+
+    def _all(self, owner: Any) -> dict[str, Any]:
+        found = dict(object.__getattribute__(owner, "__dict__")) if self._has_dict else {}
+        for name, slot in self._slots.items():
+            with suppress(AttributeError):  # it has no value yet
+                found[name] = slot.__get__(owner)
+        return found
+
+    def write(self, owner: Any, contents: Contents) -> None:
+        wanted, present = dict(pairs(contents)), dict(pairs(list(self.read(owner))))
+        space = object.__getattribute__(owner, "__dict__") if self._has_dict else {}
+        for name in present.keys() - wanted.keys():
+            if name in self._slots:
+                self._slots[name].__delete__(owner)
+            else:
+                del space[name]
+        for name, value in wanted.items():
+            if name in self._slots:
+                self._slots[name].__set__(owner, value)
+            else:
+                space[name] = value
+
+
+@cache
+def slots_of(kind: type) -> dict[str, Any]:
+    declaring = (base for base in reversed(kind.__mro__) if "__slots__" in vars(base) or base is defaultdict)
+    members = (item for base in declaring for item in vars(base).items())
+    return {name: member for name, member in members if isinstance(member, MemberDescriptorType)}
+
+
+class Elements(Facet):
+    """Of a numpy array of objects."""
+
+    name = "item"
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        return np.asarray(owner).ravel().tolist()
+
+    def write(self, owner: Any, contents: Contents) -> None:
+        np.asarray(owner)[...] = np.fromiter(contents, object, len(contents)).reshape(owner.shape)
+
+
+class Gradient(Facet):
+    """Of a tensor that is trained by the user's own code."""
+
+    name = "grad"
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        return [owner.grad]
+
+    def write(self, owner: Any, contents: Contents) -> None:
+        owner.grad = contents[0]
+
+
+class Declared(Facet):
+    """What an object says of itself by `state_dict`."""
+
+    name, computed = "state_dict", True
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        return [owner.state_dict()]
+
+    def write(self, owner: Any, contents: Contents) -> None:
+        owner.load_state_dict(contents[0])
+
+
+class Sparse(Facet):
+    """Of a sparse tensor."""
+
+    name, computed = "sparse", True
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        coordinates = owner.detach().to_sparse_coo().coalesce()
+        return str(owner.layout), tuple(owner.shape), coordinates.indices(), coordinates.values()
+
+    def make(self, contents: Contents) -> Any:
+        layout, shape, indices, values = contents
+        made = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
+        return made.to_sparse(layout=getattr(torch, layout.removeprefix("torch.")))
+
+
+class Recipe(NamedTuple):
+    """How `pickle` would make an object: the result of its `__reduce_ex__`."""
+
+    maker: Any
+    args: tuple[Any, ...]
+    state: Any = None
+    items: Sequence[Any] = ()
+    entries: Sequence[tuple[Any, Any]] = ()
+
+
+class Reduced(Facet):
+    """Of an object that keeps its state in compiled code, such as a random generator: its Recipe."""
+
+    name, computed = "part", True
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        reducer = copyreg.dispatch_table.get(type(owner))
+        reduced = reducer(owner) if reducer else type(owner).__reduce_ex__(owner, 4)
+        if isinstance(reduced, str):
+            raise TypeError("it is pickled by its name")
+        recipe = Recipe(*reduced)
+        recipe = recipe._replace(items=tuple(recipe.items or ()), entries=tuple(recipe.entries or ()))
+        return [self._by_value(part) for part in recipe] if _is_pandas(owner) else recipe
+
+    def _by_value(self, part: Any) -> Any:
+        """pandas changes its inner objects in ways that they cannot be told to undo, so they are recipes too."""
+        if _is_pandas(part):
+            return Recipe(*self.read(part))
+        return _map_plain(self._by_value, part)
+
+    def _cooked(self, part: Any) -> Any:
+        return self.make(list(part)) if type(part) is Recipe else _map_plain(self._cooked, part)
+
+    def make(self, contents: Contents) -> Any:
+        recipe = Recipe(*contents)
+        made = recipe.maker(*(self._cooked(recipe.args) if _has_recipes(recipe.args) else recipe.args))
+        if recipe.state is not None:
+            self._set_state(made, recipe.state)
+        for item in recipe.items:
+            made.append(item)
+        for key, value in recipe.entries:
+            made[key] = value
+        return made
+
+    def write(self, owner: Any, contents: Contents) -> None:
+        """What its `__setstate__` cannot change stays, so read the object again to see whether that was all."""
+        state = Recipe(*contents).state
+        if state is None or _is_made_once(owner):
+            raise NotInPlace
+        self._set_state(owner, state)
+
+    def _set_state(self, owner: Any, state: Any) -> None:
+        state = self._cooked(state) if _is_pandas(owner) else state
+        if hasattr(type(owner), "__setstate__"):
+            owner.__setstate__(state)
+        else:
+            attributes, slots = state if isinstance(state, tuple) else (state, {})
+            Attributes(type(owner), {}).write(owner, flattened(((attributes or {}) | slots).items()))
+
+
+def _is_pandas(value: Any) -> bool:
+    is_singleton = type(value).__name__ == "NAType"
+    return type(value).__module__.partition(".")[0] == "pandas" and not is_singleton and not callable(value)
+
+
+def _is_made_once(value: Any) -> bool:
+    """pybind11's `__setstate__` is a constructor."""
+    return any(base.__name__ == "pybind11_object" for base in type(value).__mro__)
+
+
+def _has_recipes(part: Any) -> bool:
+    return type(part) is Recipe or (type(part) in (list, tuple) and any(map(_has_recipes, part)))
+
+
+def _map_plain(function: Any, part: Any) -> Any:
+    if type(part) is dict:
+        return {key: function(value) for key, value in part.items()}
+    return type(part)(map(function, part)) if type(part) in (list, tuple) else part
+
+
+class Closure(Facet):
+    """The cells of a function's closure."""
+
+    name, keyed, mutable = "attribute", True, False
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        return flattened(zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True))
+
+
+class Cell(Facet):
+    """The value of a closure's variable, if it has one yet."""
+
+    name = "cell"
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        with suppress(ValueError):
+            return [owner.cell_contents]
+        return []
+
+    def write(self, owner: Any, contents: Contents) -> None:
+        if contents:
+            owner.cell_contents = contents[0]
+        else:
+            del owner.cell_contents
+
+
+class Binding(Facet):
+    """The object of a bound method, and the method's name."""
+
+    name, mutable = "bound", False
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        return owner.__self__, getattr(owner, "__func__", owner.__name__)
+
+
+class Scope(Facet):
+    """What a function's code can name: its defaults, and the globals that it mentions, also in other modules."""
+
+    name, keyed, mutable = "attribute", True, False
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        names = sorted(set(_mentioned(owner.__code__)))
+        found = {name: owner.__globals__[name] for name in names if name in owner.__globals__}
+        for key, module in [(key, value) for key, value in found.items() if isinstance(value, ModuleType)]:
+            found |= {f"{key}.{name}": vars(module)[name] for name in names if name in vars(module)}
+        return flattened([*found.items(), ("defaults", owner.__defaults__), ("keywords", owner.__kwdefaults__)])
+
+
+def _mentioned(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _mentioned(inner)
+
+
+class Members(Facet):
+    """A class's attributes, its methods and its bases."""
+
+    name, keyed, mutable = "attribute", True, False
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        found = {"__bases__": owner.__bases__}
+        for name, member in vars(owner).items():
+            if isinstance(member, staticmethod | classmethod):
+                member = member.__func__
+            found[name] = member.fget if isinstance(member, property) else member
+        return flattened(found.items())
+
+
+class Class(Facet):
+    """An instance's class."""
+
+    name, keyed, mutable = "attribute", True, False
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        return "__class__", type(owner)
+
+
+CONTAINERS: dict[type, Facet] = {base: Items(base) for base in (list, tuple, deque, set, frozenset)}
+CONTAINERS |= {OrderedDict: Entries(OrderedDict), dict: Entries(dict), defaultdict: Entries(dict)}

@@ -1,0 +1,133 @@
+"""What kind of thing an object is to the walker. Where its class is installed makes no difference."""
+
+import datetime
+import re
+import sys
+from collections.abc import Iterator
+from decimal import Decimal
+from enum import Enum, auto
+from fractions import Fraction
+from functools import lru_cache
+from io import IOBase
+from pathlib import PurePath
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dtrain.state.facets import CONTAINERS
+
+
+class Kind(Enum):
+    VALUE = auto()  # it never changes and holds nothing, as a number or a text
+    NAMED = auto()  # a class, a module or a member of an enum, which is known by its name
+    FUNCTION = auto()
+    METHOD = auto()
+    CELL = auto()
+    CONTAINER = auto()
+    ARRAY = auto()  # a tensor too
+    INSTANCE = auto()  # all that it holds is in its attributes
+    COMPILED = auto()  # only `__reduce_ex__` can tell what it holds
+    RESOURCE = auto()  # a file, a lock or a connection: a way to what lies outside the program, and no state
+    CONSTANT = auto()  # a library's object that training does not change, and that is too large to look at
+
+
+PLAIN_VALUES = frozenset({type(None), bool, int, float, complex, str, bytes})
+_OTHER_VALUES = {range, Decimal, Fraction, re.Pattern, torch.dtype, torch.device, type(...)}
+_OTHER_VALUES |= {datetime.date, datetime.time, datetime.timedelta, datetime.datetime, datetime.timezone}
+_RESOURCES = re.compile(
+    r"(_?thread(ing)?|_?queue|_?socket|_?ssl|select(ors)?|logging|_?multiprocessing|concurrent|_?asyncio|subprocess"
+    r"|sqlite3|_?weakref(set)?|_?contextvars|tempfile|mmap|zipfile|tarfile|_?csv|http|urllib3|h5py|lmdb|tqdm"
+    r"|tensorboard|tensorboardX|wandb|mlflow|optuna|rich|matplotlib|pygame|psutil"
+    r"|torch\.(utils\.tensorboard|distributed|_dynamo|_inductor|_C|cuda\.streams|futures|profiler))(\.|$)"
+)
+_CONSTANTS = re.compile(r"(pyarrow|tokenizers|sentencepiece|tiktoken|regex|_regex|_abc|typing)(\.|$)")
+_BY_PROTOCOL = re.compile(r"(pandas|PIL)(\.|$)")  # their attributes are caches, or wrap compiled code
+_CALLABLES = np.ufunc, type(np.mean), type(list.append), type(object.__init__), type(lru_cache(len)), property
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # flags of a class
+
+
+@lru_cache(maxsize=4096)
+def kind_of(cls: Any) -> Kind:
+    if cls in PLAIN_VALUES or cls in _OTHER_VALUES or issubclass(cls, PurePath | np.dtype):
+        return Kind.VALUE
+    if issubclass(cls, np.generic) and not issubclass(cls, np.void):
+        return Kind.VALUE
+    if issubclass(cls, (type, ModuleType, Enum, *_CALLABLES)):
+        return Kind.NAMED
+    if cls in (torch.qscheme, torch.layout, torch.memory_format):
+        return Kind.NAMED
+    if cls is FunctionType:
+        return Kind.FUNCTION
+    if issubclass(cls, MethodType | BuiltinFunctionType | MethodWrapperType):
+        return Kind.METHOD
+    if cls is CellType:
+        return Kind.CELL
+    if issubclass(cls, Tensor | np.ndarray):
+        return Kind.ARRAY
+    module = str(cls.__module__)
+    if _is_resource(cls, module):
+        return Kind.RESOURCE
+    if _CONSTANTS.match(module) or cls is object:
+        return Kind.CONSTANT
+    if _BY_PROTOCOL.match(module):
+        return Kind.COMPILED
+    if compiled_base(cls) in CONTAINERS:
+        return Kind.CONTAINER
+    return Kind.INSTANCE if compiled_base(cls) in (object, SimpleNamespace) else Kind.COMPILED
+
+
+def _is_resource(cls: type, module: str) -> bool:
+    if issubclass(cls, nn.Module | torch.optim.Optimizer | torch.utils.data.Sampler | torch.Generator):
+        return False  # wherever it is from
+    is_torchs_core = module == "torch" and cls.__name__ in ("ScriptModule", "ScriptMethod", "ScriptFunction")
+    return issubclass(cls, IOBase | np.lib.npyio.NpzFile) or is_torchs_core or bool(_RESOURCES.match(module))
+
+
+@lru_cache(maxsize=4096)
+def compiled_base(cls: Any) -> Any:
+    """The nearest class in its ancestry that is not written in Python, and so may hold more than attributes."""
+    for base in cls.__mro__:
+        if base.__module__ == "typing":  # Generic, which is compiled in newer Pythons, and holds nothing
+            continue
+        is_python = base.__flags__ & _HEAP_TYPE and not base.__flags__ & _IMMUTABLE_TYPE
+        if not is_python or isinstance(vars(base).get("__new__"), BuiltinFunctionType):
+            return base
+    return object
+
+
+def declares_state(cls: type) -> bool:
+    """A module's `state_dict` has only its weights."""
+    has_both = callable(getattr(cls, "state_dict", None)) and callable(getattr(cls, "load_state_dict", None))
+    return has_both and not issubclass(cls, nn.Module)
+
+
+def refuses_to_be_copied(cls: type) -> bool:
+    """Whether it is an iterator that has its own say in pickling, as a DataLoader's has, which raises."""
+    return issubclass(cls, Iterator) and cls.__getstate__ is not object.__getstate__
+
+
+def is_framework_code(code: Any) -> bool:
+    """Whether a function or a class is Python's, numpy's, torch's or dtrain's, whose globals hold nothing of users'."""
+    package = str(getattr(code, "__module__", "")).partition(".")[0]
+    return package in ("torch", "numpy", "dtrain") or (package in sys.stdlib_module_names and package != "__main__")
+
+
+def described(value: Any) -> str:
+    """For a message: "a generator", "an iterator"."""
+    name = type(value).__name__
+    if isinstance(value, Iterator):
+        return "an iterator"
+    if isinstance(value, FunctionType | type):
+        return f"the {'class' if isinstance(value, type) else 'function'} {value.__qualname__}"
+    return f"{'an' if name[:1].lower() in 'aeiou' else 'a'} {name}"
