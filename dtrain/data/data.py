@@ -79,6 +79,10 @@ class Data:
         self._sources = {**named, "train": train, "valid": next(iter(named.values()), None), "test": test}
         sources = {"train": train, "transform": transform, "collate": collate, "augment": augment}
         sources |= {"valid_transform": valid_transform} | {f"valid {name}".strip(): s for name, s in named.items()}
+        # The user's own objects, as they were given, by the names that messages and checkpoints call them.
+        roots = {"train": train, "valid": valid, "transform": transform, "valid_transform": valid_transform}
+        roots |= {"collate": collate, "augment": augment if training.augment else None, "length": length}
+        self.roots = {f"data.{name}": root for name, root in roots.items() if root is not None}
         self.parts = {place: part for name, s in sources.items() for place, part in parts_of(f"data.{name}", s).items()}
 
         given = {"batch_size": batch_size, "valid_size": valid_size, "num_workers": num_workers}
