@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from dtrain import log
+from dtrain.config.paths import local_path
 from dtrain.config.spec import FORMAT
 from dtrain.errors import ConfigError, Error
 from dtrain.files import DRAFT_PREFIX, atomic, link_or_copy, replace_file, writing
@@ -110,11 +111,9 @@ def _reopen(path: Path, files: Collection[str]) -> Checkpoint:
 def choose(folder: Path | None, which: str | int | Path) -> Path:
     """The folder of "best" (or, without one, the latest), "latest", a step, or a checkpoint given by path."""
     if not re.fullmatch(r"best|latest|\d+[a-z]?", str(which)):
-        if not (path := Path(str(which)).expanduser()).exists():
+        if not (path := local_path(str(which), "checkpoint").expanduser()).exists():
             raise ConfigError(f"checkpoint = {which}: give best, latest, a step or the path of a checkpoint.")
-        if path.name in TOP_LEVEL and (path.parent / CHECKPOINTS).is_dir():
-            return choose(path.parent, path.stem.partition("_")[2])
-        return path if path.is_dir() else path.resolve().parent
+        return path if path.is_dir() else _checkpoint_of(path, folder)
     if folder is None or not (latest := (tree := read_tree(folder)).latest()):
         raise ConfigError(f"{folder} has no checkpoint." if folder else "Which run? Give its folder as model_dir.")
     try:
@@ -122,6 +121,36 @@ def choose(folder: Path | None, which: str | int | Path) -> Path:
     except ConfigError as error:
         raise ConfigError(f"{folder}: {error}.") from None
     return folder / CHECKPOINTS / info.name
+
+
+def _checkpoint_of(file: Path, run: Path | None) -> Path:
+    """The checkpoint that has a model file's very content, in the run beside the file or in `run`.
+
+    Scoring needs its state too, such as the settings and the modules outside the model.
+    """
+    from dtrain.storage import references
+
+    real = file.resolve()
+    if real.name == "model.pt" and (real.parent / "state.pt").exists():
+        return real.parent
+    try:
+        content = references.Reader(real.parent, lazy=True).read(real.name)
+        if not (isinstance(content, dict) and "model_params" in content):
+            raise ValueError("it is not a model file of dtrain's")
+        for folder in filter(None, (file.parent, run)):
+            for info in read_tree(folder).infos:
+                path = folder / CHECKPOINTS / info.name
+                if info.step != content["model_params"]["step"]:
+                    continue
+                if references.same(content, read(path, ["model"], lazy=True)["model"]):
+                    return path
+        why = "no checkpoint of the run has these weights, and a model file lacks the rest of what was scored"
+    except ValueError as error:
+        why = str(error)
+    raise ConfigError(
+        f"checkpoint = {file}: {why}. To use a file's weights alone, give it as init_from, with the model's settings"
+        " and without model_dir."
+    )
 
 
 def read_chosen(folder: Path | None, which: str | int | Path, lazy: bool = False) -> Checkpoint:
@@ -220,7 +249,10 @@ class Checkpoints:
         self._prune()
 
     def publish(self, at_rest: bool = False) -> None:
-        """Bring the top-level files up to date. A sharded or mostly frozen model is put together only `at_rest`."""
+        """Bring the top-level files up to date.
+
+        A sharded or mostly frozen model is put together only `at_rest`. Until then its file is absent, not out of date.
+        """
         with writing(self._shown):
             latest = self.tree.latest()
             for which, info in (("latest", latest), ("best", self.tree.best())):
@@ -230,8 +262,7 @@ class Checkpoints:
                         continue
                     self._published.pop(path.name, None)
                     if not (info and (whole or at_rest)):
-                        if not info or path.is_symlink():  # one that was put together stays until the next
-                            path.unlink(missing_ok=True)
+                        path.unlink(missing_ok=True)
                         continue
                     if whole:
                         link_or_copy(Path(CHECKPOINTS, info.name, f"{file}.pt"), path)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dtrain.cluster import shards
+from dtrain.state import digest
 from dtrain.storage import serialization
 from dtrain.storage.tree import FROZEN, frozen_name
 
@@ -19,7 +20,7 @@ _FROZEN, _SHARDS = "__frozen__", "__shards__"
 
 def to_frozen(shared: Iterable[tuple[Tensor, str]]) -> dict[Any, Any]:
     """The `copies` with which a snapshot names these tensors by their digests, and does not copy them."""
-    return {serialization.identity(tensor): ({_FROZEN: digest}, tensor) for tensor, digest in shared}
+    return {serialization.identity(tensor): ({_FROZEN: name}, tensor) for tensor, name in shared}
 
 
 def to_shards(folder: str, key: str) -> dict[str, Any]:
@@ -75,6 +76,15 @@ class Reader:
 def is_unread(value: Any) -> bool:
     """Whether it is a sharded tensor as a lazy reader leaves it."""
     return hasattr(value, "read")
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether what two lazy readers gave is equal to the bit. One sharded tensor is in memory at a time."""
+
+    def digest_of(value: Any) -> Any:
+        return digest.of(value.read() if is_unread(value) else value)
+
+    return bool(map_values(digest_of, first) == map_values(digest_of, second))
 
 
 def write_whole(state: Any, path: Path) -> None:

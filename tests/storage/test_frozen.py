@@ -1,5 +1,6 @@
 """What does not change is stored once."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -89,3 +90,39 @@ def test_an_average_of_a_wholly_frozen_model_is_that_model():
 
     assert dt.train(Probe, average="ema", max_ep=2).valid == dt.train(Probe, max_ep=2).valid
     assert torch.load(next(Path("runs").glob("*/model_best.pt")))["model_state_dict"]["0.weight"].shape == (500, 6)
+
+
+def test_at_every_moment_a_model_file_is_what_its_name_says_or_is_absent():
+    """What a hook sees is what `kill -9` would leave."""
+    seen = []
+
+    def look(_):
+        seen.extend(path.name for path in Path("run").glob("model_*.pt"))
+
+    dt.train(hooked(Adapted, stop_at(7)), model_dir="run")
+    assert Path("run/model_best.pt").exists()
+    run = dt.train(hooked(Adapted, At(40, look)), model_dir="run")
+    assert seen == []
+    assert_same(weights(run, "best"), run.best_model.state_dict())
+
+
+@pytest.mark.parametrize("app", [Noisy, Adapted])
+def test_a_model_file_that_is_copied_is_scored_as_it_is_or_refused(app):
+    early = dt.train(app, model_dir="run", max_ep=1, keep=10)
+    Path("kept").mkdir()
+    shutil.copy("run/model_best.pt", "kept/good.pt")
+    late = dt.train(app, model_dir="run", max_ep=3)
+    other = dt.train(app, model_dir="other", max_ep=1, random_seed=5)
+    trainer = dt.Trainer(app, model_dir="run")
+    assert trainer.validate("kept/good.pt") == early.valid != late.valid
+
+    Path("run/model_latest.pt").unlink()
+    for place in ("run/model_latest.pt", late.best_checkpoint / "good.pt"):
+        shutil.copy("kept/good.pt", place)
+        assert trainer.validate(place) == early.valid
+        shutil.copy("other/model_best.pt", place)
+        with pytest.raises(dt.ConfigError, match=r"no checkpoint of the run has these weights.*init_from"):
+            trainer.validate(place)
+        assert dt.Trainer(app, init_from=place, random_seed=5).validate() == other.valid
+    with pytest.raises(dt.ConfigError, match="not a model file"):
+        trainer.validate("run/optimizer_best.pt")
