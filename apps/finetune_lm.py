@@ -100,8 +100,6 @@ class FinetuneEstimator(dt.Estimator):
         return bool(self.ctx.lora_rank) and self.ctx.export == "merged"
 
     def export(self, output: Path) -> None:
-        if output.suffix in (".onnx", ".pt2"):
-            raise dt.ConfigError(f"output = {output.name}: this app exports a folder for transformers. Give its name.")
         self.save(self.model, output)
 
     def save(self, model: Any, folder: Path, weights: Any = None) -> None:

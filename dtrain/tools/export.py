@@ -3,6 +3,7 @@
 import inspect
 import json
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,13 @@ from dtrain.tools.output import drafted, drafted_anew
 TRACED_SIZE = 2  # torch takes a size of 1 for a constant
 CHECKED_SIZES = (1, 5)
 TOLERANCE = 1e-3  # of an output's largest value
+
+# The suffixes that promise a format: its name, and how a file of it begins.
+_FORMATS = {
+    ".onnx": ("ONNX", rb"\x08.[\x12\x1a\x22\x28\x32\x3a\x42]"),  # ir_version, and another field of a ModelProto
+    ".pt2": ("a torch.export program", rb"PK\x03\x04(?!.{26}[^/]*/data\.pkl)"),  # a zip file, but not torch.save's
+    ".safetensors": ("safetensors", rb".{4}\0{4}\{"),
+}
 
 Runner = Callable[[Any], list[Tensor]]
 
@@ -50,8 +58,22 @@ def export_by_own_method(estimator: Any, output: Path) -> Path:
             raise ConfigError(
                 f"{type(estimator).__name__}.export wrote no file or folder at the path that it was given."
             )
+        if output.suffix.lower() in _FORMATS:
+            format, signature = _FORMATS[output.suffix.lower()]
+            if not _begins_with(draft, signature):
+                raise ConfigError(
+                    f"output = {output}: what {type(estimator).__name__}.export writes is not {format}, so it was not"
+                    " kept. Choose a name that fits what it writes."
+                )
     log.std.info("The model is in %s.", output)
     return output
+
+
+def _begins_with(path: Path, signature: bytes) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return bool(re.match(signature, file.read(1024), re.DOTALL))
 
 
 def export(estimator: Estimator, output: Path) -> Path:

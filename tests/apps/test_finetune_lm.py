@@ -68,7 +68,7 @@ def test_predict_and_onnx_are_refused_with_the_reason():
     with pytest.raises(dt.ConfigError, match="generated a token at a time"):
         trainer().predict()
     trainer(model_dir="run", max_steps=1).train()
-    with pytest.raises(dt.ConfigError, match="a folder for transformers"):
+    with pytest.raises(dt.ConfigError, match="is not ONNX"):
         trainer(model_dir="run", max_steps=1).export("model.onnx")
 
 

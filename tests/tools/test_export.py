@@ -1,6 +1,8 @@
 import csv
 import json
 import runpy
+import shutil
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 from torch import nn
 from toys import ROOT, Noisy, Plain, exit_status, points, weights
 
@@ -107,6 +110,26 @@ def test_an_estimators_own_export_has_the_checkpoints_weights():
 
     trainer = trained(Own)
     torch.testing.assert_close(torch.load(trainer.export(checkpoint="latest")), weights(trainer.run_dir))
+
+
+def test_an_own_export_is_kept_only_under_a_name_that_fits_its_format():
+    trainer = trained(Plain)
+    save_file(weights(trainer.run_dir), "m.safetensors")
+    torch.save(weights(trainer.run_dir), "m.pt")
+    files = [trainer.export("m.onnx"), trainer.export("m.pt2"), Path("m.safetensors"), Path("m.pt")]
+
+    class Own(Plain):
+        def export(self, output):
+            shutil.copy(next(file for file in files if file.suffix == f".{output.stem}"), output)
+
+    own = dt.Trainer(Own, model_dir=trainer.run_dir)
+    for content, suffix in product(["onnx", "pt2", "safetensors", "pt"], ["onnx", "pt2", "safetensors"]):
+        if content == suffix:
+            own.export(f"{content}.{suffix}")
+        else:
+            with pytest.raises(dt.ConfigError, match=r"what Own\.export writes is not"):
+                own.export(f"{content}.{suffix}")
+        assert Path(f"{content}.{suffix}").exists() == (content == suffix)
 
 
 @pytest.mark.parametrize("other", [True, lambda self, path: 1 / 0], ids=["value", "method"])
