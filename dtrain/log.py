@@ -10,10 +10,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from dtrain.errors import reason_of
+
 TRACE = 5
 MASK = "**********"  # stands for a secret
 H = TypeVar("H", bound=logging.Handler)
 _secrets: list[str] = []
+_failed_displays: set[str] = set()  # those that this start has warned of
 
 std, net, data, model, train, valid = _CHANNELS = [
     logging.getLogger(f"dtrain.{channel}") for channel in ("std", "net", "data", "model", "train", "valid")
@@ -22,7 +25,8 @@ std, net, data, model, train, valid = _CHANNELS = [
 
 @contextmanager
 def levels(level: str, channels: Collection[str] | None) -> Iterator[None]:
-    """Log the chosen channels from `level` up, and only warnings from the others."""
+    """Log the chosen channels from `level` up, and only warnings from the others. Each start enters it anew."""
+    _failed_displays.clear()
     logging.addLevelName(TRACE, "TRACE")
     before = [logger.level for logger in _CHANNELS]
     for logger in _CHANNELS:
@@ -33,6 +37,17 @@ def levels(level: str, channels: Collection[str] | None) -> Iterator[None]:
     finally:
         for logger, old in zip(_CHANNELS, before, strict=True):
             logger.setLevel(old)
+
+
+@contextmanager
+def display_only(what: str) -> Iterator[None]:
+    """For work that only makes something to look at. If it raises, that is said once and the run goes on."""
+    try:
+        yield
+    except Exception as error:
+        if what not in _failed_displays:
+            _failed_displays.add(what)
+            std.warning("%s failed. It is only for display, so the run goes on. %s", what, reason_of(error))
 
 
 @contextmanager

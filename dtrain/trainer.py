@@ -16,6 +16,7 @@ from dtrain.cluster import launch
 from dtrain.cluster.local import Cluster
 from dtrain.config.config import Config
 from dtrain.config.opt import Frozen
+from dtrain.config.paths import local_path
 from dtrain.config.schema import Schema
 from dtrain.config.secrets import masked_words
 from dtrain.config.sources import Given, all_given
@@ -179,12 +180,14 @@ class Trainer:
 
         if reason := self._spec.estimator.cannot_predict:
             raise ConfigError(f"predict does not apply to {self._spec.estimator.__name__}. {reason}")
+        target = local_path(output or "predictions.csv", "output")
+        if is_text := isinstance(input, str | PathLike):
+            local_path(input, "input")
 
         def work() -> Any:
-            is_text = isinstance(input, str | PathLike)
             is_file = is_text and samples.is_file(input)
             with self._loaded(checkpoint, Cluster(), without_data=is_file) as engine, engine.evaluator.eval_mode():
-                estimator, target = self.estimator, Path(output or "predictions.csv")
+                estimator = self.estimator
                 split_name = "test" if input is None else input if is_text and not is_file else ""
                 packed = bool(split_name or loss) and packs_targets(estimator, split_name)
                 answer = Answerer(estimator, engine.runtime.autocast, packed)
@@ -210,10 +213,11 @@ class Trainer:
 
         own = has_own_export(self._spec.estimator)
         write, default = (export_by_own_method, "exported") if own else (export, "model.onnx")
+        target = local_path(output or default, "output")
 
         def work() -> Path:
             with self._loaded(checkpoint, Cluster(), without_data=not own) as engine, engine.evaluator.eval_mode():
-                return write(self.estimator, Path(output or default))
+                return write(self.estimator, target)
 
         with self._attached():
             return self.cluster.from_chief(work)
@@ -252,7 +256,7 @@ class Trainer:
         if not str(steps).isdecimal() or not 1 <= int(steps) <= 1000:
             raise ConfigError(f"steps = {steps}: a profile takes from 1 to 1000 steps.")
         with self._attached():
-            return _shown(dry_run.profile(self._spec, self.cluster, int(steps), Path(output)))
+            return _shown(dry_run.profile(self._spec, self.cluster, int(steps), local_path(output, "output")))
 
     def find_lr(self, output: FilePath = "find_lr.html") -> RangeTest:
         """Raise the learning rate of a fresh model until the loss blows up, and suggest a rate from that.
@@ -262,7 +266,7 @@ class Trainer:
         if Path(output).suffix.lower() not in (".html", ".htm"):
             raise ConfigError(f"output = {output}: the plot is a web page, so end the name in .html.")
         with self._attached():
-            return _shown(dry_run.range_test(self._spec, self.cluster, Path(output)))
+            return _shown(dry_run.range_test(self._spec, self.cluster, local_path(output, "output")))
 
     def tune(self, output: FilePath = "tuned.ini") -> Tuning:
         """Find the settings that make a step fastest on this machine, and write them to the ini file `output`.
@@ -270,7 +274,7 @@ class Trainer:
         It times threads, memory layout, precision and the like. To search for hyper-parameters, use `dt.sweep`.
         """
         with self._attached():
-            return _shown(dry_run.tuning(self._spec, self.cluster, Path(output)))
+            return _shown(dry_run.tuning(self._spec, self.cluster, local_path(output, "output")))
 
     @contextmanager
     def _attached(self) -> Iterator[Terminal]:
@@ -333,17 +337,25 @@ class Trainer:
         The series appear in the dashboard and go to the loggers. Only the chief's calls during training count.
         """
         if self._loop and self.cluster.is_chief:
-            self._loop.reporter.send("mon", values={k: float(v) for k, v in values.items()})
+            points = {}
+            for name, value in values.items():
+                with log.display_only(f"plot({name!r})"):
+                    points[name] = float(value)
+            if points:
+                self._loop.reporter.send("mon", values=points)
 
     def show(self, name: str, content: Any) -> None:
         """Show text, a table or images in the dashboard, under the title `name`.
 
         Text is a string. A table is a list of dicts or of lists, whose cells are numbers, text or single images. Images
         are a tensor of shape [count, 1 or 3, height, width] with values from 0 to 1. Only the chief's calls during
-        training count.
+        training count. What cannot be shown gets a warning, and training goes on.
         """
         if self._loop and self.cluster.is_chief:
-            self._loop.reporter.show([exhibit(name, content)])
+            messages = []
+            with log.display_only(f"show({name!r})"):
+                messages.append(exhibit(name, content))
+            self._loop.reporter.show(messages)
 
     @property
     def config(self) -> Config:
@@ -436,7 +448,8 @@ def given_to(
     """An app's declarations, and all that the user gives it."""
     if not (isinstance(estimator, type) and issubclass(estimator, Estimator)):
         raise ConfigError(f"Give a subclass of dt.Estimator itself, not {estimator!r:.60}.")
-    files = [Path(file) for file in ([config] if isinstance(config, str | PathLike) else config or [])]
+    names = [config] if isinstance(config, str | PathLike) else config or []
+    files = [local_path(name, "config") for name in names]
     schema = Schema(estimator.Settings)
     return schema, all_given(schema, files, command_line.flags if command_line else [], settings)
 
