@@ -34,6 +34,11 @@ class Form(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.stored) * self.dtype.itemsize
 
+    @property
+    def full_bytes(self) -> int:
+        """With what repeats."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 def sort_key(cls: type) -> Callable[[Array], Hashable]:
     """Arrays of one class that are equal by this have the same facets, and their bytes can be joined."""
@@ -122,7 +127,7 @@ def joined_bytes(alike: Sequence[Array]) -> bytes:
 
 
 def on_host(part: Bytes) -> np.ndarray:
-    return part if isinstance(part, np.ndarray) else part.cpu().numpy()
+    return part.cpu().numpy() if isinstance(part, Tensor) else part
 
 
 def empty(form: Form, device: torch.device) -> Array:
@@ -136,9 +141,9 @@ def empty(form: Form, device: torch.device) -> Array:
     return tensor.expand(form.shape).detach()
 
 
-def write(array: Array, form: Form, content: bytearray) -> None:
+def write(array: Array, form: Form, content: bytes | np.ndarray) -> None:
     """Give an array of the form's shape and dtype the bytes that `bytes_of` or `joined_bytes` gave."""
-    if not content:
+    if not len(content):
         return
     shape = [form.stored[dim] for dim in form.order]
     back = sorted(range(len(form.order)), key=form.order.__getitem__)
@@ -149,7 +154,8 @@ def write(array: Array, form: Form, content: bytearray) -> None:
             target = np.asarray(_Writable(target))
         target[...] = source[once]
     else:
-        tensor = torch.frombuffer(content, dtype=torch.uint8).view(form.dtype).view(shape).permute(back)
+        raw = torch.frombuffer(bytearray(content) if isinstance(content, bytes) else content, dtype=torch.uint8)
+        tensor = raw.view(form.dtype).view(shape).permute(back)
         with torch.inference_mode():
             array.detach().as_subclass(Tensor)[once].copy_(tensor[once])
 

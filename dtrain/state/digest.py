@@ -16,7 +16,7 @@ import xxhash
 from torch import Tensor
 
 from dtrain.state import arrays
-from dtrain.state.kinds import PLAIN_VALUES, Kind, kind_of
+from dtrain.state.kinds import PLAIN_VALUES, Kind, described, kind_of
 from dtrain.state.walker import Graph, Group, Rules, Table
 
 BLOCK = 1 << 21  # bytes that have one digest, and that are stored again if any of them changes
@@ -104,9 +104,21 @@ def _identities(group: Group) -> list[Any]:
         return [shapes, small and of_bytes(arrays.joined_bytes(small)), large]
     if kind_of(group.cls) in (Kind.NAMED, Kind.FUNCTION, Kind.METHOD):
         return list(map(_name, group.objects))
+    if kind_of(group.cls) is Kind.CONSTANT and group.cls.__module__ not in ("_abc", "typing"):
+        return list(map(_of_constant, group.objects))
     if kind_of(group.cls) is Kind.ARRAY:
         return [(tuple(array.shape), str(getattr(array, "filename", ""))) for array in group.objects]
     return []
+
+
+def _of_constant(constant: Any) -> list[str]:
+    """By its pickle, whose large buffers are not copied."""
+    buffers: list[pickle.PickleBuffer] = []
+    try:
+        pickled = pickle.dumps(constant, 5, buffer_callback=buffers.append)
+    except TypeError:
+        raise CannotTell(f"{described(constant)} cannot be read") from None
+    return [of_bytes(part) for part in (pickled, *(buffer.raw() for buffer in buffers))]
 
 
 def _name(named: Any) -> str:

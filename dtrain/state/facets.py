@@ -209,7 +209,7 @@ class Reduced(Facet):
 
     def read(self, owner: Any) -> Iterable[Any]:
         reducer = copyreg.dispatch_table.get(type(owner))
-        reduced = reducer(owner) if reducer else type(owner).__reduce_ex__(owner, 4)
+        reduced = reducer(owner) if reducer else owner.__reduce_ex__(4)
         if isinstance(reduced, str):
             raise TypeError("it is pickled by its name")
         recipe = Recipe(*reduced)
@@ -263,7 +263,8 @@ def _is_made_once(value: Any) -> bool:
 
 
 def _has_recipes(part: Any) -> bool:
-    return type(part) is Recipe or (type(part) in (list, tuple) and any(map(_has_recipes, part)))
+    parts = part.values() if type(part) is dict else part if type(part) in (list, tuple) else ()
+    return type(part) is Recipe or any(map(_has_recipes, parts))
 
 
 def _map_plain(function: Any, part: Any) -> Any:
@@ -279,6 +280,24 @@ class Closure(Facet):
 
     def read(self, owner: Any) -> Iterable[Any]:
         return flattened(zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True))
+
+
+class Wrapped(Facet):
+    """The function that a decorator stands around."""
+
+    name, mutable = "wrapped", False
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        return [vars(owner).get("__wrapped__")]
+
+
+class Referent(Facet):
+    """Of a weak reference."""
+
+    name, mutable = "referent", False
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        return [owner()]
 
 
 class Cell(Facet):

@@ -3,13 +3,14 @@
 import datetime
 import re
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from enum import Enum, auto
 from fractions import Fraction
 from functools import lru_cache
 from io import IOBase
-from pathlib import PurePath
+from pathlib import PosixPath, PurePosixPath
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -19,13 +20,15 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dtrain.state.facets import CONTAINERS
+
+T = TypeVar("T")
 
 
 class Kind(Enum):
@@ -34,6 +37,7 @@ class Kind(Enum):
     FUNCTION = auto()
     METHOD = auto()
     CELL = auto()
+    WEAK_REFERENCE = auto()
     CONTAINER = auto()
     ARRAY = auto()  # a tensor too
     INSTANCE = auto()  # all that it holds is in its attributes
@@ -43,7 +47,7 @@ class Kind(Enum):
 
 
 PLAIN_VALUES = frozenset({type(None), bool, int, float, complex, str, bytes})
-_OTHER_VALUES = {range, Decimal, Fraction, re.Pattern, torch.dtype, torch.device, type(...)}
+_OTHER_VALUES = {range, Decimal, Fraction, re.Pattern, torch.dtype, torch.device, type(...), PosixPath, PurePosixPath}
 _OTHER_VALUES |= {datetime.date, datetime.time, datetime.timedelta, datetime.datetime, datetime.timezone}
 _RESOURCES = re.compile(
     r"(_?thread(ing)?|_?queue|_?socket|_?ssl|select(ors)?|logging|_?multiprocessing|concurrent|_?asyncio|subprocess"
@@ -54,18 +58,23 @@ _RESOURCES = re.compile(
 _CONSTANTS = re.compile(r"(pyarrow|tokenizers|sentencepiece|tiktoken|regex|_regex|_abc|typing)(\.|$)")
 _BY_PROTOCOL = re.compile(r"(pandas|PIL)(\.|$)")  # their attributes are caches, or wrap compiled code
 _CALLABLES = np.ufunc, type(np.mean), type(list.append), type(object.__init__), type(lru_cache(len)), property
+_CYTHON_FUNCTIONS = "cython_function_or_method", "fused_cython_function"
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # flags of a class
 
 
-@lru_cache(maxsize=4096)
-def kind_of(cls: Any) -> Kind:
-    if cls in PLAIN_VALUES or cls in _OTHER_VALUES or issubclass(cls, PurePath | np.dtype):
+def _remembered(function: Callable[[type], T]) -> Callable[[type], T]:
+    return lru_cache(maxsize=4096)(function)
+
+
+@_remembered
+def kind_of(cls: type) -> Kind:
+    if cls in PLAIN_VALUES or cls in _OTHER_VALUES or issubclass(cls, np.dtype):
         return Kind.VALUE
     if issubclass(cls, np.generic) and not issubclass(cls, np.void):
         return Kind.VALUE
     if issubclass(cls, (type, ModuleType, Enum, *_CALLABLES)):
         return Kind.NAMED
-    if cls in (torch.qscheme, torch.layout, torch.memory_format):
+    if cls in (torch.qscheme, torch.layout, torch.memory_format) or cls.__name__ in _CYTHON_FUNCTIONS:
         return Kind.NAMED
     if cls is FunctionType:
         return Kind.FUNCTION
@@ -73,6 +82,8 @@ def kind_of(cls: Any) -> Kind:
         return Kind.METHOD
     if cls is CellType:
         return Kind.CELL
+    if cls is weakref.ref:
+        return Kind.WEAK_REFERENCE
     if issubclass(cls, Tensor | np.ndarray):
         return Kind.ARRAY
     module = str(cls.__module__)
@@ -94,8 +105,8 @@ def _is_resource(cls: type, module: str) -> bool:
     return issubclass(cls, IOBase | np.lib.npyio.NpzFile) or is_torchs_core or bool(_RESOURCES.match(module))
 
 
-@lru_cache(maxsize=4096)
-def compiled_base(cls: Any) -> Any:
+@_remembered
+def compiled_base(cls: type) -> Any:
     """The nearest class in its ancestry that is not written in Python, and so may hold more than attributes."""
     for base in cls.__mro__:
         if base.__module__ == "typing":  # Generic, which is compiled in newer Pythons, and holds nothing
@@ -119,7 +130,8 @@ def refuses_to_be_copied(cls: type) -> bool:
 
 def is_framework_code(code: Any) -> bool:
     """Whether a function or a class is Python's, numpy's, torch's or dtrain's, whose globals hold nothing of users'."""
-    package = str(getattr(code, "__module__", "")).partition(".")[0]
+    module = code.__globals__.get("__name__") if isinstance(code, FunctionType) else code.__module__
+    package = str(module).partition(".")[0]
     return package in ("torch", "numpy", "dtrain") or (package in sys.stdlib_module_names and package != "__main__")
 
 

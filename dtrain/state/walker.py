@@ -4,7 +4,7 @@ It goes through objects of one class together, so that a list of a million rows 
 """
 
 from bisect import bisect_right
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -38,6 +38,7 @@ class Rules:
     skipped: Mapping[int, Collection[str]] = field(default_factory=dict)  # attributes, by their owner's id
     declared: bool = False  # whether an object's own `state_dict` stands for its attributes
     closures: bool = True
+    constants: bool = False  # whether to enter such things as Arrow tables, which may copy them
     code: bool = False  # whether to go on into classes, and into the globals that functions mention
 
 
@@ -73,7 +74,9 @@ class Table:
         owner, place = self.group.objects[index], position - self._starts[index]
         if not self.facet.keyed:
             return owner, (self.facet.name, place)
-        if place % 2 and is_plain_key(key := self.items[position - 1]):
+        key = self.items[position - 1]
+        is_hooks_number = type(owner) is OrderedDict and type(key) is int  # torch counts its hooks by the process
+        if place % 2 and is_plain_key(key) and not is_hooks_number:
             return owner, (self.facet.name, key)
         return owner, ("position", place)
 
@@ -84,6 +87,11 @@ class Group:
     def __init__(self, objects: list[Any], origin: "Table | str", start: int) -> None:
         self.objects, self.origin, self.start = objects, origin, start
         self.cls = type(objects[0])
+        self.root: str = origin if isinstance(origin, str) else origin.group.root
+        # Whether the way to them leads through contents that were computed, and so may be copies.
+        self.is_in_computed: bool = not isinstance(origin, str) and (
+            origin.facet.computed or origin.group.is_in_computed
+        )
         self.tables: list[Table] = []
         self.has_memory = False  # whether they are arrays of numbers
 
@@ -112,10 +120,10 @@ class Graph:
         for name, value in (outside or {}).items():
             self._add([value], name)
         for groups in [self._add([value], name) for name, value in roots.items()]:
-            waiting = deque(groups)
+            waiting = deque(found for group in groups for found in self._enter(group))
             while waiting:
-                waiting += self._enter(waiting.popleft(), is_root=len(groups) > 0)
-                groups = []
+                if not self.rules.stop((group := waiting.popleft()).cls):
+                    waiting += self._enter(group)
 
     def _add(self, values: Iterable[Any], origin: Table | str) -> list[Group]:
         """Group those that are objects, and new."""
@@ -141,9 +149,7 @@ class Graph:
         self._starts.append(start)
         self.numbers.update(zip(map(id, objects), count(start)))
 
-    def _enter(self, group: Group, is_root: bool) -> list[Group]:
-        if not is_root and self.rules.stop(group.cls):
-            return []
+    def _enter(self, group: Group) -> list[Group]:
         try:
             group.tables = [Table(group, facet) for facet in self._facets(group)]
         except Exception as error:  # whatever its `__reduce_ex__` or `state_dict` raises
@@ -156,7 +162,9 @@ class Graph:
         found: list[Facet] = []
         if kind is Kind.ARRAY:
             found, group.has_memory = arrays.facets_of(example)
-        elif kind is Kind.FUNCTION and not is_framework_code(example):
+        elif kind is Kind.FUNCTION and is_framework_code(example):
+            return [facets.Wrapped()]
+        elif kind is Kind.FUNCTION:
             found += [facets.Closure()] if rules.closures else []
             found += [facets.Scope()] if rules.code else []
         elif kind is Kind.NAMED:
@@ -165,11 +173,13 @@ class Graph:
             return [facets.Binding()] if is_bound(example) else []
         elif kind is Kind.CELL:
             return [facets.Cell()]
-        elif kind in (Kind.FUNCTION, Kind.RESOURCE, Kind.CONSTANT):
+        elif kind is Kind.WEAK_REFERENCE:
+            return [facets.Referent()]
+        elif kind is Kind.RESOURCE or (kind is Kind.CONSTANT and not rules.constants):
             return []
         elif rules.declared and declares_state(cls):
             return [facets.Declared()]
-        elif kind is Kind.COMPILED:
+        elif kind in (Kind.COMPILED, Kind.CONSTANT):
             return [facets.Reduced()]
         elif kind is Kind.CONTAINER:
             found = [facets.CONTAINERS[compiled_base(cls)]]
@@ -206,8 +216,7 @@ class Graph:
 
     def path(self, value: Any) -> Path:
         way = list(self.holders(value))
-        root = self.place_of(way[-1][0] if way else value)[0].origin
-        return root, *(step for _, step in reversed(way))
+        return self.place_of(value)[0].root, *(step for _, step in reversed(way))
 
     def name(self, value: Any) -> str:
         return spelled(self.path(value))

@@ -1,0 +1,92 @@
+"""Classes and functions by name. A checkpoint holds no code, and loading one calls only what makes plain values."""
+
+import importlib
+import re
+import sys
+from collections.abc import Iterator
+from functools import reduce
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from dtrain.state.kinds import Kind, kind_of
+
+Name = tuple[str, str]  # a module's, and the name in it
+
+# Of Python's own library only these can be named, since much of the rest runs programs or writes files.
+_HARMLESS = re.compile(
+    r"builtins:(list|tuple|dict|set|frozenset|int|float|complex|str|bool|bytes|bytearray|slice|range|object|Ellipsis"
+    r"|iter|reversed|enumerate|zip)|(math|collections|itertools|_?random|datetime|_?decimal|fractions|array):[\w.]+"
+    r"|functools:partial|types:SimpleNamespace|argparse:Namespace|copyreg:__newobj__|re:(_compile|RegexFlag)"
+    r"|pathlib(\._local)?:(Pure)?PosixPath"
+)
+_MAKERS = re.compile(
+    r"torch(\._C)?:(Generator|Size|device)|numpy:dtype|numpy\._?core\.multiarray:scalar|numpy\.random\.[\w.]+:\w+"
+    r"|pandas[\w.]*:(\w*(Index|Array|Dtype|Manager|Placement|Categorical)|_?_?(pyx_)?unpickle\w*|_\w+_unpickle|_new_\w+)"
+    r"|pyarrow\.lib:(_restore_array|py_buffer|type_for_alias|chunked_array)"
+)
+
+
+def name_of(named: Any) -> Name | None:
+    """The name under which another start finds a class, a function or a module, if it can."""
+    if isinstance(named, ModuleType):
+        candidates = [(named.__name__, "")]
+    else:
+        module = getattr(named, "__module__", None) or type(named).__module__
+        own = getattr(named, "__qualname__", ""), getattr(named, "__name__", str(named).removeprefix("torch."))
+        candidates = [(module, name) for name in own]
+    for name in candidates:
+        try:
+            if named is look_up(name) or (isinstance(named, type) and "<locals>" in name[1]):
+                return name
+        except LookupError:
+            continue
+    return None
+
+
+def look_up(name: Name) -> Any:
+    """Raises LookupError unless the program has it. Only a part of a package that it has imported is imported."""
+    module, path = name
+    package = module.partition(".")[0]
+    if package != "__main__" and package in sys.stdlib_module_names and not _HARMLESS.fullmatch(f"{module}:{path}"):
+        raise LookupError(name)
+    try:
+        if module not in sys.modules and package in sys.modules and "__" not in module:
+            importlib.import_module(module)
+        if "<locals>" in path:
+            return [cls for cls in _classes() if (cls.__module__, cls.__qualname__) == name][-1]
+        found = reduce(getattr, path.split("."), sys.modules[module]) if path else sys.modules[module]
+    except (ImportError, AttributeError):
+        raise LookupError(name) from None
+    home = str(getattr(found, "__module__", None) or package).partition(".")[0]
+    if home != package and home.lstrip("_") != package and home in sys.stdlib_module_names:  # it is only imported there
+        raise LookupError(name)
+    return found
+
+
+def _classes() -> Iterator[type]:
+    """Every class in the process. Those with one base come in the order in which they were defined."""
+    seen, waiting = {id(object)}, [object]
+    for cls in waiting:
+        for child in type.__subclasses__(cls):
+            if id(child) not in seen:
+                seen.add(id(child))
+                waiting.append(child)
+                yield child
+
+
+def may_be_called(name: Name) -> bool:
+    """Whether loading may call it with a checkpoint's arguments."""
+    if _HARMLESS.fullmatch(words := ":".join(name)) or _MAKERS.fullmatch(words):
+        return True
+    return name[0] == "torch" and isinstance(getattr(torch, name[1], None), torch.dtype)
+
+
+def is_maker(function: Any) -> bool:
+    return (name := name_of(function)) is not None and may_be_called(name)
+
+
+def may_be_made(cls: type) -> bool:
+    """Whether loading may make an empty instance and give it attributes."""
+    return kind_of(cls) in (Kind.CONTAINER, Kind.INSTANCE, Kind.ARRAY)

@@ -1,0 +1,304 @@
+"""Whatever changes in a graph of objects is restored to the bit, or named."""
+
+import argparse
+import copy
+import dataclasses
+import datetime
+import enum
+import functools
+import itertools
+import pickle
+import random
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+
+import attrs
+import gymnasium
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+from dtrain.state import blocks, digest, records
+from dtrain.state.decoding import Decoder
+from dtrain.state.encoding import Encoder
+from dtrain.state.snapshot import Snapshot
+from dtrain.state.walker import Rules
+
+CPU = torch.device("cpu")
+Pair = namedtuple("Pair", "a b")
+
+
+class Phase(enum.Enum):
+    WARM = 1
+    MAIN = 2
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    a: object = None
+    b: object = None
+
+
+@attrs.define
+class Attrs:
+    a: object = None
+
+
+class Box:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def method(self):
+        return self
+
+
+class Declaring:
+    def __init__(self):
+        self.history, self.cache = [], iter(n for n in range(3))
+
+    def state_dict(self):
+        return {"history": list(self.history)}
+
+    def load_state_dict(self, state):
+        self.history = state["history"]
+
+
+def environment():
+    env = gymnasium.make("CartPole-v1")
+    env.reset(seed=0)
+    return env
+
+
+def counter():
+    calls = 0
+
+    def count():
+        nonlocal calls
+        return (calls := calls + 1)
+
+    return count
+
+
+def put(key, value):
+    return lambda it: it.__setitem__(key, value)
+
+
+def layer():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.LSTM(2, 2), nn.BatchNorm1d(2), nn.TransformerEncoderLayer(2, 1, 2))
+
+
+# How to make each, how to change it, and what shows its state if a digest cannot.
+THINGS = {
+    "list": (lambda: [1, 2], lambda it: it.append(0.5)),
+    "shorter list": (lambda: [[1], [2], [3]], lambda it: it.pop(0)),
+    "long list": (lambda: [{"n": n} for n in range(9000)], lambda it: it[8500].update(n=-0.0)),
+    "dict": (lambda: {"a": 1, (1, 2): 2}, put((1, 2), Phase.MAIN)),
+    "order": (lambda: OrderedDict(a=1, b=2), lambda it: it.move_to_end("a")),
+    "set": (lambda: {1, "a"}, lambda it: it.add((2, frozenset({3})))),
+    "deque": (lambda: deque([Pair(1, 2)] * 3, 3), lambda it: it.append(Pair(np.float32(1), Path("a")))),
+    "defaultdict": (lambda: defaultdict(list), lambda it: it[datetime.date(2020, 1, 1)].append(1j)),
+    "Counter": (Counter, lambda it: it.update("abca")),
+    "slots": (Slotted, lambda it: setattr(it, "a", torch.ones(2, 3).T)),
+    "deleted slot": (Slotted, lambda it: delattr(it, "b")),
+    "attrs": (Attrs, lambda it: setattr(it, "a", Attrs(SimpleNamespace(b=Box().method)))),
+    "Namespace": (lambda: argparse.Namespace(heat=1.0), lambda it: setattr(it, "heat", torch.Size([2]))),
+    "array": (lambda: np.zeros((3, 4)).T[::-1], put((1, 1), 1)),
+    "large array": (lambda: np.zeros((900, 900)).T, put((700, 3), 1)),
+    "array with gaps": (lambda: np.zeros((900, 900), np.float32)[::2], put((3, 3), 1)),
+    "texts": (lambda: np.array(["a", "bc"]), put(0, "x")),
+    "objects": (lambda: np.array([None, [1]], object), put(0, {"a": 1})),
+    "masked": (lambda: np.ma.masked_array([1.0, 2.0], [0, 0]), put(0, np.ma.masked)),
+    "many arrays": (lambda: [np.zeros(n % 3) for n in range(5000)], lambda it: it[4001].fill(1)),
+    "tensor": (lambda: torch.zeros((), dtype=torch.bfloat16), lambda it: it.add_(1)),
+    "through data": (lambda: torch.zeros(1100, 1000), lambda it: it.data.__setitem__([1099], 1)),
+    "through numpy": (lambda: torch.zeros(5), lambda it: it.numpy().fill(2)),
+    "resized": (lambda: torch.zeros(0), lambda it: it.resize_(3).fill_(1)),
+    "expanded": (lambda: torch.zeros(3).expand(2, 3), lambda it: it[0].add_(1)),
+    "gradient": (lambda: torch.ones(2, requires_grad=True), lambda it: it.square().sum().backward()),
+    "sparse": (lambda: torch.eye(3).to_sparse(), lambda it: it.mul_(2)),
+    "Random": (lambda: random.Random(1), lambda it: it.gauss(0, 1)),
+    "Generator": (lambda: np.random.default_rng(1), lambda it: (it.random(), it.spawn(1))),
+    "RandomState": (lambda: np.random.RandomState(1), lambda it: it.randn()),
+    "torch's Generator": (lambda: torch.Generator().manual_seed(1), lambda it: torch.rand(1, generator=it)),
+    "iterator": (lambda: iter([1, 2, 3]), next),
+    "spent iterator": (lambda: iter([1]), list),
+    "bytearray": (lambda: bytearray(3), put(1, 7)),
+    "partial": (lambda: functools.partial(torch.tanh, out=None), lambda it: it.keywords.update(out=1)),
+    "Series": (lambda: pd.Series([1.0, 2.0], ["a", "b"]), put("a", 5.0)),
+    "longer Series": (lambda: pd.Series([1.0], ["a"]), put("z", 5.0)),
+    "DataFrame": (lambda: pd.DataFrame({"a": [1, 2], "b": ["x", "y"]}), put("c", [0.5, 1.5])),
+    "image": (lambda: Image.new("L", (2, 2)), lambda it: it.putpixel((0, 0), 9)),
+    "environment": (environment, lambda it: it.step(1)),
+    "modules": (layer, lambda it: it.append(copy.deepcopy(it)) and it[1](torch.eye(2))),
+}
+FIRST_ONLY = {"closure": (counter, lambda it: it()), "state_dict": (Declaring, lambda it: it.history.append(1))}
+RULES = Rules(declared=True)
+
+
+def content(value):
+    """By another way than the code under test takes."""
+    if callable(value) and hasattr(value, "__closure__"):
+        return value.__closure__[0].cell_contents
+    if isinstance(value, Iterator):
+        return list(copy.copy(value))
+    if isinstance(value, Declaring):
+        return list(value.history)
+    if isinstance(value, pd.Series | pd.DataFrame):
+        return value.to_json()
+    if isinstance(value, gymnasium.Env):
+        return value.unwrapped.state.tobytes(), value._elapsed_steps, value.np_random.bit_generator.state
+    if isinstance(value, nn.Module):
+        return repr(value), {key: tensor.tolist() for key, tensor in value.state_dict().items()}
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.to_dense().tolist(), value.grad is not None and value.grad.tolist()
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.tolist()
+    if isinstance(value, torch.Generator):
+        return value.get_state().tolist()
+    if isinstance(value, np.random.Generator | np.random.RandomState | random.Random | Image.Image):
+        return pickle.dumps(copy.deepcopy(value))
+    return digest.of(value)
+
+
+def saved(snapshot, secrets=None):
+    encoded = Encoder(snapshot, secrets or {}).encode(snapshot.changes())
+    return encoded, {name: block.read() for name, block in encoded.blocks.items()}
+
+
+def load(snapshot, encoded, stored, secrets=None):
+    decoder = Decoder(snapshot, stored.get, secrets or {}, CPU)
+    return snapshot.restore(decoder.decode(encoded.pages, {})) + decoder.missed
+
+
+def resumed(make, change):
+    """A changed root, and that of a new start which has loaded the change."""
+    first, second = make(), make()
+    snapshot = Snapshot({"self": first}, RULES)
+    change(first)
+    encoded, stored = saved(snapshot)
+    assert not encoded.unsavable
+    assert not load(Snapshot({"self": second}, RULES), encoded, stored)
+    return first, second
+
+
+@pytest.mark.parametrize("kind", THINGS | FIRST_ONLY)
+def test_a_change_is_seen_undone_done_again_and_loaded_in_another_start(kind):
+    make, change = (THINGS | FIRST_ONLY)[kind]
+    box = Box(it=make())
+    before, snapshot = content(box.it), Snapshot({"self": box}, RULES)
+    assert not snapshot.graph.opaque and not snapshot.changes().places
+    change(box.it)
+    after, changes = content(box.it), snapshot.changes()
+    assert after != before and changes.places
+    assert not snapshot.restore() and content(box.it) == before
+    assert not snapshot.restore(changes) and content(box.it) == after
+    assert content(resumed(lambda: Box(it=make()), lambda box: change(box.it))[1].it) == after
+
+
+@pytest.mark.parametrize("kind", THINGS)
+def test_what_is_made_in_mid_run_is_made_again(kind):
+    make, change = THINGS[kind]
+
+    def add(box):
+        change(made := make())
+        box.it = made
+
+    first, second = resumed(Box, add)
+    assert type(second.it) is type(first.it) and content(second.it) == content(first.it)
+
+
+def test_shared_parts_cycles_and_views_stay_so():
+    def change(box):
+        box.current, box.loop = box.rows[700]["tags"], ([],)
+        box.loop[0].append((box.loop, box))
+        box.column, box.new = box.table[:, 1], torch.arange(6.0)
+        box.as_tensor, box.corner, box.as_array = torch.from_numpy(box.table), box.new.view(2, 3).T[1:], box.new.numpy()
+
+    _, box = resumed(lambda: Box(rows=[{"tags": []} for _ in range(1000)], table=np.zeros((3, 3))), change)
+    assert box.current is box.rows[700]["tags"] and box.loop[0][0][0] is box.loop and box.loop[0][0][1] is box
+    box.table += 1
+    box.new += 1
+    assert (box.column.tolist(), box.as_tensor.sum()) == ([1, 1, 1], 9)
+    assert (box.corner.tolist(), box.as_array[0]) == ([[2, 5], [3, 6]], 1)
+
+
+def test_a_chain_deeper_than_python_recurses():
+    def change(box):
+        box.chain = functools.reduce(lambda rest, n: (n, rest), range(3000), None)
+
+    link = resumed(Box, change)[1].chain
+    for n in reversed(range(3000)):
+        assert link[0] == n
+        link = link[1]
+
+
+def test_what_cannot_be_saved_is_named_and_the_rest_is_restored():
+    first, second = Box(count=0), Box(count=0, helper="as built")
+    snapshot = Snapshot({"self": first})
+    first.count, first.helper, first.numbers = 1, Box(function=lambda: 0), {"all": (n for n in itertools.count())}
+    encoded, stored = saved(snapshot)
+    assert encoded.unsavable.keys() == {"self.helper", "self.numbers"}
+    assert not load(Snapshot({"self": second}), encoded, stored)
+    assert vars(second) == {"count": 1, "helper": "as built"}
+
+
+def test_what_the_new_start_lacks_is_named():
+    first = Box(inner=Box(count=0))
+    snapshot = Snapshot({"self": first})
+    first.inner.count = 1
+    assert load(Snapshot({"self": Box()}), *saved(snapshot)) == ["self.inner"]
+
+
+def test_what_has_not_changed_is_stored_once():
+    rng = np.random.default_rng(0)
+    box = Box(replay=deque(maxlen=20_000), bank=rng.random(1 << 21), losses=[], data=rng.random(1 << 21))
+    snapshot = Snapshot({"self": box})
+    encoder, stored, added = Encoder(snapshot, {}), set(), []
+    for count in (20_000, 100, 100):
+        box.replay.extend((rng.random(64), 1, rng.random()) for _ in range(count))
+        box.losses += rng.random(5 * count).tolist()
+        box.bank[:count] = rng.random(count)
+        new = {name: block for name, block in encoder.encode(snapshot.changes()).blocks.items() if name not in stored}
+        stored |= new.keys()
+        added.append(sum(block.size for block in new.values()))
+    assert 27e6 < added[0] < 31e6 and max(added[1:]) < 0.2 * added[0]
+
+
+def test_a_large_first_content_goes_to_disk_and_one_beyond_the_limit_is_named(monkeypatch):
+    monkeypatch.setattr(blocks, "IN_MEMORY", 0)
+    monkeypatch.setattr(blocks, "ON_DISK", 3 << 20)
+    box = Box(small=np.arange(1 << 18), large=np.arange(1 << 19) + 1)
+    snapshot = Snapshot({"self": box})
+    box.small[5] = box.large[5] = -1
+    assert snapshot.restore() == ["self.large"] and box.small[5] == 5
+
+
+def test_a_secret_is_in_no_block_and_comes_back_from_the_new_start():
+    first, second = Box(), Box()
+    snapshot = Snapshot({"self": first})
+    first.headers = {"Authorization": "Bearer CANARY01", "CANARY01": b"x CANARY01"}
+    encoded, stored = saved(snapshot, {"token": "CANARY01"})
+    assert not any(b"CANARY01" in block for block in stored.values())
+    load(Snapshot({"self": second}), encoded, stored, {"token": "RENEWED2"})
+    assert second.headers == {"Authorization": "Bearer RENEWED2", "RENEWED2": b"x RENEWED2"}
+
+
+@pytest.mark.parametrize("name", [("os", "mkdir"), ("torch.hub", "os.mkdir"), ("torch", "save")])
+def test_loading_calls_nothing_that_a_checkpoint_names(name):
+    page = [
+        (0, "first", (("self",), None), [("attribute", ("keys", [], ["it", (1,)]))]),
+        (1, "made", None, [("part", [(2,), (3,), None, (3,), (3,)])]),
+        (2, "named", name, ()),
+        (3, "object", (("builtins", "tuple"), None), [("item", ["made"] * (1 + (name[1] == "save")))]),
+    ]
+    encoded, box = SimpleNamespace(pages=["page"]), Box()
+    assert load(Snapshot({"self": box}), encoded, {"page": pickle.dumps(page)}) == ["self.it"]
+    assert not Path("made").exists()
+    with pytest.raises(pickle.UnpicklingError):
+        records.loads(pickle.dumps(print), {})
