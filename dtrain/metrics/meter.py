@@ -25,7 +25,7 @@ class Step:
 
     loss: Any = None  # a mean, as a tensor. Only validation can do without one.
     count: Any = None  # what it is a mean over; by default, the samples
-    metrics: Mapping[str, float | Tensor] | None = None  # more means over the same count
+    metrics: Mapping[str, Any] | None = None  # more means over that count, or pairs of (mean, its own count)
     output: Any = None  # with `target`, what the metrics of `build_metrics` are computed from
     target: Any = None
 
@@ -92,8 +92,10 @@ class Meter:
         if step.metrics:
             if loss_name in step.metrics:
                 raise ConfigError(f"{loss_name!r} is taken, so it cannot name a metric. Rename it.")
-            for name, value in step.metrics.items():  # copied, in case one is a view of a parameter
-                self._means[name].append((self.steps, _copy(value) if isinstance(value, Tensor) else value, count))
+            for name, value in step.metrics.items():
+                mean, own_count = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
+                # Copied, in case one is a view of a parameter.
+                self._means[name].append((self.steps, _copy(mean), count if own_count is None else _copy(own_count)))
         if output is None or not self.metrics:
             return
         if isinstance(output, Tensor) and isinstance(step.target, Tensor) and (size := output.numel()) <= MAX_WAITING:
@@ -167,15 +169,17 @@ def _weighted(name: str, entries: list[tuple[int, Any, Any]]) -> Sums:
     if labels := [count for count in counts if type(count) is Labels]:
         each = iter(criteria.read(labels))
         counts = tuple(next(each) if type(count) is Labels else count for count in counts)
-    weights = _numbers(counts, "count")
+    weights = _numbers(counts, "count" if name == "loss" else f"count for {name}")
+    if (weights < 0).any():
+        raise ConfigError(f"The count for {name} is {weights.min()}. It should be how many things that is a mean over.")
     with np.errstate(invalid="ignore", over="ignore"):
         return np.stack(
             [np.where(weights > 0, _numbers(values, name) * weights, 0), weights]
         )  # a mean of nothing is NaN
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 def _numbers(values: tuple[Any, ...], name: str) -> Sums:
