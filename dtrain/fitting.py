@@ -45,6 +45,7 @@ def fit(
         hooks: `dt.Hook` objects.
         **settings: Any of dtrain's settings, such as `max_ep=5` or `model_dir="runs/a"`.
     """
+    _refuse_lightning(model)
     if isinstance(train_set, Data) and valid_set is not None:
         raise ConfigError("The training set is a Data, which has a valid split of its own. Put valid_set in there.")
     loss = None if loss is F.cross_entropy else criteria.recognised(loss)
@@ -86,6 +87,22 @@ def fit(
         for own, first in groups.items():
             undo.callback(_put_back, own, first)
         return train(Fit, **settings)
+
+
+def _refuse_lightning(model: nn.Module) -> None:
+    places = {"training_step": "step", "configure_optimizers": "build_optimizer"}
+    if ignored := [name for name in places if _is_written_for_lightning(getattr(model, name, None))]:
+        moves = " and ".join(f"{name} as its {places[name]}" for name in ignored)
+        raise ConfigError(
+            f"{type(model).__name__} is a LightningModule, and dt.fit would ignore its {' and '.join(ignored)}. Give"
+            f" dt.fit the nn.Module inside it, with loss= and optimizer=. Or write a dt.Estimator, with {moves}."
+        )
+
+
+def _is_written_for_lightning(method: Any) -> bool:
+    """Whether it is a LightningModule's, and not the base's stub. Names tell, so that Lightning is not imported."""
+    bases = [kind.__name__ for kind in type(getattr(method, "__self__", None)).__mro__]
+    return "LightningModule" in bases and not method.__qualname__.startswith("LightningModule.")
 
 
 def _put_back(optimizer: Optimizer, first: list[dict[str, Any]]) -> None:
