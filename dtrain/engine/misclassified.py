@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import accumulate, groupby
 from time import monotonic
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dtrain import criteria, nests
+from dtrain import criteria, log, nests
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, class_names, classifies, ignored_label
 from dtrain.link.messages import MAX_CLASSES, Message, encode
@@ -23,6 +24,7 @@ MAX_NUMBERS = 12  # of a sample that is shown as a row
 FREE_TABLES = 10  # of each start. Later ones are spaced out by the next two.
 TABLE_SECONDS = 10.0
 TABLE_BYTES_A_SECOND = 1000
+_MATRIX, _WORST_SAMPLES = "The confusion matrix", "The table of the worst samples"
 
 
 class BadSample(NamedTuple):
@@ -71,30 +73,33 @@ class Misclassified:
     def _look_at_waiting(self) -> None:
         for _, alike in groupby(self._waiting, lambda entry: (entry[0].shape[1:], entry[1].shape[1:])):
             outputs, targets, inputs = zip(*alike, strict=True)
-            try:
+            with nullcontext() if self._asked else log.display_only(_MATRIX):
                 self._look_at(torch.cat(outputs), torch.cat(targets), inputs, list(map(len, outputs)))
-            except (ConfigError, RuntimeError):  # a step of the user's may give targets of any meaning
-                if self._asked:
-                    raise
         self._waiting, self._waiting_size = [], 0
 
     def _look_at(self, output: Tensor, target: Tensor, inputs: Sequence[Tensor | None], sizes: list[int]) -> None:
         estimator, classes = self._estimator, max(2, output.shape[1] if output.ndim > 1 else 0)
         guesses = torch.as_tensor(estimator.pred(output)).long().flatten()
-        if len(guesses) == output.numel() and output.ndim > 1 and output.shape[1] > 1:
-            raise ConfigError("metrics = confusion: it needs one label at a time, and the model gives several.")
-        labels = whole_labels(output, target, len(guesses)).flatten()
+        try:
+            if len(guesses) == output.numel() and output.ndim > 1 and output.shape[1] > 1:
+                raise ConfigError("metrics = confusion: it needs one label at a time, and the model gives several.")
+            labels = whole_labels(output, target, len(guesses)).flatten()
+        except ConfigError:  # a step of the user's may give targets of any meaning
+            if self._asked:
+                raise
+            return
         counted = (labels != ignored_label(estimator)) & (labels >= 0) & (labels < classes)
         counted &= (guesses >= 0) & (guesses < classes)
         worst = []
         if self._with_samples and len(labels) == len(output):
-            chances = criteria.probabilities(estimator.loss_function, output.reshape(len(output), -1).float())
-            chances = chances.gather(1, (labels * counted)[:, None])[:, 0].nan_to_num().masked_fill(~counted, 2)
-            ends = list(accumulate(sizes))
-            for row in chances.topk(min(WORST, int(counted.sum())), largest=False).indices.tolist():
-                batch, end = next((batch, end) for batch, end in zip(inputs, ends, strict=True) if row < end)
-                sample = None if batch is None else batch[row - end].to("cpu", torch.float32, copy=True)
-                worst.append(BadSample(float(chances[row]), int(labels[row]), int(guesses[row]), sample))
+            with log.display_only(_WORST_SAMPLES):
+                chances = criteria.probabilities(estimator.loss_function, output.reshape(len(output), -1).float())
+                chances = chances.gather(1, (labels * counted)[:, None])[:, 0].nan_to_num().masked_fill(~counted, 2)
+                ends = list(accumulate(sizes))
+                for row in chances.topk(min(WORST, int(counted.sum())), largest=False).indices.tolist():
+                    batch, end = next((batch, end) for batch, end in zip(inputs, ends, strict=True) if row < end)
+                    sample = None if batch is None else batch[row - end].to("cpu", torch.float32, copy=True)
+                    worst.append(BadSample(float(chances[row]), int(labels[row]), int(guesses[row]), sample))
         confusion = Confusion(count_pairs(labels[counted], guesses[counted], classes), classes)
         self._found = Findings.of([self._found, Findings(confusion, worst)])
 
@@ -123,27 +128,32 @@ class MisclassifiedMessages:
         confusion, worst = findings
         if not confusion.pairs:
             return []
-        names, kept = class_names(self._estimator, confusion.classes), confusion.most_confused(MAX_CLASSES)
-        classes = [names[label][:100] for label in kept] + ["(others)"] * (len(kept) < confusion.classes)
-        messages: list[Message] = [{"t": "confusion", "classes": classes, "counts": confusion.matrix(kept)}]
+        messages: list[Message] = []
+        with log.display_only(_MATRIX):
+            names, kept = class_names(self._estimator, confusion.classes), confusion.most_confused(MAX_CLASSES)
+            classes = [names[label][:100] for label in kept]
+            if len(kept) < confusion.classes:
+                classes.append("(others)")
+            messages.append({"t": "confusion", "classes": classes, "counts": confusion.matrix(kept)})
         if worst:
-            rows = (
-                [self._shown(s.inputs), names[s.label], names[s.guess], float(f"{s.probability:.3g}")] for s in worst
-            )
-            table = exhibits.table("worst validation samples", ["sample", "true", "predicted", "p(true)"], rows)
-            self._tables += 1
-            self._next_table = monotonic() + max(TABLE_SECONDS, len(encode("", **table)) / TABLE_BYTES_A_SECOND)
-            messages.append(table)
+            with log.display_only(_WORST_SAMPLES):
+                messages.append(self._table(worst, class_names(self._estimator, confusion.classes)))
         return messages
+
+    def _table(self, worst: list[BadSample], names: Sequence[str]) -> Message:
+        rows = ([self._shown(s.inputs), names[s.label], names[s.guess], float(f"{s.probability:.3g}")] for s in worst)
+        table = exhibits.table("worst validation samples", ["sample", "true", "predicted", "p(true)"], rows)
+        self._tables += 1
+        self._next_table = monotonic() + max(TABLE_SECONDS, len(encode("", **table)) / TABLE_BYTES_A_SECOND)
+        return table
 
     def _shown(self, sample: Tensor | None) -> Any:
         """A picture, or the first of its numbers, as they were before the data's `normalize`."""
         if sample is None:
             return ""
-        about = self._estimator.data.about
-        if about.mean and len(about.mean) == len(sample):
-            shape = (-1, *[1] * (sample.ndim - 1))
-            sample = sample * torch.tensor(about.std).view(shape) + torch.tensor(about.mean).view(shape)
+        about, normalize = self._estimator.data.about, self._estimator.data.normalize
+        if normalize is not None and normalize.mean.numel() in (1, len(sample)):
+            sample = normalize.undo(sample[None])[0]
         if sample.ndim == 3 and len(sample) in (1, 3):
             return (sample - sample.min()) / (sample.max() - sample.min())
         numbers = [f"{round(n, 4) + 0.0:g}" for n in sample.flatten()[:MAX_NUMBERS].tolist()]
