@@ -227,3 +227,35 @@ def test_a_seldom_spelling_of_a_code_is_merged_also_in_another_file():
     valid = written("x,kind\n1,B\n2,A\n", "valid.csv")
     data = read(numbered(40) + "5,A\n", valid_table=valid)
     assert (data.classes, data.train.tensors[1][-1], data.valid.tensors[1].tolist()) == (["a", "b"], 0, [1, 0])
+
+
+def column_of(values):
+    return "x,other,kind\n" + "".join(f"{value},1,{'ab'[row % 2]}\n" for row, value in enumerate(values))
+
+
+@pytest.mark.parametrize(("base", "unit"), [(1.7e12, 1), (-1.7e12, 8), (1.7e9, 1), (48.25, 2**-20), (5, 1)])
+def test_large_numbers_that_differ_little_keep_their_differences(base, unit):
+    steps = np.array([0, 7, 3, 20, 11, 12])
+    data = read(column_of([*(base + unit * steps), ""]))
+    expected = torch.tensor([*(steps - steps.mean()) / steps.std(), 0], dtype=torch.float32)
+    torch.testing.assert_close(data.normalize(data.train.tensors[0])[:, 0], expected, atol=1e-4, rtol=0)
+    # What predict does, from what the run has stored.
+    again = features.encode(CsvFile("t.csv", ["x"]).whole(), json.loads(json.dumps(data.about.columns)), set())
+    assert torch.equal(torch.from_numpy(again), data.train.tensors[0])
+
+
+def test_an_inputs_name_says_what_was_subtracted():
+    assert read(column_of([1700000000003, 1700000000009])).about.inputs == ["x - 1700000000000", "other"]
+
+
+@pytest.mark.parametrize(
+    ("values", "target", "cause"),
+    [
+        ([1700000000003, 1700000000009], "x", "Subtract 1700000000000 from the column"),
+        ([10**18 + 1, 10**18 + 2], "kind", "only after 14 digits"),
+        (["1e-50", "2e-50"], "kind", "Use a smaller unit"),
+    ],
+)
+def test_differences_that_would_be_lost_are_refused(values, target, cause):
+    with pytest.raises(dt.ConfigError, match=cause):
+        read(column_of(values), target, task="regression" if target == "x" else "classification")

@@ -188,3 +188,57 @@ def test_a_file_that_cannot_be_learnt_from_is_refused(content, options, message,
 def test_nan_is_an_empty_cell():
     record = {"instruction": "a", "input": float("nan"), "output": "NaN"}
     assert shown(load(lines(record))) == [("a\nNaN$", "\nNaN$")]
+
+
+ASKED = {"prompt": "c", "completion": "d"}
+
+
+@pytest.mark.parametrize("system", ["system", "system_prompt", "System_Message"])
+@pytest.mark.parametrize("history", [[["a", "b"]], MESSAGES["messages"][1:3]])
+def test_a_system_prompt_and_a_history_are_read_and_not_learnt(system, history, warnings):
+    content = lines(ASKED | {system: "s", "history": history})
+    assert shown(load(content, template=CHAT)) == [("system:s;user:a;assistant:b;user:c;assistant:d;", "d;")]
+    assert shown(load(content)) == [("s\n\na\n\nb\n\nc\nd$", "\nd$")]
+    assert not warnings()
+
+
+@pytest.mark.parametrize("mark", [{"label": False}, {"label": "False"}, {"kto_tag": False}, {"is_correct": False}])
+def test_an_answer_that_is_marked_as_false_is_not_learnt(mark, warnings):
+    data = load(lines(ASKED | {"label": True}, ASKED | mark, MESSAGES | mark), template=CHAT)
+    assert shown(data) == [("user:c;assistant:d;", "d;")]
+    assert warnings() == ["Records whose answer is marked as false are left out: 2, the first in a.jsonl, line 2."]
+
+
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}])
+def test_a_turn_that_is_marked_is_read_and_not_learnt(mark):
+    messages = [message | mark if message["content"] == "b" else message for message in MESSAGES["messages"]]
+    data = load(lines({"messages": messages}), template=CHAT)
+    assert shown(data) == [("system:s;user:a;assistant:b;user:c;assistant:d;", "d;")]
+
+
+def test_the_keys_that_are_passed_over_are_named_once(warnings):
+    load(lines(ASKED | {"id": 1, "hint": "h"}, ASKED | {"id": 2}, {"text": "t", "title": "x", "label": False}))
+    assert warnings() == [
+        "a.jsonl: these keys are passed over, so the model does not see them: id, hint, title, label."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", lines(ASKED | {"choices": ["x", "y"]}), "line 1: the model would not see its choices"),
+        ("a.jsonl", lines(ASKED | {"options": {"A": "x"}}), "would not see its options"),
+        ("a.jsonl", lines(ASKED | {"history": "before"}), "history should list"),
+        ("a.jsonl", lines(ASKED | {"label": 0}), "may mark a wrong answer or be a class"),
+        ("a.jsonl", lines(ASKED | {"label": False}), "every answer is marked as false"),
+        ("a.json", f"[{PAIR},\n{PAIR}", "seems to be cut off"),
+        ("a.json", f"[{PAIR},\n", "seems to be cut off"),
+        ("a.json", f"{PAIR},\n{PAIR}]", "seems to be cut off"),
+        ("a.txt", f"{ASKED}\n{ASKED}\n", "a dict that Python has printed"),
+        ("a.txt", str([ASKED]), "a dict that Python has printed"),
+        ("a.txt", f"My data\n{PAIR}\n{PAIR}\n", "line 1: 'My data.* is not JSON"),
+    ],
+)
+def test_what_would_be_learnt_wrongly_is_refused(name, content, cause):
+    with pytest.raises(dt.ConfigError, match=cause):
+        load(content, name)

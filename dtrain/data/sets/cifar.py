@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtrain.config.context import with_ctx
+from dtrain.config.paths import local_path
 from dtrain.data.data import Data
 from dtrain.data.normalize import Normalize
 from dtrain.data.sets.download import CACHE, download
@@ -38,7 +39,7 @@ class Cifar10(Data):
 
     @with_ctx
     def __init__(self, data_dir: Path | str | None = None, **options: Any) -> None:
-        *train, test = _read(Path(data_dir or CACHE / "cifar10").expanduser())
+        *train, test = _read(local_path(data_dir or CACHE / "cifar10", "data_dir").expanduser())
         training, testing = _columns(train), _columns([test])
         about = {"name": "cifar10", "kind": "image", "shape": SHAPE, "classes": CLASSES}
         normalize = Normalize([125.31, 122.95, 113.87], [62.99, 62.09, 66.70])

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dtrain.config.paths import local_path
 from dtrain.data.sets import cells
 from dtrain.errors import ConfigError, did_you_mean
 from dtrain.extras import require
@@ -36,7 +37,7 @@ class CsvFile:
     def __init__(
         self, path: Path | str, wanted: Collection[str], encoding: str | None = None, decimal: str | None = None
     ) -> None:
-        self.path, self.encoding = Path(path).expanduser(), encoding or "utf-8"
+        self.path, self.encoding = local_path(path, "The table").expanduser(), encoding or "utf-8"
         try:
             with self.path.open(encoding=self.encoding, errors="replace") as file:
                 head = file.read(BLOCK_BYTES).removeprefix("\ufeff")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dtrain import extras, log, seeding
 from dtrain.config.context import with_ctx
+from dtrain.config.paths import local_path
 from dtrain.data.data import Data
 from dtrain.data.datasets import Listing
 from dtrain.data.normalize import Normalize
@@ -65,7 +66,7 @@ class ImageNet(Data):
             raise ConfigError(f"resize = {resize}: a crop of {image_size} does not fit. Give {image_size} or more.")
         if not 0 <= hold_out < 1:
             raise ConfigError(f"hold_out = {hold_out}: give a share from 0 up to, but not including, 1.")
-        folder = Path(data_dir).expanduser()
+        folder = local_path(data_dir, "data_dir").expanduser()
         train, valid = _find(folder, hold_out)
         about = {
             "name": folder.resolve().name,

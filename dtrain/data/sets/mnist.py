@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtrain.config.context import with_ctx
+from dtrain.config.paths import local_path
 from dtrain.data.data import Data
 from dtrain.data.normalize import Normalize
 from dtrain.data.sets.download import CACHE, download
@@ -49,7 +50,7 @@ class Mnist(Data):
             with np.load(SAMPLE) as sample:
                 arrays = [sample[name] for name in FILES]
         else:
-            paths = _locate(dataset, Path(data_dir or CACHE / dataset).expanduser())
+            paths = _locate(dataset, local_path(data_dir or CACHE / dataset, "data_dir").expanduser())
             arrays = [read_idx(path, dimensions) for path, dimensions in zip(paths, (3, 1, 3, 1), strict=True)]
         train, test = ((arrays[i][:, None], arrays[i + 1].astype(np.int64)) for i in (0, 2))
         classes = [str(label) for label in range(int(train[1].max(initial=0)) + 1)]

@@ -98,7 +98,7 @@ class Csv(Data):
             "inputs": list(inputs),
             "columns": columns,
             "classes": classes,
-            "target": {"name": target} | ({} if classes else features.scale(train.column(target).numbers())),
+            "target": {"name": target} | ({} if classes else features.target_scale(train.column(target))),
         }
         super().__init__(*splits, normalize=Normalize(mean, std), about=about, **options)
 

@@ -92,8 +92,11 @@ class Text(Data):
     def _read(self, path: Path | str, encoding: str | None) -> list[list[Sample]]:
         """The samples of each record that gives any."""
         kept, limit = [], f"max_length = {self.max_length}"
-        empty, cut, lost = list[str](), list[str](), list[str]()
+        empty, cut, lost, rejected = list[str](), list[str](), list[str](), list[str]()
         for record in read_records(path, encoding):
+            if record.rejected:
+                rejected.append(record.place)
+                continue
             whole = list(self._tokenized(record))
             parts = (part for labelled in whole for part in self._fitted(labelled, bool(record.text)))
             if samples := list(filter(None, map(_sample, parts))):
@@ -104,9 +107,12 @@ class Text(Data):
                 cut.append(record.place)
         if not kept:
             cause = f"every answer begins after {limit} tokens. Raise that" if lost else "it has no text or no answers"
+            if rejected and not (lost or empty):
+                cause = "every answer is marked as false"
             raise ConfigError(f"{path} has nothing to learn from: {cause}.")
         for places, what in (
             (empty, "with no text or no answer are left out"),
+            (rejected, "whose answer is marked as false are left out"),
             (lost, f"whose answer begins after {limit} tokens are left out"),
             (cut, f"of over {limit} tokens lose their end"),
         ):
@@ -137,9 +143,8 @@ class Text(Data):
         """One sample, unless the template rewrites an answer once it is history, as some do with reasoning."""
         tokens, labels = list[int](), list[int]()
         for turn, message in enumerate(record.messages):
-            if not (
-                turn and message["role"] == "assistant" and (message["content"].strip() or "tool_calls" in message)
-            ):
+            is_answer = turn and message["role"] == "assistant" and turn in record.learnt
+            if not (is_answer and (message["content"].strip() or "tool_calls" in message)):
                 continue
             longer = self._rendered(record, record.messages[: turn + 1], prompting=False)
             if longer[: len(tokens)] != tokens:
