@@ -4,11 +4,13 @@ During a run, `dt.log.train.info("...")` goes to the terminal and to log.txt, wi
 settings `debug.level` and `debug.channel` choose what is shown.
 """
 
+import json
 import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import quote, unquote
 
 from dtrain.errors import reason_of
 
@@ -52,13 +54,22 @@ def display_only(what: str) -> Iterator[None]:
 
 @contextmanager
 def hiding(secrets: Collection[str]) -> Iterator[None]:
-    """Inside, `masked` hides these. A very short one would garble other words, and is left."""
+    """Inside, `masked` hides these, also as a URL or a `repr` spells them.
+
+    A very short one would garble other words, and is left.
+    """
     before = _secrets.copy()
-    _secrets.extend(sorted((secret for secret in secrets if len(secret) >= 4), key=len, reverse=True))
+    spelled = {text for secret in secrets for text in _spellings(secret) if min(len(secret), len(text)) >= 4}
+    _secrets[:] = sorted({*before, *spelled}, key=len, reverse=True)
     try:
         yield
     finally:
         _secrets[:] = before
+
+
+def _spellings(secret: str) -> tuple[str, ...]:
+    quoted = quote(secret, safe="", errors="replace")
+    return secret, quoted, unquote(secret), repr(secret)[1:-1], json.dumps(secret)[1:-1]
 
 
 def masked(text: str) -> str:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from dtrain.config.paths import local_path
 from dtrain.errors import ConfigError, did_you_mean
 from dtrain.link import display
 from dtrain.link.address import TOKEN_VARIABLE
@@ -41,13 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    folder = local_path(args.run, "RUN")
     if args.words == ["checkpoints"]:
-        print(_checkpoints(Path(args.run)))
+        print(_checkpoints(folder))
         return
     command = _parse(args.words or ["status"])
     if not 0 < args.timeout < 1e9:
         raise ConfigError(f"--timeout needs a number of seconds above 0, not {args.timeout:g}.")
-    folder = Path(args.run)
     if command.a == "rollback" and (folder / "checkpoints").is_dir() and not is_live(folder):
         from dtrain.storage import offline
 

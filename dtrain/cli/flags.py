@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from pydantic_core import PydanticUndefined, to_jsonable_python
@@ -116,7 +117,7 @@ def shown(value: Any, key: str = "") -> str:
 def explain(config: Config) -> None:
     rows = []
     for key, (*lower, winner) in config.sources.items():
-        show = (lambda _: MASK) if key in config.secrets else shown
+        show = (lambda _: MASK) if key in config.secrets else partial(shown, key=key)
         beaten = (f"{show(entry.value)} ({entry.origin})" for entry in reversed(lower))
         cells = key, show(config.values[key]), winner.origin, ", ".join(beaten)
         rows.append([Text(cell, "" if lower else "dim") for cell in cells])

@@ -7,6 +7,7 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
+from dtrain.config.paths import local_path
 from dtrain.errors import ConfigError, did_you_mean
 
 
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    local_path(args.folder, "DIR")
     apps, name = _apps(), args.name.removesuffix(".py")
     if name not in apps:
         raise ConfigError(f"There is no example {name}.{did_you_mean(name, apps) or ' There are: ' + ', '.join(apps)}")

@@ -11,6 +11,7 @@ from typing import Any
 
 from rich.text import Text
 
+from dtrain.config.paths import local_path
 from dtrain.errors import ConfigError, did_you_mean, some_of
 from dtrain.link import display
 from dtrain.link.folders import default_root, find_runs
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     roots = args.folders or [default_root()]
     for root in roots:
-        if not root.is_dir():
+        if not local_path(root, "FOLDER").is_dir():
             raise ConfigError(f"{root} is not a folder. Give a run folder or a work_dir.")
     found = (SummarizedRun.of_folder(folder) for root in roots for folder in find_runs(root))
     runs = {run.name: run for run in sorted(found, key=lambda run: run.status.get("ts", 0))}

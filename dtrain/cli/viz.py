@@ -7,6 +7,7 @@ import sys
 from getpass import getpass
 from pathlib import Path
 
+from dtrain.config.paths import local_path
 from dtrain.errors import ConfigError
 from dtrain.link.address import TOKEN_VARIABLE, Link
 from dtrain.link.folders import default_root
@@ -31,14 +32,14 @@ def run(args: argparse.Namespace) -> None:
     from dtrain.viz.sources import RemoteRun
 
     for folder in args.folders:
-        if not folder.is_dir():
+        if not local_path(folder, "FOLDER").is_dir():
             raise ConfigError(f"{folder} is not a folder. Give a run folder or a work_dir.")
     if args.connect and args.html:
         raise ConfigError("--html reads run folders, not --connect. Run it where the folder is.")
     remote = [RemoteRun(Link.parse(args.connect, _ask_token()))] if args.connect else []
     index = RunIndex(args.folders or ([] if remote else [default_root()]), remote)
     if args.html:
-        write_html(index, args.html)
+        write_html(index, local_path(args.html, "--html"))
         print(f"Wrote {args.html}")
         return
     token = secrets.token_hex(16)

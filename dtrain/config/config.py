@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import SecretStr, ValidationError
 from pydantic_core import to_jsonable_python
 
 from dtrain.config import ini, secrets
@@ -12,6 +12,7 @@ from dtrain.config.opt import Frozen
 from dtrain.config.schema import reason
 from dtrain.config.sources import APP, CONTEXT, DEFAULT, FLAG, KEYWORD, OPTIMIZER, STORED, Given, Sources
 from dtrain.errors import ConfigError
+from dtrain.log import MASK
 
 
 class Config:
@@ -21,11 +22,11 @@ class Config:
         self.schema, self.sources, self._earlier = sources.schema, sources, earlier
         self.values = {key: sources.winner(key) for key in sources}
         self.cwd, self._whole_paths = Path.cwd(), False
-        self.secrets = {key: text for key, value in self.values.items() if (text := secrets.text_of(key, value))}
-        for text in [text for text in self.secrets.values() if len(text) >= 8]:  # as ${api_key} puts it into a URL
-            self.secrets |= {
-                key: text for key, value in self.values.items() if key not in self.secrets and text in str(value)
-            }
+        # Each secret's text. A setting's first is under its key, and any others under "key#2" and so on.
+        self.secrets = self._find_secrets()
+        for key in ("name", "tag"):
+            if key in self.secrets:
+                raise ConfigError(f"{sources[key][-1]} holds a secret, and would put it in the name of a run's folder.")
         self.ctx = self.frozen(self.values)
         if self.ctx.max_steps and self.origin("max_ep") in (DEFAULT, APP):
             self.adopt("max_ep", None, "max_steps")
@@ -34,10 +35,27 @@ class Config:
         if self.ctx.lr_minimal > self.ctx.lr_initial and self.origin("lr_initial") != DEFAULT:
             raise self.mistake("lr_minimal", f"it is above lr_initial, {self.ctx.lr_initial}")
 
+    def _find_secrets(self) -> dict[str, str]:
+        found = {key: secrets.find(key, value) for key, value in self.values.items()}
+        # A short one may be part of other text by chance, unless ${key} has put it there.
+        telling = [
+            text for key, texts in found.items() for text in texts if len(text) >= 8 or self.sources.interpolated(key)
+        ]
+        for key, texts in found.items():
+            if self.sources[key][-1].origin != DEFAULT:
+                texts += [text for text in telling if secrets.holds(self.values[key], text)]
+            if texts and key in self.schema and SecretStr in self.schema[key].kinds:  # the command line is stored
+                texts += [entry.value for entry in self.sources[key][:-1] if entry.origin == FLAG and entry.value]
+        return {
+            key if number == 1 else f"{key}#{number}": text
+            for key, texts in found.items()
+            for number, text in enumerate(dict.fromkeys(texts), 1)
+        }
+
     def frozen(self, values: Mapping[str, Any]) -> Frozen:
         """A context of these values, once the app's own validators have passed them."""
         if self._whole_paths:
-            values = {**values, **{key: self.cwd / values[key] for key in self.paths() if values[key]}}
+            values = {**values, **{key: self.cwd / values[key] for key in self._paths() if values[key]}}
         nested, settings = _nest(values), self.schema.settings
         if settings.__pydantic_decorators__.model_validators or settings.__pydantic_decorators__.field_validators:
             try:
@@ -49,7 +67,10 @@ class Config:
         return Frozen({name: {} for name in self.schema.open} | nested)
 
     def paths(self) -> list[str]:
-        """The settings that name files and folders, apart from the run's own."""
+        """The stored settings that name files and folders, apart from the run's own."""
+        return [key for key in self._paths() if key not in self.secrets]
+
+    def _paths(self) -> list[str]:
         return [k for k, value in self.values.items() if isinstance(value, Path) and k not in ("model_dir", "work_dir")]
 
     def fix_paths(self) -> None:
@@ -64,7 +85,8 @@ class Config:
         return list(dict.fromkeys([*self.builtin("loggers"), *["tensorboard"] * self.ctx.tensorboard]))
 
     def given_secrets(self) -> list[str]:
-        return [key for key in self.secrets if self.origin(key) not in (DEFAULT, APP)]
+        """The settings that hold a secret, and that a later start must be given again."""
+        return [key for key in self.values if key in self.secrets and self.origin(key) not in (DEFAULT, APP)]
 
     def origin(self, key: str) -> str:
         origin = self.sources[key][-1].origin
@@ -95,12 +117,15 @@ class Config:
         own = {key: plain.pop(key) for key in list(plain) if self.origin(key) == OPTIMIZER}
         sections = _nest({key: value for key, value in plain.items() if "." in key})
         text = ini.write({"args": {key: value for key, value in plain.items() if "." not in key}, **sections})
-        return "".join(f"# The optimizer's own {key} is {value}.\n" for key, value in own.items()) + text
+        notes = [f"# The optimizer's own {key} is {value}.\n" for key, value in own.items()]
+        notes += [f"# {key!r} holds a secret, so it is left out. Give it again.\n" for key in self.given_secrets()]
+        return "".join(notes) + text
 
     def overridden_flags(self) -> Iterator[str]:
         for key, (*lower, winner) in self.sources.items():
             if winner.origin in (CONTEXT, KEYWORD) and any(entry.origin == FLAG for entry in lower):
-                yield f"--{key} has no effect: the code sets {key} = {winner.value!r} ({winner.origin})."
+                shown = MASK if key in self.secrets else repr(winner.value)
+                yield f"--{key} has no effect: the code sets {key} = {shown} ({winner.origin})."
 
 
 def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:

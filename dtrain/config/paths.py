@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dtrain.errors import ConfigError
 
+GIVE_A_LOCAL_PATH = "Mount the storage or copy the files, and give that path."
 # One slash is enough, since that is all that a Path keeps. fsspec chains protocols with "::".
 _URL = re.compile(r"\s*((?:[A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]+):/")
 
@@ -18,8 +19,5 @@ def url_scheme(path: str | PathLike[str]) -> str | None:
 def local_path(path: str | PathLike[str], name: str) -> Path:
     """Raises ConfigError for a URL. `name` is what the user knows the path as."""
     if scheme := url_scheme(path):
-        raise ConfigError(
-            f"{name} is a URL ({scheme}://...), and only local paths work. Mount the storage or copy the files, and"
-            " give that path."
-        )
+        raise ConfigError(f"{name} is a URL ({scheme}://...), and only local paths work. {GIVE_A_LOCAL_PATH}")
     return Path(path)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, SecretStr, TypeAdapter, ValidationEr
 from pydantic.fields import FieldInfo
 
 from dtrain.config import values
+from dtrain.config.paths import GIVE_A_LOCAL_PATH, url_scheme
 from dtrain.config.settings import TOPICS, YIELDING, Settings
 from dtrain.errors import ConfigError, nearest
 
@@ -81,6 +82,10 @@ class Declared:
             value = self._adapter.validate_python(value)
         except ValidationError as error:
             raise ValueError(reason(error)) from None
+        if any(isinstance(leaf, PurePath) and url_scheme(leaf) for _, leaf in values.leaves(value)):
+            is_dtrains = any(self.field is field for field in Settings.model_fields.values())
+            fix = GIVE_A_LOCAL_PATH if is_dtrains else "If the app reads URLs, declare the setting as str, not as Path."
+            raise ValueError(f"it is a URL, and only local paths work. {fix}")
         if isinstance(value, Path):
             if any(character < " " for character in str(value)):
                 raise ValueError("a backslash in double quotes is an escape; drop the quotes or use single ones")

@@ -1,48 +1,134 @@
-"""Settings that are never stored or shown."""
+"""Finds the secrets in settings' values, by their type, their name or their form. They are never stored or shown."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from numbers import Number
 from typing import Any
 
-from pydantic import SecretBytes, SecretStr
-
+from dtrain.config.secret_names import Evidence, evidence
+from dtrain.config.values import leaves
 from dtrain.log import MASK
 
-_NAME = re.compile(
-    r"(^|[._])(password|passwd|passphrase|secret|credential|token|apikey|(api|access|secret|private|license|auth|app|ssh"
-    r"|wandb|comet|neptune|hf|openai|anthropic|gemini|google|azure|aws)_key)s?$"
-)
-_LOGIN = re.compile(r"://[^/@\s:]*:([^/@\s]+)@")  # the password in an address
-# The tokens of a vocabulary are no secrets.
-_VOCABULARY = re.compile(
-    r"(^|[._])(pad|padding|eos|bos|eot|eod|sos|unk|unknown|oov|mask|cls|sep|start|end|stop|blank|space|special|image|img|video"
-    r"|audio|placeholder|initializer|prefix|suffix|prompt|response|class|text|word|newline|ignore|think|answer|null)_tokens?$"
-)
+# Of a number that is a secret. A shorter one is more likely a count, or a place in a vocabulary.
+_MIN_DIGITS = {Evidence.CREDENTIAL: 4, Evidence.TOKEN: 8}
+
+# The group "secret" of each is one, wherever it stands.
+_FORMS = [
+    re.compile(form)
+    for form in (
+        # A URL's password, which may hold / and @. But in host.org:8080/a@b, there is a port and a path.
+        r"://(?!(?:localhost|[\w-]*\.[\w.-]*|\[[\w:]*\]):\d+[/?])[^/\s:]{0,200}:(?P<secret>(?:(?!://)\S){1,500})@",
+        r"://(?P<secret>(?=[a-zA-Z_-]{0,500}\d)[\w-]{20,500})@",  # a token in place of the user
+        r"^[\w.-]+:(?P<secret>[^\s/]\S{0,500})@(?:tcp\(|[\w.-]+:\d+\b)",  # a login with no scheme
+        r"(?i)[?&](?:key|sig|auth|[\w-]{0,20}signature)=(?P<secret>[^&#\s\"']+)",
+        r"\b(?:Bearer|Basic) +(?P<secret>(?=[a-zA-Z]*[\d=])[\w.~+/=-]{8,})",
+        r"(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks|api\.telegram\.org)/(?P<secret>[\w/:-]{20,})",
+        r"(?<![\w-])(?P<secret>(?:hf_|gh[pousr]_)[A-Za-z\d]{30,}|A[KS]IA[A-Z\d]{16}|AIza[\w-]{35}"
+        r"|(?:sk-|github_pat_|glpat-|xox[abps]-)(?=[\w-]{0,100}[A-Za-z\d]{16})[\w-]+|eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]+)",
+        r"-----BEGIN [A-Z ]*PRIVATE KEY-----\s*(?P<secret>[^-]*[^-\s])",
+    )
+]
+# A name and its value within text. The value is only looked ahead at, since it may hold further pairs.
+_VALUE = r"""(?=(?P<value>"[^"]{1,5000}"|'[^']{1,5000}'|\{[^{}]{1,5000}\}|%s{1,5000}))"""
+_PAIRS = [
+    re.compile(form)
+    for form in (
+        r"[?&](?P<name>[\w.-]{1,100})=" + _VALUE % r"[^&#\s\"']",  # a URL's query
+        r"(?<![\w.?&-])(?P<name>[\w.-]{1,100}) ?= ?" + _VALUE % r"[^;\s]",  # a connection string
+        r"(?<!\S)--(?P<name>[\w-]{1,100}) +(?!-)" + _VALUE % r"\S",  # a command line
+        r"""(?m)(?:^|[{,"']) *(?P<name>[\w-]{1,100})["']?:(?!//) *""" + _VALUE % r"""[^,{}\n"']""",  # a header, or JSON
+    )
+]
+_SCHEME = re.compile(r"(?i)^(bearer|basic|token) +")
+_RANDOM = re.compile(r"(?=[A-Za-z]{0,100}\d)(?=\d{0,100}[A-Za-z])[A-Za-z\d]{16}")
+_BRACKETED = re.compile(r"\s*(<.*>|\[.*\]|\W*)\s*")  # as a vocabulary's special tokens are
 
 
-def named_like_one(key: str) -> bool:
-    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", key).lower()
-    return bool(_NAME.search(words)) and not _VOCABULARY.search(words)
+def find(key: str, value: Any) -> list[str]:
+    """The text of each secret in a setting's value, at any depth, in order."""
+    found: list[str] = []
+    for names, leaf in leaves(value, (key,)):
+        if hasattr(leaf, "get_secret_value"):
+            found += [_text(inner) for _, inner in leaves(leaf.get_secret_value())]
+        elif _is_named_as_one(names, leaf):
+            found.append(_SCHEME.sub("", _text(leaf)))
+        if not isinstance(leaf, Number | None):
+            found += _within(_text(leaf))
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def text_of(key: str, value: Any) -> str:
-    """The secret that a setting holds, or nothing if it holds none."""
-    if isinstance(value, SecretStr | SecretBytes):
-        secret = value.get_secret_value()
-        return secret if isinstance(secret, str) else secret.decode(errors="replace")
-    text = value[0] if isinstance(value, list | tuple) and value and not key.lower().endswith("tokens") else value
-    if not isinstance(text, str):
-        return ""
-    return text if named_like_one(key) else login[1] if (login := _LOGIN.search(text)) else ""
+    """The first secret that a setting holds, or nothing if it holds none."""
+    return next(iter(find(key, value)), "")
+
+
+def holds(value: Any, secret: str) -> bool:
+    """Whether a secret that is known from elsewhere is part of some text in a value."""
+    return any(secret in _text(leaf) for _, leaf in leaves(value) if not isinstance(leaf, Number | None))
+
+
+def named_like_one(key: str) -> bool:
+    """Whether the name alone says that its text is a secret."""
+    return _evidence_of([key]) > Evidence.WEAK
 
 
 def masked_words(words: Iterable[str], secrets: Collection[str]) -> list[str]:
-    """A command line without the values that are or that hold one, or whose flag is named like one."""
+    """A command line without the values that are or that hold a secret: one of `secrets`, or any other."""
     masked, before = [], ""
     for word in words:
-        flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
+        # The name is in the word, as in --key=value or section.key=value, or else in the flag before it.
+        named = re.fullmatch(r"((?:--set=)?([\w.-]+)=)(.*)", word, re.DOTALL)
+        if named and (word.startswith("-") or before == "--set"):
+            prefix, name, value = named.groups()
+        else:
+            prefix, name, value = "", "" if word.startswith("--") else before, word
         known = any(secret == value or (len(secret) >= 4 and secret in value) for secret in secrets)
-        named = value and not value.isdecimal() and named_like_one((flag or before).replace("-", "_"))
-        masked.append(flag + equals + MASK if known or named or _LOGIN.search(value) else word)
-        before = "" if equals else flag
+        masked.append(prefix + MASK if known or find(name, _typed(value)) else word)
+        before = word if word.startswith("-") and not prefix else ""
     return masked
+
+
+def _text(leaf: Any) -> str:
+    return leaf.decode(errors="replace") if isinstance(leaf, bytes) else str(leaf)
+
+
+def _typed(text: str) -> Any:
+    """A word of a command line, which may be a number."""
+    return int(text) if re.fullmatch(r"[1-9]\d{0,30}|0", text) else text
+
+
+def _evidence_of(names: Iterable[str]) -> Evidence:
+    """Of a value under these names, the outermost first. All that is under `secrets` or `passwords` is secret."""
+    *outer, own = [part for name in names for part in name.split(".")] or [""]
+    if outer and own.lower() in ("key", "token"):  # as in wandb.key and pad.token
+        own = f"{outer[-1]}_{own}"
+    # A section named token is more likely about a vocabulary.
+    inherited = [Evidence.WEAK if kind is Evidence.TOKEN else kind for kind in map(evidence, outer)]
+    return max([evidence(own), *inherited])
+
+
+def _is_named_as_one(names: Iterable[str], leaf: Any) -> bool:
+    if not isinstance(leaf, str | bytes | int | float):
+        return False
+    kind, text = _evidence_of(names), _text(leaf)
+    if text.lower() in ("true", "false", "none", "null"):
+        return False
+    if kind is Evidence.PASSWORD:
+        return True
+    if isinstance(leaf, int | float):
+        return kind in _MIN_DIGITS and text.isdecimal() and len(text) >= _MIN_DIGITS[kind]
+    if kind is Evidence.TOKEN:
+        return not _BRACKETED.fullmatch(text)
+    if kind is Evidence.WEAK:
+        return bool(re.fullmatch(r"[\w+/=.:-]+", text) and _RANDOM.search(text))
+    return kind is Evidence.CREDENTIAL
+
+
+def _within(text: str) -> Iterator[str]:
+    for form in _FORMS:
+        yield from (match["secret"] for match in form.finditer(text))
+    for match in (match for form in _PAIRS for match in form.finditer(text)):
+        value = match["value"].strip()
+        value = value[1:-1] if value[:1] + value[-1:] in ('""', "''", "{}") else value
+        if _is_named_as_one([match["name"]], value):
+            yield _SCHEME.sub("", value)

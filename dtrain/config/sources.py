@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import SecretStr
 from pydantic_core import PydanticSerializationError, PydanticUndefined, to_jsonable_python
 
 from dtrain.config import ini, values
@@ -95,6 +96,10 @@ class Sources(dict[str, list[Given]]):
         """The value of one of dtrain's settings, which is its default where the app has taken the name."""
         return Settings.model_fields[key].default if key in self.schema.taken else self.winner(key)
 
+    def interpolated(self, key: str) -> bool:
+        """Whether a value that has been read so far refers to this setting by ${key}."""
+        return key in self._texts
+
     def _named(self, entry: Given) -> list[Given]:
         """The entry, or a whole section's entries, once the name is known to be right."""
         schema, (section, dot, _) = self.schema, entry.key.partition(".")
@@ -151,7 +156,8 @@ class Sources(dict[str, list[Given]]):
             if key not in self._texts:
                 if (entry := self[key][-1]).value is None:
                     raise ValueError(f"{match[0]} has no value")
-                inner = self._interpolate(entry.value, (*chain, key)) if entry.form == "ini" else str(entry.value)
+                given = entry.value.get_secret_value() if isinstance(entry.value, SecretStr) else entry.value
+                inner = self._interpolate(given, (*chain, key)) if entry.form == "ini" else str(given)
                 self._texts[key] = values.text(inner)
             if (size := size + len(self._texts[key])) > ini.MAX_BYTES:
                 raise ValueError(f"it grows past {ini.MAX_BYTES:,} characters")

@@ -1,9 +1,14 @@
-"""Values as people type them in an ini file or on a command line."""
+"""Settings' values: as people type them in an ini file or on a command line, and the parts that they consist of."""
 
 import json
 import re
+from collections import deque
+from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from typing import Any
+
+from pydantic import BaseModel
 
 MAX_DEPTH = 20
 
@@ -78,3 +83,31 @@ def _value(source: str, at: int, depth: int) -> tuple[Any, int]:
         elif not source.startswith(closer, at):
             raise ValueError(f"a comma or {closer} is missing before {source[at : at + 20] or 'the end'!r}")
     return dict(zip(keys, items, strict=True)) if closer == "}" else items, _skip(source, at + 1)
+
+
+def leaves(value: Any, names: tuple[str, ...] = (), in_list: bool = False) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each single thing in a value, the keys of mappings included, with the names that it stands under.
+
+    Lists give names too: [["Accept", "x"]], [{"name": "Accept", "value": "x"}] and ["--accept", "x"].
+    """
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    elif isinstance(value, Set):
+        value = sorted(value, key=str)
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield (), key
+            name = value.get("name", value.get("key", key)) if key == "value" else key
+            yield from leaves(item, (*names, str(name)))
+    elif isinstance(value, list | tuple | deque):
+        is_pair, before = in_list and len(value) == 2, None
+        for item in value:
+            if isinstance(before, str) and (is_pair or re.fullmatch(r"--[\w-]+", before)):
+                yield from leaves(item, (*names, before), in_list=True)
+            else:
+                yield from leaves(item, names, in_list=True)
+            before = item
+    else:
+        yield names, value

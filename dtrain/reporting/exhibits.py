@@ -19,6 +19,7 @@ CELL_SIDE = 64  # pixels
 
 def exhibit(name: str, content: Any) -> Message:
     """What `Trainer.show` sends."""
+    name = _text(name, MAX_CELL)
     if isinstance(content, Tensor):
         return {"t": "image", "name": name, "png": image_grid(content)}
     if isinstance(content, str):

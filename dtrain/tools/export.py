@@ -85,7 +85,7 @@ def export(estimator: Estimator, output: Path) -> Path:
     with drafted(output, b"dtrain") as draft:
         batches = _examples(estimator, (TRACED_SIZE, *CHECKED_SIZES))
         with _on_cpu(estimator, _Served(estimator).eval()) as model, torch.compiler.set_stance("force_eager"), _quiet():
-            run = write(model, batches[0], json.dumps(estimator.data.about.to_dict()), draft)
+            run = write(model, batches[0], _about(estimator), draft)
             for size, batch in zip(CHECKED_SIZES, batches[1:], strict=True):
                 _compare(run(batch), nests.tensors(model(batch)), size)
     if any(split.pipeline.transform for split in estimator.data.splits() if not split.training):
@@ -93,6 +93,19 @@ def export(estimator: Estimator, output: Path) -> Path:
     shapes = ", ".join(f"[{', '.join(['batch', *map(str, t.shape[1:])])}]" for t in nests.tensors(batches[0]))
     log.std.info("The model is in %s, and gives the same output from there. It takes the shape %s.", output, shapes)
     return output
+
+
+def _about(estimator: Estimator) -> str:
+    """What the file says of its data, as JSON. It is made to be shared, so it has no setting and no secret."""
+    return json.dumps(_masked(estimator.data.about))
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _masked(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_masked, value))
+    return log.masked(value) if isinstance(value, str) else value
 
 
 def _examples(estimator: Estimator, sizes: Sequence[int]) -> list[Any]:

@@ -112,6 +112,15 @@ def test_an_estimators_own_export_has_the_checkpoints_weights():
     torch.testing.assert_close(torch.load(trainer.export(checkpoint="latest")), weights(trainer.run_dir))
 
 
+def test_an_export_has_no_secret_that_the_data_was_described_with():
+    class Fetched(Plain):
+        def build_data(self):
+            return dt.data.Data(points(20, 0, torch.float64), about={"sources": [self.ctx.own.url]})
+
+    path = trained(Fetched, own={"url": "https://data.example/a?token=CANARY01"}).export("model.pt2")
+    assert b"data.example" in path.read_bytes() and b"CANARY01" not in path.read_bytes()
+
+
 def test_an_own_export_is_kept_only_under_a_name_that_fits_its_format():
     trainer = trained(Plain)
     save_file(weights(trainer.run_dir), "m.safetensors")

@@ -1,0 +1,65 @@
+"""A URL is refused wherever a path is wanted, and never becomes a local folder."""
+
+from pathlib import Path
+
+import pytest
+from toys import Plain, exit_status
+
+import dtrain as dt
+from dtrain.cli.program import main
+
+URL = "memory://bucket/run"
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_made():
+    yield
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("key", ["model_dir", "work_dir", "data_dir", "init_from", "fork_from", "replay"])
+@pytest.mark.parametrize("url", [URL, Path(URL), f"simplecache::{URL}", "file:///run"])
+def test_as_a_setting(key, url):
+    with pytest.raises(dt.ConfigError, match=f"{key} = .*it is a URL.*Mount"):
+        dt.train(Plain, **{key: url})
+    with pytest.raises(dt.ConfigError, match="it is a URL"):
+        dt.sweep(Plain, {"momentum": [0.5]}, **{key: url})
+    assert exit_status(Plain, f"--{key}", url) == 2
+
+
+def test_an_apps_own_path_is_not_mangled():
+    class App(Plain):
+        class Settings(Plain.Settings):
+            source: Path | None = None
+            shards: list[Path] = dt.setting([])
+            either: Path | str = ""
+
+    for settings in ({"source": URL}, {"shards": ["a", URL]}):
+        with pytest.raises(dt.ConfigError, match="declare the setting as str"):
+            dt.Trainer(App, **settings)
+    ctx = dt.Trainer(App, either=URL, source="runs/12:30/a", model_dir="at-12:30").ctx
+    assert (ctx.either, ctx.source, ctx.model_dir) == (URL, Path("runs/12:30/a"), Path("at-12:30"))
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["validate --checkpoint", "predict --output", "predict --input", "export --output", "profile --output",
+     "tune --output", "find-lr --output", "-c"],
+)  # fmt: skip
+def test_as_an_option_of_an_app(words, capsys):
+    assert exit_status(Plain, *words.split(), f"{URL}.html") == 2
+    assert "is a URL (memory://...)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "words", ["viz {}", "viz . --html {}", "runs {}", "ctl {} stop", "ctl {} checkpoints", "new mnist {}"]
+)
+def test_to_the_dtrain_program(words, capsys):
+    assert main(words.format(URL).split()) == 2
+    assert "is a URL (memory://...)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("read", [lambda: dt.data.Mnist(data_dir=URL), lambda: dt.data.Csv(URL, "y")])
+def test_to_a_data_set(read):
+    with pytest.raises(dt.ConfigError, match="is a URL"):
+        read()
