@@ -18,7 +18,7 @@ _CLASSES = {
     for name, value in vars(torch.optim).items()
     if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
 }
-# These come from the settings or the code at each start. Any other key of a group is state, and is restored.
+# These come from the settings or the code at each start, unless a hook has set them. A group's other keys are state.
 AS_BUILT = ("lr", "momentum", "nesterov", "betas", "eps", "alpha", "weight_decay", "fused", "foreach", "capturable")
 
 

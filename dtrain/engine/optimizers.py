@@ -1,25 +1,15 @@
-"""Stepping an optimizer and loading its state, with its tensors laid out as fused kernels silently assume."""
+"""Loading an optimizer's state, and keeping its tensors laid out as fused kernels silently assume."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim import SGD, Optimizer
 
 from dtrain.cluster.shards import is_sharded
-from dtrain.optim import AS_BUILT, parameters
+from dtrain.optim import parameters
+from dtrain.steering.groups import restored_group
 from dtrain.storage.references import sharded_like
-
-
-def step_optimizer(optimizer: Optimizer) -> None:
-    """Without hooks, it passes over the wrapper in which torch calls them. That takes 3% of a small MLP's step."""
-    plain = type(optimizer) in (SGD, Adam, AdamW) and "step" not in vars(optimizer)
-    hooks = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-    if not plain or hooks or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-        optimizer.step()
-    else:
-        type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
 
 
 def mend_fused(optimizer: Optimizer) -> None:
@@ -48,8 +38,8 @@ def mend_fused(optimizer: Optimizer) -> None:
 
 
 def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """Like `load_state_dict`, but the settings stay as built, and the state takes the parameters' layout and shards."""
-    groups = [_as_built(*pair) for pair in zip(state["param_groups"], optimizer.param_groups, strict=True)]
+    """Like `load_state_dict`, but options given anew hold, and the state takes the parameters' layout and shards."""
+    groups = [restored_group(*pair) for pair in zip(state["param_groups"], optimizer.param_groups, strict=True)]
     optimizer.load_state_dict(state | {"state": _sharded_state(state["state"], optimizer), "param_groups": groups})
     for param, entries in optimizer.state.items():
         for key, value in entries.items():
@@ -64,17 +54,6 @@ def _sharded_state(saved: dict[Any, Any], optimizer: Optimizer) -> dict[Any, Any
             live = {key: value for key, value in optimizer.state.get(param, {}).items() if is_sharded(value)}
             state[index] = {k: sharded_like(value, live.get(k, param), k in live) for k, value in entries.items()}
     return state
-
-
-def _as_built(saved: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """A value other than the one that dtrain last wrote was set by a hook, and is state."""
-    group = saved | {key: value for key, value in own.items() if key.removesuffix("_multiple") in AS_BUILT}
-    for key in (key for key in AS_BUILT if f"{key}_written" in saved):
-        if saved[key] == saved[f"{key}_written"]:
-            del group[f"{key}_written"]
-        else:
-            group[key] = saved[key]
-    return group
 
 
 def _laid_out_as(param: Tensor, tensor: Tensor) -> Tensor:

@@ -15,12 +15,18 @@ from dtrain import optim
 from dtrain.cluster import shards
 from dtrain.cluster.reducer import Reducer
 from dtrain.data.split import Batch
-from dtrain.engine.optimizers import mend_fused, step_optimizer
+from dtrain.engine.optimizers import mend_fused
 from dtrain.engine.runtime import Runtime
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, call_step
 from dtrain.metrics.meter import Meter, Step
 from dtrain.regions import region
+
+_INNER_BACKWARD = (
+    "step has called backward, and left gradients in the weights. dtrain makes the backward pass, of the loss that step"
+    " returns: add up all terms in that. For the gradient of an input use torch.autograd.grad(loss, input), or call"
+    " zero_grad on the model after backward."
+)
 
 
 class StepRunner:
@@ -38,6 +44,11 @@ class StepRunner:
         self._others = {name: list(every - set(params)) for name, params in self._params.items()}
         self._zeroing = {name: own for name, own in by_step.items() if optim.has_own_zero_grad(own)}
         self._by_closure = {name for name, own in by_step.items() if any(map(optim.needs_closure, own))}
+        if self._by_closure and self._scalers:
+            raise ConfigError(
+                "precision = fp16: an optimizer like LBFGS evaluates the loss for itself, and cannot skip a gradient"
+                " that overflows. Use bf16 or fp32."
+            )
         self._waited = 0.0
         self._norms: defaultdict[str, list[Tensor]] = defaultdict(list)  # by optimizer, still on the device
         self.updated = False  # whether the latest step has begun to change the weights
@@ -87,7 +98,7 @@ class StepRunner:
         scaler, total = self._scalers.get(name), 0.0
         for number, (inputs, samples) in enumerate(batch.passes, 1):
             with region("forward"), self._runtime.autocast():
-                step = call_step(self._estimator, inputs, name)
+                step = self._forward(inputs, name, first=number == 1)
             if step is None:
                 continue
             loss = step.loss
@@ -104,6 +115,20 @@ class StepRunner:
             with region("backward"):
                 (loss if scaler is None else scaler.scale(loss)).backward()
         return total
+
+    def _forward(self, inputs: Any, name: str, first: bool) -> Step | None:
+        """Call `step` with the earlier passes' gradients out of its reach, since it may call `zero_grad`."""
+        params = self._params[name]
+        earlier = [] if first else [(param, param.grad) for param in params]
+        for param, _ in earlier:
+            param.grad = None
+        step = call_step(self._estimator, inputs, name)
+        for param in params:
+            if param.grad is not None and shards.local(param.grad).any():
+                raise ConfigError(_INNER_BACKWARD)
+        for param, grad in earlier:
+            param.grad = grad
+        return step
 
     def apply_gradients(self, name: str) -> None:
         params, scaler = self._params[name], self._scalers.get(name)
@@ -122,7 +147,10 @@ class StepRunner:
                 for param in optim.parameters(optimizer):
                     param.grad = param.grad if param.grad is None or param.grad.is_sparse else param.grad.to_sparse(1)
             mend_fused(optimizer)
-            step_optimizer(optimizer) if scaler is None else scaler.step(optimizer)
+            if scaler is None:
+                optimizer.step()
+            else:
+                scaler.step(optimizer)
         if scaler is not None and optimizers:
             scaler.update()
 

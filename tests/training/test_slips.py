@@ -130,3 +130,36 @@ def test_a_loaders_own_iteration_and_ready_batches_are_respected():
     plain = DataLoader(TensorDataset(X / 2, Y), 10)
     assert_same(fit(3, Halving(TensorDataset(X, Y), 10)), expected := fit(3, plain))
     assert_same(fit(3, dt.data.Batches(list(plain))), expected)
+
+
+def adversarial(slope_of):
+    class Adversarial(Plain):
+        def step(self, batch):
+            shift = torch.zeros_like(batch[0], requires_grad=True)
+            slope = slope_of(self, F.cross_entropy(self.model(batch[0] + shift), batch[1]), shift)
+            return F.cross_entropy(self.model(batch[0] + 0.1 * slope.sign()), batch[1])
+
+        def valid_step(self, batch):
+            return super().step(batch)
+
+    return Adversarial
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize(("owner", "to_none"), [("model", True), ("optimizer", True), ("model", False)])
+def test_a_backward_pass_that_step_clears_away_is_harmless(owner, to_none, accumulate):
+    def by_backward(estimator, loss, shift):
+        loss.backward()
+        getattr(estimator, owner).zero_grad(to_none)
+        return shift.grad
+
+    expected = dt.train(adversarial(lambda _, loss, shift: torch.autograd.grad(loss, shift)[0]), max_ep=1)
+    assert_same(dt.train(adversarial(by_backward), accumulate=accumulate, max_ep=1), expected, 1e-12)
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_a_backward_pass_that_step_leaves_in_the_weights_is_refused(accumulate):
+    trainer = dt.Trainer(adversarial(lambda _, loss, shift: loss.backward() or shift.grad), accumulate=accumulate)
+    for work in (trainer.train, trainer.check):
+        with pytest.raises(dt.ConfigError, match="step has called backward"):
+            work()
