@@ -1,6 +1,6 @@
 """Activation checkpointing: a block keeps only its inputs, and runs again in the backward pass."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -9,44 +9,88 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from dtrain import nests, seeding
 from dtrain.engine.patching import wrap
 from dtrain.engine.rescue import SMALL
+from dtrain.state import walker
 
-Slot = tuple[dict[str, Any], str, Any]  # where a layer keeps a tensor, and the tensor
 
-
-def checkpoint_activations(blocks: Iterable[nn.Module], layers: Iterable[nn.Module], undo: ExitStack) -> None:
+def checkpoint_activations(
+    blocks: Collection[nn.Module], layers: Iterable[nn.Module], device: torch.device, undo: ExitStack
+) -> None:
+    graph = walker.Graph({"blocks": list(blocks)}, walker.Rules(code=True))
+    generators = list(graph.instances(seeding.GENERATORS))
     for block in blocks:
-        wrap(block, "forward", partial(_checkpointed, block), undo)
+        wrap(block, "forward", _Checkpointed(block, device, generators), undo)
     for config in (getattr(layer, "config", None) for layer in layers):
         if config is not None and getattr(config, "use_cache", False):  # each token would enter the cache twice
             config.use_cache = False
             undo.callback(setattr, config, "use_cache", True)
 
 
-def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    first: list[Slot] = []
-    for layer in block.modules():
-        buffers = layer.named_buffers(recurse=False)
-        first += [(layer._buffers, name, buffer.clone()) for name, buffer in buffers if buffer.numel() <= SMALL]
-        first += [(vars(layer), name, value) for name, value in vars(layer).items() if isinstance(value, Tensor)]
-    contexts: Any = {"context_fn": lambda: (nullcontext(), _StandIns(first))} if first else {}
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, **contexts)
+class _Checkpointed:
+    """Stands around a block's `forward`. `generators` are those that the blocks' code and attributes lead to."""
+
+    def __init__(self, block: nn.Module, device: torch.device, generators: list[Any]) -> None:
+        self._block, self._device, self._generators = block, device, generators
+        attributes = (value for layer in block.modules() for value in vars(layer).values())
+        self._has_state = bool(generators) or any(isinstance(own, Tensor) for own in (*block.buffers(), *attributes))
+        self._eagerly = torch.compiler.disable(self._with_replay)
+
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        if torch.compiler.is_compiling() and not self._has_state:  # a compiled graph repeats its own draws
+            return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+        return self._eagerly(forward, args, kwargs)
+
+    def _with_replay(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        replay = _Replay(self._block, self._device, [*self._generators, *nests.leaves([args, kwargs])])
+        return checkpoint(
+            partial(forward, **kwargs),
+            *args,
+            use_reentrant=False,
+            preserve_rng_state=False,  # torch would look for the device among the positional tensors
+            context_fn=lambda: (nullcontext(), replay),
+        )
 
 
-class _StandIns:
-    """The second run starts from the buffers and attributes that the first did, and its changes do not count."""
+class _Replay:
+    """Inside, a block has the attributes, small buffers and random streams of the time when this was made.
 
-    def __init__(self, first: list[Slot]) -> None:
-        self._first = first
+    What it changes of them does not count. `others` may include generators that are not the block's own attributes.
+    """
+
+    def __init__(self, block: nn.Module, device: torch.device, others: list[Any]) -> None:
+        self._device, self._random = device, seeding.get_state(device)
+        self._attributes = [(vars(layer), dict(vars(layer))) for layer in block.modules()]
+        self._buffers = [(layer._buffers, _copied(layer._buffers)) for layer in block.modules()]
+        held = [*others, *(value for table, _ in self._attributes for value in table.values())]
+        self._generators = [(own, seeding.state_of(own)) for own in held if isinstance(own, seeding.GENERATORS)]
 
     def __enter__(self) -> None:
-        self._live = [(table, name, table.get(name)) for table, name, _ in self._first]
-        for table, name, tensor in self._first:
-            table[name] = tensor if tensor.requires_grad else tensor.clone()
+        self._undo = undo = ExitStack()
+        for table, first in [*self._attributes, *((table, _copied(first)) for table, first in self._buffers)]:
+            undo.callback(_refill, table, dict(table))
+            _refill(table, first)
+        for generator, state in self._generators:
+            undo.callback(seeding.restore, generator, seeding.state_of(generator))
+            seeding.restore(generator, state)
+        undo.enter_context(seeding.undisturbed(self._device))
+        seeding.set_state(self._random, self._device)
 
     def __exit__(self, *_: Any) -> None:
-        for table, name, tensor in self._live:
-            table[name] = tensor
+        self._undo.close()
+
+
+def _copied(buffers: dict[str, Any]) -> dict[str, Any]:
+    return {name: buffer.clone() if _is_small(buffer) else buffer for name, buffer in buffers.items()}
+
+
+def _is_small(buffer: Tensor | None) -> bool:
+    return buffer is not None and buffer.numel() <= SMALL and not buffer.requires_grad
+
+
+def _refill(table: dict[str, Any], contents: dict[str, Any]) -> None:
+    table.clear()
+    table.update(contents)

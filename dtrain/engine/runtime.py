@@ -73,7 +73,7 @@ class Runtime:
             found = sharding.blocks if sharding else blocks.find(estimator.modules(), config.builtin("shard_blocks"))
             if not found:
                 raise config.mistake("checkpoint_activations", "the model has no list of layers. Name its shard_blocks")
-            checkpoint_activations(found.values(), all_layers(estimator), undo)
+            checkpoint_activations(found.values(), all_layers(estimator), self.device, undo)
 
         if ctx.compile:
             compile_model(estimator.model, ctx.compile_mode, undo)
