@@ -89,12 +89,21 @@ def cuda_switches(precision: str) -> Iterator[None]:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """For comparing results: its rounding depends on the kernel, and so on the batch's size."""
-    backends: Any = torch.backends
+    """For comparing results: its rounding depends on the kernel, and so on the batch's size.
+
+    torch has old switches and new ones. Reading an old one raises if they disagree, as in `cudnn.flags`.
+    """
+    cudnn: Any = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
     with ExitStack() as undo:
-        for switch in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-            undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-            switch.fp32_precision = "ieee"
+        for old, new in ((matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])):
+            if any(switch.fp32_precision == "tf32" for switch in new):
+                for switch in new:
+                    undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                undo.callback(setattr, old, "allow_tf32", True)
+                old.allow_tf32 = False
+                for switch in new:
+                    switch.fp32_precision = "ieee"
         yield
 
 

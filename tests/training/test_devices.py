@@ -74,6 +74,20 @@ def test_tf32_lasts_for_the_run_and_fp32_leaves_the_users_switches_alone(own):
     assert switches() == before
 
 
+def test_without_tf32_the_old_switches_can_be_used_and_all_come_back(own):
+    cudnn = torch.backends.cudnn
+
+    def all_switches():
+        return *switches(), cudnn.allow_tf32, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+
+    before = all_switches()
+    with process.without_tf32():
+        with cudnn.flags(enabled=False):
+            pass
+        assert not {True, "tf32"} & {*switches()[:2], *all_switches()[3:]}
+    assert all_switches() == before
+
+
 def test_tf32_is_fp32_on_a_cpu():
     assert_same(dt.train(Plain, precision="tf32", max_ep=1), dt.train(Plain, max_ep=1))
 

@@ -105,6 +105,26 @@ def test_batchnorm_never_gets_a_single_sample(samples, accumulate):
     assert dt.train(Noisy, samples=samples, accumulate=accumulate).state == "finished"
 
 
+def test_validation_leaves_no_trace_in_a_metric_or_in_buffers_that_it_resizes():
+    import torchmetrics
+
+    class Observed(Plain):
+        def build_model(self):
+            self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+            self.observer = nn.Module()
+            self.observer.register_buffer("seen", torch.zeros(0))
+            return super().build_model()
+
+        def valid_step(self, batch):
+            self.accuracy.update(self.model(batch[0]), batch[1])
+            self.observer.seen.resize_(3).fill_(1)
+            return super().valid_step(batch)
+
+    trainer = dt.Trainer(Observed)
+    assert_same(trainer.train(), dt.train(Plain))
+    assert (trainer.estimator.observer.seen.shape, trainer.estimator.observer.training) == ((0,), True)
+
+
 def test_validation_counts_each_sample_once_and_leaves_training_alone():
     often, rarely = dt.train(Noisy, validate_steps=1, valid_size=4), dt.train(Noisy, validate_ep=0)
     assert_same(often, rarely)
