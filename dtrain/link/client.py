@@ -64,7 +64,7 @@ class Client:
         while True:
             lines = self._read(deadline)
             self._lines.extend(lines)
-            for answer in decode_all(line for line in lines if line.startswith(_ANSWERS)):
+            for answer in decode_all([line for line in lines if line.startswith(_ANSWERS)]):
                 if answer.get("id") == label:
                     return answer
 

@@ -3,8 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
@@ -35,11 +34,14 @@ def decode(line: bytes) -> Message:
     return message
 
 
-def decode_all(lines: Iterable[bytes]) -> Iterator[Message]:
-    """Passes over a line that a killed trainer has torn."""
-    for line in lines:
-        with suppress(ValueError):
-            yield decode(line)
+def decode_all(lines: Sequence[bytes]) -> list[Message]:
+    """Passes over lines that are no message, such as one that a killed trainer has torn."""
+    try:
+        values = from_json(b"[%b]" % b",".join(lines), cache_strings="keys")  # faster than one by one
+    except ValueError:
+        half = len(lines) // 2
+        return decode_all(lines[:half]) + decode_all(lines[half:]) if half else []
+    return [value for value in values if type(value) is dict]
 
 
 def prefixes(*kinds: str) -> tuple[bytes, ...]:
@@ -117,8 +119,12 @@ def _number(text: str) -> int | float | str:
         return text
 
 
-def rewinds(message: Message) -> bool:
-    """Whether it abandons all that came before it and lies beyond its step."""
-    if message["t"] == "ack":
-        return bool(message.get("ok")) and message.get("a") == "rollback"
-    return message["t"] in ("start", "rewind")
+def is_change(ack: Message) -> bool:
+    """Whether the command that an ack answers is a change."""
+    return Command.model_construct(a=ack["a"]).is_change
+
+
+def step_losses(tb: Message) -> dict[int, float]:
+    """The loss of each step that a `tb` message covers, less the steps that had none."""
+    losses = tb.get("losses") or [tb.get("loss")]
+    return {step: float(loss) for step, loss in enumerate(losses, tb["s"] - len(losses) + 1) if loss is not None}

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import mmap
 import secrets
 import socket
 import threading
@@ -11,17 +10,18 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from dtrain.errors import ConfigError, Error
 from dtrain.link.address import LINK, Link, bind, same_token
-from dtrain.link.journal import JOURNAL, whole_lines
+from dtrain.link.journal import JOURNAL, Reader
 from dtrain.link.messages import Command, Message, decode, encode
 
 MAX_LINE = 4096  # bytes, from a client
 MAX_CLIENTS = 32
 MAX_STRANGERS = 32  # connections that have not shown the token yet; the oldest makes way
 MAX_RATE = 20  # commands a second, over all clients
+SEND_BYTES = 1 << 16  # to one client, before the others have their turn
 HELLO_SECONDS = 5.0
 CLOSE_SECONDS = 1.0
 
@@ -137,18 +137,18 @@ class Server:
         commands = asyncio.create_task(self._take_commands(reader, writer))
         commands.add_done_callback(lambda _: grown.set())
         try:
-            with self._journal.open("rb") as journal:
-                writer.write(encode("reply", ok=True, offset=journal.seek(_line_start(journal, offset))))
-                while not commands.done():
-                    grown.clear()
-                    if lines := whole_lines(journal):
-                        writer.write(b"".join(lines))
-                        await writer.drain()  # a slow reader waits here, and only it
-                        await asyncio.sleep(0)  # a long history must not hold up the others' commands
-                    elif self._closing.is_set():
-                        return
-                    else:
-                        await grown.wait()
+            journal = Reader(self._journal.parent, offset)
+            writer.write(encode("reply", ok=True, offset=journal.offset))
+            while not commands.done():
+                grown.clear()
+                if lines := journal.lines(SEND_BYTES):
+                    writer.write(b"".join(lines))
+                    await writer.drain()  # a slow reader waits here, and only it
+                    await asyncio.sleep(0)  # a long history must not hold up the others' commands
+                elif self._closing.is_set():
+                    return
+                else:
+                    await grown.wait()
         finally:
             self._clients.discard(grown)
             commands.cancel()
@@ -198,15 +198,6 @@ async def _receive(reader: asyncio.StreamReader) -> Message:
         return decode(line)
     except ValueError as error:
         raise ValueError(f"a line must be one JSON object ({error})") from None
-
-
-def _line_start(journal: BinaryIO, offset: int | None) -> int:
-    """The start of the line that holds `offset`, or the end of the last whole line."""
-    size = journal.seek(0, 2)
-    if not size:
-        return 0
-    with mmap.mmap(journal.fileno(), size, access=mmap.ACCESS_READ) as content:
-        return content.rfind(b"\n", 0, size if offset is None else offset) + 1
 
 
 def _listen(host: str, port: int, last_port: int) -> socket.socket:

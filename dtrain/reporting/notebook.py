@@ -3,15 +3,18 @@
 import math
 import sys
 from html import escape
+from operator import itemgetter
 from time import monotonic
 from typing import Any
 
 from dtrain.link import display
-from dtrain.link.messages import RESERVED, Message, rewinds
+from dtrain.link.messages import RESERVED, Message
+from dtrain.link.view import View, abandon
 
 REDRAW_SECONDS = 1.0
 MAX_POINTS = 400  # of a curve. Beyond it, every other one is dropped.
 MAX_CHARTS = 3
+PHASES = {"tb": "train", "tm": "valid"}
 COLORS = {"train": "#3b7dd8", "valid": "#e08a1e"}
 LEFT, TOP, WIDTH, HEIGHT = 48, 22, 230, 110  # of a chart's plot, in pixels
 
@@ -23,24 +26,42 @@ def in_notebook() -> bool:
     return hasattr(shell, "kernel")
 
 
+class Curves(View):
+    """Owns the points of each metric, thinned to what a small chart shows."""
+
+    def clear(self) -> None:
+        super().clear()
+        self.by_metric: dict[str, dict[str, Points]] = {}  # and by phase
+
+    def _add(self, messages: list[Message]) -> None:
+        for message in messages:
+            if phase := PHASES.get(message["t"]):
+                for name, value in message.items():
+                    if name not in RESERVED and math.isfinite(value):
+                        self._append(name, phase, (message["s"], value))
+
+    def _append(self, name: str, phase: str, point: tuple[int, float]) -> None:
+        curve = self.by_metric.setdefault(name, {}).setdefault(phase, [])
+        curve.append(point)
+        if len(curve) > MAX_POINTS:
+            del curve[1:-1:2]
+
+    def _rewind(self, step: int, cause: Message) -> None:
+        for phases in self.by_metric.values():
+            for curve in phases.values():
+                abandon(curve, step, itemgetter(0))
+
+
 class NotebookView:
     """Owns one output of a cell, and the curves that are drawn in it."""
 
     def __init__(self) -> None:
-        self._curves: dict[str, dict[str, Points]] = {}  # by metric and phase
+        self._curves = Curves()
         self._handle: Any = None
         self._drawn = -math.inf
 
     def add(self, kind: str, message: Message) -> None:
-        if rewinds(message):
-            for curve in (curve for phases in self._curves.values() for curve in phases.values()):
-                curve[:] = (point for point in curve if point[0] <= message["s"])
-        for name in (name for name in message if name not in RESERVED) if kind in ("tb", "tm") else ():
-            if math.isfinite(message[name]):
-                curve = self._curves.setdefault(name, {}).setdefault("train" if kind == "tb" else "valid", [])
-                curve.append((message["s"], message[name]))
-                if len(curve) > MAX_POINTS:
-                    del curve[1:-1:2]
+        self._curves.add([message])
 
     def draw(self, step: int, total: int | None, words: str, last: bool) -> None:
         from IPython.display import display as show
@@ -48,8 +69,9 @@ class NotebookView:
         if not last and monotonic() - self._drawn < REDRAW_SECONDS:
             return
         self._drawn = monotonic()
-        names = [name for name, phases in self._curves.items() if name == "loss" or "valid" in phases][:MAX_CHARTS]
-        charts = "".join(_chart(name, self._curves[name], total or step) for name in names)
+        curves = self._curves.by_metric
+        names = [name for name, phases in curves.items() if name == "loss" or "valid" in phases][:MAX_CHARTS]
+        charts = "".join(_chart(name, curves[name], total or step) for name in names)
         done = f' value="{step}" max="{total}"' if total else ""
         bundle = {"text/html": f"<div><progress{done}></progress> {escape(words)}</div>{charts}", "text/plain": words}
         if self._handle is None:

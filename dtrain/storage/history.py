@@ -2,13 +2,34 @@
 
 import math
 from collections.abc import Iterable
+from itertools import takewhile
 from pathlib import Path
 
 from dtrain.link import journal
-from dtrain.link.messages import Message, rewinds
+from dtrain.link.messages import Message
+from dtrain.link.view import REWINDING, View, abandon
 from dtrain.storage.tree import Move
 
 MEASURED = ("tb", "tm", "row", "mon", "image", "text", "table", "confusion")  # the kinds that belong to a step
+
+
+class _Survivors(View):
+    """Owns the messages of some kinds that no rewind has abandoned."""
+
+    def __init__(self, kinds: tuple[str, ...]) -> None:
+        self._kinds = kinds
+        super().__init__()
+
+    def clear(self) -> None:
+        super().clear()
+        self.messages: list[Message] = []
+
+    def _add(self, messages: list[Message]) -> None:
+        self.messages += (message for message in messages if message["t"] in self._kinds)
+
+    def _rewind(self, step: int, cause: Message) -> None:
+        if starts := [message for message in abandon(self.messages, step) if message["t"] == "start"]:
+            self.messages.append(starts[0] | {"s": step})  # the latest one's settings hold on
 
 
 def surviving(folder: Path, kinds: tuple[str, ...], line: float = math.inf) -> list[Message]:
@@ -16,23 +37,14 @@ def surviving(folder: Path, kinds: tuple[str, ...], line: float = math.inf) -> l
 
     With `line`, as they stood when the run left that line.
     """
-    return surviving_among(journal.read(folder, (*kinds, "start", "ack", "rewind")), kinds, line)
+    messages = journal.read(folder, (*kinds, *REWINDING))
+    return surviving_among(takewhile(lambda m: m["t"] not in REWINDING or m.get("line", 0) <= line, messages), kinds)
 
 
-def surviving_among(messages: Iterable[Message], kinds: tuple[str, ...], line: float = math.inf) -> list[Message]:
-    kept: list[Message] = []
-    for message in messages:
-        kind = message["t"]
-        if kind in ("ack", "rewind") and message.get("line", 0) > line:
-            break
-        if rewinds(message):
-            starts = []
-            while kept and kept[-1]["s"] > message["s"]:
-                starts += [gone] if (gone := kept.pop())["t"] == "start" else []
-            kept += [start | {"s": message["s"]} for start in starts[:1]]  # its settings hold on
-        if kind in kinds:
-            kept.append(message)
-    return kept
+def surviving_among(messages: Iterable[Message], kinds: tuple[str, ...]) -> list[Message]:
+    survivors = _Survivors(kinds)
+    survivors.add(messages)
+    return survivors.messages
 
 
 def of_branch(folder: Path, move: Move) -> list[Message]:

@@ -8,6 +8,7 @@ from dtrain.link import journal
 from dtrain.link.folders import status_of
 from dtrain.link.messages import Message
 from dtrain.link.status import LIVE
+from dtrain.link.view import REWINDING
 from dtrain.summaries.summary import RunSummary, finite
 
 UNATTENDED = ("hook", "schedule")  # their changes follow from the settings, so they are no steering
@@ -26,7 +27,7 @@ class SummarizedRun:
         """As it stands now."""
         run = cls(str(folder))
         run.status = status_of(folder)
-        run.summary.add(journal.read(folder, ("start", "rewind", "state", "ack", "tm", "row")))
+        run.summary.add(journal.read(folder, (*REWINDING, "state", "tm", "row")))
         return run
 
     @property

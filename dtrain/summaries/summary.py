@@ -4,13 +4,14 @@ import math
 import secrets
 from collections import deque
 from contextlib import suppress
+from operator import attrgetter
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
 from dtrain.link import display
-from dtrain.link.messages import RESERVED, Command, Message, rewinds
-from dtrain.summaries.digest import MALFORMED, Digest
+from dtrain.link.messages import RESERVED, Message, is_change
+from dtrain.link.view import MALFORMED, View, abandon, lines_joined, rewinds
 
 MAX_ACKS = 1000
 MAX_ALERTS = 100
@@ -57,7 +58,7 @@ class AlertMessage(BaseModel):
     back: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
 
 
-class RunSummary(Digest):
+class RunSummary(View):
     """Owns a run's settings, commands, scores, checkpoints and alerts. Small enough to keep for every run."""
 
     IGNORED = ("tb", "sys", "mon", "plan", "image", "text", "table", "confusion")
@@ -137,8 +138,6 @@ class RunSummary(Digest):
     def _add(self, messages: list[Message]) -> None:
         for message in messages:
             with suppress(*MALFORMED):
-                if rewinds(message):
-                    self._rewind(message)
                 self._add_message(message["t"], message)
 
     def _add_message(self, kind: str, message: Message) -> None:
@@ -181,18 +180,14 @@ class RunSummary(Digest):
                 text = f"`{ack['by']}` {display.outcome(ack)}" + ", and dropped the changes since" * bool(dropped)
                 self.alerts.append(AlertMessage(s=ack["s"], kind="rollback", text=f"{text}."))
 
-    def _rewind(self, message: Message) -> None:
-        step, self.rewound_at, self._train_loss = int(message["s"]), float(message["ts"]), None
-        self._bests = [best for best in self._bests if best["s"] <= step]
+    def _rewind(self, step: int, cause: Message) -> None:
+        self.rewound_at, self._train_loss = float(cause["ts"]), None
+        abandon(self._bests, step)
         # The journal does not repeat a branch's alerts on a return to it, but the ack names the line.
-        parent = message.get("parent") if message["t"] == "ack" else None
-        earlier = self.alerts if parent is None else self._alerts_by_line.get(parent, self.alerts)
-        self._line = int(message.get("line", self._line))
-        self._alerts_by_line[self._line] = deque((alert for alert in earlier if alert.step <= step), MAX_ALERTS)
-
-
-def is_change(ack: Message) -> bool:
-    return Command.model_construct(a=ack["a"]).is_change
+        parent, line = lines_joined(cause, self._line)
+        alerts = self._alerts_by_line.get(parent, self.alerts).copy()
+        abandon(alerts, step, attrgetter("step"))
+        self._line, self._alerts_by_line[line] = line, alerts
 
 
 def finite(value: Any) -> float | None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, JsonValue, NonNegativeInt, StringConstraints, TypeAdapter
 
 from dtrain.link.messages import MAX_CLASSES, MAX_ROWS, MAX_TEXT, Message
+from dtrain.link.view import abandon
 
 KINDS = ("image", "text", "table", "confusion")
 MAX_NAMES = 12
@@ -75,7 +77,8 @@ class Gallery:
 
     def rewind(self, step: int) -> None:
         for name, exhibits in list(self.by_name.items()):
-            self._keep(name, [exhibit for exhibit in exhibits if exhibit.step <= step])
+            abandon(exhibits, step, attrgetter("step"))
+            self._keep(name, exhibits)
 
     def _thin(self, name: str) -> None:
         """Drop the one that leaves the smallest gap."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dtrain.link import display
-from dtrain.summaries.summary import is_change
+from dtrain.link.messages import is_change
 from dtrain.viz.charts import GREY, PALETTE, RED, Subject, Trace
 from dtrain.viz.series import Array, Points, between, mean_and_band, outline, smooth
 from dtrain.viz.timeline import Timeline

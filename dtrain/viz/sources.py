@@ -7,24 +7,19 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic_core import from_json
-
 from dtrain.errors import Error
 from dtrain.link.address import Link
 from dtrain.link.client import Client
 from dtrain.link.folders import status_of
-from dtrain.link.journal import JOURNAL, whole_lines
-from dtrain.link.messages import Command, Message, decode_all, prefixes
+from dtrain.link.journal import Reader, stamp
+from dtrain.link.messages import Command, Message
 from dtrain.link.status import STATUS
 from dtrain.storage import offline
-from dtrain.summaries.digest import Digest
 from dtrain.summaries.run import SummarizedRun
 from dtrain.viz.timeline import Timeline
 
 RETRY_SECONDS = 1.0
 ANSWER_SECONDS = 600  # a trainer answers between steps, so not during a long validation
-CHUNK_BYTES = 1 << 20
-SEAM_BYTES = 256
 
 
 class RunSource(SummarizedRun, ABC):
@@ -58,42 +53,6 @@ class RunSource(SummarizedRun, ABC):
             return client.send(command, timeout=ANSWER_SECONDS)
 
 
-class JournalCursor:
-    """Owns a position in a journal that may grow, or be replaced by another run's."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._offset = 0
-        self._seam = b""  # the bytes before the offset
-        self._exhausted: object = None  # the file's stamp when it last had nothing new
-        self.unread_bytes = 0
-
-    def feed(self, digest: Digest) -> bool:
-        """Give it the next chunk. Returns whether there was one."""
-        if (stamp := _stamp(self._path)) == self._exhausted:
-            return False
-        try:
-            with self._path.open("rb") as journal:
-                journal.seek(self._offset - len(self._seam))
-                if journal.read(len(self._seam)) != self._seam:
-                    digest.clear()
-                    self._seam = b""
-                    journal.seek(0)
-                lines = whole_lines(journal, CHUNK_BYTES)
-                self._offset = journal.tell()
-                self.unread_bytes = journal.seek(0, 2) - self._offset if lines else 0
-        except OSError:
-            return False
-        if not lines:
-            self._exhausted = stamp
-            return False
-        self._seam = (self._seam + b"".join(lines[-SEAM_BYTES:]))[-SEAM_BYTES:]
-        ignored = prefixes(*digest.IGNORED)
-        if wanted := [line for line in lines if not line.startswith(ignored)]:
-            digest.add(_decode_at_once(wanted))
-        return True
-
-
 class LocalRun(RunSource):
     """Followed through its files, which costs the trainer nothing and works the same when it is gone."""
 
@@ -102,26 +61,29 @@ class LocalRun(RunSource):
     def __init__(self, folder: Path, name: str) -> None:
         super().__init__(name)
         self.folder = folder
-        self._journal, self._status_file = folder / JOURNAL, folder / STATUS
+        self._status_file = folder / STATUS
         self._timeline: weakref.ref[Timeline] | None = None
-        self._summary_cursor, self._timeline_cursor = JournalCursor(self._journal), JournalCursor(self._journal)
+        self._summary_reader, self._timeline_reader = Reader(folder), Reader(folder)
         self._status_stamp: object = None
         self._read_status()
 
     @property
     def unread_bytes(self) -> int:
-        return self._timeline_cursor.unread_bytes
+        return self._timeline_reader.unread_bytes
 
     def timeline(self) -> Timeline:
         if not (timeline := self._timeline and self._timeline()):
             timeline = Timeline()
-            self._timeline, self._timeline_cursor = weakref.ref(timeline), JournalCursor(self._journal)
+            self._timeline, self._timeline_reader = weakref.ref(timeline), Reader(self.folder)
         return timeline
 
     def read(self) -> bool:
         self._read_status()
         timeline = self._timeline and self._timeline()
-        return self._summary_cursor.feed(self.summary) | bool(timeline and self._timeline_cursor.feed(timeline))
+        try:
+            return self._summary_reader.feed(self.summary) | bool(timeline and self._timeline_reader.feed(timeline))
+        except OSError:  # one run that cannot be read must not cost the page the others
+            return False
 
     def connect(self) -> Client:
         return Client(self.folder, offset="end")
@@ -132,8 +94,8 @@ class LocalRun(RunSource):
         return super().send(command)
 
     def _read_status(self) -> None:
-        if (stamp := _stamp(self._status_file)) != self._status_stamp or self.live:  # a trainer can die unannounced
-            self.status, self._status_stamp = status_of(self.folder), stamp
+        if (present := stamp(self._status_file)) != self._status_stamp or self.live:  # a trainer can die unannounced
+            self.status, self._status_stamp = status_of(self.folder), present
 
 
 class RemoteRun(RunSource):
@@ -179,18 +141,3 @@ class RemoteRun(RunSource):
                 with suppress(Error):
                     self._client = Client(self._link.address, self._link.token, self._client.offset)
                     self._connected = True
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    """Changes when the file does."""
-    try:
-        stat = path.stat()
-    except OSError:
-        return ()
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
-
-
-def _decode_at_once(lines: list[bytes]) -> list[Message]:
-    with suppress(ValueError):
-        return from_json(b"[" + b",".join(lines) + b"]", cache_strings="keys")
-    return list(decode_all(lines))  # one of them is torn

@@ -8,8 +8,8 @@ from operator import itemgetter
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dtrain.link.messages import RESERVED, Message, rewinds
-from dtrain.summaries.digest import MALFORMED, Digest
+from dtrain.link.messages import RESERVED, Message
+from dtrain.link.view import MALFORMED, View
 from dtrain.viz import exhibits
 from dtrain.viz.series import Array, Series
 
@@ -20,7 +20,7 @@ MAX_RANKS = 64
 MEASUREMENTS = frozenset({"tb", "tm", "sys", "mon"})
 
 
-class Timeline(Digest):
+class Timeline(View):
     """Owns all that a run measured or showed, step by step. Kept only while somebody looks at the run."""
 
     IGNORED = ("save", "alert", "row")
@@ -62,7 +62,7 @@ class Timeline(Digest):
             with suppress(*MALFORMED):
                 if kind in exhibits.KINDS:
                     self.gallery.add(message)
-                elif kind in ("plan", "state") or rewinds(message):
+                elif kind in ("plan", "state"):
                     self._flush(waiting)
                     self._add_event(kind, message)
         self._flush(waiting)
@@ -75,13 +75,10 @@ class Timeline(Digest):
             self.plan = np.array([message["steps"], message["lr"]], dtype=float).reshape(2, -1)
             if self.plan.size:
                 self.lr = float(self.plan[1, 0])
-            return
-        if rewinds(message):
-            self._rewind(int(message["s"]))
-        if message.get("state", "running") == "running":
+        elif message.get("state", "running") == "running":
             self._clock_time = float(message["ts"])
 
-    def _rewind(self, step: int) -> None:
+    def _rewind(self, step: int, cause: Message) -> None:
         for series in (self._clock, *self.series.values()):
             series.rewind(step)
         self.gallery.rewind(step)
@@ -89,6 +86,7 @@ class Timeline(Digest):
             self.step, self.lr, self.loss = step, self.last("tb", "lr"), self.last("tb", "loss")
         if not len(self._clock):
             self._clock.extend(step, 0)
+        self._clock_time = float(cause["ts"])
 
     def _advance_clock(self, steps: Array, times: Array) -> None:
         # A branch that is written again has its old times, which lie before the clock's.

@@ -14,8 +14,8 @@ from pydantic import BaseModel
 
 from dtrain.config.settings import INCIDENTAL
 from dtrain.files import replace_file
-from dtrain.link.journal import JOURNAL, whole_lines
-from dtrain.link.messages import RESERVED, Command, Message, decode_all
+from dtrain.link.journal import Reader
+from dtrain.link.messages import RESERVED, Message, is_change
 from dtrain.reporting.loggers.base import Logger
 from dtrain.reporting.loggers.processes import LOGGERS
 from dtrain.storage import history
@@ -50,26 +50,29 @@ class Feed:
 
     def catch_up(self) -> None:
         sent, logger = self._sent, self._logger
-        with (logger.folder / JOURNAL).open("rb") as journal:
-            journal.seek(sent.offset)
-            new, end = list(decode_all(whole_lines(journal, size=-1))), journal.tell()
-            for message in new:
-                self._start = message if message["t"] == "start" else self._start
-                self._state = message["state"] if message["t"] == "state" else self._state
-            if not new or not self._start:
-                return
-            if not self._open:
-                sent.record, self._open = logger.open(sent.record, self._start), True
-            latest = max(sent.steps.values(), default=0)
-            if any(_takes_another_way(message) and message["s"] < latest for message in new):
-                logger.close("abandoned")
-                sent.record, sent.steps = logger.open(None, self._start), {}
-                journal.seek(0)
-                new = list(decode_all(journal.read(end).splitlines()))
+        new, end = self._read(sent.offset)
+        if not new or not self._start:
+            return
+        if not self._open:
+            sent.record, self._open = logger.open(sent.record, self._start), True
+        latest = max(sent.steps.values(), default=0)
+        if any(_takes_another_way(message) and message["s"] < latest for message in new):
+            logger.close("abandoned")
+            sent.record, sent.steps = logger.open(None, self._start), {}
+            new, end = self._read(0)
         self._send(history.surviving_among(new, _KINDS))
         logger.flush()
         sent.offset = end
         replace_file(self._path, sent.model_dump_json().encode())
+
+    def _read(self, offset: int) -> tuple[list[Message], int]:
+        """The messages from an offset on, and where they end. Notes the run's latest start and state."""
+        reader = Reader(self._logger.folder, offset)
+        messages = list(reader.messages())
+        for message in messages:
+            self._start = message if message["t"] == "start" else self._start
+            self._state = message["state"] if message["t"] == "state" else self._state
+        return messages, reader.offset
 
     def _send(self, messages: Iterable[Message]) -> None:
         steps = self._sent.steps
@@ -89,7 +92,7 @@ class Feed:
 
 def _takes_another_way(message: Message) -> bool:
     if message["t"] == "ack" and message["ok"]:
-        return message["a"] == "rollback" or (message["by"] in (USER, RESTART) and Command.read(message).is_change)
+        return message["a"] == "rollback" or (message["by"] in (USER, RESTART) and is_change(message))
     return message["t"] == "rewind" or (message["t"] == "start" and bool(message["changed"].keys() - {*INCIDENTAL}))
 
 
