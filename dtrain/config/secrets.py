@@ -28,15 +28,14 @@ _FORMS = [
         r"-----BEGIN [A-Z ]*PRIVATE KEY-----\s*(?P<secret>[^-]*[^-\s])",
     )
 ]
-# A name and its value within text. The value is only looked ahead at, since it may hold further pairs.
-_VALUE = r"""(?=(?P<value>"[^"]{1,5000}"|'[^']{1,5000}'|\{[^{}]{1,5000}\}|%s{1,5000}))"""
+# How a name stands before its value within text, and the characters of a value that is not in quotes or braces.
 _PAIRS = [
-    re.compile(form)
-    for form in (
-        r"[?&](?P<name>[\w.-]{1,100})=" + _VALUE % r"[^&#\s\"']",  # a URL's query
-        r"(?<![\w.?&-])(?P<name>[\w.-]{1,100}) ?= ?" + _VALUE % r"[^;\s]",  # a connection string
-        r"(?<!\S)--(?P<name>[\w-]{1,100}) +(?!-)" + _VALUE % r"\S",  # a command line
-        r"""(?m)(?:^|[{,"']) *(?P<name>[\w-]{1,100})["']?:(?!//) *""" + _VALUE % r"""[^,{}\n"']""",  # a header, or JSON
+    (re.compile(name), re.compile(rf""""[^"]+"|'[^']+'|\{{[^{{}}]+\}}|{character}+"""))
+    for name, character in (
+        (r"[?&]([\w.-]{1,100})=", r"[^&#\s\"']"),  # a URL's query
+        (r"(?<![\w.?&-])([\w.-]{1,100}) ?= ?", r"[^;\s]"),  # a connection string
+        (r"(?<!\S)--([\w-]{1,100}) +(?!-)", r"\S"),  # a command line
+        (r"""(?m)(?:^|[{,"']) *+([\w-]{1,100})["']?:(?!//) *""", r"""[^,{}\n"']"""),  # a header, or JSON
     )
 ]
 _SCHEME = re.compile(r"(?i)^(bearer|basic|token) +")
@@ -127,8 +126,9 @@ def _is_named_as_one(names: Iterable[str], leaf: Any) -> bool:
 def _within(text: str) -> Iterator[str]:
     for form in _FORMS:
         yield from (match["secret"] for match in form.finditer(text))
-    for match in (match for form in _PAIRS for match in form.finditer(text)):
-        value = match["value"].strip()
-        value = value[1:-1] if value[:1] + value[-1:] in ('""', "''", "{}") else value
-        if _is_named_as_one([match["name"]], value):
-            yield _SCHEME.sub("", value)
+    for name_form, value_form in _PAIRS:
+        for name in name_form.finditer(text):
+            if _evidence_of([name[1]]) > Evidence.NONE and (match := value_form.match(text, name.end())):
+                value = match[0][1:-1] if match[0][0] + match[0][-1] in ('""', "''", "{}") else match[0].strip()
+                if _is_named_as_one([name[1]], value):
+                    yield _SCHEME.sub("", value)
