@@ -17,7 +17,7 @@ _FORMS = [
     re.compile(form)
     for form in (
         # A URL's password, which may hold / and @. But in host.org:8080/a@b, there is a port and a path.
-        r"://(?!(?:localhost|[\w-]*\.[\w.-]*|\[[\w:]*\]):\d+[/?])[^/\s:]{0,200}:(?P<secret>(?:(?!://)\S){1,500})@",
+        r"://(?!(?:localhost|[\w-]*\.[\w.-]*|\[[\w:]*\]):\d+[/?])[^/\s:]{0,200}:(?P<secret>(?:(?!://)\S)+)@",
         r"://(?P<secret>(?=[a-zA-Z_-]{0,500}\d)[\w-]{20,500})@",  # a token in place of the user
         r"^[\w.-]+:(?P<secret>[^\s/]\S{0,500})@(?:tcp\(|[\w.-]+:\d+\b)",  # a login with no scheme
         r"(?i)[?&](?:key|sig|auth|[\w-]{0,20}signature)=(?P<secret>[^&#\s\"']+)",

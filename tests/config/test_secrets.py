@@ -91,6 +91,7 @@ def test_a_form_tells_at_any_depth(value):
         ("token", 12345678, "12345678"),
         ("db", "pg://me:a/b@c@db.example/x", "a/b@c"),
         ("db", "pg://me:12/ab@db.example/x", "12/ab"),
+        pytest.param("index", f"https://aws:{LONG * 40}@pypi.example", LONG * 40, id="long"),
         ("db", "password='two words' host=db", "two words"),
         ("repo", f"https://{LONG}@git.example/a.git", LONG),
         ("mapbox_key", f"pk.{LONG}", f"pk.{LONG}"),
