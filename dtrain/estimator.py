@@ -1,7 +1,7 @@
 """The Estimator says what to train. The Trainer does the rest."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,13 @@ from dtrain.hooks import Hook
 from dtrain.metrics import named
 from dtrain.metrics.meter import Step
 from dtrain.progress import Progress
+from dtrain.state.modules import ModuleFinder
 from dtrain.storage.module_state import uncompiled
+
+# What dtrain sets on an estimator, and saves by itself where that is needed.
+OUR_ATTRIBUTES = frozenset({"ctx", "data", "optimizer", "progress", "device", "fresh", "_targets_checked"})
+OUR_ATTRIBUTES |= {"step", "valid_step"}
+_FINDER = "_dtrain_module_finder"
 
 
 class Estimator:
@@ -27,11 +33,12 @@ class Estimator:
 
     `self.ctx` holds the settings. To add some of your own, give the subclass a nested `class Settings(dt.Settings)`.
 
-    Modules and parameters that the build methods leave as attributes are moved, trained, synchronised and saved with
-    the model. Any other attribute that changes during a run is saved and restored too.
+    Modules and parameters that the build methods leave in attributes are moved, trained, synchronised and saved with
+    the model. Whatever else changes in the attributes during a run is saved and restored too, unless it is `transient`.
     """
 
     Settings: type[settings.Settings] = settings.Settings
+    transient: Collection[str] = ()  # names of attributes that are no state, such as "cache" or "model.attention_maps"
     cannot_predict = ""  # a sentence with which `predict` refuses, for a model whose outputs are of no use as they are
 
     # The trainer sets each as soon as it exists.
@@ -159,18 +166,10 @@ class Estimator:
         return labels.squeeze(1) if labels.ndim > 1 else labels
 
     def modules(self) -> dict[str, nn.Module]:
-        """The model and every other module or parameter among the attributes, also those in a list or a dict."""
-        found: dict[str, nn.Module] = {"model": self.model}
-        seen = {id(self.model)}
-        for attribute, value in vars(self).items():
-            for keys, item in () if value is self.ctx else modules_in(value):  # the settings are many
-                name = "".join([attribute, *keys[:1]])
-                if len(keys) > 1 or name in found or (keys and name in vars(self)):
-                    name = ".".join([attribute, *keys])
-                if id(item) not in seen:
-                    seen.add(id(item))
-                    found[name] = item if isinstance(item, nn.Module) else nn.ParameterList([item])
-        return found
+        """The model and every other module or parameter that the attributes hold, however deep, by name."""
+        left_out = OUR_ATTRIBUTES | {"model", *transient_names(self)}
+        attributes = {name: value for name, value in vars(self).items() if name not in left_out}
+        return vars(self).setdefault(_FINDER, ModuleFinder((Estimator, Data, Hook))).find(self.model, attributes)
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         """The parameters of all `modules`. The model's have their own names; the others', their attribute's first."""
@@ -181,16 +180,19 @@ class Estimator:
         return optim.Parameters(((name, param) for param, name in found.items()), self.modules().values())
 
 
-def modules_in(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """With the keys that lead to each. Below the first level, only a container that begins with one is searched."""
-    if isinstance(value, nn.Module | nn.Parameter):
-        yield keys, value
-    elif isinstance(value, dict | list | tuple) and len(keys) < 4:
-        for number, (key, item) in enumerate(value.items() if isinstance(value, dict) else enumerate(value)):
-            inner = list(modules_in(item, (*keys, str(key))))
-            if not inner and (keys or number > 1000):  # it is data
-                return
-            yield from inner
+def search_again(estimator: Estimator) -> None:
+    """Have `modules` look into large attributes anew, which it otherwise does only when they are replaced."""
+    vars(estimator).pop(_FINDER, None)
+
+
+def transient_names(owner: Estimator | Hook) -> list[str]:
+    """An app may have a `transient` of its own, which means something else."""
+    names = type(owner).transient
+    if isinstance(names, str):
+        return [names]
+    return (
+        [name for name in names if isinstance(name, str)] if isinstance(names, list | tuple | set | frozenset) else []
+    )
 
 
 def named_layers(estimator: Estimator) -> dict[str, nn.Module]:

@@ -1,6 +1,7 @@
 """Hooks: a user's code at fixed places in the loop."""
 
 import math
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,6 +27,8 @@ class Hook:
     Attributes that change during a run are saved with each checkpoint, and restored after `begin`. A hook with a
     `state_dict` of its own has that saved instead.
     """
+
+    transient: Collection[str] = ()  # names of attributes that are no state, such as a log
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         hook = super().__new__(cls)

@@ -42,6 +42,7 @@ class Scores(_Saved):
     best_step: int | None = None
     matrices: dict[str, Any] = field(default_factory=dict)  # the metrics of the latest validation that are no numbers
     best_matrices: dict[str, Any] = field(default_factory=dict)
+    scored_copy: str = ""  # the name of a copy of the model that validation scores in its place
     stale: int = 0  # validations since the best
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dtrain.errors import Error
 from dtrain.reporting.terminal import scores_text
+from dtrain.state.walker import Graph
 from dtrain.storage import checkpoints
 from dtrain.storage.module_state import load_plain_state
 
@@ -27,28 +28,45 @@ class Result:
     best: dict[str, Any]  # the metrics of the best validation
     history: list[dict[str, Any]]  # a row per epoch and validation: step, epoch, lr, train, valid
     run_dir: Path  # the run's folder
-    model: nn.Module  # in eval mode, with the last weights or their average
+    model: nn.Module  # in eval mode, with the last weights or their average. If validation scores a copy, that one
     best_checkpoint: Path  # the folder of the best checkpoint, or without validation of the last
+    modules: dict[str, nn.Module]  # all of the estimator's by name, "model" too, with the last weights
 
     @cached_property
     def best_model(self) -> nn.Module:
-        """A copy of the model with the best checkpoint's weights, in eval mode.
+        """A copy of the model with the weights that scored best, in eval mode.
 
         They are read from the run folder at the first use, so use it before the run trains on.
         """
+        return self._copy(self.model, self._read("model")["model"]["model_state_dict"])
+
+    @cached_property
+    def best_modules(self) -> dict[str, nn.Module]:
+        """Likewise, copies of the modules that the estimator was built with, such as a head that is an attribute."""
+        weights = checkpoints.weights_in(self._read("model", "state"))
+        return {name: self._copy(module, weights[name]) for name, module in self.modules.items() if name in weights}
+
+    def _read(self, *files: str) -> checkpoints.Checkpoint:
         try:
-            weights = checkpoints.read(self.best_checkpoint, ["model"])["model"]["model_state_dict"]
+            return checkpoints.read(self.best_checkpoint, files)
         except ValueError as error:
             raise Error(
                 f"The best checkpoint, {self.best_checkpoint}, cannot be read: {error}. Read best_model before the"
                 " run trains on, and on a rank that sees its folder."
             ) from None
+
+    def _copy(self, module: nn.Module, weights: dict[str, Any]) -> nn.Module:
         # deepcopy refuses a tensor that was computed, such as weight_norm leaves on its layer.
-        attributes = (value for layer in self.model.modules() for value in vars(layer).values())
-        computed = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
-        model = deepcopy(self.model, computed)
-        load_plain_state(model, weights)
-        return model.eval()
+        tensors = Graph({"": module}).instances(Tensor)
+        copy = deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in tensors if not tensor.is_leaf})
+        try:
+            load_plain_state(copy, weights)
+        except RuntimeError:
+            raise Error(
+                f"The model's layers have changed since the best checkpoint, {self.best_checkpoint}. Use"
+                " Trainer.predict or Trainer.export, which build the model as it was then."
+            ) from None
+        return copy.eval()
 
     def __repr__(self) -> str:
         numbers = [(name, value) for name, value in self.best.items() if isinstance(value, float)]

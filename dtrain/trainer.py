@@ -37,6 +37,7 @@ from dtrain.result import Result
 from dtrain.storage import checkpoints
 from dtrain.storage.changes import HOOK
 from dtrain.storage.checkpoints import Checkpoint
+from dtrain.storage.module_state import load_plain_state
 from dtrain.summaries.best_trial import best_trial
 from dtrain.tools import dry_run
 from dtrain.tools.check import Check, check
@@ -107,6 +108,9 @@ class Trainer:
                     with job.training(loop), self._steerable(loop):
                         if not loop.end:
                             lifecycle.run(loop, spec)
+                        elif loop.state.waits_for_begin:
+                            with lifecycle.begun(loop.engine):
+                                pass
                     if loop.end:
                         history = self.cluster.from_chief(loop.reporter.history)
                         best = self.cluster.from_chief(lambda: checkpoints.choose(self.run_dir, "best").absolute())
@@ -118,7 +122,8 @@ class Trainer:
         assert loop.end and self.run_dir
         scores = loop.evaluator.scores
         metrics = scores.valid | scores.matrices, scores.best | scores.best_matrices
-        return Result(*loop.end, self.step, *metrics, history, self.run_dir, self.model.eval(), best)
+        model, modules = loop.evaluator.scored.module.eval(), self.estimator.modules()
+        return Result(*loop.end, self.step, *metrics, history, self.run_dir, model, best, modules)
 
     @contextmanager
     def _steerable(self, loop: Loop) -> Iterator[None]:
@@ -304,11 +309,13 @@ class Trainer:
         if spec.folder or which != "best" or not spec.config.ctx.init_from:
             lazy = sharding.applies(spec.config, cluster)
             checkpoint = cluster.from_chief(lambda: checkpoints.read_chosen(spec.folder, which, lazy))
-            params = checkpoint["model"]["model_params"]
-            spec, about = spec.with_settings_of(params["settings"]), params["data"]
+            about = checkpoint["model"]["model_params"]["data"]
+            spec = spec.with_settings_of(checkpoint["state"]["settings"])
             if without_data and about.get("kind"):
                 data = Data(normalize=Normalize(about["mean"], about["std"]) if "mean" in about else None, about=about)
         with build(spec, cluster, checkpoint, trainer=self if hooked else None, data=data) as self._engine:
+            if checkpoint and not hooked and "model" in checkpoint["model"].get("modules", {}):  # a copy was scored
+                load_plain_state(self.model, checkpoint["model"]["model_state_dict"])
             yield self._engine
 
     # What hooks may call and look at.

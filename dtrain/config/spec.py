@@ -14,7 +14,7 @@ from dtrain.config.settings import INCIDENTAL, SHAPING
 from dtrain.config.sources import APP, DEFAULT, OPTIMIZER, STORED, Given, Sources
 from dtrain.errors import ConfigError
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Fork(BaseModel):

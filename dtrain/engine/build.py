@@ -28,7 +28,16 @@ from dtrain.engine.sharding import Sharding
 from dtrain.engine.state import Stateful, TrainState
 from dtrain.engine.step import StepRunner
 from dtrain.errors import ConfigError
-from dtrain.estimator import Estimator, all_buffers, all_layers, call_step, ignored_label, metrics_by_name, takes
+from dtrain.estimator import (
+    Estimator,
+    all_buffers,
+    all_layers,
+    call_step,
+    ignored_label,
+    metrics_by_name,
+    search_again,
+    takes,
+)
 from dtrain.hooks import Hook, Monitor, listed
 from dtrain.metrics import named
 from dtrain.metrics.confusion import CONFUSION
@@ -37,7 +46,7 @@ from dtrain.progress import Progress
 from dtrain.steering.schedulers import SchedulerCurve, is_scheduler
 from dtrain.steering.steering import Steering
 from dtrain.storage.changes import ChangeLog
-from dtrain.storage.checkpoints import Checkpoint
+from dtrain.storage.checkpoints import Checkpoint, weights_in
 
 
 class Engine(NamedTuple):
@@ -84,6 +93,7 @@ def build(
         metrics = _build_metrics(estimator, config)
         curve = _build_curve(estimator, config)
         hook_list = _build_hooks(estimator, config)
+        search_again(estimator)
         _place(estimator)  # again, for modules that the later methods made
         replicated = filterfalse(shards.is_sharded, estimator.named_parameters().values())
         cluster.copy_from_chief([*replicated, *all_buffers(estimator)])
@@ -93,6 +103,7 @@ def build(
         sanity.unused_settings(config, estimator, optimizers)
 
         estimator.ctx = config.ctx
+        hooks = HookRunner(hook_list if trainer else [], estimator, trainer, config.secrets)
         layout = spec.stored.channels_last if spec.stored and not fresh else None
         if spec.stored and spec.forking and "model" in identity.differences(spec.stored, estimator):
             layout = None
@@ -100,15 +111,13 @@ def build(
         steering = Steering(
             config, estimator, optimizers.values(), curve, changes or ChangeLog(), runtime.check_division
         )
-        hooks, average = (
-            HookRunner(hook_list if trainer else [], estimator, trainer),
-            Average(estimator.model, optimizers.values(), config.ctx),
-        )
+        average = Average(estimator.model, optimizers.values(), config.ctx)
         evaluator = Evaluator(estimator, metrics, runtime, hooks, average)
         runner = StepRunner(estimator, runtime, Meter(evaluator.additive, runtime.cuda_graphs))
         entries: dict[str, Stateful] = {"scores": evaluator.scores, "changes": steering, "scalers": runner}
         entries["losses"] = losses = LossWatch()
-        state = TrainState(estimator, optimizers, average, entries | {"matmul": runtime.matmul}, hooks, cluster)
+        entries["matmul"] = runtime.matmul
+        state = TrainState(estimator, optimizers, average, entries, hooks, evaluator.scored, cluster)
         state.modes.set()
         if not cluster.is_chief:
             seeding.seed(seeding.derive(config.ctx.random_seed, cluster.rank), device)
@@ -147,18 +156,17 @@ def _build_modules(
     model = _call(estimator, config, "model", nn.Module | Mapping)
     estimator.model = nn.ModuleDict(model) if isinstance(model, dict) else model
     estimator.loss_function = criteria.recognised(_call(estimator, config, "criterion"))
-    weights, read = checkpoint["model"]["model_state_dict"] if checkpoint else {}, finetune.read_weights
+    weights, read = weights_in(checkpoint) if checkpoint else {}, finetune.read_weights
     if starts_from_weights := ctx.init_from and estimator.fresh:
         weights = read(ctx.init_from, lazy=True) if sharded else cluster.from_chief(lambda: read(ctx.init_from))
-    fill = meta.filler(estimator, weights)
+    fill = meta.filler(estimator, weights.get("model", {}))
     divided = Sharding(estimator, config, cluster, fill, undo) if sharded else None
     for module in estimator.modules().values():
         fill(module)
     _place(estimator)
     _shape_lazy_layers(estimator, config)
     if starts_from_weights:
-        finetune.load_what_fits(estimator.model, weights, ctx.init_from)
-        finetune.name_the_others(estimator.modules())
+        finetune.load_modules(estimator.modules(), weights, ctx.init_from)
     finetune.freeze(estimator.named_parameters(), ctx.freeze)
     return divided
 

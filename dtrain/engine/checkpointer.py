@@ -7,6 +7,7 @@ from typing import Any
 
 from dtrain.config.settings import LENGTHS
 from dtrain.engine.build import Engine
+from dtrain.engine.contents import Contents
 from dtrain.engine.frozen import FrozenWeights
 from dtrain.engine.safeguard import Safeguard
 from dtrain.engine.sharding.saver import ShardSaver
@@ -37,6 +38,8 @@ class Checkpointer:
         self._shards = ShardSaver(estimator, self._cluster, self.folder)
         self._saved = None if estimator.fresh else self._here()
         self.saved_at = monotonic()
+        self._owed: bool | None = None  # if a save has to wait for the hooks' `begin`: whether it is an anchor
+        self._contents = Contents(engine.hooks.read_by_data)
         self.safeguard = Safeguard(checkpoints, self._progress, engine.evaluator, engine.losses, reporter)
         self._frozen = checkpoints and FrozenWeights(
             lambda: [*estimator.named_parameters().values(), *all_buffers(estimator)]
@@ -55,15 +58,21 @@ class Checkpointer:
         progress, scores, frozen = self._progress, self._scores, self._frozen
         if self.dry or (self._saved == self._here() and not again):
             return
+        if self._state.waits_for_begin:
+            self._owed = anchor
+            return
         if self.checkpoints:
             self.checkpoints.wait()  # so that there is one snapshot in memory at a time
+        shared = self._cluster.broadcast(self.checkpoints.shared() if self.checkpoints else set[str]())
         about = {"valid": scores.valid, "settings": self._steering.plain()}
-        self._shards.begin(thorough=last)
-        checkpoint = self._state.capture(about, lambda: frozen.unchanged(last) if frozen else [], self._shards.store)
+        self._shards.begin()
+        checkpoint = self._state.capture(about, frozen.unchanged if frozen else list, self._shards.store, shared)
         progress.anchor = progress.step if anchor else progress.anchor  # now that the weights are known to be finite
         self._saved, self.saved_at = self._here(), monotonic()
         if self.checkpoints and checkpoint:
             checkpoint["state"]["progress"]["anchor"] = progress.anchor
+            self._contents.announce(checkpoint, self._state)
+            blocks = [name for name, block in checkpoint["state"]["blocks"].items() if isinstance(block, dict)]
             info = Info(
                 step=progress.step,
                 settled=progress.settled,
@@ -71,7 +80,7 @@ class Checkpointer:
                 valid=scores.valid if scores.valid_step == progress.step else {},
                 best_step=scores.best_step,
                 fallback_step=progress.anchor if self._steering.ctx.on_nan == "rollback" else None,
-                frozen=sorted({*self._shards.frozen, *(digest for _, digest in checkpoint["frozen"])}),
+                frozen=sorted({*self._shards.frozen, *blocks, *(digest for _, digest in checkpoint["frozen"])}),
                 whole=checkpoint["whole"],
             )
             tree = self.checkpoints.tree
@@ -124,6 +133,9 @@ class Checkpointer:
 
     def catch_up(self) -> None:
         """Put the recorded changes whose turn has come in force."""
+        if self._owed is not None and not self._state.waits_for_begin:
+            anchor, self._owed = self._owed, None
+            self.save(anchor, again=True)
         changes = self._steering.due_changes(self._progress.step, self._progress.settled)
         for change in changes:
             if change.by in (USER, RESTART):

@@ -11,9 +11,9 @@ from torch import Tensor
 from dtrain import log, nests, optim, seeding
 from dtrain.cluster import gathering, shards
 from dtrain.cluster.local import Cluster
-from dtrain.engine.attributes import Attributes
 from dtrain.engine.derandomizing import derandomized
 from dtrain.engine.preserving import preserved
+from dtrain.engine.user_state import UserState
 from dtrain.estimator import Estimator, call_step, named_buffers, step_names
 from dtrain.metrics.meter import Step
 
@@ -59,14 +59,14 @@ def examine(estimator: Estimator, together: Cluster | None = None) -> Coupling:
 
     This rank does so alone, or all ranks of a cluster `together`, on the chief's samples.
     """
-    attributes, found = Attributes(estimator, []), Coupling()
+    attributes, found = UserState(estimator), Coupling()
     with gathering.over(Cluster()) as gather, suppress(Exception):  # a real step will raise it again
         with preserved(estimator):
             batch = _undivided(estimator)
         if together:
             batch = nests.to_device(together.broadcast(nests.to_device(batch, seeding.CPU)), estimator.device)
         found = max(_Probe(estimator, attributes, batch, name).examine() for name in step_names(estimator))
-    attributes.load_state_dict({})
+    attributes.reset()
     log.model.debug("%s", found)
     return found._replace(gathers=gather.used)
 
@@ -87,7 +87,7 @@ class _Outcome(NamedTuple):
 
 
 class _Probe:
-    def __init__(self, estimator: Estimator, attributes: Attributes, batch: Any, name: str) -> None:
+    def __init__(self, estimator: Estimator, attributes: UserState, batch: Any, name: str) -> None:
         self._estimator, self._attributes, self._batch, self._name = estimator, attributes, batch, name
         self._total = nests.count_samples(batch)
         # An optimizer with hooks in the layers, as Opacus has, would keep what a backward pass leaves.
@@ -145,7 +145,7 @@ class _Probe:
         """The mean over the pieces of the batch that end at these rows, after so many calls `before`."""
         estimator, sums, counts, gradient = self._estimator, 0.0, 0.0, torch.zeros(())
         for start, end in pairwise([0, *ends]):
-            self._attributes.load_state_dict({})
+            self._attributes.reset()
             first = {name: buffer.clone() for name, buffer in named_buffers(estimator).items()}
             rows = self._batch if end - start == self._total else _rows(self._batch, start, end)
             with derandomized(estimator):
@@ -155,7 +155,7 @@ class _Probe:
                     gradient = gradient + self._gradient(step.loss) * count if not before else gradient
                 now = named_buffers(estimator)
                 state = {name: b.clone() for name, b in now.items() if name not in first or not b.equal(first[name])}
-            state |= {".".join(place): _kept(value) for place, value in self._attributes.changed().items()}
+            state |= {place: _kept(value) for place, value in self._attributes.changed().items()}
         return _Outcome(sums / (counts or 1), gradient / (counts or 1), state)
 
     def _call(self, rows: Any, seed: int, calls: int) -> Step | None:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from itertools import islice
 from time import perf_counter
 from typing import Any
@@ -15,16 +16,16 @@ from dtrain.engine.hook_runner import HookRunner
 from dtrain.engine.misclassified import Findings, Misclassified, MisclassifiedMessages
 from dtrain.engine.preserving import preserved
 from dtrain.engine.runtime import Runtime
+from dtrain.engine.scored import ScoredWeights
 from dtrain.errors import ConfigError, LostContact, PeerFailed, did_you_mean
 from dtrain.estimator import Estimator, all_buffers, as_step
 from dtrain.link.messages import RESERVED, Message
 from dtrain.metrics.confusion import CONFUSION
-from dtrain.metrics.meter import Meter, Tally
+from dtrain.metrics.meter import Meter, Step, Tally
 from dtrain.metrics.named import Additive, direction
 from dtrain.metrics.whole import WholeSet
 from dtrain.progress import Scores
 from dtrain.reporting.timer import next_stride
-from dtrain.storage.serialization import revive, snapshot
 
 STATISTICS_STEPS = 200
 
@@ -40,6 +41,7 @@ class Evaluator:
         self, estimator: Estimator, metrics: Mapping[str, Any], runtime: Runtime, hooks: HookRunner, average: Average
     ) -> None:
         self.scores = Scores()
+        self.scored = ScoredWeights(estimator, self.scores)
         self.additive = {name: metric for name, metric in metrics.items() if isinstance(metric, Additive)}
         self.matrices: dict[str, list[list[int]]] = {}  # those that the latest call of `validate` was asked for
         self._matrix_names = [name for name, metric in metrics.items() if metric is CONFUSION]
@@ -104,13 +106,14 @@ class Evaluator:
         Raises Abandoned once `stopping` says so on any rank. `sets` stand in for the validation sets.
         """
         hooks, valid, lasting = self._hooks, dict[str, float](), False
-        before = snapshot(hooks.state_dict())
+        undo = hooks.undo_point()
         hooks.phase, muted, hooks.muted = "valid", hooks.muted, not regular
         self.matrices, self._findings = {}, []
         try:
             table_due = self._runtime.cluster.exchange(last or not regular or self._messages.table_due)[0]
             with self.eval_mode():
-                hooks.call("pre_epoch")
+                with self.scored.around_hooks() if hooks.calls["pre_epoch"] else nullcontext():
+                    hooks.call("pre_epoch")
                 for label, split in (sets or self._estimator.data.valid_sets).items():
                     wrong = Misclassified(self._estimator, bool(self._matrix_names), table_due and not self._findings)
                     scores, findings = self._score(split, stopping, wrong)
@@ -133,7 +136,7 @@ class Evaluator:
         finally:
             hooks.phase, hooks.muted = "train", muted
             if not lasting:
-                hooks.load_state_dict(revive(before))
+                undo()
         return valid
 
     def exhibits(self) -> list[Message]:
@@ -151,8 +154,8 @@ class Evaluator:
                 hooks.batch, hooks.meter = batch, meter
                 hooks.call("pre_step")
                 for inputs, samples in batch.passes:
-                    with self._runtime.autocast():
-                        step = as_step(self._estimator.valid_step(inputs), scoring=True)
+                    is_first = number == 1 and not self._findings
+                    step = self.scored.watch(partial(self._pass, inputs)) if is_first else self._pass(inputs)
                     if step is not None:
                         meter.add(step, samples)
                         whole.add(number, samples, step.output, step.target)
@@ -173,6 +176,10 @@ class Evaluator:
                 f"metrics = {missing[0]}: it needs a step that returns dt.Step(loss, output=..., target=...)."
             )
         return valid, findings
+
+    def _pass(self, inputs: Any) -> Step | None:
+        with self._runtime.autocast():
+            return as_step(self._estimator.valid_step(inputs), scoring=True)
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:

@@ -13,23 +13,27 @@ from dtrain.storage.checkpoints import CHECKPOINTS
 from dtrain.storage.module_state import load_plain_state, plain_state, uncompiled
 
 
-def read_weights(source: Path, lazy: bool = False) -> dict[str, Any]:
-    """From a run (its best), a checkpoint, a file of torch.save, or a safetensors file or a folder of those."""
+def read_weights(source: Path, lazy: bool = False) -> dict[str, dict[str, Any]]:
+    """From a run (its best), a checkpoint, a file of torch.save, or a safetensors file or a folder of those.
+
+    They are by module. Only dtrain's own files have any but "model".
+    """
     path = checkpoints.choose(source, "best") if (source / CHECKPOINTS).is_dir() else source
     if files := sorted(path.glob("*.safetensors")) or [path] * (path.suffix == ".safetensors" and path.exists()):
         load = extras.require("safetensors.torch", "init_from").load_file
-        return {key: value for file in files for key, value in load(file).items()}
+        return {"model": {key: value for file in files for key, value in load(file).items()}}
     path = (path / "model.pt" if path.is_dir() else path).resolve()
     try:
         content = references.Reader(path.parent, lazy).read(path.name)
     except ValueError as error:
         raise ConfigError(f"init_from = {source}: {error}.") from None
+    others = content.get("modules", {}) if isinstance(content, Mapping) and "model_params" in content else {}
     for wrapper in ("model_state_dict", "state_dict", "model"):
         if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping):
             content = content[wrapper]
     if not isinstance(content, Mapping):
         raise ConfigError(f"init_from = {source}: it holds a {type(content).__name__}, not a state dict.")
-    return {str(key): value for key, value in content.items() if hasattr(value, "shape")}
+    return others | {"model": {str(key): value for key, value in content.items() if hasattr(value, "shape")}}
 
 
 def _renamed(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,10 +68,14 @@ def load_what_fits(model: nn.Module, weights: Mapping[str, Any], source: Path | 
         log.model.warning("In the source but not in the model: %s.", some_of(unused))
 
 
-def name_the_others(modules: Mapping[str, nn.Module]) -> None:
-    """A checkpoint holds an estimator's other modules too, so one may expect them to be loaded with the model."""
-    if others := [f"self.{name}" for name, module in modules.items() if name != "model" and [*module.parameters()]]:
-        log.model.info("init_from loads only the model, not %s. fork_from takes a run's whole state.", some_of(others))
+def load_modules(modules: Mapping[str, nn.Module], weights: Mapping[str, Mapping[str, Any]], source: Path) -> None:
+    """The model, and each other module of which the source has weights that fit."""
+    load_what_fits(modules["model"], weights["model"], source)
+    others = {name: module for name, module in modules.items() if name != "model" and [*module.parameters()]}
+    for name in [name for name, module in others.items() if what_fits(weights.get(name, {}), plain_state(module))]:
+        load_what_fits(others.pop(name), weights[name], f"{source}, for self.{name}")
+    if others:
+        log.model.info("init_from has no weights for %s.", some_of([f"self.{name}" for name in others]))
 
 
 def freeze(parameters: Mapping[str, nn.Parameter], prefixes: Sequence[str]) -> None:

@@ -7,10 +7,11 @@ from dtrain import log
 from dtrain.cluster.local import Cluster
 from dtrain.config.spec import StoredSettings
 from dtrain.engine import identity
+from dtrain.engine.model_file import shapes_of
 from dtrain.engine.state import TrainState
 from dtrain.errors import ConfigError, some_of
 from dtrain.progress import Scores
-from dtrain.storage.checkpoints import Checkpoint
+from dtrain.storage.checkpoints import Checkpoint, weights_in
 
 
 def adapted(
@@ -19,27 +20,21 @@ def adapted(
     """The parent's checkpoint, with whatever no longer fits taken from the newly built `state`."""
     new = cluster.broadcast(state.capture({}, list))
     assert new
-    then, theirs, own = old["model"]["model_params"]["settings"], old["state"], new["state"]
+    then, theirs, own = old["state"]["settings"], old["state"], new["state"]
     different = identity.differences(parent, state.estimator)
 
     def changed(*keys: str) -> bool:
         return any(then.get(key) != settings.get(key) for key in keys)
 
     old["model"]["model_params"]["data"] = new["model"]["model_params"]["data"]
-    modules = {"model": new["model"]["model_state_dict"], **own["modules"]}
-    saved = {"model": old["model"]["model_state_dict"], **theirs["modules"]}
-    reshaped = _shapes(modules) != _shapes(saved)
+    modules, saved = weights_in(new), weights_in(old)
+    reshaped = own["built"] != theirs.get("built", shapes_of(saved))
     if reshaped:
-        fitted = _fit(modules, saved)
-        old["model"]["model_state_dict"], theirs["modules"], theirs["average"] = (
-            fitted.pop("model"),
-            fitted,
-            own["average"],
-        )
+        theirs |= {"modules": _fit(modules, saved), "average": own["average"], "restructured": False}
     elif changed("average", "average_start"):
         theirs["average"] |= {"count": 0, "mean": {}}
     if reshaped or changed("freeze"):
-        theirs |= {key: own[key] for key in ("training", "requires_grad")}
+        theirs |= {key: own[key] for key in ("modes", "requires_grad")}
     if reshaped or changed("optim", "lr_groups", "decay_norms") or _kinds(old) != _kinds(new):
         log.std.info("The optimizer starts anew, since it or the model is not the parent's.")
         old["optimizer"] = new["optimizer"]
@@ -51,15 +46,11 @@ def adapted(
     return old
 
 
-def _shapes(modules: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
-    return {(name, key): getattr(v, "shape", None) for name, module in modules.items() for key, v in module.items()}
-
-
 def _fit(modules: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
-    fitting = {place for place, _ in _shapes(modules).items() & _shapes(saved).items()}
+    fitting = {place for place, _ in shapes_of(modules).items() & shapes_of(saved).items()}
     if not fitting:
         raise ConfigError("None of the parent's weights fits this model, so there is nothing to fork. Start a new run.")
-    if fresh := [key for name, key in _shapes(modules) if (name, key) not in fitting]:
+    if fresh := [key for name, key in shapes_of(modules) if (name, key) not in fitting]:
         log.model.warning("These start anew, as the parent lacks them or has another shape: %s.", some_of(fresh))
     return {
         name: {key: saved[name][key] if (name, key) in fitting else value for key, value in module.items()}

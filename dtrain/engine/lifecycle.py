@@ -221,9 +221,7 @@ def _last_word(loop: Loop) -> Iterator[None]:
 @contextmanager
 def begun(engine: Engine) -> Iterator[None]:
     """Between the hooks' `begin` and their `end`."""
-    with ExitStack() as stack:
-        with engine.state.modes.noting():
-            stack.enter_context(engine.hooks.begun(engine.runtime.isolated_rng("begin")))
+    with engine.hooks.begun(engine.runtime.isolated_rng("begin")):
         yield
 
 

@@ -27,6 +27,7 @@ def expect(method: str, value: Any, kind: Any) -> Any:
 def method_names(kind: type, base: type) -> None:
     """Refuse a method that was meant to override one of `base`, which is not overridden."""
     spare = [name for name, value in vars(base).items() if name[0] != "_" and getattr(kind, name) is value]
+    spare = [name for name in spare if name != "transient"]  # an app may well have a word like it
     for name in (name for name in dir(kind) if name[0] != "_" and not hasattr(base, name)):
         meant = _FOREIGN.get(name) or nearest(name, spare, 0.92)
         if meant in spare:

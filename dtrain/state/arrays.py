@@ -126,7 +126,7 @@ def joined_bytes(alike: Sequence[Array]) -> bytes:
     return _flat_bytes(joined.as_subclass(Tensor).cpu().resolve_conj().resolve_neg().contiguous()).tobytes()
 
 
-def on_host(part: Bytes) -> np.ndarray:
+def on_host(part: Bytes) -> Any:
     return part.cpu().numpy() if isinstance(part, Tensor) else part
 
 

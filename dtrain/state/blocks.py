@@ -2,7 +2,7 @@
 
 import os
 from tempfile import TemporaryFile
-from typing import IO
+from typing import IO, Any
 from weakref import WeakValueDictionary, finalize
 
 from dtrain.state import arrays, digest
@@ -16,7 +16,7 @@ class Block:
 
     __slots__ = "__weakref__", "_content", "_file", "_offset", "digest", "size"
 
-    def __init__(self, name: str, size: int, content: bytes | None = None, file: int = -1, offset: int = 0) -> None:
+    def __init__(self, name: str, size: int, content: Any = None, file: int = -1, offset: int = 0) -> None:
         self.digest, self.size = name, size
         self._content, self._file, self._offset = content, file, offset
 
@@ -34,7 +34,8 @@ class BlockStore:
     What objects hold at first is mostly data that will never change. So only a little of it stays in memory.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_disk: int | None = None) -> None:
+        self._room = ON_DISK if on_disk is None else on_disk
         self._blocks: WeakValueDictionary[str, Block] = WeakValueDictionary()
         self._first_in_memory = self._first_on_disk = 0
         self._file: IO[bytes] | None = None
@@ -59,14 +60,14 @@ class BlockStore:
 
     def _spooled(self, name: str, part: arrays.Bytes) -> Block:
         offset, size = self._first_on_disk, len(part)
-        if offset + size > ON_DISK:
+        if offset + size > self._room:
             return Block(name, size)
         try:
             if self._file is None:
                 self._file = TemporaryFile()  # noqa: SIM115
                 finalize(self, self._file.close)
-            whole = os.pwrite(self._file.fileno(), arrays.on_host(part), offset) == size
+            whole = os.pwrite(self._file.fileno(), memoryview(arrays.on_host(part)), offset) == size
         except OSError:
             whole = False
-        self._first_on_disk = offset + size if whole else ON_DISK  # a disk that is full takes no more
+        self._first_on_disk = offset + size if whole else self._room  # a disk that is full takes no more
         return Block(name, size, None, self._file.fileno(), offset) if whole and self._file else Block(name, size)

@@ -1,6 +1,5 @@
 """Reading the pages that `encoding` wrote: making the new objects again, and the edits to a start's own."""
 
-import pickle
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -25,16 +24,16 @@ _CANNOT_BE_MADE = LookupError, TypeError, ValueError, RuntimeError, AttributeErr
 
 
 class Decoder:
-    """Owns the objects of one saved version. `read` gives a block's bytes by its digest, or None if it was not stored.
+    """Owns the objects of one saved version. `blocks` are those that were stored, by digest.
 
     Whatever holds a thing that cannot be made is not made either, and the attribute or entry that was to have it stays
     as it is. `missed` has the names of those places, unless the thing was known to be lost when it was saved.
     """
 
     def __init__(
-        self, snapshot: Snapshot, read: Callable[[str], bytes | None], secrets: Mapping[str, str], device: torch.device
+        self, snapshot: Snapshot, blocks: Mapping[str, Block], secrets: Mapping[str, str], device: torch.device
     ) -> None:
-        self._snapshot, self._read, self._secrets, self._device = snapshot, read, secrets, device
+        self._snapshot, self._blocks, self._secrets, self._device = snapshot, blocks, secrets, device
         self._records: dict[int, tuple[str, Any, Any]] = {}
         self._objects: dict[int, Any] = {}
         self._failed: set[int] = set()
@@ -58,9 +57,7 @@ class Decoder:
         return version
 
     def _loaded(self, name: str) -> Any:
-        if (content := self._read(name)) is None:
-            raise pickle.UnpicklingError("a part of it is missing")
-        return records.loads(content, self._secrets)
+        return records.loads(self._blocks[name].read(), self._secrets)
 
     def _joined(self, row: Any) -> Any:
         if isinstance(row, dict):
@@ -170,7 +167,7 @@ class Decoder:
     def _content(self, content: Any) -> bytes | list[Block] | None:
         if not isinstance(content, list):
             return content
-        return [Block(name, 0, self._read(name)) for name in content]
+        return [self._blocks.get(name) or Block(name, 0) for name in content]
 
     def _finish(self, number: int) -> None:
         tag, detail, rows = self._records[number]
@@ -212,7 +209,7 @@ class Decoder:
         firsts = {facet.name: (facet, row) for facet, row in graph.rows_of(owner)}
         for name, patch in rows:
             facet, first = firsts.get(name, (None, []))
-            contents = facet and self._patched(patch, first, spelled(path), left_out.get(id(owner), ()))
+            contents = self._patched(patch, first, spelled(path), left_out.get(id(owner), ())) if facet else None
             if facet and facet.name == "part" and contents and contents[0] is not first[0]:
                 contents = contents if names.is_maker(contents[0]) else None
             if facet and contents is not None:

@@ -199,7 +199,7 @@ class Encoder:
         kind, objects = kind_of(group.cls), group.objects
         if kind in (Kind.NAMED, Kind.FUNCTION) or (kind is Kind.METHOD and not is_bound(objects[0])):
             return [self._by_name(value) or self._lose(f"{described(value)}, made in mid-run") for value in objects]
-        if not (group.tables or group.has_memory) or kind is Kind.CELL:
+        if not (group.tables or group.has_memory) or kind in (Kind.CELL, Kind.READ_ONLY_MAPPING):
             return [self._lose(described(value)) for value in objects]
         rows = self._rows(group)
         if not group.has_memory and group.tables[0].facet.name in ("part", "sparse", "bound", "referent"):

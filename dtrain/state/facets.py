@@ -93,6 +93,15 @@ class Entries(Facet):
             self._base.__setitem__(owner, key, value)
 
 
+class ReadOnlyEntries(Facet):
+    """Of a `MappingProxyType`."""
+
+    name, keyed, mutable = "read-only entry", True, False
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        return flattened(owner.items())
+
+
 class Attributes(Facet):
     """An instance's `__dict__` and slots, less the names that are `skipped` for it, by its id.
 

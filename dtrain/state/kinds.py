@@ -14,7 +14,9 @@ from pathlib import PosixPath, PurePosixPath
 from types import (
     BuiltinFunctionType,
     CellType,
+    CodeType,
     FunctionType,
+    MappingProxyType,
     MethodType,
     MethodWrapperType,
     ModuleType,
@@ -39,6 +41,7 @@ class Kind(Enum):
     CELL = auto()
     WEAK_REFERENCE = auto()
     CONTAINER = auto()
+    READ_ONLY_MAPPING = auto()
     ARRAY = auto()  # a tensor too
     INSTANCE = auto()  # all that it holds is in its attributes
     COMPILED = auto()  # only `__reduce_ex__` can tell what it holds
@@ -58,6 +61,7 @@ _RESOURCES = re.compile(
 _CONSTANTS = re.compile(r"(pyarrow|tokenizers|sentencepiece|tiktoken|regex|_regex|_abc|typing)(\.|$)")
 _BY_PROTOCOL = re.compile(r"(pandas|PIL)(\.|$)")  # their attributes are caches, or wrap compiled code
 _CALLABLES = np.ufunc, type(np.mean), type(list.append), type(object.__init__), type(lru_cache(len)), property
+_VIEWS = type({}.keys()), type({}.values()), type({}.items()), memoryview, CodeType, type(int | str), type(list[int])
 _CYTHON_FUNCTIONS = "cython_function_or_method", "fused_cython_function"
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # flags of a class
 
@@ -82,6 +86,8 @@ def kind_of(cls: type) -> Kind:
         return Kind.METHOD
     if cls is CellType:
         return Kind.CELL
+    if cls is MappingProxyType:
+        return Kind.READ_ONLY_MAPPING
     if cls is weakref.ref:
         return Kind.WEAK_REFERENCE
     if issubclass(cls, Tensor | np.ndarray):
@@ -89,7 +95,7 @@ def kind_of(cls: type) -> Kind:
     module = str(cls.__module__)
     if _is_resource(cls, module):
         return Kind.RESOURCE
-    if _CONSTANTS.match(module) or cls is object:
+    if _CONSTANTS.match(module) or cls is object or cls in _VIEWS:
         return Kind.CONSTANT
     if _BY_PROTOCOL.match(module):
         return Kind.COMPILED

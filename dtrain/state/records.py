@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,17 +29,16 @@ def survives(value: Any) -> bool:
     return True
 
 
-def hidden(text: str, secrets: Mapping[str, str]) -> list[str]:
-    """The text in parts, of which every second is the name of a secret that stood there."""
-    names_by_text = {secret: name for name, secret in secrets.items()}
-    pattern = "|".join(map(re.escape, sorted(names_by_text, key=len, reverse=True)))
-    parts = re.split(f"({pattern})", text) if secrets else [text]
-    parts[1::2] = [names_by_text[secret] for secret in parts[1::2]]
-    return parts
+def hidden(text: str, secrets: Mapping[str, str]) -> str:
+    for name, secret in sorted(secrets.items(), key=lambda entry: -len(entry[1])):
+        text = text.replace(secret, f"<the secret {name}>")
+    return text
 
 
-def revealed(parts: list[str], secrets: Mapping[str, str]) -> str:
-    return "".join(secrets.get(part, "") if i % 2 else part for i, part in enumerate(parts))
+def revealed(text: str, secrets: Mapping[str, str]) -> str:
+    for name, secret in secrets.items():
+        text = text.replace(f"<the secret {name}>", secret)
+    return text
 
 
 class _Hiding(pickle.Pickler):
@@ -68,6 +66,6 @@ class _Restricted(pickle.Unpickler):
         return super().find_class(module, name)
 
     def persistent_load(self, key: Any) -> Any:
-        is_bytes, parts = key
-        text = revealed(parts, self._secrets)
+        is_bytes, stored = key
+        text = revealed(stored, self._secrets)
         return text.encode(errors="surrogateescape") if is_bytes else text

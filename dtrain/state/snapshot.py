@@ -57,8 +57,9 @@ class Snapshot:
         rules: Rules | None = None,
         outside: Mapping[str, Any] | None = None,
         weights: Container[int] = (),
+        store: BlockStore | None = None,
     ) -> None:
-        self.graph, self.store = Graph(roots, rules, outside), BlockStore()
+        self.graph, self.store = Graph(roots, rules, outside), store or BlockStore()
         self._weights, lots = _divided(self.graph, weights)
         lots.sort(key=lambda lot: lot[0].nbytes)  # if not all can be kept, the largest are the likeliest to be data
         self._packs = [Pack(lot, self.store, first=True) for lot in lots]
@@ -68,7 +69,7 @@ class Snapshot:
 
     def changes(self, weights: Container[int] = (), always: Iterable[arrays.Array] = ()) -> Changes:
         """`weights` are today's. The arrays `always` count as changed."""
-        found = self._undoing()
+        found = self.undoing()
         stale = [copy.array for copy in found.copies if copy.content is not None]
         stale += [copy.array for copy in self._weights if id(copy.array) not in weights and _is_readable(copy.array)]
         stale = list({id(array): array for array in (*stale, *always)}.values())
@@ -77,7 +78,7 @@ class Snapshot:
         reshaped = (copy.array for copy in found.copies if copy.content is None and id(copy.array) in weights)
         copies += [Copy(array, arrays.form_of(array), None) for array in reshaped]
 
-        places, values = {}, defaultdict(list)
+        places, values = {}, defaultdict[str, list[Any]](list)
         for edit, first in zip(edits, found.edits, strict=True):
             if isinstance(edit.facet, Attributes):
                 for key, value in self.altered_attributes(edit.contents, first.contents).items():
@@ -87,13 +88,13 @@ class Snapshot:
                 places[name := self.place_of(edit.owner)] = edit.owner
                 values[name] += edit.contents
         places |= {self.place_of(copy.array): copy.array for copy in copies}
-        rules = replace(self.graph.rules, declared=False, closures=False, constants=True)
+        rules = replace(self.graph.rules, declared=Rules().declared, closures=False, constants=True)
         made = Graph(values, rules, known=self.graph.numbers)
         made_weights, lots = _divided(made, weights)
         made_copies = [*made_weights, *(copy for lot in lots for copy in Pack(lot, self.store).copies())]
         return Changes(edits, copies, made, made_copies, places)
 
-    def _undoing(self) -> Version:
+    def undoing(self) -> Version:
         """What it takes to put back all that has changed."""
         edits = [edit for table in self._tables for edit in self._stale_rows(table)]
         copies = [copy for pack in self._packs for copy in pack.changed()]
@@ -174,7 +175,7 @@ class Snapshot:
 
     def restore(self, version: Version | None = None, spared: Collection[str] = ()) -> list[str]:
         """Returns the names of what could not be put back. What belongs to the `spared` roots stays as it is."""
-        version, undoing = version or Version(), self._undoing()
+        version, undoing = version or Version(), self.undoing()
         made = _made_again(version) if isinstance(version, Changes) else Version()
 
         def is_spared(value: Any) -> bool:

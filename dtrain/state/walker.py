@@ -36,7 +36,7 @@ class Rules:
 
     stop: Callable[[type], bool] = lambda cls: False  # instances of such classes are found, and not entered
     skipped: Mapping[int, Collection[str]] = field(default_factory=dict)  # attributes, by their owner's id
-    declared: bool = False  # whether an object's own `state_dict` stands for its attributes
+    declared: Callable[[type], bool] = lambda cls: False  # whether their own `state_dict` stands for their attributes
     closures: bool = True
     constants: bool = False  # whether to enter such things as Arrow tables, which may copy them
     code: bool = False  # whether to go on into classes, and into the globals that functions mention
@@ -67,9 +67,12 @@ class Table:
     def row(self, index: int) -> Contents:
         return self.items[self._starts[index] : self._starts[index + 1]]
 
+    def position(self, child: Any) -> int:
+        return self._positions[id(child)]
+
     def holder(self, child: Any) -> tuple[Any, Step]:
         """The first object that holds the child, and the step from there to it."""
-        position = self._positions[id(child)]
+        position = self.position(child)
         index = bisect_right(self._starts, position) - 1
         owner, place = self.group.objects[index], position - self._starts[index]
         if not self.facet.keyed:
@@ -177,10 +180,12 @@ class Graph:
             return [facets.Referent()]
         elif kind is Kind.RESOURCE or (kind is Kind.CONSTANT and not rules.constants):
             return []
-        elif rules.declared and declares_state(cls):
+        elif rules.declared(cls):
             return [facets.Declared()]
         elif kind in (Kind.COMPILED, Kind.CONSTANT):
             return [facets.Reduced()]
+        elif kind is Kind.READ_ONLY_MAPPING:
+            return [facets.ReadOnlyEntries()]
         elif kind is Kind.CONTAINER:
             found = [facets.CONTAINERS[compiled_base(cls)]]
         elif refuses_to_be_copied(cls):
@@ -217,6 +222,12 @@ class Graph:
     def path(self, value: Any) -> Path:
         way = list(self.holders(value))
         return self.place_of(value)[0].root, *(step for _, step in reversed(way))
+
+    def order(self, value: Any) -> list[int]:
+        """What sorts objects as a reading from top to bottom would meet them."""
+        way = [value, *(holder for holder, _ in self.holders(value))]
+        origins = ((self.place_of(child)[0].origin, child) for child in reversed(way))
+        return [origin.position(child) for origin, child in origins if isinstance(origin, Table)]
 
     def name(self, value: Any) -> str:
         return spelled(self.path(value))

@@ -153,6 +153,12 @@ def _checkpoint_of(file: Path, run: Path | None) -> Path:
     )
 
 
+def weights_in(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+    """The state dict of each module, by name. Where a copy of the model was scored, the model's own is elsewhere."""
+    model = checkpoint["model"]
+    return {"model": model["model_state_dict"]} | model.get("modules", {}) | checkpoint["state"]["modules"]
+
+
 def read_chosen(folder: Path | None, which: str | int | Path, lazy: bool = False) -> Checkpoint:
     """What scoring needs of the checkpoint that `choose` finds."""
     path = choose(folder, which)
@@ -200,8 +206,12 @@ class Checkpoints:
         except ValueError as error:
             raise ConfigError(f"the checkpoint of step {info.step} is damaged: {error}") from None
 
+    def shared(self) -> set[str]:
+        """The digests of all that is stored once for several checkpoints. No save may be under way."""
+        return {path.stem for path in (self._root / FROZEN).glob("[!.]*.pt")}
+
     def share(self, digest: str, tensor: Any) -> None:
-        """Store a frozen tensor, unless it is there already. No save may be under way."""
+        """Store a tensor under its digest, unless it is there already. No other save may be under way."""
         from dtrain.storage import serialization
 
         if not (path := self._root / FROZEN / frozen_name(digest)).exists():
@@ -291,6 +301,8 @@ class Checkpoints:
     def _write(self, info: Info, checkpoint: Checkpoint) -> None:
         from dtrain.storage import serialization
 
+        for digest, block in checkpoint.pop("blocks", {}).items():
+            self.share(digest, serialization.as_tensor(block))
         with writing(self._shown), atomic(self._root / info.name, sync=True) as draft:
             draft.mkdir()
             for name, written in checkpoint.pop("shards", {}).items():

@@ -1,4 +1,4 @@
-"""The tensors that a checkpoint's files name and do not hold: frozen ones, which are stored once, and sharded ones."""
+"""The tensors that a checkpoint's files name and do not hold: shared ones, which are stored once, and sharded ones."""
 
 import mmap
 from collections.abc import Callable, Iterable
@@ -15,12 +15,18 @@ from dtrain.state import digest
 from dtrain.storage import serialization
 from dtrain.storage.tree import FROZEN, frozen_name
 
+LEAST_SHARED = 1 << 14  # bytes; less is not worth a file
 _FROZEN, _SHARDS = "__frozen__", "__shards__"
 
 
 def to_frozen(shared: Iterable[tuple[Tensor, str]]) -> dict[Any, Any]:
     """The `copies` with which a snapshot names these tensors by their digests, and does not copy them."""
-    return {serialization.identity(tensor): ({_FROZEN: name}, tensor) for tensor, name in shared}
+    return {serialization.identity(tensor): (to_shared(name), tensor) for tensor, name in shared}
+
+
+def to_shared(name: str) -> dict[str, str]:
+    """Stands for the tensor that is stored once, under this digest."""
+    return {_FROZEN: name}
 
 
 def to_shards(folder: str, key: str) -> dict[str, Any]:

@@ -70,6 +70,10 @@ def revive(state: Any) -> Any:
     return type(state)(map(revive, state)) if type(state) in (list, tuple) else state
 
 
+def as_tensor(content: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(content, np.uint8).copy())
+
+
 def write(content: Any, path: Path, after_each_part: Callable[[], None] = lambda: None) -> None:
     if isinstance(content, Tensor):  # a view would be saved with all that it is a view of
         whole = content.untyped_storage().nbytes() == content.nbytes

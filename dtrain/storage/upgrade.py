@@ -1,5 +1,5 @@
-"""Reading run folders of format 1. Their checkpoints are converted in memory and never rewritten, so no kill can harm
-them. Such a folder is a tree of one line.
+"""Reading run folders of earlier formats. Their checkpoints are converted in memory and never rewritten, so no kill can
+harm them. A folder of format 1 is a tree of one line.
 """
 
 from pathlib import Path
@@ -14,10 +14,23 @@ from dtrain.storage.tree import Info, Pin, Tree
 
 def checkpoint(old: dict[str, Any]) -> dict[str, Any]:
     """In today's layout. The entry "history" has the rows that format 1 kept in each checkpoint."""
+    converted = _from_format1(old) if "history" in old["state"]["progress"] else old | {"history": []}
+    return _from_format2(converted) if "grown" in converted["state"] else converted
+
+
+def _from_format2(old: dict[str, Any]) -> dict[str, Any]:
+    """The user's attributes keep their form, since only the start that has the objects can read them."""
+    state = old["state"]
+    grown = state.pop("grown")
+    state |= {"settings": old["model"]["model_params"].pop("settings"), "blocks": {}, "restructured": bool(grown)}
+    for rank in state["ranks"]:
+        rank["hooks"] = rank["hooks"] | {"attributes": {"values": {}, "grown": grown} | rank["hooks"]["attributes"]}
+    return old
+
+
+def _from_format1(old: dict[str, Any]) -> dict[str, Any]:
     state = old["state"]
     progress = state["progress"]
-    if "history" not in progress:
-        return old | {"history": []}
     state["scores"] = {key: progress.pop(key) for key in ("valid", "best", "best_step", "stale")} | {"valid_step": None}
     state["matmul"], state["losses"], progress["rebatched"] = progress.pop("products", {}), None, []
     hooks = {"declared": state.pop("hooks"), "attributes": {}}

@@ -19,11 +19,10 @@ from dtrain.cluster import batchnorm
 from dtrain.config.spec import RunSpec
 from dtrain.data.own_generators import has_own_generator
 from dtrain.data.split import Batch
-from dtrain.engine import attributes, coupling
+from dtrain.engine import coupling, user_state
 from dtrain.engine.derandomizing import derandomized
 from dtrain.engine.loop import Loop
 from dtrain.engine.preserving import preserved
-from dtrain.engine.values import Values
 from dtrain.errors import Diverged, some_of
 from dtrain.estimator import all_layers, step_names
 from dtrain.metrics.meter import Meter
@@ -93,7 +92,7 @@ def _resume(opened: Opener, settings: dict[str, Any]) -> Iterator[Finding]:
         suspects = [name for name, mark in outside().items() if before.get(name, mark) != mark]
         unsavable = loop.hooks.attributes.unsavable if loop.hooks.attributes else {}
         drawing = [name for name, part in loop.data.parts.items() if _is_unseeded(part)]
-        saved = [".".join(place) for place in checkpoint["state"]["ranks"][0]["hooks"]["attributes"]["values"]]
+        saved = list(checkpoint["state"]["ranks"][0]["hooks"]["attributes"]["places"])
         gradients = _gradients(loop, reached)
     yield Finding("steps", True, f"{2 * STEPS} steps" + " and a validation" * bool(valid) + " ran.")
     with opened(checkpoint, settings) as loop:
@@ -104,7 +103,7 @@ def _resume(opened: Opener, settings: dict[str, Any]) -> Iterator[Finding]:
         cause = "build_data gives other samples each time. Seed what splits or shuffles them."
     elif unsavable:
         what = some_of([f"{name} is {kind}" for name, kind in unsavable.items()])
-        cause = f"{what}, which cannot be saved. {attributes.FIX}"
+        cause = f"{what}, which cannot be saved. {user_state.FIX}"
     elif suspects:
         cause = f"{some_of(suspects)} changed, and is not saved. Keep it on the estimator or a hook."
     elif drawing:
@@ -155,10 +154,9 @@ def _outside_state(loop: Loop) -> Callable[[], dict[str, Any]]:
         if kind in kinds and kind.__module__ in sys.modules
     }
     places = {f"The class attribute {kind.__name__}.": kind for kind in kinds}
-    values = Values(set(map(id, objects)))
     spaces = [*places.items(), *(("The global ", module) for module in modules)]
     return lambda: {
-        f"{at}{name}": values.mark(value)
+        f"{at}{name}": repr(value)
         for at, space in spaces
         for name, value in list(vars(space).items())
         if name[:2] != "__"
@@ -236,7 +234,7 @@ def _division(loop: Loop) -> Finding:
 
     def gradients(batch: Batch, seed: int) -> dict[str, Tensor]:
         assert loop.hooks.attributes
-        loop.hooks.attributes.load_state_dict({})
+        loop.hooks.attributes.reset()
         with derandomized(estimator), loop.hooks.attributes.generators_seeded(seed):
             seeding.seed(seed, estimator.device)
             grads: dict[str, Tensor] = {}
@@ -326,7 +324,7 @@ def _data(loop: Loop) -> Finding:
             if steps >= TIMED_STEPS or waited + worked > TIMED_SECONDS:
                 break
     if loop.hooks.attributes:
-        loop.hooks.attributes.load_state_dict({})
+        loop.hooks.attributes.reset()
     if not steps:
         return Finding("data", None, "An epoch has only one step.")
     share = f"A step waits {waited / steps * 1e3:.1f} ms for data, {waited / (waited + worked):.0%} of its time."

@@ -26,6 +26,7 @@ from torch import nn
 from dtrain.state import blocks, digest, records
 from dtrain.state.decoding import Decoder
 from dtrain.state.encoding import Encoder
+from dtrain.state.kinds import declares_state
 from dtrain.state.snapshot import Snapshot
 from dtrain.state.walker import Rules
 
@@ -138,7 +139,7 @@ THINGS = {
     "modules": (layer, lambda it: it.append(copy.deepcopy(it)) and it[1](torch.eye(2))),
 }
 FIRST_ONLY = {"closure": (counter, lambda it: it()), "state_dict": (Declaring, lambda it: it.history.append(1))}
-RULES = Rules(declared=True)
+RULES = Rules(declared=declares_state)
 
 
 def content(value):
@@ -168,11 +169,11 @@ def content(value):
 
 def saved(snapshot, secrets=None):
     encoded = Encoder(snapshot, secrets or {}).encode(snapshot.changes())
-    return encoded, {name: block.read() for name, block in encoded.blocks.items()}
+    return encoded, encoded.blocks
 
 
 def load(snapshot, encoded, stored, secrets=None):
-    decoder = Decoder(snapshot, stored.get, secrets or {}, CPU)
+    decoder = Decoder(snapshot, stored, secrets or {}, CPU)
     return snapshot.restore(decoder.decode(encoded.pages, {})) + decoder.missed
 
 
@@ -284,7 +285,7 @@ def test_a_secret_is_in_no_block_and_comes_back_from_the_new_start():
     snapshot = Snapshot({"self": first})
     first.headers = {"Authorization": "Bearer CANARY01", "CANARY01": b"x CANARY01"}
     encoded, stored = saved(snapshot, {"token": "CANARY01"})
-    assert not any(b"CANARY01" in block for block in stored.values())
+    assert not any(b"CANARY01" in block.read() for block in stored.values())
     load(Snapshot({"self": second}), encoded, stored, {"token": "RENEWED2"})
     assert second.headers == {"Authorization": "Bearer RENEWED2", "RENEWED2": b"x RENEWED2"}
 
@@ -298,7 +299,7 @@ def test_loading_calls_nothing_that_a_checkpoint_names(name):
         (3, "object", (("builtins", "tuple"), None), [("item", ["made"] * (1 + (name[1] == "save")))]),
     ]
     encoded, box = SimpleNamespace(pages=["page"]), Box()
-    assert load(Snapshot({"self": box}), encoded, {"page": pickle.dumps(page)}) == ["self.it"]
+    assert load(Snapshot({"self": box}), encoded, {"page": blocks.Block("page", 0, pickle.dumps(page))}) == ["self.it"]
     assert not Path("made").exists()
     with pytest.raises(pickle.UnpicklingError):
         records.loads(pickle.dumps(print), {})

@@ -173,15 +173,13 @@ def test_a_method_that_is_swapped_and_put_back_is_no_state(capsys):
 def test_what_cannot_be_saved_is_named_once(capsys):
     class Odd(Noisy):
         def step(self, batch):
-            self.numbers, self.made = getattr(self, "numbers", itertools.count()), Running()
+            self.numbers = getattr(self, "numbers", (n for n in itertools.count()))
+            self.made = {"function": lambda: 0}
             return super().step(batch)
 
     assert dt.train(Odd).state == "finished"
     warnings = capsys.readouterr().err
-    assert (warnings.count("self.numbers is "), warnings.count("self.made is a Running that was made in mid-run")) == (
-        1,
-        1,
-    )
+    assert warnings.count("self.numbers holds an iterator") == warnings.count("self.made holds the function") == 1
 
 
 @pytest.mark.parametrize("declared", [False, True])

@@ -19,6 +19,7 @@ from dtrain.cluster import gloo
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.shards import is_sharded
 from dtrain.config.config import Config
+from dtrain.data import Data
 from dtrain.engine import blocks
 from dtrain.engine.patching import wrap
 from dtrain.engine.process import memory_kept
@@ -27,7 +28,8 @@ from dtrain.engine.sharding.guard import Replaced, guard_dtensors
 from dtrain.engine.sharding.lockstep import Lockstep, Root
 from dtrain.engine.sharding.removal import Unsharded
 from dtrain.errors import ConfigError
-from dtrain.estimator import Estimator, modules_in
+from dtrain.estimator import Estimator
+from dtrain.state.modules import held_in
 from dtrain.storage import serialization
 from dtrain.storage.module_state import plain_state
 
@@ -177,4 +179,4 @@ def _is_plain_matrix(param: Tensor) -> bool:
 def _held_in_attributes(owners: Iterable[Any]) -> list[nn.Parameter]:
     """Parameters that are also kept in a list or under another name, where FSDP would not replace them."""
     values = [value for owner in owners for key, value in vars(owner).items() if key != "_parameters"]
-    return [item for value in values for _, item in modules_in(value) if isinstance(item, nn.Parameter)]
+    return list(held_in(values, (Estimator, Data)).instances(nn.Parameter))

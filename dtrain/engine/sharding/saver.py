@@ -1,6 +1,5 @@
 """Writing the sharded tensors of a checkpoint, each rank its own rows, before the chief writes the rest."""
 
-import hashlib
 import shutil
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from dtrain.cluster.local import Cluster
 from dtrain.engine.frozen import FrozenWeights
 from dtrain.estimator import Estimator
 from dtrain.files import DRAFT_PREFIX, atomic, writing
+from dtrain.state import digest
 from dtrain.storage import references
 from dtrain.storage.checkpoints import CHECKPOINTS
 from dtrain.storage.tree import FROZEN
@@ -28,10 +28,9 @@ class ShardSaver:
         self._cluster, self._root = cluster, folder / CHECKPOINTS
         self._sharded = sharded = list(filter(shards.is_sharded, estimator.named_parameters().values()))
         self._watch = FrozenWeights(lambda: [shards.local(param) for param in sharded if not param.requires_grad])
-        self.begin(thorough=False)
+        self.begin()
 
-    def begin(self, thorough: bool) -> None:
-        self._thorough = thorough
+    def begin(self) -> None:
         self.drafts: dict[str, Path] = {}  # by the name that each takes in the checkpoint
         self.frozen: list[str] = []
 
@@ -47,12 +46,12 @@ class ShardSaver:
         return references.map_values(lambda value: places[value] if shards.is_sharded(value) else value, state)
 
     def _share(self, tensors: list[Tensor]) -> dict[Tensor, Any]:
-        own = dict(self._watch.unchanged(self._thorough))
+        own = dict(self._watch.unchanged())
         by_rank = self._cluster.exchange([own.get(shards.local(tensor)) for tensor in tensors])
         same = {tensor: digests for tensor, *digests in zip(tensors, *by_rank, strict=True) if all(digests)}
         if not same:
             return {}
-        name = hashlib.sha256(repr(list(same.values())).encode()).hexdigest()[:32] + ".shards"
+        name = digest.of(list(same.values())) + ".shards"
         if not self._cluster.from_chief((self._root / FROZEN / name).exists):
             draft = self._write(FROZEN, list(same))
             self._cluster.from_chief(lambda: self._keep(draft, self._root / FROZEN / name))
