@@ -234,7 +234,7 @@ def call_step(estimator: Estimator, batch: Any, name: str) -> Step | None:
 
 def as_step(result: Any, scoring: bool = False) -> Step | None:
     """What `step` or `valid_step` returned, in one form. Only `scoring` can do without a loss."""
-    if scoring and isinstance(result, Mapping) and all(torch.as_tensor(v).numel() == 1 for v in result.values()):
+    if scoring and isinstance(result, Mapping) and all(map(_is_mean, result.values())):
         result = Step(result.get("loss"), metrics={name: value for name, value in result.items() if name != "loss"})
     step = result if result is None or type(result) is Step else Step(result)
     if (
@@ -245,6 +245,12 @@ def as_step(result: Any, scoring: bool = False) -> Step | None:
         found = f"a tensor of shape {list(step.loss.shape)}" if isinstance(step.loss, Tensor) else repr(step.loss)
         raise ConfigError(f"A step must return its mean loss as a tensor of one number, or a dt.Step; not {found:.80}.")
     return step
+
+
+def _is_mean(value: Any) -> bool:
+    """A number, or a pair of a number and its count."""
+    is_pair = isinstance(value, tuple) and len(value) == 2
+    return all(torch.as_tensor(part).numel() == 1 for part in (value if is_pair else [value]))
 
 
 class ClassEstimator(Estimator):
@@ -263,7 +269,7 @@ class ClassEstimator(Estimator):
         # The same scores as `metric` gives, but taken over many batches at once.
         return ({} if self._own_metric else self._top_metrics()) | {name: name for name in self.ctx.metrics}
 
-    def metric(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
+    def metric(self, output: Tensor, target: Tensor) -> dict[str, Any]:
         """Return means over a batch by name: top1 and top5, as fractions. Override it to report others."""
         sums = {name: metric.sums(output, target) for name, metric in self._top_metrics().items()}
         return {name: pair[0] / pair[1] for name, pair in sums.items() if pair.numel()}

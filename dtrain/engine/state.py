@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dtrain import optim, seeding
+from dtrain import log, nests, optim, seeding
 from dtrain.cluster import shards
 from dtrain.cluster.local import Cluster
 from dtrain.engine.average import Average
@@ -112,7 +112,7 @@ class TrainState:
         optimizer = {"optimizer_state_dict": states.get("", states), "optimizer_params": kinds.get("", kinds)}
         held, new = _placed_blocks({name: block for own in blocks_by_rank for name, block in own.items()}, shared)
         return {
-            "model": weights.for_model_file | {"model_params": snapshot(about)},
+            "model": weights.for_model_file | {"model_params": nests.map_instances(str, log.masked, snapshot(about))},
             "optimizer": snapshot(optimizer, "the optimizer's state"),
             "state": snapshot(state) | {"modules": weights.others, "ranks": list(ranks), "blocks": held},
             "blocks": new,
@@ -182,7 +182,7 @@ class TrainState:
                 entry.load_state_dict(revive(state[name]))
 
     def _require_same_meaning(self, then: Mapping[str, Any]) -> None:
-        now = snapshot(self.estimator.data.about)
+        now = nests.map_instances(str, log.masked, snapshot(self.estimator.data.about))
         for key in _MEANING:
             if not _alike(then.get(key), now.get(key)):
                 raise ConfigError(

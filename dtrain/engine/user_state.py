@@ -134,7 +134,7 @@ class UserState:
             name: {"arguments": vars(hook).get(ARGUMENTS, []), "first": self._first_numbers(hook)}
             for name, hook in self._hooks.items()
         }
-        return {"pages": encoded.pages, "blocks": encoded.blocks, "places": encoded.sizes, "hooks": hooks}
+        return {"pages": encoded.pages, "blocks": encoded.blocks, "places": dict(encoded.sizes), "hooks": hooks}
 
     def _name_the_unsaved(self, lost: Mapping[str, str], weights: Collection[int]) -> None:
         graph, hidden = self._snapshot.graph, dict[str, str]()

@@ -14,7 +14,7 @@ records of a range of numbers. So the old part of a replay buffer makes the same
 | lost | None. It cannot be saved |
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import cache, cached_property
@@ -64,7 +64,7 @@ class Encoder:
     def encode(self, changes: Changes) -> Encoded:
         self._earlier, self._numbers, earlier_objects, self._numbered = self._numbers, {}, self._numbered, []
         self._records: dict[int, Record] = {}
-        self._result = Encoded([], {}, dict.fromkeys(changes.places, 0), {})
+        self._result = Encoded([], {}, Counter(dict.fromkeys(changes.places, 0)), {})
         self._place, self._made = "", changes.made
         self._add_made(changes)
         self._add_changed(changes)
@@ -151,7 +151,6 @@ class Encoder:
         owners = {id(edit.owner): edit.owner for edit in changes.edits} | {k: c.array for k, c in copies.items()}
         for key, owner in owners.items():
             self._place = self._snapshot.place_of(owner)
-            self._result.sizes.setdefault(self._place, 0)
             rows = [(edit.facet.name, self._patch(edit)) for edit in edits[key]]
             number = self._numbers[key] if key in self._numbers else self._number(owner)
             self._records[number] = self._first(owner, copies.get(key), rows)
