@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from dtrain import log
 from dtrain.data.split import Split
 from dtrain.engine.average import Average
 from dtrain.engine.hook_runner import HookRunner
@@ -28,6 +29,8 @@ from dtrain.progress import Scores
 from dtrain.reporting.timer import next_stride
 
 STATISTICS_STEPS = 200
+# A validation can be taken back if noting the user's state before it takes no more than one of these.
+UNDO_SECONDS, UNDO_SHARE = 0.02, 0.005
 
 
 class Abandoned(Exception):
@@ -48,6 +51,7 @@ class Evaluator:
         self._whole = {n: metric for n, metric in metrics.items() if n not in (*self.additive, *self._matrix_names)}
         self._messages, self._findings = MisclassifiedMessages(estimator), list[Findings]()
         self._estimator, self._runtime, self._hooks, self._average = estimator, runtime, hooks, average
+        self._validated_at = perf_counter()
 
     def goal(self, valid: Mapping[str, float] | None = None) -> tuple[str, str | None]:
         """Which of a validation's metrics, by default the latest's, picks the best, and which way it improves.
@@ -103,10 +107,12 @@ class Evaluator:
         """The metrics over all ranks. With several sets, each name begins with its set's: "noisy/top1".
 
         Hooks see every validation, but only a whole, regular one may change users' state or take their commands.
-        Raises Abandoned once `stopping` says so on any rank. `sets` stand in for the validation sets.
+        Raises Abandoned once `stopping` says so on any rank, unless the validation could not be taken back. `sets`
+        stand in for the validation sets.
         """
         hooks, valid, lasting = self._hooks, dict[str, float](), False
-        undo = hooks.undo_point()
+        can_undo = not regular or all(self._runtime.cluster.exchange(self._can_afford_undo()))
+        undo, stopping = (hooks.undo_point(), stopping) if can_undo else (_say_not_undone, lambda: False)
         hooks.phase, muted, hooks.muted = "valid", hooks.muted, not regular
         self.matrices, self._findings = {}, []
         try:
@@ -137,7 +143,13 @@ class Evaluator:
             hooks.phase, hooks.muted = "train", muted
             if not lasting:
                 undo()
+            self._validated_at = perf_counter()
         return valid
+
+    def _can_afford_undo(self) -> bool:
+        """If not, the validations are close together, and so short enough to be finished after a signal."""
+        assert self._hooks.attributes
+        return self._hooks.attributes.cost <= max(UNDO_SECONDS, UNDO_SHARE * (perf_counter() - self._validated_at))
 
     def exhibits(self) -> list[Message]:
         """What a classifier got wrong in the first set of the latest validation."""
@@ -217,3 +229,10 @@ class Evaluator:
             finally:
                 for layer, momentum in momenta.items():
                     layer.momentum = momentum
+
+
+def _say_not_undone() -> None:
+    log.std.warning(
+        "Whatever the failed validation has changed in the attributes of the estimator and the hooks stays so. If"
+        " training depends on that, roll back to the checkpoint before this one."
+    )

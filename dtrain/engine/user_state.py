@@ -80,6 +80,11 @@ class UserState:
         """The present state, for `reset`."""
         return self._snapshot.changes(self._weights())
 
+    @property
+    def cost(self) -> float:
+        """Roughly the seconds that it takes to find what has changed."""
+        return self._snapshot.cost
+
     def changed(self) -> dict[str, Any]:
         """The present values of all that has changed, by name."""
         return self.changes().places

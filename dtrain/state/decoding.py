@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dtrain.state import arrays, facets, names, records, views
 from dtrain.state.arrays import Form
 from dtrain.state.blocks import Block
+from dtrain.state.collector import collector_paused
 from dtrain.state.copies import Copy, NotKept
 from dtrain.state.facets import Attributes, Contents, Facet, Recipe, flattened, pairs
 from dtrain.state.kinds import compiled_base
@@ -40,6 +41,7 @@ class Decoder:
         self._look_up = cache(self._find)
         self.missed: list[str] = []
 
+    @collector_paused()
     def decode(self, pages: list[str], left_out: Mapping[int, Collection[str]]) -> Version:
         """`left_out` are attributes that keep their first value, by their owner's id."""
         for page in pages:

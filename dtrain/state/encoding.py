@@ -27,6 +27,7 @@ import numpy as np
 from dtrain.state import names, records, views
 from dtrain.state.arrays import Array
 from dtrain.state.blocks import Block
+from dtrain.state.collector import collector_paused
 from dtrain.state.copies import Copy
 from dtrain.state.facets import Attributes, Contents, Recipe, flattened, pairs
 from dtrain.state.kinds import PLAIN_VALUES, Kind, described, kind_of
@@ -61,6 +62,7 @@ class Encoder:
         self._plain = cache(tuple)
         self._latest: Encoded | None = None  # so that its blocks need not be copied again
 
+    @collector_paused()
     def encode(self, changes: Changes) -> Encoded:
         self._earlier, self._numbers, earlier_objects, self._numbered = self._numbers, {}, self._numbered, []
         self._records: dict[int, Record] = {}

@@ -4,7 +4,7 @@ import datetime
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from decimal import Decimal
 from enum import Enum, auto
 from fractions import Fraction
@@ -16,11 +16,13 @@ from types import (
     CellType,
     CodeType,
     FunctionType,
+    GenericAlias,
     MappingProxyType,
     MethodType,
     MethodWrapperType,
     ModuleType,
     SimpleNamespace,
+    UnionType,
 )
 from typing import Any, TypeVar
 
@@ -61,7 +63,7 @@ _RESOURCES = re.compile(
 _CONSTANTS = re.compile(r"(pyarrow|tokenizers|sentencepiece|tiktoken|regex|_regex|_abc|typing)(\.|$)")
 _BY_PROTOCOL = re.compile(r"(pandas|PIL)(\.|$)")  # their attributes are caches, or wrap compiled code
 _CALLABLES = np.ufunc, type(np.mean), type(list.append), type(object.__init__), type(lru_cache(len)), property
-_VIEWS = type({}.keys()), type({}.values()), type({}.items()), memoryview, CodeType, type(int | str), type(list[int])
+_VIEWS = KeysView, ValuesView, ItemsView, memoryview, CodeType, UnionType, GenericAlias
 _CYTHON_FUNCTIONS = "cython_function_or_method", "fused_cython_function"
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # flags of a class
 
@@ -95,7 +97,11 @@ def kind_of(cls: type) -> Kind:
     module = str(cls.__module__)
     if _is_resource(cls, module):
         return Kind.RESOURCE
-    if _CONSTANTS.match(module) or cls is object or cls in _VIEWS:
+    if (
+        _CONSTANTS.match(module)
+        or cls is object
+        or (cls.__module__ in ("builtins", "types") and issubclass(cls, _VIEWS))
+    ):
         return Kind.CONSTANT
     if _BY_PROTOCOL.match(module):
         return Kind.COMPILED

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from dtrain.state import arrays, digest
 from dtrain.state.blocks import BlockStore
+from dtrain.state.collector import collector_paused
 from dtrain.state.copies import Copy, NotKept, Pack, packed
 from dtrain.state.facets import Attributes, Contents, Facet, NotInPlace, flattened, pairs
 from dtrain.state.kinds import Kind, kind_of
@@ -51,6 +52,7 @@ class Snapshot:
     Of the `weights`, given by id, only shape and dtype count, since their content is saved elsewhere.
     """
 
+    @collector_paused()
     def __init__(
         self,
         roots: Mapping[str, Any],
@@ -64,9 +66,12 @@ class Snapshot:
         lots.sort(key=lambda lot: lot[0].nbytes)  # if not all can be kept, the largest are the likeliest to be data
         self._packs = [Pack(lot, self.store, first=True) for lot in lots]
         self._tables = [table for group in self.graph.groups for table in group.tables if table.facet.mutable]
+        self._first_cost = _cost(self.graph, weights)
+        self.cost = self._first_cost  # roughly the seconds that `changes` takes
 
     # Finding what has changed.
 
+    @collector_paused()
     def changes(self, weights: Container[int] = (), always: Iterable[arrays.Array] = ()) -> Changes:
         """`weights` are today's. The arrays `always` count as changed."""
         found = self.undoing()
@@ -92,6 +97,7 @@ class Snapshot:
         made = Graph(values, rules, known=self.graph.numbers)
         made_weights, lots = _divided(made, weights)
         made_copies = [*made_weights, *(copy for lot in lots for copy in Pack(lot, self.store).copies())]
+        self.cost = self._first_cost + _cost(made, weights)
         return Changes(edits, copies, made, made_copies, places)
 
     def undoing(self) -> Version:
@@ -253,6 +259,13 @@ def _divided(graph: Graph, weights: Container[int]) -> tuple[list[Copy], list[li
         forms += [Copy(array, arrays.form_of(array), None) for array in group.objects if id(array) in weights]
         lots += packed([array for array in group.objects if id(array) not in weights])
     return forms, lots
+
+
+def _cost(graph: Graph, weights: Container[int]) -> float:
+    """By counts and not by the clock, so that it is the same on any machine."""
+    items = sum(len(table.items) for group in graph.groups for table in group.tables)
+    sizes = [a.nbytes for group in graph.groups if group.has_memory for a in group.objects if id(a) not in weights]
+    return 1e-7 * items + 1e-6 * len(sizes) + 1e-10 * sum(sizes)
 
 
 def _is_reshaped(copy: Copy) -> bool:
