@@ -66,7 +66,7 @@ def test_layers_that_a_hook_thaws_stay_thawed_after_a_resume():
         assert not weights("run")["0.weight"].equal(weights(dt.train(Noisy))["0.weight"])
 
 
-def test_a_frozen_teacher_stays_in_eval_mode_and_init_from_says_that_it_leaves_it(capsys):
+def test_a_frozen_teacher_stays_in_eval_mode_and_init_from_says_if_it_has_no_weights_for_it(capsys):
     class Student(Noisy):
         def build_model(self):
             self.teacher = super().build_model().requires_grad_(False)
@@ -76,8 +76,8 @@ def test_a_frozen_teacher_stays_in_eval_mode_and_init_from_says_that_it_leaves_i
             assert not any(layer.training for layer in self.teacher.modules())
             return self.model(inputs) - self.teacher(inputs)
 
-    assert dt.train(Student, init_from=dt.train(Student).run_dir).state == "finished"
-    assert capsys.readouterr().out.count("init_from loads only the model, not self.teacher.") == 1
+    assert dt.train(Student, init_from=dt.train(Noisy).run_dir).state == "finished"
+    assert capsys.readouterr().out.count("init_from has no weights for self.teacher.") == 1
 
 
 class Trail(dt.Hook):

@@ -273,8 +273,8 @@ def test_a_run_with_no_whole_checkpoint_is_not_quietly_started_again():
 def test_a_newer_format_is_refused_by_name(file):
     dt.train(hooked(Noisy, stop_at(8)), model_dir="run")
     path = Path("run/checkpoints", file)
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
-    with pytest.raises(dt.ConfigError, match="has format version 3, and this dtrain reads up to 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 4}))
+    with pytest.raises(dt.ConfigError, match="has format version 4, and this dtrain reads up to 3"):
         dt.train(Noisy, model_dir="run")
 
 

@@ -129,7 +129,7 @@ def test_a_rollback_keeps_later_checkpoints_as_a_branch_and_abandons_later_comma
 
 def test_the_checkpoint_before_the_latest_manual_change_is_pinned_and_is_where_rollback_goes():
     pinned = []
-    look = At(29, lambda _: pinned.extend(checkpoints("run")))
+    look = Once(29, lambda _: pinned.extend(checkpoints("run")))
     run = dt.train(
         hooked(Noisy, by_hand(8, "lr 0.0"), look, by_hand(29, "rollback")), model_dir="run", keep=1, max_ep=5
     )
