@@ -5,6 +5,7 @@ What a function returns on each rank is written to NAME.RANK.json.
 
 import json
 import os
+import random
 import signal
 import sys
 import threading
@@ -52,6 +53,43 @@ class Activated(Normed):
         model = super().build_model()
         model[2] = NormAndTanh(4).double()
         return model
+
+
+class RareHead(Plain):
+    """More than a bucket of weights after a BatchNorm, and a head that in most steps some rank does not use."""
+
+    norm = nn.BatchNorm1d
+
+    def build_model(self):
+        layers = nn.Linear(6, 8), self.norm(8), nn.Tanh(), nn.Linear(8, 1500), nn.Tanh(), nn.Linear(1500, 1500)
+        parts = {"trunk": nn.Sequential(*layers), "usual": nn.Linear(1500, 3), "rare": nn.Linear(1500, 3)}
+        return nn.ModuleDict(parts).double()
+
+    def forward(self, x):
+        rare, features = x[:, 2:3] > 1, self.model.trunk(x)
+        return self.model.usual(features) + (rare * self.model.rare(features) if rare.any() else 0)
+
+
+class Centre(nn.Identity):
+    def forward(self, x):
+        return x - dt.gather(x).mean(0) if self.training else x
+
+
+class RareHeadAfterGather(RareHead):
+    norm = Centre
+
+
+class NormedHead(Plain):
+    """A head with a BatchNorm takes some of the rows: at times none of a rank's, or of the whole batch."""
+
+    def build_model(self):
+        head = nn.Sequential(nn.BatchNorm1d(2), nn.Flatten())
+        return nn.ModuleDict({"trunk": nn.Linear(6, 6), "usual": nn.Linear(6, 3), "head": head}).double()
+
+    def forward(self, x):
+        rare, features = (x[:, 2] > 1).nonzero()[:, 0], self.model.trunk(x)
+        extra = self.model.head(features[rare].unflatten(1, (2, 3)))
+        return self.model.usual(features.index_add(0, rare, extra))
 
 
 class Adversarial(Plain):
@@ -129,6 +167,9 @@ EQUAL = {
     "synchronised_batchnorm": (Normed, {"sync_bn": True, "samples": 57}),
     "batchnorm_of_few_samples": (Activated, {"samples": 57}),
     "gathered": (Contrastive, {}),
+    "unused_head_and_batchnorm": (RareHead, {"samples": 40, "max_ep": 1, "lr_initial": 0.001}),
+    "unused_head_and_gather": (RareHeadAfterGather, {"samples": 40, "max_ep": 1, "lr_initial": 0.001}),
+    "batchnorm_of_no_rows": (NormedHead, {"samples": 60}),
     "two_optimizers": (Adversarial, {}),
     "sparse_gradients": (Sparse, {"optim": "SparseAdam"}),
     "stream": (Streamed, {}),
@@ -144,24 +185,46 @@ def equal(name):
     return dt.train(estimator, **settings).valid
 
 
-def overlap():
+def overlap(estimator=Plain):
     """With small buckets: had the last layer's gradients left before the first layer's were made?"""
     early, cluster = [], dt.Trainer(Plain).cluster
     send, size, sent = cluster.start_sum, reducer.BUCKET_BYTES, []
 
     class Watch(dt.Hook):
         def begin(self, trainer):
-            trainer.model[0].weight.register_hook(lambda _: early.append(len(sent)))
+            trainer.model[0].weight.register_hook(lambda _: early.append(sum(flat.ndim == 1 for flat in sent)))
 
         def pre_step(self, trainer):
             sent.clear()
 
     cluster.start_sum, reducer.BUCKET_BYTES = lambda tensor: sent.append(tensor) or send(tensor), 1
     try:
-        dt.train(hooked(Plain, Watch()), samples=60)
+        dt.train(hooked(estimator, Watch()), samples=60)
     finally:
         cluster.start_sum, reducer.BUCKET_BYTES = send, size
     return early
+
+
+def overlap_after_gather():
+    class Gathering(Plain):
+        def step(self, batch):
+            return self.criterion(dt.gather(self.model(batch[0])), dt.gather(batch[1]))
+
+    return overlap(Gathering)
+
+
+def different_batchnorms():
+    class Routed(Plain):
+        def build_model(self):
+            return nn.ModuleList(nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 3)) for _ in range(2)).double()
+
+        def forward(self, x):
+            return self.model[min(dt.rank(), 1)](x)
+
+    try:
+        dt.train(Routed, samples=60, max_ep=6)
+    except dt.ConfigError as error:
+        return str(error)
 
 
 def scheduling():
@@ -305,6 +368,67 @@ def signalled():
 def stopped_by_one_rank():
     stop = At(6, lambda trainer: dt.rank() == 1 and trainer.command("stop"))
     return dt.train(hooked(Plain, stop), schedule=[[1, "save"]]).step
+
+
+def change_then_save_on_one_rank():
+    def command(trainer):
+        trainer.command("set", "accumulate", 2)
+        if dt.rank() == 0:
+            trainer.command("save")
+
+    dt.train(hooked(Plain, *(At(step, command) for step in (3, 4, 8, 9))))
+
+
+# The walk's place lies outside its hook, where no rollback puts it back.
+WALK = {"draws": random.Random(), "left": 0, "steps": []}
+
+
+class Walking(dt.Hook):
+    """Every rank draws the same commands. A hook's change is made on all; any other command comes on some."""
+
+    def act(self, trainer):
+        draw = WALK["draws"]
+        for _ in range(min(WALK["left"], draw.choice([0, 0, 0, 0, 0, 0, 0, 1, 2, 4]))):
+            WALK["left"] -= 1
+            changes = [
+                ["set", "accumulate", draw.randint(1, 3)],
+                ["set", "max_steps", trainer.step + draw.choice([1, 3, 50, 90])],
+                ["set", "max_ep", 100 + draw.randint(0, 9)],
+                ["scale", draw.uniform(0.9, 1.1)],
+            ]
+            others = [["save"], ["validate"], ["stop"], ["rollback"], ["rollback", 10**6], ["pause"], ["resume"]]
+            words, outside = draw.choice(draw.choice([changes, others])), draw.random() < 0.4
+            ranks = draw.sample(range(dt.size()), draw.randint(1, dt.size()))
+            if dt.rank() in ranks or (words in changes and not outside):
+                for each in [words, ["resume"]] if words == ["pause"] else [words]:
+                    self.send(trainer, each, outside)
+
+    pre_epoch = pre_step = post_epoch = act
+
+    def post_step(self, trainer):
+        if trainer.phase == "train":
+            ctx, lr = trainer.ctx, trainer.optimizer.param_groups[0]["lr"]
+            WALK["steps"].append([trainer.step, lr, ctx.accumulate, ctx.max_steps, ctx.max_ep])
+        self.act(trainer)
+        if not WALK["left"]:
+            trainer.command("stop")
+
+    def send(self, trainer, words, outside):
+        if outside:
+            (thread := threading.Thread(target=trainer.command, args=words)).start()
+            thread.join()
+        else:
+            trainer.command(*words)
+
+
+def random_commands(seed=0):
+    """What each step of this rank was taken with, and where each start ended."""
+    WALK.update(draws=random.Random(seed), left=100, steps=[])
+    ends, settings = [], {"samples": 120, "batch_size": 12, "valid_samples": 6, "max_ep": 100}
+    while WALK["left"]:
+        run = dt.train(hooked(Plain, Walking()), max_steps=500 + len(ends), **settings)
+        ends.append([run.state, run.step, run.model[0].weight.sum().item()])
+    return {"steps": WALK["steps"], "ends": ends}
 
 
 def drifting():

@@ -41,7 +41,7 @@ class Distributed(Cluster):
     def _start_sum(self, tensor: Tensor) -> Callable[[], Any]:
         raise NotImplementedError
 
-    def _start_meeting(self, name: str) -> Callable[[], bool]:
+    def _start_meeting(self, name: str) -> Callable[[], bool] | None:
         """Say that this rank has come. The function returned tells, without waiting, whether all have."""
         raise NotImplementedError
 
@@ -72,10 +72,11 @@ class Distributed(Cluster):
         with suppress(PeerFailed, LostContact):
             self.exchange(PeerFailed)
 
-    def meet(self, name: str) -> bool:
+    def meet(self, name: str) -> bool | None:
         deadline = time.monotonic() + MEET_SECONDS
         with suppress(RuntimeError):
-            all_there = self._start_meeting(name)
+            if (all_there := self._start_meeting(name)) is None:
+                return None
             while not all_there() and time.monotonic() < deadline:
                 time.sleep(0.01)
             return all_there()

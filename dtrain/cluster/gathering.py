@@ -18,12 +18,19 @@ class Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, cluster: Cluster) -> Tensor:
         ctx.cluster = cluster
-        cluster.start_sum(total := tensor.clone(memory_format=torch.contiguous_format))()
-        return total
+        cluster.forward_sums += 1
+        return _summed(tensor, cluster)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return Sum.apply(grad, ctx.cluster), None
+        ctx.cluster.backward_sums += 1
+        differentiable = torch.is_grad_enabled()  # as for a gradient penalty
+        return Sum.apply(grad, ctx.cluster) if differentiable else _summed(grad, ctx.cluster), None
+
+
+def _summed(tensor: Tensor, cluster: Cluster) -> Tensor:
+    cluster.start_sum(total := tensor.clone(memory_format=torch.contiguous_format))()
+    return total
 
 
 @dataclass

@@ -18,6 +18,8 @@ class Cluster:
     rank = local_rank = 0
     size = local_size = 1
     threads: int | None = None  # this rank's share of its host's cores
+    # The sums inside a step's own graph, such as BatchNorm's. `gathering.Sum` counts them for the reducer.
+    forward_sums = backward_sums = 0
 
     @property
     def is_chief(self) -> bool:
@@ -44,8 +46,11 @@ class Cluster:
     def announce_failure(self) -> None:
         """Take part in the others' next `exchange`, and have it raise PeerFailed."""
 
-    def meet(self, name: str) -> bool:
-        """Whether every rank calls this within a few seconds. It is safe while others are in another collective."""
+    def meet(self, name: str) -> bool | None:
+        """Whether every rank calls this within a few seconds, or None if the back end cannot tell.
+
+        It is safe while others are in another collective.
+        """
         return True
 
     def from_chief(self, function: Callable[[], T]) -> T:

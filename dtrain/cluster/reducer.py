@@ -42,6 +42,9 @@ class Reducer:
 
     The last bucket also carries each rank's count and which parameters got a gradient. So a step makes no other
     collective call, a rank with no samples takes part with zeros, and a parameter that no rank used keeps no gradient.
+
+    When a bucket is full depends on which parameters a rank has used. So that all ranks make their collective calls in
+    one order, none leaves until the backward pass has passed every sum that the step made, such as BatchNorm's.
     """
 
     def __init__(self, cluster: Cluster, params: Sequence[Tensor], half: bool) -> None:
@@ -74,6 +77,7 @@ class Reducer:
     def arm(self) -> None:
         """Say that the coming backward pass is this step's last."""
         self._armed = True
+        self.cluster.backward_sums = 0
         for bucket in self.buckets:
             bucket.awaited = len(bucket.params)
 
@@ -86,6 +90,8 @@ class Reducer:
             raise ConfigError(
                 "A parameter got two gradients in one backward pass. Checkpoint with use_reentrant=False."
             )
+        if self.cluster.backward_sums < self.cluster.forward_sums:
+            return
         # Buckets leave in one order on every rank, whatever order their gradients come in.
         while (ready := self.buckets[len(self._waits)]) is not self.buckets[-1] and not ready.awaited:
             self._waits.append(ready.send(self.cluster))
@@ -94,6 +100,7 @@ class Reducer:
     def finish(self, count: float | Tensor) -> Tensor:
         """Leave the summed gradients in the parameters, and return the sum of `count`."""
         self._armed = False
+        self.cluster.forward_sums = 0
         tail = self.buckets[-1].spare
         idle = [i for i, param in enumerate(self.params, 1) if param.grad is None]
         tail.fill_(1)

@@ -76,9 +76,9 @@ class Torch(Distributed):
     def _start_sum(self, tensor: Tensor) -> Callable[[], Any]:
         return self._kept(dist.all_reduce(tensor, group=None if tensor.is_cuda else self._group, async_op=True)).wait
 
-    def _start_meeting(self, name: str) -> Callable[[], bool]:
+    def _start_meeting(self, name: str) -> Callable[[], bool] | None:
         if (store := self._store) is None:  # the program has set torch.distributed up itself
-            return lambda: False
+            return None
         store.add(key := f"meet {name}", 1)
         return lambda: store.add(key, 0) % self.size == 0
 

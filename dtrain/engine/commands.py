@@ -1,5 +1,6 @@
 """Obeying commands, and answering each."""
 
+from dtrain import log
 from dtrain.config.settings import LENGTHS
 from dtrain.engine.build import Engine
 from dtrain.engine.checkpointer import Checkpointer
@@ -10,6 +11,7 @@ from dtrain.engine.signals import Signals
 from dtrain.errors import ConfigError
 from dtrain.link.messages import Command
 from dtrain.reporting.reporter import Reporter
+from dtrain.storage.changes import HOOK
 
 
 class CommandRunner:
@@ -27,17 +29,26 @@ class CommandRunner:
         self._steering, self._evaluator = engine.steering, engine.evaluator
         self._progress, self._data = engine.state.progress, engine.state.estimator.data
         self._inbox, self._checkpointer, self._reporter = inbox, checkpointer, reporter
-        self._profiles, self._signals = profiles, signals
+        self._profiles, self._signals, self._cluster = profiles, signals, engine.runtime.cluster
         self.paused = False
 
     def submit(self, command: Command, by: str) -> None:
         """Take a command from a hook or the schedule. A change is made at once, on the rank that asks."""
         if command.is_change:
             self._steering.record_and_apply(self._steering.check(self._progress.step, command), by, self._progress.step)
-            # These move the run's end or the cuts of its batches. Every rank makes the change, so all stop for it.
-            self._inbox.urgent |= command.key in (*LENGTHS, "accumulate")
+            if command.key in (*LENGTHS, "accumulate"):  # these move the run's end or the cuts of its batches
+                self._inbox.force_sync_point()
+                if by == HOOK:
+                    self._warn_if_alone(command)
         else:
             self._inbox.ask(command, by)
+
+    def _warn_if_alone(self, command: Command) -> None:
+        """A rank that stops for a change by itself waits in vain, and cannot tell that from others being slow."""
+        step = self._progress.step
+        if self._cluster.meet(f"change {step} {len(self._steering.in_force)}") is False:
+            message = "A hook has made `%s` at step %d on rank %d, which now waits for all ranks to do the same."
+            log.std.warning(f"{message} A hook must make each change on every rank.", command, step, self._cluster.rank)
 
     def obey_agreed(self, stopping: bool) -> set[str]:
         """Returns the actions of those that were accepted. If the run is `stopping`, some may come too late."""

@@ -1,6 +1,8 @@
 """Commands and signals on their way to a sync point, and how the ranks agree on them."""
 
 from collections import deque
+from difflib import SequenceMatcher
+from functools import reduce
 from typing import NamedTuple
 
 from dtrain.cluster.local import Cluster
@@ -26,14 +28,24 @@ class Inbox:
 
     def __init__(self, cluster: Cluster) -> None:
         self.agreed: deque[Request] = deque()  # alike on every rank
-        self.urgent = False  # whether to hold a sync point after this step
+        self._urgent = False
         self._cluster = cluster
         self._asked: list[Request] = []
         self._received: deque[Command] = deque()
 
+    @property
+    def urgent(self) -> bool:
+        """Whether to hold a sync point after this step. It is alike on every rank, whatever only one has been told."""
+        return self._urgent
+
     def wake(self) -> None:
         """A single process need not wait for the step that was planned. Several ranks have to."""
-        self.urgent = self._cluster.size == 1
+        if self._cluster.size == 1:
+            self._urgent = True
+
+    def force_sync_point(self) -> None:
+        """Hold one after this step. Every rank must call this at the same step."""
+        self._urgent = True
 
     def receive(self, command: Command) -> None:
         """From outside, on any thread."""
@@ -47,16 +59,13 @@ class Inbox:
 
     def agree(self, own: RankMessage) -> RankMessage:
         """Put every rank's commands in `agreed`, and return what holds for all."""
-        self.urgent = False
+        self._urgent = False
         asked, self._asked = self._asked, []
         received = [(self._received.popleft(), USER) for _ in range(len(self._received))]
         messages, asked_by_rank, received_by_rank = zip(*self._cluster.exchange((own, asked, received)), strict=True)
         if len({message.changes for message in messages}) > 1:
             raise Error("A hook changed the rate or a setting on some ranks only. It must do the same on every rank.")
-        asked = list(asked_by_rank[0])
-        for theirs in asked_by_rank[1:]:  # what several ranks ask for is done once
-            asked += [request for request in theirs if request not in asked]
-        self.agreed += asked + received_by_rank[0]
+        self.agreed += reduce(merged, asked_by_rank) + received_by_rank[0]
         return messages[0]._replace(stop=next(filter(None, (message.stop for message in messages)), ""))
 
     def drop_asked(self) -> None:
@@ -67,3 +76,13 @@ class Inbox:
         waiting = [*self.agreed, *((self._received.popleft(), USER) for _ in range(len(self._received)))]
         self.agreed.clear()
         return waiting
+
+
+def merged(ours: list[Request], theirs: list[Request]) -> list[Request]:
+    """Two ranks' requests, with each rank's in its own order. What both ask for is done once."""
+    requests = []
+    for tag, start, end, their_start, their_end in SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes():
+        requests += ours[start:end]
+        if tag != "equal":
+            requests += theirs[their_start:their_end]
+    return requests

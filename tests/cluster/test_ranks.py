@@ -16,7 +16,7 @@ import dtrain as dt
 LAUNCHERS = ["horovodrun", "torchrun"]
 OTHERS = """overlap noisy resumed scaled half_exchange overflow_on_one_rank gan_with_batchnorm sharded_stream steered
 signalled stopped_by_one_rank drifting diverging_on_one_rank scheduling straggling wide left_behind
-rescued forked ungathered"""
+rescued forked ungathered overlap_after_gather different_batchnorms change_then_save_on_one_rank random_commands"""
 
 
 def launch(name, size, *scenes, folder=".", options=()):
@@ -54,9 +54,10 @@ def test_several_ranks_give_the_weights_and_scores_of_one(job, name):
     assert status(job / name)["workers"] == job.size
 
 
-def test_gradients_leave_while_the_backward_pass_goes_on(job):
-    assert job.returned("overlap") == [[pytest.approx(3, abs=1)] * 18] * job.size
-    assert_same(job / "overlap", dt.train(Plain, samples=60), 1e-9)
+@pytest.mark.parametrize("name", ["overlap", "overlap_after_gather"])
+def test_gradients_leave_while_the_backward_pass_goes_on(job, name):
+    assert job.returned(name) == [[pytest.approx(3, abs=1)] * 18] * job.size
+    assert_same(job / name, dt.train(Plain, samples=60), 1e-9)
 
 
 def test_ranks_start_alike_draw_differently_and_log_the_saved_models_score(job):
@@ -77,6 +78,10 @@ def test_products_through_onednn_resume_exactly_and_agree_with_one_rank(job):
 
 def test_shared_statistics_do_not_stay_on_the_model(job):
     assert job.returned("left_behind") == [[]] * job.size
+
+
+def test_ranks_that_call_different_batchnorm_layers_are_stopped(job):
+    assert all("called different BatchNorm layers" in message for message in job.returned("different_batchnorms"))
 
 
 def test_an_exception_on_every_rank_or_in_validation_on_one_costs_no_training(job):
@@ -167,6 +172,23 @@ def test_a_signal_to_one_rank_saves_and_stops_all(job):
 
 def test_a_hook_on_any_rank_can_stop_all(job):
     assert job.returned("stopped_by_one_rank") == [6] * job.size
+
+
+def test_a_command_on_one_rank_does_not_cancel_the_sync_point_of_a_change(job):
+    assert [ack["s"] for ack in events(job / "change_then_save_on_one_rank", "ack") if ack["a"] == "save"] == [
+        3,
+        4,
+        8,
+        9,
+    ]
+    assert_same(job / "change_then_save_on_one_rank", dt.train(Plain), 1e-9)
+
+
+def test_no_mix_of_commands_parts_the_ranks(job):
+    chief, *others = job.returned("random_commands")
+    assert others == [chief] * len(others)
+    obeyed = {ack["key"] or ack["a"] for ack in events(job / "random_commands", "ack") if ack["ok"]}
+    assert obeyed >= {"accumulate", "max_steps", "scale", "save", "validate", "pause", "rollback", "stop"}
 
 
 def test_replicas_that_differ_stop_the_run_and_are_not_saved(job):
