@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from programs import Contrastive, info_nce
@@ -20,7 +21,7 @@ from toys import At, Noisy, Plain, Rates, Tokens, Weighted, Wide, checkpoints, h
 from waiting import wait_for
 
 import dtrain as dt
-from dtrain.cluster import reducer
+from dtrain.cluster import distributed, reducer
 from dtrain.link.client import Client
 
 
@@ -377,6 +378,15 @@ def change_then_save_on_one_rank():
             trainer.command("save")
 
     dt.train(hooked(Plain, *(At(step, command) for step in (3, 4, 8, 9))))
+
+
+def late_change():
+    def command(trainer):
+        time.sleep(0.2 * dt.is_chief())
+        trainer.command("set", "max_steps", 4)
+
+    with mock.patch.object(distributed, "MEET_SECONDS", 0):
+        return dt.train(hooked(Plain, At(3, command))).step
 
 
 # The walk's place lies outside its hook, where no rollback puts it back.

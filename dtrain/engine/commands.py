@@ -39,16 +39,20 @@ class CommandRunner:
             if command.key in (*LENGTHS, "accumulate"):  # these move the run's end or the cuts of its batches
                 self._inbox.force_sync_point()
                 if by == HOOK:
-                    self._warn_if_alone(command)
+                    self._say_if_alone(command)
         else:
             self._inbox.ask(command, by)
 
-    def _warn_if_alone(self, command: Command) -> None:
+    def _say_if_alone(self, command: Command) -> None:
         """A rank that stops for a change by itself waits in vain, and cannot tell that from others being slow."""
         step = self._progress.step
         if self._cluster.meet(f"change {step} {len(self._steering.in_force)}") is False:
-            message = "A hook has made `%s` at step %d on rank %d, which now waits for all ranks to do the same."
-            log.std.warning(f"{message} A hook must make each change on every rank.", command, step, self._cluster.rank)
+            log.std.error(  # which is all that ranks other than the chief show
+                "A hook has given `%s` at step %d, and this rank waits for the others to do the same."
+                " A hook must make each change on every rank.",
+                command,
+                step,
+            )
 
     def obey_agreed(self, stopping: bool) -> set[str]:
         """Returns the actions of those that were accepted. If the run is `stopping`, some may come too late."""

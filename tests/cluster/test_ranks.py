@@ -15,7 +15,7 @@ import dtrain as dt
 
 LAUNCHERS = ["horovodrun", "torchrun"]
 OTHERS = """overlap noisy resumed scaled half_exchange overflow_on_one_rank gan_with_batchnorm sharded_stream steered
-signalled stopped_by_one_rank drifting diverging_on_one_rank scheduling straggling wide left_behind
+signalled stopped_by_one_rank late_change drifting diverging_on_one_rank scheduling straggling wide left_behind
 rescued forked ungathered overlap_after_gather different_batchnorms change_then_save_on_one_rank random_commands"""
 
 
@@ -189,6 +189,11 @@ def test_no_mix_of_commands_parts_the_ranks(job):
     assert others == [chief] * len(others)
     obeyed = {ack["key"] or ack["a"] for ack in events(job / "random_commands", "ack") if ack["ok"]}
     assert obeyed >= {"accumulate", "max_steps", "scale", "save", "validate", "pause", "rollback", "stop"}
+
+
+def test_a_rank_that_waits_for_the_others_to_make_its_change_says_so(job):
+    assert "`set max_steps 4` at step 3, and this rank waits for the others" in job.output
+    assert job.returned("late_change") == [4] * job.size
 
 
 def test_replicas_that_differ_stop_the_run_and_are_not_saved(job):
