@@ -389,6 +389,24 @@ def late_change():
         return dt.train(hooked(Plain, At(3, command))).step
 
 
+class Retrying(dt.Hook):
+    """Once, it lowers the rate on every rank, and on the chief asks to go back."""
+
+    def __init__(self):
+        self.retries = 0
+
+    def post_step(self, trainer):
+        if (trainer.phase, trainer.step, self.retries) == ("train", 8, 0):
+            self.retries += 1
+            trainer.command("scale", 0.5)
+            if dt.is_chief():
+                trainer.command("rollback", 6)
+
+
+def rollback_from_one_rank():
+    return dt.train(hooked(Plain, Retrying())).step
+
+
 # The walk's place lies outside its hook, where no rollback puts it back.
 WALK = {"draws": random.Random(), "left": 0, "steps": []}
 

@@ -66,11 +66,6 @@ def holds(value: Any, secret: str) -> bool:
     return any(secret in _text(leaf) for _, leaf in leaves(value) if not isinstance(leaf, Number | None))
 
 
-def named_like_one(key: str) -> bool:
-    """Whether the name alone says that its text is a secret."""
-    return _evidence_of([key]) > Evidence.WEAK
-
-
 def masked_words(words: Iterable[str], secrets: Collection[str]) -> list[str]:
     """A command line without the values that are or that hold a secret: one of `secrets`, or any other."""
     masked, before = [], ""

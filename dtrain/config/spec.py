@@ -88,7 +88,8 @@ class RunSpec:
                 raise ConfigError(
                     f"{key} is a secret, so the run has not stored it. Give it again, as in --{key} VALUE."
                 )
-            if "." in key and key not in config.sources:
+            given_again = key in config.secrets or (key in config.sources and config.sources[key][-1].origin != APP)
+            if "." in key and not given_again:
                 raise ConfigError(f"{key} is a secret, so the run has not stored it. Give it again, with --set.")
         return config
 

@@ -26,7 +26,7 @@ class CommandRunner:
         profiles: ProfileRequests,
         signals: Signals,
     ) -> None:
-        self._steering, self._evaluator = engine.steering, engine.evaluator
+        self._steering, self._evaluator, self._hooks = engine.steering, engine.evaluator, engine.hooks
         self._progress, self._data = engine.state.progress, engine.state.estimator.data
         self._inbox, self._checkpointer, self._reporter = inbox, checkpointer, reporter
         self._profiles, self._signals, self._cluster = profiles, signals, engine.runtime.cluster
@@ -75,6 +75,7 @@ class CommandRunner:
         if command.is_change:
             self._checkpointer.save_then_apply(self._steering.check(self._progress.step, command), by)
         elif command.a == "rollback":
+            self._hooks.share_spared(self._cluster)
             self._checkpointer.rollback(command, by)
         elif command.a == "profile":
             if self.paused:

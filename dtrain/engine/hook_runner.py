@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from dtrain import nests
+from dtrain.cluster.local import Cluster
 from dtrain.data.split import Batch
 from dtrain.engine import state_roots
 from dtrain.engine.modes import Modes
@@ -126,6 +127,13 @@ class HookRunner:
     def spare_running_hook(self) -> None:
         """It has asked for a rollback, and keeps its state through that, or it would ask again and again."""
         self._spared += self._running[1:] if self._running else ()
+
+    def share_spared(self, cluster: Cluster) -> None:
+        """A hook that is spared on one rank is on all, or the others would repeat alone what it did."""
+        places = [(number, type(hook).__name__) for number, hook in enumerate(self.hooks)]
+        own = [places[number] for number, hook in enumerate(self.hooks) if any(hook is one for one in self._spared)]
+        spared = set().union(*cluster.exchange(own))
+        self._spared[:] = [hook for place, hook in zip(places, self.hooks, strict=True) if place in spared]
 
     def spare_none(self) -> None:
         self._spared.clear()

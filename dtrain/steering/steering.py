@@ -8,8 +8,10 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from torch.optim import Optimizer
 
+from dtrain import log
 from dtrain.config.config import Config
 from dtrain.config.opt import Frozen
+from dtrain.config.secrets import text_of
 from dtrain.config.settings import LENGTHS, SHAPING, read_schedule
 from dtrain.curves import Extent, Length
 from dtrain.errors import ConfigError
@@ -104,6 +106,8 @@ class Steering:
                 live = ", ".join(["lr", *(name for name, declared in schema.items() if declared.live)])
                 problem = "cannot change while the run goes on" if key in self._values else "is not a setting"
                 raise ConfigError(f"{key} {problem}; these can be set: {live}")
+            if text_of(key, value) or log.masked(str(value)) != str(value):
+                raise ConfigError(f"{key} would hold a secret, and changes are recorded. Give it at a start")
             if key in KEYS and key not in self.groups.settings:
                 raise ConfigError(f"the optimizer has no {key}")
             if key == "clip_norm" and not self.groups.can_clip:

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dtrain.config.secrets import named_like_one
+from dtrain.config.secrets import text_of
 from dtrain.config.settings import LENGTHS
 from dtrain.errors import ConfigError
 from dtrain.link import journal
 from dtrain.link.messages import Command, Message
-from dtrain.log import MASK
+from dtrain.log import MASK, masked
 from dtrain.storage.tree import Move
 
 # Hooks and the schedule issue their commands again whenever the run passes their step. These sources do not.
@@ -68,7 +68,9 @@ class ChangeLog:
         """Accept a command, or with `why` refuse it."""
         change = Change(step, self._next_number, by, command)
         if why:
-            more |= {"ok": False, "why": why} | ({"val": MASK} if named_like_one(command.key or "") else {})
+            more |= {"ok": False, "why": why}
+            if text_of(command.key or "", command.val) or masked(str(command.val)) != str(command.val):
+                more["val"] = MASK
         self._record(change.to_ack() | more)
         return change
 

@@ -16,7 +16,8 @@ import dtrain as dt
 LAUNCHERS = ["horovodrun", "torchrun"]
 OTHERS = """overlap noisy resumed scaled half_exchange overflow_on_one_rank gan_with_batchnorm sharded_stream steered
 signalled stopped_by_one_rank late_change drifting diverging_on_one_rank scheduling straggling wide left_behind
-rescued forked ungathered overlap_after_gather different_batchnorms change_then_save_on_one_rank random_commands"""
+rescued forked ungathered overlap_after_gather different_batchnorms change_then_save_on_one_rank random_commands
+rollback_from_one_rank"""
 
 
 def launch(name, size, *scenes, folder=".", options=()):
@@ -182,6 +183,10 @@ def test_a_command_on_one_rank_does_not_cancel_the_sync_point_of_a_change(job):
         9,
     ]
     assert_same(job / "change_then_save_on_one_rank", dt.train(Plain), 1e-9)
+
+
+def test_a_hook_that_asks_for_a_rollback_on_one_rank_keeps_its_state_on_all(job):
+    assert job.returned("rollback_from_one_rank") == [18] * job.size
 
 
 def test_no_mix_of_commands_parts_the_ranks(job):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from pydantic import AnyUrl, BaseModel, SecretStr
-from toys import Noisy, Plain, assert_same, exit_status, hooked, stop_at
+from toys import Noisy, Plain, assert_same, by_hand, exit_status, hooked, stop_at
 
 import dtrain as dt
 from dtrain.cli.program import main
@@ -196,3 +196,23 @@ def test_a_secret_never_names_a_folder():
 def test_the_log_hides_a_secret_however_it_is_spelled():
     with dt.log.hiding(["a%2Fb%20c", "x\\y/z"]):
         assert dt.log.masked("a/b c, x\\\\y/z, x%5Cy%2Fz") == ", ".join([MASK] * 3)
+
+
+def test_a_command_cannot_put_one_in_the_journal():
+    class Live(Noisy):
+        class Settings(Noisy.Settings):
+            source: str = dt.setting("", live=True)
+
+    commands = by_hand(2, f"set source {TEXTS[0]}", f"set sourc {TEXTS[0]}", "set source CANARY02")
+    dt.train(hooked(Live, commands), own={"password": "CANARY02"})
+    assert leaks("CANARY") == []
+
+
+def test_a_resume_does_not_fall_back_on_a_sections_default():
+    class Sectioned(Noisy):
+        class Settings(Noisy.Settings):
+            db: dt.Opt = dt.Opt(password="")
+
+    dt.train(hooked(Sectioned, stop_at(8)), model_dir="run", db={"password": S})
+    with pytest.raises(dt.ConfigError, match=r"db\.password is a secret"):
+        dt.train(Sectioned, model_dir="run")
