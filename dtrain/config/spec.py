@@ -40,8 +40,10 @@ class StoredSettings(BaseModel):
     workers: int
     threads: int
     channels_last: bool
-    layers: list[str] = []
-    details: str = ""  # a digest of the layers' options and of the loss
+    layers: list[str] = []  # the classes of the model's, as it was built
+    code: dict[str, str] = {}  # digests of the parts of the loss and of the layers' code and options, as built
+    layers_at_end: list[str] = []  # if training has changed them
+    code_at_end: dict[str, str] = {}  # of the parts that training has changed
     first_weights: float | None = None  # their norm
     samples: int | None  # in the training set
     steps_per_epoch: int | None = None

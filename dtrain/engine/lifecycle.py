@@ -17,7 +17,7 @@ from dtrain.engine import announce, identity, sharding
 from dtrain.engine.build import Engine, build
 from dtrain.engine.loop import Loop
 from dtrain.engine.signals import Interrupted, Signals
-from dtrain.errors import ConfigError, Error
+from dtrain.errors import ConfigError, Error, some_of
 from dtrain.link.folders import status_of
 from dtrain.link.messages import Command
 from dtrain.progress import limit_reached
@@ -27,7 +27,7 @@ from dtrain.reporting.reporter import Listener
 from dtrain.storage import forks
 from dtrain.storage.changes import ChangeLog, to_replay
 from dtrain.storage.checkpoints import Checkpoint, read_tree
-from dtrain.storage.run_dir import LOG, RunDir, read_stored
+from dtrain.storage.run_dir import CONFIG, LOG, RunDir, read_stored
 
 
 def stretches(spec: RunSpec, cluster: Cluster) -> Iterator[RunSpec]:
@@ -91,7 +91,10 @@ def opened(
             loop = Loop(engine, signals, cluster.broadcast(run_dir.shown if run_dir else None), run_dir, rows)
             stack.enter_context(_last_word(loop))
             _begin(spec, loop, run_dir, listener, words)
+        trains = not loop.end
         yield loop
+        if trains and run_dir and spec.until is None:
+            _store_end(run_dir, engine)
         if loop.end and not signals.received:
             engine.state.average.adopt()
         if loop.end and engine.runtime.sharding:
@@ -127,10 +130,8 @@ def _still_finished(spec: RunSpec, engine: Engine) -> str:
     for key, (old, _) in changed.items() if limit else ():
         if key not in (*INCIDENTAL, *LENGTHS, "patience"):
             raise spec.config.mistake(key, f"the run is finished, with {old}. Raise {limit} too, or {spec.ways_on}")
-    if limit and spec.stored and spec.stored.details not in ("", identity.details(engine.state.estimator)):
-        raise ConfigError(
-            f"The run is finished, with another loss or other options in its layers. Raise {limit}, or {spec.ways_on}."
-        )
+    if limit:
+        engine.runtime.cluster.from_chief(lambda: identity.refuse_changed_code(spec, engine.state.estimator, limit))
     return limit
 
 
@@ -151,7 +152,7 @@ def _record_start(spec: RunSpec, engine: Engine, cluster: Cluster, resumed: bool
 def _begin(spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener, words: Sequence[str] | None) -> None:
     """Keep the checkpoint that this start changes anything at, store the settings, and tell the world."""
     engine, reporter, changed = loop.engine, loop.reporter, spec.changed()
-    described = identity.describe(engine.state.estimator)
+    described = identity.describe(engine.state.estimator, spec.stored)
     if spec.stored and (spec.forking or not engine.state.estimator.fresh):
         described["first_weights"] = spec.stored.first_weights
     if run_dir:
@@ -180,9 +181,21 @@ def _begin(spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener
         run_dir.checkpoints.write_tree()
         run_dir.checkpoints.publish()
         reporter.enter("running")
-        return provenance.changes(spec.stored.provenance if spec.stored else {}, stored.provenance)
+        if not spec.stored:
+            return []
+        parts = identity.changed_code(spec.stored, engine.state.estimator)
+        in_code = [f"the loss or the layers ({some_of(parts)})"] if parts else []
+        return [*provenance.changes(spec.stored.provenance, stored.provenance), *in_code]
 
     announce.opening(spec, engine, reporter.folder, engine.runtime.cluster.from_chief(publish))
+
+
+def _store_end(run_dir: RunDir, engine: Engine) -> None:
+    """Record what training has changed in the layers and the loss, since the same objects may be given again."""
+    assert run_dir.stored
+    stored = run_dir.stored.model_copy(update=identity.describe_end(engine.state.estimator, run_dir.stored))
+    if stored != run_dir.stored and (config := run_dir.path / CONFIG).exists():
+        run_dir.store(stored, config.read_text("utf-8"))  # with any edit that awaits the next start
 
 
 def _settings(spec: RunSpec) -> dict[str, Any]:

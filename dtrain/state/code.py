@@ -1,0 +1,206 @@
+"""Whether the user's code has changed: a digest for each function, and for each value that the functions can read.
+
+A library's functions and classes count by their names.
+"""
+
+import importlib.util
+import sys
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import fields, is_dataclass, replace
+from enum import Enum
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch import nn
+
+from dtrain.config.settings import Settings
+from dtrain.libraries import is_library
+from dtrain.state import digest, facets, source
+from dtrain.state.kinds import Kind, is_framework_code, kind_of
+from dtrain.state.walker import Graph, Rules
+
+UNKNOWN = ""  # in place of a digest
+_MODULE_CONTENTS = "_parameters", "_buffers", "_modules"
+_MODULE_BOOKKEEPING = vars(nn.Module()).keys() - _MODULE_CONTENTS  # its mode and its hooks
+
+
+class CodeDigests:
+    """Owns the digests of what has been added and of all the code that it leads to, by names such as `App.step`.
+
+    Installed packages count as libraries, unless they define one of the objects in `own`. Instances of the classes in
+    `stop`, and the attributes of the objects in `outside`, do not count. Of `trained` parameters only the shapes do.
+    """
+
+    def __init__(
+        self,
+        own: Iterable[Any],
+        stop: tuple[type, ...] = (),
+        outside: Iterable[Any] = (),
+        trained: Iterable[Any] = (),
+    ) -> None:
+        self.digests: dict[str, str] = {}
+        self.unknown: dict[str, str] = {}  # why, for those whose digest is UNKNOWN
+        codes = (thing if isinstance(thing, type | FunctionType) else type(thing) for thing in own)
+        self._packages = {str(code.__module__).partition(".")[0] for code in codes if not is_framework_code(code)}
+        self._stop, self._trained = (*stop, nn.Parameter), set(map(id, trained))
+        skipped = {id(thing): set(vars(thing)) for thing in outside}
+        self._rules = Rules(stop=lambda cls: issubclass(cls, self._stop), skipped=skipped, closures=False)
+        self._seen: dict[int, Any] = {}  # by id
+        self._files: set[str] = set()
+        self._globals: set[tuple[int, str]] = set()  # with the id of their module's namespace
+        self._waiting: deque[Any] = deque()
+
+    def add(self, name: str, value: Any) -> None:
+        """Add a value, as one part."""
+        self._add_value(name, value)
+        while self._waiting:
+            self._add_code(self._waiting.popleft())
+
+    def add_by_attribute(self, name: str, value: Any) -> None:
+        """Add an object with each attribute as a part of its own, so that a change can be named."""
+        if kind_of(type(value)) is not Kind.INSTANCE or isinstance(value, self._stop):
+            self.add(name, value)
+            return
+        attributes = dict(facets.pairs(list(facets.Attributes(type(value), self._rules.skipped).read(value))))
+        if isinstance(value, nn.Module):
+            attributes = {key: held for key, held in attributes.items() if key not in _MODULE_BOOKKEEPING}
+            for key in _MODULE_CONTENTS:
+                attributes |= attributes.pop(key, {})
+        self.add(name, [type(value), sorted(attributes) if self.is_own(type(value)) else None])
+        for key, held in attributes.items():
+            self.add(f"{name}.{key}", held)
+
+    def is_own(self, code: type | FunctionType | ModuleType) -> bool:
+        if isinstance(code, FunctionType):  # a decorator's wrapper claims the module of what it wraps
+            return self._is_own_module(str(code.__globals__.get("__name__")), code.__code__.co_filename)
+        name = code.__name__ if isinstance(code, ModuleType) else str(code.__module__)
+        return self._is_own_module(name, getattr(sys.modules.get(name), "__file__", None) or "")
+
+    def _is_own_module(self, name: str, file: str) -> bool:
+        return name.partition(".")[0] in self._packages or not is_library(name, file)
+
+    def _put(self, name: str, found: str, why_unknown: str = "") -> None:
+        key, number = name, 1
+        while key in self.digests:
+            number += 1
+            key = f"{name} ({number})"
+        self.digests[key] = found
+        if found == UNKNOWN:
+            self.unknown[key] = why_unknown
+
+    def _add_value(self, name: str, value: Any) -> None:
+        root = [value] if isinstance(value, self._stop) else value  # a root would be entered
+        graph = Graph({name: root}, self._rules)
+        for group in graph.groups:
+            is_code = kind_of(group.cls) in (Kind.FUNCTION, Kind.NAMED)
+            if not issubclass(group.cls, self._stop):
+                self._follow(group.objects if is_code else [group.cls])
+        bookkeeping = dict.fromkeys(map(id, graph.instances(nn.Module)), _MODULE_BOOKKEEPING)
+        rules = replace(self._rules, skipped={**bookkeeping, **self._rules.skipped})
+        frozen = [param.detach() for param in graph.instances(nn.Parameter) if id(param) not in self._trained]
+        try:
+            self._put(name, digest.of([digest.of(root, rules, name), digest.of(frozen, name=name)]))
+        except digest.CannotTell as error:
+            self._put(name, UNKNOWN, str(error))
+
+    def _follow(self, codes: Iterable[Any]) -> None:
+        for code in codes:
+            if id(code) not in self._seen:
+                self._seen[id(code)] = code
+                self._waiting.append(code)
+
+    def _add_code(self, code: Any) -> None:
+        if isinstance(code, ModuleType):
+            self._add_module(code.__name__)
+        elif isinstance(code, type):
+            self._add_class(code)
+        elif isinstance(code, Enum):
+            self._follow([type(code)])
+        elif isinstance(code, FunctionType) and self.is_own(code):
+            self._add_function(code)
+        elif hasattr(code, "__wrapped__"):
+            self._follow([code.__wrapped__])
+        elif isinstance(code, FunctionType) and not is_framework_code(code):
+            self._add_closure(code)
+
+    def _add_class(self, cls: type) -> None:
+        if not self.is_own(cls):
+            return
+        members = dict(facets.pairs(list(facets.Members().read(cls))))
+        members = {name: member for name, member in members.items() if self._was_written(name, member)}
+        bases = [base for base in cls.__bases__ if self.is_own(base) or base.__module__ not in ("typing", "abc")]
+        factories = [(own.name, own.default_factory) for own in fields(cls)] if is_dataclass(cls) else []
+        self._add_value(cls.__name__, [bases, sorted(members), factories])
+        for name, member in sorted(members.items()):
+            if isinstance(member, FunctionType) and member.__qualname__ == f"{cls.__qualname__}.{name}":
+                self._follow([member])
+            else:
+                self._add_value(f"{cls.__name__}.{name}", member.value if isinstance(member, Enum) else member)
+
+    def _was_written(self, name: str, member: Any) -> bool:
+        """Whether a member is the user's code, and not Python's own addition. Settings count by their values."""
+        if name.startswith("_") and name.endswith("_"):
+            function = getattr(member, "__wrapped__", member)
+            return isinstance(function, FunctionType) and self.is_own(function) and not _is_generated(function)
+        return not (isinstance(member, type) and issubclass(member, Settings))
+
+    def _add_function(self, function: FunctionType) -> None:
+        name, code = _short_name(function), function.__code__
+        found = source.of_function(code, code.co_filename)
+        self._put(name, found.digest if found else UNKNOWN, f"the source of {name} cannot be found")
+        self._add_closure(function)
+        if function.__defaults__ or function.__kwdefaults__:
+            self._add_value(f"the defaults of {name}", [function.__defaults__, function.__kwdefaults__])
+        if found:
+            self._add_globals(function, found.globals)
+            self._add_imports(function.__globals__.get("__package__") or "", found.imports)
+
+    def _add_closure(self, function: FunctionType) -> None:
+        for name, cell in facets.pairs(list(facets.Closure().read(function))):
+            for value in facets.Cell().read(cell):
+                self._add_value(f"{name} in {_short_name(function)}", value)
+
+    def _add_globals(self, function: FunctionType, uses: Collection[str]) -> None:
+        for use in uses:
+            space, names = function.__globals__, deque(use.split("."))
+            name = names.popleft()
+            while names and isinstance(module := space.get(name), ModuleType) and self.is_own(module):
+                if names[0] not in vars(module):
+                    break
+                space, name = vars(module), names.popleft()
+            if name in space and (id(space), name) not in self._globals:
+                self._globals.add((id(space), name))
+                is_code = kind_of(type(space[name])) in (Kind.FUNCTION, Kind.NAMED)  # which is a part itself
+                self._add_value(f"what {name} names" if is_code else name, space[name])
+
+    def _add_imports(self, package: str, imports: Iterable[tuple[int, str]]) -> None:
+        for level, name in imports:
+            if level == 0 or (package and level <= package.count(".") + 1):
+                self._add_module(importlib.util.resolve_name("." * level + name, package))
+
+    def _add_module(self, dotted: str) -> None:
+        """All of its file counts, since it is used as a whole, or may not have been imported yet."""
+        for name, package, file in source.modules_along(dotted):
+            if not self._is_own_module(name, file):
+                return
+            if file not in self._files:
+                self._files.add(file)
+                found = source.of_file(file) if file.endswith(".py") else None
+                self._put(f"the module {name}", found.digest if found else UNKNOWN, f"{name} has no Python source")
+                self._add_imports(package, found.imports if found else ())
+
+
+def changed(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """The parts that differ. One that has come or gone shows as a change of the part that leads to it."""
+    return [name for name in new if name in old and old[name] != new[name] and UNKNOWN not in (old[name], new[name])]
+
+
+def _short_name(function: FunctionType) -> str:
+    return function.__code__.co_qualname.rpartition("<locals>.")[2]
+
+
+def _is_generated(function: FunctionType) -> bool:
+    """By `dataclass` or `namedtuple`, or by Python for annotations."""
+    is_namedtuples = str(function.__globals__.get("__name__")).startswith("namedtuple_")
+    return is_namedtuples or "__create_fn__" in function.__code__.co_qualname or function.__name__ == "__annotate__"
