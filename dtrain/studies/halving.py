@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from dtrain.studies.plan import Trial
+from dtrain.studies.catalog import Trial
 from dtrain.studies.scores import Score
 
 END = 1.0

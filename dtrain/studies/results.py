@@ -11,9 +11,9 @@ from dtrain.link import display
 from dtrain.link.folders import status_of
 from dtrain.link.status import STATUS
 from dtrain.storage.run_dir import CONFIG
-from dtrain.studies.plan import Trial
+from dtrain.studies.catalog import Trial
 from dtrain.studies.scores import Score, is_steered
-from dtrain.summaries.best_trial import BEST, HEADER, first_line
+from dtrain.summaries.best_trial import BEST, HEADER, best_trial, first_line
 from dtrain.summaries.table import SEED, mean_and_spread
 from dtrain.text_table import text_table
 
@@ -46,8 +46,8 @@ class Study:
 
     @property
     def best(self) -> Row | None:
-        """The first row of `summary`, unless none has finished with a score."""
-        return next((row for row in self.summary[:1] if row["state"] == "finished" and row["count"]), None)
+        """The first row of `summary`, unless none has finished with a score for every seed."""
+        return next((row for row in self.summary[:1] if row["state"] == "finished" and row["score"] is not None), None)
 
     def __repr__(self) -> str:
         keys, seeds = [key for key in self.swept if key != SEED], SEED in self.swept
@@ -69,7 +69,9 @@ def collect(state: str, points: Sequence[list[Trial]], swept: list[str], folder:
         scored = [score for row, score, _ in seeds if score.value is not None and row["state"] != "failed"]
         point = {key: value for key, value in trials[0].settings.items() if key != SEED}
         means = point | {"state": worst, **_means(scored), "run_dir": seeds[0][2].folder}
-        ranked_points.append((_rank(worst, scored), means))
+        if any(row["state"] == "finished" and score.value is None for row, score, _ in seeds):
+            means |= {"score": None, "spread": None}  # a mean that has a NaN in it is none
+        ranked_points.append((_rank(worst, scored if means["score"] is not None else []), means))
         metric = next((score.metric for score in scored), metric)
     table, summary = ([row for _, row in sorted(rows, key=lambda r: r[0])] for rows in (ranked_trials, ranked_points))
     return Study(state, table, summary, metric, swept, folder)
@@ -105,3 +107,6 @@ def write_best(study: Study) -> None:
         note = first_line(f"{study.metric} {display.number(best['score'])}", best["run_dir"])
         with writing(study.folder):
             replace_file(study.folder / BEST, note.encode() + (best["run_dir"] / CONFIG).read_bytes())
+    elif best_trial(study.folder):  # it is the winner among other trials
+        with writing(study.folder):
+            (study.folder / BEST).unlink(missing_ok=True)

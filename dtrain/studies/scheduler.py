@@ -15,10 +15,11 @@ from dtrain.link.folders import status_of
 from dtrain.link.status import is_live
 from dtrain.storage.run_dir import CONFIG
 from dtrain.studies import halving, scores
+from dtrain.studies.catalog import Catalog, Trial
 from dtrain.studies.claims import Claims
 from dtrain.studies.halving import END, Task
 from dtrain.studies.machine import Machine
-from dtrain.studies.plan import StudyPlan, Trial, label
+from dtrain.studies.plan import StudyPlan, label
 from dtrain.studies.scores import Score
 from dtrain.studies.search import Search
 from dtrain.studies.space import Point
@@ -35,6 +36,7 @@ class Scheduler:
     def __init__(
         self,
         plan: StudyPlan,
+        catalog: Catalog,
         root: Path,
         points: list[Point] | Search,
         prune: bool,
@@ -43,6 +45,7 @@ class Scheduler:
         machine: Machine,
     ) -> None:
         self._plan, self._root, self._claims, self._workers, self._machine = plan, root, claims, workers, machine
+        self._catalog = catalog
         self._search = points if isinstance(points, Search) else None
         self._points = [] if isinstance(points, Search) else points
         self._rungs = halving.RUNGS if prune else (END,)
@@ -56,7 +59,7 @@ class Scheduler:
         keys = list(map(json.dumps, self._points))
         for key, point in zip(keys, self._points, strict=True):
             if key not in self._trials:
-                self._trials[key] = self._plan.trials(point, self._root)
+                self._trials[key] = self._catalog.trials(point)
         return [self._trials[key] for key in keys]
 
     def run(self, signals: Signals) -> str:
@@ -75,7 +78,8 @@ class Scheduler:
                 if (slot := workers.free_slot) is None:
                     break
                 if not is_live(task.trial.folder) and self._claims.take(task.name) and not self._score(task):
-                    workers.submit(slot, task, self._given(task.trial, slot), task.trial.folder, task.rung)
+                    task.trial.write_record()
+                    workers.submit(slot, task, self._given(task.trial, slot), task)
             if not (search and workers.free_slot is not None and search.grow()):
                 for task, failure in workers.finished(POLL_SECONDS):
                     self._ended(task, failure)
@@ -84,12 +88,14 @@ class Scheduler:
     def _refuse_another_app(self, signals: Signals) -> None:
         """Start a finished trial again, which does nothing, unless its model or its data is not what it was."""
         self._points = self._search.points() if self._search else self._points
-        statuses = ((trial, status_of(trial.folder)) for seeds in self.trials() for trial in seeds)
+        trials = [trial for seeds in self.trials() for trial in seeds]
+        trials += [earlier for trial in trials for earlier in self._catalog.of_earlier_code(trial)]
+        statuses = ((trial, status_of(trial.folder)) for trial in trials)
         # One that has stopped early would train on.
         finished = (t for t, s in statuses if s["state"] == "finished" and s["reason"] != scores.EARLY_STOPPING)
         trial = next((t for t in finished if not (is_live(t.folder) or scores.is_steered(t.folder))), None)
         if trial and self._claims.take(f"{trial.folder.name}-again"):
-            self._workers.submit(0, Task(trial, END), self._given(trial, 0), trial.folder, END)
+            self._workers.submit(0, Task(trial, END), self._given(trial, 0), Task(trial, END))
         while self._workers.busy and not signals.received:
             for _, failure in self._workers.finished(POLL_SECONDS):
                 if failure:

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from dtrain.config.settings import INCIDENTAL
 from dtrain.files import replace_file, writing
 from dtrain.link.folders import status_of
+from dtrain.link.messages import Message
 from dtrain.link.status import write_status
+from dtrain.storage.changes import RESTART
 from dtrain.storage.run_dir import RunDir
 from dtrain.summaries.run import UNATTENDED, SummarizedRun
 
@@ -54,9 +56,16 @@ def read(folder: Path, rung: float) -> Score | None:
 
 def is_steered(folder: Path) -> bool:
     """Whether it has finished with changes by hand, so that its score is not that of its settings."""
-    finished = status_of(folder)["state"] == "finished"
-    changes = SummarizedRun.of_folder(folder).steering if finished else ()
-    return any(change.get("key") not in INCIDENTAL for change in changes)
+    if status_of(folder)["state"] != "finished":
+        return False
+    run = SummarizedRun.of_folder(folder)
+    parent = run.summary.start.parent
+
+    def began_with(change: Message) -> bool:
+        """A fork has its parent's changes, and its own settings are recorded as changes too."""
+        return bool(parent and (change["s"] < parent.step or (change["s"], change["by"]) == (parent.step, RESTART)))
+
+    return any(change.get("key") not in INCIDENTAL and not began_with(change) for change in run.steering)
 
 
 def stopped_itself(folder: Path, step: int) -> bool:

@@ -17,7 +17,8 @@ from dtrain.link.folders import find_runs
 from dtrain.link.status import STATUS
 from dtrain.reporting.terminal import Terminal
 from dtrain.storage.run_dir import new_folder
-from dtrain.studies import results
+from dtrain.studies import results, versions
+from dtrain.studies.catalog import Catalog
 from dtrain.studies.claims import Claims
 from dtrain.studies.halving import Task
 from dtrain.studies.machine import Machine
@@ -41,6 +42,7 @@ def sweep(
     trials: int | None = None,
     jobs: int | None = None,
     prune: bool = False,
+    keep_trials: bool = False,
     command_line: CommandLine | None = None,
     **settings: Any,
 ) -> Study:
@@ -51,6 +53,8 @@ def sweep(
 
     With `trials`, Optuna chooses so many points. `jobs` trials run at once. With `prune`, poor ones stop early.
     The same call resumes the study, or joins it from another host. After a signal it raises KeyboardInterrupt.
+
+    After a change of the app's code, the trials are run again. With `keep_trials` the earlier ones still count.
     """
     plan = StudyPlan(*given_to(estimator, config, command_line, settings), space)
     ctx, secrets, trials = plan.config.ctx, list(plan.config.secrets.values()), _count("trials", trials)
@@ -63,14 +67,15 @@ def sweep(
             signals = stack.enter_context(Signals().installed())
             with writing(root):
                 claims = stack.enter_context(closing(Claims(root)))
-            chosen = grid or stack.enter_context(closing(Search(plan, root, points, claims)))
             size = f"{points:,} points" + f" x {seeds} seeds" * (seeds > 1)
             log.std.info("study   %s: %s of %s; %s", root, "a grid" if grid else "a search", size, machine)
+            catalog = Catalog(plan, root, versions.register(estimator, root, keep_trials))
+            chosen = grid or stack.enter_context(closing(Search(plan, catalog, root, points, claims)))
             if ctx.dashboard and launch.is_chief():
                 print(f"page    {stack.enter_context(closing(Dashboard(root.absolute()))).url}", flush=True)
-            runner = TrialRunner(estimator, secrets, scored=prune or not grid)
+            runner = TrialRunner(estimator, catalog.version.name, secrets, scored=prune or not grid)
             workers = stack.enter_context(closing(WorkerPool[Task](runner, machine.jobs)))
-            scheduler = Scheduler(plan, root, chosen, prune, claims, workers, machine)
+            scheduler = Scheduler(plan, catalog, root, chosen, prune, claims, workers, machine)
             signals.defer(lambda: None)
             try:
                 state = scheduler.run(signals)
@@ -105,7 +110,12 @@ def _announce(study: Study, again: str) -> None:
         raise Error(f"Every trial has failed. That in {study.table[0]['run_dir']}: {study.table[0]['reason']}")
     log.std.info("\n%s\n", study)
     if others := set(find_runs(study.folder, 1)) - {row["run_dir"] for row in study.table}:
-        log.std.info("%d more in the folder had other settings. `dtrain runs %s` lists all.", len(others), study.folder)
+        message = "%d more in the folder had other settings, another start or other code. `dtrain runs %s` lists all."
+        log.std.info(message, len(others), study.folder)
+    if study.metric:
+        for row in (row for row in study.table if row["state"] == "finished" and row["score"] is None):
+            trial = label({key: row[key] for key in study.swept})
+            log.std.warning("%s has no finite %s, so its point has no score.", trial, study.metric)
     if best := study.best:
         point = label({key: best[key] for key in study.swept if key != SEED})
         score = f"{study.metric} {display.number(best['score'])}" + f" with {point}" * bool(point)

@@ -3,19 +3,25 @@
 import math
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from dtrain import log
+from dtrain.config.schema import Schema
 from dtrain.config.sources import Given
+from dtrain.config.spec import RunSpec
 from dtrain.data import Data
+from dtrain.engine.identity import CodeChanged
 from dtrain.errors import ConfigError, reason_of
 from dtrain.estimator import Estimator
 from dtrain.hooks import Hook, listed
 from dtrain.link.messages import Command
+from dtrain.storage.run_dir import CONFIG
 from dtrain.studies import scores
 from dtrain.studies.data_reuse import DataReuse
-from dtrain.studies.halving import END
+from dtrain.studies.halving import END, Task
+from dtrain.studies.starts import Start
+from dtrain.studies.versions import code_of
+from dtrain.studies.workers import Outcome
 from dtrain.trainer import CommandLine, Trainer
 
 
@@ -73,27 +79,46 @@ class TrialTrainer(Trainer):
 
 
 class TrialRunner:
-    """Owns what a worker keeps from trial to trial. If the study is `scored`, its trials must have a valid split."""
+    """Owns what a worker keeps from trial to trial. If the study is `scored`, its trials must have a valid split.
 
-    def __init__(self, estimator: type[Estimator], secrets: Sequence[str], scored: bool) -> None:
-        self._estimator, self._secrets, self._scored = estimator, secrets, scored
+    `version` is the name of the app's present code.
+    """
+
+    def __init__(self, estimator: type[Estimator], version: str, secrets: Sequence[str], scored: bool) -> None:
+        self._estimator, self._version, self._secrets, self._scored = estimator, version, secrets, scored
         self._reuse = DataReuse()
+        self._code: dict[str, str] | None = None  # as the worker began with it
 
-    def __call__(self, given: Sequence[Given], folder: Path, rung: float) -> str:
-        """Returns why the trial failed, if it did."""
-        hook = StopAtRung(rung)
-        command_line = CommandLine(given, [sys.argv[0], "--model_dir", str(folder)])
+    def __call__(self, given: Sequence[Given], task: Task) -> Outcome:
+        """A trial that has changed the app's globals, or data that may outlive it, is its worker's last."""
+        self._code = self._code or code_of(self._estimator).digests
+        failure = ""
         try:
-            trainer = TrialTrainer(self._adapted([hook] * (rung != END)), command_line=command_line)
-            result = trainer.train()
-            if result.state == "stopped" and scores.stopped_itself(folder, result.step):
-                scores.mark(folder, "finished", scores.EARLY_STOPPING)
-            if hook.valid is not None:
-                scores.record(folder, rung, trainer.score(hook.valid))
+            self._train(given, task)
         except Exception as error:
+            is_known = isinstance(error, CodeChanged) and task.trial.record.code != self._version
             with log.hiding(self._secrets):
-                return log.masked(reason_of(error))[:1000]
-        return ""
+                failure = "" if is_known else log.masked(reason_of(error))[:1000]
+        return Outcome(failure, self._reuse.intact() and code_of(self._estimator).digests == self._code)
+
+    def _train(self, given: Sequence[Given], task: Task) -> None:
+        folder, hook = task.trial.folder, StopAtRung(task.rung)
+        command_line = CommandLine(given, [sys.argv[0], "--model_dir", str(folder)])
+        if not (folder / CONFIG).exists():
+            self._refuse_another_start(given, task.trial.record.start)
+        trainer = TrialTrainer(self._adapted([] if task.rung == END else [hook]), command_line=command_line)
+        result = trainer.train()
+        if result.state == "stopped" and scores.stopped_itself(folder, result.step):
+            scores.mark(folder, "finished", scores.EARLY_STOPPING)
+        if hook.valid is not None:
+            scores.record(folder, task.rung, trainer.score(hook.valid))
+
+    def _refuse_another_start(self, given: Sequence[Given], expected: str | None) -> None:
+        if expected and Start.of(RunSpec.configure(Schema(self._estimator.Settings), given, None)).digest() != expected:
+            raise ConfigError(
+                "What the trial starts from has changed since the study began. Give fork_at a step, or init_from a"
+                " file that stays as it is."
+            )
 
     def _adapted(self, hooks: Sequence[Hook]) -> type[Estimator]:
         app: Any = self._estimator

@@ -1,4 +1,4 @@
-"""The processes that train trials. Each lives for the whole study, and one that dies is replaced."""
+"""The processes that train trials. Each takes one after the other, and one that dies or is spoilt is replaced."""
 
 import logging
 import multiprocessing
@@ -7,10 +7,12 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any, Generic, NoReturn, TypeVar
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import cloudpickle
 import torch
@@ -21,7 +23,14 @@ from dtrain.engine.signals import Interrupted
 INTERRUPTED = 75  # a worker's exit status after a signal
 
 T = TypeVar("T")
-Work = Callable[..., str]  # returns why it failed, if it did
+
+
+class Outcome(NamedTuple):
+    failure: str  # why, or "" if there was none
+    reusable: bool  # whether the process may be given more work
+
+
+Work = Callable[..., Outcome]
 
 
 def start_method() -> str:
@@ -46,10 +55,10 @@ class WorkerPool(Generic[T]):
         if slot not in self._processes or not self._processes[slot][0].is_alive():
             context: Any = multiprocessing.get_context(start_method())
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(self._work, theirs), name=f"dtrain-trials-{slot}")
-            # OpenMP hangs in the fork of a thread that has used it, and a new thread has not.
-            with theirs, ThreadPoolExecutor(1) as thread:
-                thread.submit(process.start).result()
+            args = self._work, theirs, multiprocessing.get_start_method(allow_none=True)
+            process = context.Process(target=_serve, args=args, name=f"dtrain-trials-{slot}")
+            with theirs:
+                _start_from_new_thread(process)
             self._processes[slot] = process, ours
         self.busy[slot] = task
         with suppress(OSError):  # `finished` reports its death
@@ -62,8 +71,11 @@ class WorkerPool(Generic[T]):
             process, pipe = self._processes[slot]
             with suppress(EOFError, OSError):
                 if pipe.poll():
-                    failure = pipe.recv()
-                    yield self.busy.pop(slot), failure
+                    outcome = pipe.recv()
+                    if not outcome.reusable:
+                        process.join()
+                        self._processes.pop(slot)[1].close()
+                    yield self.busy.pop(slot), outcome.failure
                     continue
                 if process.is_alive():
                     continue
@@ -97,24 +109,57 @@ class _ByValue:
     def __init__(self, work: Work) -> None:
         self._work = work
 
-    def __call__(self, *arguments: Any) -> str:
+    def __call__(self, *arguments: Any) -> Outcome:
         return self._work(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return cloudpickle.loads, (cloudpickle.dumps(self._work),)
 
 
-def _serve(work: Work, pipe: Connection) -> None:
+def _start_from_new_thread(process: Any) -> None:
+    """OpenMP hangs in the fork of a thread that has used it, and a new thread has not.
+
+    It is no thread of a pool: the loader workers of such a fork fail as they exit (CPython's gh-88110).
+    """
+    started: Future[None] = Future()
+
+    def start() -> None:
+        try:
+            started.set_result(process.start())
+        except BaseException as error:
+            started.set_exception(error)
+
+    (thread := threading.Thread(target=start)).start()
+    thread.join()
+    started.result()
+
+
+def _send_by_value(pickler: Any, thing: Any) -> Any:
+    """Lets a class or function that a spawned loader worker cannot import reach it, as it may have reached us."""
+    if not isinstance(thing, type | FunctionType) or thing.__module__ == "builtins":
+        return NotImplemented
+    importable = getattr(sys.modules.get(thing.__module__), thing.__qualname__, None) is thing
+    if importable and thing.__module__ != "__main__":
+        return NotImplemented
+    return cloudpickle.loads, (cloudpickle.dumps(thing),)
+
+
+def _serve(work: Work, pipe: Connection, programs_start_method: str | None) -> None:
+    # Loader workers start as they would in a run of the program itself, however this process was started.
+    multiprocessing.set_start_method(programs_start_method, force=True)
+    ForkingPickler.reducer_override = _send_by_value  # type: ignore[method-assign]
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # a trainer takes them over while it trains
         signal.signal(number, _leave)
     threading.Thread(target=_follow_parent, daemon=True).start()
     logging.getLogger("dtrain").handlers.clear()
     launch.leave()
     with suppress(Interrupted, EOFError, OSError):
-        while True:
-            failure = work(*pipe.recv())
+        reusable = True
+        while reusable:
+            outcome = work(*pipe.recv())
             sys.stdout.flush()
-            pipe.send(failure)
+            pipe.send(outcome)
+            reusable = outcome.reusable
     _leave()
 
 

@@ -25,8 +25,9 @@ def starts():
 
 
 def assert_as_unbroken(**options):
+    options["keep_trials"] = True  # the program's estimator has a hook more
     study, unbroken = (dt.sweep(Noisy, config="a.ini", model_dir=name, **options) for name in ("study", "unbroken"))
-    assert len(study.table) == 8
+    assert len(study.table) == len(list(Path("study").glob("*/trial.json"))) == 8
     for ours, theirs in zip(study.table, unbroken.table, strict=True):
         assert_same(ours.pop("run_dir"), theirs.pop("run_dir"))
         assert ours == theirs
