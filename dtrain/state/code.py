@@ -13,6 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
+from torch.jit import ScriptFunction, ScriptModule
 
 from dtrain.config.settings import Settings
 from dtrain.libraries import is_library
@@ -99,8 +100,10 @@ class CodeDigests:
         bookkeeping = dict.fromkeys(map(id, graph.instances(nn.Module)), _MODULE_BOOKKEEPING)
         rules = replace(self._rules, skipped={**bookkeeping, **self._rules.skipped})
         frozen = [param.detach() for param in graph.instances(nn.Parameter) if id(param) not in self._trained]
+        for script in graph.instances((ScriptFunction, ScriptModule)):  # which the walker does not enter
+            self._put(f"the script in {name}", UNKNOWN, f"{graph.name(script)} is TorchScript")
         try:
-            self._put(name, digest.of([digest.of(root, rules, name), digest.of(frozen, name=name)]))
+            self._put(name, digest.of([digest.of(root, rules, name), frozen], name=name))
         except digest.CannotTell as error:
             self._put(name, UNKNOWN, str(error))
 

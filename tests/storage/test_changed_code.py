@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from toys import At, Plain, hooked, points
 
 import dtrain as dt
@@ -86,6 +87,13 @@ def test_a_finished_run_is_refused_for_another_loss_and_returned_for_an_equal_on
         fit(LOSSES[part](2.0))
     assert fit(LOSSES[part](1.0)).history == first.history
     assert "cannot be told" not in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_loss_is_said_to_be_unknown(capsys):
+    for _ in range(2):
+        fit(torch.jit.trace(lambda a, b: (a - b).abs().mean(), (torch.ones(1), torch.ones(1))))
+    assert capsys.readouterr().err.count("cannot be told: loss is TorchScript") == 1
 
 
 def test_a_loss_that_counts_may_be_given_again_used_meanwhile_or_made_anew(capsys):
@@ -163,11 +171,28 @@ def test_the_layers_are_stored_as_built_and_the_changed_model_may_be_given_again
         assert fit(model=again, hooks=[At(1, swap)]).state == "finished"
 
 
-def test_a_run_whose_hook_swapped_a_layer_is_resumed_and_scored():
-    dt.train(hooked(Plain, At(3, swap)), model_dir="run", max_ep=1)
+def thin_out(trainer):
+    prune.l1_unstructured(trainer.model[0], "weight", 0.5)
+
+
+def make_teacher(trainer):
+    trainer.estimator.teacher = copy.deepcopy(trainer.model).requires_grad_(False)
+
+
+def swap_again(trainer):
+    trainer.model[1] = nn.GELU()
+
+
+@pytest.mark.parametrize("change", [swap, thin_out, make_teacher])
+def test_a_run_whose_hooks_change_its_modules_is_resumed_and_scored(change):
+    def app():
+        return hooked(Plain, At(3, change), At(9, swap_again))
+
+    dt.train(app(), model_dir="run", max_ep=1)
     for _ in range(2):
-        assert dt.train(hooked(Plain, At(3, swap)), model_dir="run", max_ep=2).step == 12
-    assert "loss" in dt.Trainer(hooked(Plain, At(3, swap)), model_dir="run").validate()
+        assert dt.train(app(), model_dir="run", max_ep=2).step == 12
+    for step in (6, 12):
+        assert "loss" in dt.Trainer(app(), model_dir="run").validate(step)
 
 
 PROGRAM = """
