@@ -377,6 +377,10 @@ REFUSED = {
 }
 
 
+def retested():
+    return scenarios.retested()
+
+
 def chief_alone():
     dt.train(hooked(Plain, At(2, lambda trainer: dt.is_chief() and trainer.model(torch.ones(1, 6).double()))))
 

@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 
 from dtrain import curves, log, optim
+from dtrain.cluster import batchnorm
 from dtrain.cluster.launch import launch
 from dtrain.config.spec import RunSpec
 from dtrain.engine.build import Engine
 from dtrain.engine.loop import Loop
 from dtrain.engine.runtime import Runtime
 from dtrain.engine.state import TrainState
-from dtrain.estimator import Estimator
+from dtrain.estimator import Estimator, all_layers
 from dtrain.link.words import as_keywords, with_flags
 from dtrain.reporting.terminal import scores_text
 from dtrain.steering.schedulers import SchedulerCurve
@@ -29,11 +30,9 @@ def opening(spec: RunSpec, engine: Engine, folder: Path, differences: Sequence[s
             "Training from step %d as the parent did, to the end of step %d, which it has not kept.", step, spec.until
         )
         return
-    how = (
-        f", forked from {fork.run} at step {step:,}"
-        if fork and spec.forking
-        else f", resumed at step {step:,}" * (step > 0)
-    )
+    how = f", resumed at step {step:,}" if step else ""
+    if fork and spec.forking:
+        how = f", forked from {fork.run} at step {step:,}"
     log.std.info("model   %s", _model(engine.state, engine.steering.function))
     log.std.info("data    %s", _data(estimator))
     log.std.info("device  %s", _device(estimator, engine.runtime))
@@ -59,7 +58,7 @@ def closing(loop: Loop, words: Sequence[str] | None) -> None:
     log.std.info(line)
     finished, launcher = state == "finished", launch().launcher if loop.cluster.size > 1 else ""
     settings = {"model_dir": str(loop.reporter.folder)} | ({reason: 2 * loop.steering.ctx[reason]} if finished else {})
-    python = ["python"] * (launcher != "torchrun")
+    python = [] if launcher == "torchrun" else ["python"]
     how = as_keywords(settings) if words is None else shlex.join([*python, *with_flags(words, settings)])
     under = f", under {launcher} as before" if launcher else ""
     log.std.info("To %s%s: %s", "train on" if finished else "resume", under, how)
@@ -89,7 +88,8 @@ def _data(estimator: Estimator) -> str:
     )
     batch = f"batch {data.train.batch_size}" + (f" in {accumulate} passes" if accumulate > 1 else "")
     steps = f", {data.train.num_batch:,} steps an epoch" if data.train.num_batch else ""
-    return f"{data.about.name}: " * bool(data.about.name) + f"{sizes} samples; {batch}{steps}"
+    name = f"{data.about.name}: " if data.about.name else ""
+    return f"{name}{sizes} samples; {batch}{steps}"
 
 
 def _device(estimator: Estimator, runtime: Runtime) -> str:
@@ -97,12 +97,23 @@ def _device(estimator: Estimator, runtime: Runtime) -> str:
     words = [
         f"{cluster.size} ranks ({cluster.name})" if cluster.size > 1 else "",
         torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-        f"{threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else "",
+        f"{threads} thread{'s' if threads > 1 else ''}" if device.type == "cpu" else "",
         ctx.precision,
         f"sharded in {len(runtime.sharding.blocks)} blocks and the rest" if runtime.sharding else "",
         "channels-last" if runtime.channels_last else "",
-        ("shared BatchNorm" if runtime.shares_statistics else "BatchNorm by rank")
-        * (runtime.has_batchnorm and cluster.size > 1),
+        _batchnorm(estimator, runtime),
         "compiled" if ctx.compile else "",
     ]
     return ", ".join(filter(None, words))
+
+
+def _batchnorm(estimator: Estimator, runtime: Runtime) -> str:
+    """Whose statistics it takes, where a batch is divided."""
+    if not any(isinstance(layer, batchnorm.KINDS) and layer.training for layer in all_layers(estimator)):
+        return ""
+    in_passes = estimator.ctx.accumulate > 1 or estimator.data.train.pipeline.length is not None
+    if runtime.shares_statistics:
+        return "shared BatchNorm by pass" if in_passes else "shared BatchNorm"
+    if runtime.cluster.size > 1:
+        return "BatchNorm by rank and pass" if in_passes else "BatchNorm by rank"
+    return "BatchNorm by pass" if in_passes else ""

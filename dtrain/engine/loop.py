@@ -96,7 +96,7 @@ class Loop:
                     return
                 if verdict is Next.RELOAD:
                     self._close_batches()
-                self._train(min(self._due, self._until))
+                self._train(min(self._due, self._until, self._retest_division()))
             except Spiked:
                 self._start_over()
             except Diverged as error:
@@ -105,6 +105,12 @@ class Loop:
             except Exception as error:
                 self._rescue(error)
                 raise
+
+    def _retest_division(self) -> float:
+        """Returns the step of the next test. A dry run makes none, since it may be timed."""
+        if self._until < math.inf:
+            return math.inf
+        return self.engine.runtime.division.retest(self.steering.ctx.accumulate)
 
     def _train(self, until: float) -> None:
         """Take steps until a sync point is due, or the epoch ends."""
@@ -277,7 +283,10 @@ class Loop:
                 log.std.warning("The failed step has changed the state, so the run stays at its last checkpoint.")
             elif self.cluster.meet(f"{self.reporter.folder} {self.progress.step}"):
                 self.runner.meter.drop_unfinished()
-                self._end_epoch() if self._epoch_over else self._collect()
+                if self._epoch_over:
+                    self._end_epoch()
+                else:
+                    self._collect()
                 self.checkpointer.save(last=True)
                 self.checkpointer.wait()
                 log.std.info("Step %d is saved, and the run can be resumed from there.", self.progress.step)

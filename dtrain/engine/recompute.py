@@ -13,19 +13,27 @@ from dtrain import nests, seeding
 from dtrain.engine.patching import wrap
 from dtrain.engine.rescue import SMALL
 from dtrain.state import walker
+from dtrain.state.kinds import is_framework_code
 
 
 def checkpoint_activations(
     blocks: Collection[nn.Module], layers: Iterable[nn.Module], device: torch.device, undo: ExitStack
 ) -> None:
-    graph = walker.Graph({"blocks": list(blocks)}, walker.Rules(code=True))
-    generators = list(graph.instances(seeding.GENERATORS))
+    generators = _generators(blocks)
     for block in blocks:
         wrap(block, "forward", _Checkpointed(block, device, generators), undo)
     for config in (getattr(layer, "config", None) for layer in layers):
         if config is not None and getattr(config, "use_cache", False):  # each token would enter the cache twice
             config.use_cache = False
             undo.callback(setattr, config, "use_cache", True)
+
+
+def _generators(blocks: Collection[nn.Module]) -> list[Any]:
+    """Those among the blocks' attributes, and those that their layers' classes hold or name as globals."""
+    classes = {type(layer) for block in blocks for layer in block.modules()}
+    members = [list(vars(base).values()) for cls in classes for base in cls.__mro__ if not is_framework_code(base)]
+    rules = walker.Rules(stop=lambda cls: issubclass(cls, type), code=True)
+    return list(walker.Graph({"blocks": list(blocks), "code": members}, rules).instances(seeding.GENERATORS))
 
 
 class _Checkpointed:

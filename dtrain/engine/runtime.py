@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,13 +13,15 @@ from dtrain.cluster.local import Cluster
 from dtrain.cluster.reducer import Reducer
 from dtrain.config.config import Config
 from dtrain.data.split import Batch
-from dtrain.engine import blocks, coupling, layout, onednn_matmul
+from dtrain.engine import blocks, onednn_matmul
 from dtrain.engine.compiling import compile_model
 from dtrain.engine.recompute import checkpoint_activations
 from dtrain.engine.sharding import Sharding
 from dtrain.engine.sharding.update import ReplicatedOnly
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, all_layers
+from dtrain.probes import layout
+from dtrain.probes.division import DivisionGuard
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 LEAST_OWN_SAMPLES = 32  # in a rank's pass, for BatchNorm to do without the other ranks'
@@ -54,16 +55,16 @@ class Runtime:
         if ctx.data_format != "auto":
             channels_last = ctx.data_format == "channels_last"
         elif channels_last is None:
-            can_be_tried = bool(train) and not sharding  # on a copy, which FSDP does not allow
+            can_be_tried = bool(train) and not sharding  # FSDP cannot take a backward pass back
             channels_last = can_be_tried and all(cluster.exchange(layout.probe(estimator, self.autocast)))
         self.channels_last = channels_last
         estimator.data.lay_out(channels_last)
 
         undo.enter_context(gathering.over(cluster))
-        self._estimator, self._coupling = estimator, cache(partial(_examine, estimator, cluster, bool(sharding)))
-        self._may_couple = config.builtin("allow_coupling")
+        self._estimator, allowed = estimator, config.builtin("allow_coupling")
+        self.division = DivisionGuard(estimator, cluster, self.autocast, bool(sharding), allowed)
         norms = [layer for layer in all_layers(estimator) if isinstance(layer, batchnorm.KINDS)]
-        self.has_batchnorm, self._statistics = bool(norms), None
+        self._statistics = None
         if norms and cluster.size > 1 and train:
             few = train.batch_size / cluster.size / ctx.accumulate < LEAST_OWN_SAMPLES
             if ctx.sync_bn or (ctx.sync_bn is None and few):
@@ -90,15 +91,12 @@ class Runtime:
         data, ranks = self._estimator.data, self.cluster.size
         if self.cuda_graphs and passes > 1:
             raise ConfigError("The CUDA graphs of this compile_mode overwrite the gradients that accumulate adds up.")
-        most = max(passes, 2) if data.train.pipeline.length else passes
-        found = self._coupling() if ranks * most > 1 else coupling.Coupling()
-        if not self._may_couple and (refusal := found.refusal(ranks, most)):
-            raise ConfigError(refusal)
-        if ranks > 1 and (found.gathers or (self.shares_statistics and self._ctx.sync_bn)):
+        gathers = self.division.check(passes).gathers
+        if ranks > 1 and (gathers or (self.shares_statistics and self._ctx.sync_bn)):
             present = data.placement.accumulate
             data.set_accumulate(passes)
             try:
-                data.train.require_samples_in_every_pass("dt.gather" if found.gathers else "sync_bn")
+                data.train.require_samples_in_every_pass("dt.gather" if gathers else "sync_bn")
             finally:
                 data.set_accumulate(present)
 
@@ -156,8 +154,3 @@ class Runtime:
         with seeding.undisturbed(self.device):
             seeding.seed(seeding.derive(self._ctx.random_seed, label, self.cluster.rank), self.device)
             yield
-
-
-def _examine(estimator: Estimator, cluster: Cluster, sharded: bool) -> coupling.Coupling:
-    """A sharded model needs every rank for a pass."""
-    return coupling.examine(estimator, cluster) if sharded else cluster.from_chief(lambda: coupling.examine(estimator))

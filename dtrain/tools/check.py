@@ -1,10 +1,9 @@
 """`check`: a dry run that tests dtrain's promises on the user's own app."""
 
 import io
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -12,23 +11,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import IterableDataset, Sampler
 
-from dtrain import optim, seeding
+from dtrain import optim
 from dtrain.cluster import batchnorm
 from dtrain.config.spec import RunSpec
-from dtrain.data.own_generators import has_own_generator
 from dtrain.data.split import Batch
-from dtrain.engine import coupling, user_state
-from dtrain.engine.derandomizing import derandomized
+from dtrain.engine import state_roots, user_state
 from dtrain.engine.loop import Loop
-from dtrain.engine.preserving import preserved
 from dtrain.errors import Diverged, some_of
 from dtrain.estimator import all_layers, step_names
 from dtrain.metrics.meter import Meter
+from dtrain.probes import coupling
+from dtrain.probes.division import MOST_PASSES
+from dtrain.probes.outside_state import OutsideState
+from dtrain.progress import Progress
+from dtrain.state import walker
 from dtrain.storage.checkpoints import FILES, Checkpoint
 
 STEPS = 3  # before the checkpoint, and after it. An epoch is cut to two.
+UNKNOWN_LENGTH = 100_000  # steps, of a run or an epoch that does not tell
 FIT_RATES = [1e-4] * 15 + [1e-3] * 60 + [1e-2] * 75
 FIT_GAIN, FIT_SECONDS = 0.3, 5.0
 TIMED_SECONDS, TIMED_STEPS, LEAST_WAIT = 1.0, 20, 0.01
@@ -70,60 +71,63 @@ def check(spec: RunSpec, opened: Opener) -> Check:
     ctx, taken = spec.config.ctx, spec.config.schema.taken
     try:
         with opened(None, {}) as loop:
-            batch_size = loop.data.train.batch_size
-            findings = [_data(loop), _division(loop), _overfit(loop)]
+            batch_size, late = loop.data.train.batch_size, _near_the_end(loop)
+            overfit, data = _overfit(loop), _data(loop)
         short = {key: 2 * batch_size for key in ("limit_train", "limit_valid") if key not in taken}
-        findings = [*_resume(opened, short | {"validate_ep": min(1, ctx.validate_ep)}), *findings[1:], findings[0]]
+        findings = [*_across_an_epoch(opened, short | {"validate_ep": min(1, ctx.validate_ep)}, late), overfit, data]
     except Diverged as error:
         return Check([Finding("steps", False, str(error))])
     return Check(findings)
 
 
-def _resume(opened: Opener, settings: dict[str, Any]) -> Iterator[Finding]:
+def _near_the_end(loop: Loop) -> Progress:
+    """The progress at the run's last step, as far as that can be told."""
+    step = max(1, loop.steering.rates.extent.total or UNKNOWN_LENGTH) - 1
+    return replace(loop.progress, step=step, epoch=step // (loop.data.train.num_batch or UNKNOWN_LENGTH))
+
+
+def _across_an_epoch(opened: Opener, settings: dict[str, Any], late: Progress) -> Iterator[Finding]:
     """Train across the end of an epoch, and again from a checkpoint in the middle of one."""
     with opened(None, settings) as loop, _noting_gradients(loop) as reached:
-        outside = _outside_state(loop)
-        before = outside()
         loop.run(STEPS)
         checkpoint = _through_a_file(loop.state.capture({"settings": {}}, list))
         loop.run(STEPS)
         valid = loop.evaluator.validate() if loop.data.valid else {}
         unbroken, fingerprint = _weights(loop), loop.data.train.fingerprint()
-        suspects = [name for name, mark in outside().items() if before.get(name, mark) != mark]
         unsavable = loop.hooks.attributes.unsavable if loop.hooks.attributes else {}
-        drawing = [name for name, part in loop.data.parts.items() if _is_unseeded(part)]
         saved = list(checkpoint["state"]["ranks"][0]["hooks"]["attributes"]["places"])
-        gradients = _gradients(loop, reached)
-    yield Finding("steps", True, f"{2 * STEPS} steps" + " and a validation" * bool(valid) + " ran.")
+        gradients, division = _gradients(loop, reached), _division(loop, late)
+    yield Finding("steps", True, f"{2 * STEPS} steps and a validation ran." if valid else f"{2 * STEPS} steps ran.")
     with opened(checkpoint, settings) as loop:
         loop.run(STEPS)
         apart = [name for name, value in _weights(loop).items() if not torch.equal(value, unbroken.get(name, value))]
         other_data = len({fingerprint, loop.data.train.fingerprint()} - {""}) > 1
-    if other_data:
-        cause = "build_data gives other samples each time. Seed what splits or shuffles them."
-    elif unsavable:
-        what = some_of([f"{name} is {kind}" for name, kind in unsavable.items()])
-        cause = f"{what}, which cannot be saved. {user_state.FIX}"
-    elif suspects:
-        cause = f"{some_of(suspects)} changed, and is not saved. Keep it on the estimator or a hook."
-    elif drawing:
-        cause = f"{some_of(drawing)} has a generator of its own, which is not seeded in a stream or a sampler."
-        cause += " Draw from torch's, numpy's or Python's global functions, such as torch.rand."
+        cause = ""
+        if other_data:
+            cause = "build_data gives other samples each time. Seed what splits or shuffles them."
+        elif unsavable:
+            what = some_of([f"{name} is {kind}" for name, kind in unsavable.items()])
+            cause = f"{what}, which cannot be saved. {user_state.FIX}"
+        elif apart:
+            cause = _unsaved_state(loop)
+    if cause:
+        lead = f"A resume gives other weights, first in {apart[0]}. " if apart else ""
+        yield Finding("resume", False, lead + cause)
     else:
-        cause = "Look for state in a closure, a clock, or an unseeded generator. On a GPU, set deterministic."
-    if apart or other_data or unsavable:
-        yield Finding(
-            "resume", False, f"A resume gives other weights, first in {apart[0]}. {cause}" if apart else cause
-        )
-    else:
-        yield Finding("resume", True, "A resume gives the same bits." + f" It restores {some_of(saved)}." * bool(saved))
+        restored = f" It restores {some_of(saved)}." if saved else ""
+        yield Finding("resume", True, f"A resume gives the same bits.{restored}")
     yield gradients
+    yield division
 
 
-def _is_unseeded(part: Any) -> bool:
-    """A map-style set's and a transform's own generators are seeded, and so is a sampler's `generator`."""
-    samples = isinstance(part, Sampler) and getattr(part, "generator", None) is None
-    return (samples or isinstance(part, IterableDataset)) and has_own_generator(part, 1)
+def _unsaved_state(loop: Loop) -> str:
+    """What some more steps change outside the objects that are saved."""
+    outside = OutsideState(loop.state.estimator, loop.hooks.hooks)
+    loop.run(STEPS)
+    if changed := outside.changed():
+        return f"{some_of(changed)} changed, and is not saved. Keep it on the estimator or a hook."
+    unread = f" dtrain cannot look into {some_of(outside.unreadable)}." if outside.unreadable else ""
+    return f"Look for state in a file, a clock, or an unseeded generator. On a GPU, set deterministic.{unread}"
 
 
 def _through_a_file(checkpoint: Checkpoint | None) -> Checkpoint:
@@ -135,31 +139,6 @@ def _through_a_file(checkpoint: Checkpoint | None) -> Checkpoint:
 def _weights(loop: Loop) -> dict[str, Tensor]:
     return {
         name: param.detach().to("cpu", copy=True) for name, param in loop.state.estimator.named_parameters().items()
-    }
-
-
-def _outside_state(loop: Loop) -> Callable[[], dict[str, Any]]:
-    """A look at the places where state is easily kept and never saved: the app's globals, and its classes."""
-    estimator = loop.state.estimator
-    objects = [estimator, *all_layers(estimator), *loop.hooks.hooks]
-    kinds = {
-        kind
-        for own in objects
-        for kind in type(own).__mro__
-        if kind.__module__.split(".")[0] not in ("torch", "dtrain", "builtins")
-    }
-    modules = {
-        sys.modules[kind.__module__]
-        for kind in type(estimator).__mro__
-        if kind in kinds and kind.__module__ in sys.modules
-    }
-    places = {f"The class attribute {kind.__name__}.": kind for kind in kinds}
-    spaces = [*places.items(), *(("The global ", module) for module in modules)]
-    return lambda: {
-        f"{at}{name}": repr(value)
-        for at, space in spaces
-        for name, value in list(vars(space).items())
-        if name[:2] != "__"
     }
 
 
@@ -194,70 +173,48 @@ def _gradients(loop: Loop, reached: set[Tensor]) -> Finding:
 
 
 def _unregistered(loop: Loop) -> list[str]:
-    """The attributes of modules that hold trainable layers in a plain list or dict."""
+    """The places within the model's layers that hold trainable parameters which torch does not know of."""
     estimator = loop.state.estimator
-    known, found = set(estimator.named_parameters().values()), []
-    for name, layer in estimator.model.named_modules(prefix="model"):
-        for key, value in vars(layer).items():
-            items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-            params = (param for item in items if isinstance(item, nn.Module) for param in item.parameters())
-            found += [f"{name}.{key}"] * any(param.requires_grad and param not in known for param in params)
-    return found
+    known = set(estimator.named_parameters().values())
+    graph = walker.Graph(
+        {"model": estimator.model}, walker.Rules(state_roots.is_dtrains, closures=False), {"self": estimator}
+    )
+    hidden = [param for param in graph.instances(nn.Parameter) if param.requires_grad and param not in known]
+    return list(dict.fromkeys(graph.name(param).partition("[")[0] for param in hidden))
 
 
-def _first_batch(loop: Loop, passes: int) -> Batch:
-    loop.data.set_accumulate(passes)
-    with closing(loop.data.train.read()) as batches:
-        return next(batches)
-
-
-def _division(loop: Loop) -> Finding:
-    """Compare the gradient of a batch with that of the same batch in twice as many passes."""
-    estimator, passes = loop.state.estimator, loop.steering.ctx.accumulate
-    found = coupling.examine(estimator)
-    if found.gathers or found.carried or loop.steering.builtin("allow_coupling"):
-        why = (
-            "uses dt.gather" if found.gathers else f"carries {found.carried}" if found.carried else "may couple samples"
-        )
-        return Finding("division", None, f"The step {why}, so it cannot take accumulate and stay the same.")
-    if found.coupled:
-        return Finding("division", False, f"{found.coupled}. {coupling.FIX}")
+def _division(loop: Loop, late: Progress) -> Finding:
+    """Test as things stand, and with the progress of the run's end, by when any term has warmed up."""
+    estimator, guard, passes = loop.state.estimator, loop.engine.runtime.division, loop.steering.ctx.accumulate
+    if loop.steering.builtin("allow_coupling"):
+        return Finding("division", None, "The step may couple samples, so it cannot take accumulate and stay the same.")
+    now = loop.progress.state_dict()
+    for progress, when in ((now, ""), (late.state_dict(), f"As at step {late.step:,}: ")):
+        loop.progress.load_state_dict(progress)
+        try:
+            found = guard.examine(passes, MOST_PASSES)
+        finally:
+            loop.progress.load_state_dict(now)
+        if found.gathers or found.carried:
+            why = "uses dt.gather" if found.gathers else f"carries {found.carried}"
+            return Finding("division", None, f"The step {why}, so it cannot take accumulate and stay the same.")
+        if found.coupled:
+            return Finding("division", False, f"{when}{found.coupled}. {coupling.FIX}")
+        if found.untested:
+            return Finding("division", None, f"{when}It is not tested, since {found.untested}")
     if optim.has_own_zero_grad(loop.state.optimizers.values()):
         return Finding("division", None, "The optimizer works on more than the batch's gradient.")
-    batches = [_first_batch(loop, count) for count in (passes, passes, 2 * passes)]
-    if batches[0].samples != batches[2].samples or len(batches[0].passes) == len(batches[2].passes):
-        return Finding("division", None, "The data makes batches that cannot be divided.")
-    params, norms = (
-        estimator.named_parameters(),
-        [layer for layer in all_layers(estimator) if isinstance(layer, batchnorm.KINDS) and layer.training],
-    )
+    detail = "Dividing a batch gives the same gradient."
+    if found.random:
+        detail = "The step is random, and its loss is alike for a batch and for its parts."
+    if any(isinstance(layer, batchnorm.KINDS) and layer.training for layer in all_layers(estimator)):
+        detail += " BatchNorm's statistics are those of each pass, though."
+    return Finding("division", True, detail)
 
-    def gradients(batch: Batch, seed: int) -> dict[str, Tensor]:
-        assert loop.hooks.attributes
-        loop.hooks.attributes.reset()
-        with derandomized(estimator), loop.hooks.attributes.generators_seeded(seed):
-            seeding.seed(seed, estimator.device)
-            grads: dict[str, Tensor] = {}
-            for name in step_names(estimator):
-                loop.runner.compute_gradients(batch, name, Meter({}))
-                grads |= {
-                    key: param.grad.to_dense().double() for key, param in params.items() if param.grad is not None
-                }
-            return grads
 
-    whole, again, divided = map(gradients, batches, range(3))
-    note = " BatchNorm's statistics are those of each pass, though." * bool(norms)
-    if any(not whole[name].allclose(again[name], 1e-4, 1e-7) for name in whole):
-        return Finding(
-            "division", True, f"The step is random, and its loss is alike for a batch and for its parts.{note}"
-        )
-    scale = torch.stack([grad.norm() for grad in whole.values()]).norm()
-    gaps = {name: float((grad - divided.get(name, 0)).norm() / scale) for name, grad in whole.items()}
-    worst = max(gaps, key=lambda name: gaps[name])
-    if gaps[worst] > (2e-3 if loop.steering.ctx.precision == "fp32" else 0.1):
-        fault = f"Dividing a batch changes the gradient of {worst} by {gaps[worst]:.1%}. Does padding reach the loss?"
-        return Finding("division", False, f"{fault} {coupling.FIX}")
-    return Finding("division", True, f"Dividing a batch gives the same gradient.{note}")
+def _first_batch(loop: Loop) -> Batch:
+    with closing(loop.data.train.read()) as batches:
+        return next(batches)
 
 
 def _overfit(loop: Loop) -> Finding:
@@ -265,7 +222,7 @@ def _overfit(loop: Loop) -> Finding:
     estimator = loop.state.estimator
     if step_names(estimator) != [""]:
         return Finding("overfit", None, "Named optimizers may work against each other.")
-    batch, meter = _first_batch(loop, loop.steering.ctx.accumulate), Meter({})
+    batch, meter = _first_batch(loop), Meter({})
     with torch.compiler.set_stance("force_eager"), _SoftmaxWatch() as softmax:
         loop.runner.compute_gradients(batch, "", Meter({}))
     if softmax.seen:
@@ -290,7 +247,7 @@ def _overfit(loop: Loop) -> Finding:
         adam.param_groups[0]["lr"] = rate
         adam.step()
     dead = [name for name, p in estimator.named_parameters().items() if p.grad is not None and not p.grad.any()]
-    where = f"The gradient of {some_of(dead)} is zero. " * bool(dead)
+    where = f"The gradient of {some_of(dead)} is zero. " if dead else ""
     fix = "Check that the inputs are scaled and reach the model, and that its last activation can give the targets."
     return Finding(
         "overfit", False, f"The loss of one batch only falls from {losses[0]:.4g} to {min(losses):.4g}. {where}{fix}"
@@ -311,7 +268,7 @@ class _SoftmaxWatch(TorchFunctionMode):
 def _data(loop: Loop) -> Finding:
     """With the loader as the run has it, but without the hooks or any update."""
     waited = worked = 0.0
-    with preserved(loop.state.estimator), closing(loop.data.train.read()) as batches:
+    with closing(loop.data.train.read()) as batches:
         asked, steps = perf_counter(), 0
         for steps, batch in enumerate(batches):
             got = perf_counter()
@@ -323,8 +280,6 @@ def _data(loop: Loop) -> Finding:
             asked = perf_counter()
             if steps >= TIMED_STEPS or waited + worked > TIMED_SECONDS:
                 break
-    if loop.hooks.attributes:
-        loop.hooks.attributes.reset()
     if not steps:
         return Finding("data", None, "An epoch has only one step.")
     share = f"A step waits {waited / steps * 1e3:.1f} ms for data, {waited / (waited + worked):.0%} of its time."

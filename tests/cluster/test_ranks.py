@@ -17,7 +17,7 @@ LAUNCHERS = ["horovodrun", "torchrun"]
 OTHERS = """overlap noisy resumed scaled half_exchange overflow_on_one_rank gan_with_batchnorm sharded_stream steered
 signalled stopped_by_one_rank late_change drifting diverging_on_one_rank scheduling straggling wide left_behind
 rescued forked ungathered overlap_after_gather different_batchnorms change_then_save_on_one_rank random_commands
-rollback_from_one_rank"""
+rollback_from_one_rank retested"""
 
 
 def launch(name, size, *scenes, folder=".", options=()):
@@ -98,6 +98,12 @@ def test_a_fork_from_a_step_that_was_not_kept_ends_as_its_parent(job):
 
 def test_a_loss_that_couples_samples_is_refused_without_gather(job):
     assert all("take them through dt.gather" in message for message in job.returned("ungathered"))
+
+
+def test_the_division_is_tested_again_in_mid_run_and_that_leaves_no_trace(job):
+    assert all("after step 4" in message for message in job.returned("retested"))
+    assert_same(job / "retested", job / "untested")
+    assert (job / "retested/log.txt").read_text().count("its rehearsal raised AssertionError") == 1
 
 
 def test_the_header_says_whose_statistics_batchnorm_takes(job):

@@ -18,6 +18,7 @@ import dtrain as dt
 
 ON_THREE = ["text", "on_meta", "by_length", "empty_shares", "routed", "gathered"]
 OTHERS = ["unbroken", "halfway", "steered", "forked", "frozen", "held", "handed_over", "dry_runs", "rescued", "clamped"]
+OTHERS += ["retested"]
 
 
 def launch(size, folder, *scenes, name="torchrun"):
@@ -179,3 +180,9 @@ def test_a_checkpoint_that_is_damaged_or_holds_code_is_passed_over(two, harm, ca
     assert_same(dt.train(Text, schedule=[], model_dir="run"), dt.train(Text, average="ema"), 1e-9)
     assert {"bit": "fails its checksum", "code": "holds code"}[harm] in "".join(capsys.readouterr())
     assert not Path("ran").exists()
+
+
+def test_the_division_is_tested_again_in_mid_run_and_that_leaves_no_trace(two):
+    assert all("after step 4" in returned(two, "retested", rank) for rank in range(2))
+    assert_same(two / "retested", two / "untested")
+    assert (two / "retested/log.txt").read_text().count("its rehearsal raised AssertionError") == 1

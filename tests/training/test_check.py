@@ -22,9 +22,31 @@ class GlobalCount(Plain):
         return super().step(batch).loss * (1 + CALLS[0] / 1e3)
 
 
+class ClassCount(Plain):
+    calls = 0
+
+    def step(self, batch):
+        ClassCount.calls += 1
+        return super().step(batch).loss * (1 + self.calls / 1e3)
+
+
+def with_closure():
+    state = {"calls": 0}
+
+    def gain():
+        state["calls"] += 1
+        return 1 + state["calls"] / 1e3
+
+    class ClosureCount(Plain):
+        def step(self, batch):
+            return super().step(batch).loss * gain()
+
+    return ClosureCount
+
+
 class Cycling(Plain):
     def build_model(self):
-        self.gains = itertools.cycle([1, 1, 1, 2, 3])
+        self.gains = (gain for gain in itertools.cycle([1, 1, 1, 2, 3]))
         return super().build_model()
 
     def step(self, batch):
@@ -97,6 +119,8 @@ class Overflowing(Plain):
     ("estimator", "test", "words"),
     [
         (GlobalCount, "resume", "The global CALLS changed"),
+        (ClassCount, "resume", "The class attribute ClassCount.calls changed"),
+        (with_closure(), "resume", "The closure variable state changed"),
         (Cycling, "resume", "self.gains is an iterator"),
         (Unseeded, "resume", "build_data gives other samples each time"),
         (Summed, "division", "and of their parts"),
@@ -117,6 +141,15 @@ def test_a_planted_mistake_is_named(estimator, test, words):
     (finding,) = (finding for finding in report.findings if finding.name == test)
     assert (report.passed, finding.passed) == (False, False), str(report)
     assert words in finding.detail
+
+
+def test_a_step_may_set_cudnns_flags():
+    class Flagged(Plain):
+        def step(self, batch):
+            with torch.backends.cudnn.flags(enabled=False):
+                return super().step(batch)
+
+    assert all(finding.passed for finding in dt.Trainer(Flagged).check().findings)
 
 
 def test_the_exit_status_tells_and_no_file_is_written(capsys):

@@ -45,7 +45,7 @@ def test_a_model_that_calls_view_trains_in_the_plain_layout_and_is_told_of_resha
 
 
 class Hooking(Convolutional):
-    """The hook is a closure over the real estimator, which a copy of the model would write to as well."""
+    """The hook is a closure over the estimator."""
 
     def build_model(self):
         model, self.features = super().build_model(), []
@@ -64,9 +64,20 @@ class Reaching(Convolutional):
 
 
 @pytest.mark.parametrize("estimator", [Hooking, Reaching])
-def test_the_probe_is_given_up_where_a_closure_leads_to_the_real_model(estimator, capsys):
-    assert_same(dt.train(estimator), dt.train(estimator, data_format="channels_first"))
-    assert "channels-last cannot be tried safely" in capsys.readouterr().out
+def test_the_probe_leaves_no_trace_where_a_closure_leads_to_the_model(estimator, capsys):
+    probed, out = dt.train(estimator), capsys.readouterr().out
+    assert ", channels-last" in out
+    assert_same(probed, dt.train(estimator, data_format="channels_last"))
+
+
+def test_a_probe_that_fails_says_why(capsys):
+    class Picky(Convolutional):
+        def forward(self, inputs):
+            assert self.model[0](inputs).is_contiguous(), "my kernel needs rows"
+            return super().forward(inputs)
+
+    dt.train(Picky, max_ep=1)
+    assert capsys.readouterr().out.count("raised AssertionError: my kernel needs rows") == 1
 
 
 def test_the_probe_copies_no_data_and_copes_with_hooks_that_are_objects():

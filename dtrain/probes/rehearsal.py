@@ -1,0 +1,200 @@
+"""The one way to run the user's step and undo it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from traceback import format_exception_only
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dtrain import nests, optim, seeding
+from dtrain.cluster import batchnorm, gathering, shards
+from dtrain.cluster.local import Cluster
+from dtrain.engine.preserving import modes_preserved
+from dtrain.engine.process import without_tf32
+from dtrain.engine.sharding.graph import Graph
+from dtrain.engine.user_state import UserState
+from dtrain.errors import ConfigError
+from dtrain.estimator import Estimator, all_layers, call_step, named_buffers
+from dtrain.probes.data_record import DataRecord
+from dtrain.probes.dispatch import CannotRehearse, FixedDraws, WriteGuard
+
+KEPT = 4096  # numbers of each parameter's gradient
+
+Autocast = Callable[[], AbstractContextManager[Any]]
+Pass = tuple[Any, int]  # what `step` is given, and how many samples that is
+
+
+class Outcome(NamedTuple):
+    """The sums over some passes, by the optimizers' names, with each pass weighted by its count."""
+
+    losses: Tensor
+    counts: Tensor
+    gradients: dict[tuple[int, int], Tensor]  # some numbers of each, by the number of the name and of the parameter
+
+    def plus(self, other: "Outcome") -> "Outcome":
+        keys = self.gradients.keys() | other.gradients.keys()
+        gradients = {key: self.gradients.get(key, torch.zeros(())) + other.gradients.get(key, 0) for key in keys}
+        return Outcome(self.losses + other.losses, self.counts + other.counts, gradients)
+
+    @property
+    def means(self) -> Tensor:
+        return torch.where(self.counts > 0, self.losses / self.counts, 0)
+
+    def mean_gradient(self, key: tuple[int, int]) -> Tensor:
+        return self.gradients[key] / self.counts[key[0]] if key in self.gradients else torch.zeros(())
+
+
+class Rehearsal:
+    """Owns a record of the user's objects, to which it returns after each `trial`.
+
+    Raises CannotRehearse if they include something that a step may use up.
+    """
+
+    def __init__(self, estimator: Estimator, autocast: Autocast = nullcontext) -> None:
+        self.estimator, self.autocast = estimator, autocast
+        self.state, self._data = UserState(estimator, buffers=True), DataRecord(estimator)
+        self._params = list(estimator.named_parameters().values())
+        self._buffers = named_buffers(estimator)
+        self._sharded = any(map(shards.is_sharded, self._params))
+        # FSDP would keep what a backward pass leaves, and so would an optimizer with hooks in the layers, as Opacus's.
+        self.has_backward = not (self._sharded or optim.has_own_zero_grad(optim.flat(estimator.optimizer).values()))
+        self.changed: dict[str, list[Tensor]] = {}  # by the latest trial: the names, with the tensors that it left
+        self.gathers = False  # whether any trial has called `dt.gather`
+        graph = self.state._snapshot.graph
+        for value, what in graph.opaque:
+            if isinstance(value, Iterator) and (name := graph.name(value)).startswith("self"):
+                raise CannotRehearse(f"{name} is {what}, which a rehearsal could not rewind. Give it a state_dict")
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Afterwards the weights, gradients, optimizers' options, user's objects and random streams are as before."""
+        with ExitStack() as undo:
+            undo.callback(self._reset_objects)
+            undo.enter_context(self._data.watched())
+            undo.enter_context(modes_preserved(self.estimator))
+            undo.enter_context(seeding.undisturbed(self.estimator.device))
+            for param in self._params:
+                undo.enter_context(_gradient_set_aside(param))
+                undo.callback(_put_back, param, shards.local(param).data, param.requires_grad, dict(vars(param)))
+            for optimizer in optim.flat(self.estimator.optimizer).values():
+                for group in optimizer.param_groups:
+                    undo.callback(group.update, dict(group))
+            guard = WriteGuard((shards.local(param).data for param in self._params), alone=not self._sharded)
+            undo.callback(guard.undo)
+            gather = undo.enter_context(gathering.over(Cluster()))
+            try:
+                with torch.enable_grad(), torch.compiler.set_stance("force_eager"), guard:
+                    yield
+            finally:
+                self.gathers |= gather.used
+
+    def _reset_objects(self) -> None:
+        # The record names a buffer that was replaced by its layer alone.
+        buffers = named_buffers(self.estimator).items()
+        changed = {name: own for name, own in buffers if own is not self._buffers.get(name)} | self.state.changed()
+        self.changed = {name: [own.detach().clone() for own in nests.tensors(value)] for name, value in changed.items()}
+        if changed:
+            self.state.reset()
+        self.changed |= {name: [] for name in self._data.reset()}
+
+    @contextmanager
+    def held_still(self) -> Iterator[None]:
+        """Inside, torch draws the same for every sample and BatchNorm is in eval mode, so a batch is like its parts."""
+        with ExitStack() as stack:
+            for layer in all_layers(self.estimator):
+                if isinstance(layer, batchnorm.KINDS):  # by a hook, since the step may call `train` itself
+                    stack.enter_context(layer.register_forward_pre_hook(_set_eval_mode))
+            if self.estimator.device.type == "cuda":
+                stack.enter_context(without_tf32())
+            with FixedDraws():
+                yield
+
+    def step(self, passes: Sequence[Pass], seed: int = 0, backward: bool = True) -> Outcome:
+        """A training step up to its update, within a `trial`. Each call of `step` starts from the same seed."""
+        by_name = optim.by_step(self.estimator.optimizer)
+        trained = [{p for one in own for p in optim.parameters(one) if p.requires_grad} for own in by_name.values()]
+        every = set[Tensor]().union(*trained)
+        zeros = torch.zeros(len(by_name), dtype=torch.float64, device="cpu")
+        outcome = Outcome(zeros, zeros.clone(), {})
+        for number, name in enumerate(by_name):
+            with _frozen(every - trained[number]):
+                for inputs, samples in passes:
+                    seeding.seed(seed, self.estimator.device)
+                    with self.state.generators_seeded(seed), self.autocast():
+                        step = call_step(self.estimator, inputs, name)
+                    if step is not None and (count := float(step.counted(samples))):
+                        outcome.losses[number] += float(step.loss.detach()) * count
+                        outcome.counts[number] += count
+                        if backward and self.has_backward and step.loss.requires_grad:
+                            for index, gradient in self._gradients(step.loss).items():
+                                key = number, index
+                                outcome.gradients[key] = outcome.gradients.get(key, 0) + gradient * count
+                    del step  # and with it the pass's activations
+        return outcome
+
+    def _gradients(self, loss: Tensor) -> dict[int, Tensor]:
+        """Each is freed as soon as it is made, so this takes no more memory than a real pass."""
+        kept, numbers = {}, {param: number for number, param in enumerate(self._params) if param.requires_grad}
+
+        def keep(param: Any) -> None:
+            if param.grad is not None:
+                flat, param.grad = param.grad.detach().to_dense().flatten(), None
+                flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
+                kept[numbers[param]] = flat[:: len(flat) // KEPT | 1].cpu().double().clone()
+
+        with ExitStack() as undo:
+            for leaf in {*numbers, *Graph([loss]).leaves()}:
+                undo.enter_context(_gradient_set_aside(leaf))
+                # A tensor's hooks may keep statistics, or step an optimizer, out of the record's sight.
+                for hooks in filter(None, (leaf._backward_hooks, leaf._post_accumulate_grad_hooks)):
+                    undo.callback(hooks.update, dict(hooks))
+                    hooks.clear()
+            for param in numbers:
+                undo.enter_context(param.register_post_accumulate_grad_hook(keep))
+            loss.backward()
+        return kept
+
+
+def cause_of(error: Exception) -> str:
+    """Why a rehearsal has failed, and the fix, as the end of a sentence."""
+    if isinstance(error, CannotRehearse):
+        return f"{error}."
+    if isinstance(error, ConfigError):
+        return f"its rehearsal was refused. {error}"
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return "its rehearsal ran out of memory. Run check with a smaller model or shorter samples."
+    raised = format_exception_only(error)[0].partition("\n")[0].rstrip(".")
+    return (
+        f"its rehearsal raised {raised:.200}. Let step take any number of samples, with"
+        " nothing that a hook sets first. debug.level = DEBUG shows the traceback."
+    )
+
+
+def _set_eval_mode(layer: nn.Module, _: Any) -> None:
+    layer.training = False
+
+
+def _put_back(param: Tensor, data: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> None:
+    shards.local(param).data, param.requires_grad = data, requires_grad
+    vars(param).clear()
+    vars(param).update(attributes)
+
+
+@contextmanager
+def _gradient_set_aside(tensor: Tensor) -> Iterator[None]:
+    gradient, tensor.grad = tensor.grad, None
+    try:
+        yield
+    finally:
+        tensor.grad = gradient
+
+
+@contextmanager
+def _frozen(params: set[Tensor]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for param in params:
+            undo.callback(param.requires_grad_, True)
+            param.requires_grad = False
+        yield
