@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from dtrain import seeding
 from dtrain.estimator import Estimator, all_buffers, all_layers
@@ -11,7 +12,7 @@ from dtrain.estimator import Estimator, all_buffers, all_layers
 def preserved(estimator: Estimator) -> Iterator[None]:
     """The modes, the buffers and the global random streams are put back afterwards."""
     buffers = [(buffer, buffer.detach().clone()) for buffer in all_buffers(estimator)]
-    tables = [(layer._buffers, dict(layer._buffers)) for layer in all_layers(estimator)]
+    tables = [(layer._buffers, dict(layer._buffers.items())) for layer in all_layers(estimator)]
     try:
         with modes_preserved(estimator), seeding.undisturbed(estimator.device):
             yield
@@ -22,18 +23,24 @@ def preserved(estimator: Estimator) -> Iterator[None]:
             else:  # resized in place, as a quantization observer's is
                 buffer.data = value
         for table, first in tables:
-            table.clear()
-            table.update(first)
+            refill(table, first)
 
 
 @contextmanager
 def modes_preserved(estimator: Estimator) -> Iterator[None]:
     """Each layer is in training or eval mode afterwards as it was before."""
-    modes = [
-        (layer, layer.training) for layer in all_layers(estimator)
-    ]  # no dict: a torchmetrics object's hash changes
+    # Not a dict, since a torchmetrics object's hash changes as it is updated.
+    modes = [(layer, layer.training) for layer in all_layers(estimator)]
     try:
         yield
     finally:
         for layer, mode in modes:
             layer.training = mode
+
+
+def refill(table: Any, contents: dict[str, Any]) -> None:
+    """Give a dict these contents. A scripted layer's table of buffers is no dict, and cannot be cleared."""
+    for key in [key for key, _ in table.items() if key not in contents]:
+        del table[key]
+    for key, value in contents.items():
+        table[key] = value

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dtrain import nests, seeding
 from dtrain.engine.patching import wrap
+from dtrain.engine.preserving import refill
 from dtrain.engine.rescue import SMALL
 from dtrain.state import walker
 from dtrain.state.kinds import is_framework_code
@@ -79,8 +80,8 @@ class _Replay:
     def __enter__(self) -> None:
         self._undo = undo = ExitStack()
         for table, first in [*self._attributes, *((table, _copied(first)) for table, first in self._buffers)]:
-            undo.callback(_refill, table, dict(table))
-            _refill(table, first)
+            undo.callback(refill, table, dict(table.items()))
+            refill(table, first)
         for generator, state in self._generators:
             undo.callback(seeding.restore, generator, seeding.state_of(generator))
             seeding.restore(generator, state)
@@ -97,8 +98,3 @@ def _copied(buffers: dict[str, Any]) -> dict[str, Any]:
 
 def _is_small(buffer: Tensor | None) -> bool:
     return buffer is not None and buffer.numel() <= SMALL and not buffer.requires_grad
-
-
-def _refill(table: dict[str, Any], contents: dict[str, Any]) -> None:
-    table.clear()
-    table.update(contents)

@@ -24,9 +24,8 @@ class StepUndo:
         self._rest: object = None
 
     def after_sync(self) -> None:
-        small = [buffer for buffer in all_buffers(self._estimator) if buffer.numel() <= SMALL]
-        if list(map(id, small)) != list(map(id, self._buffers)):
-            self._buffers, self._copies = small, [buffer.detach().clone() for buffer in small]
+        self._buffers = [buffer for buffer in all_buffers(self._estimator) if buffer.numel() <= SMALL]
+        self._copy_anew()
         self._rest = self._look_at_rest()
         self.before_step()
 
@@ -35,14 +34,22 @@ class StepUndo:
         if self._device_module:
             self._device = self._device_module.get_rng_state(self._estimator.device)
         if self._buffers:
-            with torch.no_grad():
-                torch._foreach_copy_(self._copies, self._buffers)
+            try:
+                with torch.no_grad():
+                    torch._foreach_copy_(self._copies, self._buffers)
+            except RuntimeError:  # one has been resized in place, as a quantization observer's is
+                self._copy_anew()
+
+    def _copy_anew(self) -> None:
+        self._copies = [buffer.detach().clone() for buffer in self._buffers]
 
     @torch.no_grad()
     def take_back(self) -> bool:
         """Returns whether the state is again that from before the step."""
         attributes = self._hooks.attributes
         if self._rest != self._look_at_rest() or (attributes and attributes.changed_by(_BEFORE_THE_UPDATE)):
+            return False
+        if [buffer.shape for buffer in self._buffers] != [copy.shape for copy in self._copies]:
             return False
         torch.set_rng_state(self._cpu)
         if self._device_module:

@@ -12,7 +12,7 @@ from dtrain.cluster import shards
 
 # What stands for every number that these operations would draw.
 _DRAWS = {"rand": 0.5, "uniform": 0.5, "randn": 0.5, "normal": 0.5, "exponential": 1, "bernoulli": 1}
-MOST_DRAWS = 50_000  # a loop that draws until it likes the number would never end
+MOST_DRAWS = 20_000  # a loop that draws until it likes the number would never end
 
 
 class CannotRehearse(Exception):

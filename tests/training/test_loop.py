@@ -105,6 +105,22 @@ def test_batchnorm_never_gets_a_single_sample(samples, accumulate):
     assert dt.train(Noisy, samples=samples, accumulate=accumulate).state == "finished"
 
 
+@pytest.mark.filterwarnings("ignore")  # both are deprecated
+@pytest.mark.parametrize("form", ["scripted", "quantized"])
+def test_a_scripted_or_quantization_aware_model_trains_and_validates(form):
+    from torch.ao import quantization
+
+    class Prepared(Noisy):
+        def build_model(self):
+            model = super().build_model()
+            if form == "scripted":
+                return torch.jit.script(model)
+            model.qconfig = quantization.get_default_qat_qconfig("x86")
+            return quantization.prepare_qat(model)
+
+    assert_same(dt.train(Prepared), dt.train(Prepared, validate_ep=0))
+
+
 def test_validation_leaves_no_trace_in_a_metric_or_in_buffers_that_it_resizes():
     import torchmetrics
 
