@@ -40,8 +40,9 @@ OPTIONS = {
     "trials": "How many points sweep searches for (default: the whole grid).",
     "jobs": "How many trials sweep runs at once (default: one for each GPU, or for each of up to 4 cores).",
     "prune": "Have sweep stop the worse half of its trials after an eighth, a quarter and a half of their steps.",
+    "keep_trials": "Have sweep still rank the trials from before the last edit of the code.",
 }
-SWITCHES = ("prune",)
+SWITCHES = ("prune", "keep_trials")
 
 
 def main(estimator: type[Estimator], argv: Sequence[str] | None = None) -> NoReturn:

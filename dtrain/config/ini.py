@@ -6,7 +6,7 @@ first column, and cuts a quoted value at a `#`.
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -111,6 +111,13 @@ def with_value(text: str, name: str, old: Any, new: Any) -> str:
     section, key = name.split(".", 1) if "." in name else ("args", name)
     entry = rf"(^\[{re.escape(section)}\]\n(?:(?!\[).*\n)*?){re.escape(_line(key, old))}$"
     return re.sub(entry, lambda found: found[1] + _line(key, new), text, count=1, flags=re.MULTILINE)
+
+
+def without(text: str, names: Collection[str]) -> str:
+    """`write`'s text less these settings of the section [args]."""
+    args = re.compile(r"^\[args\]\n(?:(?!\[).*\n)*", re.MULTILINE)
+    entry = re.compile(rf"^({'|'.join(map(re.escape, names))}) = .*\n", re.MULTILINE)
+    return args.sub(lambda found: entry.sub("", found[0]), text, count=1)
 
 
 def _line(key: str, value: Any) -> str:

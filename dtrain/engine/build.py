@@ -103,6 +103,7 @@ def build(
         sanity.unused_settings(config, estimator, optimizers)
 
         estimator.ctx = config.ctx
+        identity.as_built(estimator)  # before a checkpoint or a hook changes it
         hooks = HookRunner(hook_list if trainer else [], estimator, trainer, config.secrets)
         layout = spec.stored.channels_last if spec.stored and not fresh else None
         if spec.stored and spec.forking and "model" in identity.differences(spec.stored, estimator):

@@ -9,6 +9,7 @@ from dtrain.config.settings import LENGTHS
 from dtrain.engine.build import Engine
 from dtrain.engine.contents import Contents
 from dtrain.engine.frozen import FrozenWeights
+from dtrain.engine.outcomes import Outcomes
 from dtrain.engine.safeguard import Safeguard
 from dtrain.engine.sharding.saver import ShardSaver
 from dtrain.errors import ConfigError, Diverged
@@ -39,6 +40,7 @@ class Checkpointer:
         self._saved = None if estimator.fresh else self._here()
         self.saved_at = monotonic()
         self._owed: bool | None = None  # if a save has to wait for the hooks' `begin`: whether it is an anchor
+        self.outcomes = Outcomes(estimator, self._cluster, checkpoints)
         self._contents = Contents(engine.hooks.read_by_data)
         self.safeguard = Safeguard(checkpoints, self._progress, engine.evaluator, engine.losses, reporter)
         self._frozen = checkpoints and FrozenWeights(
@@ -69,6 +71,7 @@ class Checkpointer:
         checkpoint = self._state.capture(about, frozen.unchanged if frozen else list, self._shards.store, shared)
         progress.anchor = progress.step if anchor else progress.anchor  # now that the weights are known to be finite
         self._saved, self.saved_at = self._here(), monotonic()
+        self.outcomes.after_save()
         if self.checkpoints and checkpoint:
             checkpoint["state"]["progress"]["anchor"] = progress.anchor
             self._contents.announce(checkpoint, self._state)
@@ -114,6 +117,7 @@ class Checkpointer:
         For a setting that is not steered, `was` has the value that it had.
         """
         self.save()
+        self.outcomes.forget()
         suspect, lr = command.key not in (*LENGTHS, "patience"), self._steering.rates.lr(self._progress.step)
         fields = {"suspect": suspect, "undoable": suspect and not was, "was": was if suspect and was else {}, "lr": lr}
         self.safeguard.pin_change(str(command).removeprefix("set "), fields)
@@ -184,5 +188,6 @@ class Checkpointer:
         if run_dir:  # only now that the journal has it, from which a start would finish it after a kill
             run_dir.take_back(self._steering.changes.restart_settings())
             run_dir.checkpoints.switch(move.parent, move.step)
+        self.outcomes.after_restore(same_as_before=by == USER)  # a hook may have changed its mind
         self.take_up()
         self.wait()

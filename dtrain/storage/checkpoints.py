@@ -1,5 +1,6 @@
 """Checkpoints on disk: written whole or not at all, in the background, and pruned only afterwards."""
 
+import json
 import re
 import shutil
 import string
@@ -25,7 +26,7 @@ Checkpoint = dict[str, Any]  # by file: "model", "optimizer" and "state"
 CHECKPOINTS = "checkpoints"
 FILES = ("model", "optimizer", "state")
 TOP_LEVEL = [f"{file}_{which}.pt" for which in ("latest", "best") for file in FILES[:2]]
-INFO, TREE = "info.json", "tree.json"
+INFO, TREE, NEXT_BATCH = "info.json", "tree.json", "next_batch.json"
 
 
 def check_format(found: int, path: Path) -> None:
@@ -176,8 +177,8 @@ class Checkpoints:
 
     def __init__(self, folder: Path, keep: int) -> None:
         self.tree, self.keep = read_tree(folder), keep
-        self._shown, self._folder = folder, folder.absolute()  # a hook may change the working folder
-        self._root = self._folder / CHECKPOINTS
+        self._shown, self.folder = folder, folder.absolute()  # a hook may change the working folder
+        self._root = self.folder / CHECKPOINTS
         self._writer = ThreadPoolExecutor(1, "dtrain-saver")
         self._writing: Future[None] | None = None
         self._published: dict[str, Info] = {}  # the checkpoint behind each top-level file
@@ -230,6 +231,23 @@ class Checkpoints:
         info.letter = min(set(string.ascii_lowercase) - taken)
         self._writing = self._writer.submit(self._write, info, checkpoint)
 
+    def note_next_batch(self, about: dict[str, Any]) -> None:
+        """Add to the latest checkpoint, once it is written. It is whole without this, so a failure does no harm."""
+
+        def write() -> None:
+            if latest := self.tree.latest():
+                with suppress(OSError):
+                    (self._root / latest.name / NEXT_BATCH).write_text(json.dumps(about))
+
+        self._writer.submit(write)
+
+    def next_batch(self) -> dict[str, Any] | None:
+        """What was noted with the latest checkpoint, if anything was."""
+        latest = self.tree.latest()
+        with suppress(OSError, ValueError):
+            return dict(json.loads((self._root / latest.name / NEXT_BATCH).read_text())) if latest else None
+        return None
+
     @property
     def write_finished(self) -> bool:
         """Whether a write has ended since the last `wait`."""
@@ -267,7 +285,7 @@ class Checkpoints:
             latest = self.tree.latest()
             for which, info in (("latest", latest), ("best", self.tree.best())):
                 for file in FILES[:2]:
-                    path, whole = self._folder / f"{file}_{which}.pt", info and (info.whole or file != "model")
+                    path, whole = self.folder / f"{file}_{which}.pt", info and (info.whole or file != "model")
                     if info and self._published.get(path.name) is info:
                         continue
                     self._published.pop(path.name, None)
@@ -285,13 +303,13 @@ class Checkpoints:
 
         with atomic(path) as draft:
             if self._published.get(latest := "model_latest.pt") is info:
-                shutil.copyfile(self._folder / latest, draft)
+                shutil.copyfile(self.folder / latest, draft)
             else:
                 write_whole(read(self._root / info.name, ["model"], lazy=True)["model"], draft)
 
     def clean_up(self) -> None:
         """Remove what a killed process was writing."""
-        for parent in (self._folder, self._root, self._root / FROZEN):
+        for parent in (self.folder, self._root, self._root / FROZEN):
             for draft in parent.glob(f"{DRAFT_PREFIX}*"):
                 shutil.rmtree(draft, ignore_errors=True)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dtrain.config import ini
 from dtrain.files import refuse_foreign, replace_file, writing
 from dtrain.link import display
 from dtrain.link.folders import status_of
@@ -101,12 +102,13 @@ def refuse_foreign_best(folder: Path) -> None:
 
 
 def write_best(study: Study) -> None:
-    """The winning trial's own config.ini, so that `-c` on it repeats that trial."""
+    """The winning trial's own config.ini, so that `-c` on it repeats that trial. It names no host."""
     if best := study.best:
         refuse_foreign_best(study.folder)
         note = first_line(f"{study.metric} {display.number(best['score'])}", best["run_dir"])
+        text = ini.without((best["run_dir"] / CONFIG).read_text("utf-8"), ("work_dir", "host", "port"))
         with writing(study.folder):
-            replace_file(study.folder / BEST, note.encode() + (best["run_dir"] / CONFIG).read_bytes())
+            replace_file(study.folder / BEST, (note + text).encode())
     elif best_trial(study.folder):  # it is the winner among other trials
         with writing(study.folder):
             (study.folder / BEST).unlink(missing_ok=True)

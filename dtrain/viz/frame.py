@@ -119,14 +119,14 @@ class FrameBuilder:
         return parts | {"study": self._reuse(study.render, table.metric, trials)}
 
     def _run_parts(self, run: RunSource) -> Parts:
-        timeline, summary = self._timelines[run], run.summary
+        timeline, summary, served = self._timelines[run], run.summary, bool(self._sender)
         title = run.name if len(self._index.by_name) > 1 else ""
         parts = {
-            "summary": panels.overview(run, timeline),
+            "summary": panels.overview(run, timeline, served),
             "alerts": markup.render("run.alerts", run),
-            "tree": tree.render(run, timeline.step, self._index.by_name.values()),
+            "tree": tree.render(run, timeline.step, self._index.by_name.values(), served),
             "commands": self._reuse(panels.commands, summary, title, version=summary.version),
-            "settings": self._reuse(panels.settings, summary, timeline.step, title, version=summary.version),
+            "settings": self._reuse(panels.settings, summary, timeline.step, title, served, version=summary.version),
         }
         if sender := self._sender:
             parts["controls"] = markup.render("run.controls", run, sender.latest(run), sender.results(run))

@@ -25,7 +25,7 @@ class Lane(NamedTuple):
     origin: int = 0  # the index of the lane that it leaves
 
 
-def render(run: RunSource, step: int, runs: Iterable[RunSource]) -> str:
+def render(run: RunSource, step: int, runs: Iterable[RunSource], served: bool) -> str:
     summary, by_folder = run.summary, {other.folder: other for other in runs}
     branches: dict[int | None, list[KeptCheckpoint]] = {None: []}
     for checkpoint in summary.checkpoints:
@@ -45,7 +45,7 @@ def render(run: RunSource, step: int, runs: Iterable[RunSource]) -> str:
     if not (summary.checkpoints or forks or parent):
         return ""
     parent_run = by_folder.get(Path(parent.run).resolve()) if parent else None
-    commands = {checkpoint.label: fork_command(run, checkpoint) for checkpoint in summary.checkpoints}
+    commands = {checkpoint.label: fork_command(run, checkpoint) for checkpoint in summary.checkpoints if served}
     return markup.render("tree.tree", run, lanes, forks, parent_run, commands)
 
 

@@ -216,3 +216,11 @@ def test_a_resume_does_not_fall_back_on_a_sections_default():
     dt.train(hooked(Sectioned, stop_at(8)), model_dir="run", db={"password": S})
     with pytest.raises(dt.ConfigError, match=r"db\.password is a secret"):
         dt.train(Sectioned, model_dir="run")
+
+
+def test_files_to_pass_on_name_no_folder_of_the_machine():
+    study = dt.sweep(Plain, {"momentum": [0.5]}, work_dir="PRIVATE", model_dir="study", max_ep=1, jobs=1)
+    assert "PRIVATE" not in (study.folder / "best.ini").read_text()
+    assert exit_status(hooked(Plain, stop_at(2)), "--work_dir", "PRIVATE", "--model_dir", "run") == 0
+    assert main(["viz", "run", "--html", "run.html"]) == 0
+    assert "PRIVATE" not in Path("run.html").read_text()
