@@ -59,7 +59,9 @@ class Outcomes:
         for step, loss in enumerate(losses, first_step) if self._losses else ():
             before = self._losses.pop(step, None)
             if before is not None and abs(loss - before) > tolerance * abs(before) + 1e-9 and math.isfinite(loss):
-                log.std.warning("The loss at step %d is %.6g, and was %.6g the last time. %s", step, loss, before, CAUSES)
+                log.std.warning(
+                    "The loss at step %d is %.6g, and was %.6g the last time. %s", step, loss, before, CAUSES
+                )
                 self._losses = {}
 
     def watched(self, batches: Iterator[Batch]) -> Iterator[Batch]:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 from toys import (
-    At,
     Interrupt,
     Noisy,
     Once,
