@@ -52,10 +52,10 @@ class Checkpointer:
 
     # Saving.
 
-    def save(self, anchor: bool = False, last: bool = False, again: bool = False) -> None:
+    def save(self, anchor: bool = False, again: bool = False) -> None:
         """Start to write a checkpoint of this step, unless there is one and it is not wanted `again`.
 
-        `on_nan` goes back to an `anchor`. The `last` save of a start, or one by hand, may take longer.
+        `on_nan` goes back to an `anchor`.
         """
         progress, scores, frozen = self._progress, self._scores, self._frozen
         if self.dry or (self._saved == self._here() and not again):
@@ -188,6 +188,8 @@ class Checkpointer:
         if run_dir:  # only now that the journal has it, from which a start would finish it after a kill
             run_dir.take_back(self._steering.changes.restart_settings())
             run_dir.checkpoints.switch(move.parent, move.step)
-        self.outcomes.after_restore(same_as_before=by == USER)  # a hook may have changed its mind
+        self.outcomes.after_restore()
+        if by != USER:  # a hook or a recovery goes back in order to do otherwise
+            self.outcomes.forget()
         self.take_up()
         self.wait()

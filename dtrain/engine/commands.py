@@ -85,7 +85,7 @@ class CommandRunner:
             if command.a in ("pause", "resume"):
                 self._pause(command.a == "pause")
             elif command.a in ("save", "stop"):
-                self._checkpointer.save(last=True)
+                self._checkpointer.save()
                 self._checkpointer.wait()
             elif command.a == "validate":
                 self._validate_by_hand()

@@ -188,6 +188,9 @@ def _begin(spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener
         return [*provenance.changes(spec.stored.provenance, stored.provenance), *in_code]
 
     announce.opening(spec, engine, reporter.folder, engine.runtime.cluster.from_chief(publish))
+    if spec.stored:
+        same_batches = not changed.keys() - {*INCIDENTAL, *LENGTHS, "patience", "fork_from", "fork_at"}
+        loop.checkpointer.outcomes.after_restore(same_batches)
 
 
 def _store_end(run_dir: RunDir, engine: Engine) -> None:
@@ -246,23 +249,19 @@ def run(loop: Loop, spec: RunSpec) -> None:
         if until is None:
             loop.run()
         else:
-            _run_leg(loop, spec, until)
+            _run_leg(loop, until)
         engine.runtime.cluster.from_chief(loop.checkpointer.come_to_rest)
     loop.commands.refuse_the_rest()
     loop.reporter.enter(*(loop.end or ("running", "")))
     engine.runtime.cluster.exchange(None)  # a launcher may kill the chief as soon as another rank exits
 
 
-def _run_leg(loop: Loop, spec: RunSpec, until: int) -> None:
+def _run_leg(loop: Loop, until: int) -> None:
     """The parent went on after any stop that its hooks or its schedule asked for, and so does this."""
-    progress, fork = loop.progress, spec.stored and spec.stored.fork
+    progress = loop.progress
     while (progress.step, progress.settled) < (until, True):
         loop.run(until - progress.step)
         loop.end = None
         if loop.signals.received:
             raise Interrupted(loop.signals.received)
     loop.checkpointer.save()
-    own = float(loop.losses[-1]) if loop.losses.size else None
-    if fork and fork.step == until and own and fork.loss and abs(own - fork.loss) > 1e-3 * abs(fork.loss):
-        message = "The loss at step %d is %.6g, where the parent had %.6g. Has its code or its machine changed?"
-        log.std.warning(message, until, own, fork.loss)

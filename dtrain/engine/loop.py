@@ -92,6 +92,8 @@ class Loop:
         while True:
             try:
                 verdict = self._sync()
+                if verdict is Next.STOP and self._batches is not None:
+                    self.checkpointer.outcomes.read_ahead(self._batches)
                 if verdict is Next.STOP or self.progress.step >= self._until:
                     return
                 if verdict is Next.RELOAD:
@@ -123,7 +125,7 @@ class Loop:
         self._in_step = True
         if self._batches is None:
             self._batches = self._read()
-        for batch in self.reporter.timer.timed(self._batches):
+        for batch in self.reporter.timer.timed(self.checkpointer.outcomes.watched(self._batches)):
             hooks.batch = batch
             for hook in pre_step:
                 hook()
@@ -196,6 +198,7 @@ class Loop:
                 affected = non_finite(self.state.estimator)
                 weights = f"Parameters affected: {affected}." if affected else "The weights are still finite."
                 raise Diverged(f"The {name} became {value} step {step}. {weights}", step)
+        self.checkpointer.outcomes.compare_losses(first, self.losses.tolist())
         spike = self.engine.losses.add(self.losses)
         if spike is not None and self._recovery.after_spike(first + spike, self.losses[spike]):
             raise Spiked
@@ -210,7 +213,8 @@ class Loop:
         """Do what the settings ask for at this step. If a signal cuts a validation short, the next start does it."""
         progress, ctx, step = self.progress, self.steering.ctx, self.progress.step
         epoch_ended, finished = step > 0 and progress.position == 0, self._limit()
-        if step and (epoch_ended or finished) and not (progress.train if epoch_ended else progress.sums):
+        has_losses = progress.train if epoch_ended else progress.sums
+        if step and (epoch_ended or finished) and not has_losses and step - 1 not in self.steering.skipped:
             raise ConfigError("step has returned None for every batch. It must return the loss.")
         regular = (epoch_ended and _every(ctx.validate_ep, progress.epoch)) or _every(ctx.validate_steps, step)
         valid, best = dict[str, float](), False
@@ -233,7 +237,7 @@ class Loop:
         first = step == 0 and "rollback" in (ctx.on_nan, self.steering.builtin("on_spike"))
         anchor = first or (epoch_ended and _every(ctx.save_interval, progress.epoch))
         if anchor or best:
-            self.checkpointer.save(anchor=anchor, last=bool(finished))
+            self.checkpointer.save(anchor)
 
     def _agree(self) -> Next:
         """Obey the commands that have come, end the run if it is to end, and plan the next sync point."""
@@ -258,7 +262,7 @@ class Loop:
         if message.stop.startswith("SIG"):
             self.signals.received = message.stop
         if message.save or limit or stop:
-            self.checkpointer.save(last=bool(limit or stop))  # which may raise Diverged, so the end is set only now
+            self.checkpointer.save()  # which may raise Diverged, so the end is set only now
             self.end = ("finished", limit) if limit else ("stopped", stop) if stop else None
         self.reporter.synced()
         self.checkpointer.poll()
@@ -287,7 +291,7 @@ class Loop:
                     self._end_epoch()
                 else:
                     self._collect()
-                self.checkpointer.save(last=True)
+                self.checkpointer.save()
                 self.checkpointer.wait()
                 log.std.info("Step %d is saved, and the run can be resumed from there.", self.progress.step)
 

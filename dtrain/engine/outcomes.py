@@ -37,11 +37,11 @@ class Outcomes:
     def after_save(self) -> None:
         self._wants_batch = self._saved = True
 
-    def after_restore(self, same_as_before: bool = True) -> None:
-        """Call once the journal has the start or the rollback. Unless it is `same_as_before`, nothing is expected."""
-        self._losses, self._batch, self._wants_batch, self._saved = {}, None, same_as_before, False
-        if self._checkpoints and same_as_before:
-            self._batch = self._checkpoints.next_batch()
+    def after_restore(self, same_batches: bool = True) -> None:
+        """Call once the journal has the start or the rollback. Other settings may rightly make other batches."""
+        self._wants_batch, self._saved = True, False
+        if self._checkpoints:
+            self._batch = self._checkpoints.next_batch() if same_batches else None
             self._losses = losses_after(self._checkpoints.folder, step := self._progress.step)
             if not self._is_deterministic:
                 self._losses = {at: loss for at, loss in self._losses.items() if at <= step + DRIFT_STEPS}
@@ -65,7 +65,7 @@ class Outcomes:
                 self._losses = {}
 
     def watched(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """The same batches. The first after a save is noted with the checkpoint, or after a restore compared with it."""
+        """The same batches. The first after a save is noted with it, and the first after a restore is compared."""
         return chain(map(self._look_at, islice(batches, 1)), batches) if self._wants_batch else batches
 
     def read_ahead(self, batches: Iterator[Batch]) -> None:
@@ -80,9 +80,14 @@ class Outcomes:
         self._wants_batch = False
         placement = self._estimator.data.placement
         cut = [placement.seed, placement.accumulate, placement.device.type, self._cluster.size, batch.samples]
-        found = {"step": self._progress.step, "cut": cut, "digests": self._cluster.exchange(self._digest(batch))}
+        found: dict[str, Any] = {
+            "step": self._progress.step,
+            "cut": cut,
+            "digests": self._cluster.exchange(self._digest(batch)),
+        }
         before, self._batch = self._batch, None
-        if before and all(found["digests"]) and before | {"digests": found["digests"]} == found and before != found:
+        comparable = before and (before["step"], before["cut"]) == (found["step"], cut) and all(found["digests"])
+        if comparable and before != found:
             message = "The batch of step %d is not the one that followed when the checkpoint was saved. %s"
             log.std.warning(message, self._progress.step + 1, CAUSES)
         if self._saved and self._checkpoints and all(found["digests"]):

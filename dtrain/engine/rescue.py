@@ -7,6 +7,7 @@ import torch
 
 from dtrain.engine.hook_runner import HookRunner
 from dtrain.estimator import Estimator, all_buffers
+from dtrain.state import digest
 
 _BEFORE_THE_UPDATE = ("pre_epoch", "pre_step")
 SMALL = 1 << 14  # numbers in a buffer that is copied before each step, as BatchNorm's statistics are
@@ -22,6 +23,7 @@ class StepUndo:
         self._buffers: list[torch.Tensor] = []
         self._copies: list[torch.Tensor] = []
         self._rest: object = None
+        self._large = self._digests_of_large()
 
     def after_sync(self) -> None:
         self._buffers = [buffer for buffer in all_buffers(self._estimator) if buffer.numel() <= SMALL]
@@ -49,6 +51,8 @@ class StepUndo:
         attributes = self._hooks.attributes
         if self._rest != self._look_at_rest() or (attributes and attributes.changed_by(_BEFORE_THE_UPDATE)):
             return False
+        if self._digests_of_large() != self._large:  # they have changed before, so this step may have too
+            return False
         if [buffer.shape for buffer in self._buffers] != [copy.shape for copy in self._copies]:
             return False
         torch.set_rng_state(self._cpu)
@@ -58,7 +62,10 @@ class StepUndo:
             buffer.copy_(copy)
         return True
 
+    def _digests_of_large(self) -> list[str]:
+        return [digest.of(buffer) for buffer in all_buffers(self._estimator) if buffer.numel() > SMALL]
+
     def _look_at_rest(self) -> object:
-        buffers = [(id(b), b._version if b.numel() > SMALL else 0) for b in all_buffers(self._estimator)]
+        buffers = list(map(id, all_buffers(self._estimator)))
         _, keys, *position = np.random.get_state()
         return buffers, random.getstate(), np.asarray(keys).tobytes(), position

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from dtrain import optim, seeding
+from dtrain import log, optim, seeding
 from dtrain.data import Data
 from dtrain.estimator import OUR_ATTRIBUTES, ClassEstimator, Estimator, all_layers, transient_names
 from dtrain.hooks import Hook
@@ -120,9 +120,12 @@ def changed_by_reading(estimator: Estimator) -> tuple[Skipped, list[str]]:
     roots = {name: root for name, root in of_data(estimator).items() if root is not data}
     rules = Rules(lambda cls: is_dtrains(cls) or issubclass(cls, Estimator), declared=goes_by_state_dict)
     snapshot = Snapshot(roots, rules, outside(estimator, None), store=BlockStore(on_disk=0))
-    with seeding.undisturbed(estimator.device):
-        for split in filter(None, (data.train, *data.valid_sets.values())):
-            split.peek()
+    try:
+        with seeding.undisturbed(estimator.device):
+            for split in filter(None, (data.train, *data.valid_sets.values())):
+                split.peek()
+    except Exception as error:  # training raises it in its place, if it meets it too
+        log.data.warning("Reading a first batch raised %r, so any memo that the data fills is saved as state.", error)
     changed, places = snapshot.undoing(), list[tuple[Any, str]]()
     for owner, facet, first in changed.edits:
         if isinstance(facet, Attributes):

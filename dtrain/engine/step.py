@@ -37,11 +37,8 @@ class StepRunner:
         self._optimizers = by_step = optim.by_step(estimator.optimizer)
         self.loss_names = {name: f"{name}_loss" if i else "loss" for i, name in enumerate(by_step)}
         self._scalers = {name: scaler for name in by_step if (scaler := runtime.scaler())}
-        self._params = {
-            name: [p for optimizer in own for p in optim.parameters(optimizer)] for name, own in by_step.items()
-        }
-        every = {param for params in self._params.values() for param in params}
-        self._others = {name: list(every - set(params)) for name, params in self._params.items()}
+        self._flat, self._member_ids = list(optim.flat(estimator.optimizer).values()), list[int]()
+        self._note_members()
         self._zeroing = {name: own for name, own in by_step.items() if optim.has_own_zero_grad(own)}
         self._by_closure = {name for name, own in by_step.items() if any(map(optim.needs_closure, own))}
         if self._by_closure and self._scalers:
@@ -53,7 +50,20 @@ class StepRunner:
         self._norms: defaultdict[str, list[Tensor]] = defaultdict(list)  # by optimizer, still on the device
         self.updated = False  # whether the latest step has begun to change the weights
 
+    def _note_members(self) -> None:
+        """A hook that swaps a layer gives the optimizer other parameters."""
+        ids = [id(param) for optimizer in self._flat for group in optimizer.param_groups for param in group["params"]]
+        if ids != self._member_ids:
+            self._member_ids = ids
+            self._params = {
+                name: [param for optimizer in own for param in optim.parameters(optimizer)]
+                for name, own in self._optimizers.items()
+            }
+            every = {param for params in self._params.values() for param in params}
+            self._others = {name: list(every - set(params)) for name, params in self._params.items()}
+
     def run(self, batch: Batch) -> None:
+        self._note_members()
         with self._runtime.around_step(batch):
             for name, optimizers in self._optimizers.items():
                 if name in self._by_closure:

@@ -60,8 +60,8 @@ class UserState:
         }
         self._skipped = state_roots.skipped(estimator, hooks, read_by_data or {})
         rules = Rules(state_roots.is_dtrains, self._skipped, declared=state_roots.goes_by_state_dict)
-        self._snapshot = Snapshot(roots, rules, outside, self._weights())
-        self._encoder = Encoder(self._snapshot, self._secrets)
+        self.snapshot = Snapshot(roots, rules, outside, self._weights())
+        self._encoder = Encoder(self.snapshot, self._secrets)
         self.unsavable: dict[str, str] = {}  # what kind of thing each is, by name
         self._said: set[str] = set()
         self._copies_of_weights: list[Tensor] = []
@@ -78,12 +78,12 @@ class UserState:
 
     def changes(self) -> Changes:
         """The present state, for `reset`."""
-        return self._snapshot.changes(self._weights())
+        return self.snapshot.changes(self._weights())
 
     @property
     def cost(self) -> float:
         """Roughly the seconds that it takes to find what has changed."""
-        return self._snapshot.cost
+        return self.snapshot.cost
 
     def changed(self) -> dict[str, Any]:
         """The present values of all that has changed, by name."""
@@ -101,7 +101,7 @@ class UserState:
     def reset(self, version: Version | None = None, spared: Collection[Hook] = ()) -> None:
         """Put everything back to how it was at first, or to a version. The `spared` hooks stay as they are."""
         names = [name for name, hook in self._hooks.items() if any(hook is own for own in spared)]
-        if failed := self._snapshot.restore(version, names):
+        if failed := self.snapshot.restore(version, names):
             log.std.warning(
                 "%s stays as it is, since what it held at first was too large to keep, or cannot be put back. Stop the"
                 " run and start it again to have it as it was.",
@@ -122,7 +122,7 @@ class UserState:
 
     @cached_property
     def _generators(self) -> dict[str, Any]:
-        graph = self._snapshot.graph
+        graph = self.snapshot.graph
         groups = (group for group in graph.groups if group.root == "self" and group.cls in seeding.GENERATORS)
         return {graph.name(own): own for group in groups for own in group.objects}
 
@@ -130,7 +130,7 @@ class UserState:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, apart from "blocks", which has the Blocks that it refers to by their digests."""
-        changes = self._snapshot.changes(weights := self._weights(), self._copies_of_weights)
+        changes = self.snapshot.changes(weights := self._weights(), self._copies_of_weights)
         for value, _ in changes.made.opaque:
             shards.refuse_as_state(value, changes.made.place_of(value)[0].root)
         encoded = self._encoder.encode(changes)
@@ -142,9 +142,9 @@ class UserState:
         return {"pages": encoded.pages, "blocks": encoded.blocks, "places": dict(encoded.sizes), "hooks": hooks}
 
     def _name_the_unsaved(self, lost: Mapping[str, str], weights: Collection[int]) -> None:
-        graph, hidden = self._snapshot.graph, dict[str, str]()
+        graph, hidden = self.snapshot.graph, dict[str, str]()
         for value, what in (entry for entry in graph.opaque if id(entry.value) not in weights):
-            shards.refuse_as_state(value, name := self._snapshot.place_of(value))
+            shards.refuse_as_state(value, name := self.snapshot.place_of(value))
             if isinstance(value, Iterator):
                 self.unsavable.setdefault(graph.name(value) if len(self.unsavable) < 8 else name, what)
             else:
@@ -168,7 +168,7 @@ class UserState:
         for weight in weights.values():
             if type(weight) in (Tensor, torch.nn.Parameter) and weight.layout is torch.strided and not weight.is_meta:
                 alike[weight.shape, weight.dtype].append(weight)
-        for group in self._snapshot.graph.groups:
+        for group in self.snapshot.graph.groups:
             # More tensors in one place than the model has are samples.
             if group.has_memory and issubclass(group.cls, Tensor) and len(group.objects) <= len(weights):
                 for tensor in group.objects:
@@ -187,7 +187,7 @@ class UserState:
             self.reset(spared=spared)
             format2_state.load(state, self._estimator, {n: h for n, h in self._hooks.items() if h not in spared})
             return
-        decoder = Decoder(self._snapshot, state.get("blocks", {}), self._secrets, self._estimator.device)
+        decoder = Decoder(self.snapshot, state.get("blocks", {}), self._secrets, self._estimator.device)
         left_out = defaultdict(set, {key: set(names) for key, names in self._skipped.items()})
         for name, then in state.get("hooks", {}).items():
             if name in self._hooks:
@@ -203,7 +203,7 @@ class UserState:
             )
 
     def _first_numbers(self, hook: Hook) -> dict[str, Any]:
-        rows = (row for facet, row in self._snapshot.graph.rows_of(hook) if facet.name == "attribute")
+        rows = (row for facet, row in self.snapshot.graph.rows_of(hook) if facet.name == "attribute")
         return {key: repr(value) for row in rows for key, value in pairs(row) if isinstance(value, int | float)}
 
     def _newly_given(self, hook: Hook, then: Mapping[str, Any]) -> set[str]:

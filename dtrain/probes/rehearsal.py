@@ -16,7 +16,7 @@ from dtrain.engine.process import without_tf32
 from dtrain.engine.sharding.graph import Graph
 from dtrain.engine.user_state import UserState
 from dtrain.errors import ConfigError
-from dtrain.estimator import Estimator, all_layers, call_step, named_buffers
+from dtrain.estimator import Estimator, all_layers, call_step
 from dtrain.probes.data_record import DataRecord
 from dtrain.probes.dispatch import CannotRehearse, FixedDraws, WriteGuard
 
@@ -56,13 +56,12 @@ class Rehearsal:
         self.estimator, self.autocast = estimator, autocast
         self.state, self._data = UserState(estimator, buffers=True), DataRecord(estimator)
         self._params = list(estimator.named_parameters().values())
-        self._buffers = named_buffers(estimator)
         self._sharded = any(map(shards.is_sharded, self._params))
         # FSDP would keep what a backward pass leaves, and so would an optimizer with hooks in the layers, as Opacus's.
         self.has_backward = not (self._sharded or optim.has_own_zero_grad(optim.flat(estimator.optimizer).values()))
         self.changed: dict[str, list[Tensor]] = {}  # by the latest trial: the names, with the tensors that it left
         self.gathers = False  # whether any trial has called `dt.gather`
-        graph = self.state._snapshot.graph
+        graph = self.state.snapshot.graph
         for value, what in graph.opaque:
             if isinstance(value, Iterator) and (name := graph.name(value)).startswith("self"):
                 raise CannotRehearse(f"{name} is {what}, which a rehearsal could not rewind. Give it a state_dict")
@@ -91,9 +90,7 @@ class Rehearsal:
                 self.gathers |= gather.used
 
     def _reset_objects(self) -> None:
-        # The record names a buffer that was replaced by its layer alone.
-        buffers = named_buffers(self.estimator).items()
-        changed = {name: own for name, own in buffers if own is not self._buffers.get(name)} | self.state.changed()
+        changed = self.state.changed()
         self.changed = {name: [own.detach().clone() for own in nests.tensors(value)] for name, value in changed.items()}
         if changed:
             self.state.reset()

@@ -161,8 +161,11 @@ class Encoder:
         """Only what differs, where that can be said, since the rest may be otherwise at the next start."""
         owner, facet, now = edit
         then = next(row for own, row in self._snapshot.graph.rows_of(owner) if own is facet)
+        altered = self._snapshot.altered_attributes(now, then) if self._snapshot.goes_by_name(edit) else {}
+        if altered:
+            self._place = self._snapshot.place_of(owner, next(iter(altered)))
         if isinstance(facet, Attributes):
-            altered, kept = self._snapshot.altered_attributes(now, then), list[Any]()
+            kept = list[Any]()
             for key, value in altered.items():
                 if value is not ABSENT:
                     self._place = self._snapshot.place_of(owner, key)

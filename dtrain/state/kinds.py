@@ -113,8 +113,8 @@ def kind_of(cls: type) -> Kind:
 def _is_resource(cls: type, module: str) -> bool:
     if issubclass(cls, nn.Module | torch.optim.Optimizer | torch.utils.data.Sampler | torch.Generator):
         return False  # wherever it is from
-    is_torchs_core = module == "torch" and cls.__name__ in ("ScriptModule", "ScriptMethod", "ScriptFunction")
-    return issubclass(cls, IOBase | np.lib.npyio.NpzFile) or is_torchs_core or bool(_RESOURCES.match(module))
+    is_script = module == "torch" and cls.__name__.startswith(("Script", "ParameterDict", "BufferDict", "ModuleDict"))
+    return issubclass(cls, IOBase | np.lib.npyio.NpzFile) or is_script or bool(_RESOURCES.match(module))
 
 
 @_remembered

@@ -16,7 +16,7 @@ from dtrain.state.collector import collector_paused
 from dtrain.state.copies import Copy, NotKept, Pack, packed
 from dtrain.state.facets import Attributes, Contents, Facet, NotInPlace, flattened, pairs
 from dtrain.state.kinds import Kind, kind_of
-from dtrain.state.walker import Graph, Path, Rules, Table, spelled
+from dtrain.state.walker import MODULE_TABLES, Graph, Path, Rules, Table, spelled
 
 ABSENT: Any = object()  # in place of the value of an attribute that is not there
 
@@ -85,7 +85,7 @@ class Snapshot:
 
         places, values = {}, defaultdict[str, list[Any]](list)
         for edit, first in zip(edits, found.edits, strict=True):
-            if isinstance(edit.facet, Attributes):
+            if self.goes_by_name(edit):
                 for key, value in self.altered_attributes(edit.contents, first.contents).items():
                     places[name := self.place_of(edit.owner, key)] = None if value is ABSENT else value
                     values[name] += [] if value is ABSENT else [value]
@@ -139,6 +139,11 @@ class Snapshot:
             if not (self._same(value, first.get(key, ABSENT), False) or self.is_foreign(value)):
                 altered[key] = value
         return altered
+
+    def goes_by_name(self, edit: Edit) -> bool:
+        """Whether its keys are attributes to the user, as those in a module's tables of layers and weights are."""
+        _, step = next(self.graph.holders(edit.owner), (None, ("", "")))
+        return isinstance(edit.facet, Attributes) or (edit.facet.keyed and step[1] in MODULE_TABLES)
 
     def is_foreign(self, value: Any) -> bool:
         """Whether it is new, and no state: a resource, or an object at which the walk stops."""
@@ -282,6 +287,6 @@ def _is_readable(array: arrays.Array) -> bool:
 def _up_to_container(path: Path) -> Path:
     """A module's own tables of layers and weights count as attributes."""
     for length, (step, before) in enumerate(zip(path[1:], chain([("", "")], path[1:]), strict=False), 1):
-        if step[0] not in ("attribute", "cell") and before[1] not in ("_modules", "_parameters", "_buffers"):
+        if step[0] not in ("attribute", "cell") and before[1] not in MODULE_TABLES:
             return path[:length]
     return path

@@ -25,6 +25,7 @@ from dtrain.state.kinds import (
 )
 
 GROUP_SIZE = 4096
+MODULE_TABLES = "_modules", "_parameters", "_buffers"  # the attributes in which a module has its layers and weights
 
 Step = tuple[str, Any]  # a facet's name and a key, or "position" and an index into its contents
 Path = tuple[Any, ...]  # a root's name, and the steps from there
@@ -295,7 +296,7 @@ def spelled(path: Path) -> str:
     """As the user would write it, such as `self.model.head.scale` or `self.history["loss"][3]`."""
     words, in_module = [path[0]], False
     for name, key in path[1:]:
-        if name == "attribute" and key in ("_modules", "_parameters", "_buffers"):
+        if name == "attribute" and key in MODULE_TABLES:
             in_module = True
             continue
         if name == "attribute" or (name == "entry" and in_module):
