@@ -23,6 +23,7 @@ class Fork(BaseModel):
     run: str
     line: int
     step: int
+    loss: float | None = None  # the parent's at that step
     copied: bool = False  # whether the parent's checkpoints and history are all here
     legs: list[tuple[int, dict[str, Any]]] = []  # until the fork has begun: the parent's settings up to each step
 

@@ -35,9 +35,14 @@ def adapted(
         theirs["average"] |= {"count": 0, "mean": {}}
     if reshaped or changed("freeze"):
         theirs |= {key: own[key] for key in ("modes", "requires_grad")}
-    if reshaped or changed("optim", "lr_groups", "decay_norms") or _kinds(old) != _kinds(new):
+    same_members = not theirs["restructured"]  # or else a hook may have changed them
+    if (
+        reshaped
+        or changed("optim", "lr_groups", "decay_norms")
+        or _kinds(old, same_members) != _kinds(new, same_members)
+    ):
         log.std.info("The optimizer starts anew, since it or the model is not the parent's.")
-        old["optimizer"] = new["optimizer"]
+        old["optimizer"] = {"optimizer_state_dict": None}
     if reshaped or changed("random_seed"):
         theirs["ranks"] = [{"hooks": (own if reshaped else theirs)["ranks"][0]["hooks"]}]
     if reshaped or different.keys() & {"model", "valid"}:
@@ -58,13 +63,16 @@ def _fit(modules: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]
     }
 
 
-def _kinds(checkpoint: Checkpoint) -> Any:
-    """The class of each optimizer, and the sizes of its groups."""
+def _kinds(checkpoint: Checkpoint, with_sizes: bool) -> Any:
+    """The class of each optimizer, and its groups."""
     about, states = checkpoint["optimizer"]["optimizer_params"], checkpoint["optimizer"]["optimizer_state_dict"]
     pairs = (
         {"": (about, states)} if "param_groups" in states else {name: (about[name], states[name]) for name in states}
     )
-    return {name: (a["class"], [len(group["params"]) for group in s["param_groups"]]) for name, (a, s) in pairs.items()}
+    return {
+        name: (about["class"], [with_sizes and len(group["params"]) for group in state["param_groups"]])
+        for name, (about, state) in pairs.items()
+    }
 
 
 def _realign(progress: dict[str, Any], parent: StoredSettings, state: TrainState) -> None:

@@ -203,7 +203,8 @@ class TrainState:
             ) from None
         if "optimizer" not in checkpoint:
             return
-        self._restore_optimizers(checkpoint["optimizer"]["optimizer_state_dict"])
+        if optimizers := checkpoint["optimizer"]["optimizer_state_dict"]:  # a fork's may start anew
+            self._restore_optimizers(optimizers)
         self.average.load_state_dict(revive(state["average"]))
         # Hooks may have frozen or thawed layers.
         if len(state["requires_grad"]) == len(params := self.estimator.named_parameters().values()):

@@ -12,12 +12,13 @@ from dtrain.errors import ConfigError
 from dtrain.files import atomic, replace_file, writing
 from dtrain.link.folders import status_of
 from dtrain.link.journal import JOURNAL
-from dtrain.link.messages import Message
+from dtrain.link.messages import Message, step_losses
 from dtrain.storage import history
 from dtrain.storage.changes import REPLAY, RESTART, ChangeLog
 from dtrain.storage.checkpoints import CHECKPOINTS, INFO, read_tree
 from dtrain.storage.run_dir import RunDir, read_stored
 from dtrain.storage.tree import FROZEN, Info, Tree, frozen_name
+from dtrain.summaries.summary import finite
 
 _TRIES = 5  # a live parent may prune a checkpoint while it is being copied
 _OWN = ("name", "tag", "replay", "fork_from", "fork_at", "port", "dashboard", "time_limit")  # not inherited
@@ -43,7 +44,8 @@ def plan(parent: Path, at: str, place: tuple[int, int] | None = None) -> StoredS
     kept |= {key: value for key, value in (changes.originals | restarts).items() if key not in LENGTHS}
     values = [{key: value for key, value in start["settings"].items() if key in latest} | kept for start in starts]
     legs = list(zip([*(start["s"] for start in starts[1:]), step], values or [latest], strict=True))
-    fork = Fork(run=str(parent.absolute()), line=line, step=step, legs=legs)
+    loss = next((step_losses(tb).get(step) for tb in history.surviving(parent, ("tb",), line) if tb["s"] >= step), None)
+    fork = Fork(run=str(parent.absolute()), line=line, step=step, loss=finite(loss), legs=legs)
     per_epoch = stored.steps_per_epoch or (starts[-1]["steps_per_epoch"] if starts else None)
     return stored.model_copy(update={"values": legs[-1][1], "fork": fork, "steps_per_epoch": per_epoch})
 

@@ -48,12 +48,13 @@ class Swap(dt.Hook):
     def pre_epoch(self, trainer):
         if trainer.phase == "valid":
             self.own = copy.deepcopy(trainer.model.state_dict())
-            self.mean = {key: (value + self.own[key]) / 2 for key, value in self.mean.items()}
             trainer.model.load_state_dict(self.mean)
 
     def post_epoch(self, trainer):
         if trainer.phase == "valid":
             trainer.model.load_state_dict(self.own)
+        else:
+            self.mean = {key: (self.mean[key] + value) / 2 for key, value in trainer.model.state_dict().items()}
 
 
 @pytest.mark.parametrize("app", [lambda: Taught, lambda: TaughtBeside, lambda: hooked(Plain, Swap())])
@@ -65,7 +66,7 @@ def test_the_best_model_its_file_and_its_predictions_have_the_best_score(app):
     assert result.best["loss"] == loss_of(result.best_model) != loss_of(result.best_modules["model"])
     assert_same(weights(result, "best"), result.best_model.state_dict())
     assert dt.Trainer(app(), model_dir="run").predict(X).allclose(result.best_model(X))
-    assert dt.Trainer(app(), model_dir="run").validate()["loss"] == pytest.approx(result.best["loss"], rel=0.05)
+    assert dt.Trainer(app(), model_dir="run").validate() == result.best
 
 
 def test_a_head_that_is_an_attribute_goes_with_the_model():
