@@ -34,10 +34,10 @@ class Contents:
             weights = (tensor for module in state.estimator.modules().values() for tensor in module.parameters())
             optimizers = nests.tensors([list(optimizer.state.values()) for optimizer in state.optimizers.values()])
             parts = [f"weights {decimal(_bytes(weights))}", f"optimizer {decimal(_bytes(optimizers))}"]
-            left_out = f"; not {some_of(self._left_out, 3)}, which reading a sample changes" if self._left_out else ""
-            log.std.info("saved   %s%s", ", ".join(parts + _listed(sizes)), left_out)
+            left_out = f"; but not {some_of(self._left_out, 3)}, which reading a sample changes" if self._left_out else ""
+            log.std.info("A checkpoint holds %s%s.", ", ".join(parts + _listed(sizes)), left_out)
         elif large := {name: size for name, size in sizes.items() if size >= NOTABLE and name not in self._named}:
-            log.std.info("saved   now also %s", ", ".join(_listed(Counter(large))))
+            log.std.info("A checkpoint now also holds %s.", ", ".join(_listed(Counter(large))))
         self._named = (self._named or set()) | {name for name, size in sizes.items() if size >= NOTABLE}
 
 

@@ -230,7 +230,7 @@ def test_a_transient_attribute_is_neither_saved_nor_named_nor_rolled_back(capsys
     (trainer := dt.Trainer(hooked(Logging, by_hand(8, "rollback 6")))).train()
     assert len(trainer.estimator.log) == 20
     printed = capsys.readouterr()
-    assert printed.out.count("saved   weights 588 bytes, optimizer 588 bytes, self.bank 2.0 MB\n") == 1
+    assert printed.out.count("holds weights 588 bytes, optimizer 588 bytes, self.bank 2.0 MB.\n") == 1
     assert "cannot" not in printed.err
 
 
