@@ -1,6 +1,7 @@
 """What lets later runs trust the cache of a folder of images: its recipe, and the state of each image's file."""
 
 import os
+import socket
 import sys
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 import torch
 
 from dtrain import seeding
-from dtrain.data import datasets, fingerprint, stages
-from dtrain.data.pickling import pickled
-from dtrain.data.transforms import is_known
+from dtrain.data import datasets, stages
+from dtrain.data.image_steps import Shrink
+from dtrain.data.transforms import is_fixed
 from dtrain.files import cache_folder
+from dtrain.state import digest
 
-_VERSION = 1  # of what a cache holds
+_VERSION = 2  # of what a cache holds
 
 
 def recipe_of(dataset: Any, divided: stages.Stages) -> str:
@@ -21,10 +23,10 @@ def recipe_of(dataset: Any, divided: stages.Stages) -> str:
     if (steps := stages.file_steps(dataset)) is None:
         return ""
     steps += (stages.own_steps(dataset) if divided.outer is None else []) + divided.early
-    if not all(map(is_known, steps)):
+    if not all(is_fixed(step) or type(step) is Shrink for step in steps):
         return ""
     versions = [getattr(sys.modules.get(name), "__version__", "") for name in ("dtrain", "torch", "torchvision", "PIL")]
-    return fingerprint.of_parts(_VERSION, pickled(steps), str(torch.get_default_dtype()), *map(str, versions))
+    return digest.of([_VERSION, steps, str(torch.get_default_dtype()), *map(str, versions)])
 
 
 class ImageFiles:
@@ -35,10 +37,13 @@ class ImageFiles:
         self._listing, self.recipe = datasets.listing_of(inner), recipe
 
     def cache_path(self, split: str, layout: Any) -> Path:
-        """Its name has a part for the set, and after a hyphen one for the files that the set has at present."""
+        """Its name has a part for the host and the set, and after a hyphen one for the cache's layout.
+
+        Hosts that share a folder must not share a file: each writes whole pages back, over the others' slots.
+        """
         ends = [Path(self._listing[row][0]).absolute() for row in (0, len(self._listing) - 1)]
-        kind = fingerprint.of_parts(os.path.commonpath(ends), self._rows, split, self.recipe)
-        return cache_folder("samples") / f"{kind}-{fingerprint.of_parts(layout, fingerprint.of_files(self._listing))}"
+        kind = digest.of([socket.gethostname(), os.path.commonpath(ends), self._rows, split, self.recipe])
+        return cache_folder("samples") / f"{kind[:16]}-{digest.of(layout)[:16]}"
 
     def stamp(self, row: int) -> int:
         """Changes with the file and its label, and is never 0."""

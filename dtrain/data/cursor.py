@@ -1,5 +1,6 @@
 """Reading a stream under random generators of its own, from its start or from a mark that its `state_dict` gave."""
 
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -12,21 +13,31 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from dtrain import nests, seeding
-from dtrain.data import fingerprint, generators
+from dtrain.data.own_generators import OwnGenerators, package_of, stops_search
 from dtrain.data.sampler import set_epoch
 from dtrain.data.workers import Workers
+from dtrain.seeding import RngStream
+from dtrain.state import digest
+from dtrain.state.walker import Graph, Rules
 
 Item = tuple[int, Any]  # with its place in the stream
 Mark = Mapping[str, Any]  # "index": the items read so far; "source": the stream's own state; "generators": theirs
 
 _PLAIN = type(None), int, float, str, bytes, Tensor, np.ndarray, np.generic
+# The stages of a Hugging Face stream whose state holds all of their place. A shuffle buffer is lost.
+_SAVED_IN_FULL = {
+    "IterableDataset", "ExamplesIterable", "ArrowExamplesIterable", "RebatchedArrowExamplesIterable",
+    "SelectColumnsIterable", "FormattedExamplesIterable", "MappedExamplesIterable", "FilteredExamplesIterable",
+    "SkipExamplesIterable", "TakeExamplesIterable",
+}  # fmt: skip
 
 
 class Stream:
     """An iterable, and what is known of its way to save and restore its place."""
 
-    def __init__(self, source: Any) -> None:
-        self.source = source
+    def __init__(self, source: Any, training: bool) -> None:
+        self.source, self._training = source, training
+        self.generators = OwnGenerators({"stream": source})
         through = isinstance(source, DataLoader) and not source.num_workers  # workers would hold the state
         owners = (source, source.dataset) if through else (source,)
         self.owner = next((o for o in owners if hasattr(o, "state_dict") and hasattr(o, "load_state_dict")), None)
@@ -36,39 +47,46 @@ class Stream:
         self._sticky = False  # a loaded state also holds for later readings
         self._draws_as_it_goes = True  # and not only at its start, as for a shuffle
 
-    def try_state(self, seed: int, count: int) -> None:
-        """Find out whether the stream goes on from a state with the very items that followed it."""
+    def try_state(self, seed: int, count: int) -> str:
+        """Decide whether to seek by the stream's state. Returns why not, if it has one that is of no use."""
+        self.seeks = False
         if self.owner is None:
-            return
+            return ""
         try:
             if self._initial is None:
-                with generators.Private(seed):
-                    self._initial = deepcopy(self.owner.state_dict())
-            with closing(self.open(seed, 0)) as cursor:
-                cursor.take(count)
-                mark, following = cursor.mark(), [item for _, item in cursor.take(count)]
-            if mark is None or not following:
-                return
-            expected = fingerprint.digest(following)
-            for draws in (True, False):
-                self._draws_as_it_goes = draws
-                self.seeks = self._digest(seed, count, mark) == expected
-                if self.seeks:
-                    self.ended = -1  # so that nothing is loaded
-                    self._sticky = self._digest(seed, count, None) == expected
-                    return
-        except Exception:  # its state is of no use; any other fault is raised by the next reading
-            self.seeks, self._initial = False, None
+                with RngStream(seed):
+                    self._initial = _initial_state(self.owner)
+            why_not = _lossy_stage(self.source) or self._rehearse_seek(seed, count)
+        except Exception as error:  # a fault that is not its state's is raised by the next reading
+            self._initial, why_not = None, f"raises {type(error).__name__} ({error})"
+        self.seeks = not why_not
+        return why_not
 
-    def _digest(self, seed: int, count: int, mark: Mark | None) -> bytes:
+    def _rehearse_seek(self, seed: int, count: int) -> str:
+        with closing(self.open(seed, 0)) as cursor:
+            cursor.take(count)
+            mark, following = cursor.mark(), cursor.take(count)
+        if mark is None:
+            return "holds more than plain data"
+        for draws in (True, False):
+            self._draws_as_it_goes = draws
+            if following and self._digest(seed, count, mark) == digest_of(following):
+                self.ended = -1  # so that nothing is loaded
+                self._sticky = self._digest(seed, count, None) == digest_of(following)
+                return ""
+        return "does not restore its place exactly"
+
+    def _digest(self, seed: int, count: int, mark: Mark | None) -> str:
         with closing(self.open(seed, 0, mark)) as cursor:
-            return fingerprint.digest([item for _, item in cursor.take(count)])
+            return digest_of(cursor.take(count))
 
     def open(self, seed: int, epoch: int, mark: Mark | None = None) -> "Cursor":
         """An epoch that follows the end of the one before goes on from whatever state that left."""
         follows, self.ended = self.ended == epoch - 1 and not self._sticky, None
         state = mark["source"] if mark else None if follows else self._initial
-        private = generators.Private(seeding.derive(seed, "stream", epoch))
+        self.generators.search()
+        own, value = self.generators.rngs, seeding.derive(seed, "stream", epoch if self._training else "evaluation")
+        private = RngStream(value, own)
         owners = self.source, *(getattr(self.source, part, None) for part in ("dataset", "sampler", "batch_sampler"))
         with private:
             set_epoch(epoch, *owners)
@@ -76,16 +94,51 @@ class Stream:
                 self.owner.load_state_dict(deepcopy(state))
                 if not mark:  # the initial state may name the first epoch
                     set_epoch(epoch, *owners)
+                    seeding.seed_rngs(own, value)  # and hold its generators
         cursor = Cursor(self, epoch, private, mark)
         if mark and self._draws_as_it_goes:
-            private.states = mark["generators"]
+            saved = _upgraded(mark["generators"])
+            private.states = [*saved, *private.states[len(saved) :]]
         return cursor
+
+
+def digest_of(items: list[Item]) -> str:
+    """Raises CannotTell."""
+    return digest.of([item for _, item in items], name="items")
+
+
+def _initial_state(owner: Any) -> Any:
+    """A Hugging Face stream tells where its last reading ended, and starts anew unless a state has been loaded."""
+    return {} if package_of(type(owner)) == "datasets" else deepcopy(owner.state_dict())
+
+
+def _lossy_stage(source: Any) -> str:
+    """Why the state of a Hugging Face stream, which the source may wrap, cannot be relied on."""
+    if "datasets" not in sys.modules:
+        return ""
+    for group in Graph({"stream": source}, Rules(stop=stops_search)).groups:
+        name = group.cls.__name__
+        if package_of(group.cls) == "datasets" and "Iterable" in name and name not in _SAVED_IN_FULL:
+            return f"is not known to hold all of Hugging Face's {name}"
+    return ""
+
+
+def _upgraded(states: list[Any]) -> list[Any]:
+    """Format 2 kept the twisters of Python and numpy as their 624 words and their position, in bytes."""
+    python, numpy, *others = states
+    if isinstance(python[0], bytes):
+        position, *words = np.frombuffer(python[0], np.uint32).tolist()
+        python = 3, (*words, position), python[1]
+    if not isinstance(numpy, Mapping):
+        *words, position = np.frombuffer(numpy[0], np.uint32).tolist()
+        numpy = "MT19937", words, position, numpy[1] is not None, numpy[1] or 0.0
+    return [python, numpy, *others]
 
 
 class Cursor:
     """One reading of a stream. It owns any processes that the reading starts."""
 
-    def __init__(self, stream: Stream, epoch: int, private: generators.Private, mark: Mark | None) -> None:
+    def __init__(self, stream: Stream, epoch: int, private: RngStream, mark: Mark | None) -> None:
         self._stream, self._epoch, self._private, self._workers = stream, epoch, private, Workers()
         self.index = mark["index"] if mark else 0
         self._marks = deque([mark] if mark else [])
@@ -97,12 +150,6 @@ class Cursor:
         except BaseException:
             self.close()
             raise
-        self._started = private.states
-
-    @property
-    def drew(self) -> bool:
-        """Whether the items so far took any random number."""
-        return fingerprint.digest(self._private.states) != fingerprint.digest(self._started)
 
     def take(self, count: int) -> list[Item]:
         """The next items. They are fewer only at the end."""

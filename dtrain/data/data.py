@@ -9,13 +9,14 @@ from torch.utils.data import DataLoader, Subset
 
 from dtrain.config.context import get_ctx
 from dtrain.config.opt import Opt
-from dtrain.data.datasets import parts_of
+from dtrain.data.columns import is_array
 from dtrain.data.draws import Augment
 from dtrain.data.indexed import Indexed
 from dtrain.data.normalize import Normalize
 from dtrain.data.order import Limit
+from dtrain.data.parts import parts_of
 from dtrain.data.pipeline import Pipeline
-from dtrain.data.sources import Batches, is_array, loader_settings, make_split
+from dtrain.data.sources import Batches, loader_settings, make_split
 from dtrain.data.split import Placement, Split
 from dtrain.data.transforms import Transform
 from dtrain.errors import ConfigError
@@ -77,13 +78,11 @@ class Data:
         self.valid_sets = {name: split for name, split in sets.items() if split}
         self.valid: Any = next(iter(self.valid_sets.values()), None)
         self._sources = {**named, "train": train, "valid": next(iter(named.values()), None), "test": test}
-        sources = {"train": train, "transform": transform, "collate": collate, "augment": augment}
-        sources |= {"valid_transform": valid_transform} | {f"valid {name}".strip(): s for name, s in named.items()}
         # The user's own objects, as they were given, by the names that messages and checkpoints call them.
         roots = {"train": train, "valid": valid, "transform": transform, "valid_transform": valid_transform}
         roots |= {"collate": collate, "augment": augment if training.augment else None, "length": length}
         self.roots = {f"data.{name}": root for name, root in roots.items() if root is not None}
-        self.parts = {place: part for name, s in sources.items() for place, part in parts_of(f"data.{name}", s).items()}
+        self.parts = {place: part for name, root in self.roots.items() for place, part in parts_of(name, root).items()}
 
         given = {"batch_size": batch_size, "valid_size": valid_size, "num_workers": num_workers}
         # The trainer takes these over as the run's settings.

@@ -1,36 +1,15 @@
-"""Map-style Datasets: two of dtrain's, and looking into any for what it wraps, holds and draws."""
+"""Map-style Datasets: a listing of files, and looking into any set for what it wraps and how it is read."""
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
-from inspect import isroutine
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import Dataset, Subset
 
-from dtrain import nests
-from dtrain.data import fingerprint
 from dtrain.data.order import Rows
-from dtrain.data.own_generators import has_own_generator
-from dtrain.data.reachable import FEW
-
-
-class TensorRows(Dataset[Any]):
-    """A nest of tensors, read by sample. Samples are copies, since a transform may work in place."""
-
-    def __init__(self, tensors: Any) -> None:
-        self.tensors = tensors
-
-    def __len__(self) -> int:
-        return len(nests.tensors(self.tensors)[0])
-
-    def __getitem__(self, row: int) -> Any:
-        return nests.map_tensors(lambda tensor: tensor[row].clone(), self.tensors)
-
-    def __getitems__(self, rows: list[int]) -> list[Any]:
-        return list(nests.unbind(nests.map_tensors(lambda tensor: tensor[rows], self.tensors)))
 
 
 class Listing(Dataset[tuple[str, int]]):
@@ -56,41 +35,41 @@ def unwrapped(dataset: Any) -> tuple[Any, Rows | None]:
     return inner, indices % max(1, len(inner)) if rows is None else rows[indices]
 
 
-def tensors_of(source: Any) -> tuple[Any, Rows | None]:
-    """Of a nest of tensors, or of a TensorDataset within any Subsets: the tensors, and the rows that are in use."""
-    inner, rows = unwrapped(source)
-    return inner.tensors if type(inner) is TensorDataset else inner, rows
+def spread(total: int, count: int) -> list[int]:
+    """Up to `count` rows from the first to the last."""
+    return np.linspace(0, total - 1, min(total, count)).astype(int).tolist()
 
 
-def chosen(tensors: Any, rows: Rows | None) -> Any:
-    return tensors if rows is None else nests.map_tensors(lambda tensor: tensor[rows], tensors)
+def fetches_batches(dataset: Any) -> bool:
+    """Whether it has a `__getitems__` that no subclass has outdated with a `__getitem__` of its own."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    for kind in type(dataset).__mro__:
+        if "__getitems__" in vars(kind) or "__getitem__" in vars(kind):
+            return callable(vars(kind).get("__getitems__"))
+    return False
 
 
-def parts_of(name: str, value: Any, depth: int = 6) -> dict[str, Any]:
-    """The sets, samplers and transforms in a source, by name: the objects whose attributes a hook may set."""
-    if isinstance(value, list | tuple):
-        own, inside = {}, {f"{name}[{i}]": item for i, item in enumerate(value if len(value) <= FEW else ())}
-    elif _is_part(value):
-        own = {} if isinstance(value, DataLoader) else {name: value}
-        inside = {f"{name}.{key}": item for key, item in vars(value).items()}
-    else:
-        return {}
-    for place, item in inside.items() if depth else ():
-        own |= parts_of(place, item, depth - 1)
-    return own
-
-
-def _is_part(value: Any) -> bool:
-    code = isinstance(value, type) or isroutine(value)
-    data = hasattr(type(value), "__array__") or isinstance(value, Mapping)
-    works = callable(value) or hasattr(type(value), "__getitem__") or hasattr(type(value), "__iter__")
-    return works and hasattr(value, "__dict__") and not (code or data)
+def sample_at(dataset: Any, row: int) -> Any:
+    """One sample, as a DataLoader would fetch it."""
+    if fetches_batches(dataset):
+        fetched = dataset.__getitems__([row])
+        if isinstance(fetched, list) and len(fetched) == 1:
+            return fetched[0]
+    return dataset[row]
 
 
 def reads_as(dataset: Any, module: str, *names: str) -> bool:
-    """Whether a set has the `__getitem__` of one of these classes. Whoever has such a set has imported the module."""
-    kinds = (getattr(sys.modules.get(module), name, None) for name in names)
-    return any(kind is not None and type(dataset).__getitem__ is kind.__getitem__ for kind in kinds)
+    """Whether a set is read by the very methods of one of these classes. Whoever has one has imported the module."""
+    kinds = [kind for name in names if (kind := getattr(sys.modules.get(module), name, None))]
+    methods = "__getitem__", "__getitems__", "set_epoch"
+    own = [getattr(type(dataset), method, None) for method in methods]
+    return any(own == [getattr(kind, method, None) for method in methods] for kind in kinds)
+
+
+def is_hugging_face(dataset: Any) -> bool:
+    """A subclass is not: it may have its own way to read."""
+    return type(dataset) is getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", None)
 
 
 def listing_of(dataset: Any) -> Any:
@@ -118,22 +97,3 @@ def copied(dataset: Any, transform: Callable[[Any], Any] | None = None) -> Any:
 
 def unchanged(sample: Any) -> Any:
     return sample
-
-
-def fingerprint_of(dataset: Any) -> str:
-    """Of a set without its `transform`."""
-    inner, rows = unwrapped(dataset)
-    if type(inner) is TensorRows:
-        content = fingerprint.of_tensors(inner.tensors)
-    elif (listing := listing_of(inner)) is not None:
-        content = fingerprint.of_files(listing)
-    elif hasattr(inner, "set_epoch"):
-        content = ""
-    else:
-        content = fingerprint.of_samples(lambda: _some_samples(inner))
-    return content if rows is None or not content else fingerprint.of_parts(content, rows)
-
-
-def _some_samples(dataset: Any) -> Any:
-    bare = copied(dataset, unchanged)
-    return () if has_own_generator(bare) else (bare[row] for row in fingerprint.spread(len(bare)))

@@ -1,140 +1,183 @@
-"""Digests of data: exact ones to compare two readings, and fingerprints that hold from one machine to another."""
+"""Fingerprints, which tell whether a split has the data that a run began with: yes, no, or could not tell.
 
-import hashlib
+One covers every byte of the arrays, tables and large containers that the data holds, apart from those that reading
+changes. A few samples are added for what lies elsewhere. They can prove a difference, and never its absence.
+"""
+
+import json
 import math
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from time import monotonic
-from typing import Any
+import os
+import re
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
+from PIL import Image
 
-from dtrain import nests, seeding
-from dtrain.data import generators
+from dtrain import nests
+from dtrain.data import holdings
+from dtrain.data.order import Rows
+from dtrain.data.summary import Summary
+from dtrain.state import digest
 
-SAMPLES = 16  # that stand for a set which is read sample by sample
-SECONDS = 2  # after which reading them is given up
-WHOLE = 1 << 26  # numbers up to which a tensor is read in full
-PART = 1 << 22  # numbers that stand for a larger one
-_CHUNK = 1 << 16
-_PROJECTIONS = 3
+_FORM = "3:"  # earlier formats stored 16 hexadecimal digits
+_TRANSFORMS = re.compile(r"\.\w*transforms?(\W|$)")
+_OF_SAMPLES = " of the samples"
+_SAMPLE_ROUNDING = 0.05  # features that were computed from a file can differ in more than their last bits
 
-
-def digest(value: Any) -> bytes:
-    """Equal for equal contents, to the bit."""
-    hashed = hashlib.sha256()
-    for leaf in _leaves(value):
-        if isinstance(leaf, Tensor):
-            dense = leaf if leaf.layout is torch.strided else leaf.to_dense()
-            hashed.update(dense.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-        elif isinstance(leaf, np.ndarray) and leaf.dtype == object:
-            hashed.update(digest(leaf.tolist()))
-        elif hasattr(leaf, "tobytes"):
-            hashed.update(leaf.tobytes())
-        elif isinstance(leaf, str | bytes | int | float):
-            hashed.update(repr(leaf).encode())
-    return hashed.digest()
+# What reading has been seen to change, by the id of a source. Once a memo is full, nothing shows that it is one.
+_changed_by_reading: dict[int, set[str]] = {}
 
 
-def _leaves(nest: Any) -> Iterator[Any]:
-    """Also those inside an object that has `to_dict`, as a graph of PyTorch Geometric has."""
-    for leaf in nests.leaves(nest):
-        yield from _leaves(leaf.to_dict()) if callable(getattr(leaf, "to_dict", None)) else [leaf]
+class Part(NamedTuple):
+    exact: str
+    discrete: str
+    sketch: list[float]
+    rounding: float
+
+    def differs_from(self, other: "Part") -> bool:
+        """By more than another processor's rounding."""
+        if self.discrete != other.discrete:
+            return True
+        return math.dist(self.sketch, other.sketch) > self.rounding * max(self.sketch[0], other.sketch[0])
 
 
-def of_parts(*parts: Any) -> str:
-    return digest(parts).hex()[:16]
+@dataclass
+class Fingerprint:
+    parts: dict[str, Part] = field(default_factory=dict)  # by name
+    unseen: list[str] = field(default_factory=list)  # a clause on each thing that no part covers
+
+    def add(self, name: str, value: Any) -> None:
+        try:
+            self.add_summary(name, Summary(value, name))
+        except digest.CannotTell as why:
+            self.unseen.append(str(why))
+
+    def add_summary(self, name: str, summary: Summary, rounding: float = 0) -> None:
+        self.parts[name] = Part(summary.exact(), summary.discrete, summary.sketch(), rounding or summary.rounding())
+
+    def drop_samples(self) -> None:
+        self.parts = {name: part for name, part in self.parts.items() if not name.endswith(_OF_SAMPLES)}
+
+    def to_text(self) -> str:
+        return _FORM + json.dumps(vars(self))
+
+    @classmethod
+    def from_text(cls, text: str) -> "Fingerprint":
+        if not text.startswith(_FORM):
+            return cls(unseen=["the run was begun by an earlier version of dtrain"])
+        fields = json.loads(text.removeprefix(_FORM))
+        return cls({name: Part(*part) for name, part in fields["parts"].items()}, fields["unseen"])
 
 
-def of_tensors(nest: Any) -> str:
-    return of_parts(*map(_summary, nests.tensors(nest)))
+class Verdict(NamedTuple):
+    same: bool | None  # None if that could not be told
+    reason: str = ""  # a clause that names what differs, or what could not be seen
 
 
-def of_files(listing: Any) -> str:
+def compare(stored: str, present: str) -> Verdict:
+    """Of two results of `Split.fingerprint`. The first may be from any earlier format."""
+    then, now = Fingerprint.from_text(stored), Fingerprint.from_text(present)
+    shared = [name for name in now.parts if name in then.parts]
+    unequal = [name for name in shared if now.parts[name].exact != then.parts[name].exact]
+    for name in unequal:
+        if now.parts[name].differs_from(then.parts[name]):
+            return Verdict(False, f"{name} differs")
+    doubts = [f"{name} differs, though by no more than rounding might make it" for name in unequal]
+    doubts += then.unseen + now.unseen
+    # What only one of them has may be a memo that was full for the one, and still filling for the other.
+    if then.parts.keys() - now.parts.keys() and now.parts.keys() - then.parts.keys():
+        doubts.append("it is held in another way")
+    return Verdict(None, doubts[0]) if doubts else Verdict(True)
+
+
+def of_arrays(arrays: Any, rows: Rows | None) -> Fingerprint:
+    found = Fingerprint()
+    for number, array in enumerate(nests.leaves(arrays)):
+        found.add(f"array {number}", array if rows is None else array[rows])
+    return found
+
+
+def of_files(listing: Any) -> Fingerprint:
     """Of (path, label) pairs. The contents are left out, so that a broken file can be replaced."""
-    pairs = (listing[row] for row in spread(len(listing), 4096))
-    return of_parts([(str(path).rpartition("/")[2], label) for path, label in pairs])
+    pairs, found = [listing[row] for row in range(len(listing))], Fingerprint()
+    found.add("the list of files", [str(path).rpartition(os.sep)[2] for path, _ in pairs])
+    found.add("the list of labels", [label for _, label in pairs])
+    return found
 
 
-def spread(total: int, count: int = SAMPLES) -> list[int]:
-    """Up to `count` rows from the first to the last."""
-    return np.linspace(0, total - 1, min(total, count)).astype(int).tolist()
+def of_source(
+    name: str, source: Any, samples: int | None, read: Callable[[int], list[Any]] | None, original: Any = None
+) -> Fingerprint:
+    """Of a Dataset or a stream with so many `samples`, which may be a copy of the `original`.
 
-
-def of_samples(read: Callable[[], Iterable[Any]]) -> str:
-    """Of the first samples that `read` gives. It is empty if they vary, take long or cannot be read."""
-    readings, deadline = [], monotonic() + SECONDS
-    try:
-        for seed in range(2):
-            with generators.Private(seed), generators.Watch() as drawn:
-                samples = []
-                for _, sample in zip(range(SAMPLES), read(), strict=False):
-                    if monotonic() > deadline:
-                        return ""
-                    samples.append(sample)
-                readings.append((digest(samples), _lasting(samples)))
-            if drawn:
-                return ""
-    except Exception:  # training reports it, if it meets it too
-        return ""
-    return readings[0][1] if readings[0] == readings[1] else ""
-
-
-def _lasting(samples: list[Any]) -> str:
-    """Pictures are left out, as decoders differ, and so are the folders of paths."""
-    exact, floats = list[Any](), list[Tensor]()
-    for leaf in _leaves(samples):
-        if isinstance(leaf, str):
-            exact.append(leaf.rpartition("/")[2])
-        elif isinstance(leaf, int):
-            exact.append(leaf)
-        elif isinstance(leaf, float | Tensor | np.ndarray | np.number) and np.ndim(leaf) < 3:
-            tensor = leaf.detach().cpu() if isinstance(leaf, Tensor) else torch.from_numpy(np.array(leaf))
-            if tensor.is_floating_point():
-                floats.append(tensor.flatten())
-            else:
-                exact.append(tensor)
-    if not exact and not floats:
-        return ""
-    # Features that were computed from a file can differ in more than their last bit.
-    return of_parts(exact, _projected(torch.cat(floats)[:, None], steps=20) if floats else ())
-
-
-def _summary(tensor: Tensor) -> Any:
-    shape = list(tensor.shape)
-    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_complex() or not tensor.numel():
-        return shape
-    if tensor.numel() > WHOLE:
-        tensor = tensor[:: math.ceil(tensor.numel() / PART)]
-    rows = tensor.reshape(len(tensor), -1)
-    if rows.is_floating_point():
-        return shape, _projected(rows, steps=1000 if rows.element_size() > 2 else 20)
-    return shape, zlib.crc32(rows.cpu().contiguous().numpy().data)
-
-
-def _projected(rows: Tensor, steps: int) -> list[int]:
-    """The norm, and a few randomly weighted sums over the norm, rounded to one part in `steps`.
-
-    A hash would change with the last bit of any number, which differs by CPU and by the number of threads. These change
-    with a row among a million, and with rounding about once in some thousands of sets.
+    `read(turn)` gives a few samples, under other seeds in turn 0 and turn 1. The second has the first's, and more.
     """
-    down, across = (_weights(count, label) for label, count in enumerate(rows.shape))
-    down -= down.mean(0)  # so that an error common to a column, as in its mean, cancels
-    sums, squares, height = torch.zeros(_PROJECTIONS, dtype=torch.float64), 0.0, max(1, _CHUNK // rows.shape[1])
-    for chunk, weights in zip(rows.split(height), down.split(height), strict=True):
-        chunk = chunk.cpu().double()
-        if not math.isfinite(square := float(chunk.flatten() @ chunk.flatten())):
-            chunk = chunk.nan_to_num(0, 0, 0).clamp(-1e100, 1e100)
-            square = float(chunk.square().sum())
-        sums += (chunk @ across * weights).sum(0)
-        squares += square
-    norm = math.sqrt(squares) or 1
-    return [round(steps * value) for value in (math.log(norm) / 10, *(sums / norm).tolist())]
+    found, readings, marks = Fingerprint(), list[list[Any]](), list[dict[str, Any]]()
+    for turn in range(2 if read else 1):
+        try:
+            readings += [read(turn)] if read else []
+        except Exception as error:  # training raises it, if it meets it too
+            found.unseen.append(f"reading a sample of {name} raised {type(error).__name__}")
+        held = holdings.holdings_of(name, source, samples, _TRANSFORMS)
+        summaries, failures = _summaries(held.bulk)
+        marks.append(held.details | {place: summary.exact() for place, summary in summaries.items()})
+    memos = _remembered(source if original is None else original)
+    memos |= holdings.changed(marks[0], marks[-1])
+    lasting = holdings.without(memos, summaries)
+    for place, summary in lasting.items():
+        found.add_summary(place, summary)
+    found.unseen += [*holdings.without(memos, failures).values(), *held.hidden]
+    found.unseen += [f"the files that {place} names are not read" for place in lasting if lasting[place].names_files]
+    if not any(_size(held.bulk[place]) >= min(samples or 1, 17) for place in lasting):
+        found.unseen.append(f"{name} keeps its samples in no array, list or table that reading leaves as it is")
+    if len(readings) == 2:
+        _add_samples(found, *readings)
+    return found
 
 
-def _weights(count: int, label: int) -> Tensor:
-    """With a mean of 0 and a variance of 1. numpy promises that a bit generator's raw stream never changes."""
-    bits = np.random.PCG64(seeding.derive("fingerprint", label)).random_raw((count, _PROJECTIONS))
-    return torch.from_numpy((bits / 2**64 - 0.5) * math.sqrt(12))
+def _size(bulk: Any) -> int:
+    return math.prod(bulk.shape) if hasattr(bulk, "shape") else len(bulk)
+
+
+def _summaries(parts: Mapping[str, Any]) -> tuple[dict[str, Summary], dict[str, str]]:
+    """And why the others have none."""
+    summaries, failures = {}, {}
+    for name, value in parts.items():
+        try:
+            summaries[name] = Summary(value, name)
+        except digest.CannotTell as why:
+            failures[name] = str(why)
+    return summaries, failures
+
+
+def _remembered(source: Any) -> set[str]:
+    if id(source) not in _changed_by_reading:
+        with suppress(TypeError):  # a list or a tuple, which reading does not change
+            weakref.finalize(source, _changed_by_reading.pop, id(source))
+            _changed_by_reading[id(source)] = set()
+    return _changed_by_reading.get(id(source), set())
+
+
+def _add_samples(found: Fingerprint, first: Sequence[Any], second: Sequence[Any]) -> None:
+    """Each of their items that does not depend on the seeds. Pictures are left out, as decoders differ."""
+    items = [_items_of(samples) for samples in (first, second[: len(first)])]
+    (once, _), (again, _) = map(_summaries, items)
+    for name, summary in once.items():
+        if name in again and summary.exact() == again[name].exact():
+            found.add_summary(name, summary, _SAMPLE_ROUNDING)
+
+
+def _items_of(samples: Sequence[Any]) -> dict[str, list[Any]]:
+    items: dict[str, list[Any]] = {}
+    for sample in samples:
+        named = sample.items() if isinstance(sample, Mapping) else enumerate(nests.children_of(sample) or [sample])
+        for key, item in named:
+            items.setdefault(f"item {key!r}{_OF_SAMPLES}", []).append(item)
+    return {name: column for name, column in items.items() if not any(map(_is_picture, nests.leaves(column)))}
+
+
+def _is_picture(leaf: Any) -> bool:
+    return isinstance(leaf, Image.Image) or getattr(leaf, "ndim", 0) >= 3

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from itertools import islice
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,20 @@ from torch import Tensor
 
 from dtrain.cluster.local import Cluster
 from dtrain.data import fingerprint, order
+from dtrain.data.columns import Columns
 from dtrain.data.order import Plan, Rows
 from dtrain.data.pipeline import Pipeline
 from dtrain.data.sampler import SamplerOrder
-from dtrain.data.split import Batch, Split
+from dtrain.data.split import Batch, Placement, Split
+
+
+@dataclass(frozen=True)
+class _Begun:
+    """What a training epoch began with, and goes on with, whatever its steps do to the sampler and the arrays."""
+
+    epoch: int
+    plan: Plan
+    columns: Columns | None
 
 
 class Indexed(Split):
@@ -27,7 +37,10 @@ class Indexed(Split):
         self.sampler: SamplerOrder | None = None
         self._part: Rows | list[Rows] | None = None  # the rows, or the sampler's batches, that a limit leaves
         self._first: Plan | None = None  # a sampler's first epoch, which stands for all
-        self._listed: dict[str, Any] = {}  # a sampler's epoch that is under way
+        self._columns: Columns | None = None  # the arrays that the samples come from, if they do
+        self._begun: _Begun | None = None  # the epoch that is under way
+        self._readers = 0
+        self._loaded: Mapping[str, Any] = {}  # the state of an epoch that has yet to go on
 
     @property
     def num_total(self) -> int:
@@ -63,11 +76,14 @@ class Indexed(Split):
         if self.sampler is None:
             return []
         repeats, sharded = self.sampler.examine(self.placement.seed, self.placement.cluster)
-        return [self.not_repeatable("sampler")] * (not repeats) + [self.differs_by_rank("sampler")] * sharded
+        caveats = [] if repeats else [self.not_repeatable("sampler")]
+        if sharded:
+            caveats.append(self.differs_by_rank("sampler"))
+        return caveats
 
     def limit(self, limit: order.Limit) -> None:
         """Of a sampler it keeps a part of the first epoch."""
-        self._part = self._first = None
+        self._part = self._first = self._fingerprinted = None
         if self._makes_batches:
             plan = self.plan(0)
             if (count := order.limited(len(plan.rows), limit)) < len(plan.rows):
@@ -82,6 +98,9 @@ class Indexed(Split):
     def plan(self, epoch: int, cluster: Cluster | None = None) -> Plan:
         """Every rank of the `cluster`, by default the run's, calls this."""
         self._look_again()
+        return self._order(epoch, cluster)
+
+    def _order(self, epoch: int, cluster: Cluster | None = None) -> Plan:
         seed, epoch = self.placement.seed, epoch if self.training else 0
         if self.sampler is None or self._part is not None:
             total = self.size if self._part is None else len(self._part)
@@ -100,6 +119,12 @@ class Indexed(Split):
 
     def _look_again(self) -> None:
         """Take in what a hook may have done to the set since the last epoch."""
+        self._columns = self._present_columns()
+        if self._columns is not None:
+            self.size = self._columns.size
+
+    def _present_columns(self) -> Columns | None:
+        raise NotImplementedError
 
     def random_rows(self, keys: Tensor) -> Tensor:
         """A sample in use for each random number. A sampler may keep to a part of the set, with the rest held out."""
@@ -109,30 +134,50 @@ class Indexed(Split):
         return torch.from_numpy(rows).to(keys.device)[keys % len(rows)]
 
     def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
-        plan = self._as_begun(epoch, position) if self.sampler is not None and self.training else self.plan(epoch)
-        first = plan.step_at(position)
-        with closing(self._batches(plan, first, epoch)) as batches:
-            yield from islice(batches, max(0, len(plan) - first - 1))
-            for last in batches:
-                self._listed = {}
-                yield last
+        plan = self._resumed(epoch) if position and self.training else self.plan(epoch)
+        begun, interrupted = _Begun(epoch, plan, self._columns), self._begun if self._readers else None
+        self._readers += 1
+        try:
+            with closing(self._batches(plan, plan.step_at(position), epoch)) as batches:
+                for batch in batches:
+                    self._begun = None if batch.last else begun
+                    if position or batch.last:
+                        self._loaded = {}
+                    yield batch
+        finally:
+            self._readers -= 1
+            if interrupted and self._readers:  # as by a hook that looks at a batch
+                self._begun = interrupted
 
-    def _as_begun(self, epoch: int, position: int) -> Plan:
-        """An epoch goes on in the order that it began with, though its steps may have changed the sampler's weights."""
-        listed = self.placement.cluster.exchange(self.state_dict())[0] if position else {}
-        if listed.get("epoch") == epoch:
-            self._look_again()
-            plan = Plan(**listed["plan"]) if self._makes_batches else self._cut(listed["plan"]["rows"])
-        else:
-            plan = self.plan(epoch)
-        self._listed = {"epoch": epoch, "plan": dict(vars(plan))}
-        return plan
+    def _resumed(self, epoch: int) -> Plan:
+        state = self.state_dict()
+        self._look_again()
+        if self._columns is not None and state.get("epoch") == epoch:
+            self._columns.put_back(state.get("columns", {}))
+            self.size = self._columns.size
+        if self.sampler is not None:
+            chiefs = self.placement.cluster.exchange({key: state.get(key) for key in ("epoch", "plan")})[0]
+            if chiefs["epoch"] == epoch and chiefs["plan"]:
+                return Plan(**chiefs["plan"]) if self._makes_batches else self._cut(chiefs["plan"]["rows"])
+        return self._order(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._listed if self.placement.cluster.is_chief else {}
+        if self._loaded or (begun := self._begun) is None:
+            return dict(self._loaded)
+        state: dict[str, Any] = {}
+        if self.sampler is not None and self.placement.cluster.is_chief:
+            state["plan"] = dict(vars(begun.plan))
+        now = begun.columns and self._present_columns()
+        if begun.columns and now and (outdated := begun.columns.outdated(now)):
+            state["columns"] = outdated
+        return state and {"epoch": begun.epoch, **state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._listed = dict(state)
+        self._begun, self._loaded = None, dict(state)
+
+    def connect(self, placement: Placement) -> None:
+        super().connect(placement)
+        self._begun = None
 
     def peek(self) -> Any:
         plan = self.plan(0, Cluster())
@@ -144,12 +189,12 @@ class Indexed(Split):
         """The steps of a plan from `first` on. When `peeking` only one is wanted, so nothing is worth preparing."""
         raise NotImplementedError
 
-    def fingerprint(self) -> str:
-        if not (content := self._content()):
-            return ""
+    def _fingerprint(self) -> fingerprint.Fingerprint:
         limited = self._part is not None and self.sampler is None
-        return fingerprint.of_parts(content, self.size, self.num_total * limited)
+        content = self._content()
+        content.add("the number of samples", [self.size, self.num_total if limited else 0])
+        return content
 
-    def _content(self) -> str:
-        """A fingerprint of the whole set."""
+    def _content(self) -> fingerprint.Fingerprint:
+        """Of the whole set."""
         raise NotImplementedError

@@ -1,92 +1,115 @@
-"""The random generators that a Dataset or a transform keeps in attributes, or names as globals or in closures."""
+"""Finding the random generators that data keeps, or that its code names as globals or in closures."""
 
-import pickle
 import random
-from collections.abc import Iterable, Iterator
-from functools import partial
-from typing import Any, TypeVar
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import FunctionType
+from typing import Any
 
 import numpy as np
-import torch
+from PIL import Image
+from torch import Tensor
 
 from dtrain import seeding
-from dtrain.data.generators import Generator, each_after
-from dtrain.data.reachable import reachable
-from dtrain.data.seeds import Seeds
+from dtrain.libraries import is_library
+from dtrain.state import facets
+from dtrain.state.kinds import is_framework_code
+from dtrain.state.walker import Graph, Rules
 
-T = TypeVar("T")
+LARGE = 256  # items from which on a container is taken to hold samples
 
 _KINDS = *seeding.GENERATORS, np.random.SeedSequence
-_GLOBAL = getattr(random.random, "__self__"), np.random.mtrand._rand, torch.default_generator  # noqa: B009
+_CONTAINERS = list, tuple, dict, set, deque
+_WITHOUT_GLOBAL_GENERATORS = {"torchvision", "datasets", "transformers", "pandas", "PIL", "pyarrow", "torch_geometric"}
 
 
-def own_generators(holder: Any, depth: int) -> dict[str, Any]:
-    """Those in it and in its parts, by the names that lead to them. The global ones are no one's own."""
-    found, seen = dict[str, Any](), set(map(id, _GLOBAL))
-    for path, value in reachable(holder, depth):
-        if issubclass(type(value), _KINDS) and id(value) not in seen:
-            seen.add(id(value))
-            found[path + "'" * len(found) * (path in found)] = value  # a method and its base's share a path
-    return found
+def package_of(code: Any) -> str:
+    """The top-level package that defines a class or a function."""
+    return str(getattr(code, "__module__", "")).partition(".")[0]
 
 
-def has_own_generator(holder: Any, depth: int = 4) -> bool:
-    return bool(own_generators(holder, depth))
+def stops_search(cls: type) -> bool:
+    """Of dtrain's own objects, only those that wrap a function lead on to the user's data code."""
+    if package_of(cls) == "dtrain":
+        return "__call__" not in dir(cls)
+    return package_of(cls) == "pandas" or issubclass(cls, (*_KINDS, Tensor, Image.Image))
 
 
-class OwnGenerators(Generator):
-    """Those of some holders, which are watched and seeded as one."""
+class OwnGenerators:
+    """Those of some holders, by names that are the same in every process.
 
-    def __init__(self, holders: Any) -> None:
-        self._holders = holders
-        self.held: dict[str, Any] = {}
+    The user's code is followed, and that of the installed packages whose objects the holders have. A later search
+    passes over those packages, and over each large container that has kept its length.
+    """
 
-    def find(self) -> bool:
-        """Look for them anew. Returns whether they are others than before."""
-        found = own_generators(self._holders, depth=8).items()
-        before = self.held
-        self.held = {name: own for name, own in found if not isinstance(own, random.SystemRandom)}
-        return self.held != before
+    def __init__(self, holders: Mapping[str, Any]) -> None:
+        self._holders = {name: holder for name, holder in holders.items() if holder is not None}
+        self._large: list[tuple[Any, int]] = []  # with their lengths
+        self._searched_packages: set[str] = set()
+        self.found: dict[str, Any] = {}
+        self.rngs: list[seeding.Rng] = []
 
-    @property
-    def _drawing(self) -> dict[str, Any]:
-        return {name: own for name, own in self.held.items() if not isinstance(own, np.random.SeedSequence)}
+    def search(self) -> bool:
+        """Returns whether there are new ones."""
+        found = dict[str, Any]()
+        for graph in self._graphs():
+            for generator in graph.instances(_KINDS):
+                if _needs_seeding(generator, graph):
+                    name = graph.name(generator)
+                    found[f"{name} {len(found)}" if name in found else name] = generator
+            large = (held for held in graph.instances(_CONTAINERS) if type(held) in _CONTAINERS and len(held) > LARGE)
+            self._large += [(held, len(held)) for held in large]
+        found = {name: own for name, own in self.found.items() if own not in found.values()} | found
+        if found == self.found:
+            return False
+        self.found, self.rngs = found, seeding.own_rngs(found)
+        return True
 
-    def get(self) -> Any:
-        return [(own, pickle.dumps(seeding.state_of(own))) for own in self._drawing.values()]
+    def _graphs(self) -> Iterator[Graph]:
+        """Of the holders, then of what their code names, then of what that code names, and so on."""
+        self._large = [(held, length) for held, length in self._large if len(held) == length]
+        known, followed = {id(held) for held, _ in self._large}, set[Any]()
+        graphs = [Graph(self._holders, Rules(stop=stops_search), known=known)]  # kept, so that no id is used again
+        packages = set(map(package_of, _code_in(graphs[0]))) - self._searched_packages
+        self._searched_packages |= packages
+        while graphs[-1].groups:
+            yield graphs[-1]
+            known.update(graphs[-1].numbers)
+            named = dict[str, Any]()
+            for code in _code_in(graphs[-1]):
+                if code not in followed and (package_of(code) in packages or not is_installed(code)):
+                    followed.add(code)
+                    name = code.__qualname__
+                    named[f"{name} {len(named)}" if name in named else name] = _named_by(code)
+            graphs.append(Graph(named, Rules(stop=stops_search), known=known))
 
-    def set(self, state: Any) -> None:
-        for own, content in state:
-            seeding.restore(own, pickle.loads(content))
 
-    def seeded(self, items: Iterable[T], seeds: Seeds) -> Iterator[T]:
-        for name, own in self._drawing.items():
-            items = each_after(partial(seeding.reseed, own), seeds.each(name), items)
-        return iter(items)
+def _named_by(code: Any) -> dict[str, Any]:
+    """A generator that only `__init__` names has made the data, and plays no part in reading it."""
+    facet = facets.Members() if isinstance(code, type) else facets.Scope()
+    return {name: value for name, value in facets.pairs(list(facet.read(code))) if name != "__init__"}
 
 
-class SeedSequences(Generator):
-    """What numpy's `spawn` draws on, which is no part of a generator's state. It is slow to seed, and seldom used."""
+def _code_in(graph: Graph) -> list[Any]:
+    """The classes and functions that may name a generator."""
+    found = dict.fromkeys([*(group.cls for group in graph.groups), *graph.instances((type, FunctionType))])
+    return [
+        code for code in found if not is_framework_code(code) and package_of(code) not in _WITHOUT_GLOBAL_GENERATORS
+    ]
 
-    def __init__(self, own: OwnGenerators) -> None:
-        self._own = own
 
-    @property
-    def _held(self) -> dict[str, Any]:
-        held = self._own.held.items()
-        found = (
-            (name, own.bit_generator.seed_seq if isinstance(own, np.random.Generator) else own) for name, own in held
-        )
-        return {name: sequence for name, sequence in found if type(sequence) is np.random.SeedSequence}
+def is_installed(code: Any) -> bool:
+    module = str(code.__module__)
+    return module != "__main__" and is_library(module, getattr(sys.modules.get(module), "__file__", None) or "")
 
-    def get(self) -> Any:
-        return [(sequence, pickle.dumps(sequence.state)) for sequence in self._held.values()]
 
-    def set(self, state: Any) -> None:
-        for sequence, content in state:
-            sequence.__init__(**pickle.loads(content))  # its attributes are read-only
+def _needs_seeding(generator: Any, graph: Graph) -> bool:
+    """A Hugging Face stream draws from copies of its generators, which keep the seed that the user gave."""
+    holder, _ = next(graph.holders(generator), (None, None))
+    is_copied = package_of(type(holder)) == "datasets"
+    return not (is_copied or seeding.is_global(generator) or isinstance(generator, random.SystemRandom))
 
-    def seeded(self, items: Iterable[T], seeds: Seeds) -> Iterator[T]:
-        for name, sequence in self._held.items():
-            items = each_after(sequence.__init__, seeds.each(f"{name} spawning"), items)
-        return iter(items)
+
+def has_own_generator(holder: Any, depth: int = 0) -> bool:
+    return OwnGenerators({"holder": holder}).search()

@@ -7,21 +7,23 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from dtrain import nests
-from dtrain.data import fingerprint, generators
+from dtrain import log, nests
 from dtrain.data.collate import stacked
-from dtrain.data.datasets import unwrapped
+from dtrain.data.datasets import fetches_batches, sample_at
 from dtrain.data.draws import Augment
 from dtrain.data.lengths import passes_by_length
 from dtrain.data.order import Share
+from dtrain.data.own_generators import OwnGenerators
 from dtrain.data.seeder import Seeder
 from dtrain.data.seeds import Seeds
 from dtrain.errors import ConfigError
+from dtrain.seeding import RngUseDetector
+from dtrain.state import digest
 
 T = TypeVar("T")
 Pass = tuple[Any, list[int]]  # collated samples, and their rows
 
-_TRIED = 8  # samples that are read twice to see if they depend on a seed
+_TRIED = 4  # samples that are read twice to see if they depend on a seed
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class Pipeline:
     normalize: Callable[[Tensor], Tensor] | None = None
     augment: Sequence[Augment] = ()
     length: Callable[[Any], float] | None = None
+
+    def own_generators(self, dataset: Any = None) -> OwnGenerators:
+        """Those that the making of a pass may draw from."""
+        holders = {"transform": self.transform, "collate": self.collate, "length": self.length}
+        return OwnGenerators({"dataset": dataset} | holders)
 
     def transformed(self, sample: Any) -> Any:
         return sample if self.transform is None else nests.map_input(self.transform, sample)
@@ -47,12 +54,13 @@ class SampleReader:
     That may take more than one reading. Samples that can be read only `once` are given as a dict, by row.
     """
 
-    def __init__(self, pipeline: Pipeline, holders: Any, once: bool = False) -> None:
+    def __init__(self, pipeline: Pipeline, own: OwnGenerators, once: bool = False) -> None:
         self._pipeline, self._transform, self._collate = pipeline, pipeline.transform, pipeline.collate
-        self._collated, self._holders, self._tried = pipeline.collate or stacked, holders, once
+        self._collated, self._tried = pipeline.collate or stacked, once
         self._harmless = once and not (self._transform or self._collate)  # no code of the user's runs
-        self.seeder = Seeder(holders, fully=once and not self._harmless)
+        self.seeder = Seeder(own, seed_all=once)
         self._in_batches: bool | None = None  # whether the set may be asked for many samples at once
+        self._warned = False
 
     def passes(self, source: Any, rows: list[int], seeds: Seeds, share: Share) -> list[Pass]:
         """One rank's passes over the `rows` of a step. `source[row]` is a sample."""
@@ -69,7 +77,7 @@ class SampleReader:
     def _passes_by_length(self, source: Any, rows: list[int], seeds: Seeds, share: Share) -> list[Pass]:
         samples, passes = self._samples(source, rows, seeds), []
         for places in passes_by_length(self._measured(samples), share):
-            self._seed_for_collate(seeds, places[-1])
+            self._seed_for_place(seeds, places[-1])
             passes.append((self._collated([samples[place] for place in places]), [rows[place] for place in places]))
         return passes
 
@@ -82,56 +90,66 @@ class SampleReader:
             raise ConfigError(f"Data's length must give a number for a sample, not {lengths[0]!r:.60}.") from None
 
     def _watched(self, read: Callable[[], T], source: Any, rows: list[int]) -> T:
-        result = read() if self._harmless else self.seeder.read(read)
         if not self._tried:
+            if self._uses_untracked_rng(source, rows[:_TRIED]):
+                self.seeder.seed_all, self._in_batches = True, False
+                self.seeder.expect(())
             self._tried = True
-            if self._draws_in_secret(source, rows[:_TRIED]):
-                self.seeder.seed_fully()
-                self._in_batches = False
-                return self.seeder.read(read)
-        return result
+        return read() if self._harmless else self.seeder.read(read)
 
-    def _draws_in_secret(self, source: Any, rows: list[int]) -> bool:
+    def _uses_untracked_rng(self, source: Any, rows: list[int]) -> bool:
         """Whether samples depend on a generator without moving it, as with `torch.initial_seed` or `fork_rng`."""
 
-        def digest(seeder: Seeder) -> bytes:
+        def read(seeder: Seeder) -> str:
             keys = seeder.seeded(rows, Seeds(0, 0, len(rows)))
-            return fingerprint.digest([self._pipeline.transformed(source[key]) for key in keys])
+            return digest.of([self._pipeline.transformed(sample_at(source, key)) for key in keys])
 
-        first, second = (one.read(partial(digest, one)) for one in (self.seeder, Seeder(self._holders, fully=True)))
+        try:
+            first, second = (one.read(partial(read, one)) for one in (self.seeder, Seeder(self.seeder.own, True)))
+        except digest.CannotTell:  # seeding all is always right
+            return True
         return first != second
 
     def _samples(self, source: Any, rows: list[int], seeds: Seeds) -> Any:
-        fetched = [source[row] for row in rows] if type(source) is dict else self._at_once(source, rows)
+        fetched = [source[row] for row in rows] if type(source) is dict else self._at_once(source, rows, seeds)
         if fetched is not None and self._transform is None:
-            self._seed_for_collate(seeds, len(rows) - 1)
+            self._seed_for_place(seeds, len(rows) - 1)
             return fetched
         keys, source = (rows, source) if fetched is None else (range(len(rows)), fetched)
-        samples = (source[key] for key in self.seeder.seeded(keys, seeds))
+        if fetches_batches(source):
+            samples = (sample_at(source, key) for key in self.seeder.seeded(keys, seeds))
+        else:
+            samples = (source[key] for key in self.seeder.seeded(keys, seeds))
         # In a generator a user's StopIteration is an error, and ends no epoch.
         return list(samples if self._transform is None else (self._pipeline.transformed(one) for one in samples))
 
-    def _seed_for_collate(self, seeds: Seeds, last: int) -> None:
-        list(self.seeder.seeded([last], seeds.part(last, last + 1)))
+    def _seed_for_place(self, seeds: Seeds, place: int) -> None:
+        list(self.seeder.seeded([place], seeds.part(place, place + 1)))
 
-    def _at_once(self, source: Any, rows: list[int]) -> Any:
+    def _at_once(self, source: Any, rows: list[int], seeds: Seeds) -> Any:
         """The result of `__getitems__`, unless that draws random numbers, which would then depend on the batch."""
         if self._in_batches is None:
             self._in_batches = fetches_batches(source)
         if not self._in_batches:
             return None
-        with generators.Watch(self.seeder.generators if self.seeder else ()) as moved:  # or else the seeder sees it
+        # As long as the seeder seeds nothing, it sees any draw itself.
+        with RngUseDetector(self.seeder.rngs if self.seeder.seeds_any else ()) as used:
             fetched = source.__getitems__(rows)
-        listed = isinstance(fetched, list) and len(fetched) == len(rows)
-        self._in_batches = not moved and (
-            listed or bool(self._collate and not (self._transform or self._pipeline.length))
-        )
+        if isinstance(fetched, list) and len(fetched) == len(rows):
+            self._in_batches = not used
+        elif self._transform or self._pipeline.length:  # they need samples, and this is a ready batch
+            self._in_batches = False
+        elif used:
+            return self._random_batch(source, rows, seeds)
         return fetched if self._in_batches else None
 
-
-def fetches_batches(dataset: Any) -> bool:
-    """Whether it has a `__getitems__` that no subclass has outdated with a `__getitem__` of its own."""
-    for kind in type(unwrapped(dataset)[0]).__mro__:
-        if "__getitems__" in vars(kind) or "__getitem__" in vars(kind):
-            return callable(vars(kind).get("__getitems__"))
-    return False
+    def _random_batch(self, source: Any, rows: list[int], seeds: Seeds) -> Any:
+        """A ready batch cannot be made sample by sample, so it has the draws of its first."""
+        if not self._warned:
+            self._warned = True
+            log.data.warning(
+                "A Dataset's __getitems__ draws random numbers for a whole batch, so the result depends on the number"
+                " of workers and on accumulate. To avoid that, return a list of samples."
+            )
+        self._seed_for_place(seeds, 0)
+        return source.__getitems__(rows)

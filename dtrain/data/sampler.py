@@ -10,9 +10,9 @@ import torch
 
 from dtrain import seeding
 from dtrain.cluster.local import Cluster
-from dtrain.data import fingerprint, generators
 from dtrain.data.order import Plan, Rows
 from dtrain.errors import ConfigError
+from dtrain.state import digest
 
 MOST = 1 << 27  # items in an epoch; a longer sampler is as good as endless, and is read as a stream
 
@@ -59,7 +59,7 @@ class SamplerOrder:
 
     def examine(self, seed: int, cluster: Cluster) -> tuple[bool, bool]:
         """Whether it gives the same again, and whether it differs by rank. Every rank calls this."""
-        first, second = (fingerprint.digest(self._batches(seed, 0)) for _ in range(2))
+        first, second = (digest.of(self._batches(seed, 0)) for _ in range(2))
         self._sharded = len(set(cluster.exchange(first))) > 1
         return first == second, self._sharded
 
@@ -86,7 +86,7 @@ class SamplerOrder:
         loader = self._loader
         samplers = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
         set_epoch(epoch, loader.dataset, *samplers)
-        with generators.Private(seeding.derive(seed, "stream", epoch)), ExitStack() as undo:
+        with seeding.RngStream(seeding.derive(seed, "stream", epoch)), ExitStack() as undo:
             for generator in {getattr(sampler, "generator", None) for sampler in samplers}:
                 if isinstance(generator, torch.Generator):
                     undo.callback(generator.set_state, generator.get_state())

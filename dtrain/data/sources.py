@@ -5,15 +5,12 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
 from torch.utils import data as tud
 
 from dtrain import nests
 from dtrain.data import workers
 from dtrain.data.collate import stacked
-from dtrain.data.datasets import TensorRows, chosen, tensors_of, unwrapped
+from dtrain.data.columns import arrays_of
 from dtrain.data.indexed import Indexed
 from dtrain.data.loader import DatasetSplit
 from dtrain.data.memory import TensorSplit
@@ -52,13 +49,13 @@ def make_split(name: str, source: Any, pipeline: Pipeline) -> Split | None:
         raise ConfigError(
             f"The {name} split is an iterator, which can be read only once. Give an object with __iter__."
         )
-    if (held := _as_tensors(source)) is not None:
-        lengths = [len(leaf) if leaf.ndim else 0 for leaf in nests.tensors(tensors_of(held)[0])]
+    if (arrays := arrays_of(source)[0]) is not None:
+        lengths = [len(leaf) if leaf.ndim else 0 for leaf in nests.leaves(arrays)]
         if len(set(lengths)) > 1:
             raise ConfigError(f"The tensors of the {name} split differ in length: {lengths}.")
         if pipeline.transform is None and pipeline.collate is None:
-            return TensorSplit(held, training, pipeline)
-        return DatasetSplit(TensorRows(chosen(*tensors_of(held))), training, pipeline)
+            return TensorSplit(source, training, pipeline)
+        return DatasetSplit(source, training, pipeline, of_arrays=True)
     indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
     if isinstance(source, str | Mapping) or not (indexed or isinstance(source, Iterable)):
         raise ConfigError(f"The {name} split is a {type(source).__name__}; give tensors, a Dataset or an iterable.")
@@ -78,15 +75,9 @@ def _has_usual_order(loader: Any) -> bool:
 def _is_indexed(loader: Any) -> bool:
     """Whether a loader does no more than fetch the rows that its samplers name, and collate them."""
     own_ways = type(loader).__iter__ is not tud.DataLoader.__iter__ or isinstance(loader.dataset, tud.IterableDataset)
-    if own_ways or _prepares_its_dataset(loader) or not has_length(loader.dataset):
+    if own_ways or not has_length(loader.dataset):
         return False
     return _has_usual_order(loader) or SamplerOrder(loader).can_be_listed()
-
-
-def _prepares_its_dataset(loader: Any) -> bool:
-    """Whether `worker_init_fn` asks for `get_worker_info().dataset`, which in our workers would not be the user's."""
-    code = getattr(getattr(loader.worker_init_fn, "func", loader.worker_init_fn), "__code__", None)
-    return bool(loader.num_workers and code and "dataset" in code.co_names)
 
 
 def _of_batches(name: str, source: Iterable[Any], pipeline: Pipeline) -> Split:
@@ -109,11 +100,13 @@ def _from_loader(name: str, loader: Any, pipeline: Pipeline) -> Split | None:
     collate = None if loader.collate_fn is tud.default_collate else loader.collate_fn
     pipeline, dataset = replace(pipeline, collate=pipeline.collate or collate), loader.dataset
     # To a loader even a pair of tensors is two samples.
-    own = isinstance(dataset, list | tuple | Mapping)
+    prepared = bool(loader.worker_init_fn and loader.num_workers)
+    own = prepared or isinstance(dataset, list | tuple | Mapping)
     split = DatasetSplit(dataset, name == "train", pipeline) if own else make_split(name, dataset, pipeline)
     assert isinstance(split, Indexed)
     if isinstance(split, DatasetSplit):
         split.worker_options = {option: getattr(loader, option) for option in _WORKER_OPTIONS}
+        split.own_workers = loader.num_workers if prepared else 0
     if not _has_usual_order(loader):
         split.sampler = SamplerOrder(loader)
     elif split.training:
@@ -132,41 +125,3 @@ def loader_settings(train: Any, valid: Any, split: Split | None) -> dict[str, in
     if isinstance(valid, tud.DataLoader) and valid.batch_size:
         settings["valid_size"] = valid.batch_size
     return settings
-
-
-def is_array(value: Any) -> bool:
-    return isinstance(value, Tensor | np.ndarray) or hasattr(value, "to_numpy")
-
-
-def _as_tensors(source: Any) -> Any:
-    """The source as `tensors_of` takes it, or None if it is to be read sample by sample."""
-    if type(unwrapped(source)[0]) is tud.TensorDataset:
-        return source
-    if isinstance(source, Tensor):
-        return source.detach()
-    if is_array(source):
-        array = np.require(np.asarray(source), requirements=["C", "W"])
-        if array.dtype.kind not in "biufc":
-            raise ConfigError(f"An array of type {array.dtype} cannot be a tensor; turn its values into numbers first.")
-        tensor = torch.from_numpy(array)
-        return tensor.to(torch.get_default_dtype()) if array.dtype == np.float64 else tensor
-    if isinstance(source, Mapping) and source and all(map(_is_column, source.values())):
-        return {key: _as_tensors(value) for key, value in source.items()}
-    # A tuple holds columns. A list holds samples, unless it is an [inputs, targets] pair.
-    columns = isinstance(source, tuple) or (isinstance(source, list) and len(source) == 2)
-    if columns and source and (_is_column(source[0]) or (isinstance(source, tuple) and isinstance(source[0], list))):
-        return tuple(_as_tensors(item if _is_column(item) else _as_column(item)) for item in source)
-    return None
-
-
-def _as_column(values: Any) -> Any:
-    try:
-        return torch.stack(values) if len(values) and isinstance(values[0], Tensor) else np.asarray(values)
-    except (RuntimeError, ValueError):
-        raise ConfigError(
-            "The samples of a column differ in shape. Give a list of samples, and a collate function."
-        ) from None
-
-
-def _is_column(value: Any) -> bool:
-    return is_array(value) or (isinstance(value, Mapping) and all(map(is_array, value.values())))

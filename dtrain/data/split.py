@@ -11,6 +11,7 @@ from dtrain import nests, seeding
 from dtrain.cluster.local import Cluster
 from dtrain.data import order
 from dtrain.data.draws import augmented, sample_keys
+from dtrain.data.fingerprint import Fingerprint
 from dtrain.data.pipeline import Pipeline
 from dtrain.data.seeds import Seeds
 from dtrain.errors import ConfigError
@@ -61,6 +62,7 @@ class Split:
         self.batch_size = 64
         self.together: int | None = None  # the samples of a step, where they do not depend on the number of ranks
         self.placement = Placement()
+        self._fingerprinted: str | None = None
 
     @property
     def num_total(self) -> int | None:
@@ -71,9 +73,13 @@ class Split:
     def num_batch(self) -> int | None:
         raise NotImplementedError
 
+    @property
+    def name(self) -> str:
+        return "data.train" if self.training else "data.valid"
+
     def connect(self, placement: Placement) -> None:
         """Say where the batches go."""
-        self.placement = placement
+        self.placement, self._fingerprinted = placement, None
 
     def examine(self) -> list[str]:
         """The promises that cannot be kept with this split, and why. Every rank calls this, before it reads."""
@@ -90,11 +96,19 @@ class Split:
         """What may make reading quicker, the likeliest first."""
         return []
 
-    def fingerprint(self) -> str:
-        """A digest of what the data is, whatever the machine, the ranks, the folder and the augmentation.
+    def fingerprint(self, anew: bool = False) -> str:
+        """What the data is, whatever the machine, the ranks, the folder and the augmentation.
 
-        It is empty where that cannot be told, so only two that are not empty prove anything by differing.
+        Unless `anew`, it is that of the first call since `connect`, before hooks and checkpoints changed the data.
+        Compare two with `fingerprint.compare`.
         """
+        if anew:
+            return self._fingerprint().to_text()
+        if self._fingerprinted is None:
+            self._fingerprinted = self._fingerprint().to_text()
+        return self._fingerprinted
+
+    def _fingerprint(self) -> Fingerprint:
         raise NotImplementedError
 
     def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
@@ -169,7 +183,7 @@ class Split:
         return (
             f"{'Resume is not exact: the training' if self.training else 'Scores may vary: the validation'} {what}"
             " differs each time it is read. It must start anew in __iter__, and shuffle with the global generators"
-            " of torch, numpy or random, which dtrain seeds."
+            f" of torch, numpy or random{', or one that it keeps' if what == 'stream' else ''}, which dtrain seeds."
         )
 
     def differs_by_rank(self, what: str) -> str:

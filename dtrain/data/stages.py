@@ -1,15 +1,18 @@
-"""Dividing the making of a sample into a fixed stage, which can be cached, and the random one that follows it."""
+"""Dividing the making of a sample into a fixed stage, which can be cached, and the one that follows it.
+
+The fixed stage is the set's own reading, which the user has asked to cache, and the known steps after it.
+"""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dtrain import nests
-from dtrain.data import datasets, fingerprint, generators
+from dtrain import nests, seeding
+from dtrain.data import datasets
 from dtrain.data.image_steps import Shrink, fused
-from dtrain.data.own_generators import has_own_generator
-from dtrain.data.transforms import Chain, Transform, count_fixed, is_known, is_torchvision, repeated, steps_of
+from dtrain.data.own_generators import OwnGenerators
+from dtrain.data.transforms import Chain, Transform, count_fixed, is_fixed, is_torchvision, steps_of
+from dtrain.state import digest
 
 
 class NotFixed(Exception):
@@ -27,7 +30,7 @@ class _Unfinished:
 class Stages:
     """`finish(fixed(row))` is the sample, through the set's own transform and then the `outer` one of its `Data`.
 
-    The steps of one of the two are divided: the `early` ones are fixed, and the `late` ones begin with a random one.
+    The steps of one of the two are divided: the `early` ones are known to be fixed, and the `late` ones are the rest.
     """
 
     dataset: Any
@@ -36,7 +39,7 @@ class Stages:
     outer: list[Transform] | None = None  # given if it is the set's own that is divided
 
     def fixed(self, row: int) -> Any:
-        return self._map(self.early, self.dataset[row], done=False)
+        return self._map(self.early, datasets.sample_at(self.dataset, row), done=False)
 
     def finish(self, sample: Any) -> Any:
         sample = self._map(self.late, sample, done=True)
@@ -51,6 +54,10 @@ class Stages:
     def on_copy(self, dataset: Any) -> "Stages":
         """The same, on a new copy of the set that they were made from."""
         return replace(self, dataset=datasets.copied(dataset, None if self.outer is None else _Unfinished))
+
+    def on(self, dataset: Any) -> "Stages":
+        """The same, on the set as it is now."""
+        return replace(self, dataset=dataset) if self.outer is None else self.on_copy(dataset)
 
     def for_cache(self) -> "Stages":
         """Before a crop of random scale, images are kept at twice its size: 597 by 448 pixels for a crop of 224."""
@@ -70,54 +77,61 @@ def file_steps(dataset: Any) -> list[Transform] | None:
     return None if datasets.listing_of(inner) is None else steps
 
 
-def rows_to_try(dataset: Any, transform: Transform | None) -> list[int]:
-    """The samples by which a set is judged. Photographs take long, and known steps hide no chance."""
+def rows_to_try(dataset: Any) -> list[int]:
+    """The samples that show a set's form, and may prove it random. Photographs take long."""
     steps = file_steps(dataset)
-    known = steps is not None and all(map(is_known, steps + own_steps(dataset) + steps_of(transform)))
-    return fingerprint.spread(len(dataset), 2 if known else 8)
+    return datasets.spread(len(dataset), 2 if steps is not None and all(map(is_fixed, steps)) else 4)
 
 
 def divide(dataset: Any, transform: Transform | None) -> Stages:
     """Raises NotFixed."""
-    inner, tried = datasets.unwrapped(dataset)[0], rows_to_try(dataset, transform)
-    if hasattr(inner, "set_epoch"):
+    if hasattr(datasets.unwrapped(dataset)[0], "set_epoch"):
         raise NotFixed("it has a set_epoch method, so its samples may change with the epoch")
-    outer = steps_of(transform)
-    stages = _divide_own(dataset, outer, tried)
-    if stages is not None:
-        return stages
-    if has_own_generator(inner):
-        raise NotFixed("it holds a random generator of its own")
-    copy = datasets.copied(dataset)
-    samples = repeated(lambda: [copy[row] for row in tried])
-    if samples is None:
-        raise NotFixed("its __getitem__ is random. Move the random part into Data(transform=...)")
-    inputs = list[Any]()
-    for sample in samples[0]:
-        nests.map_input(inputs.append, sample)
-    count = count_fixed(outer, inputs)
-    return Stages(dataset, outer[:count], outer[count:])
+    own, outer = own_steps(dataset), steps_of(transform)
+    if (count := count_fixed(own)) < len(own):
+        stages = Stages(dataset, own[:count], own[count:], outer)
+        _check_division(stages, dataset)
+    else:
+        count = count_fixed(outer)
+        stages = Stages(dataset, outer[:count], outer[count:])
+    _check_repeats(stages, dataset)
+    return stages.on(dataset)
 
 
-def _divide_own(dataset: Any, outer: list[Transform], tried: list[int]) -> Stages | None:
-    """If the set's own `transform` has a random step, and its result goes into the sample as it is."""
-    if not (steps := own_steps(dataset)):
-        return None
-    with suppress(Exception):  # the set goes on to work with the result
-        bare, whole = datasets.copied(dataset, _Unfinished), datasets.copied(dataset)
-        samples = None if has_own_generator(bare) else repeated(lambda: [bare[row] for row in tried])
-        inputs = list[Any]()
-        nests.map_instances(_Unfinished, lambda part: inputs.append(part.value), samples)
-        if inputs and (count := count_fixed(steps, inputs)) < len(steps):
-            stages = Stages(bare, steps[:count], steps[count:], outer)
-            # A generator of the transform's own gives other numbers each time, so only the types can be compared.
-            alike = _types if has_own_generator(steps) else fingerprint.digest
-            with generators.Private(0):
-                ours = [replace(stages, outer=[]).finish(stages.fixed(row)) for row in tried[:2]]
-            with generators.Private(0):
-                return stages.on_copy(dataset) if alike(ours) == alike([whole[row] for row in tried[:2]]) else None
-    return None
+def _check_repeats(stages: Stages, dataset: Any) -> None:
+    """A sample that draws is never stored, so this only says early that none would be."""
+    copy, digests = stages.on_copy(dataset), set[str]()
+    (own := OwnGenerators({"dataset": dataset})).search()
+    for seed in range(2):
+        with seeding.RngStream(seed, own.rngs), seeding.RngUseDetector(seeding.global_rngs() + own.rngs) as used:
+            digests.add(_digest([copy.fixed(row) for row in rows_to_try(dataset)]))
+        if used or len(digests) > 1:
+            raise NotFixed("its __getitem__ is random. Move the random part into Data(transform=...)")
 
 
-def _types(samples: Any) -> list[type]:
-    return list(map(type, nests.leaves(samples)))
+def _check_division(stages: Stages, dataset: Any) -> None:
+    """The result of the set's own `transform` has to go into the sample as it is."""
+    advice = "Give the transform as Data(transform=...)"
+    divided, whole = replace(stages.on_copy(dataset), outer=[]), datasets.copied(dataset)
+    if datasets.unwrapped(divided.dataset)[0] is datasets.unwrapped(dataset)[0]:
+        raise NotFixed(f"it cannot be copied, to be read without its transform. {advice}")
+    (own := OwnGenerators({"dataset": dataset})).search()
+    rows = rows_to_try(dataset)[:2]
+    with seeding.RngStream(0, own.rngs):
+        expected = [datasets.sample_at(whole, row) for row in rows]
+    try:
+        with seeding.RngStream(0, own.rngs):
+            found = [divided.finish(divided.fixed(row)) for row in rows]
+    except Exception as error:
+        raise NotFixed(f"it goes on to work with its transform's result ({error}). {advice}") from None
+    if list(map(type, nests.leaves(found))) != list(map(type, nests.leaves(expected))):
+        raise NotFixed(f"it goes on to work with its transform's result. {advice}")
+    if _digest(found) != _digest(expected):
+        raise NotFixed(f"its samples come out otherwise when its transform is called later. {advice}")
+
+
+def _digest(samples: list[Any]) -> str:
+    try:
+        return digest.of(samples, name="samples")
+    except digest.CannotTell as why:
+        raise NotFixed(str(why)) from None

@@ -7,15 +7,17 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
+from torch.utils.data import DataLoader
+
 from dtrain import log, nests
 from dtrain.data import fingerprint, order
-from dtrain.data.cursor import Cursor, Item, Stream
-from dtrain.data.own_generators import has_own_generator
+from dtrain.data.cursor import Cursor, Item, Stream, digest_of
 from dtrain.data.pipeline import Pipeline, SampleReader
 from dtrain.data.sampler import has_length
 from dtrain.data.seeds import Seeds
 from dtrain.data.split import Batch, Remedy, Split
 from dtrain.errors import ConfigError
+from dtrain.state import digest
 
 AHEAD = 8  # steps that ranks with streams of their own read before they compare counts
 _SIGNATURE = 16  # samples by which two readings are told apart
@@ -27,6 +29,7 @@ class _Group(NamedTuple):
     items: list[Item]
     samples: int
     last: bool
+    following: Sequence[Item] = ()  # those that have been read ahead
 
 
 class StreamSplit(Split):
@@ -39,11 +42,12 @@ class StreamSplit(Split):
     def __init__(self, source: Any, training: bool, pipeline: Pipeline, batched: bool) -> None:
         super().__init__(training, pipeline)
         self.source, self.batched, self.shuffle = source, batched, False
-        self._stream, self._reader = Stream(source), SampleReader(pipeline, pipeline, once=True)
+        self._stream, self._reader = Stream(source, training), SampleReader(pipeline, pipeline.own_generators(), True)
         self._lengths = self._own_length()  # in items; of each rank's stream, if they differ
         self._sharded = False
         self._limits: list[int] = []  # likewise
         self._state: Mapping[str, Any] = {}
+        self._following: Sequence[Item] = ()  # the items after the state's position
         self._readings = 0
 
     def _own_length(self) -> list[int]:
@@ -78,11 +82,17 @@ class StreamSplit(Split):
 
     def examine(self) -> list[str]:
         cluster, count = self.placement.cluster, 1 if self.batched else _SIGNATURE
-        self._stream.try_state(self.placement.seed, count)
-        if self.training and self._stream.owner is not None and not self._stream.seeks:
-            log.data.info("The stream's state_dict does not restore its place exactly, so a resume reads up to it.")
-        signature = fingerprint.digest(self._first(count))
-        caveats = [self.not_repeatable("stream")] * (signature != fingerprint.digest(self._first(count)))
+        if (why_not := self._stream.try_state(self.placement.seed, count)) and self.training:
+            log.data.info("The stream's state_dict %s, so a resume reads up to its place.", why_not)
+        try:
+            signature, again = (digest_of(self._first(count)) for _ in range(2))
+            caveats = [] if signature == again else [self.not_repeatable("stream")]
+        except digest.CannotTell as why:
+            signature = ""
+            caveats = [
+                f"dtrain cannot tell whether {self.name} is the same each time and on each rank, as it assumes: {why}."
+                " Have the stream give tensors, numbers and texts."
+            ]
         signatures, lengths = zip(*cluster.exchange((signature, self._own_length())), strict=True)
         self._sharded = len(set(signatures)) > 1
         self._lengths = [length for (length,) in lengths[: self._place[1]]] if all(lengths) else []
@@ -122,25 +132,30 @@ class StreamSplit(Split):
     def remedies(self) -> list[Remedy]:
         return [({}, "give the stream a DataLoader with more workers, among which it divides its samples")]
 
-    def fingerprint(self) -> str:
-        varies = self._sharded or bool(getattr(self.source, "num_workers", 0)) or (self.batched and not self.training)
-        if varies or has_own_generator(self.source):
-            return ""
-        count, readings = 1 if self.batched else _SIGNATURE, []
+    def _fingerprint(self) -> fingerprint.Fingerprint:
+        if self._sharded:
+            return fingerprint.Fingerprint(unseen=[f"{self.name} differs by rank"])
+        source: Any = self.source.dataset if isinstance(self.source, DataLoader) else self.source
+        read = None if getattr(self.source, "num_workers", 0) else self._some_items
+        found = fingerprint.of_source(self.name, source, len(source) if has_length(source) else None, read)
+        if self.batched and not self.training:  # the size of its batches may change
+            found.drop_samples()
+        found.add("the limit", self._limits)
+        return found
+
+    def _some_items(self, turn: int) -> list[Any]:
         self._readings += 1
-        for seed in range(2):
-            with closing(self._stream.open(seed, 0)) as cursor:
-                readings.append([item for _, item in cursor.take(count)])
-            if cursor.drew:
-                return ""
-        content = fingerprint.of_samples(readings.pop)
-        return content and fingerprint.of_parts(content, self._limits)
+        with closing(self._stream.open(turn, 0)) as cursor:
+            return [item for _, item in cursor.take((1 if self.batched else 4) * (1 + turn))]
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._state)
+        state = dict(self._state)
+        if state.get("mark") and self._following:  # the rehearsal of a seek has shown that they can be read
+            state["following"] = len(self._following), digest_of(list(self._following))
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._state, self._stream.ended = state, None
+        self._state, self._following, self._stream.ended = state, (), None
 
     def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
         while True:
@@ -148,9 +163,9 @@ class StreamSplit(Split):
             own = self._readings
             with closing(self._read(epoch, position)) as batches:
                 for batch in batches:
-                    state = self._state
+                    state, following = self._state, self._following
                     yield batch
-                    position, self._state = position + batch.samples, state
+                    position, self._state, self._following = position + batch.samples, state, following
                     # Another reading, as by a hook, has moved a stream that keeps its own place.
                     if self._readings != own and self._stream.owner is not None and not batch.last:
                         break
@@ -160,27 +175,57 @@ class StreamSplit(Split):
     def _read(self, epoch: int, position: int) -> Generator[Batch, None, None]:
         state, (rank, streams) = self._state_at(epoch, position), self._place
         seeds = self.seeds(epoch, rank)
-        self._reader.seeder.look_again()
+        self._reader.seeder.search_again()
         # Without a state, the samples before the position have to be counted.
         done, index = (position, state["items"]) if state else (0, 0)
-        with closing(self._open(epoch, state.get("mark"))) as cursor:
-            while cursor.index < index and cursor.take(min(index - cursor.index, self._quota(rank))):
-                pass
+        cursor, waiting = self._seek(epoch, state)
+        with closing(cursor):
             while self.batched and not self._sharded and done < position and (skipped := cursor.take(1)):
                 done += self._samples(skipped)
-            for items, samples, last in self._steps(self._groups(cursor)):
+            for items, samples, last, following in self._steps(self._groups(cursor, waiting)):
                 done, index = done + samples, items[-1][0] + 1 if items else index
                 if done > position:
                     passes = self._passes(items, seeds, epoch)
                     self._state = {"epoch": epoch, "position": done, "place": [rank, streams], "items": index}
                     self._state["mark"] = cursor.mark_before(index)
+                    self._following = following
                     yield Batch(passes, samples, last)
         if not done:
             raise ConfigError("A stream gave no samples. It must start anew each time it is read.")
 
+    def _seek(self, epoch: int, state: Mapping[str, Any]) -> tuple[Cursor, list[Item]]:
+        """A reading at the state's position, and the items that it has read beyond.
+
+        If the stream's own state does not lead to the items that followed it, the epoch is read from its start.
+        """
+        mark = state.get("mark") if self._stream.seeks else None
+        if not mark or "following" not in state:
+            return self._advanced(self._open(epoch, mark), state.get("items", 0)), []
+        count, expected = state["following"]
+        for start in (mark, None):
+            cursor = self._advanced(self._open(epoch, start), state["items"])
+            if digest_of(following := cursor.take(count)) == expected:
+                return cursor, following
+            cursor.close()
+            self._stream.ended = None
+        log.data.warning(
+            "Resume is not exact: the stream does not go on with the samples that it had next. Its state_dict must"
+            " hold all of its place, with any buffer."
+        )
+        return self._advanced(self._open(epoch, mark), state["items"]), []
+
+    def _advanced(self, cursor: Cursor, index: int) -> Cursor:
+        try:
+            while cursor.index < index and cursor.take(min(index - cursor.index, self._quota(self._place[0]))):
+                pass
+        except BaseException:
+            cursor.close()
+            raise
+        return cursor
+
     def _state_at(self, epoch: int, position: int) -> Mapping[str, Any]:
         """The state, if it is of this position on every rank."""
-        state = self._state
+        state = self.state_dict()
         fits = [state.get(key) for key in ("epoch", "position", "place")] == [epoch, position, list(self._place)]
         if self._sharded and position:
             fits = all(self.placement.cluster.exchange(fits))
@@ -188,7 +233,6 @@ class StreamSplit(Split):
 
     def _open(self, epoch: int, mark: Any) -> Cursor:
         stream, seed, before = self._stream, self.placement.seed, self._state
-        mark = mark if stream.seeks else None
         if self._limits or not self.training:
             return stream.open(seed, 0, mark)
         follows = before.get("epoch") == epoch - 1 and before["place"] == list(self._place)
@@ -198,9 +242,9 @@ class StreamSplit(Split):
                 cursor.take(before["items"] - cursor.index + 1)
         return stream.open(seed, epoch, mark)
 
-    def _groups(self, cursor: Cursor) -> Iterator[_Group]:
+    def _groups(self, cursor: Cursor, waiting: list[Item]) -> Iterator[_Group]:
         rank = self._place[0]
-        quota, spare, waiting = self._quota(rank), int(self._joins), list[Item]()
+        quota, spare = self._quota(rank), int(self._joins)
 
         def fill(count: int) -> bool:
             left = self._limits[rank] - cursor.index if self._limits else count
@@ -213,7 +257,7 @@ class StreamSplit(Split):
             if not fill(quota + spare + 1):
                 yield from [_Group(waiting, self._samples(waiting), True)] if waiting else []
                 return
-            yield _Group(waiting[:quota], self._samples(waiting[:quota]), False)
+            yield _Group(waiting[:quota], self._samples(waiting[:quota]), False, waiting[quota:])
             del waiting[:quota]
 
     def _steps(self, groups: Iterator[_Group]) -> Iterator[_Group]:
@@ -231,7 +275,8 @@ class StreamSplit(Split):
             more, steps = not all(ends), max(map(len, counts))
             for i in range(steps):
                 samples = sum(count[i] for count in counts if i < len(count))
-                yield _Group(own[i].items if i < len(own) else [], samples, not more and i == steps - 1)
+                group = own[i] if i < len(own) else _Group([], 0, False)
+                yield group._replace(samples=samples, last=not more and i == steps - 1)
 
     def _samples(self, items: list[Item]) -> int:
         return sum(nests.count_samples(item) for _, item in items) if self.batched else len(items)

@@ -1,17 +1,25 @@
-"""A transform as a list of steps, and which of them are the same every time."""
+"""A transform as a list of steps, and which of them are known to be the same every time."""
 
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
+from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
-from dtrain.data import fingerprint, generators
-from dtrain.data.own_generators import has_own_generator
+from dtrain.data.own_generators import package_of
 
 Transform = Callable[[Any], Any]
+
+# torchvision's, by name
+SIZING = "Resize", "CenterCrop", "Pad", "Grayscale"
+CONVERSIONS = "ToTensor", "PILToTensor", "ToImage"
+BY_PIXEL = "Normalize", "ToDtype", "ConvertImageDtype", "ToPureTensor"
+_FIXED = *SIZING, *CONVERSIONS, *BY_PIXEL, "ToPILImage", "RGB", "FiveCrop", "TenCrop"
+_LOADERS = "default_loader", "pil_loader", "decode_image", "read_image"
 
 
 @dataclass(frozen=True)
@@ -27,46 +35,33 @@ class Chain:
 def steps_of(transform: Any) -> list[Transform]:
     if type(transform) is Chain or is_torchvision(transform, "Compose"):
         return [step for part in transform.transforms for step in steps_of(part)]
-    if type(transform) is nn.Sequential:
+    if type(transform) is nn.Sequential and _is_unaltered(transform):
         return [step for part in transform for step in steps_of(part)]
     return [transform] if callable(transform) else []
 
 
-def package_of(step: Any) -> str:
-    """The top-level package that defines a step."""
-    step = step.func if isinstance(step, partial) else step
-    return (getattr(step, "__module__", None) or "").partition(".")[0]
+def _is_unaltered(step: Any) -> bool:
+    """Whether it has no method but its class's, and no hook. torch has no public way to ask for a module's hooks."""
+    attributes = getattr(step, "__dict__", {})
+    return not any(attributes.get(name) for name in ("forward", "transform", "_forward_hooks", "_forward_pre_hooks"))
 
 
 def is_torchvision(step: Any, *names: str) -> bool:
-    return package_of(step) == "torchvision" and type(step).__name__ in names
+    """Whether it is of exactly one of these classes, as it came."""
+    return package_of(type(step)) == "torchvision" and type(step).__name__ in names and _is_unaltered(step)
 
 
-def is_known(step: Any) -> bool:
-    """Whether no code of the user's is in it, so that its arguments say what it does."""
-    return package_of(step) in ("dtrain", "torchvision") and not is_torchvision(step, "Lambda")
+def is_fixed(step: Any) -> bool:
+    """Whether it is known to depend on nothing but its input and its arguments. No code of the user's is."""
+    code = step.func if type(step) is partial else step
+    if isinstance(code, FunctionType):
+        is_loader = package_of(code) == "torchvision" and code.__name__ in _LOADERS
+        return is_loader or package_of(code) == "dtrain"
+    if type(code) in (nn.Flatten, nn.Identity):
+        return _is_unaltered(code)
+    return code is torch.flatten or is_torchvision(code, *_FIXED)
 
 
-def repeated(function: Callable[[], Any]) -> list[Any] | None:
-    """The result in a list, if it takes no random number and comes out the same twice."""
-    results = []
-    for seed in range(2):
-        with generators.Private(seed), generators.Watch() as drawn:
-            results.append(function())
-        if drawn:
-            return None
-    return results[:1] if fingerprint.digest(results[0]) == fingerprint.digest(results[1]) else None
-
-
-def count_fixed(steps: Sequence[Transform], inputs: list[Any]) -> int:
-    """How many of the first steps are not random, to judge by these inputs."""
-    for count, step in enumerate(steps):
-        outputs = None if has_own_generator(step) else repeated(partial(_applied, step, inputs))
-        if outputs is None:
-            return count
-        (inputs,) = outputs
-    return len(steps)
-
-
-def _applied(step: Transform, inputs: list[Any]) -> list[Any]:
-    return [step(deepcopy(value)) for value in inputs]  # it may work in place
+def count_fixed(steps: Sequence[Transform]) -> int:
+    """How many of the first steps are known to be fixed."""
+    return len(list(takewhile(is_fixed, steps)))

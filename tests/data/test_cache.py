@@ -1,6 +1,7 @@
 import os
 import random
 import shutil
+import socket
 from collections import Counter
 from pathlib import Path
 
@@ -15,9 +16,9 @@ from torchvision.datasets import ImageFolder
 from toys import Noisy, assert_same, hooked, jitter, points, stop_at
 
 import dtrain as dt
-from dtrain.data import fingerprint
 from dtrain.data.sets.imagenet import MEAN, STD
 from dtrain.data.split import Placement
+from dtrain.state import digest
 
 
 @pytest.fixture(autouse=True)
@@ -65,14 +66,14 @@ SETS = {
 def test_the_batches_are_the_same_and_the_second_epoch_reads_one_sample(name, caplog):
     dataset, options = SETS[name]()
     data = dt.data.Data(Subset(dataset, range(52, 0, -1)), **options)
-    expected = fingerprint.digest(epochs(data, False))
-    assert fingerprint.digest(epochs(data, True, workers=2)) == expected
+    expected = digest.of(epochs(data, False))
+    assert digest.of(epochs(data, True, workers=2)) == expected
     counts = []
     for numbers in ([0], [0, 1]):
         dataset.reads.clear()
         found = epochs(data, True, numbers)
         counts.append(dataset.reads.total())
-    assert fingerprint.digest(found) == expected
+    assert digest.of(found) == expected
     assert counts[1] - counts[0] == 1
     assert not caplog.text
 
@@ -84,7 +85,7 @@ def test_a_sample_that_alone_is_random_stays_so(form):
             return form(noise(self.x[row]) if row == 3 else self.x[row], None)
 
     data = dt.data.Data(Seldom())
-    assert fingerprint.digest(epochs(data, True)) == fingerprint.digest(epochs(data, False))
+    assert digest.of(epochs(data, True)) == digest.of(epochs(data, False))
 
 
 def test_a_transform_with_a_generator_of_its_own_stays_random():
@@ -96,14 +97,14 @@ def test_a_transform_with_a_generator_of_its_own_stays_random():
             return x + (self.generator.random() < 0.05)
 
     data = dt.data.Data(DataLoader(Costly(T.Compose([torch.sin, Seldom()])), 10))
-    found = list(map(fingerprint.digest, epochs(data, True, range(4))))
-    assert found == list(map(fingerprint.digest, epochs(data, False, range(4))))
+    found = list(map(digest.of, epochs(data, True, range(4))))
+    assert found == list(map(digest.of, epochs(data, False, range(4))))
     assert len(set(found)) == 4
 
 
 def test_what_cannot_be_cached_is_named(caplog):
     data = dt.data.Data(Costly(form=lambda x, y: noise(x)), iter_only := {1, 2})
-    assert fingerprint.digest(epochs(data, True)) == fingerprint.digest(epochs(data, False))
+    assert digest.of(epochs(data, True)) == digest.of(epochs(data, False))
     assert "no effect on the train split: its __getitem__ is random" in caplog.text
     assert "no effect on the valid split, which is a stream" in caplog.text
     assert "cache" not in data.advice() + dt.data.Data(iter_only).advice()
@@ -117,6 +118,69 @@ def test_a_set_that_changes_during_a_run_is_read_anew(change, caplog):
     vars(dataset).update(change)
     assert next(iter(data.valid))[0].equal(dataset.transform(dataset.x))
     assert "has changed during the run" in caplog.text
+
+
+def test_what_the_set_itself_draws_rarely_from_its_own_generator_does_not_freeze():
+    class Seldom(Costly):
+        def __getitem__(self, row):
+            return self.x[row] + (row == 5 and generator.random())
+
+    generator, data = np.random.default_rng(), dt.data.Data(Seldom())
+    assert digest.of(epochs(data, True)) == digest.of(epochs(data, False))
+
+
+@pytest.mark.parametrize("place", ["the set's", "Data's"])
+def test_a_step_of_the_users_is_called_in_each_epoch(place):
+    calls = []
+    transform = T.Compose([torch.flatten, lambda x: calls.append(x) or x])
+    data = dt.data.Data(Costly(transform)) if place == "the set's" else dt.data.Data(Costly(), transform=transform)
+    epochs(data, True, range(3))
+    assert len(calls) >= 3 * 53
+
+
+EDITS = {
+    "in place": lambda dataset: dataset.y.numpy().put(7, 9),
+    "anew": lambda dataset: setattr(dataset, "y", dataset.y.index_fill(0, torch.tensor(7), 9)),
+    "in a dict": lambda dataset: dataset.mended.update({7: 9}),
+    "a number": lambda dataset: setattr(dataset, "mended_row", 7),
+}
+
+
+@pytest.mark.parametrize("transform", [None, torch.sin])
+@pytest.mark.parametrize("edit", EDITS)
+def test_one_new_label_arrives(edit, transform):
+    class Mended(Costly):
+        mended_row = None
+
+        def __getitem__(self, row):
+            x, y = super().__getitem__(row)
+            return x, 9 if row == self.mended_row else self.mended.get(row, y)
+
+    (dataset := Mended(transform)).mended = {}
+    data = dt.data.Data(valid=dataset, valid_size=53)
+    data.use_cache(True)
+    assert next(iter(data.valid))[1][7] != 9
+    EDITS[edit](dataset)
+    assert next(iter(data.valid))[1][7] == 9
+
+
+def test_an_edit_to_one_of_many_small_tensors_arrives():
+    samples = [torch.zeros(3) for _ in range(53)]
+    data = dt.data.Data(valid=samples, valid_size=53)
+    data.use_cache(True)
+    list(data.valid)
+    samples[7].numpy()[1] = 1
+    assert next(iter(data.valid)).sum() == 1
+
+
+def test_a_memo_is_no_change(caplog):
+    class Remembering(Costly):
+        def __getitem__(self, row):
+            return self.memo.setdefault(row, super().__getitem__(row))
+
+    (dataset := Remembering()).memo = {}
+    epochs(dt.data.Data(dataset), True, range(3))
+    assert not caplog.text
 
 
 def test_a_later_run_sees_a_change_of_one_sample():
@@ -166,12 +230,12 @@ FOLDERS = {
 @pytest.mark.parametrize("name", FOLDERS)
 def test_later_runs_share_a_folders_cache_and_see_every_change(name, opened, cache_folder):
     def decoded(size=16):
-        expected = fingerprint.digest(epochs(FOLDERS[name](size), False, [0]))
+        expected = digest.of(epochs(FOLDERS[name](size), False, [0]))
         data = FOLDERS[name](size)
         data.connect(Placement(3, 2), 10, 10)
         data.use_cache(True)
         opened.clear()
-        assert fingerprint.digest([[step.passes for split in data.splits() for step in split.read()]]) == expected
+        assert digest.of([[step.passes for split in data.splits() for step in split.read()]]) == expected
         return {Path(name).name for name in opened}
 
     assert len(decoded()) == 40
@@ -186,12 +250,40 @@ def test_later_runs_share_a_folders_cache_and_see_every_change(name, opened, cac
     assert len(decoded(size=14)) == 41
 
 
+def test_a_folders_new_labels_arrive(opened):
+    folder = ImageFolder("images", T.Compose([T.RandomCrop(4), T.ToTensor()]))
+    data = dt.data.Data(valid=folder, valid_size=40)
+    data.use_cache(True)
+    list(data.valid)
+    folder.samples = [(path, 9 if row == 7 else label) for row, (path, label) in enumerate(folder.samples)]
+    assert next(iter(data.valid))[1].tolist() == [label for _, label in folder.samples]
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_damage_to_any_page_is_found(name, opened, cache_folder, caplog):
+    expected = digest.of(epochs(FOLDERS[name](), True, [0]))
+    for path in cache_folder.iterdir():
+        content = path.read_bytes()
+        written = [start for start in range(0, len(content), 4096) if any(content[start : start + 4096])]
+        for start in written[:3] + written[-2:]:
+            path.write_bytes(content[:start] + bytes(4096) + content[start + 4096 :])
+            assert digest.of(epochs(FOLDERS[name](), True, [0])) == expected
+    assert "The cache's file is damaged" in caplog.text
+
+
+def test_each_host_has_a_file_of_its_own(opened, cache_folder, monkeypatch):
+    for host in ("a", "b", "a"):
+        monkeypatch.setattr(socket, "gethostname", lambda host=host: host)
+        epochs(FOLDERS["torchvision"](), True, [0])
+    assert len(list(cache_folder.iterdir())) == 4
+
+
 def test_it_says_what_it_takes_and_that_it_stores_images_smaller(opened, caplog, monkeypatch):
     caplog.set_level("INFO", "dtrain")
-    sizes = []
+    sizes, choose = [], T.RandomResizedCrop.get_params
     data = dt.data.Data(ImageFolder("images", T.Compose([T.RandomResizedCrop(6), T.ToTensor()])))
-    crop = data.train.dataset.transform.transforms[0]
-    crop.register_forward_pre_hook(lambda _, images: sizes.append(images[0].size))
+    noting = staticmethod(lambda image, *others: sizes.append(image.size) or choose(image, *others))
+    monkeypatch.setattr(T.RandomResizedCrop, "get_params", noting)
     epochs(data, True)
     assert sizes[-1] == (16, 12)
     assert "The cache of 40 samples takes about 1 MB in" in caplog.text

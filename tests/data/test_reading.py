@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from collections import Counter
 from functools import partial
 
 import datasets
@@ -18,8 +19,7 @@ from torchvision.transforms import v2
 
 import dtrain as dt
 from dtrain import nests, seeding
-from dtrain.data import generators
-from dtrain.data.own_generators import has_own_generator
+from dtrain.data.own_generators import OwnGenerators
 from dtrain.data.seeds import Seeds
 
 
@@ -76,10 +76,12 @@ class DrawingAtOnce(Drawing):
 def test_each_sample_draws_as_if_all_generators_were_seeded_for_it_and_training_is_not_disturbed(
     kind, starts, batch, spare_normal
 ):
-    dataset, rows = kind(starts), range(30)
-    for generator in generators.GLOBAL:
-        rows = generator.seeded(rows, Seeds(seeding.derive(3, "evaluation", 0), 0, 30))
-    expected = [dataset[row] for row in rows]
+    dataset, seeds, expected = kind(starts), Seeds(seeding.derive(3, "evaluation", 0), 0, 30), []
+    for row in range(30):
+        random.seed(seeds.each("python")[row])
+        np.random.seed(seeds.each("numpy")[row] % 2**32)
+        torch.default_generator.manual_seed(seeds.each("torch")[row])
+        expected.append(dataset[row])
 
     def next_draws(between):
         seeding.seed(0)
@@ -107,7 +109,7 @@ def drawn(data, ranks=1, **options):
     return torch.cat([inputs for shares in steps for share in shares for inputs, _ in share.passes])
 
 
-@pytest.mark.parametrize("count", [15, 400])  # the most that brief seeding gives, and beyond a twister's whole state
+@pytest.mark.parametrize("count", [15, 400])  # a few, and beyond a twister's whole state
 def test_the_draws_of_all_samples_and_generators_are_uniform_and_unrelated(count):
     def draw():
         python = [random.random() for _ in range(count)]
@@ -216,7 +218,7 @@ def test_a_set_is_asked_for_whole_batches_unless_a_subclass_has_its_own_samples(
 
     assert torch.cat(list(dt.data.Data(valid=AtOnce({}), valid_size=20).valid)).tolist() == list(range(30))
     assert next(iter(dt.data.Data(valid=Subset(Doubled({}), [4, 5])).valid)).tolist() == [8, 10]
-    assert asked == [20, 10]
+    assert [count for count in asked if count > 1] == [20, 10]
 
 
 def pictures(kind, transform, count=50):
@@ -241,7 +243,6 @@ def assert_as_the_loader_gives(dataset, whole, **options):
 FIXED = {
     "normalised": T.Compose([T.ToTensor(), T.Normalize([0.13], [0.31])]),
     "v2": v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.13], [0.31])]),
-    "flat": T.Compose([T.ToTensor(), T.Lambda(lambda x: x.view(-1))]),
     "resized": T.Compose([T.Resize(16), T.Grayscale(3), T.PILToTensor()]),
 }
 
@@ -263,6 +264,88 @@ def test_a_torchvision_set_stays_random_and_follows_changes():
     assert len(read(data)[0].passes[0][0][0].unique()) == 10
     dataset.transform, dataset.target_transform = T.ToTensor(), float
     assert_as_the_loader_gives(dataset, whole=False)
+
+
+def rarely(generator):
+    return T.Lambda(lambda x: x + (generator.random() < 0.03))
+
+
+class Inverting(T.Normalize):
+    def forward(self, image):
+        return image.max() - image
+
+
+def hooked_step():
+    (step := T.Normalize([0], [1])).register_forward_hook(lambda _, __, image: image / image.sum())
+    return step
+
+
+@pytest.mark.parametrize("step", [T.Lambda(lambda x: x.view(-1)), Inverting([0], [1]), hooked_step()], ids=repr)
+def test_a_step_that_is_not_known_exactly_is_called_on_each_sample(step):
+    assert_as_the_loader_gives(pictures(MNIST, T.Compose([T.ToTensor(), T.Normalize([0.1], [2]), step])), whole=False)
+
+
+def test_a_step_that_draws_rarely_has_the_draws_that_it_has_on_any_set():
+    class Plain(MNIST):
+        def __getitem__(self, row):
+            return super().__getitem__(row)
+
+    def images(kind, epoch):
+        dataset = pictures(MNIST, T.Compose([T.ToTensor(), rarely(np.random.default_rng())]), 200)
+        dataset.__class__ = kind
+        return torch.cat([step.passes[0][0][0] for step in read(dt.data.Data(dataset), epoch=epoch)])
+
+    for epoch in range(3):
+        assert images(MNIST, epoch).equal(expected := images(Plain, epoch))
+        assert expected.max() > 1
+
+
+def test_a_subclass_is_read_by_its_own_methods():
+    class Digits(MNIST):
+        def __getitems__(self, rows):
+            return [(self[row][0], -1) for row in rows]
+
+    class Table(datasets.Dataset):
+        def __getitems__(self, rows):
+            return [{"y": -sample["y"]} for sample in super().__getitems__(rows)]
+
+    digits, table = pictures(MNIST, T.ToTensor()), datasets.Dataset.from_dict({"y": range(50)}).with_format("torch")
+    digits.__class__, table.__class__ = Digits, Table
+    assert_as_the_loader_gives(digits, whole=False)
+    assert_as_the_loader_gives(Subset(table, range(40)), whole=False)
+
+
+def test_getitems_that_draws_is_still_what_gives_the_samples(caplog):
+    class Negative(Calling):
+        def __getitems__(self, rows):
+            return [-random.random() for _ in rows]
+
+    class Ready(Calling):
+        def __getitems__(self, rows):
+            return -torch.rand(len(rows))
+
+    data = dt.data.Data(Negative(lambda: 1.0))
+    assert drawn(data).equal(numbers := drawn(data, ranks=2)) and numbers.max() < 0
+    assert not caplog.text
+    data = dt.data.Data(Ready(lambda: 1.0), collate=lambda batch: batch)
+    assert drawn(data).equal(numbers := drawn(data)) and numbers.max() < 0 and len(numbers.unique()) == 30
+    assert "draws random numbers for a whole batch" in caplog.text
+
+
+def test_few_samples_are_read_again():
+    class Counted(Calling):
+        def __getitem__(self, row):
+            reads[row] += 1
+            return self.draw()
+
+    reads = Counter()
+    split = dt.data.Data(Counted(lambda: sum(draw() for draw in DRAWS.values()), 128)).train
+    split.fingerprint()
+    assert reads.total() == 8
+    list(iter(split))
+    assert reads.total() == 8 + 12 + 128
+    list(split.read(1))
+    assert reads.total() == 8 + 12 + 2 * 128
 
 
 def test_a_hugging_face_set_of_numbers_is_batched_whole_with_its_own_values():
@@ -339,4 +422,38 @@ def test_a_generator_that_only_made_the_data_is_not_the_sets_own():
         def __getitem__(self, row):
             return self.numbers[row]
 
-    assert not has_own_generator(Made()) and has_own_generator(Helped(None))
+    assert not OwnGenerators({"set": Made()}).search() and OwnGenerators({"set": Helped(None)}).search()
+
+
+def test_generators_are_found_at_any_depth_and_in_containers_of_any_size():
+    held = {"deep": [np.random.default_rng() for _ in range(300)]}
+    for _ in range(20):
+        held = {"deep": held}
+
+    def draw():
+        inner = held
+        while isinstance(inner, dict):
+            inner = inner["deep"]
+        return inner[-1].random()
+
+    data = dt.data.Data(Calling(draw))
+    assert drawn(data, ranks=2).equal(numbers := drawn(data)) and len(numbers.unique()) == 30
+
+
+def test_a_generator_that_is_put_in_between_epochs_is_seeded_and_the_rows_are_gone_through_once():
+    class Rows(Calling):
+        def __init__(self):
+            super().__init__(lambda: 0.0)
+            self.rows = [Watched() for _ in range(300)]
+
+    class Watched(int):
+        def __reduce_ex__(self, protocol):
+            looks.append(self)
+            return int, (0,)
+
+    looks, data = [], dt.data.Data(dataset := Rows())
+    list(data.train.read(0))
+    dataset.draw = np.random.default_rng().random
+    first, second = (torch.cat([step.passes[0][0] for step in data.train.read(1)]) for _ in range(2))
+    assert first.equal(second) and len(first.unique()) == 30
+    assert len(looks) == 300

@@ -1,10 +1,13 @@
 import io
 import random
+from ast import literal_eval
+from itertools import islice
 
 import datasets
 import numpy as np
 import pytest
 import torch
+import webdataset
 from reading import read, rows
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from toys import Noisy, Plain, assert_same, hooked, points, stop_at
@@ -32,6 +35,8 @@ def streaming(make):
 
 SOURCES = {
     "iterable": Shuffled,
+    "own generator": lambda: Shuffled(random.Random().shuffle),
+    "webdataset": lambda: webdataset.DataPipeline(Shuffled(), webdataset.shuffle(20, 10, rng=random.Random())),
     "loader over an iterable": lambda: DataLoader(Shuffled(), 10, num_workers=1, persistent_workers=True),
 }
 
@@ -48,7 +53,7 @@ def test_a_stream_resumes_exactly(source, step, capsys):
 
 
 def test_start_up_says_when_a_stream_cannot_be_resumed_exactly(capsys):
-    dt.train(streaming(lambda: Shuffled(random.Random(0).shuffle)), max_ep=1)
+    dt.train(streaming(lambda: Shuffled(random.SystemRandom().shuffle)), max_ep=1)
     assert "Resume is not exact: the training stream differs each time" in capsys.readouterr().err
 
 
@@ -145,7 +150,41 @@ def column(samples):
     return torch.tensor([sample["x"] for sample in samples])
 
 
+class Drawing(Seeking):
+    def __init__(self):
+        super().__init__()
+        self.generator = np.random.default_rng()
+
+    def __iter__(self):
+        return (value + self.generator.normal() for value in super().__iter__())
+
+
+class SavingItsGenerator(Drawing):
+    def state_dict(self):
+        return super().state_dict() | {"bits": repr(self.generator.bit_generator.state)}
+
+    def load_state_dict(self, state):
+        self.at, self.lap, self.generator.bit_generator.state = state["at"], state["lap"], literal_eval(state["bits"])
+
+
+class LosingItsBuffer(Seeking):
+    """It begins to hold samples back only after those that start-up tries."""
+
+    def __iter__(self):
+        held = []
+        while self.at < self.length:
+            self.at += 1
+            held.append(self.at)
+            if self.at < 50 or len(held) > 20:
+                yield held.pop(0)
+        yield from held
+        self.at = 0
+
+
 STATEFUL = {
+    "own generator": Drawing,
+    "own generator in its state": SavingItsGenerator,
+    "a buffer that its state lacks": LosingItsBuffer,
     "own place": Seeking,
     "in a loader": lambda: DataLoader(Seeking(), 10),
     "shuffled": ShuffledAtItsStart,
@@ -174,6 +213,54 @@ def test_with_its_state_a_stream_seeks_and_with_another_it_reads_up_to_its_posit
         source.given = 0
         assert list(map(rows, split.read(0, 170))) == list(batches[17:20])
         assert source.given == given
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda stream: stream, lambda stream: DataLoader(stream, 100)], ids=["bare", "loader"]
+)
+def test_a_stream_with_hugging_faces_shuffle_buffer_gives_each_sample_once_across_a_resume(wrap):
+    def split():
+        stream = datasets.Dataset.from_dict({"x": range(4000)}).to_iterable_dataset(2).shuffle(0)
+        data = dt.data.Data(wrap(stream), batch_size=100)
+        data.train.examine()
+        return data.train
+
+    first, second = split(), split()
+    steps = list(islice(first.read(), 14))
+    second.load_state_dict(stored(first.state_dict()))
+    steps += second.read(0, 1400)
+    assert torch.cat([step.passes[0][0]["x"] for step in steps]).sort().values.tolist() == list(range(4000))
+
+
+def test_hugging_face_seeks_without_a_buffer_and_keeps_the_users_seed_with_one(caplog):
+    caplog.set_level("INFO", "dtrain")
+    examined(hub(False))
+    assert not caplog.text
+    assert list(map(rows, examined(hub(True)).read())) == [batch.tolist() for batch in hub(True)]
+    assert "so a resume reads up to its place" in caplog.text
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_hugging_face_stream_that_has_been_read_before_starts_anew(shuffled):
+    expected = [batch.tolist() for batch in (loader := hub(shuffled))]
+    for _ in range(2):
+        assert list(map(rows, examined(loader).read())) == expected
+
+
+def test_streams_that_draw_their_samples_give_others_for_validation():
+    data = dt.data.Data(Drawing(), Drawing())
+    assert not set(next(iter(data.train)).tolist()) & set(next(iter(data.valid)).tolist())
+
+
+def test_a_place_that_format_2_saved_is_sought():
+    batches, states = zip(*two_epochs(examined(Seeking())), strict=True)
+    state = {key: value for key, value in states[4].items() if key != "following"}
+    (_, (*words, position), normal), numpy, torchs = state["mark"]["generators"]
+    python = np.array([position, *words], np.uint32).tobytes(), normal
+    twister = np.array([*numpy["state"]["key"], numpy["state"]["pos"]], np.uint32).tobytes()
+    state["mark"]["generators"] = [python, (twister, numpy["gauss"] if numpy["has_gauss"] else None), torchs]
+    (split := examined(Seeking())).load_state_dict(state)
+    assert list(map(rows, split.read(0, 50))) == list(batches[5:20])
 
 
 def test_a_resumed_run_seeks_its_stream():

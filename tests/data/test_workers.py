@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from reading import read, rows
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, TensorDataset, get_worker_info
 from torch.utils.data._utils import signal_handling
 
 import dtrain as dt
@@ -78,13 +78,44 @@ def through_the_process(_):
     os.environ["OFFSET"] = "10"
 
 
-@pytest.mark.parametrize("prepare", [through_the_set, through_the_process])
-def test_samples_are_read_in_workers_that_a_loaders_own_function_has_prepared(prepare):
+def through_a_helper(number):
+    through_the_set(number)
+
+
+class ThroughAnObject:
+    def __call__(self, number):
+        through_the_set(number)
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("prepare", [through_the_set, through_the_process, through_a_helper, ThroughAnObject()])
+def test_samples_are_read_in_workers_that_a_loaders_own_function_has_prepared(prepare, cache):
     data = dt.data.Data(DataLoader(Opened(), 3, num_workers=1, worker_init_fn=prepare))
+    data.use_cache(cache)
     try:
         assert [batch.tolist() for batch in (data.train.peek(), *data.train)] == [[10, 11, 12]] * 2 + [[13, 14, 15]]
     finally:
         data.close()
+
+
+def test_tensors_and_validation_sets_are_prepared_too():
+    def double(_):
+        dataset = get_worker_info().dataset
+        dataset.tensors = (2 * dataset.tensors[0],)
+
+    data = dt.data.Data(valid=DataLoader(TensorDataset(torch.arange(3)), 3, num_workers=1, worker_init_fn=double))
+    try:
+        assert [batch[0].tolist() for batch in data.valid] == [[0, 2, 4]]
+    finally:
+        data.close()
+
+
+def test_a_sample_sees_its_own_set_as_the_workers():
+    class Asking(Opened):
+        def __getitem__(self, row):
+            return get_worker_info().dataset is self
+
+    assert [rows(step) for step in read(dt.data.Data(Asking()), workers=1)] == [[True] * 6]
 
 
 def test_a_forked_worker_leaves_the_trainers_garbage_alone():
