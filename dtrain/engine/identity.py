@@ -16,13 +16,14 @@ from dtrain import log, optim
 from dtrain.cluster import shards
 from dtrain.config.opt import Frozen
 from dtrain.config.spec import RunSpec, StoredSettings
-from dtrain.data import Data
+from dtrain.data import Data, fingerprint
+from dtrain.data.split import Split
 from dtrain.errors import ConfigError, some_of
 from dtrain.estimator import Estimator
 from dtrain.progress import Progress
 from dtrain.state import code
 from dtrain.state.code import CodeDigests
-from dtrain.state.kinds import PLAIN_VALUES
+from dtrain.state.kinds import PLAIN_VALUES, is_framework_code
 
 
 class CodeChanged(ConfigError):
@@ -38,6 +39,8 @@ class Built(NamedTuple):
     unknown: dict[str, str]  # why a part of the code has no digest
 
 
+_AT_END = " at the end"  # after a split's name, for the fingerprint of what training has made of it
+_KINDS = {"train": "training", "valid": "validation"}
 _built = WeakIdKeyDictionary()  # by estimator
 _used_losses = WeakIdKeyDictionary()  # its keys are those that this process has trained with
 
@@ -64,24 +67,34 @@ def describe(estimator: Estimator, stored: StoredSettings | None) -> dict[str, A
 
 
 def describe_end(estimator: Estimator, stored: StoredSettings) -> dict[str, Any]:
-    """The fields of StoredSettings that say what training has changed in the layers and the loss."""
+    """The fields of StoredSettings that say what training has changed in the layers, the loss and the data."""
     names, loss = as_built(estimator).modules, estimator.loss_function
     layers, digests = _leaves(estimator, names), _code(estimator, names).digests
     if type(loss).__weakrefoffset__:
         _used_losses[loss] = None
+    fingerprints = dict(stored.fingerprints)
+    if is_framework_code(type(estimator)):  # `dt.fit`'s, whose data is not built anew
+        for name, split in _splits(estimator).items():
+            if (at_end := split.fingerprint(anew=True)) != split.fingerprint():
+                fingerprints[name + _AT_END] = at_end
     return {
+        "fingerprints": fingerprints,
         "layers_at_end": layers if layers != stored.layers else [],
         "code_at_end": {name: digests[name] for name in code.changed(stored.code, digests)},
     }
 
 
+def _splits(estimator: Estimator) -> dict[str, Split]:
+    data = estimator.data
+    return {"train": data.train} | {f"valid {label}".strip(): split for label, split in data.valid_sets.items()}
+
+
 def _describe_data(estimator: Estimator) -> dict[str, Any]:
     data = estimator.data
-    splits = {"train": data.train} | {f"valid {label}".strip(): split for label, split in data.valid_sets.items()}
     return {
         "samples": data.train.num_total,
         "steps_per_epoch": data.train.num_batch,
-        "fingerprints": {name: split.fingerprint() for name, split in splits.items()},
+        "fingerprints": {name: split.fingerprint() for name, split in _splits(estimator).items()},
     }
 
 
@@ -189,11 +202,25 @@ def differences(stored: StoredSettings, estimator: Estimator, run: str = "the ru
     first = _norm(estimator) if estimator.fresh else None
     if first and stored.first_weights and stored.fork and not math.isclose(first, stored.first_weights, rel_tol=1e-5):
         found.setdefault("model", f"The model begins with other weights than that of {run}")
-    for name, theirs in stored.fingerprints.items():
-        if theirs and now["fingerprints"].get(name, "gone") not in ("", theirs):
-            kind = "training" if name == "train" else "validation"
-            found.setdefault(name.split()[0], f"The {kind} set holds other samples than that of {run}")
+    for name, (same, reason) in _compare_data(stored, estimator).items():
+        if same is False:
+            sentence = f"The {_KINDS[name.split()[0]]} set holds other samples than that of {run} ({reason})"
+            found.setdefault(name.split()[0], sentence)
     return found
+
+
+def _compare_data(stored: StoredSettings, estimator: Estimator) -> dict[str, fingerprint.Verdict]:
+    """For each split of the run: whether it is as the run began with it, or as the run left it."""
+    splits, verdicts = _splits(estimator), {}
+    for name in (name for name in stored.fingerprints if not name.endswith(_AT_END)):
+        if name not in splits:
+            verdicts[name] = fingerprint.Verdict(False, "it is gone")
+            continue
+        verdicts[name] = fingerprint.compare(stored.fingerprints[name], splits[name].fingerprint())
+        if not verdicts[name].same and (at_end := stored.fingerprints.get(name + _AT_END)):
+            as_left = fingerprint.compare(at_end, splits[name].fingerprint())
+            verdicts[name] = verdicts[name] if as_left.same is False else as_left
+    return verdicts
 
 
 def refuse_another_run(spec: RunSpec, estimator: Estimator) -> None:
@@ -211,3 +238,7 @@ def refuse_another_run(spec: RunSpec, estimator: Estimator) -> None:
                 " checkpoints, which `dtrain ctl RUN checkpoints` lists."
             )
         raise ConfigError(f"{sentence}. Restore that, or {spec.ways_on}.")
+    doubts = [reason for same, reason in _compare_data(spec.stored, estimator).values() if same is None]
+    if doubts:
+        message = "Whether the data is still the run's cannot be told: %s. If it is not, %s."
+        log.data.info(message, some_of(list(dict.fromkeys(doubts))), "start a new run in another model_dir")

@@ -13,7 +13,7 @@ from PIL import Image
 from reading import read
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 from torchvision.datasets import ImageFolder
-from toys import jitter, points
+from toys import assert_same, jitter, points
 
 import dtrain as dt
 from dtrain import seeding
@@ -195,3 +195,35 @@ def test_a_folder_of_images_may_move_but_not_be_sorted_otherwise(tmp_path, make)
     assert fingerprint.compare(before, make(moved).train.fingerprint()).same
     (moved / "0").rename(moved / "2")
     assert fingerprint.compare(before, make(moved).train.fingerprint()).same is False
+
+
+def fit(source, **settings):
+    torch.manual_seed(0)
+    return dt.fit(torch.nn.Linear(6, 3), source, **{"model_dir": "run", "max_ep": 1} | settings)
+
+
+def test_a_run_refuses_a_few_mended_labels_and_names_them():
+    x, y = points(1024)
+    fit(Noisy(x, y))
+    y[100:159] = (y[100:159] + 1) % 3
+    with pytest.raises(dt.ConfigError, match=r"other samples .* \(data.train.y differs\)"):
+        fit(Noisy(x, y))
+
+
+def test_the_objects_that_a_run_has_changed_may_be_given_again():
+    class Relabel(dt.Hook):
+        def post_epoch(self, trainer):
+            dataset.y[:9] = (dataset.y[:9] + 1) % 3
+
+    dataset = Remembering(*points(100))
+    unbroken = fit(dataset, hooks=[Relabel()], max_ep=4, model_dir="unbroken")
+    dataset = Remembering(*points(100))
+    for epochs in (1, 2, 4):
+        result = fit(dataset, hooks=[Relabel()], max_ep=epochs)
+    assert_same(result, unbroken)
+
+
+def test_a_resume_says_once_what_it_cannot_tell(capsys):
+    for epochs in (1, 2):
+        fit(Calling(lambda row: (torch.ones(6) * row, row % 3)), max_ep=epochs)
+    assert capsys.readouterr().out.count("Whether the data is still the run's cannot be told: data.train keeps") == 1
