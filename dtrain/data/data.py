@@ -14,7 +14,6 @@ from dtrain.data.draws import Augment
 from dtrain.data.indexed import Indexed
 from dtrain.data.normalize import Normalize
 from dtrain.data.order import Limit
-from dtrain.data.parts import parts_of
 from dtrain.data.pipeline import Pipeline
 from dtrain.data.sources import Batches, loader_settings, make_split
 from dtrain.data.split import Placement, Split
@@ -82,7 +81,6 @@ class Data:
         roots = {"train": train, "valid": valid, "transform": transform, "valid_transform": valid_transform}
         roots |= {"collate": collate, "augment": augment if training.augment else None, "length": length}
         self.roots = {f"data.{name}": root for name, root in roots.items() if root is not None}
-        self.parts = {place: part for name, root in self.roots.items() for place, part in parts_of(name, root).items()}
 
         given = {"batch_size": batch_size, "valid_size": valid_size, "num_workers": num_workers}
         # The trainer takes these over as the run's settings.

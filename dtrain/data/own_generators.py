@@ -109,7 +109,3 @@ def _needs_seeding(generator: Any, graph: Graph) -> bool:
     holder, _ = next(graph.holders(generator), (None, None))
     is_copied = package_of(type(holder)) == "datasets"
     return not (is_copied or seeding.is_global(generator) or isinstance(generator, random.SystemRandom))
-
-
-def has_own_generator(holder: Any, depth: int = 0) -> bool:
-    return OwnGenerators({"holder": holder}).search()

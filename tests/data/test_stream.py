@@ -242,7 +242,8 @@ def test_hugging_face_seeks_without_a_buffer_and_keeps_the_users_seed_with_one(c
 
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_a_hugging_face_stream_that_has_been_read_before_starts_anew(shuffled):
-    expected = [batch.tolist() for batch in (loader := hub(shuffled))]
+    loader = hub(shuffled)
+    expected = [batch.tolist() for batch in loader]
     for _ in range(2):
         assert list(map(rows, examined(loader).read())) == expected
 
