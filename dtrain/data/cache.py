@@ -54,7 +54,6 @@ class Cache:
         self._memos: set[str] = set()  # the names of what reading changes
         self._unreadable: set[str] = set()
         self._digests: list[str] = []  # of the samples tried
-        self._generators.search()
         with self._detector():
             samples = list(map(self._stages.on_copy(dataset).fixed, self._tried))
         self._template = None if self._stages.late or pipeline.collate or pipeline.length else _as_tensors(samples)
@@ -82,6 +81,10 @@ class Cache:
             path.unlink(missing_ok=True)
         if pixels:
             log.data.info("The cache stores images of over %s pixels smaller.", f"{pixels:,}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The marks hold functions, and mean nothing in a spawned worker."""
+        return vars(self) | {"_began_with": {}}
 
     def _open(self, path: Path, widths: list[int], each: int, variable: str, lasting: str) -> SlotFile:
         """`each` is the bytes of a usual sample, and `variable` the environment's name for the folder."""

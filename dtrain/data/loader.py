@@ -160,10 +160,8 @@ class DatasetSplit(Indexed):
             return divide(self.dataset, self.pipeline.transform), ""
         except NotFixed as why:
             return None, str(why)
-        except Exception as error:
-            if not self._is_prepared:
-                raise
-            return None, f"it cannot be read before its worker_init_fn has run ({error})"
+        except Exception as error:  # it may need its `worker_init_fn`. If not, training raises this when it meets it.
+            return None, f"reading a sample outside the loader raised {type(error).__name__} ({error})"
 
     def remedies(self) -> list[Remedy]:
         if self._takes_whole_batches(arrays := self._present_arrays()):

@@ -48,7 +48,18 @@ class OwnGenerators:
         self._large: list[tuple[Any, int]] = []  # with their lengths
         self._searched_packages: set[str] = set()
         self.found: dict[str, Any] = {}
-        self.rngs: list[seeding.Rng] = []
+        self._rngs: list[seeding.Rng] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned worker searches anew, since its globals are other objects."""
+        return OwnGenerators, (self._holders,)
+
+    @property
+    def rngs(self) -> list[seeding.Rng]:
+        """As the last search found them."""
+        if self._rngs is None:
+            self.search()
+        return self._rngs or []
 
     def search(self) -> bool:
         """Returns whether there are new ones."""
@@ -61,10 +72,10 @@ class OwnGenerators:
             large = (held for held in graph.instances(_CONTAINERS) if type(held) in _CONTAINERS and len(held) > LARGE)
             self._large += [(held, len(held)) for held in large]
         found = {name: own for name, own in self.found.items() if own not in found.values()} | found
-        if found == self.found:
-            return False
-        self.found, self.rngs = found, seeding.own_rngs(found)
-        return True
+        are_new = found != self.found
+        if are_new or self._rngs is None:
+            self.found, self._rngs = found, seeding.own_rngs(found)
+        return are_new
 
     def _graphs(self) -> Iterator[Graph]:
         """Of the holders, then of what their code names, then of what that code names, and so on."""

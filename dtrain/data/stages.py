@@ -101,7 +101,7 @@ def divide(dataset: Any, transform: Transform | None) -> Stages:
 def _check_repeats(stages: Stages, dataset: Any) -> None:
     """A sample that draws is never stored, so this only says early that none would be."""
     copy, digests = stages.on_copy(dataset), set[str]()
-    (own := OwnGenerators({"dataset": dataset})).search()
+    own = OwnGenerators({"dataset": dataset})
     for seed in range(2):
         with seeding.RngStream(seed, own.rngs), seeding.RngUseDetector(seeding.global_rngs() + own.rngs) as used:
             digests.add(_digest([copy.fixed(row) for row in rows_to_try(dataset)]))
@@ -115,7 +115,7 @@ def _check_division(stages: Stages, dataset: Any) -> None:
     divided, whole = replace(stages.on_copy(dataset), outer=[]), datasets.copied(dataset)
     if datasets.unwrapped(divided.dataset)[0] is datasets.unwrapped(dataset)[0]:
         raise NotFixed(f"it cannot be copied, to be read without its transform. {advice}")
-    (own := OwnGenerators({"dataset": dataset})).search()
+    own = OwnGenerators({"dataset": dataset})
     rows = rows_to_try(dataset)[:2]
     with seeding.RngStream(0, own.rngs):
         expected = [datasets.sample_at(whole, row) for row in rows]
