@@ -57,8 +57,8 @@ class _Fetcher(Dataset[Any]):
 
     def passes(self, request: _Request) -> list[Pass]:
         epoch, rows, seeds, share = request
-        if set_epoch(epoch, self.source) and self._own.found:  # which it may have replaced
-            self.reader.seeder.search_again()
+        if set_epoch(epoch, self.source) and self._own.found and self._own.search():  # it has replaced one
+            self.reader.seeder.expect(())
         if isinstance(self.source, Cache) and (passes := self.source.passes(rows, share)) is not None:
             return passes
         return self.reader.passes(self.source, rows, seeds, share)
