@@ -102,7 +102,7 @@ class DatasetSplit(Indexed):
 
     def __init__(self, dataset: Any, training: bool, pipeline: Pipeline, of_arrays: bool = False) -> None:
         super().__init__(0 if of_arrays else len(dataset), training, pipeline)
-        self.dataset, self._of_arrays = dataset, of_arrays
+        self.dataset, self.of_arrays = dataset, of_arrays
         self.worker_options: dict[str, Any] = {}  # those of the user's DataLoader
         self.own_workers = 0  # those that the loader's `worker_init_fn` was written for
         self._known = KnownSet(dataset, pipeline)
@@ -130,7 +130,7 @@ class DatasetSplit(Indexed):
         return bool(self._worker_count and self.worker_options.get("worker_init_fn"))
 
     def _present_arrays(self) -> Arrays | None:
-        if self._of_arrays:
+        if self.of_arrays:
             return Arrays(*arrays_of(self.dataset), None, self.pipeline.transform)
         return None if self._is_prepared else self._known.arrays()
 
@@ -258,7 +258,7 @@ class DatasetSplit(Indexed):
             yield from steps
 
     def _content(self) -> fingerprint.Fingerprint:
-        if self._of_arrays:
+        if self.of_arrays:
             return fingerprint.of_arrays(*arrays_of(self.dataset))
         inner, rows = datasets.unwrapped(self.dataset)
         if (listing := datasets.listing_of(inner)) is not None:

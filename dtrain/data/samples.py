@@ -60,6 +60,7 @@ class Samples:
         if isinstance(split, TensorSplit):
             alone = copy(split)
             alone.placement = replace(split.placement, cluster=Cluster(), accumulate=1)
+            alone._look_again()  # or it would read ahead in the arrays of the epoch that is under way
             return _one_pass(alone, rows)
         with seeding.undisturbed(split.placement.device), ExitStack() as undo:
             seeding.seed(seed)
@@ -88,10 +89,15 @@ class Samples:
             return self.split.peek()
         return [item for _, item in self.split._first(self.split.batch_size)]
 
+    @property
+    def _is_of_arrays(self) -> bool:
+        return isinstance(self.split, DatasetSplit) and self.split.of_arrays
+
     def _transformed(self, source: Any, rows: Rows) -> Any:
         """By a split of its own, which has a worker only where the set may need one to set it up."""
-        own = DatasetSplit(source, True, Pipeline(self.split.pipeline.transform, _Uncollated))
-        own.worker_options = getattr(self.split, "worker_options", {})
+        own = DatasetSplit(source, True, Pipeline(self.split.pipeline.transform, _Uncollated), self._is_of_arrays)
+        if isinstance(self.split, DatasetSplit):
+            own.worker_options, own.own_workers = self.split.worker_options, min(1, self.split.own_workers)
         own.connect(Placement(self.split.placement.seed, workers=min(1, self.split.placement.workers)))
         with closing(own):
             return _one_pass(own, rows).samples

@@ -9,6 +9,7 @@ from torch.utils.data import Subset, TensorDataset
 
 import dtrain as dt
 from dtrain.data import columns, memory
+from dtrain.data.samples import Samples
 
 
 def through_data(labels):
@@ -93,3 +94,10 @@ def test_an_edit_to_an_array_that_is_too_large_to_copy_resumes_exactly(augment, 
     edit_again()
     resumed.load_state_dict(state)
     assert labels_of(resumed.read(0, 10)) == labels_of(steps)
+
+
+@OPTIONS
+def test_chosen_samples_of_arrays_are_read_beside_the_epoch(options):
+    split, _ = made("float64", options)
+    rows = (samples := Samples(split)).read(0)
+    assert samples.collated(rows[:3], 0)[1].tolist() == rows[:3].tolist()

@@ -19,12 +19,15 @@ READS = Counter()
 
 
 class Counted(tud.Dataset):
+    def __init__(self, count=53):
+        self.count = count
+
     def __len__(self):
-        return 53
+        return self.count
 
     def __getitem__(self, row):
         READS[row] += 1
-        return X[row], Y[row]
+        return X[row % 53], Y[row % 53]
 
 
 def loader(**options):
@@ -59,7 +62,7 @@ AS_ONE = {
     "batch sampler": (lambda: loader(batch_sampler=[range(3), range(3, 30), [30], range(31, 53)]), {"accumulate": 2}),
     "length": (by_length, {"batch_size": 20}),
     "limits": (lambda: dt.data.Data((X, Y), Counted()), {"limit_train": "50%", "limit_valid": 9}),
-    "cache": (lambda: dt.data.Data(Counted(), augment=jitter), {"cache": True}),
+    "cache": (lambda: dt.data.Data(Counted(400), augment=jitter), {"cache": True}),
 }
 
 
@@ -103,7 +106,7 @@ def test_two_ranks_give_the_weights_and_scores_of_one(job, name):
 
 def test_the_ranks_fill_one_cache(job):
     reads = sum((Counter(rank["cache"]["reads"]) for rank in job[1]), Counter())
-    assert (len(reads), Counter(reads.values()).most_common(1)[0][0]) == (53, 1)
+    assert (len(reads), Counter(reads.values()).most_common(1)[0][0]) == (400, 1)
 
 
 def test_samplers_that_differ_by_rank_make_each_step_together(job):
