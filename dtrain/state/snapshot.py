@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain, compress, count
-from operator import is_, is_not
+from operator import is_not
 from typing import Any, NamedTuple
 
 from dtrain.state import arrays, digest
@@ -118,10 +118,9 @@ class Snapshot:
     def _stale_rows(self, table: Table) -> Iterator[Edit]:
         """The table's rows, for the objects that no longer hold them."""
         facet, objects = table.facet, table.group.objects
-        sizes, items = facet.read_all(objects)
-        if sizes == table.sizes and all(map(is_, items, table.items)):
+        if not facet.computed and table.is_current():
             return
-        start = 0
+        (sizes, items), start = facet.read_all(objects), 0
         for index, size in enumerate(sizes):
             now, then = items[start : (start := start + size)], table.row(index)
             if isinstance(facet, Attributes):

@@ -8,7 +8,8 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, compress, count
+from itertools import accumulate, chain, compress, count
+from operator import is_
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -67,6 +68,24 @@ class Table:
 
     def row(self, index: int) -> Contents:
         return self.items[self._starts[index] : self._starts[index + 1]]
+
+    def is_current(self) -> bool:
+        """Whether the objects still hold these very things."""
+        objects = self.group.objects
+        if self._is_of_records:  # as the rows of a Dataset often are, and this takes half the time
+            sizes, keys, values = self._columns
+            same_keys = list(map(len, objects)) == sizes and list(chain.from_iterable(objects)) == keys
+            return same_keys and all(map(is_, chain.from_iterable(map(dict.values, objects)), values))
+        sizes, items = self.facet.read_all(objects)
+        return sizes == self.sizes and all(map(is_, items, self.items))
+
+    @cached_property
+    def _is_of_records(self) -> bool:
+        return self.group.cls is dict and set(map(type, self.items[::2])) == {str}
+
+    @cached_property
+    def _columns(self) -> tuple[list[int], Contents, Contents]:
+        return [size // 2 for size in self.sizes], self.items[::2], self.items[1::2]
 
     def position(self, child: Any) -> int:
         return self._positions[id(child)]
