@@ -34,7 +34,9 @@ class Contents:
             weights = (tensor for module in state.estimator.modules().values() for tensor in module.parameters())
             optimizers = nests.tensors([list(optimizer.state.values()) for optimizer in state.optimizers.values()])
             parts = [f"weights {decimal(_bytes(weights))}", f"optimizer {decimal(_bytes(optimizers))}"]
-            left_out = f"; but not {some_of(self._left_out, 3)}, which reading a sample changes" if self._left_out else ""
+            left_out = (
+                f"; but not {some_of(self._left_out, 3)}, which reading a sample changes" if self._left_out else ""
+            )
             log.std.info("A checkpoint holds %s%s.", ", ".join(parts + _listed(sizes)), left_out)
         elif large := {name: size for name, size in sizes.items() if size >= NOTABLE and name not in self._named}:
             log.std.info("A checkpoint now also holds %s.", ", ".join(_listed(Counter(large))))

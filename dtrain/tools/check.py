@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from dtrain import optim
 from dtrain.cluster import batchnorm
 from dtrain.config.spec import RunSpec
+from dtrain.data.fingerprint import compare
 from dtrain.data.split import Batch
 from dtrain.engine import state_roots, user_state
 from dtrain.engine.loop import Loop
@@ -101,7 +102,7 @@ def _across_an_epoch(opened: Opener, settings: dict[str, Any], late: Progress) -
     with opened(checkpoint, settings) as loop:
         loop.run(STEPS)
         apart = [name for name, value in _weights(loop).items() if not torch.equal(value, unbroken.get(name, value))]
-        other_data = len({fingerprint, loop.data.train.fingerprint()} - {""}) > 1
+        other_data = compare(fingerprint, loop.data.train.fingerprint()).same is False
         cause = ""
         if other_data:
             cause = "build_data gives other samples each time. Seed what splits or shuffles them."
