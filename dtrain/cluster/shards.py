@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtrain import private
 from dtrain.errors import ConfigError
 
 
@@ -16,7 +17,7 @@ def is_sharded(tensor: Any) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """This rank's rows, not copied."""
-    return tensor._local_tensor if is_sharded(tensor) else tensor
+    return private.local_tensor(tensor) if is_sharded(tensor) else tensor
 
 
 def own_rows(whole: Tensor, like: Any) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import SecretStr, ValidationError
 from pydantic_core import to_jsonable_python
 
+from dtrain import private
 from dtrain.config import ini, secrets
 from dtrain.config.opt import Frozen
 from dtrain.config.schema import reason
@@ -57,7 +58,7 @@ class Config:
         if self._whole_paths:
             values = {**values, **{key: self.cwd / values[key] for key in self._paths() if values[key]}}
         nested, settings = _nest(values), self.schema.settings
-        if settings.__pydantic_decorators__.model_validators or settings.__pydantic_decorators__.field_validators:
+        if private.validators(settings):
             try:
                 checked = settings.model_validate({k: v for k, v in nested.items() if v is not None})
             except ValidationError as error:

@@ -4,18 +4,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils.collate import collate, default_collate_fn_map
+from torch.utils.data import default_collate
 
+from dtrain import private
 from dtrain.data.packing import SMALL, is_plain
 from dtrain.errors import ConfigError
 
 
 def stacked(samples: list[Any]) -> Any:
     try:
-        kinds = default_collate_fn_map | _QUICKER
+        collate = private.collator(_QUICKER)
         if type(samples[0]) is tuple:  # most samples; torch would compare their lengths in Python
-            return [collate(column, collate_fn_map=kinds) for column in zip(*samples, strict=True)]
-        return collate(samples, collate_fn_map=kinds)
+            return [collate(column) for column in zip(*samples, strict=True)]
+        return collate(samples)
     except (RuntimeError, TypeError, ValueError) as error:
         raise ConfigError(
             f"The samples cannot be stacked into a batch ({error}). Give Data a collate function."
@@ -26,14 +27,14 @@ def _arrays(column: Any, *, collate_fn_map: Any) -> Any:
     forms = {(type(value), getattr(value, "dtype", None), getattr(value, "shape", None)) for value in column}
     if len(forms) == 1 and column[0].dtype.kind in "biuf" and column[0].dtype.isnative:
         return torch.from_numpy(np.array(column))
-    return collate(column, collate_fn_map=default_collate_fn_map)
+    return default_collate(column)
 
 
 def _tensors(column: Any, *, collate_fn_map: Any) -> Any:
     """In a worker torch would stack them into shared memory of their own, where small ones are to be packed."""
     if is_plain(column[0]) and column[0].nbytes * len(column) <= SMALL:
         return torch.stack(column)
-    return collate(column, collate_fn_map=default_collate_fn_map)
+    return default_collate(column)
 
 
 def _integers(column: Any, *, collate_fn_map: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from dtrain import nests, seeding
+from dtrain import nests, private, seeding
 from dtrain.data.own_generators import OwnGenerators, package_of, stops_search
 from dtrain.data.sampler import set_epoch
 from dtrain.data.workers import Workers
@@ -24,12 +24,6 @@ Item = tuple[int, Any]  # with its place in the stream
 Mark = Mapping[str, Any]  # "index": the items read so far; "source": the stream's own state; "generators": theirs
 
 _PLAIN = type(None), int, float, str, bytes, Tensor, np.ndarray, np.generic
-# The stages of a Hugging Face stream whose state holds all of their place. A shuffle buffer is lost.
-_SAVED_IN_FULL = {
-    "IterableDataset", "ExamplesIterable", "ArrowExamplesIterable", "RebatchedArrowExamplesIterable",
-    "SelectColumnsIterable", "FormattedExamplesIterable", "MappedExamplesIterable", "FilteredExamplesIterable",
-    "SkipExamplesIterable", "TakeExamplesIterable",
-}  # fmt: skip
 
 
 class Stream:
@@ -118,7 +112,8 @@ def _lossy_stage(source: Any) -> str:
         return ""
     for group in Graph({"stream": source}, Rules(stop=stops_search)).groups:
         name = group.cls.__name__
-        if package_of(group.cls) == "datasets" and "Iterable" in name and name not in _SAVED_IN_FULL:
+        is_stage = package_of(group.cls) == "datasets" and "Iterable" in name
+        if is_stage and name not in private.STREAM_STAGES_SAVED_IN_FULL:
             return f"is not known to hold all of Hugging Face's {name}"
     return ""
 

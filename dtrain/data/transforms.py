@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dtrain import private
 from dtrain.data.own_generators import package_of
 
 Transform = Callable[[Any], Any]
@@ -41,9 +42,9 @@ def steps_of(transform: Any) -> list[Transform]:
 
 
 def _is_unaltered(step: Any) -> bool:
-    """Whether it has no method but its class's, and no hook. torch has no public way to ask for a module's hooks."""
+    """Whether it has no method but its class's, and no hook."""
     attributes = getattr(step, "__dict__", {})
-    return not any(attributes.get(name) for name in ("forward", "transform", "_forward_hooks", "_forward_pre_hooks"))
+    return not any(attributes.get(name) for name in ("forward", "transform", *private.FORWARD_HOOK_TABLES))
 
 
 def is_torchvision(step: Any, *names: str) -> bool:

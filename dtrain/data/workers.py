@@ -14,6 +14,7 @@ from pathlib import Path
 from pickle import PicklingError
 from typing import Any
 
+from dtrain import private
 from dtrain.errors import ConfigError, Error
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
@@ -104,8 +105,7 @@ class Workers:
             raise Error("A loader worker died, perhaps for want of memory.")
 
     def close(self) -> None:
-        # A DataLoader has no public way to end its workers, and a traceback may keep it from being collected.
-        getattr(self._iterator, "_shutdown_workers", lambda: None)()
+        private.shut_down_workers(self._iterator)  # a traceback may keep it from being collected
         self._iterator = None
         while self._processes:
             process = self._processes.pop()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dtrain import optim
+from dtrain import optim, private
 from dtrain.cluster import shards
 from dtrain.config.opt import Opt
 from dtrain.curves import Extent, Length
@@ -64,7 +64,7 @@ class Average:
         decay = 1 - 1 / count if self._decay is None else min(self._decay, (count - 1) / (count + 9))
         live = [shards.local(self._live[index]).to(mean.dtype) for index, mean in self._means.items()]
         if live:
-            torch._foreach_lerp_(list(map(shards.local, self._means.values())), live, 1 - decay)
+            private.foreach("lerp_")(list(map(shards.local, self._means.values())), live, 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

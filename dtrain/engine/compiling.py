@@ -5,6 +5,8 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
+from dtrain import private
+
 
 def compile_model(model: nn.Module, mode: str, undo: ExitStack) -> None:
     for module in model.values() if isinstance(model, nn.ModuleDict) else [model]:
@@ -13,9 +15,9 @@ def compile_model(model: nn.Module, mode: str, undo: ExitStack) -> None:
 
 def _compile(module: nn.Module, mode: str, undo: ExitStack) -> None:
     """As `Module.compile`. But in torch 2.11 that passes over a `forward` of torch's own, such as Sequential's."""
-    before, call = dict(vars(module)), module._call_impl
+    before = dict(vars(module))
     if str(getattr(module.forward, "__module__", "")).startswith("torch."):
-        module._compiled_call_impl = torch.compile(lambda *args, **kwargs: call(*args, **kwargs), mode=mode)
+        private.compile_whole_call(module, lambda call: torch.compile(call, mode=mode))
     else:
         module.compile(mode=mode)
     for name, value in vars(module).items():

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtrain import seeding
+from dtrain import private, seeding
 from dtrain.engine import blocks, finetune
 from dtrain.errors import ConfigError, some_of
 from dtrain.estimator import Estimator
@@ -87,9 +87,9 @@ def _reset(module: nn.Module, owners: Collection[nn.Module]) -> list[Any]:
     """Initialise those of these layers that are in the module, and the modules around them. Returns all of those."""
     inside = [layer for child in module.children() for layer in _reset(child, owners)]
     inside += [module] * bool(inside or module in owners)
-    if inside and (reset := getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))):
+    if inside and (reset := private.reset_method(module)):
         reset()
-    if (each := getattr(module, "_init_weights", None)) and inspect.signature(each).parameters:
+    if (each := private.layer_initializer(module)) and inspect.signature(each).parameters:
         for layer in inside:
             each(layer)
     return inside
@@ -103,7 +103,7 @@ def _slots(module: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
     return [
         (layer, key, tensor)
         for layer in module.modules()
-        for key, tensor in (layer._parameters | layer._buffers).items()
+        for key, tensor in (private.parameter_table(layer) | private.buffer_table(layer)).items()
         if tensor is not None
     ]
 

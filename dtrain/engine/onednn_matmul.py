@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtrain import private
 from dtrain.cluster.local import Cluster
 from dtrain.config.opt import Opt
 
@@ -35,7 +36,7 @@ def preferred(matmul: str) -> bool:
         wanted = torch.backends.mkldnn.is_available() and (suits if matmul == "auto" else matmul == "onednn")
         with noted(set()) if wanted else _NOTHING:
             return wanted
-    except (AttributeError, RuntimeError, TypeError):
+    except (private.Unsupported, AttributeError, RuntimeError, TypeError):
         return False
 
 
@@ -101,7 +102,7 @@ def through_onednn(shapes: Iterable[Shape]) -> Iterator[None]:
 @contextmanager
 def _routed(chosen: Callable[[Shape, Tensor], bool]) -> Iterator[None]:
     """Stand in for torch's two kernels. They lie below autograd, so gradients and transforms work as before."""
-    linear = torch.ops.mkldnn._linear_pointwise.default
+    linear = private.onednn_linear()
 
     def takes(left: Tensor, right: Tensor) -> bool:
         a, b = left.shape, right.shape
@@ -124,7 +125,7 @@ def _routed(chosen: Callable[[Shape, Tensor], bool]) -> Iterator[None]:
             return linear(left, right.T, bias.contiguous(), "none", (), "")
         return torch.addmm(bias, left, right, **factors, out=left.new_empty(0))
 
-    with torch.library._scoped_library("aten", "IMPL") as library:
+    with private.temporary_kernels() as library:
         with warnings.catch_warnings(action="ignore"):  # torch remarks on any kernel that is replaced
             library.impl("mm", mm, "CPU")
             library.impl("addmm", addmm, "CPU")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dtrain import seeding
+from dtrain import private, seeding
 from dtrain.estimator import Estimator, all_buffers, all_layers
 
 
@@ -12,7 +12,7 @@ from dtrain.estimator import Estimator, all_buffers, all_layers
 def preserved(estimator: Estimator) -> Iterator[None]:
     """The modes, the buffers and the global random streams are put back afterwards."""
     buffers = [(buffer, buffer.detach().clone()) for buffer in all_buffers(estimator)]
-    tables = [(layer._buffers, dict(layer._buffers.items())) for layer in all_layers(estimator)]
+    tables = [(table, dict(table.items())) for table in map(private.buffer_table, all_layers(estimator))]
     try:
         with modes_preserved(estimator), seeding.undisturbed(estimator.device):
             yield

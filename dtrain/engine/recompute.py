@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from dtrain import nests, seeding
+from dtrain import nests, private, seeding
 from dtrain.engine.patching import wrap
 from dtrain.engine.preserving import refill
 from dtrain.engine.rescue import SMALL
@@ -73,7 +73,7 @@ class _Replay:
     def __init__(self, block: nn.Module, device: torch.device, others: list[Any]) -> None:
         self._device, self._random = device, seeding.get_state(device)
         self._attributes = [(vars(layer), dict(vars(layer))) for layer in block.modules()]
-        self._buffers = [(layer._buffers, _copied(layer._buffers)) for layer in block.modules()]
+        self._buffers = [(table, _copied(table)) for table in map(private.buffer_table, block.modules())]
         held = [*others, *(value for table, _ in self._attributes for value in table.values())]
         self._generators = [(own, seeding.state_of(own)) for own in held if isinstance(own, seeding.GENERATORS)]
 

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import torch
 
+from dtrain import private
 from dtrain.engine.hook_runner import HookRunner
 from dtrain.estimator import Estimator, all_buffers
 from dtrain.state import digest
@@ -38,7 +39,7 @@ class StepUndo:
         if self._buffers:
             try:
                 with torch.no_grad():
-                    torch._foreach_copy_(self._copies, self._buffers)
+                    private.foreach("copy_")(self._copies, self._buffers)
             except RuntimeError:  # one has been resized in place, as a quantization observer's is
                 self._copy_anew()
 

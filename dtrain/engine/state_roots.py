@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from dtrain import log, optim, seeding
+from dtrain import log, optim, private, seeding
 from dtrain.data import Data
 from dtrain.estimator import OUR_ATTRIBUTES, ClassEstimator, Estimator, all_layers, transient_names
 from dtrain.hooks import Hook
@@ -26,7 +26,8 @@ from dtrain.state.walker import Rules
 Skipped = Mapping[int, tuple[Any, set[str]]]  # by id: an object, and names of its attributes
 
 _IN_EACH_STEP = "step", "valid_step", "unpack", "forward", "criterion", "pred", "metric"
-_DERIVED = "training", "_flat_weight_refs"  # a layer's mode is saved by itself, and the other follows from its weights
+# A layer's mode is saved by itself, and the other follows from its weights.
+_DERIVED = "training", private.RNN_WEIGHT_REFERENCES
 
 
 def is_dtrains(cls: type) -> bool:

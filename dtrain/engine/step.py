@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dtrain import optim
+from dtrain import optim, private
 from dtrain.cluster import shards
 from dtrain.cluster.reducer import Reducer
 from dtrain.data.split import Batch
@@ -216,4 +216,4 @@ def _reweight(params: list[Tensor], samples: int, total: float | Tensor) -> None
 
 def _scale(params: list[Tensor], factor: Any) -> None:
     if grads := [shards.local(param.grad) for param in params if param.grad is not None]:
-        torch._foreach_mul_(grads, factor)
+        private.foreach("mul_")(grads, factor)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from dtrain import log, optim, seeding
+from dtrain import log, optim, private, seeding
 from dtrain.cluster import shards
 from dtrain.engine import format2_state, state_roots
 from dtrain.engine.state_roots import Skipped
@@ -228,6 +228,6 @@ def _named(hooks: Sequence[Hook]) -> dict[str, Hook]:
 
 def _skip_used_hook_ids(estimator: Estimator) -> None:
     """torch numbers a layer's hooks by a count of the process's, and a later hook must not replace a restored one."""
-    tables = (table for layer in all_layers(estimator) for name, table in vars(layer).items() if "_hooks" in name)
-    used = (key for table in tables if isinstance(table, dict) for key in table if type(key) is int)
+    tables = (table for layer in all_layers(estimator) for table in private.hook_tables(layer))
+    used = (key for table in tables for key in table if type(key) is int)
     RemovableHandle.next_id = max(RemovableHandle.next_id, max(used, default=-1) + 1)

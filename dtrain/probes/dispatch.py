@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from dtrain import nests
+from dtrain import nests, private
 from dtrain.cluster import shards
 
 # What stands for every number that these operations would draw.
 _DRAWS = {"rand": 0.5, "uniform": 0.5, "randn": 0.5, "normal": 0.5, "exponential": 1, "bernoulli": 1}
 MOST_DRAWS = 20_000  # a loop that draws until it likes the number would never end
+
+TorchDispatchMode: Any = private.dispatch_mode_class()
 
 
 class CannotRehearse(Exception):
@@ -33,9 +34,9 @@ class WriteGuard(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._alone and "c10d" in func.namespace:
             raise CannotRehearse("step calls the other ranks itself. Take their samples through dt.gather")
-        if func._schema.is_mutable:
+        if (schema := private.schema(func)).is_mutable:
             given = _by_name(func, args, kwargs)
-            written = [given.get(argument.name) for argument in func._schema.arguments if argument.is_write]
+            written = [given.get(argument.name) for argument in schema.arguments if argument.is_write]
             for tensor in nests.tensors(written):
                 guarded = self._guarded.pop(_storage(shards.local(tensor)), ())
                 self._overwritten += [(own, own.clone()) for own in guarded]
@@ -65,7 +66,8 @@ class FixedDraws(TorchDispatchMode):
 
 
 def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | (kwargs or {})
+    names = (argument.name for argument in private.schema(func).arguments)
+    return dict(zip(names, args, strict=False)) | (kwargs or {})
 
 
 def _fixed(operation: str, given: dict[str, Any], result: Any) -> Any:
@@ -81,4 +83,4 @@ def _fixed(operation: str, given: dict[str, Any], result: Any) -> Any:
 
 
 def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+    return private.storage_id(tensor) if tensor.layout is torch.strided else id(tensor)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dtrain import nests, optim, seeding
+from dtrain import nests, optim, private, seeding
 from dtrain.cluster import batchnorm, gathering, shards
 from dtrain.cluster.local import Cluster
 from dtrain.engine.preserving import modes_preserved
@@ -145,7 +145,7 @@ class Rehearsal:
             for leaf in {*numbers, *Graph([loss]).leaves()}:
                 undo.enter_context(_gradient_set_aside(leaf))
                 # A tensor's hooks may keep statistics, or step an optimizer, out of the record's sight.
-                for hooks in filter(None, (leaf._backward_hooks, leaf._post_accumulate_grad_hooks)):
+                for hooks in filter(None, (private.gradient_hooks(leaf), private.post_accumulate_hooks(leaf))):
                     undo.callback(hooks.update, dict(hooks))
                     hooks.clear()
             for param in numbers:

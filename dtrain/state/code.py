@@ -15,6 +15,7 @@ from typing import Any
 from torch import nn
 from torch.jit import ScriptFunction, ScriptModule
 
+from dtrain import private
 from dtrain.config.settings import Settings
 from dtrain.libraries import is_library
 from dtrain.state import digest, facets, source
@@ -22,8 +23,7 @@ from dtrain.state.kinds import Kind, is_framework_code, kind_of
 from dtrain.state.walker import Graph, Rules
 
 UNKNOWN = ""  # in place of a digest
-_MODULE_CONTENTS = "_parameters", "_buffers", "_modules"
-_MODULE_BOOKKEEPING = vars(nn.Module()).keys() - _MODULE_CONTENTS  # its mode and its hooks
+_MODULE_BOOKKEEPING = vars(nn.Module()).keys() - private.MODULE_TABLES  # its mode and its hooks
 
 
 class CodeDigests:
@@ -66,7 +66,7 @@ class CodeDigests:
         attributes = dict(facets.pairs(list(facets.Attributes(type(value), self._rules.skipped).read(value))))
         if isinstance(value, nn.Module):
             attributes = {key: held for key, held in attributes.items() if key not in _MODULE_BOOKKEEPING}
-            for key in _MODULE_CONTENTS:
+            for key in private.MODULE_TABLES:
                 attributes |= attributes.pop(key, {})
         self.add(name, [type(value), sorted(attributes) if self.is_own(type(value)) else None])
         for key, held in attributes.items():

@@ -15,6 +15,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from dtrain import private
 from dtrain.state import arrays
 from dtrain.state.kinds import PLAIN_VALUES, Kind, described, kind_of
 from dtrain.state.walker import Graph, Group, Rules, Table
@@ -104,7 +105,7 @@ def _identities(group: Group) -> list[Any]:
         return [shapes, small and of_bytes(arrays.joined_bytes(small)), large]
     if kind_of(group.cls) in (Kind.NAMED, Kind.FUNCTION, Kind.METHOD):
         return list(map(_name, group.objects))
-    if kind_of(group.cls) is Kind.CONSTANT and group.cls.__module__ not in ("_abc", "typing"):
+    if kind_of(group.cls) is Kind.CONSTANT and group.cls.__module__ not in (private.ABC_MODULE, "typing"):
         return list(map(_of_constant, group.objects))
     if kind_of(group.cls) is Kind.ARRAY:
         return [(tuple(array.shape), str(getattr(array, "filename", ""))) for array in group.objects]

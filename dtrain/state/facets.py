@@ -16,8 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from dtrain import private
+
 Contents = list[Any]
-PREFIXES_OF_OURS = "_dtrain_", "__composable_api"  # of the attributes that dtrain and FSDP leave on users' objects
+# Of the attributes that dtrain and FSDP leave on users' objects
+PREFIXES_OF_OURS = "_dtrain_", private.FSDP_ATTRIBUTE_PREFIX
 
 
 class Facet:

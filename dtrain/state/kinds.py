@@ -30,6 +30,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dtrain import private
 from dtrain.state.facets import CONTAINERS
 
 T = TypeVar("T")
@@ -55,12 +56,12 @@ PLAIN_VALUES = frozenset({type(None), bool, int, float, complex, str, bytes})
 _OTHER_VALUES = {range, Decimal, Fraction, re.Pattern, torch.dtype, torch.device, type(...), PosixPath, PurePosixPath}
 _OTHER_VALUES |= {datetime.date, datetime.time, datetime.timedelta, datetime.datetime, datetime.timezone}
 _RESOURCES = re.compile(
-    r"(_?thread(ing)?|_?queue|_?socket|_?ssl|select(ors)?|logging|_?multiprocessing|concurrent|_?asyncio|subprocess"
-    r"|sqlite3|_?weakref(set)?|_?contextvars|tempfile|mmap|zipfile|tarfile|_?csv|http|urllib3|h5py|lmdb|tqdm"
+    r"(threading|queue|socket|ssl|select(ors)?|logging|multiprocessing|concurrent|asyncio|subprocess"
+    r"|sqlite3|weakref|contextvars|tempfile|mmap|zipfile|tarfile|csv|http|urllib3|h5py|lmdb|tqdm"
     r"|tensorboard|tensorboardX|wandb|mlflow|optuna|rich|matplotlib|pygame|psutil"
-    r"|torch\.(utils\.tensorboard|distributed|_dynamo|_inductor|_C|cuda\.streams|futures|profiler))(\.|$)"
+    rf"|torch\.(utils\.tensorboard|distributed|cuda\.streams|futures|profiler)|{private.RESOURCE_MODULES})(\.|$)"
 )
-_CONSTANTS = re.compile(r"(pyarrow|tokenizers|sentencepiece|tiktoken|regex|_regex|_abc|typing)(\.|$)")
+_CONSTANTS = re.compile(rf"(pyarrow|tokenizers|sentencepiece|tiktoken|regex|typing|{private.CONSTANT_MODULES})(\.|$)")
 _BY_PROTOCOL = re.compile(r"(pandas|PIL)(\.|$)")  # their attributes are caches, or wrap compiled code
 _CALLABLES = np.ufunc, type(np.mean), type(list.append), type(object.__init__), type(lru_cache(len)), property
 _VIEWS = KeysView, ValuesView, ItemsView, memoryview, CodeType, UnionType, GenericAlias

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from dtrain import private
 from dtrain.state.kinds import Kind, kind_of
 
 Name = tuple[str, str]  # a module's, and the name in it
@@ -17,14 +18,14 @@ Name = tuple[str, str]  # a module's, and the name in it
 # Of Python's own library only these can be named, since much of the rest runs programs or writes files.
 _HARMLESS = re.compile(
     r"builtins:(list|tuple|dict|set|frozenset|int|float|complex|str|bool|bytes|bytearray|slice|range|object|Ellipsis"
-    r"|iter|reversed|enumerate|zip)|(math|collections|itertools|_?random|datetime|_?decimal|fractions|array):[\w.]+"
-    r"|functools:partial|types:SimpleNamespace|argparse:Namespace|copyreg:__newobj__|re:(_compile|RegexFlag)"
-    r"|pathlib(\._local)?:(Pure)?PosixPath"
+    r"|iter|reversed|enumerate|zip)|(math|collections|itertools|random|datetime|decimal|fractions|array):[\w.]+"
+    r"|functools:partial|types:SimpleNamespace|argparse:Namespace|copyreg:__newobj__|re:RegexFlag"
+    rf"|pathlib:(Pure)?PosixPath|{private.HARMLESS_NAMES}"
 )
 _MAKERS = re.compile(
-    r"torch(\._C)?:(Generator|Size|device)|numpy:dtype|numpy\._?core\.multiarray:scalar|numpy\.random\.[\w.]+:\w+"
-    r"|pandas[\w.]*:(\w*(Index|Array|Dtype|Manager|Placement|Categorical)|_?_?(pyx_)?unpickle\w*|_\w+_unpickle|_new_\w+)"
-    r"|pyarrow\.lib:(_restore_array|py_buffer|type_for_alias|chunked_array)"
+    r"torch:(Generator|Size|device)|numpy:dtype|numpy\.random\.[\w.]+:\w+"
+    r"|pandas[\w.]*:\w*(Index|Array|Dtype|Manager|Placement|Categorical)"
+    rf"|pyarrow\.lib:(py_buffer|type_for_alias|chunked_array)|{private.MAKER_NAMES}"
 )
 
 

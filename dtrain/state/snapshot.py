@@ -10,13 +10,14 @@ from itertools import chain, compress, count
 from operator import is_not
 from typing import Any, NamedTuple
 
+from dtrain import private
 from dtrain.state import arrays, digest
 from dtrain.state.blocks import BlockStore
 from dtrain.state.collector import collector_paused
 from dtrain.state.copies import Copy, NotKept, Pack, packed
 from dtrain.state.facets import Attributes, Contents, Facet, NotInPlace, flattened, pairs
 from dtrain.state.kinds import Kind, kind_of
-from dtrain.state.walker import MODULE_TABLES, Graph, Path, Rules, Table, spelled
+from dtrain.state.walker import Graph, Path, Rules, Table, spelled
 
 ABSENT: Any = object()  # in place of the value of an attribute that is not there
 
@@ -142,7 +143,7 @@ class Snapshot:
     def goes_by_name(self, edit: Edit) -> bool:
         """Whether its keys are attributes to the user, as those in a module's tables of layers and weights are."""
         _, step = next(self.graph.holders(edit.owner), (None, ("", "")))
-        return isinstance(edit.facet, Attributes) or (edit.facet.keyed and step[1] in MODULE_TABLES)
+        return isinstance(edit.facet, Attributes) or (edit.facet.keyed and step[1] in private.MODULE_TABLES)
 
     def is_foreign(self, value: Any) -> bool:
         """Whether it is new, and no state: a resource, or an object at which the walk stops."""
@@ -286,6 +287,6 @@ def _is_readable(array: arrays.Array) -> bool:
 def _up_to_container(path: Path) -> Path:
     """A module's own tables of layers and weights count as attributes."""
     for length, (step, before) in enumerate(zip(path[1:], chain([("", "")], path[1:]), strict=False), 1):
-        if step[0] not in ("attribute", "cell") and before[1] not in MODULE_TABLES:
+        if step[0] not in ("attribute", "cell") and before[1] not in private.MODULE_TABLES:
             return path[:length]
     return path

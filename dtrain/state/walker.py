@@ -13,6 +13,7 @@ from operator import is_
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from dtrain import private
 from dtrain.state import arrays, facets
 from dtrain.state.facets import Contents, Facet
 from dtrain.state.kinds import (
@@ -26,7 +27,6 @@ from dtrain.state.kinds import (
 )
 
 GROUP_SIZE = 4096
-MODULE_TABLES = "_modules", "_parameters", "_buffers"  # the attributes in which a module has its layers and weights
 
 Step = tuple[str, Any]  # a facet's name and a key, or "position" and an index into its contents
 Path = tuple[Any, ...]  # a root's name, and the steps from there
@@ -315,7 +315,7 @@ def spelled(path: Path) -> str:
     """As the user would write it, such as `self.model.head.scale` or `self.history["loss"][3]`."""
     words, in_module = [path[0]], False
     for name, key in path[1:]:
-        if name == "attribute" and key in MODULE_TABLES:
+        if name == "attribute" and key in private.MODULE_TABLES:
             in_module = True
             continue
         if name == "attribute" or (name == "entry" and in_module):

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from dtrain import private
 from dtrain.storage.references import sharded_like
 
 
 def uncompiled(name: str) -> str:
     """A parameter's name without the level that torch.compile adds."""
-    return name.replace("_orig_mod.", "")
+    return name.replace(private.COMPILED_PREFIX, "")
 
 
 def _plain_names(module: nn.Module, keys: Any) -> dict[str, str]:

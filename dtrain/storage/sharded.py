@@ -13,20 +13,19 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from dtrain import private
 from dtrain.cluster.local import Cluster
 from dtrain.errors import WriteError
 from dtrain.files import writing
 from dtrain.storage.checkpoints import require_seen
 
 CHECKSUMS, _METADATA = "checksums.json", ".metadata"
-# The format's index is a pickle. It may hold these and nothing else, so reading it runs no code.
+# The format's index is a pickle. It may hold only these and a few private names, so reading it runs no code.
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {
         *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
-        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
+        "TensorProperties",
     },
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.serialization": {"_get_layout"},
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
 }
 
@@ -61,7 +60,7 @@ class _Writer(dcp.FileSystemWriter):
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _METADATA_CLASSES.get(module, ()):
+        if name not in {*_METADATA_CLASSES.get(module, ()), *private.SHARDED_INDEX_NAMES.get(module, ())}:
             raise pickle.UnpicklingError
         return super().find_class(module, name)
 

@@ -1,11 +1,10 @@
 """The versions of an app's code that a study's folder has seen, and whose trials may be ranked together."""
 
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from dtrain import log
+from dtrain import log, private
 from dtrain.errors import Error, some_of
 from dtrain.estimator import Estimator
 from dtrain.files import replace_file, writing
@@ -27,10 +26,10 @@ class Version(BaseModel):
 
 
 def code_of(estimator: type[Estimator]) -> CodeDigests:
-    digests, decorators = CodeDigests(own=[estimator]), estimator.Settings.__pydantic_decorators__
+    digests = CodeDigests(own=[estimator])
     digests.add("the estimator", estimator)
-    validators: list[Any] = [*decorators.field_validators.values(), *decorators.model_validators.values()]
-    digests.add("the settings' validators", [getattr(own.func, "__func__", own.func) for own in validators])
+    validators = private.validators(estimator.Settings)
+    digests.add("the settings' validators", [getattr(own, "__func__", own) for own in validators])
     return digests
 
 

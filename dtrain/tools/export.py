@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtrain import log, nests, seeding
+from dtrain import log, nests, private, seeding
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator
 from dtrain.extras import require
@@ -195,7 +195,8 @@ def _quiet() -> Iterator[None]:
     logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            warnings.filterwarnings("ignore", ".*The axis name: batch|The tensor attributes? .*_flat_weights")
+            warnings.filterwarnings("ignore", ".*The axis name: batch")
+            warnings.filterwarnings("ignore", f"The tensor attributes? .*{private.RNN_WEIGHT_LIST}")
             yield
     finally:
         logger.setLevel(level)

@@ -19,6 +19,7 @@ from urllib.request import urlopen
 
 import psutil
 
+from dtrain import private
 from dtrain.cluster import notes
 from dtrain.cluster.launch import launch
 from dtrain.errors import LostContact
@@ -39,7 +40,7 @@ class ElasticWorker:
         self._folder = _first_working_folder()
         notification_manager.register_listener(self)
         notification_manager.init()
-        self._listener: socket.socket = notification_manager._service._server.socket
+        self._listener = private.notification_socket(notification_manager)
         # horovodrun announces a change only once. One that came during the restart waits at the old socket.
         if descriptor := os.environ.pop(_OLD_LISTENER, None):
             with socket.socket(fileno=int(descriptor)) as old:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dtrain import seeding
+from dtrain import private, seeding
 from dtrain.cluster import gloo
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.shards import is_sharded
@@ -149,8 +149,8 @@ class Sharding:
         plain = {param: self._plain(param) for param in self._originals}
         for remove in added:
             remove()
-        for layer in self._root.modules():
-            layer._parameters.update({key: plain[param] for key, param in layer._parameters.items() if param in plain})
+        for table in map(private.parameter_table, self._root.modules()):
+            table.update({key: plain[param] for key, param in table.items() if param in plain})
         if not any(param.is_meta for param in plain.values()):
             self._root.to(self._home)
         for optimizer in self._optimizers:
@@ -173,10 +173,11 @@ def _keeps_its_weights(layer: nn.Module) -> bool:
 
 
 def _is_plain_matrix(param: Tensor) -> bool:
-    return type(param) is nn.Parameter and param.ndim > 1 and param.is_floating_point() and not param._backward_hooks
+    is_matrix = type(param) is nn.Parameter and param.ndim > 1 and param.is_floating_point()
+    return is_matrix and not private.gradient_hooks(param)
 
 
 def _held_in_attributes(owners: Iterable[Any]) -> list[nn.Parameter]:
     """Parameters that are also kept in a list or under another name, where FSDP would not replace them."""
-    values = [value for owner in owners for key, value in vars(owner).items() if key != "_parameters"]
+    values = [value for owner in owners for key, value in vars(owner).items() if key != private.PARAMETER_TABLE]
     return list(held_in(values, (Estimator, Data)).instances(nn.Parameter))

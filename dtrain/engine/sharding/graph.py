@@ -4,13 +4,14 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from dtrain import private
 
 
 def position() -> int:
     """Nodes are numbered as they are made, and a backward pass runs them from the highest down."""
-    return int(torch.autograd._get_sequence_nr())
+    return private.next_node_number()
 
 
 class Graph:
@@ -29,12 +30,13 @@ class Graph:
 
     def is_reentrant(self) -> bool:
         """Whether a checkpoint of the old kind hides a part of it."""
-        return any(type(node).__name__ == "CheckpointFunctionBackward" for node in self._nodes)
+        return any(map(private.is_reentrant_checkpoint, self._nodes))
 
     def first_nodes(self, spans: Sequence[tuple[int, int]]) -> dict[int, Any]:
         """By index, the node that runs first of those made between two positions. The spans are in order."""
         starts, first = [start for start, _ in spans], dict[int, Any]()
-        for number, node in sorted(((node._sequence_nr(), node) for node in self._nodes), key=lambda pair: pair[0]):
+        numbered = ((private.node_number(node), node) for node in self._nodes)
+        for number, node in sorted(numbered, key=lambda pair: pair[0]):
             if (index := bisect_right(starts, number) - 1) >= 0 and number < spans[index][1]:
                 first[index] = node
         return first

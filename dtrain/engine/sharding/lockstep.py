@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dtrain import nests, seeding
+from dtrain import nests, private, seeding
 from dtrain.cluster import gathering, shards
 from dtrain.cluster.local import Cluster
 from dtrain.engine.patching import wrap
@@ -148,7 +148,7 @@ class Lockstep:
             except Exception as error:  # FSDP must see the end of its pass, to be fit for a save or another
                 failure = error
             ends = [] if failure else losses or nests.tensors(result)
-            return [end if end._base is None else end._base for end in ends]
+            return [end if (base := private.view_base(end)) is None else base for end in ends]
 
         self._inside, self._calls = True, []
         try:
@@ -211,4 +211,4 @@ class Lockstep:
 
 
 def _is_tracked_view(tensor: Tensor) -> bool:
-    return tensor.requires_grad and tensor._base is not None
+    return tensor.requires_grad and private.view_base(tensor) is not None

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from dtrain import private
 from dtrain.cluster import shards
 from dtrain.engine.sharding.guard import ASSIGNED
 from dtrain.errors import ConfigError
@@ -18,7 +18,7 @@ class Unit:
         module.unshard()
         whole = {key: param for key, param in module.named_parameters() if param is not sharded[key]}
         self.wholes = list(whole.values())
-        self._storages = [_storage(param) for param in self.wholes]
+        self._storages = [private.storage_id(param) for param in self.wholes]
         self._exact: tuple[list[Tensor], list[Tensor]] = [], []  # shards, and their rows in the wholes
         self._rounded: tuple[list[Tensor], list[Tensor]] = [], []
         for key, param in whole.items():
@@ -29,15 +29,11 @@ class Unit:
 
     def keep_edits(self) -> None:
         """A forward pass may change the gathered weights in place, as a constraint or a moving average does."""
-        if list(map(_storage, self.wholes)) != self._storages:
+        if list(map(private.storage_id, self.wholes)) != self._storages:
             raise ConfigError(ASSIGNED)
         if self._exact[0]:
-            torch._foreach_copy_(*self._exact)
+            private.foreach("copy_")(*self._exact)
         own, rows = self._rounded
         if own:
-            changes = torch._foreach_sub(rows, [shard.to(row.dtype) for shard, row in zip(own, rows, strict=True)])
-            torch._foreach_add_(own, changes)
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+            changes = private.foreach("sub")(rows, [shard.to(row.dtype) for shard, row in zip(own, rows, strict=True)])
+            private.foreach("add_")(own, changes)

@@ -1,0 +1,267 @@
+"""Every private name of another library that dtrain relies on. tests/test_private.py shows which one a release broke.
+
+No library is imported until a function needs it. Where a name is gone, the function takes the public way if there is
+one, or else raises `Unsupported`. A name that is only compared with others can fail nothing.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from dtrain.errors import Error
+
+if TYPE_CHECKING:
+    from socket import socket
+
+    from torch import Tensor, nn
+
+
+class Unsupported(Error):
+    """The installed version of a library lacks a private name."""
+
+
+def _unsupported(name: str, purpose: str) -> Unsupported:
+    return Unsupported(
+        f"dtrain needs {name} for {purpose}, and the installed version of that library lacks it. Upgrade dtrain, or"
+        " install an earlier version of the library."
+    )
+
+
+def _optional(name: str) -> Any:
+    """What "module:attribute" stands for, or None."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return None
+
+
+def _required(name: str, purpose: str) -> Any:
+    if (found := _optional(name)) is None:
+        raise _unsupported(name.replace(":", "."), purpose)
+    return found
+
+
+_required_once = cache(_required)  # for what every step calls
+
+
+def _attribute(owner: Any, name: str, purpose: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise _unsupported(f"{type(owner).__module__}.{type(owner).__name__}.{name}", purpose) from None
+
+
+# torch: modules
+
+PARAMETER_TABLE = "_parameters"
+MODULE_TABLES = PARAMETER_TABLE, "_buffers", "_modules"  # the attributes in which a module has its weights and layers
+FORWARD_HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks"
+RNN_WEIGHT_REFERENCES = "_flat_weight_refs"
+RNN_WEIGHT_LIST = "_flat_weights"
+COMPILED_PREFIX = "_orig_mod."  # the level that torch.compile adds to a parameter's name
+
+
+def parameter_table(layer: nn.Module) -> dict[str, Any]:
+    """The layer's own parameters by name, with those that are None. Writing to it changes the layer."""
+    return _attribute(layer, PARAMETER_TABLE, "replacing parameters")
+
+
+def buffer_table(layer: nn.Module) -> dict[str, Any]:
+    """As `parameter_table`, of its buffers."""
+    return _attribute(layer, "_buffers", "restoring buffers")
+
+
+def hook_tables(layer: nn.Module) -> list[dict[Any, Any]]:
+    """The dicts in which the layer has its hooks of every kind, by the ids of their handles."""
+    return [table for name, table in vars(layer).items() if "_hooks" in name and isinstance(table, dict)]
+
+
+def compile_whole_call(module: nn.Module, compiler: Callable[[Any], Any]) -> None:
+    """As `Module.compile`, through a function that is not torch's own."""
+    call = _attribute(module, "_call_impl", "the setting compile")
+    module._compiled_call_impl = compiler(lambda *args, **kwargs: call(*args, **kwargs))
+
+
+def reset_method(module: nn.Module) -> Callable[[], None] | None:
+    """What initialises the module's parameters. Attention and Transformer have only a private method for it."""
+    return getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+
+
+# torch: tensors and autograd
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that share a storage. Unlike the address of the data, it outlasts a resize."""
+    return _attribute(tensor.untyped_storage(), "_cdata", "telling which tensors share memory")
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that this is a view of, if any."""
+    return _attribute(tensor, "_base", "the setting shard")
+
+
+def gradient_hooks(tensor: Tensor) -> dict[int, Any] | None:
+    """The table that `register_hook` fills."""
+    return _attribute(tensor, "_backward_hooks", "finding a tensor's hooks")
+
+
+def post_accumulate_hooks(tensor: Tensor) -> dict[int, Any] | None:
+    """The table that `register_post_accumulate_grad_hook` fills."""
+    return _attribute(tensor, "_post_accumulate_grad_hooks", "finding a tensor's hooks")
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return int(_required_once("torch:autograd._get_sequence_nr", "the setting shard")())
+
+
+def node_number(node: Any) -> int:
+    return _attribute(node, "_sequence_nr", "the setting shard")()
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return type(node).__name__ == "CheckpointFunctionBackward"
+
+
+@cache
+def foreach(method: str) -> Callable[..., Any]:
+    """A tensor's method, such as "mul_", for a whole list in one call. Each operand is a list too, or one for all."""
+    return _optional(f"torch:_foreach_{method}") or partial(_one_by_one, method)
+
+
+def _one_by_one(method: str, tensors: Sequence[Tensor], *operands: Any) -> list[Tensor]:
+    columns = [operand if isinstance(operand, list) else [operand] * len(tensors) for operand in operands]
+    return [getattr(tensor, method)(*own) for tensor, *own in zip(tensors, *columns, strict=True)]
+
+
+# torch: kernels
+
+
+def dispatch_mode_class() -> Any:
+    """`TorchDispatchMode`, or else a base class that fails only when an instance is made."""
+    name = "torch.utils._python_dispatch:TorchDispatchMode"
+
+    class Missing:
+        def __init__(self) -> None:
+            raise _unsupported(name.replace(":", "."), "rehearsing a step")
+
+    return _optional(name) or Missing
+
+
+def schema(operation: Any) -> Any:
+    """An operation's signature: `is_mutable`, and `arguments` that each have `name` and `is_write`."""
+    return _attribute(operation, "_schema", "rehearsing a step")
+
+
+def onednn_linear() -> Callable[..., Tensor]:
+    """The kernel that takes (input, weight, bias, "none", (), "")."""
+    return _required("torch:ops.mkldnn._linear_pointwise.default", "matrix products through oneDNN")
+
+
+def temporary_kernels() -> AbstractContextManager[Any]:
+    """A `torch.library.Library` whose kernels stand in for torch's until the context ends."""
+    return _required("torch:library._scoped_library", "matrix products through oneDNN")("aten", "IMPL")
+
+
+# torch: sharding
+
+FSDP_ATTRIBUTE_PREFIX = "__composable_api"
+SHARDED_INDEX_NAMES = {  # by module: what the pickled index of a distributed checkpoint names
+    "torch.distributed.checkpoint.metadata": {"_MEM_FORMAT_ENCODING"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+}
+
+
+def local_tensor(sharded: Any) -> Tensor:
+    """A DTensor's rows on this rank, not copied, and without the autograd node that `to_local` makes."""
+    try:
+        return sharded._local_tensor
+    except AttributeError:
+        return sharded.detach().to_local()
+
+
+def forget_fsdp_state(layer: nn.Module) -> None:
+    """Take the layer out of the table in which FSDP finds those that it has sharded."""
+    _required("torch.distributed._composable_state:_module_state_mapping", "the setting shard").pop(layer, None)
+
+
+# torch: data loading
+
+
+def collator(by_type: dict[Any, Any]) -> Callable[[Any], Any]:
+    """`default_collate`, with quicker functions that give the same for values of some types."""
+    if (found := _collate_parts()) is None:
+        return pkgutil.resolve_name("torch.utils.data:default_collate")
+    collate, defaults = found
+    return partial(collate, collate_fn_map=defaults | by_type)
+
+
+@cache
+def _collate_parts() -> tuple[Any, Any] | None:
+    collate = _optional("torch.utils.data._utils.collate:collate")
+    defaults = _optional("torch.utils.data._utils.collate:default_collate_fn_map")
+    return (collate, defaults) if collate and defaults else None
+
+
+def shut_down_workers(iterator: Any) -> None:
+    """End the workers of a DataLoader's iterator, if it has any. Otherwise they end when it is collected."""
+    getattr(iterator, "_shutdown_workers", lambda: None)()
+
+
+# Hugging Face
+
+# The stages of a stream whose state holds all of their place. A shuffle buffer is lost.
+STREAM_STAGES_SAVED_IN_FULL = {
+    "IterableDataset", "ExamplesIterable", "ArrowExamplesIterable", "RebatchedArrowExamplesIterable",
+    "SelectColumnsIterable", "FormattedExamplesIterable", "MappedExamplesIterable", "FilteredExamplesIterable",
+    "SkipExamplesIterable", "TakeExamplesIterable",
+}  # fmt: skip
+
+
+def layer_initializer(model: nn.Module) -> Callable[..., None] | None:
+    """The method by which a transformers model initialises one of its layers."""
+    return getattr(model, "_init_weights", None)
+
+
+# pydantic
+
+
+def validators(model: type) -> list[Any]:
+    """The functions that a model's class has as field validators, and then as model validators."""
+    try:
+        decorators = model.__pydantic_decorators__  # type: ignore[attr-defined]
+        return [own.func for own in (*decorators.field_validators.values(), *decorators.model_validators.values())]
+    except AttributeError:
+        raise _unsupported("pydantic.BaseModel.__pydantic_decorators__", "the validators of Settings") from None
+
+
+# Horovod
+
+
+def notification_socket(manager: Any) -> socket:
+    """Where a worker's notification manager listens for horovodrun."""
+    path = "_service._server.socket"
+    try:
+        return attrgetter(path)(manager)
+    except AttributeError:
+        raise _unsupported(f"horovod.common.elastic.notification_manager.{path}", "an elastic job") from None
+
+
+# The private parts of the patterns in dtrain.state, which match a class's module, or a pickle's "module:name"
+
+ABC_MODULE = "_abc"
+CONSTANT_MODULES = rf"_regex|{ABC_MODULE}"
+RESOURCE_MODULES = (
+    r"_(thread|queue|socket|ssl|multiprocessing|asyncio|weakref(set)?|contextvars|csv)|torch\._(dynamo|inductor|C)"
+)
+HARMLESS_NAMES = r"(_random|_decimal):[\w.]+|re:_compile|pathlib\._local:(Pure)?PosixPath"
+MAKER_NAMES = (
+    r"torch\._C:(Generator|Size|device)|numpy\._?core\.multiarray:scalar|pyarrow\.lib:_restore_array"
+    r"|pandas[\w.]*:(_?_?(pyx_)?unpickle\w*|_\w+_unpickle|_new_\w+)"
+)
