@@ -102,7 +102,7 @@ class Workers:
                 " transforms at the top level of a file, or set num_workers = 0."
             )
         if codes:
-            raise Error("A loader worker died, perhaps for want of memory.")
+            raise Error(f"A loader worker died {_cause(min(code for code in codes if code))}.")
 
     def close(self) -> None:
         private.shut_down_workers(self._iterator)  # a traceback may keep it from being collected
@@ -134,3 +134,10 @@ def _spawn(loader: Iterable[Any]) -> Iterator[Any]:
             f"Here the data must be pickled to reach a loader worker, and it cannot be ({error}). Use functions and"
             " classes from the top level of a file, not lambdas or local ones, or set num_workers = 0."
         ) from None
+
+
+def _cause(exit_code: int) -> str:
+    if exit_code > 0:
+        return f"with status {exit_code}"
+    hint = ", which may mean too little memory" if -exit_code in (signal.SIGKILL, signal.SIGBUS) else ""
+    return f"by {signal.Signals(-exit_code).name}{hint}"

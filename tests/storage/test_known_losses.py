@@ -64,6 +64,7 @@ def test_only_the_branch_that_holds_the_checkpoint_counts():
         (start(4, workers=2), 4),
         (start(4, dropout=0.5) + trained(5, 5) + start(5), 4),
     ],
+    ids=lambda value: "message" if isinstance(value, bytes) else None,  # which has the time in it
 )
 def test_they_end_where_the_losses_may_rightly_differ(between, last):
     folder = run(start(0), command("scale", 1), trained(1, 4), between, trained(5, 6), start(2))
