@@ -17,6 +17,8 @@ ROUNDS = 3
 class Stalls(dt.Hook):
     """The seconds from the end of each epoch to the start of the next, in which the run saves."""
 
+    transient = ("note",)
+
     def __init__(self, seconds: list[float], rest: float) -> None:
         self.note, self.rest, self.ended = seconds.append, rest, 0.0
 

@@ -63,6 +63,9 @@ MODULE_TABLES = PARAMETER_TABLE, "_buffers", "_modules"  # the attributes in whi
 FORWARD_HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks"
 RNN_WEIGHT_REFERENCES = "_flat_weight_refs"
 RNN_WEIGHT_LIST = "_flat_weights"
+OPTIMIZER_BOOKKEEPING = {  # attributes that torch changes on an optimizer, and that have no bearing on its updates
+    "_opt_called", "_need_device_dtype_check_for_fused", "_warned_capturable_if_run_uncaptured",
+}  # fmt: skip
 COMPILED_PREFIX = "_orig_mod."  # the level that torch.compile adds to a parameter's name
 
 
@@ -108,6 +111,10 @@ def view_base(tensor: Tensor) -> Tensor | None:
 def gradient_hooks(tensor: Tensor) -> dict[int, Any] | None:
     """The table that `register_hook` fills."""
     return _attribute(tensor, "_backward_hooks", "finding a tensor's hooks")
+
+
+def set_gradient_hooks(tensor: Tensor, hooks: dict[int, Any] | None) -> None:
+    tensor._backward_hooks = hooks
 
 
 def post_accumulate_hooks(tensor: Tensor) -> dict[int, Any] | None:

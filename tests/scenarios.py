@@ -313,6 +313,8 @@ def gan_with_batchnorm():
 class Seen(dt.Hook):
     """The first feature of each sample that this rank trains on."""
 
+    transient = ("note",)
+
     def __init__(self, seen):
         self.note = seen.extend
 

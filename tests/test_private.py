@@ -86,10 +86,24 @@ def test_a_tensors_hooks_are_silent_once_their_tables_are_cleared():
     leaf.register_post_accumulate_grad_hook(calls.append)
     leaf.backward()
     assert len(calls) == 2
+    hooks = dict(private.gradient_hooks(leaf))
     private.gradient_hooks(leaf).clear()
     private.post_accumulate_hooks(leaf).clear()
     leaf.backward()
     assert len(calls) == 2
+    private.set_gradient_hooks(other := torch.ones((), requires_grad=True), hooks)
+    other.backward()
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+def test_a_step_changes_no_attribute_of_an_optimizer_but_its_bookkeeping(kind):
+    optimizer = kind([param := torch.ones(1, requires_grad=True)], fused=True)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    before, param.grad = dict(vars(optimizer)), torch.ones(1)
+    optimizer.step()
+    changed = {name for name, value in vars(optimizer).items() if before.get(name) is not value}
+    assert changed and changed <= private.OPTIMIZER_BOOKKEEPING
 
 
 def test_autograd_nodes_are_numbered_in_order():

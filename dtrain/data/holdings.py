@@ -38,7 +38,7 @@ def is_ours(cls: type) -> bool:
 def is_table(cls: type) -> bool:
     """Whether it is a frame of pandas or a Hugging Face set."""
     sets = getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", ())
-    return issubclass(cls, sets) or (package_of(cls) == "pandas" and hasattr(cls, "to_numpy"))
+    return issubclass(cls, sets) or (package_of(cls) == "pandas" and hasattr(cls, "to_numpy") and hasattr(cls, "ndim"))
 
 
 def is_callable_object(cls: type) -> bool:

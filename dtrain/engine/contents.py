@@ -38,6 +38,8 @@ class Contents:
                 f"; but not {some_of(self._left_out, 3)}, which reading a sample changes" if self._left_out else ""
             )
             log.std.info("A checkpoint holds %s%s.", ", ".join(parts + _listed(sizes)), left_out)
+            if beside := [f"self.{name}" for name in checkpoint["model"].get("modules", {}) if name != "model"]:
+                log.std.info("best_model lacks %s. The model files and best_modules have all.", some_of(beside))
         elif large := {name: size for name, size in sizes.items() if size >= NOTABLE and name not in self._named}:
             log.std.info("A checkpoint now also holds %s.", ", ".join(_listed(Counter(large))))
         self._named = (self._named or set()) | {name for name, size in sizes.items() if size >= NOTABLE}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
 from time import perf_counter
@@ -44,7 +44,7 @@ class Evaluator:
         self, estimator: Estimator, metrics: Mapping[str, Any], runtime: Runtime, hooks: HookRunner, average: Average
     ) -> None:
         self.scores = Scores()
-        self.scored = ScoredWeights(estimator, self.scores)
+        self.scored = ScoredWeights(estimator, hooks, self.scores)
         self.additive = {name: metric for name, metric in metrics.items() if isinstance(metric, Additive)}
         self.matrices: dict[str, list[list[int]]] = {}  # those that the latest call of `validate` was asked for
         self._matrix_names = [name for name, metric in metrics.items() if metric is CONFUSION]
@@ -118,8 +118,8 @@ class Evaluator:
         try:
             table_due = self._runtime.cluster.exchange(last or not regular or self._messages.table_due)[0]
             with self.eval_mode():
-                with self.scored.around_hooks() if hooks.calls["pre_epoch"] else nullcontext():
-                    hooks.call("pre_epoch")
+                self.scored.begin()
+                hooks.call("pre_epoch")
                 for label, split in (sets or self._estimator.data.valid_sets).items():
                     wrong = Misclassified(self._estimator, bool(self._matrix_names), table_due and not self._findings)
                     scores, findings = self._score(split, stopping, wrong)

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from dtrain import log, optim, private, seeding
-from dtrain.data import Data
+from dtrain.data import Data, holdings
 from dtrain.estimator import OUR_ATTRIBUTES, ClassEstimator, Estimator, all_layers, transient_names
 from dtrain.hooks import Hook
 from dtrain.state.blocks import BlockStore
@@ -27,6 +27,7 @@ Skipped = Mapping[int, tuple[Any, set[str]]]  # by id: an object, and names of i
 
 _IN_EACH_STEP = "step", "valid_step", "unpack", "forward", "criterion", "pred", "metric"
 # A layer's mode is saved by itself, and the other follows from its weights.
+_SAVED_WITH_OPTIMIZER = {"param_groups", "defaults", "step", *private.OPTIMIZER_BOOKKEEPING}
 _DERIVED = "training", private.RNN_WEIGHT_REFERENCES
 
 
@@ -39,8 +40,8 @@ def is_dtrains(cls: type) -> bool:
 
 
 def goes_by_state_dict(cls: type) -> bool:
-    """A hook that has one of its own is saved apart from all else."""
-    return declares_state(cls) and not issubclass(cls, Hook | Estimator)
+    """A hook's own is saved apart from all else, and an optimizer's is not all of its state."""
+    return declares_state(cls) and not issubclass(cls, Hook | Estimator | Optimizer)
 
 
 class OptimizerMembers:
@@ -60,10 +61,16 @@ class OptimizerMembers:
             group["params"][:] = params
 
 
+def of_optimizers(estimator: Estimator) -> dict[str, Optimizer]:
+    """With those that they wrap. What their `state_dict` leaves out, such as a level of noise, is in attributes."""
+    found = {f"optimizer {name}".strip(): own for name, own in optim.flat(getattr(estimator, "optimizer", [])).items()}
+    inner = ((f"{name}.{key}", value) for name, own in found.items() for key, value in vars(own).items())
+    return found | {name: value for name, value in inner if isinstance(value, Optimizer)}
+
+
 def outside(estimator: Estimator, trainer: Any) -> dict[str, Any]:
     """What users' objects may refer to, and what others save."""
     found = {"trainer": trainer, "self.ctx": estimator.ctx, "self.progress": estimator.progress}
-    found |= {f"self.optimizer {name}": own for name, own in optim.flat(getattr(estimator, "optimizer", [])).items()}
     functions: dict[str, Any] = {"random": random.random, "np.random": np.random.rand}
     found |= {name: function.__self__ for name, function in functions.items()}
     return found | {"torch.default_generator": torch.default_generator, "self.data": estimator.data}
@@ -80,6 +87,11 @@ def skipped(estimator: Estimator, hooks: Sequence[Hook], read_by_data: Skipped) 
     found = defaultdict(set, {key: set(names) for key, (_, names) in read_by_data.items()})
     found[id(estimator)] |= OUR_ATTRIBUTES
     found[id(estimator.data)] |= _attributes_of_any_data()
+    trained = list(optim.flat(getattr(estimator, "optimizer", [])).values())
+    for optimizer in of_optimizers(estimator).values():
+        found[id(optimizer)] |= _SAVED_WITH_OPTIMIZER
+        if any(optimizer.state is own.state for own in trained):
+            found[id(optimizer)].add("state")
     for layer in all_layers(estimator):
         found[id(layer)].update(_DERIVED)
     owners: list[Estimator | Hook] = [estimator, *hooks]
@@ -119,7 +131,7 @@ def changed_by_reading(estimator: Estimator) -> tuple[Skipped, list[str]]:
     if data.placement.workers:
         return found, []
     roots = {name: root for name, root in of_data(estimator).items() if root is not data}
-    rules = Rules(lambda cls: is_dtrains(cls) or issubclass(cls, Estimator), declared=goes_by_state_dict)
+    rules = Rules(lambda cls: is_dtrains(cls) or issubclass(cls, Estimator | Optimizer), declared=goes_by_state_dict)
     snapshot = Snapshot(roots, rules, outside(estimator, None), store=BlockStore(on_disk=0))
     try:
         with seeding.undisturbed(estimator.device):
@@ -130,9 +142,10 @@ def changed_by_reading(estimator: Estimator) -> tuple[Skipped, list[str]]:
     changed, places = snapshot.undoing(), list[tuple[Any, str]]()
     for owner, facet, first in changed.edits:
         if isinstance(facet, Attributes):
-            places += [(owner, key) for key in snapshot.altered_attributes(list(facet.read(owner)), first)]
+            altered = snapshot.altered_attributes(list(facet.read(owner)), first)
+            places += [(owner, key) for key, value in altered.items() if not _is_loaded_data(value)]
     # Deeper changes count as state, since a list of rows that has a memo in each may have a hook's labels too.
-    filled = [edit.owner for edit in changed.edits if not isinstance(edit.facet, Attributes)]
+    filled = [edit.owner for edit in changed.edits if edit.facet.name in ("item", "entry", "member")]
     for value in (*filled, *(copy.array for copy in changed.copies)):
         holder, (how, key) = next(snapshot.graph.holders(value), (None, ("", "")))
         if how == "attribute":
@@ -140,3 +153,8 @@ def changed_by_reading(estimator: Estimator) -> tuple[Skipped, list[str]]:
     for owner, key in places:
         found.setdefault(id(owner), (owner, set()))[1].add(key)
     return found, list(dict.fromkeys(snapshot.place_of(owner, key) for owner, key in places))
+
+
+def _is_loaded_data(value: Any) -> bool:
+    """What is loaded on first use is there from now on, and so is saved only if something else changes it."""
+    return kind_of(type(value)) in (Kind.ARRAY, Kind.CONTAINER) or holdings.is_table(type(value))

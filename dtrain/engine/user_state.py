@@ -21,9 +21,11 @@ from dtrain.state import digest
 from dtrain.state.decoding import Decoder
 from dtrain.state.encoding import Encoder
 from dtrain.state.facets import pairs
+from dtrain.state.kinds import Kind, described, kind_of
 from dtrain.state.snapshot import Changes, Snapshot, Version
 from dtrain.state.walker import Rules
 
+REOPEN = "Make it in a hook's begin, or make it again where it is missing and name it in `transient`."
 FIX = "Give what holds it a state_dict, or if it is no state, name it in `transient`."
 
 
@@ -54,12 +56,17 @@ class UserState:
             **self._hooks,
             **(state_roots.of_data(estimator) if read_by_data is not None else {}),
         }
-        roots["optimizer"] = state_roots.OptimizerMembers(optim.flat(getattr(estimator, "optimizer", [])).values())
+        roots |= state_roots.of_optimizers(estimator)
+        roots["optimizer.param_groups"] = state_roots.OptimizerMembers(
+            optim.flat(getattr(estimator, "optimizer", [])).values()
+        )
         outside = state_roots.outside(estimator, trainer) | {
             name: hook for name, hook in _named(hooks).items() if name not in self._hooks
         }
         self._skipped = state_roots.skipped(estimator, hooks, read_by_data or {})
-        rules = Rules(state_roots.is_dtrains, self._skipped, declared=state_roots.goes_by_state_dict)
+        rules = Rules(
+            state_roots.is_dtrains, self._skipped, declared=state_roots.goes_by_state_dict, layer_classes=True
+        )
         self.snapshot = Snapshot(roots, rules, outside, self._weights())
         self._encoder = Encoder(self.snapshot, self._secrets)
         self.unsavable: dict[str, str] = {}  # what kind of thing each is, by name
@@ -90,12 +97,13 @@ class UserState:
         return self.changes().places
 
     def changed_by(self, events: Collection[str]) -> bool:
-        """Whether anything has changed, apart from the hooks that are called at none of these events."""
+        """Whether anything has changed, apart from the optimizers and the hooks that have none of these events."""
         idle = [
             name
             for name, hook in self._hooks.items()
             if all(getattr(type(hook), event) is getattr(Hook, event) for event in events)
         ]
+        idle += state_roots.of_optimizers(self._estimator)
         return any(place.partition(".")[0] not in idle for place in self.changed())
 
     def reset(self, version: Version | None = None, spared: Collection[Hook] = ()) -> None:
@@ -139,7 +147,19 @@ class UserState:
             name: {"arguments": vars(hook).get(ARGUMENTS, []), "first": self._first_numbers(hook)}
             for name, hook in self._hooks.items()
         }
-        return {"pages": encoded.pages, "blocks": encoded.blocks, "places": dict(encoded.sizes), "hooks": hooks}
+        saved = {"pages": encoded.pages, "blocks": encoded.blocks, "places": dict(encoded.sizes)}
+        return saved | {"hooks": hooks, "opened": self._opened()}
+
+    def _opened(self) -> dict[tuple[str, str], str]:
+        """The attributes of the estimator and the hooks that have been given a file, a progress bar or the like."""
+        owners = {"self": self._estimator, **self._hooks}
+        attributes = ((name, key, value) for name, owner in owners.items() for key, value in vars(owner).items())
+        return {
+            (name, key): described(value)
+            for name, key, value in attributes
+            if kind_of(type(value)) is Kind.RESOURCE and value not in self.snapshot.graph
+            if key not in self._skipped.get(id(owners[name]), ())
+        }
 
     def _name_the_unsaved(self, lost: Mapping[str, str], weights: Collection[int]) -> None:
         graph, hidden = self.snapshot.graph, dict[str, str]()
@@ -194,6 +214,9 @@ class UserState:
                 left_out[id(self._hooks[name])] |= self._newly_given(self._hooks[name], then)
         self.reset(decoder.decode(state.get("pages", []), left_out), spared)
         _skip_used_hook_ids(self._estimator)
+        if whole:
+            for (name, key), what in state.get("opened", {}).items() - self._opened().items():
+                log.std.warning("%s.%s was %s, which a checkpoint cannot hold. %s", name, key, what, REOPEN)
         gone = state.get("hooks", {}).keys() - self._hooks.keys()
         if whole and (missed := [name for name in decoder.missed if name.partition(".")[0] not in gone]):
             log.std.warning(
@@ -228,6 +251,7 @@ def _named(hooks: Sequence[Hook]) -> dict[str, Hook]:
 
 def _skip_used_hook_ids(estimator: Estimator) -> None:
     """torch numbers a layer's hooks by a count of the process's, and a later hook must not replace a restored one."""
-    tables = (table for layer in all_layers(estimator) for table in private.hook_tables(layer))
+    tables = [table for layer in all_layers(estimator) for table in private.hook_tables(layer)]
+    tables += filter(None, map(private.gradient_hooks, estimator.named_parameters().values()))
     used = (key for table in tables for key in table if type(key) is int)
     RemovableHandle.next_id = max(RemovableHandle.next_id, max(used, default=-1) + 1)

@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from torch.optim import Optimizer
 
-from dtrain import log, nests, seeding
+from dtrain import log, nests, optim, seeding
 from dtrain.cluster.local import Cluster
 from dtrain.data.order import Rows
 from dtrain.data.samples import Samples
@@ -45,6 +46,11 @@ class DivisionGuard:
         ranks, passes, step = self._cluster.size, self._passes(accumulate), self._estimator.progress.step
         if ranks * passes == 1 or (self._allowed and ranks == 1):  # several ranks still have to know of dt.gather
             return Coupling()
+        if not self._allowed and any(type(own).__module__.startswith("opacus") for own in self._optimizers()):
+            raise ConfigError(
+                "Opacus clips and averages the gradients of one whole batch, so it takes neither accumulate nor several"
+                " ranks."
+            )
         if self._found is None or (ranks == 1 and self._tested_at != step):
             self._found, self._tested_at = self.examine(passes, 1), step
         if not self._allowed and (refusal := self._found.refusal(ranks, passes)):
@@ -74,12 +80,21 @@ class DivisionGuard:
         if found.untested and "untested" not in self._said:
             self._said.add("untested")
             log.std.warning("It is not tested whether dividing a batch changes the step, since %s", found.untested)
+        if optim.has_own_zero_grad(self._optimizers()) and "optimizer" not in self._said:
+            self._said.add("optimizer")
+            log.std.info(
+                "The optimizer has a zero_grad of its own, so the test of dividing a batch compares only losses. If it"
+                " works on more than the batch's gradient, do not divide the batch."
+            )
         if found.random and "random" not in self._said:
             self._said.add("random")
             log.std.info(
                 "The step or collate draws numbers that cannot be held still, so the test of dividing a batch finds"
                 " only a large change. It is exact for torch.rand, randn, randint and dropout."
             )
+
+    def _optimizers(self) -> list[Optimizer]:
+        return list(optim.flat(self._estimator.optimizer).values())
 
     def _passes(self, accumulate: int) -> int:
         return max(accumulate, 2) if self._estimator.data.train.pipeline.length else accumulate

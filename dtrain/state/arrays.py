@@ -63,12 +63,9 @@ def facets_of(array: Array) -> tuple[list[facets.Facet], bool]:
         raise Unreadable(f"a tensor of a kind of its own ({type(array).__name__}, {array.dtype})")
     if array.layout is not torch.strided:
         return [facets.Sparse()], False
-    return [facets.Gradient()] if _has_own_gradient(array) else [], True
-
-
-def _has_own_gradient(tensor: Tensor) -> bool:
-    """A parameter's gradient is made anew in each step."""
-    return tensor.requires_grad and tensor.is_leaf and not isinstance(tensor, nn.Parameter)
+    if isinstance(array, nn.Parameter):  # whose gradient is made anew in each step
+        return [facets.GradientHooks()], True
+    return [facets.Gradient()] if array.requires_grad and array.is_leaf else [], True
 
 
 def strides_of(array: Array) -> tuple[int, ...]:

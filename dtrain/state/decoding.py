@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dtrain.state import arrays, facets, names, records, views
+from dtrain.state import arrays, facets, names, parametrized, records, views
 from dtrain.state.arrays import Form
 from dtrain.state.blocks import Block
 from dtrain.state.collector import collector_paused
@@ -129,6 +129,9 @@ class Decoder:
 
     def _find(self, name: names.Name) -> Any:
         """Of local classes with one name, it is the one that this start uses."""
+        if names.PARAMETRIZED in name[1]:
+            base, _, tensors = name[1].partition(names.PARAMETRIZED)
+            return parametrized.made(self._class((name[0], base)), tensors.split(","))
         if "<locals>" in name[1]:
             for group in self._snapshot.graph.groups:
                 if (group.cls.__module__, group.cls.__qualname__) == name:
@@ -271,6 +274,6 @@ def _require_callable(maker: Any) -> None:
 def _facet(cls: type, name: str) -> Facet:
     if name == "attribute":
         return Attributes(cls, {})
-    if name == "grad":
-        return facets.Gradient()
+    if name in ("grad", "hooks"):
+        return facets.Gradient() if name == "grad" else facets.GradientHooks()
     return facets.Elements() if issubclass(cls, np.ndarray) else facets.CONTAINERS[compiled_base(cls)]

@@ -8,6 +8,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -123,6 +124,8 @@ def _of_constant(constant: Any) -> list[str]:
 
 
 def _name(named: Any) -> str:
+    if isinstance(named, ModuleType):  # which may answer to any attribute
+        return str(vars(named).get("__name__"))
     if isinstance(named, Enum) or not hasattr(named, "__name__"):
         return str(named) if not isinstance(named, property) else ""
     return str(getattr(named, "__qualname__", named.__name__))

@@ -177,6 +177,30 @@ class Gradient(Facet):
         owner.grad = contents[0]
 
 
+class GradientHooks(Facet):
+    """The table that a parameter's `register_hook` fills."""
+
+    name = "hooks"
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        return [private.gradient_hooks(owner)]
+
+    def write(self, owner: Any, contents: Contents) -> None:
+        private.set_gradient_hooks(owner, contents[0])
+
+
+class LayerClass(Facet):
+    """A module's class, which a parametrization replaces, as does some code that quantizes or adapts a layer."""
+
+    name = "class"
+
+    def read(self, owner: Any) -> Iterable[Any]:
+        return [type(owner)]
+
+    def write(self, owner: Any, contents: Contents) -> None:
+        object.__setattr__(owner, "__class__", contents[0])
+
+
 class Declared(Facet):
     """What an object says of itself by `state_dict`."""
 

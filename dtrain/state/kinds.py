@@ -151,7 +151,7 @@ def is_framework_code(code: Any) -> bool:
 def described(value: Any) -> str:
     """For a message: "a generator", "an iterator"."""
     name = type(value).__name__
-    if isinstance(value, Iterator):
+    if isinstance(value, Iterator) and not isinstance(value, IOBase):
         return "an iterator"
     if isinstance(value, FunctionType | type):
         return f"the {'class' if isinstance(value, type) else 'function'} {value.__qualname__}"

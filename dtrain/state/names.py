@@ -4,6 +4,7 @@ import importlib
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import reduce
 from types import ModuleType
 from typing import Any
@@ -11,9 +12,11 @@ from typing import Any
 import torch
 
 from dtrain import private
+from dtrain.state import parametrized
 from dtrain.state.kinds import Kind, kind_of
 
 Name = tuple[str, str]  # a module's, and the name in it
+PARAMETRIZED = " with parametrized "  # between the name of a layer's class and those of its tensors
 
 # Of Python's own library only these can be named, since much of the rest runs programs or writes files.
 _HARMLESS = re.compile(
@@ -31,32 +34,53 @@ _MAKERS = re.compile(
 
 def name_of(named: Any) -> Name | None:
     """The name under which another start finds a class, a function or a module, if it can."""
+    if isinstance(named, type):
+        return _name_of_class(named)
     if isinstance(named, ModuleType):
         candidates = [(named.__name__, "")]
     else:
         module = getattr(named, "__module__", None) or type(named).__module__
         own = getattr(named, "__qualname__", ""), getattr(named, "__name__", str(named).removeprefix("torch."))
-        candidates = [(module, name) for name in own]
+        candidates = [(module, name) for name in own if "<" not in name]
     for name in candidates:
-        try:
-            if named is look_up(name) or (isinstance(named, type) and "<locals>" in name[1]):
+        with suppress(LookupError):
+            if named is _attribute(name):
                 return name
-        except LookupError:
-            continue
     return None
 
 
+def _name_of_class(cls: type) -> Name | None:
+    if recipe := parametrized.recipe_of(cls):
+        base = _name_of_class(recipe[0])
+        return base and (base[0], base[1] + PARAMETRIZED + ",".join(recipe[1]))
+    name = cls.__module__, cls.__qualname__
+    return name if _may_be_named(name) else None
+
+
+def _may_be_named(name: Name) -> bool:
+    package = name[0].partition(".")[0]
+    return package == "__main__" or package not in sys.stdlib_module_names or bool(_HARMLESS.fullmatch(":".join(name)))
+
+
 def look_up(name: Name) -> Any:
-    """Raises LookupError unless the program has it. Only a part of a package that it has imported is imported."""
+    """Raises LookupError unless the program has it. A class need not be its module's attribute of that name."""
+    try:
+        return _attribute(name)
+    except LookupError:
+        if not _may_be_named(name):
+            raise
+        return [cls for cls in _classes() if (cls.__module__, cls.__qualname__) == name][-1]
+
+
+def _attribute(name: Name) -> Any:
+    """Only a part of a package that the program has imported is imported."""
     module, path = name
     package = module.partition(".")[0]
-    if package != "__main__" and package in sys.stdlib_module_names and not _HARMLESS.fullmatch(f"{module}:{path}"):
+    if not _may_be_named(name):
         raise LookupError(name)
     try:
         if module not in sys.modules and package in sys.modules and "__" not in module:
             importlib.import_module(module)
-        if "<locals>" in path:
-            return [cls for cls in _classes() if (cls.__module__, cls.__qualname__) == name][-1]
         found = reduce(getattr, path.split("."), sys.modules[module]) if path else sys.modules[module]
     except (ImportError, AttributeError):
         raise LookupError(name) from None

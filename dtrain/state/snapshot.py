@@ -94,7 +94,9 @@ class Snapshot:
                 places[name := self.place_of(edit.owner)] = edit.owner
                 values[name] += edit.contents
         places |= {self.place_of(copy.array): copy.array for copy in copies}
-        rules = replace(self.graph.rules, declared=Rules().declared, closures=False, constants=True)
+        rules = replace(
+            self.graph.rules, declared=Rules().declared, closures=False, layer_classes=False, constants=True
+        )
         made = Graph(values, rules, known=self.graph.numbers)
         made_weights, lots = _divided(made, weights)
         made_copies = [*made_weights, *(copy for lot in lots for copy in Pack(lot, self.store).copies())]

@@ -13,6 +13,8 @@ from operator import is_
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from dtrain import private
 from dtrain.state import arrays, facets
 from dtrain.state.facets import Contents, Facet
@@ -40,6 +42,7 @@ class Rules:
     skipped: Mapping[int, Collection[str]] = field(default_factory=dict)  # attributes, by their owner's id
     declared: Callable[[type], bool] = lambda cls: False  # whether their own `state_dict` stands for their attributes
     closures: bool = True
+    layer_classes: bool = False  # whether a module holds its class, which may be replaced
     constants: bool = False  # whether to enter such things as Arrow tables, which may copy them
     code: bool = False  # whether to go on into classes, and into the globals that functions mention
 
@@ -212,6 +215,8 @@ class Graph:
             example.__getstate__()
         if _has_attributes(cls):
             found.append(facets.Attributes(cls, rules.skipped))
+        if rules.layer_classes and issubclass(cls, nn.Module):
+            found.append(facets.LayerClass())
         if rules.code and not is_framework_code(cls):
             found.append(facets.Class())
         return found

@@ -156,7 +156,10 @@ def _noting_gradients(loop: Loop) -> Iterator[set[Tensor]]:
 
 
 def _gradients(loop: Loop, reached: set[Tensor]) -> Finding:
-    trained = {name: p for name, p in loop.state.estimator.named_parameters().items() if p.requires_grad}
+    copies = loop.evaluator.scored.copies().values()  # such as a running average, which needs no gradient
+    averaged = {param for copy in copies for param in copy.parameters() if param not in reached}
+    named = loop.state.estimator.named_parameters()
+    trained = {name: param for name, param in named.items() if param.requires_grad and param not in averaged}
     groups = [set(optim.parameters(optimizer)) for optimizer in loop.state.optimizers.values()]
     waiting = set[Tensor]().union(
         *(group for group in groups if len(groups) > 1 and not group & reached)

@@ -13,7 +13,17 @@ def test_the_sample_run_reaches_97_percent_and_prints_plain_lines_into_a_pipe():
     assert process.returncode == 0, output
     assert status("run")["best"]["top1"] >= 0.97
     lines = [line for line in output.splitlines() if not line.startswith("step ")]
-    assert [line.split()[0] for line in lines] == ["model", "data", "device", "run", *["epoch"] * 5, "Finished", "To"]
+    assert [line.split()[0] for line in lines] == [
+        "model",
+        "data",
+        "device",
+        "run",
+        "epoch",
+        "A",
+        *["epoch"] * 4,
+        "Finished",
+        "To",
+    ]
     assert "LeNet, 431,080 parameters" in output
     assert not re.search("[\x1b\r]", output)
 

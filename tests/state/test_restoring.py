@@ -31,7 +31,7 @@ from dtrain.state.snapshot import Snapshot
 from dtrain.state.walker import Rules
 
 CPU = torch.device("cpu")
-Pair = namedtuple("Pair", "a b")
+Pair = namedtuple("Transition", "a b")
 
 
 class Phase(enum.Enum):
@@ -134,6 +134,7 @@ THINGS = {
     "Series": (lambda: pd.Series([1.0, 2.0], ["a", "b"]), put("a", 5.0)),
     "longer Series": (lambda: pd.Series([1.0], ["a"]), put("z", 5.0)),
     "DataFrame": (lambda: pd.DataFrame({"a": [1, 2], "b": ["x", "y"]}), put("c", [0.5, 1.5])),
+    "dates": (lambda: pd.DataFrame({"a": [1], "t": pd.to_datetime(["2020-01-01"], utc=True)}), put("a", [2])),
     "image": (lambda: Image.new("L", (2, 2)), lambda it: it.putpixel((0, 0), 9)),
     "environment": (environment, lambda it: it.step(1)),
     "modules": (layer, lambda it: it.append(copy.deepcopy(it)) and it[1](torch.eye(2))),

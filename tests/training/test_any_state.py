@@ -2,18 +2,20 @@
 
 import argparse
 import copy
+import io
 import random
 from collections import deque
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
 from state.test_restoring import THINGS, Attrs, Box, Pair, Slotted, content
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import parametrizations, prune
 from torch.utils.data import Dataset
 from toys import At, Noisy, Plain, assert_same, by_hand, hooked, points, stop_at, weights
 
@@ -124,7 +126,19 @@ def swap_head(trainer):
     group["params"] = [*kept, *trainer.model[4].parameters()]
 
 
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def halved(gradient):
+    return gradient / 2
+
+
 CHANGES = {
+    "another class": lambda trainer: setattr(trainer.model[0], "__class__", Doubled),
+    "a parametrization": lambda trainer: parametrizations.spectral_norm(trainer.model[0]),
+    "a gradient's hook": lambda trainer: trainer.model[0].weight.register_hook(halved),
     "a swapped layer": swap_activation,
     "a swapped layer that is trained": swap_head,
     "pruning": lambda trainer: prune.l1_unstructured(trainer.model[0], "weight", 0.5),
@@ -256,7 +270,68 @@ def test_a_metric_object_may_be_an_attribute(capsys):
     assert "cannot" not in capsys.readouterr().err
 
 
+def test_an_optimizers_own_attributes():
+    class Langevin(torch.optim.SGD):
+        def __init__(self, params):
+            super().__init__(params, 0.05)
+            self.count, self.noise = 0, torch.Generator().manual_seed(0)
+
+        def step(self):
+            super().step()
+            self.count += 1
+            for param in self.param_groups[0]["params"]:
+                param.data += torch.randn(param.shape, generator=self.noise) / 100 / self.count
+
+    class Sampling(Noisy):
+        def build_optimizer(self):
+            return Langevin(self.model.parameters())
+
+    assert_exact(lambda: Sampling)
+
+
 # Hooks and data.
+
+
+def test_a_resume_names_what_a_hook_had_opened(capsys):
+    class Writing(dt.Hook):
+        def pre_epoch(self, trainer):
+            self.file = io.StringIO()
+
+    dt.train(hooked(Plain, Writing(), stop_at(8)), model_dir="run")
+    assert not capsys.readouterr().err
+    dt.train(hooked(Plain, Writing()), model_dir="run")
+    assert "Writing.file was a StringIO, which a checkpoint cannot hold" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_hooks_edit_to_a_table_is_exact_though_reading_loads_or_caches(lazy):
+    x, y = points(53)
+
+    class Table(Dataset):
+        def __init__(self):
+            self.since, self.table = pd.Timestamp("2020-01-01"), None if lazy else self.load()
+
+        def load(self):
+            return pd.DataFrame({"label": y.tolist(), "day": pd.date_range("2020-01-01", periods=53)})
+
+        def __len__(self):
+            return 53
+
+        def __getitem__(self, row):
+            self.table = self.load() if self.table is None else self.table
+            return x[row], int(self.table.iloc[row]["label"])
+
+    class Relabel(dt.Hook):
+        def post_epoch(self, trainer):
+            if trainer.phase == "train":
+                trainer.estimator.set.table.loc[trainer.epoch :: 3, "label"] = 0
+
+    class Tabled(hooked(Noisy, Relabel())):
+        def build_data(self):
+            self.set = Table()
+            return dt.data.Data(self.set, points(9))
+
+    assert_exact(lambda: Tabled)
 
 
 def test_a_new_argument_wins_only_in_the_attribute_that_it_sets():

@@ -456,3 +456,17 @@ def test_the_hooks_of_a_run_see_no_rehearsal():
 
     dt.train(hooked(Plain, hook := Watching()), accumulate=2, samples=60)
     assert hook.passes == len(hook.gradients) == len(hook.accumulated) == 2 * 18
+
+
+def test_opacus_is_not_divided():
+    from opacus import GradSampleModule
+    from opacus.optimizers import DPOptimizer
+
+    class Private(Plain):
+        def build_optimizer(self):
+            GradSampleModule(self.model)
+            sgd = torch.optim.SGD(self.model.parameters(), 0.1)
+            return DPOptimizer(sgd, noise_multiplier=0, max_grad_norm=1, expected_batch_size=10)
+
+    with pytest.raises(dt.ConfigError, match="Opacus"):
+        dt.train(Private, accumulate=2)

@@ -57,7 +57,38 @@ class Swap(dt.Hook):
             self.mean = {key: (self.mean[key] + value) / 2 for key, value in trainer.model.state_dict().items()}
 
 
-@pytest.mark.parametrize("app", [lambda: Taught, lambda: TaughtBeside, lambda: hooked(Plain, Swap())])
+class Keeping(dt.Hook):
+    def begin(self, trainer):
+        self.average = AveragedModel(trainer.model)
+
+    def post_step(self, trainer):
+        if trainer.phase == "train":
+            self.average.update_parameters(trainer.model)
+
+
+class KeptByHook(Plain):
+    def build_hooks(self):
+        self.keeping = Keeping()
+        return [self.keeping]
+
+    def valid_step(self, batch):
+        return F.cross_entropy(self.keeping.average(batch[0]), batch[1])
+
+
+class SwappingInStep(Taught):
+    def valid_step(self, batch):
+        own = copy.deepcopy(self.model.state_dict())
+        self.model.load_state_dict(self.teacher.module.state_dict())
+        loss = F.cross_entropy(self.model(batch[0]), batch[1])
+        self.model.load_state_dict(own)
+        return loss
+
+
+APPS = {app.__name__: lambda app=app: app for app in (Taught, TaughtBeside, KeptByHook, SwappingInStep)}
+APPS["swapped by a hook"] = lambda: hooked(Plain, Swap())
+
+
+@pytest.mark.parametrize("app", APPS.values(), ids=APPS)
 def test_the_best_model_its_file_and_its_predictions_have_the_best_score(app):
     settings = {"best_metric": "loss"}
     dt.train(hooked(app(), stop_at(8)), model_dir="run", **settings)
@@ -67,6 +98,16 @@ def test_the_best_model_its_file_and_its_predictions_have_the_best_score(app):
     assert_same(weights(result, "best"), result.best_model.state_dict())
     assert dt.Trainer(app(), model_dir="run").predict(X).allclose(result.best_model(X))
     assert dt.Trainer(app(), model_dir="run").validate() == result.best
+
+
+def test_check_wants_no_gradient_for_an_average():
+    class Unfrozen(Taught):
+        def build_model(self):
+            model = super().build_model()
+            self.teacher.requires_grad_(True)
+            return model
+
+    assert "ok      gradients" in str(dt.Trainer(Unfrozen).check())
 
 
 def test_a_head_that_is_an_attribute_goes_with_the_model():
