@@ -38,6 +38,7 @@ class Workers:
         self._iterator: Any = None
         self._processes: list[Any] = []
         self._spawned = False
+        self._polling = False  # whether the processes are being asked for their exit codes
 
     def iterate(self, source: Iterable[Any]) -> Iterator[Any]:
         """`iter(source)`. Processes that it starts are deaf to the signals that ask a run to stop.
@@ -77,25 +78,30 @@ class Workers:
         before = signal.getsignal(signal.SIGCHLD)
 
         def notice(*signalled: Any) -> None:
-            self._check()
-            if callable(before):
-                before(*signalled)
+            if not self._polling:  # raised in there, an error would lose the exit code
+                self._check()
+                if callable(before):
+                    before(*signalled)
 
         if in_main:
             signal.signal(signal.SIGCHLD, notice)
         try:
             yield
         except (OSError, EOFError, RuntimeError):  # as when one dies while it hands over a batch
-            for process in self._processes:
-                process.join(0.5 / len(self._processes))
-            self._check()
+            self._check(patience=0.5)
             raise
         finally:
             if in_main:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL if before is None else before)
 
-    def _check(self) -> None:
-        codes = {process.exitcode for process in self._processes} - {None, 0}
+    def _check(self, patience: float = 0) -> None:
+        self._polling = True
+        try:
+            for process in self._processes if patience else ():
+                process.join(patience / len(self._processes))
+            codes = {process.exitcode for process in self._processes} - {None, 0}
+        finally:
+            self._polling = False
         if self._spawned and codes == {1}:
             raise Error(
                 "A loader worker could not start. Here each imports your program anew, so define the Dataset and its"

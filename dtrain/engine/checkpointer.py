@@ -41,7 +41,7 @@ class Checkpointer:
         self.saved_at = monotonic()
         self._owed: bool | None = None  # if a save has to wait for the hooks' `begin`: whether it is an anchor
         self.outcomes = Outcomes(estimator, self._cluster, checkpoints)
-        self._contents = Contents(engine.hooks.read_by_data)
+        self._contents = Contents(engine.hooks.read_by_data, self._progress.step)
         self.safeguard = Safeguard(checkpoints, self._progress, engine.evaluator, engine.losses, reporter)
         self._frozen = checkpoints and FrozenWeights(
             lambda: [*estimator.named_parameters().values(), *all_buffers(estimator)]

@@ -18,13 +18,13 @@ NOTABLE = 10_000_000  # bytes from which a place that turns up later is named to
 class Contents:
     """Owns which places have been named. `left_out` are those that reading the data changes."""
 
-    def __init__(self, left_out: Sequence[str]) -> None:
-        self._left_out = left_out
+    def __init__(self, left_out: Sequence[str], first_step: int) -> None:
+        self._left_out, self._first_step = left_out, first_step
         self._named: set[str] | None = None
 
     def announce(self, checkpoint: Checkpoint, state: TrainState) -> None:
         """At a start's first save after a step, and then only for a large place that is new."""
-        if not state.progress.step:
+        if state.progress.step == self._first_step:
             return
         sizes = Counter[str]()
         for hooks in (rank["hooks"] for rank in checkpoint["state"]["ranks"]):

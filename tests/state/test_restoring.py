@@ -152,7 +152,7 @@ def content(value):
     if isinstance(value, Declaring):
         return list(value.history)
     if isinstance(value, pd.Series | pd.DataFrame):
-        return value.to_json()
+        return value.to_json(date_format="iso")
     if isinstance(value, gymnasium.Env):
         return value.unwrapped.state.tobytes(), value._elapsed_steps, value.np_random.bit_generator.state
     if isinstance(value, nn.Module):

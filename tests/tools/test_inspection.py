@@ -185,7 +185,7 @@ def test_tune_finds_that_a_waiting_loader_needs_workers(monkeypatch):
     monkeypatch.setattr(tune, "candidates", lambda parts: offered.extend(candidates(parts)) or [{"num_workers": 4}])
     assert dt.Trainer(Slow, matmul="torch").tune().settings == {"num_workers": 4}
     compiled = {"compile": True, "compile_mode": "default"}
-    assert offered == [{"matmul": "onednn"}, {"cache": True}, {"num_workers": 1}, {"precision": "bf16"}, compiled]
+    assert offered == [{"matmul": "onednn"}, {"num_workers": 1}, {"precision": "bf16"}, compiled]
 
 
 def test_a_stream_with_a_generator_of_its_own_passes_the_check():
