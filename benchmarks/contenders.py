@@ -48,6 +48,8 @@ def evaluate(model: nn.Module, batches: Iterable[Pair]) -> float:
 class TurnHook(Hook):
     """Takes dtrain's turns. Without `with_saving`, the time between the epochs does not count."""
 
+    transient = ("turn",)
+
     def __init__(self, turn: Turn, with_saving: bool = True) -> None:
         self.turn, self.with_saving, self.ended = turn, with_saving, 0.0
 

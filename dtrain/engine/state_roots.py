@@ -78,7 +78,9 @@ def outside(estimator: Estimator, trainer: Any) -> dict[str, Any]:
 
 def of_data(estimator: Estimator) -> dict[str, Any]:
     """The user's sets and transforms, and the attributes of their own subclass of Data."""
-    roots = {name: root for name, root in estimator.data.roots.items() if not is_dtrains(type(root))}
+    left_out = transient_names(estimator)
+    given = estimator.data.roots.items()
+    roots = {name: root for name, root in given if name not in left_out and not is_dtrains(type(root))}
     return roots | {"data": estimator.data}
 
 
@@ -105,7 +107,9 @@ def skipped(estimator: Estimator, hooks: Sequence[Hook], read_by_data: Skipped) 
 
 def _attribute(owner: Any, name: str) -> Any:
     """`data.train` means the user's own set, as it does in messages."""
-    return owner.roots.get(f"data.{name}") or getattr(owner, name) if isinstance(owner, Data) else getattr(owner, name)
+    if isinstance(owner, Data) and f"data.{name}" in owner.roots:
+        return owner.roots[f"data.{name}"]
+    return getattr(owner, name)
 
 
 @cache

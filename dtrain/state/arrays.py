@@ -1,7 +1,7 @@
 """Tensors and numpy arrays of any layout, as a form and bytes."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -113,13 +113,16 @@ def _flat_bytes(tensor: Tensor) -> Bytes:
     return np.from_dlpack(flat) if flat.is_cpu else flat  # `numpy()` would forbid resizing the tensor from then on
 
 
-def joined_bytes(alike: Sequence[Array]) -> bytes:
-    """Of small arrays that are equal by `sort_key`, each in C order."""
+def joined_bytes(alike: Sequence[Array], shapes: Collection[Any] = ()) -> bytes:
+    """Of small arrays that are equal by `sort_key`, each in C order. `shapes` are those that occur, if known."""
     if isinstance(alike[0], np.ndarray):
         return b"".join(map(np.ndarray.tobytes, alike))
+    shapes = shapes or set(map(attrgetter("shape"), alike))
     with torch.no_grad():
-        one_shape = len(set(map(attrgetter("shape"), alike))) == 1
-        joined = torch.stack(list(alike)) if one_shape else torch.cat([tensor.reshape(-1) for tensor in alike])
+        if len({shape[1:] for shape in shapes}) == 1 and all(shapes):
+            joined = torch.cat(list(alike))
+        else:
+            joined = torch.stack(list(alike)) if len(shapes) == 1 else torch.cat([part.reshape(-1) for part in alike])
     return _flat_bytes(joined.as_subclass(Tensor).cpu().resolve_conj().resolve_neg().contiguous()).tobytes()
 
 

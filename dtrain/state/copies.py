@@ -66,11 +66,13 @@ class Pack:
 
     def __init__(self, members: Sequence[Array], store: BlockStore, first: bool = False) -> None:
         self.members, self._forms = members, _forms(members)
+        self._looks = _looks(members)
+        self._shapes = set(self._looks[0])
         self._is_large = members[0].nbytes > digest.SMALL
         if self._is_large:
             self._blocks = store.keep_in_blocks(arrays.bytes_of(members[0], self._forms[0]), first)
         else:
-            self._blocks = [store.keep(arrays.joined_bytes(members), first)]
+            self._blocks = [store.keep(arrays.joined_bytes(members, self._shapes), first)]
 
     def copies(self) -> Iterator[Copy]:
         if self._is_large or not self._blocks[0].is_kept:
@@ -82,11 +84,12 @@ class Pack:
 
     def changed(self) -> list[Copy]:
         """The copies of those that are no longer as they were."""
-        same_forms = _forms(self.members) == self._forms
         if self._is_large:
-            names = same_forms and digest.of_blocks(arrays.bytes_of(self.members[0], self._forms[0]))
+            array, form = self.members[0], self._forms[0]
+            names = arrays.form_of(array) == form and digest.of_blocks(arrays.bytes_of(array, form))
             return [] if names == [block.digest for block in self._blocks] else list(self.copies())
-        if same_forms and digest.of_bytes(arrays.joined_bytes(self.members)) == self._blocks[0].digest:
+        joined = arrays.joined_bytes(self.members, self._shapes) if _looks(self.members) == self._looks else None
+        if joined is not None and digest.of_bytes(joined) == self._blocks[0].digest:
             return []
         return [
             copy
@@ -108,6 +111,12 @@ def packed(alike: Sequence[Array]) -> Iterator[list[Array]]:
             lot, size = [], 0
     if lot:
         yield lot
+
+
+def _looks(alike: Sequence[Array]) -> list[Any]:
+    """Each one's shape, and what they all have in common. It is quicker to get than their forms."""
+    common = ("dtype",) if isinstance(alike[0], np.ndarray) else ("dtype", "is_cpu", "requires_grad")
+    return [list(map(attrgetter("shape"), alike)), *(set(map(attrgetter(name), alike)) for name in common)]
 
 
 def _forms(alike: Sequence[Array]) -> list[Form]:

@@ -39,6 +39,10 @@ class Facet:
         rows = [list(self.read(owner)) for owner in owners]
         return list(map(len, rows)), list(chain.from_iterable(rows))
 
+    def dicts(self, owners: Sequence[Any]) -> Sequence[dict[Any, Any]] | None:
+        """The plain dict that has all of each owner's contents, if there are such."""
+        return None
+
     def write(self, owner: Any, contents: Contents) -> None:
         """Give the owner these contents in place. Raises NotInPlace if only a new object can have them."""
         raise NotInPlace
@@ -90,6 +94,9 @@ class Entries(Facet):
         entries = chain.from_iterable(map(self._base.items, owners))
         return [2 * size for size in map(dict.__len__, owners)], flattened(entries)
 
+    def dicts(self, owners: Sequence[Any]) -> Sequence[dict[Any, Any]] | None:
+        return owners if type(owners[0]) is dict else None
+
     def write(self, owner: Any, contents: Contents) -> None:
         self._base.clear(owner)
         for key, value in pairs(contents):
@@ -123,6 +130,10 @@ class Attributes(Facet):
             for name, value in self._all(owner).items()
             if name not in skipped and not str(name).startswith(PREFIXES_OF_OURS)
         )
+
+    def dicts(self, owners: Sequence[Any]) -> Sequence[dict[Any, Any]] | None:
+        is_plain = self._has_dict and not self._slots and type(owners[0]).__getattribute__ is object.__getattribute__
+        return list(map(vars, owners)) if is_plain else None
 
     def _all(self, owner: Any) -> dict[str, Any]:
         found = dict(object.__getattribute__(owner, "__dict__")) if self._has_dict else {}

@@ -74,17 +74,18 @@ class Table:
 
     def is_current(self) -> bool:
         """Whether the objects still hold these very things."""
-        objects = self.group.objects
-        if self._is_of_records:  # as the rows of a Dataset often are, and this takes half the time
+        if self._has_only_names and (dicts := self.facet.dicts(self.group.objects)) is not None:
+            # The rows of a Dataset are often such, and this takes a fraction of the time.
             sizes, keys, values = self._columns
-            same_keys = list(map(len, objects)) == sizes and list(chain.from_iterable(objects)) == keys
-            return same_keys and all(map(is_, chain.from_iterable(map(dict.values, objects)), values))
-        sizes, items = self.facet.read_all(objects)
+            same_keys = list(map(len, dicts)) == sizes and list(chain.from_iterable(dicts)) == keys
+            if same_keys:
+                return all(map(is_, chain.from_iterable(map(dict.values, dicts)), values))
+        sizes, items = self.facet.read_all(self.group.objects)
         return sizes == self.sizes and all(map(is_, items, self.items))
 
     @cached_property
-    def _is_of_records(self) -> bool:
-        return self.group.cls is dict and set(map(type, self.items[::2])) == {str}
+    def _has_only_names(self) -> bool:
+        return self.facet.keyed and set(map(type, self.items[::2])) == {str}
 
     @cached_property
     def _columns(self) -> tuple[list[int], Contents, Contents]:

@@ -17,7 +17,7 @@ from state.test_restoring import THINGS, Attrs, Box, Pair, Slotted, content
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.data import Dataset
-from toys import At, Noisy, Plain, assert_same, by_hand, hooked, points, stop_at, weights
+from toys import At, Noisy, Once, Plain, assert_same, by_hand, hooked, points, stop_at, weights
 
 import dtrain as dt
 
@@ -246,6 +246,21 @@ def test_a_transient_attribute_is_neither_saved_nor_named_nor_rolled_back(capsys
     printed = capsys.readouterr()
     assert printed.out.count("holds weights 588 bytes, optimizer 588 bytes, self.bank 2.0 MB.\n") == 1
     assert "cannot" not in printed.err
+
+
+@pytest.mark.parametrize(("names", "saved"), [((), True), (["data.train"], False), (["data.train.count"], False)])
+def test_data_may_be_transient(names, saved, capsys):
+    rows = Rows()
+
+    class Counting(hooked(Plain, Once(1, lambda _: setattr(rows, "count", 1)))):
+        transient = names
+
+        def build_data(self):
+            return dt.data.Data(rows)
+
+    rows.count = 0
+    dt.train(Counting, max_ep=1)
+    assert ("count" in capsys.readouterr().out.partition("holds")[2].partition("\n")[0]) == saved
 
 
 def test_an_app_may_have_a_transient_of_its_own():
