@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 import dtrain as dt
-from dtrain.text_table import text_table
+from dtrain.utils.text_table import text_table
 
 WORDS, WIDTH, LENGTH, PADDING = 16, 8, 6, -100
 ROWS, VALID_ROWS, EPOCHS, RATE, MOMENTUM = 48, 21, 2, 0.1, 0.9

@@ -19,9 +19,9 @@ from torch import Tensor, nn
 import dtrain as dt
 from benchmarks.feeds import feeds
 from benchmarks.works import DEVICE, MOMENTUM, RATE, VALID_BATCH, Pair, Work
-from dtrain.engine import onednn_matmul
-from dtrain.engine.process import memory_kept
+from dtrain.cluster.process import memory_kept
 from dtrain.hooks import Hook
+from dtrain.model import onednn_matmul
 
 FOREVER = 10_000  # epochs
 

@@ -12,7 +12,7 @@ import dtrain as dt
 from benchmarks.contenders import FOREVER, Turn, TurnHook, sgd
 from benchmarks.own_works import WORKS, OwnWork
 from benchmarks.works import DEVICE, RATE
-from dtrain import nests
+from dtrain.utils import nests
 
 
 def dtrain(work: OwnWork, turn: Turn, name: str) -> None:

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from dtrain import criteria, optim
+from dtrain import optim
 from dtrain.config import settings
 from dtrain.config.context import get_ctx
 from dtrain.config.opt import Frozen
 from dtrain.data import Data
 from dtrain.errors import ConfigError
 from dtrain.hooks import Hook
-from dtrain.metrics import named
+from dtrain.metrics import criteria, named
 from dtrain.metrics.meter import Step
 from dtrain.progress import Progress
 from dtrain.state.modules import ModuleFinder

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from dtrain import criteria, optim
+from dtrain import optim
 from dtrain.data import Data
 from dtrain.errors import ConfigError
 from dtrain.estimator import ClassEstimator, Estimator, metrics_by_name
 from dtrain.hooks import Hook
+from dtrain.metrics import criteria
 from dtrain.result import Result
 from dtrain.trainer import train
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from dtrain import log, nests
-from dtrain.cluster import launch
+from dtrain import log, sharding
+from dtrain.cluster import launch, process
 from dtrain.cluster.local import Cluster
 from dtrain.config.config import Config
 from dtrain.config.opt import Frozen
@@ -21,19 +21,19 @@ from dtrain.config.schema import Schema
 from dtrain.config.secrets import masked_words
 from dtrain.config.sources import Given, all_given
 from dtrain.data import Data, Normalize
-from dtrain.engine import announce, identity, lifecycle, process, sharding
 from dtrain.engine.build import Engine, build
-from dtrain.engine.job import JobRun
 from dtrain.engine.loop import Loop
-from dtrain.engine.resolve import resolve
-from dtrain.engine.signals import Interrupted, Signals
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator, class_names
 from dtrain.link.messages import MAX_CLASSES, Command
-from dtrain.profiling import Profile
 from dtrain.reporting.exhibits import exhibit
+from dtrain.reporting.profiling import Profile
 from dtrain.reporting.terminal import Terminal, matrix_text, scores_text
 from dtrain.result import Result
+from dtrain.run import announce, identity, lifecycle
+from dtrain.run.job import JobRun
+from dtrain.run.resolve import resolve
+from dtrain.run.signals import Interrupted, Signals
 from dtrain.storage import checkpoints
 from dtrain.storage.changes import HOOK
 from dtrain.storage.checkpoints import Checkpoint
@@ -44,6 +44,7 @@ from dtrain.tools.check import Check, check
 from dtrain.tools.find_lr import RangeTest
 from dtrain.tools.summary import Summary, summarize
 from dtrain.tools.tune import Tuning
+from dtrain.utils import nests
 from dtrain.viz.launch import Dashboard
 
 T = TypeVar("T")

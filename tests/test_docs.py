@@ -11,7 +11,7 @@ from waiting import wait_for
 
 import dtrain as dt
 from docs import generate
-from dtrain import seeding
+from dtrain.utils import seeding
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -1,4 +1,4 @@
-"""Each private name of another library does what dtrain expects, and stands in dtrain/private.py alone.
+"""Each private name of another library does what dtrain expects, and stands in dtrain/utils/private.py alone.
 
 The tests named test_optional_... need libraries that the job for the oldest torch lacks.
 """
@@ -22,7 +22,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, default_collate
 
-from dtrain import private
+from dtrain.utils import private
 
 ROOT = Path(__file__).parents[1]
 
@@ -328,6 +328,6 @@ def foreign_names(source):
 
 def test_no_other_file_imports_or_quotes_a_private_name():
     assert foreign_names("from a._b import _c\nimport d._e\ngetattr(f, '_g')") == {"_b", "_c", "_e", "_g"}
-    files = {*ROOT.glob("dtrain/**/*.py"), *ROOT.glob("apps/**/*.py")} - {ROOT / "dtrain/private.py"}
+    files = {*ROOT.glob("dtrain/**/*.py"), *ROOT.glob("apps/**/*.py")} - {ROOT / "dtrain/utils/private.py"}
     found = {str(file.relative_to(ROOT)): foreign_names(file.read_text()) for file in files}
     assert {file: names for file, names in found.items() if names} == {}

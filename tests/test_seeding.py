@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dtrain import seeding
+from dtrain.utils import seeding
 
 DRAWS = {
     "nothing": lambda: None,

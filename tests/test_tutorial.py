@@ -12,7 +12,7 @@ import pytest
 from toys import ROOT, status
 from waiting import wait_for
 
-from dtrain import seeding
+from dtrain.utils import seeding
 
 BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL | re.MULTILINE)
 

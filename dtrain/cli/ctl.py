@@ -93,7 +93,7 @@ def _checkpoints(folder: Path) -> str:
     from rich.filesize import decimal
 
     from dtrain.storage import offline
-    from dtrain.text_table import text_table
+    from dtrain.utils.text_table import text_table
 
     if not (folder / "checkpoints").is_dir():
         raise ConfigError(f"{folder} is not a run folder. `dtrain runs` lists them.")

@@ -16,7 +16,7 @@ from dtrain.config.secrets import text_of
 from dtrain.config.sources import FLAG, Given
 from dtrain.errors import ConfigError, did_you_mean
 from dtrain.log import MASK
-from dtrain.text_table import text_table
+from dtrain.utils.text_table import text_table
 
 
 class _Parser(argparse.ArgumentParser):

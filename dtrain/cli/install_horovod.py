@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedCo
 
 from dtrain.cli.horovod_recipe import RELEASE, SHA256, HorovodRecipe, require_tools
 from dtrain.errors import ConfigError, Error
-from dtrain.files import cache_folder
+from dtrain.utils.files import cache_folder
 
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input"]
 # The build must see the installed torch, so pip cannot isolate it and fetch these itself.

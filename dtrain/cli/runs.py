@@ -15,10 +15,10 @@ from dtrain.config.paths import local_path
 from dtrain.errors import ConfigError, did_you_mean, some_of
 from dtrain.link import display
 from dtrain.link.folders import default_root, find_runs
-from dtrain.spreadsheet import inert
 from dtrain.summaries.run import SummarizedRun
 from dtrain.summaries.table import SEED, RunRow, RunTable
-from dtrain.text_table import text_table
+from dtrain.utils.spreadsheet import inert
+from dtrain.utils.text_table import text_table
 
 STYLES = {"running": "green", "paused": "yellow", "finished": "blue", "failed": "red", "dead": "red", "pruned": "dim"}
 MAX_SETTINGS = 8  # columns in the terminal

@@ -26,10 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     # Imported here so that --help does not wait for Bokeh.
-    from dtrain.viz.index import RunIndex
+    from dtrain.viz.runs.index import RunIndex
+    from dtrain.viz.runs.sources import RemoteRun
     from dtrain.viz.server import serve
     from dtrain.viz.snapshot import write_html
-    from dtrain.viz.sources import RemoteRun
 
     for folder in args.folders:
         if not local_path(folder, "FOLDER").is_dir():

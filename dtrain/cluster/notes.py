@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from dtrain.cluster import launch
-from dtrain.files import replace_file, writing
+from dtrain.utils.files import replace_file, writing
 
 VARIABLE = "DTRAIN_NOTES"  # a worker of horovodrun hands it on as it restarts itself
 

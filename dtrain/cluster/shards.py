@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtrain import private
 from dtrain.errors import ConfigError
+from dtrain.utils import private
 
 
 def is_sharded(tensor: Any) -> bool:

@@ -7,13 +7,13 @@ from typing import Any
 from pydantic import SecretStr, ValidationError
 from pydantic_core import to_jsonable_python
 
-from dtrain import private
 from dtrain.config import ini, secrets
 from dtrain.config.opt import Frozen
 from dtrain.config.schema import reason
 from dtrain.config.sources import APP, CONTEXT, DEFAULT, FLAG, KEYWORD, OPTIMIZER, STORED, Given, Sources
 from dtrain.errors import ConfigError
 from dtrain.log import MASK
+from dtrain.utils import private
 
 
 class Config:

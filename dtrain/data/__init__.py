@@ -2,8 +2,8 @@
 
 from dtrain.data.augment import Crop, Cutout, Flip, Mixup
 from dtrain.data.data import Data
-from dtrain.data.draws import Augment, Draws
 from dtrain.data.normalize import Normalize
+from dtrain.data.rng.draws import Augment, Draws
 from dtrain.data.sets.cifar import Cifar10
 from dtrain.data.sets.imagenet import ImageNet
 from dtrain.data.sets.mnist import Mnist

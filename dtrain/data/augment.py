@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dtrain import nests
-from dtrain.data.draws import Draws
+from dtrain.data.rng.draws import Draws
 from dtrain.errors import ConfigError
+from dtrain.utils import nests
 
 
 @dataclass(frozen=True)

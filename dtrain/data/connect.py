@@ -7,7 +7,7 @@ from dtrain.cluster.local import Cluster
 from dtrain.config.config import Config
 from dtrain.config.sources import APP, DEFAULT
 from dtrain.data.data import Data
-from dtrain.data.split import Placement
+from dtrain.data.splits.base import Placement
 
 
 def connect(data: Data, config: Config, device: torch.device, cluster: Cluster) -> None:

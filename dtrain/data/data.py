@@ -9,14 +9,14 @@ from torch.utils.data import DataLoader, Subset
 
 from dtrain.config.context import get_ctx
 from dtrain.config.opt import Opt
-from dtrain.data.columns import is_array
-from dtrain.data.draws import Augment
-from dtrain.data.indexed import Indexed
 from dtrain.data.normalize import Normalize
 from dtrain.data.order import Limit
-from dtrain.data.pipeline import Pipeline
+from dtrain.data.reading.pipeline import Pipeline
+from dtrain.data.rng.draws import Augment
 from dtrain.data.sources import Batches, loader_settings, make_split
-from dtrain.data.split import Placement, Split
+from dtrain.data.splits.base import Placement, Split
+from dtrain.data.splits.columns import is_array
+from dtrain.data.splits.indexed import Indexed
 from dtrain.data.transforms import Transform
 from dtrain.errors import ConfigError
 

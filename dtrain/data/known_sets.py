@@ -13,12 +13,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from dtrain import nests
 from dtrain.data import datasets
 from dtrain.data.order import Rows
-from dtrain.data.pipeline import Pipeline
+from dtrain.data.reading.pipeline import Pipeline
 from dtrain.data.transforms import BY_PIXEL, CONVERSIONS, SIZING, Chain, Transform, is_torchvision, steps_of
 from dtrain.state import digest
+from dtrain.utils import nests
 
 MAX_BYTES = 1 << 30  # that are copied into tensors unasked
 _CHUNK = 4096  # rows of a table that are converted at a time

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from dtrain import seeding
 from dtrain.cluster.local import Cluster
 from dtrain.data.order import Plan, Rows
 from dtrain.errors import ConfigError
 from dtrain.state import digest
+from dtrain.utils import seeding
 
 MOST = 1 << 27  # items in an epoch; a longer sampler is as good as endless, and is read as a stream
 

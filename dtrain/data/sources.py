@@ -7,19 +7,19 @@ from typing import Any
 
 from torch.utils import data as tud
 
-from dtrain import nests
-from dtrain.data import workers
-from dtrain.data.collate import stacked
-from dtrain.data.columns import arrays_of
-from dtrain.data.indexed import Indexed
-from dtrain.data.loader import DatasetSplit
-from dtrain.data.memory import TensorSplit
-from dtrain.data.packing import Packing
-from dtrain.data.pipeline import Pipeline
+from dtrain.data.reading import workers
+from dtrain.data.reading.collate import stacked
+from dtrain.data.reading.packing import Packing
+from dtrain.data.reading.pipeline import Pipeline
 from dtrain.data.sampler import SamplerOrder, has_length
-from dtrain.data.split import Split
-from dtrain.data.stream import StreamSplit
+from dtrain.data.splits.base import Split
+from dtrain.data.splits.columns import arrays_of
+from dtrain.data.splits.indexed import Indexed
+from dtrain.data.splits.loader import DatasetSplit
+from dtrain.data.splits.memory import TensorSplit
+from dtrain.data.splits.stream import StreamSplit
 from dtrain.errors import ConfigError
+from dtrain.utils import nests
 
 _WORKER_OPTIONS = "worker_init_fn", "multiprocessing_context", "prefetch_factor", "timeout", "persistent_workers"
 

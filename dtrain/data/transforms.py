@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtrain import private
-from dtrain.data.own_generators import package_of
+from dtrain.data.rng.own_generators import package_of
+from dtrain.utils import private
 
 Transform = Callable[[Any], Any]
 

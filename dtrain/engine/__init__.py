@@ -1,1 +1,1 @@
-"""Training itself: the state, the step, validation and the loop."""
+"""Training itself: building its parts, the step, validation and the loop."""

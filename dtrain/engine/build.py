@@ -9,23 +9,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from dtrain import criteria, optim, seeding
-from dtrain.cluster import shards
+from dtrain import optim, sharding
+from dtrain.checkpointing.train_state import Stateful, TrainState
+from dtrain.cluster import process, shards
 from dtrain.cluster.local import Cluster
 from dtrain.config import context
 from dtrain.config.config import Config
 from dtrain.config.spec import RunSpec
 from dtrain.data import Data
 from dtrain.data.connect import connect
-from dtrain.engine import finetune, forking, identity, meta, process, sanity, sharding
-from dtrain.engine.average import Average
+from dtrain.engine import sanity
 from dtrain.engine.evaluator import Evaluator
 from dtrain.engine.hook_runner import HookRunner
 from dtrain.engine.loss_watch import LossWatch
-from dtrain.engine.optimizers import load_optimizer_state
 from dtrain.engine.runtime import Runtime
-from dtrain.engine.sharding import Sharding
-from dtrain.engine.state import Stateful, TrainState
 from dtrain.engine.step import StepRunner
 from dtrain.errors import ConfigError
 from dtrain.estimator import (
@@ -39,14 +36,20 @@ from dtrain.estimator import (
     takes,
 )
 from dtrain.hooks import Hook, Monitor, listed
-from dtrain.metrics import named
+from dtrain.metrics import criteria, named
 from dtrain.metrics.confusion import CONFUSION
 from dtrain.metrics.meter import Meter
+from dtrain.model import finetune, meta
+from dtrain.model.average import Average
+from dtrain.model.optimizers import load_optimizer_state
 from dtrain.progress import Progress
+from dtrain.run import forking, identity
+from dtrain.sharding import Sharding
 from dtrain.steering.schedulers import SchedulerCurve, is_scheduler
 from dtrain.steering.steering import Steering
 from dtrain.storage.changes import ChangeLog
 from dtrain.storage.checkpoints import Checkpoint, weights_in
+from dtrain.utils import seeding
 
 
 class Engine(NamedTuple):

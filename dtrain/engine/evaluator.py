@@ -11,13 +11,11 @@ from typing import Any
 import torch
 
 from dtrain import log
-from dtrain.data.split import Split
-from dtrain.engine.average import Average
+from dtrain.checkpointing.scored import ScoredWeights
+from dtrain.data.splits.base import Split
 from dtrain.engine.hook_runner import HookRunner
 from dtrain.engine.misclassified import Findings, Misclassified, MisclassifiedMessages
-from dtrain.engine.preserving import preserved
 from dtrain.engine.runtime import Runtime
-from dtrain.engine.scored import ScoredWeights
 from dtrain.errors import ConfigError, LostContact, PeerFailed, did_you_mean
 from dtrain.estimator import Estimator, all_buffers, as_step
 from dtrain.link.messages import RESERVED, Message
@@ -25,6 +23,8 @@ from dtrain.metrics.confusion import CONFUSION
 from dtrain.metrics.meter import Meter, Step, Tally
 from dtrain.metrics.named import Additive, direction
 from dtrain.metrics.whole import WholeSet
+from dtrain.model.average import Average
+from dtrain.model.preserving import preserved
 from dtrain.progress import Scores
 from dtrain.reporting.timer import next_stride
 

@@ -5,17 +5,17 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from dtrain import nests
+from dtrain.checkpointing import state_roots
+from dtrain.checkpointing.user_state import UserState
 from dtrain.cluster.local import Cluster
-from dtrain.data.split import Batch
-from dtrain.engine import state_roots
-from dtrain.engine.modes import Modes
-from dtrain.engine.user_state import UserState
+from dtrain.data.splits.base import Batch
 from dtrain.estimator import Estimator
 from dtrain.hooks import EVENTS, Hook
 from dtrain.metrics.meter import Meter
-from dtrain.state import records
+from dtrain.model.modes import Modes
+from dtrain.state.codec import records
 from dtrain.storage.serialization import revive, snapshot
+from dtrain.utils import nests
 
 _FIRST_STATE = "_dtrain_first_state"  # a hook's attribute, once it has been in a run
 _LEAST_SECRET = 4  # characters; a shorter one would turn up in other words

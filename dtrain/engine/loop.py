@@ -15,23 +15,23 @@ from time import monotonic, sleep
 import numpy as np
 
 from dtrain import log
-from dtrain.data.split import Batch
-from dtrain.engine import profile_requests
+from dtrain.checkpointing.checkpointer import Checkpointer
+from dtrain.data.splits.base import Batch
 from dtrain.engine.advice import DataWatch
 from dtrain.engine.build import Engine
-from dtrain.engine.checkpointer import Checkpointer
-from dtrain.engine.commands import CommandRunner
 from dtrain.engine.evaluator import Abandoned
-from dtrain.engine.inbox import Inbox, RankMessage
-from dtrain.engine.recovery import Recovery
 from dtrain.engine.rescue import StepUndo
-from dtrain.engine.signals import Signals
-from dtrain.engine.weights import check_replicas, non_finite
 from dtrain.errors import ConfigError, Diverged, LostContact, WriteError
 from dtrain.link.messages import Message
 from dtrain.metrics.meter import Tally
+from dtrain.model.weights import check_replicas, non_finite
 from dtrain.progress import limit_reached
 from dtrain.reporting.reporter import Reporter
+from dtrain.run import profile_requests
+from dtrain.run.commands import CommandRunner
+from dtrain.run.inbox import Inbox, RankMessage
+from dtrain.run.recovery import Recovery
+from dtrain.run.signals import Signals
 from dtrain.storage.changes import SCHEDULE
 from dtrain.storage.run_dir import RunDir
 

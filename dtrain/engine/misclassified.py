@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dtrain import criteria, log, nests
+from dtrain import log
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, class_names, classifies, ignored_label
 from dtrain.link.messages import MAX_CLASSES, Message, encode
+from dtrain.metrics import criteria
 from dtrain.metrics.confusion import Confusion, count_pairs
 from dtrain.metrics.meter import MAX_WAITING
 from dtrain.metrics.named import whole_labels
 from dtrain.reporting import exhibits
+from dtrain.utils import nests
 
 WORST = 8  # samples in the table
 MAX_NUMBERS = 12  # of a sample that is shown as a row

@@ -5,13 +5,13 @@ import random
 import numpy as np
 import torch
 
-from dtrain import private
 from dtrain.engine.hook_runner import HookRunner
 from dtrain.estimator import Estimator, all_buffers
+from dtrain.model.preserving import SMALL_BUFFER
 from dtrain.state import digest
+from dtrain.utils import private
 
 _BEFORE_THE_UPDATE = ("pre_epoch", "pre_step")
-SMALL = 1 << 14  # numbers in a buffer that is copied before each step, as BatchNorm's statistics are
 
 
 class StepUndo:
@@ -27,7 +27,7 @@ class StepUndo:
         self._large = self._digests_of_large()
 
     def after_sync(self) -> None:
-        self._buffers = [buffer for buffer in all_buffers(self._estimator) if buffer.numel() <= SMALL]
+        self._buffers = [buffer for buffer in all_buffers(self._estimator) if buffer.numel() <= SMALL_BUFFER]
         self._copy_anew()
         self._rest = self._look_at_rest()
         self.before_step()
@@ -64,7 +64,7 @@ class StepUndo:
         return True
 
     def _digests_of_large(self) -> list[str]:
-        return [digest.of(buffer) for buffer in all_buffers(self._estimator) if buffer.numel() > SMALL]
+        return [digest.of(buffer) for buffer in all_buffers(self._estimator) if buffer.numel() > SMALL_BUFFER]
 
     def _look_at_rest(self) -> object:
         buffers = list(map(id, all_buffers(self._estimator)))

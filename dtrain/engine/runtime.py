@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtrain import seeding
 from dtrain.cluster import batchnorm, gathering
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.reducer import Reducer
 from dtrain.config.config import Config
-from dtrain.data.split import Batch
-from dtrain.engine import blocks, onednn_matmul
-from dtrain.engine.compiling import compile_model
-from dtrain.engine.recompute import checkpoint_activations
-from dtrain.engine.sharding import Sharding
-from dtrain.engine.sharding.update import ReplicatedOnly
+from dtrain.data.splits.base import Batch
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, all_layers
+from dtrain.model import blocks, onednn_matmul
+from dtrain.model.activation_checkpointing import checkpoint_activations
+from dtrain.model.compiling import compile_model
 from dtrain.probes import layout
 from dtrain.probes.division import DivisionGuard
+from dtrain.sharding import Sharding
+from dtrain.sharding.update import ReplicatedOnly
+from dtrain.utils import seeding
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 LEAST_OWN_SAMPLES = 32  # in a rank's pass, for BatchNorm to do without the other ranks'

@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dtrain import optim, private
+from dtrain import optim
 from dtrain.cluster import shards
 from dtrain.cluster.reducer import Reducer
-from dtrain.data.split import Batch
-from dtrain.engine.optimizers import mend_fused
+from dtrain.data.splits.base import Batch
 from dtrain.engine.runtime import Runtime
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, call_step
 from dtrain.metrics.meter import Meter, Step
-from dtrain.regions import region
+from dtrain.model.optimizers import mend_fused
+from dtrain.utils import private
+from dtrain.utils.regions import region
 
 _INNER_BACKWARD = (
     "step has called backward, and left gradients in the weights. dtrain makes the backward pass, of the loss that step"

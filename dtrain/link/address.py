@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from dtrain.errors import ConfigError
-from dtrain.files import replace_file
+from dtrain.utils.files import replace_file
 
 LINK = "link.json"
 TOKEN_VARIABLE = "DTRAIN_TOKEN"  # command lines are visible to every user of a machine; the environment is not

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from pydantic_core import from_json, to_json
 
-from dtrain.files import replace_file
+from dtrain.utils.files import replace_file
 
 STATUS = "status.json"
 LOCK = ".lock"

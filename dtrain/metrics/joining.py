@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dtrain import nests
+from dtrain.utils import nests
 
 
 def join(outputs: Sequence[Any], sizes: Sequence[int], count: int | None = None) -> Any:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dtrain import criteria
-from dtrain.criteria import Labels
 from dtrain.errors import ConfigError
 from dtrain.link.messages import RESERVED
+from dtrain.metrics import criteria
+from dtrain.metrics.criteria import Labels
 from dtrain.metrics.named import Additive, Sums, ratio
 
 MAX_WAITING = 1 << 18  # numbers of output that may wait to be scored together

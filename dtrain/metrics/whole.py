@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtrain import nests
 from dtrain.cluster.local import Cluster
 from dtrain.metrics.joining import join
 from dtrain.metrics.meter import pick
+from dtrain.utils import nests
 
 
 class WholeSet:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from dtrain.engine.user_state import UserState
+from dtrain.checkpointing.user_state import UserState
 from dtrain.state.facets import Facet
 
 FAR = 3_600_000  # calls. The usual periods divide it, such as that of a penalty in every 16th call.

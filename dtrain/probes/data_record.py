@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from dtrain.engine import state_roots
+from dtrain.checkpointing import state_roots
 from dtrain.estimator import Estimator, all_layers
 from dtrain.state.snapshot import Snapshot
 from dtrain.state.walker import Graph, Rules

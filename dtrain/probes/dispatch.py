@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtrain import nests, private
 from dtrain.cluster import shards
+from dtrain.utils import nests, private
 
 # What stands for every number that these operations would draw.
 _DRAWS = {"rand": 0.5, "uniform": 0.5, "randn": 0.5, "normal": 0.5, "exponential": 1, "bernoulli": 1}

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 from torch.optim import Optimizer
 
-from dtrain import log, nests, optim, seeding
+from dtrain import log, optim
 from dtrain.cluster.local import Cluster
 from dtrain.data.order import Rows
-from dtrain.data.samples import Samples
+from dtrain.data.reading.samples import Samples
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
 from dtrain.probes.coupling import Coupling, Probe
 from dtrain.probes.dispatch import CannotRehearse, FixedDraws
 from dtrain.probes.rehearsal import Autocast, Rehearsal, cause_of
+from dtrain.utils import nests, seeding
 
 MOST_PASSES = 4  # that a rank tests in mid-run
 

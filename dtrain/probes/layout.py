@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtrain import log, nests, seeding
+from dtrain import log
 from dtrain.estimator import Estimator, all_layers
 from dtrain.probes.dispatch import CannotRehearse
 from dtrain.probes.rehearsal import Autocast, Rehearsal, cause_of
+from dtrain.utils import nests, seeding
 
 
 def probe(estimator: Estimator, autocast: Autocast) -> bool:

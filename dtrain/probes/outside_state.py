@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dtrain.engine.state_roots import is_dtrains
+from dtrain.checkpointing.state_roots import is_dtrains
 from dtrain.estimator import Estimator
 from dtrain.hooks import Hook
 from dtrain.state import digest, facets

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dtrain import nests, optim, private, seeding
+from dtrain import optim
+from dtrain.checkpointing.user_state import UserState
 from dtrain.cluster import batchnorm, gathering, shards
 from dtrain.cluster.local import Cluster
-from dtrain.engine.preserving import modes_preserved
-from dtrain.engine.process import without_tf32
-from dtrain.engine.sharding.graph import Graph
-from dtrain.engine.user_state import UserState
+from dtrain.cluster.process import without_tf32
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, all_layers, call_step
+from dtrain.model.preserving import modes_preserved
 from dtrain.probes.data_record import DataRecord
 from dtrain.probes.dispatch import CannotRehearse, FixedDraws, WriteGuard
+from dtrain.sharding.graph import Graph
+from dtrain.utils import nests, private, seeding
 
 KEPT = 4096  # numbers of each parameter's gradient
 

@@ -10,7 +10,6 @@ from dtrain import log
 from dtrain.config.spec import StoredSettings
 from dtrain.errors import Error, reason_of
 from dtrain.estimator import Estimator
-from dtrain.files import writing
 from dtrain.link.messages import Command, Message
 from dtrain.link.server import Server
 from dtrain.link.status import write_status
@@ -24,6 +23,7 @@ from dtrain.storage import history
 from dtrain.storage.changes import ONE_OFF
 from dtrain.storage.run_dir import RunDir
 from dtrain.storage.tree import Move
+from dtrain.utils.files import writing
 
 STATUS_SECONDS = 0.5  # between two writes of status.json, if only the step has changed
 

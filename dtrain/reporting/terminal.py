@@ -19,7 +19,7 @@ from dtrain.config.opt import Opt
 from dtrain.link.messages import Command, Message
 from dtrain.link.status import LIVE
 from dtrain.reporting.notebook import NotebookView, in_notebook
-from dtrain.text_table import text_table
+from dtrain.utils.text_table import text_table
 
 REDRAW_SECONDS = 0.4
 PIPED_SECONDS = 30.0  # between two progress lines, when no other line has been printed

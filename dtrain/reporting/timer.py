@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from dtrain.data.split import Batch
-from dtrain.regions import region
+from dtrain.data.splits.base import Batch
+from dtrain.utils.regions import region
 
 SYNC_SECONDS = 0.2
 

@@ -15,12 +15,12 @@ from typing import Any
 from torch import nn
 from torch.jit import ScriptFunction, ScriptModule
 
-from dtrain import private
 from dtrain.config.settings import Settings
-from dtrain.libraries import is_library
 from dtrain.state import digest, facets, source
 from dtrain.state.kinds import Kind, is_framework_code, kind_of
 from dtrain.state.walker import Graph, Rules
+from dtrain.utils import private
+from dtrain.utils.libraries import is_library
 
 UNKNOWN = ""  # in place of a digest
 _MODULE_BOOKKEEPING = vars(nn.Module()).keys() - private.MODULE_TABLES  # its mode and its hooks

@@ -16,10 +16,10 @@ import torch
 import xxhash
 from torch import Tensor
 
-from dtrain import private
 from dtrain.state import arrays
 from dtrain.state.kinds import PLAIN_VALUES, Kind, described, kind_of
 from dtrain.state.walker import Graph, Group, Rules, Table
+from dtrain.utils import private
 
 BLOCK = 1 << 21  # bytes that have one digest, and that are stored again if any of them changes
 SMALL = 1 << 18  # bytes up to which arrays are joined, and hashed together

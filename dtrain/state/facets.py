@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dtrain import private
+from dtrain.utils import private
 
 Contents = list[Any]
 # Of the attributes that dtrain and FSDP leave on users' objects

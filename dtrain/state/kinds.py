@@ -30,8 +30,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dtrain import private
 from dtrain.state.facets import CONTAINERS
+from dtrain.utils import private
 
 T = TypeVar("T")
 

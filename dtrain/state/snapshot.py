@@ -10,7 +10,6 @@ from itertools import chain, compress, count
 from operator import is_not
 from typing import Any, NamedTuple
 
-from dtrain import private
 from dtrain.state import arrays, digest
 from dtrain.state.blocks import BlockStore
 from dtrain.state.collector import collector_paused
@@ -18,6 +17,7 @@ from dtrain.state.copies import Copy, NotKept, Pack, packed
 from dtrain.state.facets import Attributes, Contents, Facet, NotInPlace, flattened, pairs
 from dtrain.state.kinds import Kind, kind_of
 from dtrain.state.walker import Graph, Path, Rules, Table, spelled
+from dtrain.utils import private
 
 ABSENT: Any = object()  # in place of the value of an attribute that is not there
 

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from dtrain import private
 from dtrain.state import arrays, facets
 from dtrain.state.facets import Contents, Facet
 from dtrain.state.kinds import (
@@ -27,6 +26,7 @@ from dtrain.state.kinds import (
     kind_of,
     refuses_to_be_copied,
 )
+from dtrain.utils import private
 
 GROUP_SIZE = 4096
 

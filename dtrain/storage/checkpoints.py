@@ -17,10 +17,10 @@ from dtrain import log
 from dtrain.config.paths import local_path
 from dtrain.config.spec import FORMAT
 from dtrain.errors import ConfigError, Error
-from dtrain.files import DRAFT_PREFIX, atomic, link_or_copy, replace_file, writing
 from dtrain.storage import upgrade
 from dtrain.storage.changes import ChangeLog
 from dtrain.storage.tree import FROZEN, Info, Tree, frozen_name
+from dtrain.utils.files import DRAFT_PREFIX, atomic, link_or_copy, replace_file, writing
 
 Checkpoint = dict[str, Any]  # by file: "model", "optimizer" and "state"
 CHECKPOINTS = "checkpoints"

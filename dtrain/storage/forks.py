@@ -9,7 +9,6 @@ from dtrain.config.settings import INCIDENTAL, LENGTHS
 from dtrain.config.spec import Fork, StoredSettings
 from dtrain.curves import Extent, Length
 from dtrain.errors import ConfigError
-from dtrain.files import atomic, replace_file, writing
 from dtrain.link.folders import status_of
 from dtrain.link.journal import JOURNAL
 from dtrain.link.messages import Message, step_losses
@@ -19,6 +18,7 @@ from dtrain.storage.checkpoints import CHECKPOINTS, INFO, read_tree
 from dtrain.storage.run_dir import RunDir, read_stored
 from dtrain.storage.tree import FROZEN, Info, Tree, frozen_name
 from dtrain.summaries.summary import finite
+from dtrain.utils.files import atomic, replace_file, writing
 
 _TRIES = 5  # a live parent may prune a checkpoint while it is being copied
 _OWN = ("name", "tag", "replay", "fork_from", "fork_at", "port", "dashboard", "time_limit")  # not inherited

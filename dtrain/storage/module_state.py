@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtrain import private
 from dtrain.storage.references import sharded_like
+from dtrain.utils import private
 
 
 def uncompiled(name: str) -> str:

@@ -6,7 +6,6 @@ from time import time
 from typing import Any
 
 from dtrain.errors import ConfigError
-from dtrain.files import writing
 from dtrain.link.folders import status_of
 from dtrain.link.messages import Command, Message
 from dtrain.link.status import write_status
@@ -15,6 +14,7 @@ from dtrain.storage.changes import USER, ChangeLog
 from dtrain.storage.checkpoints import CHECKPOINTS, read_tree, size_of
 from dtrain.storage.run_dir import RunDir, read_stored
 from dtrain.storage.tree import FROZEN
+from dtrain.utils.files import writing
 
 
 def listing(folder: Path) -> tuple[str, list[dict[str, Any]]]:

@@ -15,7 +15,6 @@ from dtrain.config.opt import Opt
 from dtrain.config.sources import Given, from_ini
 from dtrain.config.spec import StoredSettings
 from dtrain.errors import ConfigError, Error
-from dtrain.files import replace_file, writing
 from dtrain.link.address import LINK
 from dtrain.link.journal import JOURNAL, Journal
 from dtrain.link.messages import Message, encode
@@ -25,6 +24,7 @@ from dtrain.storage.changes import ChangeLog
 from dtrain.storage.checkpoints import CHECKPOINTS, TOP_LEVEL, TREE, Checkpoints, check_format
 from dtrain.storage.lock import Lock
 from dtrain.storage.tree import FROZEN
+from dtrain.utils.files import replace_file, writing
 
 CONFIG, LOG = "config.ini", "log.txt"
 _SETTINGS = Path(CHECKPOINTS, "settings.json")  # beside the checkpoints, so that they suffice for a resume

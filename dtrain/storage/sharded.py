@@ -13,11 +13,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from dtrain import private
 from dtrain.cluster.local import Cluster
 from dtrain.errors import WriteError
-from dtrain.files import writing
 from dtrain.storage.checkpoints import require_seen
+from dtrain.utils import private
+from dtrain.utils.files import writing
 
 CHECKSUMS, _METADATA = "checksums.json", ".metadata"
 # The format's index is a pickle. It may hold only these and a few private names, so reading it runs no code.

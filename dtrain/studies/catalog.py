@@ -15,13 +15,13 @@ from dtrain.config.config import Config
 from dtrain.config.settings import INCIDENTAL
 from dtrain.config.sources import OPTIMIZER
 from dtrain.errors import ConfigError, Error
-from dtrain.files import replace_file, writing
 from dtrain.storage import forks, history
 from dtrain.storage.run_dir import read_stored
 from dtrain.studies.plan import StudyPlan, label
 from dtrain.studies.space import Point
 from dtrain.studies.starts import Start
 from dtrain.studies.versions import Version
+from dtrain.utils.files import replace_file, writing
 
 RECORD = "trial.json"
 MAX_LABEL = 80

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from dtrain.config import ini
-from dtrain.files import refuse_foreign, replace_file, writing
 from dtrain.link import display
 from dtrain.link.folders import status_of
 from dtrain.link.status import STATUS
@@ -16,7 +15,8 @@ from dtrain.studies.catalog import Trial
 from dtrain.studies.scores import Score, is_steered
 from dtrain.summaries.best_trial import BEST, HEADER, best_trial, first_line
 from dtrain.summaries.table import SEED, mean_and_spread
-from dtrain.text_table import text_table
+from dtrain.utils.files import refuse_foreign, replace_file, writing
+from dtrain.utils.text_table import text_table
 
 _STATES = ("finished", "steered", "pruned", "stopped", "running", "paused", "dead", "waiting", "failed")  # as they rank
 

@@ -8,11 +8,11 @@ from time import monotonic
 
 from dtrain import log
 from dtrain.config.sources import Given
-from dtrain.engine.signals import Interrupted, Signals
 from dtrain.errors import ConfigError
 from dtrain.link import display
 from dtrain.link.folders import status_of
 from dtrain.link.status import is_live
+from dtrain.run.signals import Interrupted, Signals
 from dtrain.storage.run_dir import CONFIG
 from dtrain.studies import halving, scores
 from dtrain.studies.catalog import Catalog, Trial

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dtrain.config.settings import INCIDENTAL
-from dtrain.files import replace_file, writing
 from dtrain.link.folders import status_of
 from dtrain.link.messages import Message
 from dtrain.link.status import write_status
 from dtrain.storage.changes import RESTART
 from dtrain.storage.run_dir import RunDir
 from dtrain.summaries.run import UNATTENDED, SummarizedRun
+from dtrain.utils.files import replace_file, writing
 
 RUNG_SCORES = "rungs.json"
 EARLY_STOPPING = "early stopping"  # the reason of a trial that has finished by a stop of its own

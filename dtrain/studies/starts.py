@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from dtrain.config.config import Config
 from dtrain.config.settings import INCIDENTAL
 from dtrain.config.sources import APP, DEFAULT
-from dtrain.engine.finetune import read_weights
 from dtrain.errors import ConfigError
+from dtrain.model.finetune import read_weights
 from dtrain.state import digest
 from dtrain.storage import checkpoints, forks, history
 from dtrain.storage.changes import ChangeLog, to_replay

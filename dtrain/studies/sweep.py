@@ -8,14 +8,13 @@ from typing import Any
 from dtrain import log
 from dtrain.cluster import launch
 from dtrain.config.opt import Opt
-from dtrain.engine.signals import Signals
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator
-from dtrain.files import writing
 from dtrain.link import display
 from dtrain.link.folders import find_runs
 from dtrain.link.status import STATUS
 from dtrain.reporting.terminal import Terminal
+from dtrain.run.signals import Signals
 from dtrain.storage.run_dir import new_folder
 from dtrain.studies import results, versions
 from dtrain.studies.catalog import Catalog
@@ -31,6 +30,7 @@ from dtrain.studies.workers import WorkerPool
 from dtrain.summaries.best_trial import BEST
 from dtrain.summaries.table import SEED
 from dtrain.trainer import CommandLine, FilePath, given_to
+from dtrain.utils.files import writing
 from dtrain.viz.launch import Dashboard
 
 

@@ -10,11 +10,11 @@ from dtrain.config.schema import Schema
 from dtrain.config.sources import Given
 from dtrain.config.spec import RunSpec
 from dtrain.data import Data
-from dtrain.engine.identity import CodeChanged
 from dtrain.errors import ConfigError, reason_of
 from dtrain.estimator import Estimator
 from dtrain.hooks import Hook, listed
 from dtrain.link.messages import Command
+from dtrain.run.identity import CodeChanged
 from dtrain.storage.run_dir import CONFIG
 from dtrain.studies import scores
 from dtrain.studies.data_reuse import DataReuse

@@ -4,12 +4,13 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from dtrain import log, private
+from dtrain import log
 from dtrain.errors import Error, some_of
 from dtrain.estimator import Estimator
-from dtrain.files import replace_file, writing
 from dtrain.state import code, digest
 from dtrain.state.code import CodeDigests
+from dtrain.utils import private
+from dtrain.utils.files import replace_file, writing
 
 VERSIONS = ".code"
 

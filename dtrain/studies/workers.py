@@ -18,7 +18,7 @@ import cloudpickle
 import torch
 
 from dtrain.cluster import launch
-from dtrain.engine.signals import Interrupted
+from dtrain.run.signals import Interrupted
 
 INTERRUPTED = 75  # a worker's exit status after a signal
 

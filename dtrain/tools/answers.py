@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dtrain import criteria, nests
-from dtrain.data.split import Split
+from dtrain.data.splits.base import Split
 from dtrain.errors import ConfigError
 from dtrain.estimator import ClassEstimator, Estimator, as_step, known_loss
+from dtrain.metrics import criteria
 from dtrain.metrics.joining import join
 from dtrain.metrics.whole import on_host
+from dtrain.utils import nests
 
 
 class Predictions(NamedTuple):

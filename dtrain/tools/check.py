@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dtrain import optim
+from dtrain.checkpointing import state_roots, user_state
 from dtrain.cluster import batchnorm
 from dtrain.config.spec import RunSpec
-from dtrain.data.fingerprint import compare
-from dtrain.data.split import Batch
-from dtrain.engine import state_roots, user_state
+from dtrain.data.fingerprint.fingerprints import compare
+from dtrain.data.splits.base import Batch
 from dtrain.engine.loop import Loop
 from dtrain.errors import Diverged, some_of
 from dtrain.estimator import all_layers, step_names

@@ -9,16 +9,16 @@ from typing import Any
 from dtrain.cluster.local import Cluster
 from dtrain.config.spec import RunSpec
 from dtrain.data import Data
-from dtrain.engine import lifecycle
 from dtrain.engine.build import build
 from dtrain.engine.loop import Loop
-from dtrain.engine.signals import Signals
 from dtrain.errors import Diverged
 from dtrain.estimator import all_buffers
-from dtrain.files import refuse_foreign
-from dtrain.profiling import Profile, Profiler
+from dtrain.reporting.profiling import Profile, Profiler
+from dtrain.run import lifecycle
+from dtrain.run.signals import Signals
 from dtrain.storage.checkpoints import Checkpoint
 from dtrain.tools import find_lr, tune
+from dtrain.utils.files import refuse_foreign
 
 WARM_UP_STEPS = 5
 CACHED_STEPS = 20

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtrain import log, nests, private, seeding
+from dtrain import log
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator
 from dtrain.extras import require
 from dtrain.tools.answers import packs_targets, unpacked
 from dtrain.tools.output import drafted, drafted_anew
+from dtrain.utils import nests, private, seeding
 
 TRACED_SIZE = 2  # torch takes a size of 1 for a constant
 CHECKED_SIZES = (1, 5)

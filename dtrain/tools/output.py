@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from dtrain.errors import ConfigError, Error
-from dtrain.files import atomic, refuse_foreign
+from dtrain.utils.files import atomic, refuse_foreign
 
 
 @contextmanager

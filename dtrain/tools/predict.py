@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtrain import criteria, log
+from dtrain import log
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, class_names, classifies
-from dtrain.spreadsheet import inert
+from dtrain.metrics import criteria
 from dtrain.tools import samples
 from dtrain.tools.answers import Answerer, Predictions
 from dtrain.tools.output import drafted
+from dtrain.utils.spreadsheet import inert
 
 MAX_CLASS_COLUMNS = 100
 MAX_FLATTENED = 1000  # columns for an output of several dimensions

@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from dtrain import nests
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, call_step, step_names
-from dtrain.text_table import text_table
+from dtrain.utils import nests
+from dtrain.utils.text_table import text_table
 
 
 @dataclass

@@ -11,8 +11,8 @@ from torch import nn
 
 from dtrain import log
 from dtrain.config import ini
-from dtrain.engine import onednn_matmul
 from dtrain.estimator import Estimator, all_layers
+from dtrain.model import onednn_matmul
 from dtrain.tools.output import drafted
 
 SIGNATURE = rb"\A# The fastest settings on the machine"

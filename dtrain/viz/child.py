@@ -23,7 +23,7 @@ def end_with(parent: int) -> None:
 
 def main(descriptor: str, parent: str, folder: str) -> None:
     threading.Thread(target=end_with, args=[int(parent)], daemon=True).start()
-    from dtrain.viz.index import RunIndex
+    from dtrain.viz.runs.index import RunIndex
     from dtrain.viz.server import serve
 
     os.nice(NICENESS)  # only now, or loading Bokeh would keep the user waiting

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from dtrain.errors import Error
 from dtrain.link import display
 from dtrain.link.messages import Command, Message
-from dtrain.viz.sources import RunSource
+from dtrain.viz.runs.sources import RunSource
 
 ANSWER_SHOWN_SECONDS = 30
 WITH_RESULTS = ("validate", "profile")

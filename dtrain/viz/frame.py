@@ -6,12 +6,14 @@ from itertools import count
 from typing import NamedTuple
 
 from dtrain.summaries.table import RunTable
-from dtrain.viz import charts, exhibits, lines, markup, panels, study, tree
-from dtrain.viz.charts import Subject, Trace
+from dtrain.viz import markup
 from dtrain.viz.commands import CommandSender
-from dtrain.viz.index import RunIndex
-from dtrain.viz.sources import RunSource
-from dtrain.viz.timeline import Timeline
+from dtrain.viz.parts import charts, lines, panels, study, tree
+from dtrain.viz.parts.charts import Subject, Trace
+from dtrain.viz.runs import exhibits
+from dtrain.viz.runs.index import RunIndex
+from dtrain.viz.runs.sources import RunSource
+from dtrain.viz.runs.timeline import Timeline
 from dtrain.viz.view import Lens, View
 
 MAX_PICKED = 50

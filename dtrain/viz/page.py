@@ -13,8 +13,8 @@ from pydantic import BaseModel
 from dtrain.viz import markup
 from dtrain.viz.commands import Click, CommandSender
 from dtrain.viz.frame import FrameBuilder, Parts, difference
-from dtrain.viz.index import RunIndex
-from dtrain.viz.plot import blank_plot
+from dtrain.viz.parts.plot import blank_plot
+from dtrain.viz.runs.index import RunIndex
 from dtrain.viz.view import View
 
 REFRESH_MS = 500

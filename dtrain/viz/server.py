@@ -18,9 +18,9 @@ from tornado.httpserver import HTTPServer
 from tornado.ioloop import IOLoop
 
 from dtrain.viz.guard import Guard
-from dtrain.viz.index import RunIndex
 from dtrain.viz.launch import LAST_FRAME_SECONDS
 from dtrain.viz.page import Page
+from dtrain.viz.runs.index import RunIndex
 
 SESSION_LINGER_MS = 30_000  # also how long a browser has to load the scripts and connect
 

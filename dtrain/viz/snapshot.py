@@ -11,12 +11,12 @@ from bokeh.embed import file_html
 from bokeh.resources import INLINE
 
 from dtrain.errors import ConfigError
-from dtrain.files import refuse_foreign
 from dtrain.summaries.table import RunTable
+from dtrain.utils.files import refuse_foreign
 from dtrain.viz import markup
 from dtrain.viz.frame import MAX_PICKED, FrameBuilder, Parts, difference
-from dtrain.viz.index import RunIndex
 from dtrain.viz.page import Mailbox
+from dtrain.viz.runs.index import RunIndex
 from dtrain.viz.view import View
 
 SIGNATURE = rb"(?s)\A.{0,1000}dtrain</title>"

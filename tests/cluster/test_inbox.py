@@ -2,8 +2,8 @@
 
 import pytest
 
-from dtrain.engine.inbox import merged
 from dtrain.link.messages import Command
+from dtrain.run.inbox import merged
 
 
 def requests(words):

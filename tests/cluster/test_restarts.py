@@ -12,7 +12,7 @@ from toys import Plain, assert_same, events
 
 import dtrain as dt
 from dtrain.cluster.torch import _unused_part
-from dtrain.engine import job
+from dtrain.run import job
 
 
 class Crashing(Plain):

@@ -11,8 +11,8 @@ from torch_geometric.data import Data as Graph
 from torch_geometric.loader import DataLoader as GraphLoader
 
 import dtrain as dt
-from dtrain import nests
-from dtrain.data.split import Placement
+from dtrain.data.splits.base import Placement
+from dtrain.utils import nests
 
 META = Placement(device=torch.device("meta"))
 

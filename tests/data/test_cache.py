@@ -17,7 +17,7 @@ from toys import Noisy, assert_same, hooked, jitter, points, stop_at
 
 import dtrain as dt
 from dtrain.data.sets.imagenet import MEAN, STD
-from dtrain.data.split import Placement
+from dtrain.data.splits.base import Placement
 from dtrain.state import digest
 
 

@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 import dtrain as dt
-from dtrain.data import columns, memory
-from dtrain.data.samples import Samples
+from dtrain.data.reading.samples import Samples
+from dtrain.data.splits import columns, memory
 
 
 def through_data(labels):

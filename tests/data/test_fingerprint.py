@@ -16,9 +16,9 @@ from torchvision.datasets import ImageFolder
 from toys import assert_same, jitter, points
 
 import dtrain as dt
-from dtrain import seeding
-from dtrain.data import fingerprint
+from dtrain.data.fingerprint import fingerprints
 from dtrain.state import digest
+from dtrain.utils import seeding
 
 
 def of(source, **options):
@@ -26,7 +26,7 @@ def of(source, **options):
 
 
 def same(first, second):
-    return fingerprint.compare(of(first), of(second)).same
+    return fingerprints.compare(of(first), of(second)).same
 
 
 class Rows(Dataset):
@@ -123,7 +123,7 @@ def test_it_does_not_depend_on_how_the_data_is_read_or_has_been_and_draws_nothin
     data = dt.data.Data(source, collate=list, transform=lambda x: [x, torch.rand(())])
     for ranks in (3, 1):
         read(data, size=ranks, batch=7, accumulate=2)
-        assert fingerprint.compare(first, data.train.fingerprint()).same
+        assert fingerprints.compare(first, data.train.fingerprint()).same
     assert digest.of(seeding.get_state()) == digest.of(before)
 
 
@@ -148,7 +148,7 @@ def test_rounding_is_not_refused_and_is_said(kind):
         x = x * 10 + 2000
         x[5, 2] = torch.nan
         single, double = (((x.to(t) - x.to(t).nanmean(0)) / 10).float() for t in (torch.float32, torch.float64))
-        verdict = fingerprint.compare(of(KINDS[kind](single, y)), of(KINDS[kind](double, y)))
+        verdict = fingerprints.compare(of(KINDS[kind](single, y)), of(KINDS[kind](double, y)))
         assert verdict.same is None and "rounding" in verdict.reason
 
 
@@ -168,10 +168,10 @@ def test_what_cannot_be_told_is_named():
         "reading a sample of data.train raised IndexError": Rows(x[:5], y),
     }
     for reason, source in sources.items():
-        verdict = fingerprint.compare(of(source), of(source))
+        verdict = fingerprints.compare(of(source), of(source))
         assert verdict.same is None and reason in verdict.reason
     assert same(Calling(float), Calling(lambda row: 2.0 * row)) is False
-    assert fingerprint.compare("0123456789abcdef", of((x, y))).same is None
+    assert fingerprints.compare("0123456789abcdef", of((x, y))).same is None
 
 
 @pytest.mark.parametrize("form", [str, Path])
@@ -192,9 +192,9 @@ def test_a_folder_of_images_may_move_but_not_be_sorted_otherwise(tmp_path, make)
         (place := tmp_path / "a" / str(number // 4)).mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (8, 8)).save(place / f"{number}.png")
     before, moved = make(tmp_path / "a").train.fingerprint(), (tmp_path / "a").rename(tmp_path / "b")
-    assert fingerprint.compare(before, make(moved).train.fingerprint()).same
+    assert fingerprints.compare(before, make(moved).train.fingerprint()).same
     (moved / "0").rename(moved / "2")
-    assert fingerprint.compare(before, make(moved).train.fingerprint()).same is False
+    assert fingerprints.compare(before, make(moved).train.fingerprint()).same is False
 
 
 def fit(source, **settings):

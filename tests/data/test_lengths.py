@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 from toys import assert_same, hooked, stop_at
 
 import dtrain as dt
-from dtrain.data.lengths import passes_by_length
 from dtrain.data.order import Share
+from dtrain.data.reading.lengths import passes_by_length
 
 
 @given(st.lists(st.integers(0, 300), min_size=1, max_size=70), st.integers(1, 4), st.integers(1, 3), st.integers(0, 30))

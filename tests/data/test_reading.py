@@ -18,9 +18,9 @@ from torchvision.datasets import CIFAR10, MNIST, SVHN
 from torchvision.transforms import v2
 
 import dtrain as dt
-from dtrain import nests, seeding
-from dtrain.data.own_generators import OwnGenerators
-from dtrain.data.seeds import Seeds
+from dtrain.data.rng.own_generators import OwnGenerators
+from dtrain.data.rng.seeds import Seeds
+from dtrain.utils import nests, seeding
 
 
 def in_secret():

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import dtrain as dt
-from dtrain import criteria
+from dtrain.metrics import criteria
 from dtrain.metrics.meter import Meter
 
 

@@ -17,7 +17,7 @@ from toys import ROOT, At, Plain, events, hooked, launcher, points
 
 import dtrain as dt
 from dtrain.engine import misclassified
-from dtrain.viz.exhibits import Gallery
+from dtrain.viz.runs.exhibits import Gallery
 
 
 def test_show_sends_text_and_tables_that_the_dashboard_takes():

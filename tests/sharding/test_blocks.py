@@ -10,7 +10,7 @@ from torch import nn
 from toys import Noisy, Plain, assert_same, hooked, stop_at, weights
 
 import dtrain as dt
-from dtrain.engine import blocks
+from dtrain.model import blocks
 
 
 def gpt2(**options):

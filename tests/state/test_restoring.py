@@ -23,9 +23,10 @@ import torch
 from PIL import Image
 from torch import nn
 
-from dtrain.state import blocks, digest, records
-from dtrain.state.decoding import Decoder
-from dtrain.state.encoding import Encoder
+from dtrain.state import blocks, digest
+from dtrain.state.codec import records
+from dtrain.state.codec.decoding import Decoder
+from dtrain.state.codec.encoding import Encoder
 from dtrain.state.kinds import declares_state
 from dtrain.state.snapshot import Snapshot
 from dtrain.state.walker import Rules

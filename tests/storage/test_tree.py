@@ -28,7 +28,7 @@ from toys import (
 import dtrain as dt
 from dtrain.link import journal
 from dtrain.storage.tree import Info, Tree
-from dtrain.viz.timeline import Timeline
+from dtrain.viz.runs.timeline import Timeline
 
 
 class Unscored(Plain):

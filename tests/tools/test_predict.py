@@ -13,7 +13,7 @@ from toys import ROOT, Plain, exit_status, points
 
 import dtrain as dt
 from dtrain.data.sets import csv_file
-from dtrain.spreadsheet import inert
+from dtrain.utils.spreadsheet import inert
 
 Tabular = runpy.run_path(ROOT / "apps/tabular.py")["TabularEstimator"]
 Mnist = runpy.run_path(ROOT / "apps/mnist.py")["MnistEstimator"]

@@ -13,12 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toys import ROOT, Plain, app, assert_same
 
 import dtrain as dt
-from dtrain import nests, optim
+from dtrain import optim
+from dtrain.cluster import process
+from dtrain.cluster.devices import choose_device, refuse_shared_gpu
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.reducer import Reducer
-from dtrain.engine import process
-from dtrain.engine.devices import choose_device, refuse_shared_gpu
 from dtrain.metrics import named
+from dtrain.utils import nests
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toys import At, Noisy, Plain, assert_same, events, hooked, stop_at, weights
 
 import dtrain as dt
-from dtrain.engine.optimizers import load_optimizer_state, mend_fused
+from dtrain.model.optimizers import load_optimizer_state, mend_fused
 
 
 class Convolutional(Plain):

@@ -4,7 +4,7 @@ from programs import PROGRAMS, Contrastive, Detection, Pinn, Tbptt, WarmedVae
 from toys import assert_same
 
 import dtrain as dt
-from dtrain import seeding
+from dtrain.utils import seeding
 
 each = pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 

@@ -12,7 +12,7 @@ from torch import nn
 from toys import At, Wide, assert_same, hooked, stop_at
 
 import dtrain as dt
-from dtrain.engine import onednn_matmul
+from dtrain.model import onednn_matmul
 
 ONEDNN = "mkldnn::_linear_pointwise"
 

@@ -11,7 +11,7 @@ from link.scripted import ScriptedRun
 from viz.relay import Relay
 from waiting import wait_for
 
-from dtrain.viz.charts import GREY
+from dtrain.viz.parts.charts import GREY
 
 
 def test_a_finished_run_shows_its_whole_history_and_no_live_controls(run, url, tab):

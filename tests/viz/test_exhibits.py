@@ -9,9 +9,9 @@ from PIL import Image
 from waiting import wait_for
 
 from dtrain.cli.program import main
-from dtrain.viz import exhibits
-from dtrain.viz.exhibits import Gallery
-from dtrain.viz.timeline import Timeline
+from dtrain.viz.runs import exhibits
+from dtrain.viz.runs.exhibits import Gallery
+from dtrain.viz.runs.timeline import Timeline
 
 
 def png(width):

@@ -7,8 +7,8 @@ from waiting import wait_for
 
 from dtrain.link.address import Link
 from dtrain.link.messages import Command
-from dtrain.viz.index import FOREMOST, RunIndex
-from dtrain.viz.sources import RemoteRun
+from dtrain.viz.runs.index import FOREMOST, RunIndex
+from dtrain.viz.runs.sources import RemoteRun
 
 
 def losses(run):

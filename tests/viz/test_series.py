@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dtrain.viz.series import SMOOTHING_SPANS, Series, between, mean_and_band, outline, smooth
+from dtrain.viz.runs.series import SMOOTHING_SPANS, Series, between, mean_and_band, outline, smooth
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 import numpy as np
 
 from dtrain.summaries.summary import RunSummary
-from dtrain.viz import timeline as module
-from dtrain.viz.timeline import Timeline
+from dtrain.viz.runs import timeline as module
+from dtrain.viz.runs.timeline import Timeline
 
 
 def digest_of(*messages, digest=Timeline):

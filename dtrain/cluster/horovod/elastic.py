@@ -19,10 +19,10 @@ from urllib.request import urlopen
 
 import psutil
 
-from dtrain import private
 from dtrain.cluster import notes
 from dtrain.cluster.launch import launch
 from dtrain.errors import LostContact
+from dtrain.utils import private
 
 _PLACE = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")  # as horovodrun answers
 _OLD_LISTENER = "DTRAIN_HOROVOD_LISTENER"

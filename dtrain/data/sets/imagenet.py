@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from dtrain import extras, log, seeding
+from dtrain import extras, log
 from dtrain.config.context import with_ctx
 from dtrain.config.paths import local_path
 from dtrain.data.data import Data
@@ -18,6 +18,7 @@ from dtrain.data.normalize import Normalize
 from dtrain.data.sets import images
 from dtrain.data.transforms import Chain
 from dtrain.errors import ConfigError, did_you_mean
+from dtrain.utils import seeding
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

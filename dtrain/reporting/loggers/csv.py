@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from dtrain.files import atomic, refuse_foreign
 from dtrain.link.messages import Message
 from dtrain.reporting.loggers.base import Logger
 from dtrain.reporting.loggers.processes import LOGGERS
-from dtrain.spreadsheet import inert
+from dtrain.utils.files import atomic, refuse_foreign
+from dtrain.utils.spreadsheet import inert
 
 Row = dict[str, Any]
 

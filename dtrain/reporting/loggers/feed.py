@@ -13,13 +13,13 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from dtrain.config.settings import INCIDENTAL
-from dtrain.files import replace_file
 from dtrain.link.journal import Reader
 from dtrain.link.messages import RESERVED, Message, is_change
 from dtrain.reporting.loggers.base import Logger
 from dtrain.reporting.loggers.processes import LOGGERS
 from dtrain.storage import history
 from dtrain.storage.changes import RESTART, USER
+from dtrain.utils.files import replace_file
 
 POLL_SECONDS = 2.0
 NICENESS = 5

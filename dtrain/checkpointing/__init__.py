@@ -1,0 +1,1 @@
+"""What a checkpoint holds: capturing it from the live objects, and restoring it into them."""

@@ -1,0 +1,58 @@
+"""The line that says what a checkpoint has in it, and how large that is."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from rich.filesize import decimal
+from torch import Tensor
+
+from dtrain import log
+from dtrain.checkpointing.train_state import TrainState
+from dtrain.errors import some_of
+from dtrain.storage.checkpoints import Checkpoint
+from dtrain.utils import nests
+
+NAMED = 6  # of the user's places, the largest first
+NOTABLE = 10_000_000  # bytes from which a place that turns up later is named too
+
+
+class Contents:
+    """Owns which places have been named. `left_out` are those that reading the data changes."""
+
+    def __init__(self, left_out: Sequence[str], first_step: int) -> None:
+        self._left_out, self._first_step = left_out, first_step
+        self._named: set[str] | None = None
+
+    def announce(self, checkpoint: Checkpoint, state: TrainState) -> None:
+        """At a start's first save after a step, and then only for a large place that is new."""
+        if state.progress.step == self._first_step:
+            return
+        sizes = Counter[str]()
+        for hooks in (rank["hooks"] for rank in checkpoint["state"]["ranks"]):
+            sizes.update(hooks["attributes"].get("places", {}))
+            sizes.update({f"{name}.state_dict()": _bytes(nests.tensors(own)) for name, own in hooks["declared"] if own})
+        if self._named is None:
+            weights = (tensor for module in state.estimator.modules().values() for tensor in module.parameters())
+            optimizers = nests.tensors([list(optimizer.state.values()) for optimizer in state.optimizers.values()])
+            parts = [f"weights {decimal(_bytes(weights))}", f"optimizer {decimal(_bytes(optimizers))}"]
+            left_out = (
+                f"; but not {some_of(self._left_out, 3)}, which reading a sample changes" if self._left_out else ""
+            )
+            log.std.info("A checkpoint holds %s%s.", ", ".join(parts + _listed(sizes)), left_out)
+            if beside := [f"self.{name}" for name in checkpoint["model"].get("modules", {}) if name != "model"]:
+                log.std.info("best_model lacks %s. The model files and best_modules have all.", some_of(beside))
+        elif large := {name: size for name, size in sizes.items() if size >= NOTABLE and name not in self._named}:
+            log.std.info("A checkpoint now also holds %s.", ", ".join(_listed(Counter(large))))
+        self._named = (self._named or set()) | {name for name, size in sizes.items() if size >= NOTABLE}
+
+
+def _listed(sizes: Counter[str]) -> list[str]:
+    places = sizes.most_common()
+    words = [f"{name} {decimal(size)}" if size >= 1000 else name for name, size in places[:NAMED]]
+    if rest := places[NAMED:]:
+        words.append(f"{len(rest)} more attributes {decimal(sum(size for _, size in rest))}")
+    return words
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum({id(tensor): tensor.numel() * tensor.element_size() for tensor in tensors}.values())

@@ -1,0 +1,1 @@
+"""The `cache` setting: the deterministic part of each sample is computed once."""

@@ -1,0 +1,1 @@
+"""From samples to collated batches, in this process or in DataLoader workers."""

@@ -1,0 +1,1 @@
+"""Random numbers that belong to each sample, whichever worker reads it."""

@@ -1,5 +1,0 @@
-"""Training with the weights divided among the ranks."""
-
-from dtrain.engine.sharding.division import KEPT_IN_BUILDING, Sharding, applies
-
-__all__ = ["KEPT_IN_BUILDING", "Sharding", "applies"]

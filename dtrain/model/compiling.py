@@ -1,0 +1,27 @@
+"""torch.compile, in place, so that the model keeps its keys and its type."""
+
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+
+from dtrain.utils import private
+
+
+def compile_model(model: nn.Module, mode: str, undo: ExitStack) -> None:
+    for module in model.values() if isinstance(model, nn.ModuleDict) else [model]:
+        _compile(module, mode, undo)
+
+
+def _compile(module: nn.Module, mode: str, undo: ExitStack) -> None:
+    """As `Module.compile`. But in torch 2.11 that passes over a `forward` of torch's own, such as Sequential's."""
+    before = dict(vars(module))
+    if str(getattr(module.forward, "__module__", "")).startswith("torch."):
+        private.compile_whole_call(module, lambda call: torch.compile(call, mode=mode))
+    else:
+        module.compile(mode=mode)
+    for name, value in vars(module).items():
+        if name not in before:
+            undo.callback(vars(module).pop, name)
+        elif value is not before[name]:
+            undo.callback(vars(module).update, {name: before[name]})

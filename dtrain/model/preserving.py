@@ -1,0 +1,48 @@
+"""Running the model on the side, so that training goes on afterwards as if it had not been run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dtrain.estimator import Estimator, all_buffers, all_layers
+from dtrain.utils import private, seeding
+
+SMALL_BUFFER = 1 << 14  # elements up to which a buffer is cheap to copy at each step, as BatchNorm's statistics are
+
+
+@contextmanager
+def preserved(estimator: Estimator) -> Iterator[None]:
+    """The modes, the buffers and the global random streams are put back afterwards."""
+    buffers = [(buffer, buffer.detach().clone()) for buffer in all_buffers(estimator)]
+    tables = [(table, dict(table.items())) for table in map(private.buffer_table, all_layers(estimator))]
+    try:
+        with modes_preserved(estimator), seeding.undisturbed(estimator.device):
+            yield
+    finally:
+        for buffer, value in buffers:
+            if (buffer.shape, buffer.dtype) == (value.shape, value.dtype):
+                buffer.detach().copy_(value)
+            else:  # resized in place, as a quantization observer's is
+                buffer.data = value
+        for table, first in tables:
+            refill(table, first)
+
+
+@contextmanager
+def modes_preserved(estimator: Estimator) -> Iterator[None]:
+    """Each layer is in training or eval mode afterwards as it was before."""
+    # Not a dict, since a torchmetrics object's hash changes as it is updated.
+    modes = [(layer, layer.training) for layer in all_layers(estimator)]
+    try:
+        yield
+    finally:
+        for layer, mode in modes:
+            layer.training = mode
+
+
+def refill(table: Any, contents: dict[str, Any]) -> None:
+    """Give a dict these contents. A scripted layer's table of buffers is no dict, and cannot be cleared."""
+    for key in [key for key, _ in table.items() if key not in contents]:
+        del table[key]
+    for key, value in contents.items():
+        table[key] = value

@@ -1,0 +1,5 @@
+"""Training with the weights divided among the ranks."""
+
+from dtrain.sharding.division import KEPT_IN_BUILDING, Sharding, applies
+
+__all__ = ["KEPT_IN_BUILDING", "Sharding", "applies"]

@@ -1,0 +1,1 @@
+"""Users' state as bytes that hold no code, and back."""

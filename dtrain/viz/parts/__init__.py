@@ -1,0 +1,1 @@
+"""The charts and panels that a page is made of."""
