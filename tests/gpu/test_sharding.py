@@ -5,7 +5,7 @@ import torch.distributed as dist
 from toys import assert_same, hooked, stop_at
 
 import dtrain as dt
-from dtrain.engine import sharding
+from dtrain import sharding
 
 pytestmark = pytest.mark.gpu
 pytest.importorskip("torchmetrics")
