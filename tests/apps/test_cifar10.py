@@ -2,8 +2,11 @@ import runpy
 
 import pytest
 import torch
-from pictures import write_cifar
-from toys import ROOT, assert_same, hooked, stop_at
+from support.digit_images import write_cifar
+from support.hooks import hooked, stop_at
+from support.repository import ROOT, app
+from support.run_folders import assert_same
+from torch import nn
 
 import dtrain as dt
 
@@ -44,3 +47,8 @@ def test_with_mirror_the_model_itself_scores_both_sides_alike():
     images, model = torch.randn(2, 3, 32, 32), APP["QuickNet"]([8], True, 10)
     assert not torch.equal(model(images), model(images.flip(3)))
     assert torch.equal(model.eval()(images), model(images.flip(3)))
+
+
+def test_the_quick_nets_pool_equals_the_adaptive_one():
+    images = torch.randn(2, 3, 5, 4)
+    assert torch.equal(app("cifar10").GlobalMaxPool()(images), nn.AdaptiveMaxPool2d(1)(images))

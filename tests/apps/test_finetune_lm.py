@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from toys import ROOT, Once, app, assert_same, events, hooked, stop_at
+from support.hooks import Once, hooked, stop_at
+from support.repository import ROOT, app
+from support.run_folders import assert_same, events
 
 import dtrain as dt
 
 pytest.importorskip("transformers")
 pytest.importorskip("peft")
-from tiny_lm import save_tiny_model
+from support.tiny_lm import save_tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 pytestmark = pytest.mark.filterwarnings("error:fan_in_fan_out")

@@ -3,7 +3,9 @@ import io
 
 import torch
 from PIL import Image
-from toys import ROOT, app, assert_same, events, hooked, stop_at
+from support.hooks import hooked, stop_at
+from support.repository import ROOT, app
+from support.run_folders import assert_same, events
 
 import dtrain as dt
 

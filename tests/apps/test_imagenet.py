@@ -4,8 +4,10 @@ import pytest
 import timm
 import torch
 import torchvision
-from pictures import write_folders
-from toys import ROOT, assert_same, hooked, stop_at, weights
+from support.digit_images import write_folders
+from support.hooks import hooked, stop_at
+from support.repository import ROOT
+from support.run_folders import assert_same, weights
 
 import dtrain as dt
 

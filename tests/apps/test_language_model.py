@@ -1,7 +1,9 @@
 import math
 
 import pytest
-from toys import ROOT, app, assert_same, hooked, stop_at
+from support.hooks import hooked, stop_at
+from support.repository import ROOT, app
+from support.run_folders import assert_same
 
 import dtrain as dt
 

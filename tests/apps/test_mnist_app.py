@@ -1,6 +1,9 @@
 import re
 
-from toys import ROOT, app, assert_same, hooked, start, status, stop_at
+from support.commands import start
+from support.hooks import hooked, stop_at
+from support.repository import ROOT, app
+from support.run_folders import assert_same, status
 
 import dtrain as dt
 

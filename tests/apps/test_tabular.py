@@ -2,7 +2,10 @@ import runpy
 from pathlib import Path
 
 import pytest
-from toys import ROOT, assert_same, exit_status, hooked, status, stop_at
+from support.commands import exit_status
+from support.hooks import hooked, stop_at
+from support.repository import ROOT
+from support.run_folders import assert_same, status
 
 import dtrain as dt
 

@@ -2,7 +2,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from toys import ROOT, start
+from support.commands import start
+from support.repository import ROOT
 
 from dtrain.cli.program import main
 

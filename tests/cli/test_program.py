@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from link.scripted import ScriptedRun
+from support.scripted_run import ScriptedRun
 
 from dtrain import __version__
 from dtrain.cli.program import main

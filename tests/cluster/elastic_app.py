@@ -6,7 +6,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from toys import Plain
+from support.estimators import Plain
 
 import dtrain as dt
 

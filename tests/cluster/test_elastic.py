@@ -5,9 +5,10 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-import hosts
 import pytest
-from toys import Plain, assert_same, checkpoints, events, status
+from support import hosts
+from support.estimators import Plain
+from support.run_folders import assert_same, checkpoints, events, status
 
 import dtrain as dt
 

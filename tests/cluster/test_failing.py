@@ -4,7 +4,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from toys import start
+from support.commands import start
 
 from dtrain.cluster.distributed import Distributed
 from dtrain.errors import LostContact

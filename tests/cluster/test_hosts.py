@@ -9,9 +9,11 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-import hosts
 import pytest
-from toys import ROOT, Plain, app, assert_same, checkpoints, events, status
+from support import hosts
+from support.estimators import Plain
+from support.repository import ROOT, app
+from support.run_folders import assert_same, checkpoints, events, status
 
 import dtrain as dt
 
@@ -56,7 +58,7 @@ def test_mnist_trains_and_resumes_across_two_hosts(launcher):
 
 
 def test_srun_shards_over_two_hosts_and_needs_a_folder_that_both_see():
-    scenes = [ROOT / "tests/shard_scenarios.py", "odd_sizes", "unshared"]
+    scenes = [ROOT / "tests/support/scenarios/sharded.py", "odd_sizes", "unshared"]
     with two_hosts("srun") as pair:
         code, output = pair.srun(*scenes).wait(200)
     assert code and "this one cannot see" in output, output
@@ -92,7 +94,7 @@ def test_a_crash_on_one_host_restarts_the_job_in_its_own_folder():
     """The chief's torchrun sees no failure, so the two hosts count the restarts differently."""
     options = ["--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-endpoint=node1", "--rdzv-id=job"]
     with two_hosts("torchrun", loopback_names=False) as pair:
-        code, output = pair.torchrun(ROOT / "tests/scenarios.py", "restarted", options=options).wait(240)
+        code, output = pair.torchrun(ROOT / "tests/support/scenarios/run.py", "restarted", options=options).wait(240)
     assert code == 0, output
     (run,) = Path("runs").iterdir()
     assert [message["s"] > 0 for message in events(run, "start")] == [False, True]

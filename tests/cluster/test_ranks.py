@@ -1,15 +1,16 @@
 """One set of tests over both back ends, under their real launchers."""
 
 import json
-import os
 import re
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-import scenarios
-from toys import ROOT, Noisy, Plain, Wide, assert_same, checkpoints, events, exit_status, launcher, points, status
+import torch
+from support.commands import launcher
+from support.estimators import Noisy, Plain, Wide, points
+from support.repository import ROOT
+from support.run_folders import assert_same, checkpoints, events, status
+from support.scenarios import equality, resuming
 
 import dtrain as dt
 
@@ -21,7 +22,7 @@ rollback_from_one_rank retested"""
 
 
 def launch(name, size, *scenes, folder=".", options=()):
-    command = [*launcher(name, size, *options), ROOT / "tests/scenarios.py", *scenes]
+    command = [*launcher(name, size, *options), ROOT / "tests/support/scenarios/run.py", *scenes]
     done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     return done.returncode, done.stdout
 
@@ -43,13 +44,13 @@ class Job:
     scope="module", params=[(launcher, size) for launcher in LAUNCHERS for size in (2, 3)], ids="{0[0]}-np{0[1]}".format
 )
 def job(request, tmp_path_factory):
-    return Job(*request.param, tmp_path_factory.mktemp("job"), *scenarios.EQUAL, *OTHERS.split())
+    return Job(*request.param, tmp_path_factory.mktemp("job"), *equality.EQUAL, *OTHERS.split())
 
 
-@pytest.mark.parametrize("name", scenarios.EQUAL)
+@pytest.mark.parametrize("name", equality.EQUAL)
 def test_several_ranks_give_the_weights_and_scores_of_one(job, name):
     with dt.ctx(model_dir="alone"):
-        scores = scenarios.equal(name)
+        scores = equality.equal(name)
     assert_same(job / name, "alone", 1e-9)
     assert job.returned(name) == [pytest.approx(scores, rel=1e-7)] * job.size
     assert status(job / name)["workers"] == job.size
@@ -147,7 +148,7 @@ def test_a_gan_with_batchnorm_trains(job):
 def test_streams_that_end_apart_lose_no_sample_and_resume_exactly(job):
     ranks = job.returned("sharded_stream")
     assert sorted(x for rank in ranks for x in rank["seen"]) == sorted(
-        points(200, 0, scenarios.torch.float64)[0][:97, 0].tolist()
+        points(200, 0, torch.float64)[0][:97, 0].tolist()
     )
     assert len({rank["step"] for rank in ranks}) == 1
     assert_same(job / "sharded_again", job / "sharded_stream")
@@ -222,9 +223,9 @@ def test_a_run_moves_from_horovod_to_torchrun_to_one_process(tmp_path):
         seen += [x for rank in Job(name, size, tmp_path, "travelling").returned("travelling") for x in rank]
     assert status("travelling")["step"] == 13
     with dt.ctx(model_dir="travelling"):
-        seen += scenarios.travelling()
+        seen += resuming.travelling()
     with dt.ctx(model_dir="alone"):
-        alone = [x for _ in range(3) for x in scenarios.travelling()]
+        alone = [x for _ in range(3) for x in resuming.travelling()]
     assert sorted(seen) == pytest.approx(sorted(alone), abs=1e-7)
     assert len(seen) == 3 * 53
     assert_same("travelling", dt.train(Plain, optim="AdamW", clip_norm=0.5), 1e-9)
@@ -243,21 +244,3 @@ def test_trouble_on_one_rank_ends_all(launcher, name):
     assert name == "dying" or "ZeroDivisionError" in output
     assert checkpoints(name) == [6]
     assert dt.train(Noisy, model_dir=name, max_ep=2).state == "finished"
-
-
-@pytest.mark.parametrize(
-    ("variables", "cause"),
-    [
-        ("HOROVOD_RANK=0 HOROVOD_SIZE=2", "horovodrun needs Horovod.*dtrain install-horovod"),
-        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2", "mpirun needs Horovod"),
-        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID=1 PATH=", "Set MASTER_ADDR"),
-        ("RANK=0 WORLD_SIZE=2", "MASTER_ADDR does not say where to meet"),
-    ],
-)
-def test_a_launcher_that_no_back_end_can_serve_is_an_error_and_never_separate_runs(variables, cause, monkeypatch):
-    monkeypatch.setitem(sys.modules, "horovod.torch", None)
-    monkeypatch.setattr(os, "environ", os.environ | dict(word.split("=") for word in variables.split()))
-    with pytest.raises(dt.ConfigError, match=cause):
-        dt.train(Plain)
-    assert exit_status(Plain) == 2
-    assert not Path("runs").exists()

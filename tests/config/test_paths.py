@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import pytest
-from toys import Plain, exit_status
+from support.commands import exit_status
+from support.estimators import Plain
 
 import dtrain as dt
 from dtrain.cli.program import main

@@ -5,7 +5,10 @@ from pathlib import Path
 
 import pytest
 from pydantic import AnyUrl, BaseModel, SecretStr
-from toys import Noisy, Plain, assert_same, by_hand, exit_status, hooked, stop_at
+from support.commands import exit_status
+from support.estimators import Noisy, Plain
+from support.hooks import by_hand, hooked, stop_at
+from support.run_folders import assert_same
 
 import dtrain as dt
 from dtrain.cli.program import main
@@ -224,3 +227,42 @@ def test_files_to_pass_on_name_no_folder_of_the_machine():
     assert exit_status(hooked(Plain, stop_at(2)), "--work_dir", "PRIVATE", "--model_dir", "run") == 0
     assert main(["viz", "run", "--html", "run.html"]) == 0
     assert "PRIVATE" not in Path("run.html").read_text()
+
+
+class Secretive(Noisy):
+    class Settings(Noisy.Settings):
+        hf_token: str = ""
+        pad_token: str = "<pad>"
+        login: SecretStr | None = None
+        url: str = ""
+
+    def step(self, batch):
+        if self.progress.step == 8 and not self.ctx.url:
+            raise PermissionError(f"{self.ctx.hf_token} and {self.ctx.login.get_secret_value()} were refused")
+        return super().step(batch)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "stored"),
+    [("wandb_key", "abcd", False), ("hfToken", "abcd", False), ("api_keys", ["abcd"], False),
+     ("db", "pg://u:abcd@h", False), ("sort_key", "abcd", True), ("special_tokens", ["abcd"], True),
+     ("eos_token", "abcd", True)],
+)  # fmt: skip
+def test_what_counts_as_a_secret(key, value, stored):
+    assert ("abcd" in dt.Trainer(Plain, own={key: value}).config.to_ini()) == stored
+
+
+def test_secrets_are_never_stored_or_shown_and_a_resume_asks_for_them(capsys):
+    Path("a.ini").write_text("[args]\nurl = https://x/?t=${hf_token}\n[db]\npassword = s3cret-three\n")
+    words = "--model_dir=run", "--hf_token", "s3cret-one", "--login=s3cret-two"
+    with pytest.raises(PermissionError):
+        exit_status(hooked(Secretive, by_hand(2, "set hf_token s3cret-four")), *words)
+    with pytest.raises(dt.ConfigError, match="hf_token is a secret, so the run has not stored it"):
+        dt.train(Secretive, model_dir="run")
+    assert (
+        exit_status(Secretive, *words, "-c", "a.ini", "--explain") == exit_status(Secretive, *words, "-c", "a.ini") == 0
+    )
+    assert main(["viz", "run", "--html", "run/page.html"]) == 0
+    assert "s3cret" not in "".join(capsys.readouterr())
+    assert not [path for path in Path("run").rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]
+    assert 'pad_token = "<pad>"' in Path("run/config.ini").read_text()

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pydantic
 import pytest
-from toys import Plain, exit_status, status
+from support.commands import exit_status
+from support.estimators import Plain
+from support.run_folders import status
 
 import dtrain as dt
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from reading import read, rows
+from support.estimators import jitter, points
+from support.split_reading import read, rows
 from torch.utils.data import DataLoader, TensorDataset, random_split
-from toys import jitter, points
 
 import dtrain as dt
 

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.commands import launcher
+from support.estimators import Plain, jitter, points
+from support.run_folders import assert_same
 from torch.utils import data as tud
-from toys import Plain, assert_same, jitter, launcher, points
 
 import dtrain as dt
 

@@ -5,9 +5,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from reading import read, rows
+from support.estimators import Noisy, points
+from support.hooks import hooked, stop_at
+from support.run_folders import assert_same
+from support.split_reading import read, rows
 from torch.utils import data as tud
-from toys import Noisy, assert_same, hooked, points, stop_at
 
 import dtrain as dt
 

@@ -1,6 +1,8 @@
 import pytest
+from support.estimators import Noisy, Plain
+from support.repository import app
+from support.run_folders import assert_same
 from torch._dynamo.utils import counters
-from toys import Noisy, Plain, app, assert_same
 
 import dtrain as dt
 

@@ -1,9 +1,11 @@
 import pytest
 import torch
+from support.estimators import Plain, jitter, points
+from support.hooks import hooked, stop_at
+from support.run_folders import assert_same
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
-from toys import Plain, assert_same, hooked, jitter, points, stop_at
 
 import dtrain as dt
 

@@ -1,6 +1,6 @@
 import pytest
-from programs import Contrastive, Detection, Graphs, Pinn, Tbptt, WarmedVae
-from toys import assert_same
+from support.programs import Contrastive, Detection, Graphs, Pinn, Tbptt, WarmedVae
+from support.run_folders import assert_same
 
 import dtrain as dt
 

@@ -6,7 +6,9 @@ import sys
 
 import pytest
 import torch
-from toys import Noisy, assert_same, launcher, start
+from support.commands import launcher, start
+from support.estimators import Noisy
+from support.run_folders import assert_same
 
 import dtrain as dt
 from dtrain.cluster.launch import Launch

@@ -2,7 +2,8 @@
 
 import pytest
 import torch.distributed as dist
-from toys import assert_same, hooked, stop_at
+from support.hooks import hooked, stop_at
+from support.run_folders import assert_same
 
 import dtrain as dt
 from dtrain import sharding
@@ -10,7 +11,8 @@ from dtrain import sharding
 pytestmark = pytest.mark.gpu
 pytest.importorskip("torchmetrics")
 
-from shard_scenarios import EQUAL, NOISY, Text  # noqa: E402
+from support.scenarios.sharded import EQUAL, NOISY  # noqa: E402
+from support.tiny_gpt import Text  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

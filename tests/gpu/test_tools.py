@@ -3,8 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from pictures import write_cifar
-from toys import ROOT, Noisy, app, assert_same, points
+from support.digit_images import write_cifar
+from support.estimators import Noisy, points
+from support.repository import ROOT, app
+from support.run_folders import assert_same
 
 import dtrain as dt
 from dtrain.tools import tune

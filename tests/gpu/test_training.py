@@ -1,22 +1,11 @@
 import pytest
 import torch
-from pictures import write_cifar
+from support.digit_images import write_cifar
+from support.estimators import Noisy, Plain, Tokens, Weighted, points
+from support.hooks import At, by_hand, hooked, stop_at
+from support.repository import ROOT, app
+from support.run_folders import assert_same, checkpoints
 from torch import nn
-from toys import (
-    ROOT,
-    At,
-    Noisy,
-    Plain,
-    Tokens,
-    Weighted,
-    app,
-    assert_same,
-    by_hand,
-    checkpoints,
-    hooked,
-    points,
-    stop_at,
-)
 
 import dtrain as dt
 

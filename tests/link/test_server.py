@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
-from link.scripted import ScriptedRun
-from waiting import wait_for
+from support.scripted_run import ScriptedRun
+from support.waiting import wait_for
 
 from dtrain.errors import ConfigError
 from dtrain.link import journal, server

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 import torchmetrics
 from sklearn import metrics as sk
+from support.estimators import Plain, points
 from torch import nn
-from toys import Plain, points
 
 import dtrain as dt
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from toys import Tokens, points
+from support.estimators import Tokens, points
 
 import dtrain as dt
 from dtrain.metrics.meter import Meter, Tally

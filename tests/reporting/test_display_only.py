@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from support.estimators import Plain
+from support.run_folders import assert_same, events
 from torch import nn
-from toys import Plain, assert_same, events
 
 import dtrain as dt
 from dtrain.engine import misclassified

@@ -9,7 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from toys import At, Noisy, Plain, assert_same, by_hand, ctl, hooked, stop_at
+from support.commands import ctl
+from support.estimators import Noisy, Plain
+from support.hooks import At, by_hand, hooked, stop_at
+from support.run_folders import assert_same
 
 import dtrain as dt
 

@@ -8,11 +8,15 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import shard_scenarios as scenarios
 import torch
 from rich.filesize import decimal
-from shard_scenarios import FROZEN, STEERED, Text
-from toys import ROOT, assert_same, checkpoints, ctl, events, hooked, launcher, stop_at, weights
+from support.commands import ctl, launcher
+from support.hooks import hooked, stop_at
+from support.repository import ROOT
+from support.run_folders import assert_same, checkpoints, events, weights
+from support.scenarios import sharded as scenarios
+from support.scenarios.sharded import FROZEN, STEERED
+from support.tiny_gpt import Gpt, Text
 
 import dtrain as dt
 
@@ -22,7 +26,7 @@ OTHERS += ["retested"]
 
 
 def launch(size, folder, *scenes, name="torchrun"):
-    command = [*launcher(name, size), ROOT / "tests/shard_scenarios.py", *scenes]
+    command = [*launcher(name, size), ROOT / "tests/support/scenarios/sharded.py", *scenes]
     return subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
@@ -157,7 +161,7 @@ def test_the_model_file_is_plain_and_keeps_its_ties(two):
     model = weights(two / "text", "best")
     assert {type(tensor) for tensor in model.values()} == {torch.Tensor}
     assert model["head.weight"].data_ptr() == model["embed.weight"].data_ptr()
-    scenarios.Gpt(10, 0).load_state_dict(model)
+    Gpt(10, 0).load_state_dict(model)
 
 
 class Payload:

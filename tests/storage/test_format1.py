@@ -9,30 +9,14 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-import torch
-from torch import nn
-from toys import assert_same, ctl, events, kept, weights
+from support.commands import ctl
+from support.old_formats import ROUNDING, SETTINGS, App
+from support.run_folders import assert_same, events, kept, weights
 
 import dtrain as dt
 from dtrain.cli.program import main
 
-SETTINGS = {"batch_size": 10, "max_ep": 4, "optim": "Adam", "lr_initial": 0.05, "lr_curve": [["cos", 0, "rest"]]}
-SETTINGS |= {"average": "ema", "keep": 1, "device": "cpu"}
 EXPECTED = [0.25263458422015284, 0.10512087039930634, -0.6912545751049745]  # from the same run, unbroken
-# The fixtures come from other processors, and Adam magnifies their rounding. A wrong resume is off by 1e-3 or more.
-ROUNDING = 1e-5
-
-
-class App(dt.ClassEstimator):
-    def build_data(self):
-        x = torch.arange(70 * 3, dtype=torch.float64).square().sin().view(70, 3)
-        return dt.data.Data((x[:50], x[:50].argmax(1)), (x[50:], x[50:].argmax(1)))
-
-    def build_model(self):
-        return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout(0.2)).double()
-
-    def build_hooks(self):
-        return [dt.Plateau(patience=1, threshold=0.5, factor=0.9)]
 
 
 @pytest.fixture

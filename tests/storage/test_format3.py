@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from storage.test_format1 import ROUNDING, SETTINGS
-from storage.test_format1 import App as Plain
-from toys import assert_same, ctl, kept
+from support.commands import ctl
+from support.old_formats import ROUNDING, SETTINGS
+from support.old_formats import App as Plain
+from support.run_folders import assert_same, kept
 
 import dtrain as dt
 from dtrain.cli.program import main

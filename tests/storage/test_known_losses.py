@@ -3,7 +3,10 @@
 from pathlib import Path
 
 import pytest
-from toys import Noisy, by_hand, ctl, events, hooked, stop_at
+from support.commands import ctl
+from support.estimators import Noisy
+from support.hooks import by_hand, hooked, stop_at
+from support.run_folders import events
 
 import dtrain as dt
 from dtrain.link.journal import JOURNAL

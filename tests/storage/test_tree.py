@@ -7,23 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from toys import (
-    At,
-    Noisy,
-    Plain,
-    Rates,
-    assert_same,
-    by_hand,
-    checkpoints,
-    ctl,
-    events,
-    hooked,
-    kept,
-    points,
-    status,
-    stop_at,
-    weights,
-)
+from support.commands import ctl
+from support.estimators import Noisy, Plain, points
+from support.hooks import At, Rates, by_hand, hooked, stop_at
+from support.run_folders import assert_same, checkpoints, events, kept, status, weights
 
 import dtrain as dt
 from dtrain.link import journal

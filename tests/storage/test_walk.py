@@ -2,7 +2,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from toys import launcher
+from support.commands import launcher
 
 
 @pytest.mark.parametrize(("name", "size", "seed", "moves"), [("", 1, 0, 60), ("", 1, 1, 60), ("torchrun", 2, 2, 40)])

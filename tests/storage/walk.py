@@ -8,7 +8,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from toys import At, Plain, by_hand, events, hooked, stop_at
+from support.estimators import Plain
+from support.hooks import At, by_hand, hooked, stop_at
+from support.run_folders import events
 
 import dtrain as dt
 from dtrain.link.messages import Command

@@ -4,7 +4,7 @@ import os
 import socket
 from pathlib import Path
 
-from toys import Noisy
+from support.estimators import Noisy
 
 import dtrain as dt
 
@@ -13,7 +13,7 @@ class Witness(dt.Hook):
     """Notes each start of a trial, and holds it up until as many hosts as the test wants have begun one."""
 
     def begin(self, trainer):
-        from waiting import wait_for
+        from support.waiting import wait_for
 
         with Path("starts").open("a") as file:
             file.write(f"{socket.gethostname()} {trainer.run_dir.name}\n")

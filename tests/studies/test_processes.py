@@ -8,10 +8,12 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import hosts
 import pytest
-from toys import Noisy, assert_same, start, status
-from waiting import wait_for
+from support import hosts
+from support.commands import start
+from support.estimators import Noisy
+from support.run_folders import assert_same, status
+from support.waiting import wait_for
 
 import dtrain as dt
 

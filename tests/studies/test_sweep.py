@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 import torch
 from pydantic import SecretStr
-from toys import At, Noisy, Plain, assert_same, by_hand, events, exit_status, hooked, points, status, weights
+from support.commands import exit_status
+from support.estimators import Noisy, Plain, points
+from support.hooks import At, by_hand, hooked
+from support.run_folders import assert_same, events, status, weights
 
 import dtrain as dt
 from dtrain.studies import workers

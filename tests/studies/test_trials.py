@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from toys import Plain, assert_same, by_hand, events, hooked, points, stop_at
+from support.estimators import Plain, points
+from support.hooks import by_hand, hooked, stop_at
+from support.run_folders import assert_same, events
 
 import dtrain as dt
 from dtrain.studies import workers

@@ -11,8 +11,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
+from support.commands import exit_status
+from support.estimators import Noisy, Plain, points
+from support.repository import ROOT
+from support.run_folders import weights
 from torch import nn
-from toys import ROOT, Noisy, Plain, exit_status, points, weights
 
 import dtrain as dt
 

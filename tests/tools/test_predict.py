@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from support.commands import exit_status
+from support.estimators import Plain, points
+from support.repository import ROOT
 from torch import nn
-from toys import ROOT, Plain, exit_status, points
 
 import dtrain as dt
 from dtrain.data.sets import csv_file

@@ -6,9 +6,9 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 
 import pytest
-from link.scripted import ScriptedRun
 from playwright.sync_api import sync_playwright
-from viz.tab import Tab
+from support.browser_tab import Tab
+from support.scripted_run import ScriptedRun
 
 
 @contextmanager

@@ -7,9 +7,9 @@ from itertools import pairwise
 import numpy as np
 import psutil
 import pytest
-from link.scripted import ScriptedRun
-from viz.relay import Relay
-from waiting import wait_for
+from support.relay import Relay
+from support.scripted_run import ScriptedRun
+from support.waiting import wait_for
 
 from dtrain.viz.parts.charts import GREY
 

@@ -4,9 +4,9 @@ import shutil
 import socket
 from contextlib import closing
 
-from link.scripted import ScriptedRun
-from viz.relay import Relay
-from waiting import wait_for
+from support.relay import Relay
+from support.scripted_run import ScriptedRun
+from support.waiting import wait_for
 
 from dtrain.link.address import Link
 

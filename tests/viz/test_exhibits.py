@@ -4,9 +4,9 @@ import base64
 import io
 
 import pytest
-from link.scripted import ScriptedRun
 from PIL import Image
-from waiting import wait_for
+from support.scripted_run import ScriptedRun
+from support.waiting import wait_for
 
 from dtrain.cli.program import main
 from dtrain.viz.runs import exhibits

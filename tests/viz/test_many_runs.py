@@ -1,8 +1,8 @@
 """The table of runs, seeds and studies in headless Chromium."""
 
 import pytest
-from link.scripted import ScriptedRun
-from waiting import wait_for
+from support.scripted_run import ScriptedRun
+from support.waiting import wait_for
 
 
 def write_run(folder, score, state="finished", commands=(), start=None, **settings):

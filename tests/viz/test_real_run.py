@@ -7,13 +7,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from toys import launcher
-from waiting import wait_for
+from support.commands import launcher
+from support.repository import ROOT
+from support.waiting import wait_for
 
 from dtrain.link import journal
 from dtrain.link.status import read_status
-
-ROOT = Path(__file__).parents[2]
 
 # The example app, with a hook that prints each rate that the optimizer itself has held for a step.
 APP = f"""

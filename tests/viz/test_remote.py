@@ -10,12 +10,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import hosts
 import nbformat
 import pytest
 from nbclient import NotebookClient
-from viz.relay import Relay
-from waiting import wait_for
+from support import hosts
+from support.relay import Relay
+from support.waiting import wait_for
 
 from dtrain.viz.launch import Dashboard
 
@@ -44,7 +44,7 @@ def background(command, **options):
 def test_the_page_works_through_an_ssh_tunnel_to_another_host(tab):
     script = """if True:
         import pathlib, signal
-        from link.scripted import ScriptedRun
+        from support.scripted_run import ScriptedRun
         from dtrain.viz.launch import Dashboard
         with ScriptedRun(pathlib.Path("far")) as run:
             run.train([3, 2, 1])

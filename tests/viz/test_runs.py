@@ -2,8 +2,8 @@ import shutil
 import weakref
 from pathlib import Path
 
-from link.scripted import ScriptedRun
-from waiting import wait_for
+from support.scripted_run import ScriptedRun
+from support.waiting import wait_for
 
 from dtrain.link.address import Link
 from dtrain.link.messages import Command

@@ -13,10 +13,10 @@ from urllib.parse import urlsplit
 
 import psutil
 import pytest
+from support.relay import Relay
+from support.waiting import wait_for
 from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.websocket import websocket_connect
-from viz.relay import Relay
-from waiting import wait_for
 
 from dtrain.cli.program import main
 from dtrain.viz import launch

@@ -2,8 +2,8 @@
 
 import shlex
 
-from link.scripted import ScriptedRun
-from waiting import wait_for
+from support.scripted_run import ScriptedRun
+from support.waiting import wait_for
 
 
 def kept(label, *why, branch=None, score=None):

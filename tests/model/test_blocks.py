@@ -1,0 +1,175 @@
+"""Finding blocks, checkpointing their activations, and building on `meta`: all that one process can show."""
+
+import peft
+import pytest
+import torch
+import torchvision
+import transformers
+from support.estimators import Noisy, Plain
+from support.hooks import hooked, stop_at
+from support.run_folders import assert_same, weights
+from support.tiny_gpt import Gpt, Text
+from torch import nn
+
+import dtrain as dt
+from dtrain.model import blocks
+
+
+def gpt2(**options):
+    config = transformers.GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=13, n_positions=64, **options)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def llama():
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=13, **sizes))
+
+
+def encoder():
+    layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+    return nn.Sequential(nn.Embedding(5, 8), layers, nn.Linear(8, 2))
+
+
+class Unlisted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.small, self.first, self.second = nn.Linear(4, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 1024)
+
+
+def tied():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    model[2].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (gpt2, ["transformer.h.0", "transformer.h.1"]),
+        (encoder, ["0", "1.layers.0", "1.layers.1", "2"]),
+        (
+            torchvision.models.resnet18,
+            [f"layer{stage}.{n}" for stage in (1, 2, 3) for n in (0, 1)] + ["layer4.0", "layer4.1"],
+        ),
+        (Unlisted, ["first", "second"]),
+        (tied, ["1"]),
+    ],
+)
+def test_the_default_blocks(make, expected):
+    with torch.device("meta"):
+        assert list(blocks.find({"model": make()})) == expected
+
+
+def test_named_blocks_do_not_nest():
+    assert list(blocks.find({"model": Gpt(4, 0)}, ["blocks.1*", "MultiheadAttention"])) == [
+        "blocks.0.attention",
+        "blocks.1",
+        "blocks.2.attention",
+    ]
+
+
+class Stateful(Noisy):
+    """Its blocks draw random numbers, and change buffers that their output depends on."""
+
+    def build_model(self):
+        def block(inputs):
+            linear = nn.utils.parametrizations.spectral_norm(nn.Linear(inputs, 12))
+            return nn.Sequential(linear, nn.BatchNorm1d(12), nn.Dropout(0.3), nn.Tanh())
+
+        return nn.Sequential(block(6), block(12), block(12), block(12), nn.Linear(12, 3))
+
+
+class Twice(Noisy):
+    """The older spectral norm leaves its weight in an attribute, which the second call replaces."""
+
+    def build_model(self):
+        return nn.Sequential(*(nn.utils.spectral_norm(nn.Linear(6, n)) for n in (6, 6, 3)))
+
+    def forward(self, x):
+        return self.model(x) + self.model(-2 * x)
+
+
+class Pretrained(Text):
+    make = staticmethod(gpt2)
+
+    def build_model(self):
+        with torch.device("meta" if self.ctx.on_meta else "cpu"):
+            return self.make()
+
+    def step(self, batch):
+        return dt.Step(self.model(batch, labels=batch).loss, batch[:, 1:].numel())
+
+
+@pytest.mark.parametrize(("estimator", "tolerance"), [(Stateful, 0), (Twice, 0), (Pretrained, 1e-6)])
+def test_checkpointed_activations_give_the_same_weights(estimator, tolerance):
+    """A Hugging Face model goes without its cache, which rounds otherwise."""
+    result = dt.train(estimator, checkpoint_activations=True)
+    assert_same(result, dt.train(estimator), tolerance)
+    assert not any("forward" in vars(layer) for layer in result.model.modules())
+
+
+def test_checkpointing_keeps_less_for_the_backward_pass():
+    def kept(**settings):
+        sizes = []
+
+        class Counted(Text):
+            def step(self, batch):
+                with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+                    return super().step(batch)
+
+        dt.train(Counted, max_steps=1, **settings)
+        return sum(sizes)
+
+    assert kept(checkpoint_activations=True) < kept() / 5
+
+
+def test_checkpointing_without_blocks_is_refused():
+    with pytest.raises(dt.ConfigError, match="shard_blocks"):
+        dt.fit(nn.Linear(2, 2), (torch.zeros(4, 2), torch.zeros(4).long()), checkpoint_activations=True)
+
+
+@pytest.mark.parametrize("make", [gpt2, llama])
+def test_a_model_on_meta_starts_as_its_class_would_start_it(make):
+    estimator = type("Built", (Pretrained,), {"make": staticmethod(make)})
+    late, usual = (dt.train(estimator, on_meta=meta, lr_initial=0, max_steps=1).model for meta in (True, False))
+    assert late.lm_head.weight.is_set_to(late.get_input_embeddings().weight) == (make is gpt2)
+    torch.testing.assert_close(dict(late.named_buffers()), dict(usual.named_buffers()))
+    for ours, theirs in zip(late.parameters(), usual.parameters(), strict=True):
+        assert ours.square().mean().sqrt().item() == pytest.approx(theirs.square().mean().sqrt().item(), rel=0.3)
+
+
+def test_lora_on_meta_starts_as_the_pretrained_model(capsys):
+    (base := gpt2().eval()).save_pretrained("base")
+    adapters = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
+    estimator = type("Adapted", (Pretrained,), {"make": staticmethod(lambda: peft.get_peft_model(gpt2(), adapters))})
+    model = dt.train(estimator, on_meta=True, init_from="base", lr_initial=0, max_steps=1).model
+    tokens = torch.arange(5)[None]
+    torch.testing.assert_close(model(tokens).logits, base(tokens).logits)
+    assert all(param.any() for name, param in model.named_parameters() if "lora_A" in name)
+    assert "lm_head" not in capsys.readouterr().err
+
+
+def test_on_meta_blocks_differ_the_seed_counts_and_a_resume_is_exact():
+    first, other = (weights(dt.train(Text, on_meta=True, lr_initial=0, max_steps=1, random_seed=s)) for s in (0, 1))
+    assert not first["blocks.0.mlp.0.weight"].equal(first["blocks.1.mlp.0.weight"])
+    assert not first["embed.weight"].equal(other["embed.weight"])
+    dt.train(hooked(Text, stop_at(3)), on_meta=True, model_dir="run")
+    assert_same(dt.train(Text, on_meta=True, model_dir="run"), dt.train(Text, on_meta=True))
+
+
+@pytest.mark.parametrize("value", [lambda: nn.Parameter(torch.ones(3)), lambda: nn.Buffer(torch.arange(3))])
+def test_on_meta_a_value_that_nothing_sets_is_refused_unless_it_is_loaded(value):
+    class Own(Plain):
+        place = "meta"
+
+        def build_model(self):
+            with torch.device(self.place):
+                model = super().build_model()
+                model.extra = value()
+            return model
+
+    with pytest.raises(dt.ConfigError, match="nothing gives extra a value"):
+        dt.train(Own)
+    whole = type("Whole", (Own,), {"place": "cpu"})
+    source = dt.train(whole).run_dir
+    assert_same(dt.train(Own, init_from=source), dt.train(whole, init_from=source))
