@@ -16,68 +16,89 @@ from dtrain.hooks import ARGUMENTS, Hook
 from dtrain.state.kinds import declares_state
 from dtrain.utils import seeding
 
-_KINDS = defaultdict, Counter, OrderedDict, list, tuple, set, frozenset, deque, dict, int, float, str
-_BY_NAME: dict[str, Any] = {kind.__name__: kind for kind in _KINDS}
+_BUILTIN_TYPES = defaultdict, Counter, OrderedDict, list, tuple, set, frozenset, deque, dict, int, float, str
+_TYPES_BY_NAME: dict[str, Any] = {kind.__name__: kind for kind in _BUILTIN_TYPES}
 
 
 def load(state: Mapping[str, Any], estimator: Estimator, hooks: Mapping[str, Hook]) -> None:
-    """Into objects that are as the start has built them."""
+    """Load the state into objects that are still as this start has built them."""
     owners: dict[str, Any] = {"self": estimator, **named_layers(estimator), **hooks}
-    for (name, key), form in state["grown"].items():
+    for (name, key), spec in state["grown"].items():
         if name in owners:
-            owners[name].register_buffer(key, form and torch.zeros(form[0], dtype=form[1], device=estimator.device))
+            buffer = torch.zeros(spec[0], dtype=spec[1], device=estimator.device) if spec else None
+            owners[name].register_buffer(key, buffer)
     for (name, key), encoded in state["values"].items():
-        owner = owners[name] if name in owners else _part_of_data(estimator, name)
+        owner = owners[name] if name in owners else _find_in_data(estimator, name)
         if owner is not None:
-            first, arguments = vars(owner).get(key), vars(owner).get(ARGUMENTS, ())
-            if repr(first) not in arguments or repr(first) in state["arguments"].get(name, ()):
-                vars(owner)[key] = _decoded(encoded, first, estimator.device)
+            initial = vars(owner).get(key)
+            is_argument = repr(initial) in vars(owner).get(ARGUMENTS, ())
+            is_new_argument = is_argument and repr(initial) not in state["arguments"].get(name, ())
+            if not is_new_argument:  # a hook's new argument wins over the saved value
+                vars(owner)[key] = _decode(encoded, initial, estimator.device)
 
 
-def _part_of_data(estimator: Estimator, name: str) -> Any:
-    """By a name such as "data.valid noisy.datasets[0].transform"."""
-    if not (match := re.fullmatch(r"(data\.\w+)(?: ([^.\[]+))?(.*)", name)):
+def _find_in_data(estimator: Estimator, name: str) -> Any:
+    """Return the object with a name such as "data.valid noisy.datasets[0].transform", or None if there is none."""
+    match = re.fullmatch(r"(data\.\w+)(?: ([^.\[]+))?(.*)", name)
+    if not match:
         return None
-    part = estimator.data.roots.get(match[1])
+    root, set_name, steps = match.groups()
+    part = estimator.data.roots.get(root)
     try:
-        part = part[match[2]] if part and match[2] else part
-        for attribute, index in re.findall(r"\.(\w+)|\[(\d+)\]", match[3]):
+        if part and set_name:
+            part = part[set_name]
+        for attribute, index in re.findall(r"\.(\w+)|\[(\d+)\]", steps):
             part = vars(part)[attribute] if attribute else part[int(index)]  # type: ignore[index]
     except (LookupError, TypeError):
         return None
     return part
 
 
-def _decoded(encoded: Any, now: Any, device: torch.device) -> Any:
-    """Where it can, it is `now` itself, changed, so that whatever else refers to that follows."""
+def _decode(encoded: Any, current: Any, device: torch.device) -> Any:
+    """Decode a value. If possible it is `current`, changed in place, so that other references see the change."""
     kind, content = encoded
     if kind in ("large", "same"):
-        return now
+        return current
     if kind == "enum":
-        return type(now)[content] if isinstance(now, Enum) else now
-    if kind in ("is", "path"):
-        return Path(content) if kind == "path" else content
-    if kind == "tensor":
-        tensor, where, needs_grad = content
-        if isinstance(now, Tensor) and (now.shape, now.dtype) == (tensor.shape, tensor.dtype) and now.is_contiguous():
-            now.detach().copy_(tensor)
-            return now
-        return tensor.to("cpu" if where == "cpu" else device, copy=True).requires_grad_(needs_grad)
-    if kind == "array":
-        if (
-            isinstance(now, np.ndarray)
-            and now.flags.writeable
-            and (now.shape, now.dtype) == (content.shape, content.dtype)
-        ):
-            now[...] = content
-            return now
+        return type(current)[content] if isinstance(current, Enum) else current
+    if kind == "is":
         return content
-    present = _parts(now)
-    parts = {key: _decoded(item, present.get(key), device) for key, item in content}
-    return _filled_object(now, parts) if kind == "object" else _filled_container(kind[0], kind[1], now, parts)
+    if kind == "path":
+        return Path(content)
+    if kind == "tensor":
+        return _decode_tensor(content, current, device)
+    if kind == "array":
+        return _decode_array(content, current)
+    current_parts = _parts(current)
+    parts = {key: _decode(item, current_parts.get(key), device) for key, item in content}
+    return _fill_object(current, parts) if kind == "object" else _fill_container(kind[0], kind[1], current, parts)
+
+
+def _decode_tensor(content: tuple[Tensor, str, bool], current: Any, device: torch.device) -> Tensor:
+    saved, device_type, requires_grad = content
+    if (
+        isinstance(current, Tensor)
+        and (current.shape, current.dtype) == (saved.shape, saved.dtype)
+        and current.is_contiguous()
+    ):
+        current.detach().copy_(saved)
+        return current
+    return saved.to("cpu" if device_type == "cpu" else device, copy=True).requires_grad_(requires_grad)
+
+
+def _decode_array(saved: np.ndarray, current: Any) -> np.ndarray:
+    if (
+        isinstance(current, np.ndarray)
+        and current.flags.writeable
+        and (current.shape, current.dtype) == (saved.shape, saved.dtype)
+    ):
+        current[...] = saved
+        return current
+    return saved
 
 
 def _parts(value: Any) -> dict[Any, Any]:
+    """Return what a value holds, by the keys that format 2 used for it."""
     if isinstance(value, dict | list | tuple | deque):
         return dict(value.items() if isinstance(value, dict) else enumerate(value))
     if type(value) in seeding.GENERATORS:
@@ -85,30 +106,41 @@ def _parts(value: Any) -> dict[Any, Any]:
     return {"state": value.state_dict()} if hasattr(value, "state_dict") else dict(getattr(value, "__dict__", {}))
 
 
-def _filled_object(now: Any, parts: dict[Any, Any]) -> Any:
-    if type(now) in seeding.GENERATORS:
-        seeding.restore(now, parts["state"])
-    elif declares_state(type(now)) or isinstance(now, torch.nn.Module):
-        now.load_state_dict(parts["state"])
-    elif hasattr(now, "__dict__"):
-        vars(now).clear()
-        vars(now).update(parts)
-    return now
+def _fill_object(current: Any, parts: dict[Any, Any]) -> Any:
+    if type(current) in seeding.GENERATORS:
+        seeding.restore(current, parts["state"])
+    elif declares_state(type(current)) or isinstance(current, torch.nn.Module):
+        current.load_state_dict(parts["state"])
+    elif hasattr(current, "__dict__"):
+        vars(current).clear()
+        vars(current).update(parts)
+    return current
 
 
-def _filled_container(name: str, detail: Any, now: Any, parts: dict[Any, Any]) -> Any:
-    """`detail` is a deque's `maxlen`, or the name of a defaultdict's factory."""
-    kind, items = _BY_NAME[name], list(parts.values())
+def _empty_container(kind: Any, detail: Any) -> Any:
+    if kind is deque:
+        return deque(maxlen=detail)
+    return kind(_TYPES_BY_NAME[detail]) if detail else kind()
+
+
+def _fill_container(name: str, detail: Any, current: Any, parts: dict[Any, Any]) -> Any:
+    """Fill `current` with the parts, or a new container if `current` is of another type or cannot be changed.
+
+    `detail` is a deque's `maxlen`, or the name of a defaultdict's factory.
+    """
+    kind = _TYPES_BY_NAME[name]
+    items = list(parts.values())
     if kind in (tuple, frozenset):
-        return type(now)(*items) if len(getattr(now, "_fields", ())) == len(items) > 0 else kind(items)
-    if not isinstance(now, kind) or getattr(now, "maxlen", detail) != detail:
-        now = deque(maxlen=detail) if kind is deque else kind(_BY_NAME[detail]) if detail else kind()
-    now.clear()
-    if isinstance(now, dict):
+        fits_namedtuple = items and len(getattr(current, "_fields", ())) == len(items)
+        return type(current)(*items) if fits_namedtuple else kind(items)
+    if not isinstance(current, kind) or getattr(current, "maxlen", detail) != detail:
+        current = _empty_container(kind, detail)
+    current.clear()
+    if isinstance(current, dict):
         for key, item in parts.items():
-            now[key] = item
+            current[key] = item
     elif kind is set:
-        now.update(items)
+        current.update(items)
     else:
-        now.extend(items)
-    return now
+        current.extend(items)
+    return current

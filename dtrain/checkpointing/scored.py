@@ -27,14 +27,18 @@ MODEL = "self.model"
 
 
 class ScoredWeights:
-    """Owns the weights that were swapped in for the latest validation, and sets `scores.scored_copy`."""
+    """Finds the weights that a validation scores. It keeps any that were swapped in, and sets `scores.scored_copy`."""
 
     def __init__(self, estimator: Estimator, hooks: HookRunner, scores: Scores) -> None:
-        self._estimator, self._hooks, self._scores = estimator, hooks, scores
-        self._swapped: tuple[int, dict[str, Any]] | None = None  # with the step
-        self._before: str | None = None  # the digest of the weights as a validation began, if anything may swap them
+        self._estimator = estimator
+        self._hooks = hooks
+        self._scores = scores
+        self._swapped: tuple[int, dict[str, Any]] | None = None  # the step, and the weights that were swapped in
+        self._digest_before: str | None = (
+            None  # the digest of the weights as a validation began, if anything may swap them
+        )
         self._finders = [ModuleFinder((Estimator, Data, Hook)) for _ in hooks.hooks]
-        self._said = False
+        self._has_logged = False
 
     @property
     def module(self) -> nn.Module:
@@ -43,67 +47,76 @@ class ScoredWeights:
         return self.copies().get(name, self._estimator.model) if name else self._estimator.model
 
     def state(self) -> dict[str, Any] | None:
-        """What was scored in place of the model's own weights, if anything was."""
+        """Return the weights that were scored in place of the model's own, or None if the model's were."""
         if self._swapped and self._swapped[0] == self._estimator.progress.step == self._scores.valid_step:
             return self._swapped[1]
         return None if self.module is self._estimator.model else plain_state(self.module)
 
     def begin(self) -> None:
-        """Call before a validation's hooks."""
-        has_own_step = type(self._estimator).valid_step is not Estimator.valid_step
-        may_swap = has_own_step or self._hooks.calls["pre_epoch"] or self._hooks.calls["pre_step"]
-        self._before, self._swapped = self._digest() if may_swap else None, None
+        """Record the weights' digest, if the user's code may swap them. Call before a validation's hooks."""
+        has_custom_step = type(self._estimator).valid_step is not Estimator.valid_step
+        may_swap = has_custom_step or self._hooks.calls["pre_epoch"] or self._hooks.calls["pre_step"]
+        self._digest_before = self._digest() if may_swap else None
+        self._swapped = None
 
     def _digest(self) -> str:
         params = self._estimator.model.parameters()
         return digest.of([p.detach() for p in params if type(p) is nn.Parameter and p.requires_grad])
 
     def watch(self, valid_step: Callable[[], Step | None]) -> Step | None:
-        """Make a validation's first pass, and see which weights it runs."""
-        if self._before is None:
+        """Run a validation's first pass, and detect which weights it uses."""
+        if self._digest_before is None:
             return self._watch_copies(valid_step)
         model = self._estimator.model
         if self._estimator.ctx.compile or isinstance(model, torch.jit.ScriptModule):  # which call no new hook
-            self._look_for_swap()
+            self._detect_swap()
             return self._watch_copies(valid_step)
         with ExitStack() as hooks:
-            for part in model.values() if isinstance(model, nn.ModuleDict) else [model]:
+            parts = model.values() if isinstance(model, nn.ModuleDict) else [model]
+            for part in parts:
                 if not isinstance(part, torch.jit.ScriptModule):
-                    hooks.enter_context(part.register_forward_pre_hook(self._look_for_swap))
+                    hooks.enter_context(part.register_forward_pre_hook(self._detect_swap))
             step = self._watch_copies(valid_step)
-        self._look_for_swap()
+        self._detect_swap()
         return step
 
-    def _look_for_swap(self, *_: Any) -> None:
-        before, self._before = self._before, None
+    def _detect_swap(self, *_: Any) -> None:
+        """Copy the weights if they differ from those at `begin`. Only the first call in a validation checks."""
+        before = self._digest_before
+        self._digest_before = None
         if before is not None and self._digest() != before:
             self._swapped = self._estimator.progress.step, snapshot(plain_state(self._estimator.model))
 
     def _watch_copies(self, valid_step: Callable[[], Step | None]) -> Step | None:
-        if not (copies := self.copies()):
+        """Run the pass with forward hooks, to detect whether it scores the model or one of its copies."""
+        copies = self.copies()
+        if not copies:
             self._scores.scored_copy = ""
             return valid_step()
         outputs: dict[str, list[Any]] = {}
 
-        def note(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        def record_output(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
             outputs.setdefault(name, []).append(output)
 
         with ExitStack() as hooks:
             for name, module in {MODEL: self._estimator.model, **copies}.items():
                 for layer in module.modules():
                     if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
-                        hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+                        hooks.enter_context(layer.register_forward_hook(partial(record_output, name)))
             step = valid_step()
-        ran = {*outputs, MODEL} if self._estimator.ctx.compile else {*outputs}  # compiled code calls no new hook
-        gave = {name for name, seen in outputs.items() if step and any(output is step.output for output in seen)}
-        scored = gave if len(gave) == 1 else ran
-        self._choose(scored.pop() if len(scored) == 1 else "", sorted(ran - {MODEL}))
+        ran = set(outputs)
+        if self._estimator.ctx.compile:  # compiled code calls no new hook
+            ran.add(MODEL)
+        gave_output = {name for name, seen in outputs.items() if step and any(output is step.output for output in seen)}
+        scored = gave_output if len(gave_output) == 1 else ran
+        self._set_scored(scored.pop() if len(scored) == 1 else "", sorted(ran - {MODEL}))
         return step
 
-    def _choose(self, name: str, copies_run: list[str]) -> None:
+    def _set_scored(self, name: str, copies_run: list[str]) -> None:
+        """Record which module is scored, where "" means that it is unclear, and tell the user once."""
         self._scores.scored_copy = "" if name == MODEL else name
-        if copies_run and name != MODEL and not self._said:
-            self._said = True
+        if copies_run and name != MODEL and not self._has_logged:
+            self._has_logged = True
             if name:
                 log.valid.info("Validation scores %s, so the result and the model files have its weights.", name)
             else:
@@ -114,14 +127,21 @@ class ScoredWeights:
                 )
 
     def copies(self) -> dict[str, nn.Module]:
-        """The modules beside the model that are of its class, and have weights of the same names and shapes."""
-        model, modules = self._estimator.model, self._estimator.modules()
-        held = {f"self.{name}": module for name, module in modules.items() if name != "model"}
+        """Return, by name, the other modules that are of the model's class and have weights of the same shapes."""
+        model = self._estimator.model
+        candidates = {f"self.{name}": module for name, module in self._estimator.modules().items() if name != "model"}
         for hook, finder in zip(self._hooks.hooks, self._finders, strict=True):
-            held |= {f"{type(hook).__name__}.{name}": own for name, own in finder.find(model, vars(hook)).items()}
-        layers = (entry for name, own in held.items() if own is not model for entry in own.named_modules(prefix=name))
-        alike = {name: own for name, own in layers if type(own).__name__ == type(model).__name__ and own is not model}
-        return {name: layer for name, layer in alike.items() if _shapes(layer) == _shapes(model)}
+            candidates |= {
+                f"{type(hook).__name__}.{name}": module for name, module in finder.find(model, vars(hook)).items()
+            }
+        same_class = {
+            name: layer
+            for prefix, module in candidates.items()
+            if module is not model
+            for name, layer in module.named_modules(prefix=prefix)
+            if type(layer).__name__ == type(model).__name__ and layer is not model
+        }
+        return {name: layer for name, layer in same_class.items() if _shapes(layer) == _shapes(model)}
 
 
 def _shapes(module: nn.Module) -> dict[str, Any]:

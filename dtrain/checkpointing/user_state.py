@@ -21,21 +21,23 @@ from dtrain.state import digest
 from dtrain.state.codec.decoding import Decoder
 from dtrain.state.codec.encoding import Encoder
 from dtrain.state.facets import pairs
-from dtrain.state.kinds import Kind, described, kind_of
+from dtrain.state.kinds import Kind, describe_kind, kind_of
 from dtrain.state.snapshot import Changes, Snapshot, Version
 from dtrain.state.walker import Rules
 from dtrain.utils import private, seeding
 
-REOPEN = "Make it in a hook's begin, or make it again where it is missing and name it in `transient`."
+REOPEN_ADVICE = "Make it in a hook's begin, or make it again where it is missing and name it in `transient`."
+MAX_FULL_NAMES = 8  # further unsavable iterators are named by their container, so that one warning covers many
 FIX = "Give what holds it a state_dict, or if it is no state, name it in `transient`."
 
 
 class UserState:
-    """Owns a snapshot of the user's objects as a start has built them, and saves what has changed since.
+    """Takes a snapshot of the user's objects as a start has built them, and saves what has changed since.
 
-    Each rank has its own. The contents of the weights are left to others, and so are the layers' modes. `modules` are
+    Each rank has its own. The contents of the weights are saved elsewhere, and so are the layers' modes. `modules` are
     the names of the modules whose weights are saved, by default all. With `buffers`, only parameters count as weights.
-    The data's objects are looked at if `read_by_data` is given: the attributes that merely reading a sample changes.
+    The data's objects are included if `read_by_data` is given, which has the attributes that merely reading a sample
+    changes.
     """
 
     def __init__(
@@ -49,32 +51,33 @@ class UserState:
         read_by_data: Skipped | None = None,
         secrets: Mapping[str, str] | None = None,
     ) -> None:
-        self._estimator, self._buffers, self._modules = estimator, buffers, modules
+        self._estimator = estimator
+        self._buffers = buffers
+        self._modules = modules
         self._secrets = secrets or {}
-        self._hooks = {name: hook for name, hook in _named(hooks).items() if not declares_state(hook)}
-        roots = {
-            "self": estimator,
-            **self._hooks,
-            **(state_roots.of_data(estimator) if read_by_data is not None else {}),
-        }
-        roots |= state_roots.of_optimizers(estimator)
+        named_hooks = _name_hooks(hooks)
+        self._hooks = {name: hook for name, hook in named_hooks.items() if not _overrides_state_dict(hook)}
+        roots: dict[str, Any] = {"self": estimator, **self._hooks}
+        if read_by_data is not None:
+            roots |= state_roots.data_roots(estimator)
+        roots |= state_roots.optimizer_roots(estimator)
         roots["optimizer.param_groups"] = state_roots.OptimizerMembers(
             optim.flat(getattr(estimator, "optimizer", [])).values()
         )
-        outside = state_roots.outside(estimator, trainer) | {
-            name: hook for name, hook in _named(hooks).items() if name not in self._hooks
-        }
-        self._skipped = state_roots.skipped(estimator, hooks, read_by_data or {})
+        outside = state_roots.outside_objects(estimator, trainer)
+        outside |= {name: hook for name, hook in named_hooks.items() if name not in self._hooks}
+        self._skipped = state_roots.skipped_attributes(estimator, hooks, read_by_data or {})
         rules = Rules(
-            state_roots.is_dtrains, self._skipped, declared=state_roots.goes_by_state_dict, layer_classes=True
+            state_roots.is_dtrains, self._skipped, declared=state_roots.is_saved_by_state_dict, layer_classes=True
         )
         self.snapshot = Snapshot(roots, rules, outside, self._weights())
         self._encoder = Encoder(self.snapshot, self._secrets)
         self.unsavable: dict[str, str] = {}  # what kind of thing each is, by name
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self._copies_of_weights: list[Tensor] = []
 
     def _weights(self) -> dict[int, Tensor]:
+        """Return, by id, the tensors whose contents are saved as weights."""
         modules = self._estimator.modules()
         saved = [module for name, module in modules.items() if self._modules is None or name in self._modules]
         tensors: list[Tensor] = [param for module in saved for param in module.parameters()]
@@ -85,7 +88,7 @@ class UserState:
     # Undoing, within this process.
 
     def changes(self) -> Changes:
-        """The present state, for `reset`."""
+        """Capture the present state, which `reset` can restore."""
         return self.snapshot.changes(self._weights())
 
     @property
@@ -94,22 +97,22 @@ class UserState:
         return self.snapshot.cost
 
     def changed(self) -> dict[str, Any]:
-        """The present values of all that has changed, by name."""
+        """Return the present values of everything that has changed, by name."""
         return self.changes().places
 
     def changed_by(self, events: Collection[str]) -> bool:
         """Whether anything has changed, apart from the optimizers and the hooks that have none of these events."""
-        idle = [
+        ignored = [
             name
             for name, hook in self._hooks.items()
             if all(getattr(type(hook), event) is getattr(Hook, event) for event in events)
         ]
-        idle += state_roots.of_optimizers(self._estimator)
-        return any(place.partition(".")[0] not in idle for place in self.changed())
+        ignored += state_roots.optimizer_roots(self._estimator)
+        return any(place.partition(".")[0] not in ignored for place in self.changed())
 
-    def reset(self, version: Version | None = None, spared: Collection[Hook] = ()) -> None:
-        """Put everything back to how it was at first, or to a version. The `spared` hooks stay as they are."""
-        names = [name for name, hook in self._hooks.items() if any(hook is own for own in spared)]
+    def reset(self, version: Version | None = None, exempt: Collection[Hook] = ()) -> None:
+        """Restore the initial state, or a version. The `exempt` hooks stay as they are."""
+        names = [name for name, hook in self._hooks.items() if any(hook is other for other in exempt)]
         if failed := self.snapshot.restore(version, names):
             log.std.warning(
                 "%s stays as it is, since what it held at first was too large to keep, or cannot be put back. Stop the"
@@ -119,139 +122,164 @@ class UserState:
 
     @contextmanager
     def generators_seeded(self, seed: int) -> Iterator[None]:
-        """The estimator's and its modules' own random generators. Afterwards they go on as if unused."""
-        states = [(own, seeding.state_of(own)) for own in self._generators.values()]
+        """Seed the RNG objects that the estimator and its modules hold, and restore them when the context ends."""
+        states = [(generator, seeding.state_of(generator)) for generator in self._generators.values()]
         try:
-            for name, own in self._generators.items():
-                seeding.reseed(own, seeding.derive(seed, name))
+            for name, generator in self._generators.items():
+                seeding.reseed(generator, seeding.derive(seed, name))
             yield
         finally:
-            for own, state in states:
-                seeding.restore(own, state)
+            for generator, state in states:
+                seeding.restore(generator, state)
 
     @cached_property
     def _generators(self) -> dict[str, Any]:
         graph = self.snapshot.graph
         groups = (group for group in graph.groups if group.root == "self" and group.cls in seeding.GENERATORS)
-        return {graph.name(own): own for group in groups for own in group.objects}
+        return {graph.name(generator): generator for group in groups for generator in group.objects}
 
     # Saving and loading.
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, apart from "blocks", which has the Blocks that it refers to by their digests."""
-        changes = self.snapshot.changes(weights := self._weights(), self._copies_of_weights)
-        for value, _ in changes.made.opaque:
-            shards.refuse_as_state(value, changes.made.place_of(value)[0].root)
+        """Return the changes as simple values, and under "blocks" the Blocks that they refer to by digest."""
+        weights = self._weights()
+        changes = self.snapshot.changes(weights, self._copies_of_weights)
+        for value, _ in changes.new_objects.opaque:
+            group, _ = changes.new_objects.locate(value)
+            shards.refuse_as_state(value, group.root)
         encoded = self._encoder.encode(changes)
-        self._name_the_unsaved(encoded.unsavable, weights)
+        self._warn_of_unsavable(encoded.unsavable, weights)
         hooks = {
-            name: {"arguments": vars(hook).get(ARGUMENTS, []), "first": self._first_numbers(hook)}
+            name: {"arguments": vars(hook).get(ARGUMENTS, []), "first": self._initial_numbers(hook)}
             for name, hook in self._hooks.items()
         }
         saved = {"pages": encoded.pages, "blocks": encoded.blocks, "places": dict(encoded.sizes)}
-        return saved | {"hooks": hooks, "opened": self._opened()}
+        return saved | {"hooks": hooks, "opened": self._open_resources()}
 
-    def _opened(self) -> dict[tuple[str, str], str]:
-        """The attributes of the estimator and the hooks that have been given a file, a progress bar or the like."""
+    def _open_resources(self) -> dict[tuple[str, str], str]:
+        """Describe the estimator's and the hooks' attributes that were given a file, a progress bar or the like."""
         owners = {"self": self._estimator, **self._hooks}
         attributes = ((name, key, value) for name, owner in owners.items() for key, value in vars(owner).items())
         return {
-            (name, key): described(value)
+            (name, key): describe_kind(value)
             for name, key, value in attributes
             if kind_of(type(value)) is Kind.RESOURCE and value not in self.snapshot.graph
             if key not in self._skipped.get(id(owners[name]), ())
         }
 
-    def _name_the_unsaved(self, lost: Mapping[str, str], weights: Collection[int]) -> None:
-        graph, hidden = self.snapshot.graph, dict[str, str]()
-        for value, what in (entry for entry in graph.opaque if id(entry.value) not in weights):
-            shards.refuse_as_state(value, name := self.snapshot.place_of(value))
+    def _warn_of_unsavable(self, lost: Mapping[str, str], weights: Collection[int]) -> None:
+        """Warn, once for each place, of what cannot be saved or read. `lost` is what the encoder could not save."""
+        graph = self.snapshot.graph
+        unreadable: dict[str, str] = {}
+        for value, what in graph.opaque:
+            if id(value) in weights:
+                continue
+            name = self.snapshot.place_name(value)
+            shards.refuse_as_state(value, name)
             if isinstance(value, Iterator):
-                self.unsavable.setdefault(graph.name(value) if len(self.unsavable) < 8 else name, what)
+                self.unsavable.setdefault(graph.name(value) if len(self.unsavable) < MAX_FULL_NAMES else name, what)
             else:
-                hidden.setdefault(name, what)
+                unreadable.setdefault(name, what)
         self.unsavable |= lost
-        for name in self.unsavable.keys() - self._said:
+        for name in self.unsavable.keys() - self._warned:
             message = "%s holds %s, which cannot be saved, so a resume may not be exact. %s"
             log.std.warning(message, name, self.unsavable[name], FIX)
-        for name in hidden.keys() - self._said:
+        for name in unreadable.keys() - self._warned:
             message = "dtrain cannot tell whether %s changes, since it holds %s. If so, a resume is not exact. %s"
-            log.std.warning(message, name, hidden[name], FIX)
-        self._said |= {*self.unsavable, *hidden}
+            log.std.warning(message, name, unreadable[name], FIX)
+        self._warned |= {*self.unsavable, *unreadable}
 
     def note_copies_of_weights(self) -> None:
-        """Call at once. A copy of a weight, such as an anchor that `begin` takes, is another at the next start.
+        """Mark the tensors that equal a weight, so that they are saved even if they never change.
 
-        So it is saved even if it never changes.
+        Such a copy, as an anchor that `begin` takes, would be a different one at the next start. Call this right after
+        the snapshot, before the weights change.
         """
         weights = self._weights()
-        alike, digests = defaultdict(list), dict[Any, set[str]]()
+        weights_by_spec = defaultdict(list)
         for weight in weights.values():
             if type(weight) in (Tensor, torch.nn.Parameter) and weight.layout is torch.strided and not weight.is_meta:
-                alike[weight.shape, weight.dtype].append(weight)
+                weights_by_spec[weight.shape, weight.dtype].append(weight)
+        digests: dict[Any, set[str]] = {}  # computed only for the shapes that occur
         for group in self.snapshot.graph.groups:
             # More tensors in one place than the model has are samples.
-            if group.has_memory and issubclass(group.cls, Tensor) and len(group.objects) <= len(weights):
-                for tensor in group.objects:
-                    if id(tensor) not in weights and (form := (tensor.shape, tensor.dtype)) in alike:
-                        if form not in digests:
-                            digests[form] = set(map(digest.of_array, alike[form]))
-                        if digest.of_array(tensor) in digests[form]:
-                            self._copies_of_weights.append(tensor)
+            if not (group.has_memory and issubclass(group.cls, Tensor) and len(group.objects) <= len(weights)):
+                continue
+            for tensor in group.objects:
+                spec = tensor.shape, tensor.dtype
+                if id(tensor) in weights or spec not in weights_by_spec:
+                    continue
+                if spec not in digests:
+                    digests[spec] = set(map(digest.of_array, weights_by_spec[spec]))
+                if digest.of_array(tensor) in digests[spec]:
+                    self._copies_of_weights.append(tensor)
 
-    def load_state_dict(self, state: Mapping[str, Any], spared: Collection[Hook] = (), whole: bool = True) -> None:
-        """What the state does not mention goes back to what it was at first.
+    def load_state_dict(self, state: Mapping[str, Any], exempt: Collection[Hook] = (), whole: bool = True) -> None:
+        """Restore a saved state. Whatever it does not mention goes back to its initial value.
 
-        Unless the program is `whole`, as it is in training, places that it lacks are passed over in silence.
+        With `whole`, as in training, it warns of saved places that this program lacks. Otherwise they are skipped in
+        silence.
         """
-        if "values" in state:
-            self.reset(spared=spared)
-            format2_state.load(state, self._estimator, {n: h for n, h in self._hooks.items() if h not in spared})
+        if "values" in state:  # format 2
+            self.reset(exempt=exempt)
+            hooks = {name: hook for name, hook in self._hooks.items() if hook not in exempt}
+            format2_state.load(state, self._estimator, hooks)
             return
         decoder = Decoder(self.snapshot, state.get("blocks", {}), self._secrets, self._estimator.device)
-        left_out = defaultdict(set, {key: set(names) for key, names in self._skipped.items()})
-        for name, then in state.get("hooks", {}).items():
+        excluded = defaultdict(set, {key: set(names) for key, names in self._skipped.items()})
+        for name, saved in state.get("hooks", {}).items():
             if name in self._hooks:
-                left_out[id(self._hooks[name])] |= self._newly_given(self._hooks[name], then)
-        self.reset(decoder.decode(state.get("pages", []), left_out), spared)
+                excluded[id(self._hooks[name])] |= self._overridden_by_arguments(self._hooks[name], saved)
+        self.reset(decoder.decode(state.get("pages", []), excluded), exempt)
         _skip_used_hook_ids(self._estimator)
         if whole:
-            for (name, key), what in state.get("opened", {}).items() - self._opened().items():
-                log.std.warning("%s.%s was %s, which a checkpoint cannot hold. %s", name, key, what, REOPEN)
-        gone = state.get("hooks", {}).keys() - self._hooks.keys()
-        if whole and (missed := [name for name in decoder.missed if name.partition(".")[0] not in gone]):
+            self._warn_of_unrestored(state, decoder.missed)
+
+    def _warn_of_unrestored(self, state: Mapping[str, Any], missed: list[str]) -> None:
+        """Warn of resources that are no longer open, and of `missed` places, unless those are in a removed hook."""
+        for (name, key), what in state.get("opened", {}).items() - self._open_resources().items():
+            log.std.warning("%s.%s was %s, which a checkpoint cannot hold. %s", name, key, what, REOPEN_ADVICE)
+        removed_hooks = state.get("hooks", {}).keys() - self._hooks.keys()
+        missed = [name for name in missed if name.partition(".")[0] not in removed_hooks]
+        if missed:
             log.std.warning(
                 "The checkpoint has state for %s, which this program does not have in the same form, so the run goes on"
                 " without it.",
                 some_of(dict.fromkeys(missed)),
             )
 
-    def _first_numbers(self, hook: Hook) -> dict[str, Any]:
+    def _initial_numbers(self, hook: Hook) -> dict[str, Any]:
+        """Return the repr of each number that the hook had as an attribute in the snapshot."""
         rows = (row for facet, row in self.snapshot.graph.rows_of(hook) if facet.name == "attribute")
         return {key: repr(value) for row in rows for key, value in pairs(row) if isinstance(value, int | float)}
 
-    def _newly_given(self, hook: Hook, then: Mapping[str, Any]) -> set[str]:
-        """The attributes that other arguments have given another first value. They win, as a new setting does."""
-        if vars(hook).get(ARGUMENTS, []) == then["arguments"]:
+    def _overridden_by_arguments(self, hook: Hook, saved: Mapping[str, Any]) -> set[str]:
+        """Return the attributes whose initial value has changed with the hook's arguments.
+
+        These keep their new value, as a new setting does.
+        """
+        if vars(hook).get(ARGUMENTS, []) == saved["arguments"]:
             return set()
-        return {key for key, value in self._first_numbers(hook).items() if then["first"].get(key, value) != value}
+        return {key for key, value in self._initial_numbers(hook).items() if saved["first"].get(key, value) != value}
 
 
-def declares_state(hook: Hook) -> bool:
+def _overrides_state_dict(hook: Hook) -> bool:
     return type(hook).state_dict is not Hook.state_dict
 
 
-def _named(hooks: Sequence[Hook]) -> dict[str, Hook]:
-    """By class and order, so that hooks can be added or removed between starts."""
-    named, seen = {}, Counter[str]()
+def _name_hooks(hooks: Sequence[Hook]) -> dict[str, Hook]:
+    """Name the hooks by their class and order, so that hooks can be added or removed between starts."""
+    named = {}
+    seen = Counter[str]()
     for hook in hooks:
-        seen[kind := type(hook).__name__] += 1
-        named[kind if seen[kind] == 1 else f"{kind} {seen[kind]}"] = hook
+        class_name = type(hook).__name__
+        seen[class_name] += 1
+        named[class_name if seen[class_name] == 1 else f"{class_name} {seen[class_name]}"] = hook
     return named
 
 
 def _skip_used_hook_ids(estimator: Estimator) -> None:
-    """torch numbers a layer's hooks by a count of the process's, and a later hook must not replace a restored one."""
+    """Advance torch's counter of hook ids past the restored hooks, so that a later hook replaces none of them."""
     tables = [table for layer in all_layers(estimator) for table in private.hook_tables(layer)]
     tables += filter(None, map(private.gradient_hooks, estimator.named_parameters().values()))
     used = (key for table in tables for key in table if type(key) is int)

@@ -1,1 +1,1 @@
-"""The rehearsal, which runs the user's step and undoes it, and what is learnt from it."""
+"""Rehearsals, which run the user's step and undo it, and the tests that are built on them."""

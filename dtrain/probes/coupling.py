@@ -1,4 +1,4 @@
-"""Finding out whether a batch may be divided: whether the loss of the whole is the mean of its parts' losses."""
+"""Tests whether a batch may be divided, that is, whether its loss is the mean of its parts' losses."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,8 @@ from dtrain.probes import counters
 from dtrain.probes.dispatch import CannotRehearse
 from dtrain.probes.rehearsal import Outcome, Pass, Rehearsal
 
-DRAWS = 5  # of a loss that is random
+MAX_SEEDS = 5  # with which a random loss is computed before a difference counts
+NOISE_DEVIATIONS = 6  # standard deviations by which random losses may differ by chance
 
 FIX = (
     "If it is a mean over tokens or with class weights, return dt.Step(loss, count). If padding reaches it, mask that."
@@ -25,17 +26,17 @@ FIX = (
 
 
 class Coupling(NamedTuple):
-    """What a test has found."""
+    """The result of a test: the ways in which a batch's samples or passes depend on each other."""
 
     coupled: str = ""  # if the loss of a sample depends on the others: the evidence
     carried: str = ""  # if a pass depends on the one before: the attribute that it depends on
     pooled: str = ""  # such an attribute that is made from all the samples together
     gathers: bool = False  # whether the step calls `dt.gather`
-    random: bool = False  # whether it has draws that cannot be held still, and that may hide a small difference
+    random: bool = False  # whether it has random draws that cannot be fixed, and that may hide a small difference
     untested: str = ""  # if the test could not be finished: the cause
 
     def refusal(self, ranks: int, passes: int) -> str:
-        """Why steps cannot be divided so, if they cannot."""
+        """Return why a batch cannot be divided over so many ranks and passes, or "" if it can."""
         if self.gathers and passes > 1:
             return "A loss that uses dt.gather needs all its samples in one pass. Keep accumulate at 1, without length."
         if self.gathers:
@@ -62,75 +63,92 @@ class Tolerance(NamedTuple):
     gradient: float
 
 
-FIRST = Tolerance(1e-3, 3e-3)
-LATER = Tolerance(1e-3, 3e-2)  # a trained model's gradient is what is left of terms that nearly cancel
+AT_START = Tolerance(1e-3, 3e-3)
+AFTER_TRAINING = Tolerance(1e-3, 3e-2)  # a trained model's gradient is what is left of terms that nearly cancel
 UNDER_AUTOCAST = Tolerance(1e-2, 5e-2)
 HALF_WEIGHTS = Tolerance(3e-2, math.inf)
 
 
-class Probe:
-    """Compares some `groups` of samples, each as large as a real pass, with their parts. `found` grows as it goes.
+class CouplingProbe:
+    """Compares some `groups` of samples, each as large as a real pass, with their parts.
 
-    `collated(rows, seed)` makes a pass. `shared` gives all ranks that rehearse together one value to decide by.
+    `result` is updated as the test goes, so it is of use even if the test raises. `collate` makes a pass's inputs from
+    rows and a seed. `broadcast` gives all ranks that rehearse together the same value to decide by.
     """
 
     def __init__(
         self,
         rehearsal: Rehearsal,
         groups: Sequence[Rows],
-        collated: Callable[[Rows, int], Any],
-        shared: Callable[[Any], Any],
+        collate: Callable[[Rows, int], Any],
+        broadcast: Callable[[Any], Any],
     ) -> None:
-        self._rehearsal, self._groups, self._collated, self._shared = rehearsal, groups, collated, shared
+        self._rehearsal = rehearsal
+        self._groups = groups
+        self._collate = collate
+        self._broadcast = broadcast
         self._estimator = rehearsal.estimator
-        self._stateful = False
-        self.found = Coupling()
+        self._stateful = False  # whether a call of `step` changes the user's objects
+        self.result = Coupling()
 
-    def examine(self, divisible: bool) -> None:
-        whole = self._run(self._groups[:1])
-        self._stateful = self._shared(bool(self._rehearsal.changed))
-        if self._shared(self._rehearsal.gathers):
+    def run(self, divisible: bool) -> None:
+        """Run the test. `divisible` says whether the data's batches can be split. Raises CannotRehearse."""
+        whole = self._run_pieces(self._groups[:1])
+        self._stateful = self._broadcast(bool(self._rehearsal.changed))
+        if self._broadcast(self._rehearsal.gathers):
             return
         if not whole.means.isfinite().all():
             raise CannotRehearse("the loss of its rehearsal is not finite. Later batches are still tried")
         if self._stateful:
-            self._examine_state(divisible)
+            self._test_state(divisible)
         if not divisible:
             raise CannotRehearse("the data makes its own batches. Give dtrain the samples, and a collate function")
         if self._groups[1:]:
-            whole = whole.plus(self._run(self._groups[1:]))
-        evidence = self._difference(whole)
+            whole = whole.plus(self._run_pieces(self._groups[1:]))
+        evidence = self._find_difference(whole)
         if evidence and self._is_autocast():
             # 16 bits round differently with the size of a pass. If full precision fails, the evidence stands.
-            self.found = self.found._replace(coupled=evidence)
+            self.result = self.result._replace(coupled=evidence)
             self._rehearsal.autocast = nullcontext
-            evidence = self._difference(self._run(self._groups))
-        self.found = self.found._replace(coupled=evidence)
+            evidence = self._find_difference(self._run_pieces(self._groups))
+        self.result = self.result._replace(coupled=evidence)
 
     # Whether a sample's loss depends on the others.
 
-    def _difference(self, whole: Outcome) -> str:
-        """The evidence, if the parts give another loss or gradient."""
-        pieces, tolerance = [piece for group in self._groups for piece in _parts(group)], self._tolerance()
+    def _find_difference(self, whole: Outcome) -> str:
+        """Return the evidence that the parts give another loss or gradient than the whole groups, or ""."""
+        pieces = [piece for group in self._groups for piece in _split_unevenly(group)]
+        tolerance = self._tolerance()
         if len(pieces) == len(self._groups):
             return ""
-        parts = self._run(pieces)
+        parts = self._run_pieces(pieces)
         if _agree(whole, parts, tolerance):
             return ""
-        again = self._run(self._groups, seed=1)
-        if _agree(whole, again, FIRST._replace(gradient=tolerance.gradient)):
-            evidence, gap = self._described(whole.means, parts.means), _gap(whole, parts)
+        reseeded = self._run_pieces(self._groups, seed=1)
+        if _agree(whole, reseeded, AT_START._replace(gradient=tolerance.gradient)):
+            evidence = self._describe_losses(whole.means, parts.means)
+            gap = _gradient_difference(whole, parts)
             return f"{evidence}, with a gradient that is {gap:.1%} off" if gap > tolerance.gradient else evidence
-        self.found = self.found._replace(random=True)
-        wholes, divided = [whole.means, again.means], [parts.means, self._run(pieces, 1, backward=False).means]
+        self.result = self.result._replace(random=True)
+        return self._find_random_difference(pieces, [whole.means, reseeded.means], parts.means, tolerance)
+
+    def _find_random_difference(
+        self, pieces: Sequence[Rows], wholes: list[torch.Tensor], parts: torch.Tensor, tolerance: Tolerance
+    ) -> str:
+        """Compare a random loss with more and more seeds, and return the evidence if the difference stays, or "".
+
+        `wholes` has the whole groups' losses with seeds 0 and 1, and `parts` the pieces' losses with seed 0.
+        """
+        divided = [parts, self._run_pieces(pieces, seed=1, backward=False).means]
         while _differ_beyond_chance(torch.stack(wholes), torch.stack(divided), tolerance):
-            if (seed := len(wholes)) == DRAWS:
-                return self._described(torch.stack(wholes).mean(0), torch.stack(divided).mean(0))
-            wholes.append(self._run(self._groups, seed, backward=False).means)
-            divided.append(self._run(pieces, seed, backward=False).means)
+            seed = len(wholes)
+            if seed == MAX_SEEDS:
+                return self._describe_losses(torch.stack(wholes).mean(0), torch.stack(divided).mean(0))
+            wholes.append(self._run_pieces(self._groups, seed, backward=False).means)
+            divided.append(self._run_pieces(pieces, seed, backward=False).means)
         return ""
 
-    def _described(self, whole: torch.Tensor, parts: torch.Tensor) -> str:
+    def _describe_losses(self, whole: torch.Tensor, parts: torch.Tensor) -> str:
         worst = int((whole - parts).abs().nan_to_num(math.inf).argmax())
         loss = f"{step_names(self._estimator)[worst]} loss".strip()
         return (
@@ -142,7 +160,7 @@ class Probe:
             return HALF_WEIGHTS
         if self._is_autocast():
             return UNDER_AUTOCAST
-        return LATER if self._estimator.progress.step else FIRST
+        return AFTER_TRAINING if self._estimator.progress.step else AT_START
 
     def _is_autocast(self) -> bool:
         with self._rehearsal.autocast():
@@ -150,98 +168,120 @@ class Probe:
 
     # Whether a call depends on the one before.
 
-    def _examine_state(self, divisible: bool) -> None:
-        after_whole, group = self._rehearsal.changed, self._groups[0]
-        if carried := self._shared(self._carried(group)):
-            self.found = self.found._replace(carried=carried)
+    def _test_state(self, divisible: bool) -> None:
+        """Test whether a call of `step` depends on the state that an earlier call has left."""
+        after_whole = self._rehearsal.changed
+        group = self._groups[0]
+        if carried := self._broadcast(self._find_carried_state(group)):
+            self.result = self.result._replace(carried=carried)
             if divisible and len(group) > 1:
-                self._run(_parts(group)[:1], backward=False)
-                self.found = self.found._replace(pooled=self._shared(_pooled(after_whole, self._rehearsal.changed)))
+                self._run_pieces(_split_unevenly(group)[:1], backward=False)
+                self.result = self.result._replace(
+                    pooled=self._broadcast(_find_pooled_state(after_whole, self._rehearsal.changed))
+                )
         elif divisible and len(step_names(self._estimator)) > 1:
             # One optimizer's call may leave something for the next one's, which would get only the last pass's.
-            together, apart = self._trial(_parts(group), 0, False), self._run(_parts(group), backward=False)
-            if not _agree(together, apart, self._tolerance()):
-                self.found = self.found._replace(carried=some_of(after_whole))
+            together = self._run_trial(_split_unevenly(group), seed=0, backward=False)
+            separately = self._run_pieces(_split_unevenly(group), backward=False)
+            if not _agree(together, separately, self._tolerance()):
+                self.result = self.result._replace(carried=some_of(after_whole))
 
-    def _carried(self, group: Rows) -> str:
-        """What changes, if a later call on the same samples gives another loss. The first may only set things up."""
-        rehearsal, progress, position = self._rehearsal, self._estimator.progress, self._estimator.progress.position
-        passes = [self._pass(group, 0) for _ in range(5)]
+    def _find_carried_state(self, group: Rows) -> str:
+        """Return the names of what changes, if a later call on the same samples gives another loss, or else "".
+
+        The first call is not compared, since it may only set things up.
+        """
+        rehearsal = self._rehearsal
+        progress = self._estimator.progress
+        position = progress.position
+        passes = [self._make_pass(group, 0) for _ in range(5)]  # three calls here, and two with the counters advanced
 
         def loss() -> list[float]:
-            with rehearsal.held_still():
+            with rehearsal.batch_independent():
                 outcome = rehearsal.step([passes.pop()], backward=False)
-            progress.position += 1  # a step may let go of its state where an epoch begins
-            return list(self._shared(outcome.means.tolist()))
+            progress.position += 1  # a step may reset its state where an epoch begins
+            return list(self._broadcast(outcome.means.tolist()))
 
         try:
             with rehearsal.trial():
                 loss()
-                second, numbers = loss(), counters.changed_numbers(rehearsal.state)
+                second = loss()
+                numbers = counters.changed_numbers(rehearsal.state)
                 differs = loss() != second or self._differs_much_later(numbers, lambda: loss() != second)
         finally:
             progress.position = position
         return some_of(rehearsal.changed) if differs else ""
 
     def _differs_much_later(self, before: dict[Any, counters.Number], differs: Callable[[], bool]) -> bool:
-        """Two calls are tried, since a step may read its counter before it adds to it, or after."""
+        """Whether the loss differs once the step's counters have been advanced far ahead.
+
+        Two calls are tried, since a step may read its counter before it increments it, or after.
+        """
         state = self._rehearsal.state
         try:
-            return self._shared(counters.wind_forward(before, counters.changed_numbers(state))) and (
-                differs() or differs()
-            )
+            has_counters = self._broadcast(counters.fast_forward(before, counters.changed_numbers(state)))
+            return has_counters and (differs() or differs())
         except (LookupError, OverflowError) as error:
             cause = f"step keeps a count, and raised {error!r:.100} at a high one. Count by self.progress.step."
-            self.found = self.found._replace(untested=cause)
+            self.result = self.result._replace(untested=cause)
             return False
 
     # Running the step.
 
-    def _run(self, pieces: Sequence[Rows], seed: int = 0, backward: bool = True) -> Outcome:
-        """Each piece starts from the same state, as it would on a rank of its own."""
-        lots = [[piece] for piece in pieces] if self._stateful else [pieces]
-        return reduce(Outcome.plus, (self._trial(lot, seed, backward) for lot in lots))
+    def _run_pieces(self, pieces: Sequence[Rows], seed: int = 0, backward: bool = True) -> Outcome:
+        """Run each piece as a pass and sum the outcomes. Each starts from the same state, as on a rank of its own."""
+        trials = [[piece] for piece in pieces] if self._stateful else [pieces]
+        return reduce(Outcome.plus, (self._run_trial(trial_pieces, seed, backward) for trial_pieces in trials))
 
-    def _trial(self, pieces: Sequence[Rows], seed: int, backward: bool) -> Outcome:
-        passes = [self._pass(piece, seed) for piece in pieces]
-        with self._rehearsal.trial(), self._rehearsal.held_still():
+    def _run_trial(self, pieces: Sequence[Rows], seed: int, backward: bool) -> Outcome:
+        passes = [self._make_pass(piece, seed) for piece in pieces]
+        with self._rehearsal.trial(), self._rehearsal.batch_independent():
             outcome = self._rehearsal.step(passes, seed, backward)
-        shared: Outcome = self._shared(outcome)
-        return shared
+        common_outcome: Outcome = self._broadcast(outcome)
+        return common_outcome
 
-    def _pass(self, rows: Rows, seed: int) -> Pass:
-        return self._collated(rows, seed), len(rows)
+    def _make_pass(self, rows: Rows, seed: int) -> Pass:
+        return self._collate(rows, seed), len(rows)
 
 
-def _parts(rows: Rows) -> list[Rows]:
-    """Uneven ones, since halves often have the same mix of classes or lengths. Where it can, none has one sample."""
+def _split_unevenly(rows: Rows) -> list[Rows]:
+    """Split rows in two uneven parts, since halves often have the same mix of classes or lengths.
+
+    If possible, neither part has just one sample.
+    """
     cut = len(rows) // 4 + 1
     return [part for part in (rows[:cut], rows[cut:]) if len(part)]
 
 
-def _pooled(whole: dict[str, list[torch.Tensor]], part: dict[str, list[torch.Tensor]]) -> str:
-    """A state that is made from all the samples, as a queue or a codebook is, and not one for each of them."""
-    for name, ours in part.items():
-        theirs = whole.get(name, [])
-        if [tensor.shape for tensor in ours] == [tensor.shape for tensor in theirs]:
-            pairs = ((a, b) for a, b in zip(ours, theirs, strict=True) if a.ndim and a.is_floating_point())
+def _find_pooled_state(whole: dict[str, list[torch.Tensor]], part: dict[str, list[torch.Tensor]]) -> str:
+    """Return the name of a state that is computed from all samples together, as a queue or a codebook is, or "".
+
+    Such a state has the same shape after a part of the batch as after all of it, but other values.
+    """
+    for name, after_part in part.items():
+        after_whole = whole.get(name, [])
+        if [tensor.shape for tensor in after_part] == [tensor.shape for tensor in after_whole]:
+            pairs = ((a, b) for a, b in zip(after_part, after_whole, strict=True) if a.ndim and a.is_floating_point())
             if not all(a.equal(b) for a, b in pairs):
                 return name
     return ""
 
 
-def _gap(one: Outcome, other: Outcome) -> float:
-    """Between the gradients, relative to the first."""
-    keys = one.gradients.keys() | other.gradients.keys()
-    apart = math.hypot(*(float((one.mean_gradient(key) - other.mean_gradient(key)).norm()) for key in keys))
-    return apart / (math.hypot(*(float(one.mean_gradient(key).norm()) for key in keys)) + 1e-4)
+def _gradient_difference(reference: Outcome, other: Outcome) -> float:
+    """Return the distance between two outcomes' gradients, relative to the norm of the first."""
+    keys = reference.gradients.keys() | other.gradients.keys()
+    distance = math.hypot(*(float((reference.mean_gradient(key) - other.mean_gradient(key)).norm()) for key in keys))
+    return distance / (math.hypot(*(float(reference.mean_gradient(key).norm()) for key in keys)) + 1e-4)
 
 
-def _agree(one: Outcome, other: Outcome, tolerance: Tolerance) -> bool:
-    return other.means.allclose(one.means, tolerance.loss, 1e-6) and not _gap(one, other) > tolerance.gradient
+def _agree(reference: Outcome, other: Outcome, tolerance: Tolerance) -> bool:
+    return (
+        other.means.allclose(reference.means, tolerance.loss, 1e-6)
+        and not _gradient_difference(reference, other) > tolerance.gradient
+    )
 
 
 def _differ_beyond_chance(wholes: torch.Tensor, parts: torch.Tensor, tolerance: Tolerance) -> bool:
-    """Each has a row of losses for each seed."""
-    noise = 6 * torch.maximum(wholes.std(0), parts.std(0)) + tolerance.loss * wholes.mean(0).abs() + 1e-6
+    """Whether the mean losses differ by more than their noise. Each tensor has a row of losses for each seed."""
+    noise = NOISE_DEVIATIONS * torch.maximum(wholes.std(0), parts.std(0)) + tolerance.loss * wholes.mean(0).abs() + 1e-6
     return bool(((wholes.mean(0) - parts.mean(0)).abs() > noise).any())

@@ -1,4 +1,4 @@
-"""When the division of a batch is tested, on which samples, and what follows from the result."""
+"""Decides when and on which samples the division of a batch is tested, and refuses a division that is unsafe."""
 
 import math
 from contextlib import nullcontext
@@ -14,18 +14,19 @@ from dtrain.data.order import Rows
 from dtrain.data.reading.samples import Samples
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
-from dtrain.probes.coupling import Coupling, Probe
+from dtrain.probes.coupling import Coupling, CouplingProbe
 from dtrain.probes.dispatch import CannotRehearse, FixedDraws
-from dtrain.probes.rehearsal import Autocast, Rehearsal, cause_of
+from dtrain.probes.rehearsal import Autocast, Rehearsal, explain_failure
 from dtrain.utils import nests, seeding
 
 MOST_PASSES = 4  # that a rank tests in mid-run
 
 
 class DivisionGuard:
-    """Owns the latest test's result. Every rank calls its methods alike.
+    """Refuses to divide batches over ranks or passes if that would change the result. Every rank makes the same calls.
 
-    Each rank tests its own share of a batch. With a `sharded` model, all test the chief's together.
+    Each rank tests its own share of a batch. With a `sharded` model, all ranks test the chief's share together.
+    `allowed` is the setting allow_coupling.
     """
 
     def __init__(
@@ -36,59 +37,71 @@ class DivisionGuard:
         sharded: bool = False,
         allowed: bool = False,
     ) -> None:
-        self._estimator, self._cluster, self._autocast = estimator, cluster, autocast
-        self._sharded, self._allowed = sharded, allowed
-        self._found: Coupling | None = None
-        self._tested_at = -1
-        self._said: set[str] = set()
+        self._estimator = estimator
+        self._cluster = cluster
+        self._autocast = autocast
+        self._sharded = sharded
+        self._allowed = allowed
+        self._result: Coupling | None = None
+        self._tested_at = -1  # the step of the latest test
+        self._logged: set[str] = set()
 
     def check(self, accumulate: int) -> Coupling:
-        """Before a run starts or `accumulate` changes. Raises ConfigError if that division would change the result."""
-        ranks, passes, step = self._cluster.size, self._passes(accumulate), self._estimator.progress.step
+        """Raise ConfigError if this division changes the result. Call before a start or a new `accumulate`."""
+        ranks = self._cluster.size
+        passes = self._passes(accumulate)
+        step = self._estimator.progress.step
         if ranks * passes == 1 or (self._allowed and ranks == 1):  # several ranks still have to know of dt.gather
             return Coupling()
-        if not self._allowed and any(type(own).__module__.startswith("opacus") for own in self._optimizers()):
+        if not self._allowed and self._uses_opacus():
             raise ConfigError(
                 "Opacus clips and averages the gradients of one whole batch, so it takes neither accumulate nor several"
                 " ranks."
             )
-        if self._found is None or (ranks == 1 and self._tested_at != step):
-            self._found, self._tested_at = self.examine(passes, 1), step
-        if not self._allowed and (refusal := self._found.refusal(ranks, passes)):
+        if self._result is None or (ranks == 1 and self._tested_at != step):
+            self._result = self.examine(passes, 1)
+            self._tested_at = step
+        if not self._allowed and (refusal := self._result.refusal(ranks, passes)):
             raise ConfigError(refusal)
-        return self._found
+        return self._result
 
     def retest(self, accumulate: int) -> float:
-        """Between two steps: test again if a test is due, and return the step of the next.
+        """Test again if a test is due, and return the step at which the next is. Call between two steps.
 
-        They are due after steps 1, 2, 4, 8 and so on, each on another batch, since a term may warm up or a class be
-        rare. A start's own test comes before the hooks have begun, so if that has failed, the next step repeats it.
+        Tests are due after steps 1, 2, 4, 8 and so on, each on another batch, since a term may warm up or a class be
+        rare. The test at a start comes before the hooks have begun, so if that one could not be finished, the next step
+        repeats it.
         """
-        ranks, passes, step = self._cluster.size, self._passes(accumulate), self._estimator.progress.step
+        ranks = self._cluster.size
+        passes = self._passes(accumulate)
+        step = self._estimator.progress.step
         if ranks * passes == 1 or self._allowed:
             return math.inf
-        owed = self._found is None or bool(self._found.untested and "untested" not in self._said)
-        if step.bit_count() == 1 or (owed and step != self._tested_at):
-            self._found, self._tested_at, owed = self.examine(passes, MOST_PASSES), step, False
-            if refusal := self._found.refusal(ranks, passes):
+        needs_test = self._result is None or bool(self._result.untested and "untested" not in self._logged)
+        if step.bit_count() == 1 or (needs_test and step != self._tested_at):
+            self._result = self.examine(passes, MOST_PASSES)
+            self._tested_at = step
+            needs_test = False
+            if refusal := self._result.refusal(ranks, passes):
                 raise ConfigError(
                     f"A test after step {step:,} has failed, and earlier steps may be affected. {refusal}"
                 )
-            self._say_what_is_unknown(self._found)
-        return step + 1 if owed else 1 << step.bit_length()
+            self._log_limitations(self._result)
+        return step + 1 if needs_test else 1 << step.bit_length()
 
-    def _say_what_is_unknown(self, found: Coupling) -> None:
-        if found.untested and "untested" not in self._said:
-            self._said.add("untested")
-            log.std.warning("It is not tested whether dividing a batch changes the step, since %s", found.untested)
-        if optim.has_own_zero_grad(self._optimizers()) and "optimizer" not in self._said:
-            self._said.add("optimizer")
+    def _log_limitations(self, result: Coupling) -> None:
+        """Log what the test cannot show, once for each cause."""
+        if result.untested and "untested" not in self._logged:
+            self._logged.add("untested")
+            log.std.warning("It is not tested whether dividing a batch changes the step, since %s", result.untested)
+        if optim.has_own_zero_grad(self._optimizers()) and "optimizer" not in self._logged:
+            self._logged.add("optimizer")
             log.std.info(
                 "The optimizer has a zero_grad of its own, so the test of dividing a batch compares only losses. If it"
                 " works on more than the batch's gradient, do not divide the batch."
             )
-        if found.random and "random" not in self._said:
-            self._said.add("random")
+        if result.random and "random" not in self._logged:
+            self._logged.add("random")
             log.std.info(
                 "The step or collate draws numbers that cannot be held still, so the test of dividing a batch finds"
                 " only a large change. It is exact for torch.rand, randn, randint and dropout."
@@ -97,32 +110,43 @@ class DivisionGuard:
     def _optimizers(self) -> list[Optimizer]:
         return list(optim.flat(self._estimator.optimizer).values())
 
+    def _uses_opacus(self) -> bool:
+        return any(type(optimizer).__module__.startswith("opacus") for optimizer in self._optimizers())
+
     def _passes(self, accumulate: int) -> int:
+        """Return the number of passes to assume. Data that is batched by `length` may take several in any step."""
         return max(accumulate, 2) if self._estimator.data.train.pipeline.length else accumulate
 
-    def examine(self, passes: int, most: int) -> Coupling:
-        """Test at `most` so many of a rank's `passes`, on a batch that follows from the step. It leaves no trace."""
-        rehearsal = probe = None
+    def examine(self, passes: int, max_passes: int) -> Coupling:
+        """Test up to `max_passes` of a rank's `passes`, on a batch that the step number selects. It leaves no trace."""
+        rehearsal = None
+        probe = None
         untested = ""
         try:
-            if groups := self._groups(passes)[:most]:
+            if groups := self._groups(passes)[:max_passes]:
                 rehearsal = Rehearsal(self._estimator, self._autocast)
-                probe = Probe(rehearsal, groups, self._collated, self._shared)
-                probe.examine(self._samples.is_divisible)
+                probe = CouplingProbe(rehearsal, groups, self._collate, self._broadcast)
+                probe.run(self._samples.is_divisible)
         except Exception as error:
             log.model.debug("The rehearsal of dividing a batch failed.", exc_info=True)
-            untested = cause_of(error)
-        found = probe.found if probe else Coupling()
-        found = found._replace(untested=untested or found.untested, gathers=bool(rehearsal and rehearsal.gathers))
-        found = self._of_all_ranks(found)
-        log.model.debug("%s", found)
-        return found
+            untested = explain_failure(error)
+        result = probe.result if probe else Coupling()
+        result = result._replace(untested=untested or result.untested, gathers=bool(rehearsal and rehearsal.gathers))
+        result = self._merge_ranks(result)
+        log.model.debug("%s", result)
+        return result
 
-    def _of_all_ranks(self, found: Coupling) -> Coupling:
-        """A rank that has failed alone meets the others in the middle of their test, which ends theirs too."""
-        by_rank, first_cause = self._cluster.exchange(found), ""
-        while not all(isinstance(one, Coupling) for one in by_rank):
-            by_rank, first_cause = self._cluster.exchange(found), found.untested
+    def _merge_ranks(self, result: Coupling) -> Coupling:
+        """Merge the results of all ranks.
+
+        A rank that has failed alone meets the others in the middle of their test, which ends their test too. It then
+        repeats its exchange until all have a result, and its cause is the one that is reported.
+        """
+        by_rank = self._cluster.exchange(result)
+        first_cause = ""
+        while not all(isinstance(received, Coupling) for received in by_rank):
+            by_rank = self._cluster.exchange(result)
+            first_cause = result.untested
         merged = Coupling(*map(max, zip(*by_rank, strict=True)))
         if merged.untested:
             return merged._replace(untested=max(self._cluster.exchange(first_cause)) or merged.untested)
@@ -133,27 +157,30 @@ class DivisionGuard:
         return Samples(self._estimator.data.train)
 
     def _groups(self, passes: int) -> list[Rows]:
-        """The samples of each of this rank's passes. Where a pass has but one, two passes make a group."""
-        rank, ranks = self._cluster.rank, self._cluster.size
-        rows = self._shared(self._samples.read(self._estimator.progress.step.bit_length()))
+        """Return the samples of each of this rank's passes. If a pass has only one, two passes make a group."""
+        ranks = self._cluster.size
+        rows = self._broadcast(self._samples.read(self._estimator.progress.step.bit_length()))
         if not (self._samples.is_divisible and len(rows)):
             return [rows] if len(rows) else []
         groups = np.array_split(rows, min(ranks * passes, math.ceil(len(rows) / 2)))
-        return groups[0 if self._sharded else rank :: ranks]
+        first = 0 if self._sharded else self._cluster.rank
+        return groups[first::ranks]
 
-    def _collated(self, rows: Rows, seed: int) -> Any:
+    def _collate(self, rows: Rows, seed: int) -> Any:
+        """Collate the rows with fixed draws. With a sharded model, every rank gets the chief's inputs."""
         inputs = None
         if self._cluster.is_chief or not self._sharded:
             with FixedDraws():
                 inputs = self._samples.collated(rows, seed)
         if self._sharded:
-            return nests.to_device(self._shared(nests.to_device(inputs, seeding.CPU)), self._estimator.device)
+            return nests.to_device(self._broadcast(nests.to_device(inputs, seeding.CPU)), self._estimator.device)
         return inputs
 
-    def _shared(self, value: Any) -> Any:
+    def _broadcast(self, value: Any) -> Any:
+        """Return the chief's value if the ranks test together, and otherwise this rank's own."""
         if not self._sharded:
             return value
         values = self._cluster.exchange(value)
-        if any(isinstance(one, Coupling) for one in values):
+        if any(isinstance(received, Coupling) for received in values):
             raise CannotRehearse("another rank's rehearsal has failed")
         return values[0]

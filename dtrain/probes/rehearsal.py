@@ -1,4 +1,4 @@
-"""The one way to run the user's step and undo it."""
+"""Runs the user's step and undoes it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -16,23 +16,26 @@ from dtrain.cluster.process import without_tf32
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, all_layers, call_step
 from dtrain.model.preserving import modes_preserved
-from dtrain.probes.data_record import DataRecord
+from dtrain.probes.data_snapshot import DataSnapshot
 from dtrain.probes.dispatch import CannotRehearse, FixedDraws, WriteGuard
 from dtrain.sharding.graph import Graph
 from dtrain.utils import nests, private, seeding
 
-KEPT = 4096  # numbers of each parameter's gradient
+GRADIENT_SAMPLE_SIZE = 4096  # roughly the elements of each parameter's gradient that are compared
 
 Autocast = Callable[[], AbstractContextManager[Any]]
 Pass = tuple[Any, int]  # what `step` is given, and how many samples that is
 
 
 class Outcome(NamedTuple):
-    """The sums over some passes, by the optimizers' names, with each pass weighted by its count."""
+    """Losses, counts and gradients summed over some passes, each weighted by its count.
+
+    `losses` and `counts` have one element for each name with which `step` is called.
+    """
 
     losses: Tensor
     counts: Tensor
-    gradients: dict[tuple[int, int], Tensor]  # some numbers of each, by the number of the name and of the parameter
+    gradients: dict[tuple[int, int], Tensor]  # samples of them, by the index of the name and of the parameter
 
     def plus(self, other: "Outcome") -> "Outcome":
         keys = self.gradients.keys() | other.gradients.keys()
@@ -48,14 +51,16 @@ class Outcome(NamedTuple):
 
 
 class Rehearsal:
-    """Owns a record of the user's objects, to which it returns after each `trial`.
+    """Runs trials of the user's step, and restores a snapshot of the user's objects after each `trial`.
 
-    Raises CannotRehearse if they include something that a step may use up.
+    Raises CannotRehearse if the objects include an iterator that a step may consume.
     """
 
     def __init__(self, estimator: Estimator, autocast: Autocast = nullcontext) -> None:
-        self.estimator, self.autocast = estimator, autocast
-        self.state, self._data = UserState(estimator, buffers=True), DataRecord(estimator)
+        self.estimator = estimator
+        self.autocast = autocast
+        self.state = UserState(estimator, buffers=True)
+        self._data = DataSnapshot(estimator)
         self._params = list(estimator.named_parameters().values())
         self._sharded = any(map(shards.is_sharded, self._params))
         # FSDP would keep what a backward pass leaves, and so would an optimizer with hooks in the layers, as Opacus's.
@@ -69,19 +74,23 @@ class Rehearsal:
 
     @contextmanager
     def trial(self) -> Iterator[None]:
-        """Afterwards the weights, gradients, optimizers' options, user's objects and random streams are as before."""
+        """Restore the weights, gradients, optimizers' options, user's objects and RNGs when the context ends."""
         with ExitStack() as undo:
             undo.callback(self._reset_objects)
-            undo.enter_context(self._data.watched())
+            undo.enter_context(self._data.watch())
             undo.enter_context(modes_preserved(self.estimator))
             undo.enter_context(seeding.undisturbed(self.estimator.device))
             for param in self._params:
                 undo.enter_context(_gradient_set_aside(param))
-                undo.callback(_put_back, param, shards.local(param).data, param.requires_grad, dict(vars(param)))
+                undo.callback(
+                    _restore_parameter, param, shards.local(param).data, param.requires_grad, dict(vars(param))
+                )
             for optimizer in optim.flat(self.estimator.optimizer).values():
                 for group in optimizer.param_groups:
                     undo.callback(group.update, dict(group))
-            guard = WriteGuard((shards.local(param).data for param in self._params), alone=not self._sharded)
+            guard = WriteGuard(
+                (shards.local(param).data for param in self._params), forbid_collectives=not self._sharded
+            )
             undo.callback(guard.undo)
             gather = undo.enter_context(gathering.over(Cluster()))
             try:
@@ -91,15 +100,18 @@ class Rehearsal:
                 self.gathers |= gather.used
 
     def _reset_objects(self) -> None:
+        """Record in `changed` what the trial has changed, and restore it."""
         changed = self.state.changed()
-        self.changed = {name: [own.detach().clone() for own in nests.tensors(value)] for name, value in changed.items()}
+        self.changed = {
+            name: [tensor.detach().clone() for tensor in nests.tensors(value)] for name, value in changed.items()
+        }
         if changed:
             self.state.reset()
         self.changed |= {name: [] for name in self._data.reset()}
 
     @contextmanager
-    def held_still(self) -> Iterator[None]:
-        """Inside, torch draws the same for every sample and BatchNorm is in eval mode, so a batch is like its parts."""
+    def batch_independent(self) -> Iterator[None]:
+        """Fix torch's draws and put BatchNorm in eval mode, so that a batch gives the same as its parts."""
         with ExitStack() as stack:
             for layer in all_layers(self.estimator):
                 if isinstance(layer, batchnorm.KINDS):  # by a hook, since the step may call `train` itself
@@ -110,53 +122,69 @@ class Rehearsal:
                 yield
 
     def step(self, passes: Sequence[Pass], seed: int = 0, backward: bool = True) -> Outcome:
-        """A training step up to its update, within a `trial`. Each call of `step` starts from the same seed."""
+        """Run a training step up to its update, within a `trial`. Each call of `step` starts from the same seed."""
         by_name = optim.by_step(self.estimator.optimizer)
-        trained = [{p for one in own for p in optim.parameters(one) if p.requires_grad} for own in by_name.values()]
-        every = set[Tensor]().union(*trained)
+        trained = [
+            {param for optimizer in optimizers for param in optim.parameters(optimizer) if param.requires_grad}
+            for optimizers in by_name.values()
+        ]
+        all_trained = set[Tensor]().union(*trained)
         zeros = torch.zeros(len(by_name), dtype=torch.float64, device="cpu")
         outcome = Outcome(zeros, zeros.clone(), {})
         for number, name in enumerate(by_name):
-            with _frozen(every - trained[number]):
+            with _frozen(all_trained - trained[number]):
                 for inputs, samples in passes:
                     seeding.seed(seed, self.estimator.device)
                     with self.state.generators_seeded(seed), self.autocast():
                         step = call_step(self.estimator, inputs, name)
-                    if step is not None and (count := float(step.counted(samples))):
-                        outcome.losses[number] += float(step.loss.detach()) * count
-                        outcome.counts[number] += count
-                        if backward and self.has_backward and step.loss.requires_grad:
-                            for index, gradient in self._gradients(step.loss).items():
-                                key = number, index
-                                outcome.gradients[key] = outcome.gradients.get(key, 0) + gradient * count
+                    if step is not None:
+                        self._accumulate(outcome, number, step.loss, float(step.counted(samples)), backward)
                     del step  # and with it the pass's activations
         return outcome
 
-    def _gradients(self, loss: Tensor) -> dict[int, Tensor]:
-        """Each is freed as soon as it is made, so this takes no more memory than a real pass."""
-        kept, numbers = {}, {param: number for number, param in enumerate(self._params) if param.requires_grad}
+    def _accumulate(self, outcome: Outcome, number: int, loss: Tensor, count: float, backward: bool) -> None:
+        """Add one pass to the outcome's sums for the name with this index."""
+        if not count:
+            return
+        outcome.losses[number] += float(loss.detach()) * count
+        outcome.counts[number] += count
+        if backward and self.has_backward and loss.requires_grad:
+            for index, gradient in self._sample_gradients(loss).items():
+                key = number, index
+                outcome.gradients[key] = outcome.gradients.get(key, 0) + gradient * count
 
-        def keep(param: Any) -> None:
+    def _sample_gradients(self, loss: Tensor) -> dict[int, Tensor]:
+        """Run backward, and return a sample of each parameter's gradient, by the parameter's index.
+
+        Each gradient is freed as soon as it is computed, so this takes no more memory than a real pass.
+        """
+        sampled = {}
+        numbers = {param: number for number, param in enumerate(self._params) if param.requires_grad}
+
+        def sample_and_free(param: Any) -> None:
             if param.grad is not None:
-                flat, param.grad = param.grad.detach().to_dense().flatten(), None
-                flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
-                kept[numbers[param]] = flat[:: len(flat) // KEPT | 1].cpu().double().clone()
+                flat = param.grad.detach().to_dense().flatten()
+                param.grad = None
+                if flat.is_complex():
+                    flat = torch.view_as_real(flat).flatten()
+                odd_stride = (len(flat) // GRADIENT_SAMPLE_SIZE) | 1
+                sampled[numbers[param]] = flat[::odd_stride].cpu().double().clone()
 
         with ExitStack() as undo:
             for leaf in {*numbers, *Graph([loss]).leaves()}:
                 undo.enter_context(_gradient_set_aside(leaf))
-                # A tensor's hooks may keep statistics, or step an optimizer, out of the record's sight.
+                # A tensor's hooks may keep statistics, or step an optimizer, which the snapshot would not see.
                 for hooks in filter(None, (private.gradient_hooks(leaf), private.post_accumulate_hooks(leaf))):
                     undo.callback(hooks.update, dict(hooks))
                     hooks.clear()
             for param in numbers:
-                undo.enter_context(param.register_post_accumulate_grad_hook(keep))
+                undo.enter_context(param.register_post_accumulate_grad_hook(sample_and_free))
             loss.backward()
-        return kept
+        return sampled
 
 
-def cause_of(error: Exception) -> str:
-    """Why a rehearsal has failed, and the fix, as the end of a sentence."""
+def explain_failure(error: Exception) -> str:
+    """Return why a rehearsal has failed, and the fix, as the end of a sentence."""
     if isinstance(error, CannotRehearse):
         return f"{error}."
     if isinstance(error, ConfigError):
@@ -174,15 +202,17 @@ def _set_eval_mode(layer: nn.Module, _: Any) -> None:
     layer.training = False
 
 
-def _put_back(param: Tensor, data: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> None:
-    shards.local(param).data, param.requires_grad = data, requires_grad
+def _restore_parameter(param: Tensor, data: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> None:
+    shards.local(param).data = data
+    param.requires_grad = requires_grad
     vars(param).clear()
     vars(param).update(attributes)
 
 
 @contextmanager
 def _gradient_set_aside(tensor: Tensor) -> Iterator[None]:
-    gradient, tensor.grad = tensor.grad, None
+    gradient = tensor.grad
+    tensor.grad = None
     try:
         yield
     finally:

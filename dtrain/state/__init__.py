@@ -1,1 +1,1 @@
-"""Users' objects: walking them, telling whether they have changed, and saving and restoring them without code."""
+"""The user's objects: walking them, detecting changes, and saving and restoring them without code."""

@@ -1,4 +1,4 @@
-"""Copies of bytes, each kept once by its digest, for as long as something refers to it."""
+"""A content-addressed store: each block of bytes is stored once, for as long as something refers to it."""
 
 import os
 from tempfile import TemporaryFile
@@ -7,21 +7,24 @@ from weakref import WeakValueDictionary, finalize
 
 from dtrain.state import arrays, digest
 
-IN_MEMORY = 1 << 25  # bytes of what objects hold at first
-ON_DISK = 1 << 31  # and so many more go to a temporary file
+IN_MEMORY = 1 << 25  # bytes of the objects' initial contents that stay in memory
+ON_DISK = 1 << 31  # further bytes of them that go to a temporary file
 
 
 class Block:
-    """Some bytes, in memory or in a file. One that is in neither has only its digest."""
+    """Bytes with their digest. They are in memory or in a file, unless they were too large to store."""
 
     __slots__ = "__weakref__", "_content", "_file", "_offset", "digest", "size"
 
     def __init__(self, name: str, size: int, content: Any = None, file: int = -1, offset: int = 0) -> None:
-        self.digest, self.size = name, size
-        self._content, self._file, self._offset = content, file, offset
+        self.digest = name
+        self.size = size
+        self._content = content
+        self._file = file  # a file descriptor, or -1
+        self._offset = offset
 
     @property
-    def is_kept(self) -> bool:
+    def is_stored(self) -> bool:
         return self._content is not None or self._file >= 0
 
     def read(self) -> bytes:
@@ -29,45 +32,54 @@ class Block:
 
 
 class BlockStore:
-    """Owns the blocks of one process's snapshots.
+    """Stores the blocks of one process's snapshots.
 
-    What objects hold at first is mostly data that will never change. So only a little of it stays in memory.
+    The `initial` contents of objects are mostly data that will never change, so only a little of them stays in memory.
     """
 
-    def __init__(self, on_disk: int | None = None) -> None:
-        self._room = ON_DISK if on_disk is None else on_disk
+    def __init__(self, disk_limit: int | None = None) -> None:
+        self._disk_limit = ON_DISK if disk_limit is None else disk_limit
         self._blocks: WeakValueDictionary[str, Block] = WeakValueDictionary()
-        self._first_in_memory = self._first_on_disk = 0
+        self._initial_in_memory = 0
+        self._initial_on_disk = 0
         self._file: IO[bytes] | None = None
 
-    def keep(self, content: bytes, first: bool = False) -> Block:
-        return self._kept(digest.of_bytes(content), content, first)
+    def add(self, content: bytes, initial: bool = False) -> Block:
+        """Store the bytes as one block, or return the equal block that is already stored."""
+        return self._add(digest.of_bytes(content), content, initial)
 
-    def keep_in_blocks(self, content: arrays.Bytes, first: bool = False) -> list[Block]:
-        """Only the blocks that are new are copied."""
-        names, size = digest.of_blocks(content), digest.BLOCK
-        return [self._kept(name, content[i * size : (i + 1) * size], first) for i, name in enumerate(names)]
+    def add_in_blocks(self, content: arrays.Bytes, initial: bool = False) -> list[Block]:
+        """Store the bytes as blocks of a fixed size. Only the blocks that are new are copied."""
+        names = digest.of_blocks(content)
+        size = digest.BLOCK
+        return [self._add(name, content[i * size : (i + 1) * size], initial) for i, name in enumerate(names)]
 
-    def _kept(self, name: str, part: arrays.Bytes, first: bool) -> Block:
+    def _add(self, name: str, content: arrays.Bytes, initial: bool) -> Block:
         if (block := self._blocks.get(name)) is None:
-            if first and self._first_in_memory + len(part) > IN_MEMORY:
-                block = self._spooled(name, part)
+            if initial and self._initial_in_memory + len(content) > IN_MEMORY:
+                block = self._spill_to_disk(name, content)
             else:
-                block = Block(name, len(part), bytes(arrays.on_host(part)))
-                self._first_in_memory += len(part) if first else 0
+                block = Block(name, len(content), bytes(arrays.to_host(content)))
+                if initial:
+                    self._initial_in_memory += len(content)
             self._blocks[name] = block
         return block
 
-    def _spooled(self, name: str, part: arrays.Bytes) -> Block:
-        offset, size = self._first_on_disk, len(part)
-        if offset + size > self._room:
+    def _spill_to_disk(self, name: str, content: arrays.Bytes) -> Block:
+        """Append the bytes to the temporary file. If they do not fit, the block has only their digest."""
+        offset = self._initial_on_disk
+        size = len(content)
+        if offset + size > self._disk_limit:
             return Block(name, size)
         try:
             if self._file is None:
                 self._file = TemporaryFile()  # noqa: SIM115
                 finalize(self, self._file.close)
-            whole = os.pwrite(self._file.fileno(), memoryview(arrays.on_host(part)), offset) == size
+            is_written = os.pwrite(self._file.fileno(), memoryview(arrays.to_host(content)), offset) == size
         except OSError:
-            whole = False
-        self._first_on_disk = offset + size if whole else self._room  # a disk that is full takes no more
-        return Block(name, size, None, self._file.fileno(), offset) if whole and self._file else Block(name, size)
+            is_written = False
+        if not is_written or self._file is None:
+            self._initial_on_disk = self._disk_limit  # the disk is full, so nothing more is tried
+            return Block(name, size)
+        self._initial_on_disk = offset + size
+        return Block(name, size, None, self._file.fileno(), offset)

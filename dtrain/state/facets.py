@@ -20,27 +20,28 @@ from dtrain.utils import private
 
 Contents = list[Any]
 # Of the attributes that dtrain and FSDP leave on users' objects
-PREFIXES_OF_OURS = "_dtrain_", private.FSDP_ATTRIBUTE_PREFIX
+INTERNAL_PREFIXES = "_dtrain_", private.FSDP_ATTRIBUTE_PREFIX
 
 
 class Facet:
-    """Reads and writes one side of an object."""
+    """Reads and writes one kind of an object's contents, such as its items or its attributes."""
 
-    name = ""
-    keyed = False
+    name = ""  # stored in checkpoints, as part of each path
+    keyed = False  # whether the contents alternate between key and value
     mutable = True
-    computed = False  # whether the contents are made anew at each reading, and so compare by value
+    computed = False  # whether the contents are created at each read, and so compare by value
 
     def read(self, owner: Any) -> Iterable[Any]:
+        """Return the contents that the owner has now."""
         raise NotImplementedError
 
     def read_all(self, owners: Sequence[Any]) -> tuple[list[int], Contents]:
-        """The size of each owner's contents, and all of them in a row."""
+        """Return the length of each owner's contents, and all the contents concatenated."""
         rows = [list(self.read(owner)) for owner in owners]
         return list(map(len, rows)), list(chain.from_iterable(rows))
 
     def dicts(self, owners: Sequence[Any]) -> Sequence[dict[Any, Any]] | None:
-        """The plain dict that has all of each owner's contents, if there are such."""
+        """Return the built-in dict that holds each owner's contents, or None if they are not held in such dicts."""
         return None
 
     def write(self, owner: Any, contents: Contents) -> None:
@@ -49,22 +50,25 @@ class Facet:
 
 
 class NotInPlace(Exception):
-    """The object cannot be given other contents."""
+    """An object cannot be given other contents in place."""
 
 
 def pairs(contents: Contents) -> Iterator[tuple[Any, Any]]:
+    """Return the (key, value) pairs of a keyed facet's contents."""
     return zip(contents[::2], contents[1::2], strict=True)
 
 
-def flattened(entries: Iterable[tuple[Any, Any]]) -> Contents:
+def flatten_pairs(entries: Iterable[tuple[Any, Any]]) -> Contents:
+    """Return the contents that have these (key, value) pairs. The inverse of `pairs`."""
     return list(chain.from_iterable(entries))
 
 
 class Items(Facet):
-    """Of a list, tuple, deque or set. The built-in type's methods are called, not a subclass's."""
+    """The items of a list, tuple, deque or set. The built-in type's methods are called, not a subclass's."""
 
     def __init__(self, base: Any) -> None:
-        self._base, self.mutable = base, base not in (tuple, frozenset)
+        self._base = base
+        self.mutable = base not in (tuple, frozenset)
         self.name = "member" if base in (set, frozenset) else "item"
 
     def read(self, owner: Any) -> Iterable[Any]:
@@ -80,9 +84,10 @@ class Items(Facet):
 
 
 class Entries(Facet):
-    """Of a dict, in their order."""
+    """The entries of a dict, in their order."""
 
-    name, keyed = "entry", True
+    name = "entry"
+    keyed = True
 
     def __init__(self, base: Any) -> None:
         self._base = base
@@ -92,7 +97,7 @@ class Entries(Facet):
 
     def read_all(self, owners: Sequence[Any]) -> tuple[list[int], Contents]:
         entries = chain.from_iterable(map(self._base.items, owners))
-        return [2 * size for size in map(dict.__len__, owners)], flattened(entries)
+        return [2 * size for size in map(dict.__len__, owners)], flatten_pairs(entries)
 
     def dicts(self, owners: Sequence[Any]) -> Sequence[dict[Any, Any]] | None:
         return owners if type(owners[0]) is dict else None
@@ -104,12 +109,14 @@ class Entries(Facet):
 
 
 class ReadOnlyEntries(Facet):
-    """Of a `MappingProxyType`."""
+    """The entries of a `MappingProxyType`."""
 
-    name, keyed, mutable = "read-only entry", True, False
+    name = "read-only entry"
+    keyed = True
+    mutable = False
 
     def read(self, owner: Any) -> Iterable[Any]:
-        return flattened(owner.items())
+        return flatten_pairs(owner.items())
 
 
 class Attributes(Facet):
@@ -118,24 +125,28 @@ class Attributes(Facet):
     No `__getattr__` or `__setattr__` of the object's runs, since it may be a proxy, be frozen, or open a file.
     """
 
-    name, keyed = "attribute", True
+    name = "attribute"
+    keyed = True
 
-    def __init__(self, kind: type, skipped: Mapping[int, Collection[str]]) -> None:
-        self._slots, self._has_dict, self._skipped = slots_of(kind), bool(kind.__dictoffset__), skipped
+    def __init__(self, cls: type, skipped: Mapping[int, Collection[str]]) -> None:
+        self._slots = slots_of(cls)
+        self._has_dict = bool(cls.__dictoffset__)
+        self._skipped = skipped
 
     def read(self, owner: Any) -> Iterable[Any]:
         skipped = self._skipped.get(id(owner), ())
-        return flattened(
+        return flatten_pairs(
             (name, value)
-            for name, value in self._all(owner).items()
-            if name not in skipped and not str(name).startswith(PREFIXES_OF_OURS)
+            for name, value in self._unfiltered(owner).items()
+            if name not in skipped and not str(name).startswith(INTERNAL_PREFIXES)
         )
 
     def dicts(self, owners: Sequence[Any]) -> Sequence[dict[Any, Any]] | None:
-        is_plain = self._has_dict and not self._slots and type(owners[0]).__getattribute__ is object.__getattribute__
-        return list(map(vars, owners)) if is_plain else None
+        if self._has_dict and not self._slots and type(owners[0]).__getattribute__ is object.__getattribute__:
+            return list(map(vars, owners))
+        return None
 
-    def _all(self, owner: Any) -> dict[str, Any]:
+    def _unfiltered(self, owner: Any) -> dict[str, Any]:
         found = dict(object.__getattribute__(owner, "__dict__")) if self._has_dict else {}
         for name, slot in self._slots.items():
             with suppress(AttributeError):  # it has no value yet
@@ -143,29 +154,31 @@ class Attributes(Facet):
         return found
 
     def write(self, owner: Any, contents: Contents) -> None:
-        wanted, present = dict(pairs(contents)), dict(pairs(list(self.read(owner))))
-        space = object.__getattribute__(owner, "__dict__") if self._has_dict else {}
+        wanted = dict(pairs(contents))
+        present = dict(pairs(list(self.read(owner))))
+        instance_dict = object.__getattribute__(owner, "__dict__") if self._has_dict else {}
         for name in present.keys() - wanted.keys():
             if name in self._slots:
                 self._slots[name].__delete__(owner)
             else:
-                del space[name]
+                del instance_dict[name]
         for name, value in wanted.items():
             if name in self._slots:
                 self._slots[name].__set__(owner, value)
             else:
-                space[name] = value
+                instance_dict[name] = value
 
 
 @cache
-def slots_of(kind: type) -> dict[str, Any]:
-    declaring = (base for base in reversed(kind.__mro__) if "__slots__" in vars(base) or base is defaultdict)
+def slots_of(cls: type) -> dict[str, Any]:
+    """Return the descriptors of a class's slots, by name. A defaultdict's `default_factory` counts as a slot."""
+    declaring = (base for base in reversed(cls.__mro__) if "__slots__" in vars(base) or base is defaultdict)
     members = (item for base in declaring for item in vars(base).items())
     return {name: member for name, member in members if isinstance(member, MemberDescriptorType)}
 
 
 class Elements(Facet):
-    """Of a numpy array of objects."""
+    """The elements of a numpy array of objects."""
 
     name = "item"
 
@@ -177,7 +190,7 @@ class Elements(Facet):
 
 
 class Gradient(Facet):
-    """Of a tensor that is trained by the user's own code."""
+    """The gradient of a tensor that the user's own code trains."""
 
     name = "grad"
 
@@ -212,10 +225,11 @@ class LayerClass(Facet):
         object.__setattr__(owner, "__class__", contents[0])
 
 
-class Declared(Facet):
-    """What an object says of itself by `state_dict`."""
+class StateDict(Facet):
+    """The `state_dict` of an object that has one, in place of its attributes."""
 
-    name, computed = "state_dict", True
+    name = "state_dict"
+    computed = True
 
     def read(self, owner: Any) -> Iterable[Any]:
         return [owner.state_dict()]
@@ -225,9 +239,10 @@ class Declared(Facet):
 
 
 class Sparse(Facet):
-    """Of a sparse tensor."""
+    """The layout, shape, indices and values of a sparse tensor."""
 
-    name, computed = "sparse", True
+    name = "sparse"
+    computed = True
 
     def read(self, owner: Any) -> Iterable[Any]:
         coordinates = owner.detach().to_sparse_coo().coalesce()
@@ -235,14 +250,14 @@ class Sparse(Facet):
 
     def make(self, contents: Contents) -> Any:
         layout, shape, indices, values = contents
-        made = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
-        return made.to_sparse(layout=getattr(torch, layout.removeprefix("torch.")))
+        instance = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
+        return instance.to_sparse(layout=getattr(torch, layout.removeprefix("torch.")))
 
 
 class Recipe(NamedTuple):
-    """How `pickle` would make an object: the result of its `__reduce_ex__`."""
+    """The result of an object's `__reduce_ex__`, which says how to create it. Checkpoints store this class's name."""
 
-    maker: Any
+    constructor: Any
     args: tuple[Any, ...]
     state: Any = None
     items: Sequence[Any] = ()
@@ -250,9 +265,10 @@ class Recipe(NamedTuple):
 
 
 class Reduced(Facet):
-    """Of an object that keeps its state in compiled code, such as a random generator: its Recipe."""
+    """The Recipe of an object that keeps its state in compiled code, such as an RNG."""
 
-    name, computed = "part", True
+    name = "part"
+    computed = True
 
     def read(self, owner: Any) -> Iterable[Any]:
         reducer = copyreg.dispatch_table.get(type(owner))
@@ -261,42 +277,45 @@ class Reduced(Facet):
             raise TypeError("it is pickled by its name")
         recipe = Recipe(*reduced)
         recipe = recipe._replace(items=tuple(recipe.items or ()), entries=tuple(recipe.entries or ()))
-        return [self._by_value(part) for part in recipe] if _is_pandas(owner) else recipe
+        return [self._to_recipes(part) for part in recipe] if _is_pandas(owner) else recipe
 
-    def _by_value(self, part: Any) -> Any:
-        """pandas changes its inner objects in ways that they cannot be told to undo, so they are recipes too."""
+    def _to_recipes(self, part: Any) -> Any:
+        """Replace pandas' inner objects by recipes too, since pandas changes them in ways that cannot be undone."""
         if _is_pandas(part):
             return Recipe(*self.read(part))
-        return _map_plain(self._by_value, part)
+        return _map_container(self._to_recipes, part)
 
-    def _cooked(self, part: Any) -> Any:
-        return self.make(list(part)) if type(part) is Recipe else _map_plain(self._cooked, part)
+    def _from_recipes(self, part: Any) -> Any:
+        """Create the objects for the recipes that `_to_recipes` has put in."""
+        return self.make(list(part)) if type(part) is Recipe else _map_container(self._from_recipes, part)
 
     def make(self, contents: Contents) -> Any:
+        """Create a new object from a Recipe's contents, as unpickling would."""
         recipe = Recipe(*contents)
-        made = recipe.maker(*(self._cooked(recipe.args) if _has_recipes(recipe.args) else recipe.args))
+        args = self._from_recipes(recipe.args) if _has_recipes(recipe.args) else recipe.args
+        instance = recipe.constructor(*args)
         if recipe.state is not None:
-            self._set_state(made, recipe.state)
+            self._set_state(instance, recipe.state)
         for item in recipe.items:
-            made.append(item)
+            instance.append(item)
         for key, value in recipe.entries:
-            made[key] = value
-        return made
+            instance[key] = value
+        return instance
 
     def write(self, owner: Any, contents: Contents) -> None:
-        """What its `__setstate__` cannot change stays, so read the object again to see whether that was all."""
+        """Set the object's state. What `__setstate__` cannot change stays, so read the object again to check."""
         state = Recipe(*contents).state
-        if state is None or _is_made_once(owner):
+        if state is None or _is_pybind11(owner):
             raise NotInPlace
         self._set_state(owner, state)
 
     def _set_state(self, owner: Any, state: Any) -> None:
-        state = self._cooked(state) if _is_pandas(owner) else state
+        state = self._from_recipes(state) if _is_pandas(owner) else state
         if hasattr(type(owner), "__setstate__"):
             owner.__setstate__(state)
         else:
             attributes, slots = state if isinstance(state, tuple) else (state, {})
-            Attributes(type(owner), {}).write(owner, flattened(((attributes or {}) | slots).items()))
+            Attributes(type(owner), {}).write(owner, flatten_pairs(((attributes or {}) | slots).items()))
 
 
 def _is_pandas(value: Any) -> bool:
@@ -304,17 +323,21 @@ def _is_pandas(value: Any) -> bool:
     return type(value).__module__.partition(".")[0] == "pandas" and not is_singleton and not callable(value)
 
 
-def _is_made_once(value: Any) -> bool:
-    """pybind11's `__setstate__` is a constructor."""
+def _is_pybind11(value: Any) -> bool:
+    """Whether pybind11 made the class. Its `__setstate__` is a constructor, and must not run a second time."""
     return any(base.__name__ == "pybind11_object" for base in type(value).__mro__)
 
 
 def _has_recipes(part: Any) -> bool:
-    parts = part.values() if type(part) is dict else part if type(part) in (list, tuple) else ()
-    return type(part) is Recipe or any(map(_has_recipes, parts))
+    if type(part) is dict:
+        return any(map(_has_recipes, part.values()))
+    if type(part) in (list, tuple):
+        return any(map(_has_recipes, part))
+    return type(part) is Recipe
 
 
-def _map_plain(function: Any, part: Any) -> Any:
+def _map_container(function: Any, part: Any) -> Any:
+    """Apply a function to the values of a built-in dict, list or tuple. Anything else is returned as it is."""
     if type(part) is dict:
         return {key: function(value) for key, value in part.items()}
     return type(part)(map(function, part)) if type(part) in (list, tuple) else part
@@ -323,25 +346,29 @@ def _map_plain(function: Any, part: Any) -> Any:
 class Closure(Facet):
     """The cells of a function's closure."""
 
-    name, keyed, mutable = "attribute", True, False
+    name = "attribute"
+    keyed = True
+    mutable = False
 
     def read(self, owner: Any) -> Iterable[Any]:
-        return flattened(zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True))
+        return flatten_pairs(zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True))
 
 
 class Wrapped(Facet):
-    """The function that a decorator stands around."""
+    """The function that a decorator wraps."""
 
-    name, mutable = "wrapped", False
+    name = "wrapped"
+    mutable = False
 
     def read(self, owner: Any) -> Iterable[Any]:
         return [vars(owner).get("__wrapped__")]
 
 
 class Referent(Facet):
-    """Of a weak reference."""
+    """The target of a weak reference."""
 
-    name, mutable = "referent", False
+    name = "referent"
+    mutable = False
 
     def read(self, owner: Any) -> Iterable[Any]:
         return [owner()]
@@ -367,36 +394,41 @@ class Cell(Facet):
 class Binding(Facet):
     """The object of a bound method, and the method's name."""
 
-    name, mutable = "bound", False
+    name = "bound"
+    mutable = False
 
     def read(self, owner: Any) -> Iterable[Any]:
         return owner.__self__, getattr(owner, "__func__", owner.__name__)
 
 
 class Scope(Facet):
-    """What a function's code can name: its defaults, and the globals that it mentions, also in other modules."""
+    """The values that a function's code can name: its defaults, and the globals that it uses, also in other modules."""
 
-    name, keyed, mutable = "attribute", True, False
+    name = "attribute"
+    keyed = True
+    mutable = False
 
     def read(self, owner: Any) -> Iterable[Any]:
-        names = sorted(set(_mentioned(owner.__code__)))
+        names = sorted(set(_names_used(owner.__code__)))
         found = {name: owner.__globals__[name] for name in names if name in owner.__globals__}
         for key, module in [(key, value) for key, value in found.items() if isinstance(value, ModuleType)]:
             found |= {f"{key}.{name}": vars(module)[name] for name in names if name in vars(module)}
-        return flattened([*found.items(), ("defaults", owner.__defaults__), ("keywords", owner.__kwdefaults__)])
+        return flatten_pairs([*found.items(), ("defaults", owner.__defaults__), ("keywords", owner.__kwdefaults__)])
 
 
-def _mentioned(code: CodeType) -> Iterator[str]:
+def _names_used(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _mentioned(inner)
+            yield from _names_used(inner)
 
 
 class Members(Facet):
     """A class's attributes, its methods and its bases."""
 
-    name, keyed, mutable = "attribute", True, False
+    name = "attribute"
+    keyed = True
+    mutable = False
 
     def read(self, owner: Any) -> Iterable[Any]:
         found = {"__bases__": owner.__bases__}
@@ -404,13 +436,15 @@ class Members(Facet):
             if isinstance(member, staticmethod | classmethod):
                 member = member.__func__
             found[name] = member.fget if isinstance(member, property) else member
-        return flattened(found.items())
+        return flatten_pairs(found.items())
 
 
 class Class(Facet):
     """An instance's class."""
 
-    name, keyed, mutable = "attribute", True, False
+    name = "attribute"
+    keyed = True
+    mutable = False
 
     def read(self, owner: Any) -> Iterable[Any]:
         return "__class__", type(owner)

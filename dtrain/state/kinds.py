@@ -1,4 +1,4 @@
-"""What kind of thing an object is to the walker. Where its class is installed makes no difference."""
+"""Classifies objects for the walker. Where a class is installed makes no difference."""
 
 import datetime
 import re
@@ -37,7 +37,9 @@ T = TypeVar("T")
 
 
 class Kind(Enum):
-    VALUE = auto()  # it never changes and holds nothing, as a number or a text
+    """How the walker treats the instances of a class."""
+
+    VALUE = auto()  # immutable and holds no objects, such as a number or a string
     NAMED = auto()  # a class, a module or a member of an enum, which is known by its name
     FUNCTION = auto()
     METHOD = auto()
@@ -53,29 +55,43 @@ class Kind(Enum):
 
 
 PLAIN_VALUES = frozenset({type(None), bool, int, float, complex, str, bytes})
-_OTHER_VALUES = {range, Decimal, Fraction, re.Pattern, torch.dtype, torch.device, type(...), PosixPath, PurePosixPath}
-_OTHER_VALUES |= {datetime.date, datetime.time, datetime.timedelta, datetime.datetime, datetime.timezone}
-_RESOURCES = re.compile(
+_OTHER_VALUE_TYPES = {
+    range,
+    Decimal,
+    Fraction,
+    re.Pattern,
+    torch.dtype,
+    torch.device,
+    type(...),
+    PosixPath,
+    PurePosixPath,
+}
+_OTHER_VALUE_TYPES |= {datetime.date, datetime.time, datetime.timedelta, datetime.datetime, datetime.timezone}
+_RESOURCE_MODULES = re.compile(
     r"(threading|queue|socket|ssl|select(ors)?|logging|multiprocessing|concurrent|asyncio|subprocess"
     r"|sqlite3|weakref|contextvars|tempfile|mmap|zipfile|tarfile|csv|http|urllib3|h5py|lmdb|tqdm"
     r"|tensorboard|tensorboardX|wandb|mlflow|optuna|rich|matplotlib|pygame|psutil"
     rf"|torch\.(utils\.tensorboard|distributed|cuda\.streams|futures|profiler)|{private.RESOURCE_MODULES})(\.|$)"
 )
-_CONSTANTS = re.compile(rf"(pyarrow|tokenizers|sentencepiece|tiktoken|regex|typing|{private.CONSTANT_MODULES})(\.|$)")
-_BY_PROTOCOL = re.compile(r"(pandas|PIL)(\.|$)")  # their attributes are caches, or wrap compiled code
+_CONSTANT_MODULES = re.compile(
+    rf"(pyarrow|tokenizers|sentencepiece|tiktoken|regex|typing|{private.CONSTANT_MODULES})(\.|$)"
+)
+_PICKLE_ONLY_MODULES = re.compile(r"(pandas|PIL)(\.|$)")  # their attributes are caches, or wrap compiled code
 _CALLABLES = np.ufunc, type(np.mean), type(list.append), type(object.__init__), type(lru_cache(len)), property
 _VIEWS = KeysView, ValuesView, ItemsView, memoryview, CodeType, UnionType, GenericAlias
 _CYTHON_FUNCTIONS = "cython_function_or_method", "fused_cython_function"
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # flags of a class
+_HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
-def _remembered(function: Callable[[type], T]) -> Callable[[type], T]:
+def _cached_by_class(function: Callable[[type], T]) -> Callable[[type], T]:
     return lru_cache(maxsize=4096)(function)
 
 
-@_remembered
+@_cached_by_class
 def kind_of(cls: type) -> Kind:
-    if cls in PLAIN_VALUES or cls in _OTHER_VALUES or issubclass(cls, np.dtype):
+    """Classify a class. The order of the tests matters: the first that matches decides."""
+    if cls in PLAIN_VALUES or cls in _OTHER_VALUE_TYPES or issubclass(cls, np.dtype):
         return Kind.VALUE
     if issubclass(cls, np.generic) and not issubclass(cls, np.void):
         return Kind.VALUE
@@ -98,29 +114,30 @@ def kind_of(cls: type) -> Kind:
     module = str(cls.__module__)
     if _is_resource(cls, module):
         return Kind.RESOURCE
-    if (
-        _CONSTANTS.match(module)
-        or cls is object
-        or (cls.__module__ in ("builtins", "types") and issubclass(cls, _VIEWS))
-    ):
+    if _is_constant(cls, module):
         return Kind.CONSTANT
-    if _BY_PROTOCOL.match(module):
+    if _PICKLE_ONLY_MODULES.match(module):
         return Kind.COMPILED
     if compiled_base(cls) in CONTAINERS:
         return Kind.CONTAINER
     return Kind.INSTANCE if compiled_base(cls) in (object, SimpleNamespace) else Kind.COMPILED
 
 
+def _is_constant(cls: type, module: str) -> bool:
+    is_builtin_view = module in ("builtins", "types") and issubclass(cls, _VIEWS)
+    return bool(_CONSTANT_MODULES.match(module)) or cls is object or is_builtin_view
+
+
 def _is_resource(cls: type, module: str) -> bool:
     if issubclass(cls, nn.Module | torch.optim.Optimizer | torch.utils.data.Sampler | torch.Generator):
-        return False  # wherever it is from
+        return False  # these hold state, even if a module such as torch.distributed defines them
     is_script = module == "torch" and cls.__name__.startswith(("Script", "ParameterDict", "BufferDict", "ModuleDict"))
-    return issubclass(cls, IOBase | np.lib.npyio.NpzFile) or is_script or bool(_RESOURCES.match(module))
+    return issubclass(cls, IOBase | np.lib.npyio.NpzFile) or is_script or bool(_RESOURCE_MODULES.match(module))
 
 
-@_remembered
+@_cached_by_class
 def compiled_base(cls: type) -> Any:
-    """The nearest class in its ancestry that is not written in Python, and so may hold more than attributes."""
+    """Return the nearest base class that is not written in Python, and so may hold more than attributes."""
     for base in cls.__mro__:
         if base.__module__ == "typing":  # Generic, which is compiled in newer Pythons, and holds nothing
             continue
@@ -131,28 +148,31 @@ def compiled_base(cls: type) -> Any:
 
 
 def declares_state(cls: type) -> bool:
-    """A module's `state_dict` has only its weights."""
+    """Whether a class has `state_dict` and `load_state_dict`. Modules do not count: theirs has only the weights."""
     has_both = callable(getattr(cls, "state_dict", None)) and callable(getattr(cls, "load_state_dict", None))
     return has_both and not issubclass(cls, nn.Module)
 
 
-def refuses_to_be_copied(cls: type) -> bool:
-    """Whether it is an iterator that has its own say in pickling, as a DataLoader's has, which raises."""
+def is_iterator_with_getstate(cls: type) -> bool:
+    """Whether a class is an iterator that overrides `__getstate__`, as a DataLoader's does in order to raise."""
     return issubclass(cls, Iterator) and cls.__getstate__ is not object.__getstate__
 
 
 def is_framework_code(code: Any) -> bool:
-    """Whether a function or a class is Python's, numpy's, torch's or dtrain's, whose globals hold nothing of users'."""
+    """Whether a function or class is from Python, numpy, torch or dtrain, whose globals hold no user state."""
     module = code.__globals__.get("__name__") if isinstance(code, FunctionType) else code.__module__
     package = str(module).partition(".")[0]
     return package in ("torch", "numpy", "dtrain") or (package in sys.stdlib_module_names and package != "__main__")
 
 
-def described(value: Any) -> str:
-    """For a message: "a generator", "an iterator"."""
+def describe_kind(value: Any) -> str:
+    """Describe an object for a message, as "an iterator" or "the function f"."""
     name = type(value).__name__
     if isinstance(value, Iterator) and not isinstance(value, IOBase):
         return "an iterator"
-    if isinstance(value, FunctionType | type):
-        return f"the {'class' if isinstance(value, type) else 'function'} {value.__qualname__}"
-    return f"{'an' if name[:1].lower() in 'aeiou' else 'a'} {name}"
+    if isinstance(value, type):
+        return f"the class {value.__qualname__}"
+    if isinstance(value, FunctionType):
+        return f"the function {value.__qualname__}"
+    article = "an" if name[:1].lower() in "aeiou" else "a"
+    return f"{article} {name}"

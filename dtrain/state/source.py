@@ -18,16 +18,18 @@ _IGNORED_FIELDS = "ctx", "kind", "annotation", "returns", "type_comment", "type_
 
 
 class Source(NamedTuple):
+    """The digest of a function's or module's source, and the names that the source uses."""
+
     digest: str
-    globals: list[str]  # each use of one, with the attributes that follow it, as in "losses.focal"
-    imports: list[tuple[int, str]]  # the level of a relative one, and the dotted name of what may be a module
+    globals: list[str]  # each use of a global, with the attributes that follow it, as in "losses.focal"
+    imports: list[tuple[int, str]]  # the level of a relative import, and the dotted name of what may be a module
 
 
 @lru_cache(maxsize=4096)  # also so that a later edit of the file is not taken for the code that runs
 def of_function(code: CodeType, file: str) -> Source | None:
-    """None if there is no source, as for a function that was typed at Python's prompt."""
-    tree = _tree(file)
-    definition = _definition(tree, code) if tree else None
+    """Return a function's Source, or None if it has none, as one that was typed at Python's prompt."""
+    tree = _parse_file(file)
+    definition = _find_definition(tree, code) if tree else None
     if definition is None:
         return None
     names = _global_names(definition, code)
@@ -36,12 +38,12 @@ def of_function(code: CodeType, file: str) -> Source | None:
 
 
 def of_file(file: str) -> Source | None:
-    tree = _tree(file)
+    tree = _parse_file(file)
     return Source(_digest(tree), [], list(_imports(tree))) if tree else None
 
 
 def modules_along(dotted: str) -> Iterator[tuple[str, str, str]]:
-    """The name, package and file of each module that importing this name would run. Nothing is imported."""
+    """Yield the name, package and file of each module that importing this name would run. Nothing is imported."""
     name, *inner = dotted.split(".")
     spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else importlib.util.find_spec(name)
     while spec:
@@ -52,14 +54,14 @@ def modules_along(dotted: str) -> Iterator[tuple[str, str, str]]:
         spec = PathFinder.find_spec(f"{spec.name}.{inner.pop(0)}", list(spec.submodule_search_locations))
 
 
-def _tree(file: str) -> ast.Module | None:
-    """A notebook keeps its cells in `linecache`."""
+def _parse_file(file: str) -> ast.Module | None:
+    """Parse a file through `linecache`, where a notebook keeps its cells."""
     linecache.checkcache(file)
-    return _parsed("".join(linecache.getlines(file)))
+    return _parse("".join(linecache.getlines(file)))
 
 
 @lru_cache(maxsize=32)
-def _parsed(text: str) -> ast.Module | None:
+def _parse(text: str) -> ast.Module | None:
     try:
         return ast.parse(text)
     except (SyntaxError, ValueError):  # the code was compiled from something else
@@ -67,8 +69,8 @@ def _parsed(text: str) -> ast.Module | None:
 
 
 @lru_cache(maxsize=32)
-def _definitions(tree: ast.Module) -> dict[tuple[str, int], list[Definition]]:
-    """By name and first line."""
+def _index_definitions(tree: ast.Module) -> dict[tuple[str, int], list[Definition]]:
+    """Index a module's functions and lambdas by name and first line."""
     found: dict[tuple[str, int], list[Definition]] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Lambda):
@@ -79,24 +81,32 @@ def _definitions(tree: ast.Module) -> dict[tuple[str, int], list[Definition]]:
     return found
 
 
-def _definition(tree: ast.Module, code: CodeType) -> Definition | None:
-    candidates = _definitions(tree).get((code.co_name, code.co_firstlineno), [])
+def _find_definition(tree: ast.Module, code: CodeType) -> Definition | None:
+    candidates = _index_definitions(tree).get((code.co_name, code.co_firstlineno), [])
     if len(candidates) > 1:  # lambdas on one line, with the outer before the inner
-        places = [(line, column) for line, _, column, end in code.co_positions() if end]
-        candidates = [node for node in candidates if places and all(_holds(node.body, place) for place in places)]
+        positions = [(line, column) for line, _, column, end in code.co_positions() if end]
+        candidates = [
+            node
+            for node in candidates
+            if positions and all(_contains_position(node.body, position) for position in positions)
+        ]
     return candidates[-1] if candidates else None
 
 
-def _holds(node: Any, place: tuple[Any, Any]) -> bool:
-    return (node.lineno, node.col_offset) <= place < (node.end_lineno, node.end_col_offset)
+def _contains_position(node: Any, position: tuple[Any, Any]) -> bool:
+    return (node.lineno, node.col_offset) <= position < (node.end_lineno, node.end_col_offset)
 
 
 def _global_names(definition: Definition, code: CodeType) -> set[str]:
-    """Those of its body. It is put into a function that has its free variables, as it was when it was compiled."""
+    """Return the global names that a function's body uses.
+
+    The definition is wrapped in a function that has its free variables, as it was when it was compiled.
+    """
     outer: Any = ast.parse(f"def outer({', '.join(code.co_freevars)}): pass").body[0]
     outer.body = [ast.Expr(definition) if isinstance(definition, ast.Lambda) else definition]
-    tables, names = symtable.symtable(ast.unparse(outer), "<function>", "exec").get_children(), set()
-    tables = [inner for table in tables for inner in table.get_children()]
+    outer_tables = symtable.symtable(ast.unparse(outer), "<function>", "exec").get_children()
+    tables = [inner for table in outer_tables for inner in table.get_children()]
+    names: set[str] = set()
     while tables:
         table = tables.pop()
         if table.get_name() != "__annotate__":
@@ -106,6 +116,7 @@ def _global_names(definition: Definition, code: CodeType) -> set[str]:
 
 
 def _dotted_names(node: ast.AST) -> Iterator[str]:
+    """Yield each name in the tree together with the attributes that follow it, such as "losses.focal"."""
     base = node
     while isinstance(base, ast.Attribute):
         base = base.value
@@ -126,16 +137,19 @@ def _imports(tree: ast.AST) -> Iterator[tuple[int, str]]:
 
 
 def _digest(node: ast.AST) -> str:
-    return digest.of_bytes(ascii(_plain(node)).encode())
+    return digest.of_bytes(ascii(_normalize(node)).encode())
 
 
-def _plain(node: Any) -> Any:
-    """Without docstrings and annotations, and without empty fields, which is how a newer Python's begin."""
+def _normalize(node: Any) -> Any:
+    """Convert a tree to lists and tuples, without docstrings, annotations and empty fields.
+
+    The fields that a newer Python adds are empty for older code, so the result does not depend on the version.
+    """
     if isinstance(node, list):
-        return [_plain(item) for item in node if not _is_docstring(item)]
+        return [_normalize(item) for item in node if not _is_docstring(item)]
     if not isinstance(node, ast.AST):
         return node
-    fields = ((name, _plain(value)) for name, value in ast.iter_fields(node) if name not in _IGNORED_FIELDS)
+    fields = ((name, _normalize(value)) for name, value in ast.iter_fields(node) if name not in _IGNORED_FIELDS)
     return type(node).__name__, sorted((name, value) for name, value in fields if value not in (None, []))
 
 

@@ -10,23 +10,27 @@ import torch
 from torch import Tensor
 
 from dtrain.state import arrays
-from dtrain.state.arrays import Array, Form
+from dtrain.state.arrays import Array, ArraySpec
 
 
 class View(NamedTuple):
+    """The position of an array within the memory of its base."""
+
     base: Array
     offset: int  # in bytes, as the strides are
     strides: tuple[int, ...]
 
 
-class Bases:
-    """Arrays by the addresses that they cover."""
+class BaseIndex:
+    """An index of arrays by the addresses that they cover, for finding the base of a view."""
 
     def __init__(self, candidates: Iterable[Array]) -> None:
         spans = [(arrays.address(array), -array.nbytes, array) for array in candidates]
-        spans.sort(key=itemgetter(0, 1))
-        self._starts, self._bases, end = list[int](), list[Array](), 0
+        spans.sort(key=itemgetter(0, 1))  # by address, and at one address the largest first
+        self._starts: list[int] = []
+        self._bases: list[Array] = []
         self.has_overlaps = False
+        end = 0
         for start, minus_size, array in spans:
             if start < end:
                 self.has_overlaps = True
@@ -36,20 +40,25 @@ class Bases:
                 end = start - minus_size
 
     def view_of(self, array: Array) -> View | None:
-        """How the array lies within another of them, if it does."""
+        """Return the array's position within another array of the index, or None if it lies in none."""
         start = arrays.address(array)
         index = bisect_right(self._starts, start) - 1
-        if index < 0 or (base := self._bases[index]) is array or start >= self._starts[index] + base.nbytes:
+        if index < 0:
             return None
-        offset, strides = start - arrays.address(base), arrays.strides_of(array)  # it may have moved since
-        reaches = [(size - 1) * stride for size, stride in zip(array.shape, strides, strict=True)]
-        first, last = offset + sum(min(0, n) for n in reaches), offset + sum(max(0, n) for n in reaches)
-        inside = array.nbytes and first >= 0 and last + array.itemsize <= base.nbytes
-        return View(base, offset, strides) if inside and str(_device(base)) == str(_device(array)) else None
+        base = self._bases[index]
+        if base is array or start >= self._starts[index] + base.nbytes:
+            return None
+        offset = start - arrays.address(base)  # the base may have moved since it was indexed
+        strides = arrays.strides_of(array)
+        extents = [(size - 1) * stride for size, stride in zip(array.shape, strides, strict=True)]
+        lowest = offset + sum(min(0, extent) for extent in extents)
+        highest = offset + sum(max(0, extent) for extent in extents)
+        is_inside = array.nbytes and lowest >= 0 and highest + array.itemsize <= base.nbytes
+        return View(base, offset, strides) if is_inside and str(_device(base)) == str(_device(array)) else None
 
 
 def may_be_views(candidates: Sequence[Array]) -> list[Array]:
-    """A tensor does not tell whether its memory is its own."""
+    """Return the arrays that may be views. That includes all tensors, which do not tell if they own their memory."""
     return [array for array in candidates if isinstance(array, Tensor) or array.base is not None]
 
 
@@ -58,7 +67,9 @@ def _device(array: Array) -> torch.device:
 
 
 def _is_dense(array: Array) -> bool:
-    if array.is_contiguous() if isinstance(array, Tensor) else array.flags.c_contiguous:
+    """Whether the array fills its memory without gaps, in any order of its dimensions."""
+    is_contiguous = array.is_contiguous() if isinstance(array, Tensor) else array.flags.c_contiguous
+    if is_contiguous:
         return True
     size = array.itemsize
     for stride, length in sorted(zip(arrays.strides_of(array), array.shape, strict=True)):
@@ -68,17 +79,17 @@ def _is_dense(array: Array) -> bool:
     return True
 
 
-def made(view: View, form: Form) -> Array:
-    """Raises ValueError or RuntimeError if the base is too small."""
+def make_view(view: View, spec: ArraySpec) -> Array:
+    """Create the array that a View describes. Raises ValueError or RuntimeError if the base is too small."""
     base, offset, strides = view
     if isinstance(base, np.ndarray):
-        flat = arrays.bytes_of(base, arrays.form_of(base))
-        memory = flat if form.device == "numpy" else torch.from_numpy(flat)
+        flat = arrays.bytes_of(base, arrays.spec_of(base))
+        memory = flat if spec.device == "numpy" else torch.from_numpy(flat)
     else:
         memory = base.detach().as_strided([base.numel()], [1]).view(torch.uint8)
-    if form.device == "numpy":
-        return np.ndarray(form.shape, form.dtype, np.asarray(memory), offset, strides)
-    size = form.dtype.itemsize
+    if spec.device == "numpy":
+        return np.ndarray(spec.shape, spec.dtype, np.asarray(memory), offset, strides)
+    size = spec.dtype.itemsize
     start = memory.storage_offset() + offset
-    numbers = memory.new_empty(0, dtype=form.dtype).set_(memory.untyped_storage())
-    return numbers.as_strided(form.shape, [stride // size for stride in strides], start // size).detach()
+    numbers = memory.new_empty(0, dtype=spec.dtype).set_(memory.untyped_storage())
+    return numbers.as_strided(spec.shape, [stride // size for stride in strides], start // size).detach()

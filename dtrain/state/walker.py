@@ -1,6 +1,7 @@
-"""The one walker over users' objects. It has no limit of depth or count, and reports what it cannot enter.
+"""The walker over the user's objects. It has no limit of depth or count, and reports what it cannot enter.
 
-It goes through objects of one class together, so that a list of a million rows is read by compiled code.
+Objects of one class are read together as a Group, so that a list of a million rows is read by compiled code. A group
+has one Table for each of its facets, and the objects in a table form the next groups.
 """
 
 from bisect import bisect_right
@@ -21,14 +22,14 @@ from dtrain.state.kinds import (
     Kind,
     compiled_base,
     declares_state,
-    described,
+    describe_kind,
     is_framework_code,
+    is_iterator_with_getstate,
     kind_of,
-    refuses_to_be_copied,
 )
 from dtrain.utils import private
 
-GROUP_SIZE = 4096
+GROUP_SIZE = 4096  # objects at most
 
 Step = tuple[str, Any]  # a facet's name and a key, or "position" and an index into its contents
 Path = tuple[Any, ...]  # a root's name, and the steps from there
@@ -36,7 +37,7 @@ Path = tuple[Any, ...]  # a root's name, and the steps from there
 
 @dataclass(frozen=True)
 class Rules:
-    """Where a walk goes."""
+    """Options that say which objects a walk enters, and how."""
 
     stop: Callable[[type], bool] = lambda cls: False  # instances of such classes are found, and not entered
     skipped: Mapping[int, Collection[str]] = field(default_factory=dict)  # attributes, by their owner's id
@@ -48,17 +49,21 @@ class Rules:
 
 
 class Opaque(NamedTuple):
-    """An object that holds what cannot be seen."""
+    """An object whose contents cannot be read."""
 
     value: Any
     what: str  # such as "an iterator"
 
 
 class Table:
-    """What each object of a group held in one of its facets, when it was read."""
+    """The contents of one facet for each object of a group, as they were when the table was made.
+
+    `items` has all the contents concatenated, and `sizes` the length of each object's row.
+    """
 
     def __init__(self, group: "Group", facet: Facet) -> None:
-        self.group, self.facet = group, facet
+        self.group = group
+        self.facet = facet
         self.sizes, self.items = facet.read_all(group.objects)
 
     @cached_property
@@ -70,12 +75,13 @@ class Table:
         return dict(zip(map(id, reversed(self.items)), reversed(range(len(self.items))), strict=True))
 
     def row(self, index: int) -> Contents:
+        """Return the contents of the group's object at this index."""
         return self.items[self._starts[index] : self._starts[index + 1]]
 
     def is_current(self) -> bool:
-        """Whether the objects still hold these very things."""
-        if self._has_only_names and (dicts := self.facet.dicts(self.group.objects)) is not None:
-            # The rows of a Dataset are often such, and this takes a fraction of the time.
+        """Whether the group's objects still hold the identical items."""
+        if self._has_only_string_keys and (dicts := self.facet.dicts(self.group.objects)) is not None:
+            # The rows of a Dataset are often dicts with string keys, and this takes a fraction of the time.
             sizes, keys, values = self._columns
             same_keys = list(map(len, dicts)) == sizes and list(chain.from_iterable(dicts)) == keys
             if same_keys:
@@ -84,7 +90,7 @@ class Table:
         return sizes == self.sizes and all(map(is_, items, self.items))
 
     @cached_property
-    def _has_only_names(self) -> bool:
+    def _has_only_string_keys(self) -> bool:
         return self.facet.keyed and set(map(type, self.items[::2])) == {str}
 
     @cached_property
@@ -92,42 +98,47 @@ class Table:
         return [size // 2 for size in self.sizes], self.items[::2], self.items[1::2]
 
     def position(self, child: Any) -> int:
+        """Return the index of the child's first occurrence in `items`."""
         return self._positions[id(child)]
 
     def holder(self, child: Any) -> tuple[Any, Step]:
-        """The first object that holds the child, and the step from there to it."""
+        """Return the first object that holds the child, and the step from that object to the child."""
         position = self.position(child)
         index = bisect_right(self._starts, position) - 1
-        owner, place = self.group.objects[index], position - self._starts[index]
+        owner = self.group.objects[index]
+        offset = position - self._starts[index]
         if not self.facet.keyed:
-            return owner, (self.facet.name, place)
+            return owner, (self.facet.name, offset)
         key = self.items[position - 1]
-        is_hooks_number = type(owner) is OrderedDict and type(key) is int  # torch counts its hooks by the process
-        if place % 2 and is_plain_key(key) and not is_hooks_number:
+        is_hook_id = type(owner) is OrderedDict and type(key) is int  # torch's hook ids differ between processes
+        is_value = offset % 2 == 1
+        if is_value and is_value_key(key) and not is_hook_id:
             return owner, (self.facet.name, key)
-        return owner, ("position", place)
+        return owner, ("position", offset)
 
 
 class Group:
-    """Objects of one class that were found in one table. `start` is the number of the first."""
+    """Objects of one class that were found in one table, or a root. `start` is the graph's number for the first."""
 
     def __init__(self, objects: list[Any], origin: "Table | str", start: int) -> None:
-        self.objects, self.origin, self.start = objects, origin, start
+        self.objects = objects
+        self.origin = origin  # the table that holds them, or a root's name
+        self.start = start
         self.cls = type(objects[0])
         self.root: str = origin if isinstance(origin, str) else origin.group.root
-        # Whether the way to them leads through contents that were computed, and so may be copies.
-        self.is_in_computed: bool = not isinstance(origin, str) and (
-            origin.facet.computed or origin.group.is_in_computed
+        # Whether the path to them leads through a computed facet, so that they may be copies.
+        self.is_under_computed: bool = not isinstance(origin, str) and (
+            origin.facet.computed or origin.group.is_under_computed
         )
         self.tables: list[Table] = []
         self.has_memory = False  # whether they are arrays of numbers
 
 
 class Graph:
-    """All that can be reached from some roots, and what each object held.
+    """The objects that can be reached from some roots, and what each of them held at the time of the walk.
 
-    The roots are walked in turn, so an object's path leads from the first that reaches it. The objects `outside` have
-    a path and are not entered. Those whose ids are `known` are passed over altogether.
+    The roots are walked in turn, so an object's path starts at the first root that reaches it. The objects in `outside`
+    have a path but are not entered. Objects whose ids are in `known` are skipped altogether.
     """
 
     def __init__(
@@ -137,65 +148,83 @@ class Graph:
         outside: Mapping[str, Any] | None = None,
         known: Container[int] = (),
     ) -> None:
-        self.rules, self._known = rules or Rules(), known
+        self.rules = rules or Rules()
+        self._known = known
         self.roots = {**(outside or {}), **roots}
         self.groups: list[Group] = []
-        self.numbers: dict[int, int] = {}  # by id
+        self.numbers: dict[int, int] = {}  # by id: each object's number, in the order in which they were found
         self.opaque: list[Opaque] = []
         self._starts: list[int] = []
-        self._keyed: dict[tuple[int, str], dict[Any, Any]] = {}
+        self._children: dict[tuple[int, str], dict[Any, Any]] = {}
         for name, value in (outside or {}).items():
             self._add([value], name)
-        for groups in [self._add([value], name) for name, value in roots.items()]:
-            waiting = deque(found for group in groups for found in self._enter(group))
-            while waiting:
-                if not self.rules.stop((group := waiting.popleft()).cls):
-                    waiting += self._enter(group)
+        # All roots are added first, so that a root which another one holds keeps its own name.
+        root_groups = [self._add([value], name) for name, value in roots.items()]
+        for groups in root_groups:
+            self._walk(groups)
+
+    def _walk(self, root_groups: list[Group]) -> None:
+        """Walk breadth first. A root is entered even if the rules stop at its class."""
+        queue = deque(found for group in root_groups for found in self._enter(group))
+        while queue:
+            group = queue.popleft()
+            if not self.rules.stop(group.cls):
+                queue += self._enter(group)
 
     def _add(self, values: Iterable[Any], origin: Table | str) -> list[Group]:
-        """Group those that are objects, and new."""
+        """Add groups for the objects among `values` that are new to the graph, and return these groups."""
         values = values if isinstance(values, list) else list(values)
         wanted = {cls for cls in set(map(type, values)) if kind_of(cls) is not Kind.VALUE}
         if not wanted:
             return []
         objects = list(compress(values, map(wanted.__contains__, map(type, values))))
-        by_id, numbers, known = dict(zip(map(id, objects), objects, strict=True)), self.numbers, self._known
+        by_id = dict(zip(map(id, objects), objects, strict=True))
+        numbers = self.numbers  # locals are quicker in the loop
+        known = self._known
         by_class = defaultdict(list)
         for key, value in by_id.items():
             if key not in numbers and key not in known:
                 by_class[type(value)].append(value)
         first = len(self.groups)
         for cls, instances in by_class.items():
-            for alike in _alike(cls, instances):
-                for start in range(0, len(alike), GROUP_SIZE):
-                    self._add_group(alike[start : start + GROUP_SIZE], origin)
+            for similar in _split_by_facets(cls, instances):
+                for start in range(0, len(similar), GROUP_SIZE):
+                    self._add_group(similar[start : start + GROUP_SIZE], origin)
         return self.groups[first:]
 
     def _add_group(self, objects: list[Any], origin: Table | str) -> None:
-        self.groups.append(Group(objects, origin, start := len(self.numbers)))
+        start = len(self.numbers)
+        self.groups.append(Group(objects, origin, start))
         self._starts.append(start)
         self.numbers.update(zip(map(id, objects), count(start)))
 
     def _enter(self, group: Group) -> list[Group]:
+        """Read a group's tables, and return the groups of the new objects in them."""
         try:
             group.tables = [Table(group, facet) for facet in self._facets(group)]
         except Exception as error:  # whatever its `__reduce_ex__` or `state_dict` raises
-            what = str(error) if isinstance(error, arrays.Unreadable) else ""
-            self.opaque += [Opaque(value, what or described(value)) for value in group.objects]
+            what = str(error) if isinstance(error, arrays.UnreadableArray) else ""
+            self.opaque += [Opaque(value, what or describe_kind(value)) for value in group.objects]
         return [found for table in group.tables for found in self._add(table.items, table)]
 
     def _facets(self, group: Group) -> list[Facet]:
-        cls, example, rules, kind = group.cls, group.objects[0], self.rules, kind_of(group.cls)
+        """Choose the facets to read for a group. Raises if its objects cannot be read."""
+        cls = group.cls
+        example = group.objects[0]
+        rules = self.rules
+        kind = kind_of(cls)
         found: list[Facet] = []
         if kind is Kind.ARRAY:
             found, group.has_memory = arrays.facets_of(example)
         elif kind is Kind.FUNCTION and is_framework_code(example):
             return [facets.Wrapped()]
         elif kind is Kind.FUNCTION:
-            found += [facets.Closure()] if rules.closures else []
-            found += [facets.Scope()] if rules.code else []
+            if rules.closures:
+                found.append(facets.Closure())
+            if rules.code:
+                found.append(facets.Scope())
         elif kind is Kind.NAMED:
-            return [facets.Members()] if rules.code and _is_users_class(example) else []
+            return [facets.Members()] if rules.code and _is_user_class(example) else []
         elif kind is Kind.METHOD:
             return [facets.Binding()] if is_bound(example) else []
         elif kind is Kind.CELL:
@@ -205,15 +234,15 @@ class Graph:
         elif kind is Kind.RESOURCE or (kind is Kind.CONSTANT and not rules.constants):
             return []
         elif rules.declared(cls):
-            return [facets.Declared()]
+            return [facets.StateDict()]
         elif kind in (Kind.COMPILED, Kind.CONSTANT):
             return [facets.Reduced()]
         elif kind is Kind.READ_ONLY_MAPPING:
             return [facets.ReadOnlyEntries()]
         elif kind is Kind.CONTAINER:
             found = [facets.CONTAINERS[compiled_base(cls)]]
-        elif refuses_to_be_copied(cls):
-            example.__getstate__()
+        elif is_iterator_with_getstate(cls):
+            example.__getstate__()  # raises if the iterator cannot be copied, which makes it opaque
         if _has_attributes(cls):
             found.append(facets.Attributes(cls, rules.skipped))
         if rules.layer_classes and issubclass(cls, nn.Module):
@@ -225,116 +254,129 @@ class Graph:
     def __contains__(self, value: Any) -> bool:
         return id(value) in self.numbers
 
-    def place_of(self, value: Any) -> tuple[Group, int]:
+    def locate(self, value: Any) -> tuple[Group, int]:
+        """Return an object's group, and its index in that group."""
         number = self.numbers[id(value)]
         group = self.groups[bisect_right(self._starts, number) - 1]
         return group, number - group.start
 
     def rows_of(self, value: Any) -> list[tuple[Facet, Contents]]:
-        """What the object held when it was walked."""
-        group, index = self.place_of(value)
+        """Return each facet of an object, with the contents that it had at the time of the walk."""
+        group, index = self.locate(value)
         return [(table.facet, table.row(index)) for table in group.tables]
 
     def instances(self, kinds: Any) -> Iterator[Any]:
-        """The objects of these classes, the nearest first."""
+        """Yield the instances of these classes, those nearest to a root first."""
         return (value for group in self.groups if issubclass(group.cls, kinds) for value in group.objects)
 
     def holders(self, value: Any) -> Iterator[tuple[Any, Step]]:
-        """The objects on the way from this one back to a root, each with the step that leads on from it."""
-        while not isinstance(origin := self.place_of(value)[0].origin, str):
+        """Yield the objects on the path from this one back to its root, each with the step that leads on from it."""
+        while not isinstance(origin := self.locate(value)[0].origin, str):
             value, step = origin.holder(value)
             yield value, step
 
     def path(self, value: Any) -> Path:
-        way = list(self.holders(value))
-        return self.place_of(value)[0].root, *(step for _, step in reversed(way))
+        holders = list(self.holders(value))
+        return self.locate(value)[0].root, *(step for _, step in reversed(holders))
 
     def order(self, value: Any) -> list[int]:
-        """What sorts objects as a reading from top to bottom would meet them."""
-        way = [value, *(holder for holder, _ in self.holders(value))]
-        origins = ((self.place_of(child)[0].origin, child) for child in reversed(way))
+        """Return a key that sorts objects depth first, in the order in which their holders list them."""
+        lineage = [value, *(holder for holder, _ in self.holders(value))]
+        origins = ((self.locate(child)[0].origin, child) for child in reversed(lineage))
         return [origin.position(child) for origin, child in origins if isinstance(origin, Table)]
 
     def name(self, value: Any) -> str:
-        return spelled(self.path(value))
+        """Return an object's path as the user would write it."""
+        return format_path(self.path(value))
 
     def follow(self, path: Path) -> Any:
-        """The object that a path led to when the graph was walked. Raises LookupError if there was none."""
+        """Return the object that a path led to at the time of the walk. Raises LookupError if there was none."""
         value = self.roots[path[0]]
         for step in path[1:]:
             value = self._child(value, step)
         return value
 
     def _child(self, owner: Any, step: Step) -> Any:
-        (name, key), (group, index) = step, self.place_of(owner)
+        name, key = step
+        group, index = self.locate(owner)
         for number, table in enumerate(group.tables):
             if name == "position" or table.facet.name == name:
-                if (cached := (id(owner), f"{name} {number}")) not in self._keyed:
-                    row, by_key = table.row(index), table.facet.keyed and name != "position"
-                    self._keyed[cached] = dict(facets.pairs(row) if by_key else enumerate(row))
-                if key in self._keyed[cached]:
-                    return self._keyed[cached][key]
+                cache_key = id(owner), f"{name} {number}"
+                if cache_key not in self._children:
+                    row = table.row(index)
+                    by_key = table.facet.keyed and name != "position"
+                    self._children[cache_key] = dict(facets.pairs(row) if by_key else enumerate(row))
+                if key in self._children[cache_key]:
+                    return self._children[cache_key][key]
         raise LookupError(key)
 
 
-def _alike(cls: type, instances: list[Any]) -> Iterable[list[Any]]:
-    """Instances of one class, divided into those that have the same facets."""
+def _split_by_facets(cls: type, instances: list[Any]) -> Iterable[list[Any]]:
+    """Split instances of one class into lists whose members have the same facets."""
     kind = kind_of(cls)
     if kind is Kind.COMPILED or (kind is Kind.INSTANCE and declares_state(cls)):
-        return ([value] for value in instances)  # each may raise for itself
-    divide: dict[Kind, Callable[[Any], Hashable]] = {
-        Kind.ARRAY: arrays.sort_key(cls),
+        return ([value] for value in instances)  # reading one may raise, and must not make the others opaque
+    key_functions: dict[Kind, Callable[[Any], Hashable]] = {
+        Kind.ARRAY: arrays.group_key(cls),
         Kind.FUNCTION: is_framework_code,
         Kind.METHOD: is_bound,
-        Kind.NAMED: _is_users_class,
+        Kind.NAMED: _is_user_class,
     }
-    if kind not in divide or len(instances) == 1:
+    if kind not in key_functions or len(instances) == 1:
         return [instances]
-    divided = defaultdict(list)
-    for key, value in zip(map(divide[kind], instances), instances, strict=True):
-        divided[key].append(value)
-    return divided.values()
+    by_key = defaultdict(list)
+    for key, value in zip(map(key_functions[kind], instances), instances, strict=True):
+        by_key[key].append(value)
+    return by_key.values()
 
 
 def is_bound(method: Any) -> bool:
-    """A built-in function counts as a method of its module."""
-    return method.__self__ is not None and not isinstance(method.__self__, ModuleType) and not _is_record(method)
+    """Whether a method is bound to an object. A built-in function also has a `__self__`, which is its module."""
+    return (
+        method.__self__ is not None
+        and not isinstance(method.__self__, ModuleType)
+        and not _is_extension_function(method)
+    )
 
 
-def _is_record(method: Any) -> bool:
+def _is_extension_function(method: Any) -> bool:
+    """Whether it is a function of an extension module, whose `__self__` is only the binding's own record."""
     return type(method.__self__).__name__.startswith(("PyCapsule", "pybind11"))
 
 
-def _is_users_class(value: Any) -> bool:
+def _is_user_class(value: Any) -> bool:
     return isinstance(value, type) and not is_framework_code(value)
 
 
 def _has_attributes(cls: type) -> bool:
-    return cls not in arrays.PLAIN and bool(cls.__dictoffset__ or facets.slots_of(cls))
+    return cls not in arrays.BASE_ARRAY_TYPES and bool(cls.__dictoffset__ or facets.slots_of(cls))
 
 
-def is_plain_key(key: Any) -> bool:
-    return all(map(is_plain_key, key)) if type(key) is tuple else kind_of(type(key)) is Kind.VALUE
+def is_value_key(key: Any) -> bool:
+    """Whether a dict's key is a value or a tuple of values, and so can stand in a path."""
+    return all(map(is_value_key, key)) if type(key) is tuple else kind_of(type(key)) is Kind.VALUE
 
 
-def spelled(path: Path) -> str:
-    """As the user would write it, such as `self.model.head.scale` or `self.history["loss"][3]`."""
-    words, in_module = [path[0]], False
+def format_path(path: Path) -> str:
+    """Format a path as the user would write it, such as `self.model.head.scale` or `self.history["loss"][3]`."""
+    words = [path[0]]
+    in_module_table = False
     for name, key in path[1:]:
         if name == "attribute" and key in private.MODULE_TABLES:
-            in_module = True
+            in_module_table = True
             continue
-        if name == "attribute" or (name == "entry" and in_module):
+        if name == "attribute" or (name == "entry" and in_module_table):
             words.append(f".{key}")
         elif name in ("entry", "item"):
             words.append(f"[{key!r}]")
-        in_module = False
+        in_module_table = False
     return "".join(words)
 
 
 def find(roots: Mapping[str, Any], kinds: Any, rules: Rules | None = None) -> dict[str, Any]:
-    """The instances of these classes that can be reached, by names that are the same at each start."""
-    graph, found = Graph(roots, rules), dict[str, Any]()
+    """Return the reachable instances of these classes, by names that are the same at each start."""
+    graph = Graph(roots, rules)
+    found: dict[str, Any] = {}
     for value in graph.instances(kinds):
         name = graph.name(value)
         found[f"{name} {len(found)}" if name in found else name] = value

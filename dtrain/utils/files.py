@@ -1,4 +1,4 @@
-"""Writing files so that a reader, or a kill, never meets half of one."""
+"""File helpers. Files are written so that neither a reader nor a kill can meet a partial one."""
 
 import errno
 import mmap
@@ -17,33 +17,36 @@ DRAFT_PREFIX = ".draft-"
 
 @contextmanager
 def atomic(path: Path, sync: bool = False) -> Iterator[Path]:
-    """A place for a file, link or folder. If all goes well it moves to `path`, after any files written beside it.
+    """Yield a temporary path for a file, link or folder, and move that to `path` if the context ends without an error.
 
-    With `sync`, it is on the disk when this returns.
+    Any files that were written beside it move first. With `sync`, everything is on the disk when the context has ended.
     """
     with TemporaryDirectory(prefix=DRAFT_PREFIX, dir=path.parent, ignore_cleanup_errors=True) as scratch:
-        yield (draft := Path(scratch, path.name))
-        for written in draft.parent.rglob("*") if sync else ():
-            _sync(written)
-        for written in sorted(draft.parent.iterdir(), key=draft.__eq__):
+        draft = Path(scratch, path.name)
+        yield draft
+        if sync:
+            for written in draft.parent.rglob("*"):
+                _sync(written)
+        for written in sorted(draft.parent.iterdir(), key=lambda file: file == draft):  # the draft itself is last
             written.replace(path.with_name(written.name))
     if sync:
         _sync(path.parent)
 
 
 def replace_file(path: Path, content: bytes, mode: int = 0o666, sync: bool = False) -> None:
+    """Write a file atomically."""
     with atomic(path, sync) as draft:
         draft.touch(mode)
         draft.write_bytes(content)
 
 
 def cache_folder(name: str) -> Path:
-    """For what dtrain can make again."""
+    """Return the path of a folder in the user's cache, for files that dtrain can create again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dtrain", name).expanduser()
 
 
 def refuse_foreign(path: Path, signature: bytes) -> None:
-    """Raises ConfigError if there is a file that dtrain did not write. Its own have a match for `signature`."""
+    """Raise ConfigError if `path` is a file that dtrain did not write. dtrain's files match the regex `signature`."""
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             if not re.search(signature, content):
@@ -53,7 +56,10 @@ def refuse_foreign(path: Path, signature: bytes) -> None:
 
 
 def link_or_copy(target: Path, path: Path) -> None:
-    """`target` is relative to `path`'s folder. Some file systems, such as exFAT and mounted buckets, have no links."""
+    """Make `path` a symlink to `target`, which is relative to `path`'s folder, or else a copy of it.
+
+    Some file systems, such as exFAT and mounted buckets, have no links.
+    """
     with atomic(path) as draft:
         try:
             draft.symlink_to(target)
@@ -63,7 +69,7 @@ def link_or_copy(target: Path, path: Path) -> None:
 
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
-    """Turn the system's refusal to write into one clear message."""
+    """Turn an OSError inside the context into a WriteError with a clear message about the folder."""
     try:
         yield
     except OSError as error:

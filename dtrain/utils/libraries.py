@@ -1,13 +1,13 @@
-"""Telling the user's code from a library's."""
+"""Tells the user's code from a library's."""
 
 import sys
 import sysconfig
 
-_HOMES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen")
+_LIBRARY_PATHS = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen")
 
 
 def is_library(module: str, file: str) -> bool:
     """Whether code is dtrain's, Python's or an installed package's. `file` is empty if it has none."""
     package = module.partition(".")[0]
-    installed = file.startswith(_HOMES) or "site-packages" in file or "dist-packages" in file
+    installed = file.startswith(_LIBRARY_PATHS) or "site-packages" in file or "dist-packages" in file
     return package == "dtrain" or installed or (not file and package in sys.stdlib_module_names)

@@ -1,4 +1,7 @@
-"""Batches and states are nests of sequences, Mappings and dataclasses, with tensors and other things at the leaves."""
+"""Helpers for nests: sequences, Mappings and dataclasses within each other, with tensors or other leaves.
+
+Batches and states are nests.
+"""
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from copy import copy
@@ -9,14 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+_LIST_DOUBT = 1.5  # as a guess of the batch size, a list's length ranks between a vector's and a matrix's
+
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
-    """The same nest, in the same container types, with `function` applied to each tensor."""
+    """Return a nest of the same container types, with `function` applied to each tensor."""
     return map_instances(Tensor, function, nest)
 
 
 def map_instances(kind: type, function: Callable[[Any], Any], nest: Any) -> Any:
-    """As `map_tensors`, for the things of another type."""
+    """Return a nest of the same container types, with `function` applied to each instance of `kind`."""
     if isinstance(nest, kind):
         return function(nest)
     if type(nest) in (list, tuple):  # most batches, at every step
@@ -25,8 +30,8 @@ def map_instances(kind: type, function: Callable[[Any], Any], nest: Any) -> Any:
 
 
 def leaves(nest: Any) -> list[Any]:
-    """Everything in a nest that is not itself a nest."""
-    if not isinstance(nest, list | tuple | Mapping) and not _is_record(nest):
+    """Return everything in a nest that is not itself a nest."""
+    if not isinstance(nest, list | tuple | Mapping) and not _is_dataclass_instance(nest):
         return [nest]
     return [leaf for child in children_of(nest) for leaf in leaves(child)]
 
@@ -36,10 +41,10 @@ def tensors(nest: Any) -> list[Tensor]:
 
 
 def to_device(nest: Any, device: torch.device) -> Any:
-    """Moves the tensors, and any object that has a `to` method. Apple's GPUs have no float64, so they get float32."""
+    """Move the tensors, and any object that has a `to` method. Apple's GPUs have no float64, so they get float32."""
     if isinstance(nest, Tensor):
-        narrowed = device.type == "mps" and nest.dtype == torch.float64
-        return (nest.float() if narrowed else nest).to(device, non_blocking=True)
+        needs_float32 = device.type == "mps" and nest.dtype == torch.float64
+        return (nest.float() if needs_float32 else nest).to(device, non_blocking=True)
     if not isinstance(nest, list | tuple | Mapping) and callable(getattr(nest, "to", None)):
         moved = nest.to(device)
         return nest if moved is None else moved
@@ -47,42 +52,43 @@ def to_device(nest: Any, device: torch.device) -> Any:
 
 
 def split(nest: Any, sizes: list[int]) -> Sequence[Any]:
-    """Cut a nest of tensors into nests of so many rows each, without copying."""
-    return _divided(lambda tensor: tensor.split_with_sizes(sizes), nest)
+    """Split a nest of tensors into nests with these numbers of rows, without copying."""
+    return _split_tensors(lambda tensor: tensor.split_with_sizes(sizes), nest)
 
 
 def unbind(nest: Any) -> Sequence[Any]:
-    """Each row of a nest of tensors as a nest, without copying."""
-    return _divided(Tensor.unbind, nest)
+    """Return each row of a nest of tensors as a nest, without copying."""
+    return _split_tensors(Tensor.unbind, nest)
 
 
-def _divided(divide: Callable[[Tensor], Sequence[Tensor]], nest: Any) -> Sequence[Any]:
+def _split_tensors(split_tensor: Callable[[Tensor], Sequence[Tensor]], nest: Any) -> Sequence[Any]:
     if isinstance(nest, Tensor):
-        return divide(nest)
-    rows = list(zip(*(_divided(divide, child) for child in children_of(nest)), strict=True))
+        return split_tensor(nest)
+    rows = list(zip(*(_split_tensors(split_tensor, child) for child in children_of(nest)), strict=True))
     if type(nest) is dict:
         return [dict(zip(nest, row, strict=True)) for row in rows]
     return rows if type(nest) is tuple else [with_children(nest, row) for row in rows]
 
 
 def map_input(function: Callable[[Any], Any], nest: Any) -> Any:
-    """Apply `function` to the first element of an (input, target, ...) sequence, or else to the whole."""
+    """Apply `function` to the first element of an (input, target, ...) sequence, or else to the entire nest."""
     return with_children(nest, [function(nest[0]), *nest[1:]]) if isinstance(nest, list | tuple) else function(nest)
 
 
 def count_samples(batch: Any) -> int:
-    """How many samples a batch holds that someone else has put together."""
+    """Guess the number of samples in a batch that the user's code has collated. It is 1 if nothing tells."""
     if type(batch) in (list, tuple) and batch and all(type(part) is Tensor and part.ndim for part in batch):
         return min(batch, key=Tensor.dim).shape[0]  # most batches, at every step
-    if isinstance(batch, list) and _are_records(batch) and _differ_in_rows(batch):
+    if isinstance(batch, list) and _are_dicts_with_same_keys(batch) and _have_different_lengths(batch):
         return len(batch)
-    return min(_counts(batch, nested=False), key=lambda count: count[0], default=(0, 1))[1]
+    _, size = min(_size_guesses(batch, nested=False), key=lambda guess: guess[0], default=(0, 1))
+    return size
 
 
-def _counts(nest: Any, nested: bool) -> list[tuple[float, int]]:
-    """What each part suggests, after the doubt about it.
+def _size_guesses(nest: Any, nested: bool) -> list[tuple[float, int]]:
+    """Return a guess `(doubt, batch size)` from each part of a nest. The guess with the least doubt is the best.
 
-    For a tensor that is its number of dimensions: labels tell best, and a sequence may have time as its first.
+    A tensor's doubt is its number of dimensions: labels tell best, and a sequence may have time as its first dimension.
     """
     if isinstance(nest, Tensor):
         return [(nest.ndim, nest.shape[0])] if nest.ndim else []
@@ -91,32 +97,37 @@ def _counts(nest: Any, nested: bool) -> list[tuple[float, int]]:
     if hasattr(nest, "num_graphs"):  # PyTorch Geometric's
         return [(0, nest.num_graphs)]
     if nested and isinstance(nest, list | tuple) and nest and not hasattr(nest, "_fields"):
-        alike = all(isinstance(item, Tensor) and item.ndim == nest[0].ndim for item in nest)
-        if _are_records(nest) or all(isinstance(item, str) for item in nest) or (alike and _differ_in_rows(nest)):
-            return [(1.5, len(nest))]  # an item for each sample, as a detector's targets are
-    return [count for child in children_of(nest) for count in _counts(child, nested=True)]
+        have_same_ndim = all(isinstance(item, Tensor) and item.ndim == nest[0].ndim for item in nest)
+        if (
+            _are_dicts_with_same_keys(nest)
+            or all(isinstance(item, str) for item in nest)
+            or (have_same_ndim and _have_different_lengths(nest))
+        ):
+            return [(_LIST_DOUBT, len(nest))]  # an item for each sample, as a detector's targets are
+    return [guess for child in children_of(nest) for guess in _size_guesses(child, nested=True)]
 
 
-def _are_records(items: Sequence[Any]) -> bool:
+def _are_dicts_with_same_keys(items: Sequence[Any]) -> bool:
     return all(isinstance(item, Mapping) and item.keys() == items[0].keys() for item in items)
 
 
-def _differ_in_rows(nest: Any) -> bool:
+def _have_different_lengths(nest: Any) -> bool:
     return len({tensor.shape[:1] for tensor in tensors(nest)}) > 1
 
 
-def _is_record(value: Any) -> bool:
+def _is_dataclass_instance(value: Any) -> bool:
     return is_dataclass(value) and not isinstance(value, type)
 
 
 def children_of(nest: Any) -> Sequence[Any]:
+    """Return what a nest holds directly. A leaf has no children."""
     if isinstance(nest, PackedSequence):  # its batch_sizes must stay as they are, on the CPU
         return nest.data, nest.sorted_indices, nest.unsorted_indices
     if isinstance(nest, list | tuple):
         return nest
     if isinstance(nest, Mapping):
         return list(nest.values())
-    return [getattr(nest, field.name, None) for field in fields(nest)] if _is_record(nest) else ()
+    return [getattr(nest, field.name, None) for field in fields(nest)] if _is_dataclass_instance(nest) else ()
 
 
 def map_children(function: Callable[[Any], Any], nest: Any) -> Any:
@@ -125,7 +136,7 @@ def map_children(function: Callable[[Any], Any], nest: Any) -> Any:
 
 
 def with_children(nest: Any, children: Sequence[Any]) -> Any:
-    """A container like `nest` that holds these."""
+    """Return a container like `nest` that holds these children instead of its own."""
     if isinstance(nest, PackedSequence):
         return PackedSequence(children[0], nest.batch_sizes, *children[1:])
     if isinstance(nest, list | tuple):
@@ -135,7 +146,7 @@ def with_children(nest: Any, children: Sequence[Any]) -> Any:
         for key, child in zip(nest, children, strict=True):
             mapping[key] = child
         return mapping
-    record = copy(nest)
+    instance = copy(nest)
     for field, child in zip(fields(nest), children, strict=True):
-        object.__setattr__(record, field.name, child)  # it may be frozen
-    return record
+        object.__setattr__(instance, field.name, child)  # it may be frozen
+    return instance

@@ -33,7 +33,7 @@ def _unsupported(name: str, purpose: str) -> Unsupported:
 
 
 def _optional(name: str) -> Any:
-    """What "module:attribute" stands for, or None."""
+    """Return what "module:attribute" stands for, or None if it does not exist."""
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
@@ -46,7 +46,7 @@ def _required(name: str, purpose: str) -> Any:
     return found
 
 
-_required_once = cache(_required)  # for what every step calls
+_required_cached = cache(_required)  # for what every step calls
 
 
 def _attribute(owner: Any, name: str, purpose: str) -> Any:
@@ -70,28 +70,28 @@ COMPILED_PREFIX = "_orig_mod."  # the level that torch.compile adds to a paramet
 
 
 def parameter_table(layer: nn.Module) -> dict[str, Any]:
-    """The layer's own parameters by name, with those that are None. Writing to it changes the layer."""
+    """Return the layer's direct parameters by name, including those that are None. Writing to it changes the layer."""
     return _attribute(layer, PARAMETER_TABLE, "replacing parameters")
 
 
 def buffer_table(layer: nn.Module) -> dict[str, Any]:
-    """As `parameter_table`, of its buffers."""
+    """Return the layer's direct buffers by name, including those that are None. Writing to it changes the layer."""
     return _attribute(layer, "_buffers", "restoring buffers")
 
 
 def hook_tables(layer: nn.Module) -> list[dict[Any, Any]]:
-    """The dicts in which the layer has its hooks of every kind, by the ids of their handles."""
+    """Return the dicts that hold the layer's hooks of every kind, by the ids of their handles."""
     return [table for name, table in vars(layer).items() if "_hooks" in name and isinstance(table, dict)]
 
 
 def compile_whole_call(module: nn.Module, compiler: Callable[[Any], Any]) -> None:
-    """As `Module.compile`, through a function that is not torch's own."""
+    """Compile a module's call in place, as `Module.compile` does, but through a function that is not torch's."""
     call = _attribute(module, "_call_impl", "the setting compile")
     module._compiled_call_impl = compiler(lambda *args, **kwargs: call(*args, **kwargs))
 
 
 def reset_method(module: nn.Module) -> Callable[[], None] | None:
-    """What initialises the module's parameters. Attention and Transformer have only a private method for it."""
+    """Return the method that initialises the module's parameters. In Attention and Transformer it is private."""
     return getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
 
 
@@ -99,12 +99,12 @@ def reset_method(module: nn.Module) -> Callable[[], None] | None:
 
 
 def storage_id(tensor: Tensor) -> int:
-    """Equal for tensors that share a storage. Unlike the address of the data, it outlasts a resize."""
+    """Return an id that is equal for tensors that share a storage. Unlike the data's address, it survives a resize."""
     return _attribute(tensor.untyped_storage(), "_cdata", "telling which tensors share memory")
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
-    """The tensor that this is a view of, if any."""
+    """Return the tensor that this one is a view of, if any."""
     return _attribute(tensor, "_base", "the setting shard")
 
 
@@ -124,7 +124,7 @@ def post_accumulate_hooks(tensor: Tensor) -> dict[int, Any] | None:
 
 def next_node_number() -> int:
     """The number that this thread's next autograd node will get."""
-    return int(_required_once("torch:autograd._get_sequence_nr", "the setting shard")())
+    return int(_required_cached("torch:autograd._get_sequence_nr", "the setting shard")())
 
 
 def node_number(node: Any) -> int:
@@ -137,20 +137,23 @@ def is_reentrant_checkpoint(node: Any) -> bool:
 
 @cache
 def foreach(method: str) -> Callable[..., Any]:
-    """A tensor's method, such as "mul_", for a whole list in one call. Each operand is a list too, or one for all."""
-    return _optional(f"torch:_foreach_{method}") or partial(_one_by_one, method)
+    """Return a function that applies a tensor method, such as "mul_", to a list of tensors in one call.
+
+    Each operand is a list too, or a single value for all tensors.
+    """
+    return _optional(f"torch:_foreach_{method}") or partial(_foreach_fallback, method)
 
 
-def _one_by_one(method: str, tensors: Sequence[Tensor], *operands: Any) -> list[Tensor]:
+def _foreach_fallback(method: str, tensors: Sequence[Tensor], *operands: Any) -> list[Tensor]:
     columns = [operand if isinstance(operand, list) else [operand] * len(tensors) for operand in operands]
-    return [getattr(tensor, method)(*own) for tensor, *own in zip(tensors, *columns, strict=True)]
+    return [getattr(tensor, method)(*arguments) for tensor, *arguments in zip(tensors, *columns, strict=True)]
 
 
 # torch: kernels
 
 
 def dispatch_mode_class() -> Any:
-    """`TorchDispatchMode`, or else a base class that fails only when an instance is made."""
+    """Return `TorchDispatchMode`, or else a base class that fails only when it is instantiated."""
     name = "torch.utils._python_dispatch:TorchDispatchMode"
 
     class Missing:
@@ -202,7 +205,7 @@ def forget_fsdp_state(layer: nn.Module) -> None:
 
 
 def collator(by_type: dict[Any, Any]) -> Callable[[Any], Any]:
-    """`default_collate`, with quicker functions that give the same for values of some types."""
+    """Return `default_collate`, extended by quicker functions that give the same result for values of some types."""
     if (found := _collate_parts()) is None:
         return pkgutil.resolve_name("torch.utils.data:default_collate")
     collate, defaults = found
@@ -243,7 +246,8 @@ def validators(model: type) -> list[Any]:
     """The functions that a model's class has as field validators, and then as model validators."""
     try:
         decorators = model.__pydantic_decorators__  # type: ignore[attr-defined]
-        return [own.func for own in (*decorators.field_validators.values(), *decorators.model_validators.values())]
+        found = *decorators.field_validators.values(), *decorators.model_validators.values()
+        return [decorator.func for decorator in found]
     except AttributeError:
         raise _unsupported("pydantic.BaseModel.__pydantic_decorators__", "the validators of Settings") from None
 
@@ -252,7 +256,7 @@ def validators(model: type) -> list[Any]:
 
 
 def notification_socket(manager: Any) -> socket:
-    """Where a worker's notification manager listens for horovodrun."""
+    """Return the socket on which a worker's notification manager listens for horovodrun."""
     path = "_service._server.socket"
     try:
         return attrgetter(path)(manager)

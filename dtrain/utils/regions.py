@@ -1,10 +1,10 @@
-"""Named stretches of code, which cost nothing unless a profile is being taken."""
+"""Named regions of code, which cost nothing unless a profile is being taken."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-_NOTHING = nullcontext()
+_NO_OP = nullcontext()
 marker: Callable[[str], AbstractContextManager[Any]] | None = None  # set by the profiler while it runs
 
 
@@ -13,4 +13,4 @@ def region(name: str) -> AbstractContextManager[Any]:
 
     It does nothing unless a profile is being taken.
     """
-    return _NOTHING if marker is None else marker(name)
+    return _NO_OP if marker is None else marker(name)

@@ -1,4 +1,4 @@
-"""The one layer over the random generators of Python, numpy and torch. It uses their public interfaces only."""
+"""Seeds, saves and restores the RNGs of Python, numpy and torch, through their public interfaces only."""
 
 import hashlib
 import random
@@ -12,18 +12,19 @@ import torch
 CPU = torch.device("cpu")
 GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
 _NUMPY: Any = np.random  # its stubs lack the functions for its bit generator
-_NO_NORMAL: Any = {"has_gauss": 0, "gauss": 0.0}  # that a RandomState keeps waiting
-_PCG64: Any = {**np.random.PCG64(0).state, **_NO_NORMAL}
+_NO_CACHED_NORMAL: Any = {"has_gauss": 0, "gauss": 0.0}  # a RandomState caches the second normal of each pair
+_PCG64_STATE: Any = {**np.random.PCG64(0).state, **_NO_CACHED_NORMAL}
 
 Seed = Callable[[int], Any]
 
 
 def derive(*parts: int | str) -> int:
-    """A 63-bit seed that is a function of its parts alone."""
+    """Return a 63-bit seed that depends only on these parts."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
 def seed(value: int, device: torch.device = CPU) -> None:
+    """Seed the global RNGs of Python, numpy and torch, and that of the device."""
     random.seed(value)
     _seed_numpy(value)
     torch.default_generator.manual_seed(value)
@@ -33,11 +34,13 @@ def seed(value: int, device: torch.device = CPU) -> None:
 
 def _seed_numpy(value: int) -> None:
     np.random.seed(value % 2**32)
-    if type(bits := _NUMPY.get_bit_generator()) is not np.random.MT19937:
-        _NUMPY.set_bit_generator(bits)  # which drops a waiting normal number, as seeding does only for a twister
+    bit_generator = _NUMPY.get_bit_generator()
+    if type(bit_generator) is not np.random.MT19937:
+        _NUMPY.set_bit_generator(bit_generator)  # drops the cached normal, which seeding does only for MT19937
 
 
 def get_state(device: torch.device = CPU) -> dict[str, Any]:
+    """Return the states of the global RNGs, and of the device's."""
     state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -54,7 +57,7 @@ def set_state(state: dict[str, Any], device: torch.device = CPU) -> None:
 
 @contextmanager
 def undisturbed(device: torch.device = CPU) -> Iterator[None]:
-    """Whatever is drawn or seeded inside, the streams go on afterwards as if nothing had been."""
+    """Restore the global RNGs when the context ends, whatever was drawn or seeded inside it."""
     state = get_state(device)
     try:
         yield
@@ -63,7 +66,7 @@ def undisturbed(device: torch.device = CPU) -> Iterator[None]:
 
 
 def state_of(generator: Any) -> Any:
-    """Of an instance of one of GENERATORS. It holds no tensor, so equal states are pickled alike."""
+    """Return the state of an instance of `GENERATORS`. It holds no tensor, so equal states have equal pickles."""
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.Generator):
@@ -74,6 +77,7 @@ def state_of(generator: Any) -> Any:
 
 
 def restore(generator: Any, state: Any) -> None:
+    """Give a generator a state from `state_of`."""
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.Generator):
@@ -89,6 +93,7 @@ def reseed(generator: Any, value: int) -> None:
 
 
 def _seed_function(generator: Any) -> Seed:
+    """Return a quick function that seeds this generator in place."""
     if isinstance(generator, random.Random):
         return generator.seed
     if isinstance(generator, torch.Generator):
@@ -97,20 +102,24 @@ def _seed_function(generator: Any) -> Seed:
     if kind == "MT19937" and isinstance(generator, np.random.RandomState):
         return lambda value: generator.seed(value % 2**32)
     if kind == "PCG64":  # numpy's default. Making a new one would take ten times as long.
-        increment = _PCG64["state"]["inc"]
-        return lambda value: restore(generator, _PCG64 | {"state": {"state": value << 64 | value, "inc": increment}})
-    bits = type(generator.bit_generator) if isinstance(generator, np.random.Generator) else getattr(np.random, kind)
-    return lambda value: restore(generator, bits(value).state | _NO_NORMAL)
+        increment = _PCG64_STATE["state"]["inc"]
+        return lambda value: restore(
+            generator, _PCG64_STATE | {"state": {"state": value << 64 | value, "inc": increment}}
+        )
+    bit_generator = (
+        type(generator.bit_generator) if isinstance(generator, np.random.Generator) else getattr(np.random, kind)
+    )
+    return lambda value: restore(generator, bit_generator(value).state | _NO_CACHED_NORMAL)
 
 
 def is_global(generator: Any) -> bool:
-    """Whether it is the one behind the functions of `random`, `np.random` or torch."""
+    """Whether a generator is the one behind the functions of `random`, `np.random` or torch."""
     owners = [getattr(function, "__self__", None) for function in (random.random, np.random.rand)]
     return any(generator is owner for owner in (*owners, torch.default_generator))
 
 
 class Rng:
-    """One random generator or several, which are saved, restored and seeded together."""
+    """An interface to one random generator or several, which are saved, restored and seeded together."""
 
     def get(self) -> Any:
         raise NotImplementedError
@@ -119,37 +128,39 @@ class Rng:
         raise NotImplementedError
 
     def has(self, state: Any) -> bool:
+        """Whether the RNG is in this state."""
         return bool(self.get() == state)
 
     def seed_functions(self) -> dict[str, Seed]:
-        """One for each generator, by a name that is the same in every process."""
+        """Return a function that seeds each generator, by a name that is the same in every process."""
         raise NotImplementedError
 
 
-class _Twister(Rng):
-    """A global Mersenne Twister, whose state takes longer to read than a quick sample, and little time to write.
+class _MersenneTwister(Rng):
+    """A global Mersenne Twister. Reading its state takes longer than loading a quick sample, but writing it is fast.
 
-    So a state that two readings in a row have found is remembered, with the number that comes next. While the twister
-    gives that number, it has not been used. Once it gives another, it is put back by that one draw and read in full.
+    So a state that two reads in a row have found is cached, with the number that comes next. While the twister gives
+    that number, it has not been used. Once it gives another, its state is read in full and rewound by that one draw.
     """
 
     def __init__(self) -> None:
-        self._last: Any = None
+        self._last_state: Any = None
         self._next_number: int | None = None
 
     def get(self) -> Any:
         if self._next_number is None or not self._is_twister():
             state = self._read()
         elif self._draw() == self._next_number:
-            self.set(self._last)
-            return self._last
+            self.set(self._last_state)
+            return self._last_state
         else:
-            self.set(state := self._one_draw_before(self._read()))
+            state = self._one_draw_before(self._read())
+            self.set(state)
         self._next_number = None
-        if self._is_twister() and state == self._last and not self._has_waiting_normal(state):
+        if self._is_twister() and state == self._last_state and not self._has_cached_normal(state):
             self._next_number = self._draw()
             self.set(state)
-        self._last = state
+        self._last_state = state
         return state
 
     def _is_twister(self) -> bool:
@@ -164,12 +175,12 @@ class _Twister(Rng):
     def _one_draw_before(self, state: Any) -> Any:
         raise NotImplementedError
 
-    def _has_waiting_normal(self, state: Any) -> bool:
-        """Normal numbers are made in pairs, and taking the second does not move the twister."""
+    def _has_cached_normal(self, state: Any) -> bool:
+        """Whether a normal number is cached. They are made in pairs, and taking the second does not advance the RNG."""
         raise NotImplementedError
 
 
-class _Python(_Twister):
+class _PythonRng(_MersenneTwister):
     def _read(self) -> Any:
         return random.getstate()
 
@@ -180,7 +191,7 @@ class _Python(_Twister):
         version, (*words, position), normal = state
         return version, (*words, position - 1), normal
 
-    def _has_waiting_normal(self, state: Any) -> bool:
+    def _has_cached_normal(self, state: Any) -> bool:
         return state[2] is not None
 
     def set(self, state: Any) -> None:
@@ -190,13 +201,13 @@ class _Python(_Twister):
         return {"python": random.seed}
 
 
-class _Numpy(_Twister):
+class _NumpyRng(_MersenneTwister):
     def _is_twister(self) -> bool:
-        """A program may have given numpy another bit generator."""
+        """Whether numpy still uses MT19937. A program may have given it another bit generator."""
         return type(_NUMPY.get_bit_generator()) is np.random.MT19937
 
     def _read(self) -> Any:
-        return _with_lists(np.random.get_state(legacy=False))
+        return _arrays_to_lists(np.random.get_state(legacy=False))
 
     def _draw(self) -> int:
         return _NUMPY.get_bit_generator().random_raw()
@@ -204,7 +215,7 @@ class _Numpy(_Twister):
     def _one_draw_before(self, state: Any) -> Any:
         return state | {"state": state["state"] | {"pos": state["state"]["pos"] - 1}}
 
-    def _has_waiting_normal(self, state: Any) -> bool:
+    def _has_cached_normal(self, state: Any) -> bool:
         return bool(state["has_gauss"])
 
     def set(self, state: Any) -> None:
@@ -214,14 +225,14 @@ class _Numpy(_Twister):
         return {"numpy": _seed_numpy}
 
 
-def _with_lists(state: Any) -> Any:
-    """In place of arrays: lists can be compared, and numpy takes them twenty times as fast."""
+def _arrays_to_lists(state: Any) -> Any:
+    """Replace the arrays in a state by lists, which can be compared, and which numpy loads twenty times as fast."""
     if isinstance(state, dict):
-        return {key: _with_lists(value) for key, value in state.items()}
+        return {key: _arrays_to_lists(value) for key, value in state.items()}
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
-class _Torch(Rng):
+class _TorchRng(Rng):
     def get(self) -> Any:
         return torch.default_generator.get_state()
 
@@ -235,35 +246,35 @@ class _Torch(Rng):
         return {"torch": torch.default_generator.manual_seed}
 
 
-class _Own(Rng):
-    """Instances of GENERATORS, by name."""
+class _GeneratorInstances(Rng):
+    """The user's instances of `GENERATORS`, by name."""
 
     def __init__(self, generators: Mapping[str, Any]) -> None:
         self._generators = generators
 
     def get(self) -> Any:
-        return {name: _comparable(state_of(own)) for name, own in self._generators.items()}
+        return {name: _to_comparable(state_of(generator)) for name, generator in self._generators.items()}
 
     def set(self, state: Any) -> None:
         for name in state.keys() & self._generators.keys():
             restore(self._generators[name], state[name])
 
     def seed_functions(self) -> dict[str, Seed]:
-        return {name: _seed_function(own) for name, own in self._generators.items()}
+        return {name: _seed_function(generator) for name, generator in self._generators.items()}
 
 
-def _comparable(state: Any) -> Any:
-    return state.tobytes() if isinstance(state, np.ndarray) else _with_lists(state)
+def _to_comparable(state: Any) -> Any:
+    return state.tobytes() if isinstance(state, np.ndarray) else _arrays_to_lists(state)
 
 
 class _SeedSequences(Rng):
-    """What numpy's `spawn` draws on, which is no part of a generator's state. It is slow to seed, and seldom used."""
+    """The SeedSequences behind numpy's `spawn`. They are not in a generator's state, slow to seed, and rarely used."""
 
     def __init__(self, sequences: Mapping[str, Any]) -> None:
         self._sequences = sequences
 
     def get(self) -> Any:
-        return {name: _with_lists(sequence.state) for name, sequence in self._sequences.items()}
+        return {name: _arrays_to_lists(sequence.state) for name, sequence in self._sequences.items()}
 
     def set(self, state: Any) -> None:
         for name in state.keys() & self._sequences.keys():
@@ -274,30 +285,40 @@ class _SeedSequences(Rng):
 
 
 def global_rngs() -> list[Rng]:
-    """Python's, numpy's and torch's on the CPU. They are quickest if kept, and always asked about the same stream."""
-    return [_Python(), _Numpy(), _Torch()]
+    """Return the global RNGs of Python, numpy and torch on the CPU.
+
+    They cache states, so they are quickest if they are kept and always asked about the same stream.
+    """
+    return [_PythonRng(), _NumpyRng(), _TorchRng()]
 
 
 def own_rngs(found: Mapping[str, Any]) -> list[Rng]:
-    """Of instances of GENERATORS and of numpy's SeedSequence, by name."""
-    generators = {name: own for name, own in found.items() if isinstance(own, GENERATORS)}
-    behind = {name: own.bit_generator.seed_seq for name, own in found.items() if isinstance(own, np.random.Generator)}
-    sequences = {name: own for name, own in {**found, **behind}.items() if type(own) is np.random.SeedSequence}
-    return [_Own(generators), _SeedSequences(sequences)] if found else []
+    """Return Rngs for the user's instances of `GENERATORS` and of numpy's SeedSequence, given by name."""
+    if not found:
+        return []
+    generators = {name: value for name, value in found.items() if isinstance(value, GENERATORS)}
+    of_generators = {
+        name: value.bit_generator.seed_seq for name, value in found.items() if isinstance(value, np.random.Generator)
+    }
+    sequences = {
+        name: value for name, value in {**found, **of_generators}.items() if type(value) is np.random.SeedSequence
+    }
+    return [_GeneratorInstances(generators), _SeedSequences(sequences)]
 
 
 def seed_rngs(rngs: Sequence[Rng], value: int) -> None:
-    """Each generator gets a seed of its own."""
+    """Seed each generator with a different seed, derived from `value` and its name."""
     for rng in rngs:
         for name, seed_function in rng.seed_functions().items():
             seed_function(derive(value, name))
 
 
 class RngUseDetector:
-    """Whatever is drawn inside this context is undone. Afterwards the list that it gave has the RNGs used."""
+    """A context that undoes every draw made inside it. Afterwards, the list that it gave has the RNGs used."""
 
     def __init__(self, rngs: Sequence[Rng]) -> None:
-        self._rngs, self._used = rngs, list[Rng]()
+        self._rngs = rngs
+        self._used: list[Rng] = []
 
     def __enter__(self) -> list[Rng]:
         self._before = [(rng, rng.get()) for rng in self._rngs]
@@ -311,24 +332,26 @@ class RngUseDetector:
 
 
 class RngStream:
-    """Inside this context the global RNGs and the `own` go on from where they were when it was last left."""
+    """A reusable context in which the global RNGs and `extra_rngs` continue from where it last left them."""
 
-    def __init__(self, value: int, own: Sequence[Rng] = ()) -> None:
-        self._outer, self._inner = [*global_rngs(), *own], [*global_rngs(), *own]
+    def __init__(self, value: int, extra_rngs: Sequence[Rng] = ()) -> None:
+        # Two sets, since each global Rng caches the state of one stream.
+        self._outer = [*global_rngs(), *extra_rngs]
+        self._inner = [*global_rngs(), *extra_rngs]
         self.states: Sequence[Any] = ()  # the global ones come first
         with self:
             seed(value)
-            seed_rngs(own, value)
+            seed_rngs(extra_rngs, value)
 
     def __enter__(self) -> None:
-        self._outer_states = _swap(self._outer, self.states)
+        self._outer_states = _swap_states(self._outer, self.states)
 
     def __exit__(self, *_: Any) -> None:
-        self.states = _swap(self._inner, self._outer_states)
+        self.states = _swap_states(self._inner, self._outer_states)
 
 
-def _swap(rngs: Sequence[Rng], states: Sequence[Any]) -> list[Any]:
-    """Put these states in place, and give those that were."""
+def _swap_states(rngs: Sequence[Rng], states: Sequence[Any]) -> list[Any]:
+    """Set these states, and return the previous ones."""
     before = [rng.get() for rng in rngs]
     for rng, state in zip(rngs, states, strict=False):
         rng.set(state)

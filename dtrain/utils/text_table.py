@@ -8,8 +8,14 @@ from rich.text import Text
 
 
 def text_table(titles: Sequence[str], rows: Iterable[Sequence[str | Text]], left: int = 1, styled: bool = False) -> str:
-    """The first `left` columns are text and the rest numbers. If `styled`, it is coloured and folded for a terminal."""
-    columns = (Column(Text(t), justify="left" if i < left else "right", overflow="fold") for i, t in enumerate(titles))
+    """Render a table as text. The first `left` columns are aligned left, and the rest, for numbers, right.
+
+    If `styled`, it is coloured and folded to the terminal's width.
+    """
+    columns = [
+        Column(Text(title), justify="left" if index < left else "right", overflow="fold")
+        for index, title in enumerate(titles)
+    ]
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))

@@ -1,1 +1,1 @@
-"""Users' state as bytes that hold no code, and back."""
+"""Encodes the user's state as bytes that hold no code, and decodes it."""

@@ -1,4 +1,4 @@
-"""Reading the pages that `encoding` wrote: making the new objects again, and the edits to a start's own."""
+"""Decodes the pages that `encoding` wrote: creates the new objects again, and the edits to the snapshot's objects."""
 
 import weakref
 from collections import defaultdict, deque
@@ -12,66 +12,72 @@ import torch
 from torch import Tensor, nn
 
 from dtrain.state import arrays, facets, views
-from dtrain.state.arrays import Form
+from dtrain.state.arrays import ArraySpec
 from dtrain.state.blocks import Block
 from dtrain.state.codec import names, parametrized, records
-from dtrain.state.collector import collector_paused
-from dtrain.state.copies import Copy, NotKept
-from dtrain.state.facets import Attributes, Contents, Facet, Recipe, flattened, pairs
+from dtrain.state.copies import ArrayCopy, ContentNotStored
+from dtrain.state.facets import Attributes, Contents, Facet, Recipe, flatten_pairs, pairs
+from dtrain.state.garbage_collection import gc_paused
 from dtrain.state.kinds import compiled_base
 from dtrain.state.snapshot import Edit, Snapshot, Version
-from dtrain.state.walker import spelled
+from dtrain.state.walker import format_path
 
-_CANNOT_BE_MADE = LookupError, TypeError, ValueError, RuntimeError, AttributeError, NotKept
+_CREATION_ERRORS = LookupError, TypeError, ValueError, RuntimeError, AttributeError, ContentNotStored
 
 
 class Decoder:
-    """Owns the objects of one saved version. `blocks` are those that were stored, by digest.
+    """Decodes one saved version for a snapshot. `blocks` are those that were stored, by digest.
 
-    Whatever holds a thing that cannot be made is not made either, and the attribute or entry that was to have it stays
-    as it is. `missed` has the names of those places, unless the thing was known to be lost when it was saved.
+    If an object cannot be created, neither is whatever holds it, and the attribute or entry that was to have it stays
+    as it is. `missed` has the names of those places, unless the object was known to be unsavable when it was saved.
     """
 
     def __init__(
         self, snapshot: Snapshot, blocks: Mapping[str, Block], secrets: Mapping[str, str], device: torch.device
     ) -> None:
-        self._snapshot, self._blocks, self._secrets, self._device = snapshot, blocks, secrets, device
+        self._snapshot = snapshot
+        self._blocks = blocks
+        self._secrets = secrets
+        self._device = device
         self._records: dict[int, tuple[str, Any, Any]] = {}
         self._objects: dict[int, Any] = {}
         self._failed: set[int] = set()
-        self._look_up = cache(self._find)
+        self._look_up = cache(self._resolve)
         self.missed: list[str] = []
 
-    @collector_paused()
-    def decode(self, pages: list[str], left_out: Mapping[int, Collection[str]]) -> Version:
-        """`left_out` are attributes that keep their first value, by their owner's id."""
+    @gc_paused()
+    def decode(self, pages: list[str], excluded: Mapping[int, Collection[str]]) -> Version:
+        """Return the version in these pages. `excluded` has attributes that keep their initial value, by owner's id."""
         for page in pages:
-            for number, tag, detail, rows in self._loaded(page):
-                self._records[number] = tag, detail, [(name, self._joined(row)) for name, row in rows]
+            for number, tag, detail, rows in self._load_block(page):
+                self._records[number] = tag, detail, [(name, self._join_pieces(row)) for name, row in rows]
         lost = self._with_holders({number for number, record in self._records.items() if record[0] == "lost"})
         self._failed = set(lost)
-        self._make_all()
+        self._create_all()
         self._failed = self._with_holders(self._failed)
         self._unexpected = self._failed - lost
         version = Version()
         for number, (tag, detail, rows) in self._records.items():
             if tag == "first" and (rows or detail[1]):
-                self._add_changed(version, number, left_out)
+                self._add_changed(version, number, excluded)
         return version
 
-    def _loaded(self, name: str) -> Any:
+    def _load_block(self, name: str) -> Any:
         return records.loads(self._blocks[name].read(), self._secrets)
 
-    def _joined(self, row: Any) -> Any:
+    def _join_pieces(self, row: Any) -> Any:
+        """Return a row or a patch in which the pieces that were stored separately are joined again."""
         if isinstance(row, dict):
-            return [item for piece in row["pieces"] for item in self._loaded(piece)]
+            return [item for piece in row["pieces"] for item in self._load_block(piece)]
         if isinstance(row, tuple):  # a patch
-            how, where, contents = row
-            return how, (where[0], self._joined(where[1])) if how == "positions" else where, self._joined(contents)
+            mode, where, contents = row
+            if mode == "positions":
+                where = where[0], self._join_pieces(where[1])
+            return mode, where, self._join_pieces(contents)
         return row
 
-    def _held(self, number: int) -> list[int]:
-        """The numbers of the objects that a new one holds."""
+    def _children(self, number: int) -> list[int]:
+        """Return the numbers of the objects that a new object holds. A view holds its base."""
         tag, detail, rows = self._records[number]
         if tag == "first":
             return []
@@ -79,43 +85,48 @@ class Decoder:
         return [item[0] for _, row in [("", base), *rows] for item in row if type(item) is tuple]
 
     def _with_holders(self, numbers: set[int]) -> set[int]:
+        """Return these numbers, and those of all objects that hold them, directly or not."""
+        if not numbers:
+            return set()
         holders = defaultdict(list)
-        for number in self._records if numbers else ():
-            for held in self._held(number):
-                holders[held].append(number)
-        found, waiting = set(numbers), list(numbers)
-        while waiting:
-            new = set(holders[waiting.pop()]) - found
+        for number in self._records:
+            for child in self._children(number):
+                holders[child].append(number)
+        found = set(numbers)
+        pending = list(numbers)
+        while pending:
+            new = set(holders[pending.pop()]) - found
             found |= new
-            waiting += new
+            pending += new
         return found
 
-    # Making objects.
+    # Creating objects.
 
-    def _make_all(self) -> None:
-        """Empty ones first, so that they can refer to each other. Then each is finished after what it holds."""
+    def _create_all(self) -> None:
+        """Create the objects empty, so that they can refer to each other, and then fill each after its children."""
         for number in self._records.keys() - self._failed:
-            self._try(self._begin, number)
-        waiting = [number for number in self._children_first() if number not in self._failed]
-        while waiting:
+            self._attempt(self._create_empty, number)
+        pending = [number for number in self._children_first() if number not in self._failed]
+        while pending:
             blocked = []
-            for number in waiting:
-                if all(held in self._objects for held in self._held(number)):
-                    self._try(self._finish, number)
+            for number in pending:
+                if all(child in self._objects for child in self._children(number)):
+                    self._attempt(self._finish, number)
                 else:
                     blocked.append(number)
-            if len(blocked) == len(waiting):
+            if len(blocked) == len(pending):
                 self._failed.update(blocked)
                 return
-            waiting = blocked
+            pending = blocked
 
-    def _try(self, make: Callable[[int], None], number: int) -> None:
+    def _attempt(self, make: Callable[[int], None], number: int) -> None:
         try:
             make(number)
-        except _CANNOT_BE_MADE:  # the program has changed, and the place is named
+        except _CREATION_ERRORS:  # the program has changed; `missed` will name the place
             self._failed.add(number)
 
     def _children_first(self) -> Iterator[int]:
+        """Yield the records' numbers in post-order, without recursion."""
         seen = set()
         for root in self._records:
             stack = [(root, False)]
@@ -126,20 +137,21 @@ class Decoder:
                 elif number not in seen:
                     seen.add(number)
                     stack.append((number, True))
-                    stack += [(held, False) for held in self._held(number) if held not in seen]
+                    stack += [(child, False) for child in self._children(number) if child not in seen]
 
-    def _find(self, name: names.Name) -> Any:
-        """Of local classes with one name, it is the one that this start uses."""
-        if names.PARAMETRIZED in name[1]:
-            base, _, tensors = name[1].partition(names.PARAMETRIZED)
-            return parametrized.made(self._class((name[0], base)), tensors.split(","))
+    def _resolve(self, name: names.Name) -> Any:
+        """Return what a name stands for. Among local classes of one name, it is the one that the snapshot uses."""
+        if names.PARAMETRIZED_SEPARATOR in name[1]:
+            base, _, tensors = name[1].partition(names.PARAMETRIZED_SEPARATOR)
+            return parametrized.make_class(self._safe_class((name[0], base)), tensors.split(","))
         if "<locals>" in name[1]:
             for group in self._snapshot.graph.groups:
                 if (group.cls.__module__, group.cls.__qualname__) == name:
                     return group.cls
         return names.look_up(name)
 
-    def _begin(self, number: int) -> None:
+    def _create_empty(self, number: int) -> None:
+        """Find an object, or create it empty. Tuples, frozensets, views and constructed objects wait for `_finish`."""
         tag, detail, _ = self._records[number]
         if tag == "first":
             self._objects[number] = self._snapshot.graph.follow(detail[0])
@@ -148,27 +160,34 @@ class Decoder:
         elif tag == "member":
             self._objects[number] = self._look_up(detail[0])[detail[1]]
         elif tag == "array" and not isinstance(detail[2], dict):
-            form = Form(*detail[1])
-            array = self._as_class(arrays.empty(form, self._device), detail[0], form)
-            Copy(array, form, self._content(detail[2])).write_back()
+            spec = ArraySpec(*detail[1])
+            array = self._as_class(arrays.empty(spec, self._device), detail[0], spec)
+            ArrayCopy(array, spec, self._content(detail[2])).write_back()
             self._objects[number] = array
-        elif tag == "object" and (base := compiled_base(cls := self._class(detail[0]))) not in (tuple, frozenset):
-            self._objects[number] = np.empty(detail[1], object).view(cls) if base is np.ndarray else base.__new__(cls)
+        elif tag == "object":
+            cls = self._safe_class(detail[0])
+            base = compiled_base(cls)
+            if base is np.ndarray:
+                self._objects[number] = np.empty(detail[1], object).view(cls)
+            elif base not in (tuple, frozenset):
+                self._objects[number] = base.__new__(cls)
             if base is deque:
                 deque.__init__(self._objects[number], (), detail[1])
 
-    def _class(self, name: names.Name) -> Any:
-        if not (isinstance(cls := self._look_up(name), type) and names.may_be_made(cls)):
+    def _safe_class(self, name: names.Name) -> Any:
+        """Return the class of this name. Raises TypeError unless loading may instantiate it."""
+        cls = self._look_up(name)
+        if not (isinstance(cls, type) and names.is_safe_to_instantiate(cls)):
             raise TypeError(name)
         return cls
 
-    def _as_class(self, array: arrays.Array, name: names.Name, form: Form) -> arrays.Array:
-        cls = self._class(name)
+    def _as_class(self, array: arrays.Array, name: names.Name, spec: ArraySpec) -> arrays.Array:
+        cls = self._safe_class(name)
         if isinstance(array, np.ndarray):
             return array if cls is np.ndarray else array.view(cls)
         if cls is nn.Parameter:
-            return nn.Parameter(array, form.requires_grad)
-        return (array if cls is Tensor else array.as_subclass(cls)).requires_grad_(form.requires_grad)
+            return nn.Parameter(array, spec.requires_grad)
+        return (array if cls is Tensor else array.as_subclass(cls)).requires_grad_(spec.requires_grad)
 
     def _content(self, content: Any) -> bytes | list[Block] | None:
         if not isinstance(content, list):
@@ -176,103 +195,120 @@ class Decoder:
         return [self._blocks.get(name) or Block(name, 0) for name in content]
 
     def _finish(self, number: int) -> None:
+        """Fill an object with its contents, creating it first if `_create_empty` could not."""
         tag, detail, rows = self._records[number]
         if tag == "first":
             return
-        contents = {name: self._decoded(row) for name, row in rows}
+        contents = {name: self._decode_row(row) for name, row in rows}
         if tag == "made":
-            self._objects[number] = _made(*contents.popitem())
+            self._objects[number] = _construct(*contents.popitem())
         elif tag == "array" and number not in self._objects:
-            form, place = Form(*detail[1]), detail[2]
+            spec = ArraySpec(*detail[1])
+            place = detail[2]
             view = views.View(self._objects[place["base"][0]], place["offset"], place["strides"])
-            self._objects[number] = self._as_class(views.made(view, form), detail[0], form)
+            self._objects[number] = self._as_class(views.make_view(view, spec), detail[0], spec)
         elif number not in self._objects:
-            base = compiled_base(cls := self._class(detail[0]))
+            cls = self._safe_class(detail[0])
+            base = compiled_base(cls)
             self._objects[number] = base.__new__(cls, contents.pop("item" if base is tuple else "member"))
             if cls is Recipe:
-                _require_callable(self._objects[number].maker)
+                _require_safe_constructor(self._objects[number].constructor)
         owner = self._objects[number]
-        for name in sorted(contents, key=lambda name: name != "attribute"):
-            _facet(type(owner), name).write(owner, contents[name])
+        for name in sorted(contents, key=lambda name: name != "attribute"):  # attributes first
+            _facet_named(type(owner), name).write(owner, contents[name])
 
-    def _decoded(self, row: Contents) -> Contents:
+    def _decode_row(self, row: Contents) -> Contents:
         return [self._objects[item[0]] if type(item) is tuple else item for item in row]
 
     # Changes to the objects of the snapshot.
 
-    def _add_changed(self, version: Version, number: int, left_out: Mapping[int, Collection[str]]) -> None:
+    def _add_changed(self, version: Version, number: int, excluded: Mapping[int, Collection[str]]) -> None:
+        """Add the saved changes of one of the snapshot's objects to the version."""
         _, (path, array), rows = self._records[number]
-        owner, graph = self._objects.get(number), self._snapshot.graph
+        owner = self._objects.get(number)
+        graph = self._snapshot.graph
         if number in self._failed or owner not in graph:
-            self.missed.append(spelled(path))
+            self.missed.append(format_path(path))
             return
         if array:
-            form = Form(*array[0])
-            if isinstance(owner, np.ndarray if form.device == "numpy" else Tensor):
-                version.copies.append(Copy(owner, form, self._content(array[1])))
+            spec = ArraySpec(*array[0])
+            if isinstance(owner, np.ndarray if spec.device == "numpy" else Tensor):
+                version.copies.append(ArrayCopy(owner, spec, self._content(array[1])))
             else:
-                self.missed.append(spelled(path))
-        firsts = {facet.name: (facet, row) for facet, row in graph.rows_of(owner)}
+                self.missed.append(format_path(path))
+        initial_rows = {facet.name: (facet, row) for facet, row in graph.rows_of(owner)}
         for name, patch in rows:
-            facet, first = firsts.get(name, (None, []))
-            contents = self._patched(patch, first, spelled(path), left_out.get(id(owner), ())) if facet else None
-            if facet and facet.name == "part" and contents and contents[0] is not first[0]:
-                contents = contents if names.is_maker(contents[0]) else None
-            if facet and contents is not None:
+            if name not in initial_rows:
+                self.missed.append(format_path(path))
+                continue
+            facet, initial = initial_rows[name]
+            contents = self._apply_patch(patch, initial, format_path(path), excluded.get(id(owner), ()))
+            if contents is not None and not _has_unsafe_new_constructor(facet, contents, initial):
                 version.edits.append(Edit(owner, facet, contents))
-            elif not facet or self._is_unexpected(patch[2]) or not self._is_failed(patch[2]):
-                self.missed.append(spelled(path))
+            elif self._has_unexpected_failure(patch[2]) or not self._has_failed_item(patch[2]):
+                self.missed.append(format_path(path))
 
-    def _is_failed(self, row: Contents) -> bool:
+    def _has_failed_item(self, row: Contents) -> bool:
         return bool(self._failed) and any(type(item) is tuple and item[0] in self._failed for item in row)
 
-    def _is_unexpected(self, row: Contents) -> bool:
+    def _has_unexpected_failure(self, row: Contents) -> bool:
+        """Whether the row holds an object that could not be created, although it was saved."""
         return any(type(item) is tuple and item[0] in self._unexpected for item in row)
 
-    def _patched(self, patch: Any, first: Contents, name: str, left_out: Collection[str]) -> Contents | None:
-        how, where, row = patch
-        if how == "keys":
-            entries = {key: value for key, value in pairs(first) if key not in where or key in left_out}
+    def _apply_patch(self, patch: Any, initial: Contents, name: str, excluded: Collection[str]) -> Contents | None:
+        """Return the initial contents with a patch applied, or None if it cannot be applied."""
+        mode, where, row = patch
+        if mode == "keys":
+            entries = {key: value for key, value in pairs(initial) if key not in where or key in excluded}
             for pair in map(list, pairs(row)):
-                if not self._is_failed(pair):
-                    key, value = self._decoded(pair)
-                    if key not in left_out:
+                if not self._has_failed_item(pair):
+                    key, value = self._decode_row(pair)
+                    if key not in excluded:
                         entries[key] = value
-                elif self._is_unexpected(pair):
+                elif self._has_unexpected_failure(pair):
                     self.missed.append(f"{name}.{pair[0]}")
-            return flattened(entries.items())
-        if self._is_failed(row):
+            return flatten_pairs(entries.items())
+        if self._has_failed_item(row):
             return None
-        contents = self._decoded(row)
-        if how == "whole":
+        contents = self._decode_row(row)
+        if mode == "whole":
             return contents
-        shared, positions = where
-        if len(first) < shared:
+        shared_length, positions = where
+        if len(initial) < shared_length:
             return None
-        patched = first[:shared] + contents[len(positions) :]
+        patched = initial[:shared_length] + contents[len(positions) :]
         for position, item in zip(positions, contents, strict=False):
             patched[position] = item
         return patched
 
 
-def _made(how: str, contents: Contents) -> Any:
-    if how == "sparse":
+def _has_unsafe_new_constructor(facet: Facet, contents: Contents, initial: Contents) -> bool:
+    """Whether a patch gives a Recipe another constructor, which loading may not call."""
+    if facet.name != "part" or not contents:
+        return False
+    return contents[0] is not initial[0] and not names.is_safe_constructor(contents[0])
+
+
+def _construct(mode: str, contents: Contents) -> Any:
+    """Create an object from the one row of a "made" record. `mode` is the name of that row's facet."""
+    if mode == "sparse":
         return facets.Sparse().make(contents)
-    if how == "referent":
-        return weakref.ref(set() if contents[0] is None else contents[0])  # the first is dead at once
-    if how == "bound":
+    if mode == "referent":
+        # A reference that was dead gets a temporary referent, and so is dead again at once.
+        return weakref.ref(set() if contents[0] is None else contents[0])
+    if mode == "bound":
         owner, function = contents
         return getattr(owner, function) if isinstance(function, str) else MethodType(function, owner)
-    _require_callable(contents[0])
+    _require_safe_constructor(contents[0])
     return facets.Reduced().make(contents)
 
 
-def _require_callable(maker: Any) -> None:
-    if not names.is_maker(maker):
-        raise TypeError(maker)
+def _require_safe_constructor(constructor: Any) -> None:
+    if not names.is_safe_constructor(constructor):
+        raise TypeError(constructor)
 
 
-def _facet(cls: type, name: str) -> Facet:
+def _facet_named(cls: type, name: str) -> Facet:
     if name == "attribute":
         return Attributes(cls, {})
     if name in ("grad", "hooks"):

@@ -1,4 +1,4 @@
-"""Plain values as bytes, and back. Secrets are left out, and filled in again from those of the start that reads."""
+"""Restricted pickling of simple values. Secrets are redacted, and filled in again from the reading process's own."""
 
 import io
 import pickle
@@ -8,20 +8,23 @@ from typing import Any
 from dtrain.state.codec import names
 
 
-def dumps(plain: Any, secrets: Mapping[str, str]) -> bytes:
-    pickled = pickle.dumps(plain, 4)
+def dumps(value: Any, secrets: Mapping[str, str]) -> bytes:
+    """Pickle a value, with the secrets redacted in every string and bytes object."""
+    pickled = pickle.dumps(value, 4)
     if not any(secret.encode() in pickled for secret in secrets.values()):
         return pickled
-    _Hiding(file := io.BytesIO(), secrets).dump(plain)
+    file = io.BytesIO()
+    _RedactingPickler(file, secrets).dump(value)
     return file.getvalue()
 
 
 def loads(pickled: bytes, secrets: Mapping[str, str]) -> Any:
-    """Raises pickle.UnpicklingError for anything but plain values."""
-    return _Restricted(io.BytesIO(pickled), secrets).load()
+    """Unpickle a value. Raises pickle.UnpicklingError if the pickle names anything that is not safe to call."""
+    return _RestrictedUnpickler(io.BytesIO(pickled), secrets).load()
 
 
-def survives(value: Any) -> bool:
+def can_round_trip(value: Any) -> bool:
+    """Whether `loads` can read what `dumps` writes for this value."""
     try:
         loads(dumps(value, {}), {})
     except (pickle.PickleError, TypeError):
@@ -30,18 +33,22 @@ def survives(value: Any) -> bool:
 
 
 def hidden(text: str, secrets: Mapping[str, str]) -> str:
+    """Replace each secret by a placeholder with its name. The longest goes first, since it may contain another."""
     for name, secret in sorted(secrets.items(), key=lambda entry: -len(entry[1])):
         text = text.replace(secret, f"<the secret {name}>")
     return text
 
 
 def revealed(text: str, secrets: Mapping[str, str]) -> str:
+    """Replace each placeholder by the secret of that name."""
     for name, secret in secrets.items():
         text = text.replace(f"<the secret {name}>", secret)
     return text
 
 
-class _Hiding(pickle.Pickler):
+class _RedactingPickler(pickle.Pickler):
+    """Writes each string or bytes object that contains a secret as a persistent id, with the secret redacted."""
+
     def __init__(self, file: io.BytesIO, secrets: Mapping[str, str]) -> None:
         super().__init__(file, 4)
         self._secrets = secrets
@@ -55,13 +62,15 @@ class _Hiding(pickle.Pickler):
         return type(value) is bytes, hidden(text, self._secrets)
 
 
-class _Restricted(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
+    """Loads only names that are safe to call, and fills the secrets in again."""
+
     def __init__(self, file: io.BytesIO, secrets: Mapping[str, str]) -> None:
         super().__init__(file)
         self._secrets = secrets
 
     def find_class(self, module: str, name: str) -> Any:
-        if "." in name or not names.may_be_called((module, name)):
+        if "." in name or not names.is_safe_to_call((module, name)):
             raise pickle.UnpicklingError(f"it names {module}.{name}")
         return super().find_class(module, name)
 

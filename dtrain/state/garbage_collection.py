@@ -6,8 +6,11 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
-    """A walk makes many small objects and no garbage, and the collector would search all memory again and again."""
+def gc_paused() -> Iterator[None]:
+    """Disable the garbage collector inside the context.
+
+    A walk creates many small objects and no garbage, so the collector would scan all memory again and again in vain.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
