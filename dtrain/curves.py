@@ -11,24 +11,27 @@ from typing import Any, Protocol, Self
 from dtrain.errors import ConfigError, did_you_mean
 
 MAX_SEGMENTS = 1000
-_SLACK = 1e-9  # lets 3 * 0.1 epochs of 10 steps end at step 3
+_TOLERANCE = 1e-9  # lets 3 * 0.1 epochs of 10 steps end at step 3
 
-# The value after n periods, from value v with operand x.
+_MAX_AMOUNT = 1e15  # lengths and counts stay below it
+
+# Operations that change the value once a period. Each gives the value after so many periods.
 _STAIRS: dict[str, Callable[[float, float, int], float]] = {
-    "*": lambda v, x, n: v * x**n,
-    "/": lambda v, x, n: v * (1 / x) ** n,
-    "+": lambda v, x, n: v + x * n,
-    "-": lambda v, x, n: v - x * n,
-    "=": lambda v, x, n: x if n else v,
+    "*": lambda value, operand, periods: value * operand**periods,
+    "/": lambda value, operand, periods: value * (1 / operand) ** periods,
+    "+": lambda value, operand, periods: value + operand * periods,
+    "-": lambda value, operand, periods: value - operand * periods,
+    "=": lambda value, operand, periods: operand if periods else value,
 }
-# The value at fraction f of the way from a to b.
+# Operations that move the value smoothly. Each gives the value at a fraction of the way from start to target.
 _RAMPS: dict[str, Callable[[float, float, float, float], float]] = {
-    "linear": lambda a, b, f, _: a + (b - a) * f,
-    "cos": lambda a, b, f, _: a + (b - a) * (1 - math.cos(math.pi * f)) / 2,
-    "exp": lambda a, b, f, _: max(a, 0) ** (1 - f) * b**f,
-    "poly": lambda a, b, f, power: b + (a - b) * (1 - f) ** power,
+    "linear": lambda start, target, fraction, _: start + (target - start) * fraction,
+    "cos": lambda start, target, fraction, _: start + (target - start) * (1 - math.cos(math.pi * fraction)) / 2,
+    "exp": lambda start, target, fraction, _: max(start, 0) ** (1 - fraction) * target**fraction,
+    "poly": lambda start, target, fraction, power: target + (start - target) * (1 - fraction) ** power,
 }
-_FORMS = {
+# Every operation, with what follows its name in a segment.
+_ARGUMENT_NAMES = {
     **dict.fromkeys(_STAIRS, "operand, length, count"),
     **dict.fromkeys(_RAMPS, "target, length"),
     "poly": "target, length, power",
@@ -39,20 +42,23 @@ _FORMS = {
 
 @dataclass(frozen=True)
 class Length:
-    """A stretch of training: epochs, steps, a percentage of the run, or the rest of it."""
+    """An amount of training: epochs, steps, a percentage of the run, or the rest of it."""
 
     amount: float
     unit: str
 
     @classmethod
     def parse(cls, value: Any) -> Self:
-        """From `2` (epochs), "500 steps", "15%" or "rest". Raises ValueError."""
-        match = re.fullmatch(r"(.*?)(step|epoch|%|)s?", str(value)[:100].strip().lower())
-        if match and match[1] == "rest":
-            return cls(1, "rest")
-        with suppress(ValueError):
-            if match and 0 <= (amount := float(match[1])) < 1e15 and (match[2] or not match[0].endswith("s")):
-                return cls(amount, match[2] or "epoch")
+        """Parse `2` (epochs), "500 steps", "15%" or "rest". Raises ValueError."""
+        if match := re.fullmatch(r"(.*?)(step|epoch|%|)s?", str(value)[:100].strip().lower()):
+            number, unit = match.groups()
+            if number == "rest":
+                return cls(1, "rest")
+            looks_like_seconds = not unit and match[0].endswith("s")
+            with suppress(ValueError):
+                amount = float(number)
+                if 0 <= amount < _MAX_AMOUNT and not looks_like_seconds:
+                    return cls(amount, unit or "epoch")
         raise ValueError(f'{value!r} is not a length; give epochs, "500 steps", "15%" or "rest"')
 
 
@@ -69,34 +75,44 @@ class Extent:
     rebatched: Sequence[tuple[int, float, int]] = ()
 
     def steps(self, length: Length, setting: str) -> float:
-        """A length in the curves' steps."""
-        per_epoch = self.rebatched[0][2] if self.rebatched else self.per_epoch
-        unit = {"epoch": per_epoch, "step": 1}.get(length.unit, self.total and self.on_curve(self.total))
-        if unit is None:
+        """Convert a length to the curves' steps. `setting` names it in errors."""
+        steps_per_unit: float | None
+        if length.unit == "epoch":
+            steps_per_unit = self.rebatched[0][2] if self.rebatched else self.per_epoch
+        elif length.unit == "step":
+            steps_per_unit = 1
+        else:
+            steps_per_unit = self.on_curve(self.total) if self.total else self.total
+        if steps_per_unit is None:
             raise ConfigError(
                 f'{setting}: the data has no known length, so give max_steps and lengths like "500 steps".'
             )
-        return length.amount * unit / (100 if length.unit == "%" else 1)
+        return length.amount * steps_per_unit / (100 if length.unit == "%" else 1)
 
     def step_at(self, length: Length, setting: str) -> int:
-        """The first whole step at or after so much training."""
-        step = place = self.steps(length, setting)
-        for first, start, ratio in self._stretches() if length.unit != "step" else ():
-            step = first + (place - start) / ratio if place >= start else step
-        return math.ceil(step - _SLACK)
+        """The run's first whole step at or after so much training."""
+        curve_step = self.steps(length, setting)
+        step = curve_step
+        if length.unit != "step":
+            for run_start, curve_start, ratio in self._rescalings():
+                if curve_step >= curve_start:
+                    step = run_start + (curve_step - curve_start) / ratio
+        return math.ceil(step - _TOLERANCE)
 
     def on_curve(self, step: int) -> float:
-        """A step of the run in the curves' steps."""
-        place: float = step
-        for first, start, ratio in self._stretches():
-            place = start + (step - first) * ratio if step >= first else place
-        return place
+        """Convert a step of the run to the curves' steps."""
+        curve_step: float = step
+        for run_start, curve_start, ratio in self._rescalings():
+            if step >= run_start:
+                curve_step = curve_start + (step - run_start) * ratio
+        return curve_step
 
-    def _stretches(self) -> Iterator[tuple[int, float, float]]:
-        """From each change on: its step, where that is on the curves, and how far a step moves along them."""
-        for number, (step, epochs, _) in enumerate(self.rebatched, 1):
-            after = self.rebatched[number][2] if number < len(self.rebatched) else self.per_epoch
-            yield step, epochs * self.rebatched[0][2], self.rebatched[0][2] / (after or self.rebatched[0][2])
+    def _rescalings(self) -> Iterator[tuple[int, float, float]]:
+        """For each change of the epoch's size: its step, that step on the curves, and the curves' steps per step."""
+        for following, (step, epochs, _) in enumerate(self.rebatched, 1):
+            first_size = self.rebatched[0][2]
+            new_size = self.rebatched[following][2] if following < len(self.rebatched) else self.per_epoch
+            yield step, epochs * first_size, first_size / (new_size or first_size)
 
 
 @dataclass(frozen=True)
@@ -112,7 +128,7 @@ class Segment:
 
 
 def parse(curve: Any) -> list[Segment]:
-    """Check a curve such as [["warmup", 1], ["cos", 0, "rest"]]. Raises ValueError, naming the segment at fault."""
+    """Parse a curve such as [["warmup", 1], ["cos", 0, "rest"]]. Raises ValueError, naming the segment at fault."""
     if not isinstance(curve, list | tuple) or not all(isinstance(item, list | tuple) and item for item in curve):
         raise ValueError('a curve is a list of segments, such as [["warmup", 1], ["cos", 0, "rest"]]')
     if len(curve) > MAX_SEGMENTS:
@@ -120,38 +136,41 @@ def parse(curve: Any) -> list[Segment]:
     segments = []
     for number, item in enumerate(curve, 1):
         try:
-            segments.append(_segment(str(item[0]).lower(), item[1:]))
+            segments.append(_parse_segment(str(item[0]).lower(), item[1:]))
         except ValueError as error:
             raise ValueError(f"in segment {number}, {error}") from None
-    open_ended = [s for s in segments if s.length.unit == "rest" or s.count == math.inf]
-    if len(open_ended) > 1 or any(s.count == math.inf for s in segments[:-1]):
+    open_ended = [segment for segment in segments if segment.length.unit == "rest" or segment.count == math.inf]
+    if len(open_ended) > 1 or any(segment.count == math.inf for segment in segments[:-1]):
         raise ValueError('only one segment may last for the "rest" or for ever, and a count of -1 must come last')
     return segments
 
 
-def _segment(op: str, args: Sequence[Any]) -> Segment:
-    if op not in _FORMS:
-        raise ValueError(f"{op!r} is not one of {' '.join(_FORMS)}.{did_you_mean(op, _FORMS)}".rstrip("."))
-    if len(args) != len(_FORMS[op].split()):
-        raise ValueError(f'the form is ["{op}", {_FORMS[op]}]')
-    length = Length.parse(args[min(1, len(args) - 1)])
+def _parse_segment(op: str, args: Sequence[Any]) -> Segment:
+    if op not in _ARGUMENT_NAMES:
+        hint = did_you_mean(op, _ARGUMENT_NAMES)
+        raise ValueError(f"{op!r} is not one of {' '.join(_ARGUMENT_NAMES)}.{hint}".rstrip("."))
+    if len(args) != len(_ARGUMENT_NAMES[op].split()):
+        raise ValueError(f'the form is ["{op}", {_ARGUMENT_NAMES[op]}]')
+    length = Length.parse(args[0] if len(args) == 1 else args[1])
     if not length.amount:
         raise ValueError("the length must be above 0")
     if len(args) == 1:
         return Segment(op, length)
     relative = op not in ("*", "/") and str(args[0]).lower().endswith("x")
-    operand = _number(args[0][:-1] if relative else args[0], positive=op in ("/", "exp"))
+    operand = _parse_number(args[0][:-1] if relative else args[0], positive=op in ("/", "exp"))
     if op in _RAMPS:
-        return Segment(op, length, operand, relative, power=_number(args[2], positive=True) if op == "poly" else 1)
+        power = _parse_number(args[2], positive=True) if op == "poly" else 1
+        return Segment(op, length, operand, relative, power=power)
     count = args[2]
-    if type(count) is not int or not (0 < count < 1e15 or (count == -1 and length.unit != "rest")):
+    if type(count) is not int or not (0 < count < _MAX_AMOUNT or (count == -1 and length.unit != "rest")):
         raise ValueError(f"the count is a whole number above 0, or -1 for no end, not {count!r}")
     return Segment(op, length, operand, relative, math.inf if count == -1 else count)
 
 
-def _number(value: Any, positive: bool) -> float:
+def _parse_number(value: Any, positive: bool) -> float:
     with suppress(ValueError):
-        if 0 <= (number := float(str(value))) < math.inf and (number or not positive):
+        number = float(str(value))
+        if 0 <= number < math.inf and (number > 0 or not positive):
             return number
     raise ValueError(f"{value!r} is not a finite number {'above 0' if positive else 'of 0 or more'}")
 
@@ -190,13 +209,33 @@ class _Piece:
                 return _STAIRS[op](self.value, self.operand, self._periods(step) - self._periods(self.origin))
             except OverflowError:
                 return math.inf
-        if step >= self.end - _SLACK:
+        if step >= self.end - _TOLERANCE:
             return self.operand
-        done = max(0.0, (step - self.origin) / (self.end - self.origin))
-        return _RAMPS.get(op, _RAMPS["linear"])(self.value, self.operand, done, self.segment.power)
+        fraction = max(0.0, (step - self.origin) / (self.end - self.origin))
+        return _RAMPS.get(op, _RAMPS["linear"])(self.value, self.operand, fraction, self.segment.power)
 
     def _periods(self, step: float) -> int:
-        return int(min(self.segment.count, (step - self.start + _SLACK) / self.period))
+        """The number of whole periods that have passed at `step`."""
+        return int(min(self.segment.count, (step - self.start + _TOLERANCE) / self.period))
+
+
+def _lay_out(segments: Sequence[Segment], initial: float, extent: Extent, setting: str) -> list[_Piece]:
+    """Place the segments end to end, followed by an endless hold. Their values are left for `Segments._chain`."""
+    fixed_steps = sum(
+        extent.steps(segment.length, setting) * segment.count for segment in segments if segment.length.unit != "rest"
+    )
+    pieces = []
+    start = 0.0
+    for segment in (*segments, Segment("hold", Length(math.inf, "step"))):
+        period = extent.steps(segment.length, setting)
+        if segment.length.unit == "rest":
+            period = max(period - fixed_steps, _TOLERANCE) / segment.count
+        piece = _Piece(segment, start, period, operand=initial, origin=start, value=initial)
+        pieces.append(piece)
+        start = piece.end
+        if start == math.inf:
+            break
+    return pieces
 
 
 class Segments:
@@ -204,18 +243,9 @@ class Segments:
 
     def __init__(self, segments: Sequence[Segment], initial: float, extent: Extent, setting: str = "lr_curve") -> None:
         self._arguments = (segments, initial, extent)
-        self._place = extent.on_curve if extent.rebatched else int
-        fixed = sum(extent.steps(s.length, setting) * s.count for s in segments if s.length.unit != "rest")
-        self._pieces: list[_Piece] = []
-        start = 0.0
-        for segment in (*segments, Segment("hold", Length(math.inf, "step"))):
-            period = extent.steps(segment.length, setting)
-            if segment.length.unit == "rest":
-                period = max(period - fixed, _SLACK) / segment.count
-            self._pieces.append(_Piece(segment, start, period, initial, start, initial))
-            if (start := self._pieces[-1].end) == math.inf:
-                break
-        self._starts = [piece.start - _SLACK for piece in self._pieces]
+        self._to_curve_step = extent.on_curve if extent.rebatched else int
+        self._pieces = _lay_out(segments, initial, extent, setting)
+        self._starts = [piece.start - _TOLERANCE for piece in self._pieces]
         self._chain(0, initial)
 
     def _chain(self, index: int, value: float) -> None:
@@ -231,12 +261,12 @@ class Segments:
                 value = piece.at(piece.end)
 
     def __call__(self, step: int) -> float:
-        place = self._place(step)
-        return self._pieces[bisect.bisect_right(self._starts, place) - 1].at(place)
+        curve_step = self._to_curve_step(step)
+        return self._pieces[bisect.bisect_right(self._starts, curve_step) - 1].at(curve_step)
 
     def through(self, step: int, value: float) -> "Segments":
-        index = bisect.bisect_right(self._starts, self._place(step)) - 1
-        piece = replace(self._pieces[index], origin=self._place(step), value=value)
+        index = bisect.bisect_right(self._starts, self._to_curve_step(step)) - 1
+        piece = replace(self._pieces[index], origin=self._to_curve_step(step), value=value)
         if piece.segment.op == "warmup":
             piece = replace(piece, operand=value)
         curve = Segments(*self._arguments)
@@ -260,6 +290,7 @@ class Function:
         return value * self.factor
 
     def through(self, step: int, value: float) -> "Function":
-        if not (here := float(self.function(step))):
+        unscaled = float(self.function(step))
+        if not unscaled:
             raise ConfigError(f"the function from build_curve is 0 at step {step}, so no multiple of it is {value}")
-        return Function(self.function, value / here)
+        return Function(self.function, value / unscaled)

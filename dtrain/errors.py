@@ -33,13 +33,14 @@ class Diverged(Error):
 
 
 def reason_of(error: BaseException) -> str:
-    """As a run's status gives it."""
+    """An exception in one line, as a run's status gives it. Only those that are not dtrain's name their type."""
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known name that `name` most resembles, if any does."""
-    return next(iter(difflib.get_close_matches(name[:100], list(known), 1, cutoff)), None)
+    matches = difflib.get_close_matches(name[:100], list(known), n=1, cutoff=cutoff)
+    return matches[0] if matches else None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
@@ -49,4 +50,8 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 def some_of(names: Collection[str], most: int = 8) -> str:
-    return ", ".join(list(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    """Join names for a message, as in "a, b and 3 more" where there are more than `most`."""
+    text = ", ".join(list(names)[:most])
+    if len(names) > most:
+        text += f" and {len(names) - most} more"
+    return text

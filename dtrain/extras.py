@@ -1,4 +1,4 @@
-"""Optional libraries."""
+"""Imports optional libraries, with an error that says how to install one that is missing."""
 
 import importlib
 from typing import Any

@@ -17,8 +17,9 @@ from dtrain.errors import reason_of
 TRACE = 5
 MASK = "**********"  # stands for a secret
 H = TypeVar("H", bound=logging.Handler)
-_secrets: list[str] = []
-_failed_displays: set[str] = set()  # those that this start has warned of
+_MIN_MASKED_LENGTH = 4  # masking a shorter secret would garble other words
+_secrets: list[str] = []  # every spelling that is masked, the longest first
+_failed_displays: set[str] = set()  # the display work whose failure this start has warned of
 
 std, net, data, model, train, valid = _CHANNELS = [
     logging.getLogger(f"dtrain.{channel}") for channel in ("std", "net", "data", "model", "train", "valid")
@@ -27,23 +28,23 @@ std, net, data, model, train, valid = _CHANNELS = [
 
 @contextmanager
 def levels(level: str, channels: Collection[str] | None) -> Iterator[None]:
-    """Log the chosen channels from `level` up, and only warnings from the others. Each start enters it anew."""
+    """Log the chosen channels from `level` up, and only warnings from the others. Entered once for each start."""
     _failed_displays.clear()
     logging.addLevelName(TRACE, "TRACE")
-    before = [logger.level for logger in _CHANNELS]
+    previous_levels = [logger.level for logger in _CHANNELS]
     for logger in _CHANNELS:
         chosen = channels is None or logger.name.removeprefix("dtrain.") in channels
         logger.setLevel(level if chosen or level == "ERROR" else logging.WARNING)
     try:
         yield
     finally:
-        for logger, old in zip(_CHANNELS, before, strict=True):
+        for logger, old in zip(_CHANNELS, previous_levels, strict=True):
             logger.setLevel(old)
 
 
 @contextmanager
 def display_only(what: str) -> Iterator[None]:
-    """For work that only makes something to look at. If it raises, that is said once and the run goes on."""
+    """Guard work that only makes something to look at. If it raises, warn once and let the run go on."""
     try:
         yield
     except Exception as error:
@@ -54,17 +55,19 @@ def display_only(what: str) -> Iterator[None]:
 
 @contextmanager
 def hiding(secrets: Collection[str]) -> Iterator[None]:
-    """Inside, `masked` hides these, also as a URL or a `repr` spells them.
-
-    A very short one would garble other words, and is left.
-    """
-    before = _secrets.copy()
-    spelled = {text for secret in secrets for text in _spellings(secret) if min(len(secret), len(text)) >= 4}
-    _secrets[:] = sorted({*before, *spelled}, key=len, reverse=True)
+    """Have `masked` hide these secrets inside the block, also as a URL, a `repr` or JSON escapes them."""
+    previous = _secrets.copy()
+    spellings = {
+        spelling
+        for secret in secrets
+        for spelling in _spellings(secret)
+        if min(len(secret), len(spelling)) >= _MIN_MASKED_LENGTH
+    }
+    _secrets[:] = sorted({*previous, *spellings}, key=len, reverse=True)
     try:
         yield
     finally:
-        _secrets[:] = before
+        _secrets[:] = previous
 
 
 def _spellings(secret: str) -> tuple[str, ...]:
@@ -73,6 +76,7 @@ def _spellings(secret: str) -> tuple[str, ...]:
 
 
 def masked(text: str) -> str:
+    """The text with each of the run's secrets replaced by MASK."""
     for secret in _secrets:
         text = text.replace(secret, MASK)
     return text
@@ -82,7 +86,8 @@ def masked(text: str) -> str:
 def handled_by(handler: H) -> Iterator[H]:
     """Send every channel to a handler, and not also to the root's, which would print each line twice."""
     parent = logging.getLogger("dtrain")
-    propagated, parent.propagate = parent.propagate, False
+    propagated = parent.propagate
+    parent.propagate = False
     parent.addHandler(handler)
     try:
         yield handler
@@ -93,17 +98,20 @@ def handled_by(handler: H) -> Iterator[H]:
 
 
 class File(logging.Handler):
-    """Holds what is logged until it is given a file. If that cannot be written, the run says so itself."""
+    """A handler that buffers records until `path` is set, and then appends them to that file.
+
+    A failed write is ignored, because the run reports an unwritable folder itself.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         self.path: Path | None = None
-        self._held: list[str] = []
+        self._buffer: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._held.append(f"{masked(self.format(record))}\n")
+        self._buffer.append(f"{masked(self.format(record))}\n")
         if self.path is not None:
             with suppress(OSError), self.path.open("a", encoding="utf-8", errors="replace") as file:
-                file.writelines(self._held)
-            self._held.clear()
+                file.writelines(self._buffer)
+            self._buffer.clear()

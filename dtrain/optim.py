@@ -1,4 +1,4 @@
-"""The optimizer that the settings describe, and what can be asked of any other."""
+"""Builds the optimizer that the settings describe, and inspects optimizers that users have built."""
 
 import inspect
 from collections.abc import Iterable, Mapping
@@ -12,7 +12,8 @@ from dtrain.config.opt import Opt
 from dtrain.errors import ConfigError, did_you_mean
 
 S = TypeVar("S")
-PER_EPOCH = "_dtrain_per_epoch"  # a scheduler's attribute
+PER_EPOCH = "_dtrain_per_epoch"  # the attribute by which `per_epoch` marks a scheduler
+# torch's optimizers, by their names in lower case.
 _CLASSES = {
     name.lower(): value
     for name, value in vars(torch.optim).items()
@@ -23,12 +24,12 @@ AS_BUILT = ("lr", "momentum", "nesterov", "betas", "eps", "alpha", "weight_decay
 
 
 class Parameters(dict[str, nn.Parameter]):
-    """By name. Those of embeddings are told apart, since they are matrices that Muon is not for."""
+    """Parameters by name. `embeddings` has the embedding tables, since they are matrices that Muon is not for."""
 
     def __init__(self, named: Iterable[tuple[str, nn.Parameter]], modules: Iterable[nn.Module]) -> None:
         super().__init__(named)
-        tables = (layer for module in modules for layer in module.modules())
-        self.embeddings = {layer.weight for layer in tables if isinstance(layer, nn.Embedding | nn.EmbeddingBag)}
+        layers = (layer for module in modules for layer in module.modules())
+        self.embeddings = {layer.weight for layer in layers if isinstance(layer, nn.Embedding | nn.EmbeddingBag)}
 
 
 def build(parameters: nn.Module | Mapping[str, nn.Parameter], ctx: Opt, **overrides: Any) -> Any:
@@ -42,38 +43,53 @@ def build(parameters: nn.Module | Mapping[str, nn.Parameter], ctx: Opt, **overri
         hint = did_you_mean(ctx.optim.capitalize(), names) or f" Choose from {', '.join(names)}."
         raise ConfigError(f"optim = {ctx.optim}: torch.optim has no such optimizer.{hint}")
     check_prefixes("lr_groups", ctx.lr_groups or {}, named)
-    kind = _CLASSES[ctx.optim.lower()]
-    if kind is not torch.optim.Muon or all(param.ndim == 2 for param in named.values()):
-        return _build(kind, named, ctx, overrides)
-    matrices = [name for name, p in named.items() if p.ndim == 2 and p not in getattr(named, "embeddings", set())]
+    optimizer_class = _CLASSES[ctx.optim.lower()]
+    if optimizer_class is not torch.optim.Muon or all(param.ndim == 2 for param in named.values()):
+        return _construct(optimizer_class, named, ctx, overrides)
+    return _build_muon_with_adamw(named, ctx, overrides)
+
+
+def _build_muon_with_adamw(
+    named: Mapping[str, nn.Parameter], ctx: Opt, overrides: dict[str, Any]
+) -> Optimizer | list[Optimizer]:
+    """Muon for the hidden matrices and AdamW for the rest, or AdamW alone if there is no hidden matrix."""
+    embeddings: set[Tensor] = getattr(named, "embeddings", set())
+    matrices = [name for name, param in named.items() if param.ndim == 2 and param not in embeddings]
     hidden = {name: named[name] for name in matrices[:-1]}
-    adamw = _build(torch.optim.AdamW, {name: p for name, p in named.items() if name not in hidden}, ctx, {})
+    rest = {name: param for name, param in named.items() if name not in hidden}
+    adamw = _construct(torch.optim.AdamW, rest, ctx, {})
+    if not hidden:
+        return adamw
     # Scaled so, Muon's updates are of the size of AdamW's, and one rate serves both.
-    return [_build(kind, hidden, ctx, {"adjust_lr_fn": "match_rms_adamw"} | overrides), adamw] if hidden else adamw
+    muon = _construct(torch.optim.Muon, hidden, ctx, {"adjust_lr_fn": "match_rms_adamw"} | overrides)
+    return [muon, adamw]
 
 
-def _build(kind: type[Optimizer], named: Mapping[str, nn.Parameter], ctx: Opt, overrides: dict[str, Any]) -> Optimizer:
+def _construct(
+    optimizer_class: type[Optimizer], named: Mapping[str, nn.Parameter], ctx: Opt, overrides: dict[str, Any]
+) -> Optimizer:
+    """Construct one optimizer, with those of the settings that are set and that its constructor accepts."""
     options = {
         "lr": ctx.lr_initial,
         "momentum": ctx.momentum,
         "nesterov": ctx.nesterov or None,
         "betas": (ctx.beta1, ctx.beta2),
-        "alpha": ctx.alpha if kind is torch.optim.RMSprop else None,
+        "alpha": ctx.alpha if optimizer_class is torch.optim.RMSprop else None,
         "eps": ctx.opt_eps,
         "weight_decay": ctx.weight_decay,
-        "fused": all(_can_fuse(kind, param) for param in named.values()) or None,
+        "fused": all(_can_fuse(optimizer_class, param) for param in named.values()) or None,
     }
-    accepted = inspect.signature(kind).parameters
+    accepted = inspect.signature(optimizer_class).parameters
     options = {key: value for key, value in options.items() if value is not None and key in accepted} | overrides
     try:
-        return kind(_groups(named, ctx, options["lr"]), **options)
+        return optimizer_class(_param_groups(named, ctx, options["lr"]), **options)
     except ValueError as error:
         raise ConfigError(f"optim = {ctx.optim}: {error}.") from None
 
 
-def _can_fuse(kind: type[Optimizer], param: Tensor) -> bool:
-    """torch 2.11 has a fused Adagrad only for the CPU."""
-    return param.is_floating_point() and (param.is_cpu or kind is not torch.optim.Adagrad)
+def _can_fuse(optimizer_class: type[Optimizer], param: Tensor) -> bool:
+    """Whether a fused kernel can update the parameter. torch 2.11 has a fused Adagrad only for the CPU."""
+    return param.is_floating_point() and (param.is_cpu or optimizer_class is not torch.optim.Adagrad)
 
 
 def per_epoch(scheduler: S) -> S:
@@ -83,32 +99,35 @@ def per_epoch(scheduler: S) -> S:
 
 
 def by_step(built: Any) -> dict[str, list[Optimizer]]:
-    """What `build_optimizer` returned, by the name that `step` is called with. A list shares one backward pass."""
+    """Group what `build_optimizer` returned by the name that `step` is called with. A list shares one backward pass."""
     named = built if isinstance(built, Mapping) else {"": built}
-    return {name: list(own) if isinstance(own, list | tuple) else [own] for name, own in named.items()}
+    return {name: list(entry) if isinstance(entry, list | tuple) else [entry] for name, entry in named.items()}
 
 
 def flat(built: Any) -> dict[str, Optimizer]:
-    """Each optimizer by the name that it is saved under."""
+    """Each optimizer that `build_optimizer` returned, by the name that it is saved under."""
     return {
-        f"{name}.{number}".lstrip(".") if len(own) > 1 else name: optimizer
-        for name, own in by_step(built).items()
-        for number, optimizer in enumerate(own)
+        f"{name}.{number}".lstrip(".") if len(optimizers) > 1 else name: optimizer
+        for name, optimizers in by_step(built).items()
+        for number, optimizer in enumerate(optimizers)
     }
 
 
 def has_own_zero_grad(optimizers: Iterable[Optimizer]) -> bool:
-    """Such a one keeps more than `grad` with its parameters, as Opacus's does."""
+    """Whether any of the optimizers overrides `zero_grad`.
+
+    One that does keeps more than `grad` with its parameters, as Opacus's does.
+    """
     return any(type(optimizer).zero_grad is not Optimizer.zero_grad for optimizer in optimizers)
 
 
 def has_modes(optimizer: Optimizer) -> bool:
-    """Whether it trains at other weights than it is scored at, as a schedule-free one does."""
+    """Whether an optimizer has `train` and `eval`, to swap the weights for scoring, as a schedule-free one does."""
     return all(callable(getattr(optimizer, method, None)) for method in ("train", "eval"))
 
 
 def is_ours(optimizer: Optimizer) -> bool:
-    """Whether `build` made it. Ask before training begins."""
+    """Whether `build` made the optimizer. The answer holds only before training begins."""
     return "lr_multiple" in optimizer.param_groups[0]
 
 
@@ -117,7 +136,7 @@ def parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
-    """Whether it evaluates the loss for itself, as LBFGS does."""
+    """Whether an optimizer evaluates the loss for itself, as LBFGS does."""
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 
@@ -128,25 +147,33 @@ def under(name: str, prefix: str) -> bool:
 
 
 def check_prefixes(setting: str, prefixes: Iterable[str], names: Iterable[str]) -> None:
-    known = {".".join(name.split(".")[:n]) for name in names for n in range(1, name.count(".") + 2)}
+    """Raise ConfigError if one of a setting's prefixes matches none of the parameters' `names`."""
+    known: set[str] = set()
+    for name in names:
+        parts = name.split(".")
+        known.update(".".join(parts[:length]) for length in range(1, len(parts) + 1))
     for prefix in prefixes:
         if prefix.rstrip(".") not in known:
-            tops = ", ".join(sorted(name for name in known if "." not in name)[:20])
-            raise ConfigError(
-                f"{setting}: no parameter is under {prefix}.{did_you_mean(prefix, known) or f' There are {tops}.'}"
-            )
+            top_level = ", ".join(sorted(name for name in known if "." not in name)[:20])
+            hint = did_you_mean(prefix, known) or f" There are {top_level}."
+            raise ConfigError(f"{setting}: no parameter is under {prefix}.{hint}")
 
 
-def _groups(named: Mapping[str, nn.Parameter], ctx: Opt, lr: float) -> list[dict[str, Any]]:
+def _param_groups(named: Mapping[str, nn.Parameter], ctx: Opt, lr: float) -> list[dict[str, Any]]:
+    """Group the parameters by their multiple of the rate, and by whether weight decay applies to them."""
     multiples = ctx.lr_groups or {}
-    groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
+    grouped: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for name, param in named.items():
-        prefix = max((prefix for prefix in multiples if under(name, prefix)), key=len, default=None)
-        groups.setdefault((multiples.get(prefix, 1.0), ctx.decay_norms or param.ndim > 1), []).append(param)
-    if not groups:
+        longest_prefix = max((prefix for prefix in multiples if under(name, prefix)), key=len, default=None)
+        multiple = multiples.get(longest_prefix, 1.0)
+        decays = ctx.decay_norms or param.ndim > 1
+        grouped.setdefault((multiple, decays), []).append(param)
+    if not grouped:
         raise ConfigError("The model has no parameters to train.")
-    return [
-        {"params": params, "lr": lr * multiple, "lr_multiple": multiple}
-        | ({} if decays else {"weight_decay": 0.0, "weight_decay_multiple": 0.0})
-        for (multiple, decays), params in groups.items()
-    ]
+    groups = []
+    for (multiple, decays), params in grouped.items():
+        group = {"params": params, "lr": lr * multiple, "lr_multiple": multiple}
+        if not decays:
+            group |= {"weight_decay": 0.0, "weight_decay_multiple": 0.0}
+        groups.append(group)
+    return groups

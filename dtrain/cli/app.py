@@ -15,9 +15,12 @@ from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator
 from dtrain.trainer import CommandLine, Trainer
 
-FAILURE, MISTAKE, RESUMABLE = 1, 2, 75
+EXIT_FAILURE = 1
+EXIT_USAGE = 2  # a mistake in the settings, the estimator or the input
+EXIT_RESUMABLE = 75  # EX_TEMPFAIL: the same command carries the run on
 
-# Each but sweep is the Trainer method of that name.
+# The subcommands, with their help. Each but sweep calls the Trainer method of that name, with _ for -.
+# To add one, write the method, and list it here and its arguments in OPTIONS.
 COMMANDS = {
     "train": "Start or resume a run. This is the default.",
     "sweep": "Start, resume or join a study of the settings in the section [sweep].",
@@ -31,7 +34,7 @@ COMMANDS = {
     "find-lr": "Suggest a learning rate from a range test.",
     "tune": "Time the settings that affect speed, and write the winners as an ini file.",
 }
-# Each is an argument of some of those methods.
+# Flags that are no settings, with their help. Each is passed to the subcommand's method as the argument of that name.
 OPTIONS = {
     "checkpoint": "Which weights to use: best (the default), latest, a step or a path.",
     "input": "What predict reads: a folder of images, a CSV, or a split such as valid.",
@@ -42,41 +45,47 @@ OPTIONS = {
     "prune": "Have sweep stop the worse half of its trials after an eighth, a quarter and a half of their steps.",
     "keep_trials": "Have sweep still rank the trials from before the last edit of the code.",
 }
-SWITCHES = ("prune", "keep_trials")
+SWITCHES = ("prune", "keep_trials")  # the OPTIONS that take no value
 
 
 def main(estimator: type[Estimator], argv: Sequence[str] | None = None) -> NoReturn:
-    """Exits with 0 when done or stopped by a command, 2 for a mistake, 75 when the run can go on, and 1 on failure."""
+    """Run an estimator as a program, with the subcommand and the settings that the command line gives.
+
+    Exits with 0 when done or stopped by a command, 2 for a mistake, 75 when the run can go on, and 1 on failure.
+    """
     try:
         status = _run(estimator, list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
-        status = RESUMABLE
+        status = EXIT_RESUMABLE
     except Error as error:
         give_up()
         if rank():
             time.sleep(1)  # if the chief has the same error, the launcher ends this rank before it repeats it
-        print(f"error{f' on rank {rank()}' if rank() else ''}: {error}", file=sys.stderr, flush=True)
-        status = MISTAKE if isinstance(error, ConfigError) else FAILURE
+        label = f"error on rank {rank()}" if rank() else "error"
+        print(f"{label}: {error}", file=sys.stderr, flush=True)
+        status = EXIT_USAGE if isinstance(error, ConfigError) else EXIT_FAILURE
     sys.exit(status)
 
 
-def _run(estimator: type[Estimator], words: list[str]) -> int:
-    parsed = flags.parse(Schema(estimator.Settings), words, COMMANDS, OPTIONS, SWITCHES)
+def _run(estimator: type[Estimator], argv: list[str]) -> int:
+    """Run the subcommand, and return the exit status."""
+    parsed = flags.parse(Schema(estimator.Settings), argv, COMMANDS, OPTIONS, SWITCHES)
     command = parsed.command or ("validate" if parsed.valid_only else "train")
-    given = {"config": parsed.config, "command_line": CommandLine(parsed.flags, [sys.argv[0], *words])}
+    config_arguments = {"config": parsed.config, "command_line": CommandLine(parsed.flags, [sys.argv[0], *argv])}
     if parsed.explain:
-        flags.explain(Trainer(estimator, **given).config)
+        flags.explain(Trainer(estimator, **config_arguments).config)
         return 0
     if command == "sweep":
         from dtrain.studies.sweep import sweep
 
-        method: Any = partial(sweep, estimator, **given)
+        method: Any = partial(sweep, estimator, **config_arguments)
     else:
-        method = getattr(Trainer(estimator, **given), command.replace("-", "_"))
-    options = {name: value for name in OPTIONS if (value := getattr(parsed, f"option_{name}", None)) is not None}
-    for name in options.keys() - inspect.signature(method).parameters.keys():
-        raise ConfigError(f"--{name} does not apply to the command {command}.")
+        method = getattr(Trainer(estimator, **config_arguments), command.replace("-", "_"))
+    options = flags.given_options(parsed, OPTIONS)
+    unexpected = options.keys() - inspect.signature(method).parameters.keys()
+    if unexpected:
+        raise ConfigError(f"--{next(iter(unexpected))} does not apply to the command {command}.")
     result = method(**options)
     if command == "check":
-        return 0 if result else FAILURE
-    return RESUMABLE if getattr(result, "reason", "") == "time_limit" else 0
+        return 0 if result else EXIT_FAILURE
+    return EXIT_RESUMABLE if getattr(result, "reason", "") == "time_limit" else 0

@@ -14,6 +14,7 @@ from dtrain.link.folders import find_runs, status_of
 from dtrain.link.messages import Command
 from dtrain.link.status import STATUS, is_live
 
+# The commands that `dtrain ctl` accepts, with their help. `Command` says how to add one.
 USAGE = {
     "lr RATE": "set the learning rate; the curve carries on from there",
     "scale FACTOR": "multiply the rest of the curve",
@@ -30,7 +31,7 @@ USAGE = {
     "profile": "profile the next few steps, and print where their time went",
     "status": "show how the run is doing; it need not be live",
 }
-ACTIONS = [usage.split()[0] for usage in USAGE]
+COMMAND_NAMES = [usage.split()[0] for usage in USAGE]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,54 +43,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Answer from the run's folder where that is enough, and otherwise send the command to its trainer."""
     folder = local_path(args.run, "RUN")
     if args.words == ["checkpoints"]:
-        print(_checkpoints(folder))
+        print(_format_checkpoints(folder))
         return
-    command = _parse(args.words or ["status"])
+    command = _parse_command(args.words or ["status"])
     if not 0 < args.timeout < 1e9:
         raise ConfigError(f"--timeout needs a number of seconds above 0, not {args.timeout:g}.")
     if command.a == "rollback" and (folder / "checkpoints").is_dir() and not is_live(folder):
-        from dtrain.storage import offline
+        _roll_back_offline(folder, command)
+    elif command.a == "status" and (folder / STATUS).exists():
+        print(_format_status(status_of(folder)))
+    else:
+        with _connect(args.run, folder) as client:
+            answer = client.send(command, timeout=args.timeout)
+        _print_answer(command, answer)
 
-        print(
-            f"{command}: {display.outcome(offline.rollback(folder, command))}. The run's next start goes on from there."
-        )
-        return
+
+def _roll_back_offline(folder: Path, command: Command) -> None:
+    from dtrain.storage import offline
+
+    ack = offline.rollback(folder, command)
+    print(f"{command}: {display.outcome(ack)}. The run's next start goes on from there.")
+
+
+def _connect(target: str, folder: Path) -> Client:
+    """Connect to a live run. `target` is its folder or HOST:PORT as typed, and `folder` the same as a path."""
     if (folder / STATUS).exists():
-        if command.a == "status":
-            print(_describe(status_of(folder)))
-            return
         if not is_live(folder):
             raise ConfigError(f"{folder} takes no commands: its state is {status_of(folder)['state']}.")
-        client = Client(folder, offset="end")
-    elif ":" in args.run and not folder.exists():
-        if not os.environ.get(TOKEN_VARIABLE):
-            raise ConfigError(f"To reach {args.run}, set {TOKEN_VARIABLE} to the token in the run's link.json.")
-        client = Client(args.run, os.environ[TOKEN_VARIABLE], offset="end")
-    else:
-        live = ", ".join(display.printable(run) for run in find_runs(folder) if is_live(run))
-        hint = f"Live runs in it: {live}" if live else "`dtrain runs` lists them."
-        raise ConfigError(f"{folder} is not a run folder. {hint}")
-    with client:
-        answer = client.send(command, timeout=args.timeout)
+        return Client(folder, offset="end")
+    if ":" in target and not folder.exists():
+        token = os.environ.get(TOKEN_VARIABLE)
+        if not token:
+            raise ConfigError(f"To reach {target}, set {TOKEN_VARIABLE} to the token in the run's link.json.")
+        return Client(target, token, offset="end")
+    live = ", ".join(display.printable(run) for run in find_runs(folder) if is_live(run))
+    hint = f"Live runs in it: {live}" if live else "`dtrain runs` lists them."
+    raise ConfigError(f"{folder} is not a run folder. {hint}")
+
+
+def _print_answer(command: Command, answer: dict[str, Any]) -> None:
+    """Print the trainer's answer, or raise ConfigError if it is a refusal."""
     if not answer["ok"]:
         raise ConfigError(display.printable(f"{command}: {display.outcome(answer)}"))
     if command.a == "status":
-        print(_describe(answer["status"]))
+        print(_format_status(answer["status"]))
     else:
         lines = [f"{command}: {display.outcome(answer)}", *answer.get("report", "").splitlines()]
         print(*map(display.printable, lines), sep="\n")
 
 
-def _parse(words: list[str]) -> Command:
-    if words[0] not in ACTIONS:
-        hint = did_you_mean(words[0], ACTIONS) or f" The commands are {', '.join(ACTIONS)}."
+def _parse_command(words: list[str]) -> Command:
+    if words[0] not in COMMAND_NAMES:
+        hint = did_you_mean(words[0], COMMAND_NAMES) or f" The commands are {', '.join(COMMAND_NAMES)}."
         raise ConfigError(f"{words[0]} is not a command.{hint}")
     return Command.from_words(words)
 
 
-def _checkpoints(folder: Path) -> str:
+def _format_checkpoints(folder: Path) -> str:
     from rich.filesize import decimal
 
     from dtrain.storage import offline
@@ -97,16 +110,19 @@ def _checkpoints(folder: Path) -> str:
 
     if not (folder / "checkpoints").is_dir():
         raise ConfigError(f"{folder} is not a run folder. `dtrain runs` lists them.")
-    metric, kept = offline.listing(folder)
-    rows = [(c["label"], display.number(c["score"]), decimal(c["size"]), "; ".join(c["why"])) for c in kept]
+    metric, checkpoints = offline.listing(folder)
+    rows = [
+        (entry["label"], display.number(entry["score"]), decimal(entry["size"]), "; ".join(entry["why"]))
+        for entry in checkpoints
+    ]
     table = text_table(("step", metric, "size", "why"), [list(map(display.printable, row)) for row in rows], left=4)
-    frozen = offline.shared_bytes(folder)
-    shared = f"\nThey share {decimal(frozen)} of frozen weights." if frozen else ""
+    shared_bytes = offline.shared_bytes(folder)
+    shared = f"\nThey share {decimal(shared_bytes)} of frozen weights." if shared_bytes else ""
     return table + shared if rows else f"{folder} has no checkpoint yet."
 
 
-def _describe(status: dict[str, Any]) -> str:
-    def metrics(key: str) -> str:
+def _format_status(status: dict[str, Any]) -> str:
+    def format_metrics(key: str) -> str:
         return ", ".join(f"{name} {display.number(value)}" for name, value in (status.get(key) or {}).items())
 
     state = status.get("state", "starting")
@@ -118,6 +134,7 @@ def _describe(status: dict[str, Any]) -> str:
     if state == "running":
         rows["speed"] = f"{display.number(status.get('speed'))} samples/s"
         rows["time left"] = display.duration(status.get("eta"))
-    rows["valid"] = metrics("valid")
-    rows["best"] = metrics("best") and f"{metrics('best')} (step {display.number(status.get('best_step'))})"
+    rows["valid"] = format_metrics("valid")
+    if best := format_metrics("best"):
+        rows["best"] = f"{best} (step {display.number(status.get('best_step'))})"
     return "\n".join(f"{label:<11}{display.printable(value)}" for label, value in rows.items() if value)

@@ -53,6 +53,13 @@ CPU_ONLY = Patch(
 )
 
 
+class _Requirement(NamedTuple):
+    """Something that the build needs from this machine."""
+
+    found: object  # true if the machine has it
+    description: str  # with how to get it
+
+
 class HorovodRecipe:
     """The build that fits this interpreter, its torch, this machine and the user's build variables.
 
@@ -74,6 +81,14 @@ class HorovodRecipe:
             self.variables[f"HOROVOD_WITH_{part}"] = "1" if wanted else ""
             self.variables[f"HOROVOD_WITHOUT_{part}"] = "" if wanted else "1"
 
+        self.label = "dtrain" + self._digest(mpi_header)
+        self.version = f"{RELEASE}+{self.label}"
+
+    def _digest(self, mpi_header: str) -> str:
+        """A digest of everything that shapes the binary."""
+        mpi_build: object = ""
+        if mpi_header:
+            mpi_build = (shutil.which("mpicxx"), sorted(re.findall(r"#define \w*MPI\w*VERSION .*", mpi_header)))
         inputs = (
             SHA256,
             self.patches,
@@ -82,28 +97,27 @@ class HorovodRecipe:
             sysconfig.get_config_var("EXT_SUFFIX"),
             platform.machine(),
             platform.libc_ver(),
-            _output([*_compiler(), "--version"]),
+            _command_output([*_compiler(), "--version"]),
             # Horovod compiles for these instruction sets where the building machine has them.
             sorted(re.findall(r"__(?:AVX|F16C|FMA)__", _preprocess([*_compiler(), "-march=native"], "<cstddef>"))),
-            mpi_header and (shutil.which("mpicxx"), sorted(re.findall(r"#define \w*MPI\w*VERSION .*", mpi_header))),
+            mpi_build,
         )
-        self.label = "dtrain" + hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]
-        self.version = f"{RELEASE}+{self.label}"
+        return hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]
 
     def __str__(self) -> str:
         parts = [name for name, built in [("Gloo", self.gloo), ("MPI", self.mpi)] if built]
         return f"Horovod {RELEASE} ({', '.join(parts)}, {'GPU' if self.gpu else 'CPU only'})"
 
     def environment(self) -> dict[str, str]:
-        """The whole environment to build in."""
-        own = {
+        """All the environment variables to build with."""
+        overrides = {
             "HOROVOD_LOCAL_VERSION": self.label,
             # CMake 4 refuses the bundled Gloo, which declares CMake 2.8, unless it is given this floor.
             "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
             "CMAKE_GENERATOR": "Unix Makefiles",
             "MAKEFLAGS": f"-j{min(os.cpu_count() or 1, 8)}",
         }
-        return {name: value for name, value in {**os.environ, **self.variables, **own}.items() if value}
+        return {name: value for name, value in {**os.environ, **self.variables, **overrides}.items() if value}
 
     def patch(self, source: Path) -> None:
         """Patch the unpacked release in `source`."""
@@ -121,50 +135,59 @@ class HorovodRecipe:
 def require_tools() -> None:
     """Raise one error that names everything the build needs and this machine lacks."""
     cmake = os.environ.get("HOROVOD_CMAKE", "cmake")
-    match = re.search(r"version (\d+)\.(\d+)", _output([cmake, "--version"]))
+    match = re.search(r"version (\d+)\.(\d+)", _command_output([cmake, "--version"]))
     cmake_version = (int(match[1]), int(match[2])) if match else (0, 0)
-    needs = [
-        (_output([*_compiler(), "--version"]), f"a C++20 compiler ({_compiler()[0]}): apt install g++, or set CXX"),
-        (cmake_version >= (3, 13), f"CMake 3.13 or later ({cmake}): pip install cmake, or set HOROVOD_CMAKE"),
-        (shutil.which("make"), "make: apt install make"),
-        (Path(sysconfig.get_path("include"), "Python.h").exists(), "Python's headers: apt install python3-dev"),
-        *_cuda_needs(),
+    compiler_version = _command_output([*_compiler(), "--version"])
+    python_header = Path(sysconfig.get_path("include"), "Python.h")
+    requirements = [
+        _Requirement(compiler_version, f"a C++20 compiler ({_compiler()[0]}): apt install g++, or set CXX"),
+        _Requirement(
+            cmake_version >= (3, 13), f"CMake 3.13 or later ({cmake}): pip install cmake, or set HOROVOD_CMAKE"
+        ),
+        _Requirement(shutil.which("make"), "make: apt install make"),
+        _Requirement(python_header.exists(), "Python's headers: apt install python3-dev"),
+        *_cuda_requirements(),
     ]
-    if missing := [f"\n  {need}" for found, need in needs if not found]:
+    if missing := [f"\n  {description}" for found, description in requirements if not found]:
         raise ConfigError(f"Horovod is built from source, and this machine lacks:{''.join(missing)}")
 
 
-def _cuda_needs() -> list[tuple[object, str]]:
+def _cuda_requirements() -> list[_Requirement]:
     """What a build for NVIDIA's GPUs needs, if one is asked for. It looks where Horovod's CMake files do."""
     env = os.environ
-    asked = [value for name, value in env.items() if name.startswith("HOROVOD_GPU") and value]
-    if not asked or env.get("HOROVOD_GPU") == "ROCM":
+    gpu_options = [value for name, value in env.items() if name.startswith("HOROVOD_GPU") and value]
+    if not gpu_options or env.get("HOROVOD_GPU") == "ROCM":
         return []
     if home := env.get("HOROVOD_CUDA_HOME"):
         nvcc = shutil.which(f"{home}/bin/nvcc")
     else:
         nvcc = shutil.which(env.get("CUDACXX", "nvcc")) or shutil.which("/usr/local/cuda/bin/nvcc")
-    needs: list[tuple[object, str]] = [(nvcc, "nvcc: install the CUDA toolkit, or set HOROVOD_CUDA_HOME")]
-    if "NCCL" not in asked:
-        return needs
+    requirements = [_Requirement(nvcc, "nvcc: install the CUDA toolkit, or set HOROVOD_CUDA_HOME")]
+    if "NCCL" in gpu_options:
+        requirements += _nccl_requirements(nvcc)
+    return requirements
 
-    roots = [env.get("HOROVOD_NCCL_HOME"), nvcc and Path(nvcc).resolve().parents[1]]
-    roots += env.get("CMAKE_PREFIX_PATH", "").split(os.pathsep)
 
-    def folders(variable: str, *names: str) -> list[str]:
-        return [*filter(None, [env.get(variable)]), *(f"{root}/{name}" for root in roots if root for name in names)]
+def _nccl_requirements(nvcc: str | None) -> list[_Requirement]:
+    env = os.environ
+    cuda_root = Path(nvcc).resolve().parents[1] if nvcc else None
+    roots = [env.get("HOROVOD_NCCL_HOME"), cuda_root, *env.get("CMAKE_PREFIX_PATH", "").split(os.pathsep)]
 
-    header = _preprocess([*_compiler(), *(f"-I{f}" for f in folders("HOROVOD_NCCL_INCLUDE", "include"))], "<nccl.h>")
-    by_link = {"static": ["libnccl_static.a"], "shared": ["libnccl.so"]}
-    names = by_link.get(env.get("HOROVOD_NCCL_LINK", "").lower(), ["libnccl_static.a", "libnccl.so"])
+    def search_folders(variable: str, *subfolders: str) -> list[str]:
+        explicit = [env[variable]] if env.get(variable) else []
+        return explicit + [f"{root}/{subfolder}" for root in roots if root for subfolder in subfolders]
+
+    include_flags = [f"-I{folder}" for folder in search_folders("HOROVOD_NCCL_INCLUDE", "include")]
+    header = _preprocess([*_compiler(), *include_flags], "<nccl.h>")
+    names_by_linkage = {"static": ["libnccl_static.a"], "shared": ["libnccl.so"]}
+    names = names_by_linkage.get(env.get("HOROVOD_NCCL_LINK", "").lower(), ["libnccl_static.a", "libnccl.so"])
     # The compiler answers with the bare name if its own folders lack the file.
-    places = [_output([*_compiler(), f"-print-file-name={name}"]).strip() for name in names]
-    places += [f"{folder}/{name}" for folder in folders("HOROVOD_NCCL_LIB", "lib", "lib64") for name in names]
+    paths = [_command_output([*_compiler(), f"-print-file-name={name}"]).strip() for name in names]
+    paths += [f"{folder}/{name}" for folder in search_folders("HOROVOD_NCCL_LIB", "lib", "lib64") for name in names]
     fix = "apt install libnccl-dev, or set HOROVOD_NCCL_HOME"
     return [
-        *needs,
-        (header, f"NCCL's header (nccl.h): {fix}"),
-        (any(Path(place).is_file() for place in places), f"NCCL's library ({' or '.join(names)}): {fix}"),
+        _Requirement(header, f"NCCL's header (nccl.h): {fix}"),
+        _Requirement(any(Path(path).is_file() for path in paths), f"NCCL's library ({' or '.join(names)}): {fix}"),
     ]
 
 
@@ -182,10 +205,10 @@ def _compiler() -> list[str]:
 
 def _preprocess(compiler: list[str], header: str) -> str:
     """The macros that are defined after including `header`."""
-    return _output([*compiler, "-E", "-dM", "-x", "c++", "-"], f"#include {header}\n")
+    return _command_output([*compiler, "-E", "-dM", "-x", "c++", "-"], f"#include {header}\n")
 
 
-def _output(command: list[str], stdin: str = "") -> str:
+def _command_output(command: list[str], stdin: str = "") -> str:
     """What `command` prints, or nothing if it is missing or fails."""
     try:
         return subprocess.run(command, input=stdin, capture_output=True, text=True, check=True).stdout

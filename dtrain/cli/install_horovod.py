@@ -25,7 +25,7 @@ EPILOG = """Horovod's own build variables are passed on, for example:
   HOROVOD_CMAKE=PATH            the CMake to use
 
 Wheels are kept in dtrain/horovod under $XDG_CACHE_HOME or ~/.cache."""
-CHECK = """
+CHECK_SCRIPT = """
 import importlib, torch
 hvd = importlib.import_module("horovod.torch")
 hvd.init()
@@ -105,7 +105,7 @@ def check(recipe: HorovodRecipe) -> None:
         if built:
             print(f"Checking two ranks over {name}", flush=True)
             _run(
-                [*launch, f"--{name.lower()}", sys.executable, "-c", CHECK],
+                [*launch, f"--{name.lower()}", sys.executable, "-c", CHECK_SCRIPT],
                 f"Two ranks could not all-reduce over {name}, so Horovod was uninstalled again. "
                 f"To do without {name}, set HOROVOD_WITHOUT_{name.upper()}=1.",
             )
@@ -119,13 +119,17 @@ def _compile(source: Path, environment: dict[str, str], log: Path) -> None:
         Progress(BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), transient=True) as progress,
         subprocess.Popen(command, cwd=source, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as pip,
     ):
-        bar, done = progress.add_task("build"), 0
+        bar = progress.add_task("build")
+        shown_percent = 0
         for line in pip.stdout or ():
             file.write(line)
-            if (match := re.match(rb"\s*\[ *(\d+)%\]", line)) and (percent := int(match[1])) > done:
-                if percent // 10 > done // 10 and not progress.console.is_terminal:
+            match = re.match(rb"\s*\[ *(\d+)%\]", line)
+            percent = int(match[1]) if match else 0
+            if percent > shown_percent:
+                if percent // 10 > shown_percent // 10 and not progress.console.is_terminal:
                     print(f"  {percent}%", flush=True)
-                progress.update(bar, completed=(done := percent))
+                progress.update(bar, completed=percent)
+                shown_percent = percent
     if pip.returncode:
         # pip ends with a long traceback of its own; the cause is the first complaint of CMake or the compiler.
         text = log.read_text(errors="replace")
@@ -138,9 +142,10 @@ def _installed_version(package: str) -> str | None:
 
 
 def _run(command: list[str], failure: str) -> None:
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
-    if done.returncode:
-        raise Error(f"{failure}\n{_tail(done.stdout)}")
+    """Run a command quietly. If it fails, raise Error with the message `failure` and the end of its output."""
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    if result.returncode:
+        raise Error(f"{failure}\n{_tail(result.stdout)}")
 
 
 def _tail(text: str) -> str:

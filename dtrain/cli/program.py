@@ -9,7 +9,12 @@ from collections.abc import Sequence
 from dtrain import __version__
 from dtrain.errors import ConfigError, Error
 
-# Each is a module of dtrain.cli with `add_arguments(parser)` and `run(args)`. Only the chosen one is imported.
+EXIT_FAILURE = 1
+EXIT_USAGE = 2
+EXIT_INTERRUPTED = 130  # as a shell reports SIGINT
+
+# The subcommands, with their help. To add one, list it here, and write the module of that name (with _ for -) in
+# dtrain.cli, with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
     "new": "copy an example out as the start of a project",
     "viz": "open runs in the dashboard",
@@ -20,8 +25,24 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0, 2 for a mistake or a refusal, 1 for a failure."""
+    """Run a subcommand, and return the exit status: 0, 2 for a mistake or a refusal, or 1 for a failure."""
     argv = sys.argv[1:] if argv is None else argv
+    parser = _build_parser(chosen=argv[0] if argv else None)
+    args = parser.parse_args(argv or ["--help"])
+    try:
+        args.handler(args)
+    except Error as error:
+        print(f"dtrain {argv[0]}: {error}", file=sys.stderr)
+        return EXIT_USAGE if isinstance(error, ConfigError) else EXIT_FAILURE
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _build_parser(chosen: str | None) -> argparse.ArgumentParser:
+    """A parser that lists every subcommand. Only the `chosen` one is imported, and has its arguments."""
     parser = argparse.ArgumentParser(
         prog="dtrain", description="Start a project, and watch, steer and list training runs."
     )
@@ -34,18 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             description=f"{summary[0].upper()}{summary[1:]}.",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        if name in argv[:1]:
+        if name == chosen:
             module = importlib.import_module(f"dtrain.cli.{name.replace('-', '_')}")
             module.add_arguments(subparser)
             subparser.set_defaults(handler=module.run)
-    args = parser.parse_args(argv or ["--help"])
-    try:
-        args.handler(args)
-    except Error as error:
-        print(f"dtrain {argv[0]}: {error}", file=sys.stderr)
-        return 2 if isinstance(error, ConfigError) else 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0
+    return parser

@@ -20,9 +20,16 @@ from dtrain.summaries.table import SEED, RunRow, RunTable
 from dtrain.utils.spreadsheet import inert
 from dtrain.utils.text_table import text_table
 
-STYLES = {"running": "green", "paused": "yellow", "finished": "blue", "failed": "red", "dead": "red", "pruned": "dim"}
-MAX_SETTINGS = 8  # columns in the terminal
-MAX_WIDTH = 40  # of a setting's value there, and of the steering
+STATE_STYLES = {
+    "running": "green",
+    "paused": "yellow",
+    "finished": "blue",
+    "failed": "red",
+    "dead": "red",
+    "pruned": "dim",
+}
+MAX_SETTING_COLUMNS = 8  # in the terminal
+MAX_CELL_WIDTH = 40  # of a setting's value and of the steering, in the terminal
 
 Runs = Mapping[str, SummarizedRun]  # by name
 
@@ -34,9 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sort", metavar="COLUMN", help="best (the best first), run, state, step or a setting")
     parser.add_argument("--group", action="store_true", help="one row for runs that differ only in their seed")
     parser.add_argument("--where", default="", metavar="TERMS", help="such as 'finished lr_initial<0.1'")
-    forms = parser.add_mutually_exclusive_group()
-    forms.add_argument("--csv", action="store_true", help="print CSV, with every digit")
-    forms.add_argument("--json", action="store_true", help="print JSON")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--csv", action="store_true", help="print CSV, with every digit")
+    formats.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -47,61 +54,79 @@ def run(args: argparse.Namespace) -> None:
     found = (SummarizedRun.of_folder(folder) for root in roots for folder in find_runs(root))
     runs = {run.name: run for run in sorted(found, key=lambda run: run.status.get("ts", 0))}
     table = RunTable(list(runs.values()), mean_of_seeds=args.group)
-    rows = table.listed(_sort_key(table, args.sort or ("best" if args.group else "")), args.where)
+    default_column = "best" if args.group else ""
+    rows = table.listed(_sort_key(table, args.sort or default_column), args.where)
     settings = [name for name in table.columns if not (args.group and name == SEED)]
     records = [_record(row, runs, settings, args.group) for row in rows]
     if args.json:
         print(json.dumps(records, indent=1))
     elif args.csv:
-        cells = [["" if value is None else display.spell(value) for value in record.values()] for record in records]
-        csv.writer(sys.stdout).writerows(map(inert, row) for row in [*records[:1], *cells])
+        _print_csv(records)
     elif not runs:
         print(f"No runs in {', '.join(str(root.absolute()) for root in roots)}.")
     else:
-        _print(rows, runs, settings, args.group)
+        _print_table(rows, runs, settings, args.group)
 
 
 def _sort_key(table: RunTable, column: str) -> str:
+    """Translate the column of --sort to the table's sort key. Raises ConfigError for an unknown one."""
     if column in ("best", "score", table.metric):
         return table.default_sort
-    if column not in (known := ("", "best", "run", "state", "step", *table.columns)):
+    known = ("", "best", "run", "state", "step", *table.columns)
+    if column not in known:
         hint = did_you_mean(column, known) or f" Choose from: {some_of(known[1:])}."
         raise ConfigError(f"--sort {column}: that is no column, nor a setting in which these runs differ.{hint}")
     return column
 
 
 def _record(row: RunRow, runs: Runs, settings: list[str], grouped: bool) -> dict[str, Any]:
+    """A row for --json and --csv. A setting that has the name of a fixed column gets the prefix "setting."."""
     values = runs[row.names[0]].summary.start.settings
-    own = {"run": row.names[0], "state": row.state, "step": int(row.step), "metric": row.metric, "score": row.score}
-    own |= {"spread": row.spread, "count": row.scored} if grouped else {}
-    own["steered"] = ", ".join(row.steering)
-    return own | {f"setting.{name}" if name in own else name: values.get(name) for name in settings}
+    fixed = {"run": row.names[0], "state": row.state, "step": int(row.step), "metric": row.metric, "score": row.score}
+    if grouped:
+        fixed |= {"spread": row.spread, "count": row.scored}
+    fixed["steered"] = ", ".join(row.steering)
+    return fixed | {f"setting.{name}" if name in fixed else name: values.get(name) for name in settings}
 
 
-def _print(rows: list[RunRow], runs: Runs, settings: list[str], grouped: bool) -> None:
-    shown = settings[:MAX_SETTINGS]
-    steered = ["steered"] * any(row.steering for row in rows)
-    titles = ("best", "spread", "count") if grouped else ("step", "epoch", "lr", "best", "left", "updated")
+def _print_csv(records: list[dict[str, Any]]) -> None:
+    if not records:
+        return
+    writer = csv.writer(sys.stdout)
+    writer.writerow(map(inert, records[0].keys()))
+    for record in records:
+        cells = ["" if value is None else display.spell(value) for value in record.values()]
+        writer.writerow(map(inert, cells))
+
+
+def _print_table(rows: list[RunRow], runs: Runs, settings: list[str], grouped: bool) -> None:
+    shown_settings = settings[:MAX_SETTING_COLUMNS]
+    any_steered = any(row.steering for row in rows)
     lines: list[list[str | Text]] = []
     for row in rows:
-        run, best = (
-            runs[row.names[0]],
-            display.MISSING if row.score is None else f"{row.metric} {display.number(row.score)}",
-        )
-        figures = [best, display.number(row.spread), str(row.scored)] if grouped else _figures(run.status, best)
-        values = [display.setting(run.summary.start.settings.get(name, display.MISSING)) for name in shown]
-        values += [", ".join(row.steering)] * len(steered)
-        values = [value if len(value) <= MAX_WIDTH else f"{value[: MAX_WIDTH - 3]}..." for value in values]
-        state = Text(display.printable(row.state), STYLES.get(row.state, ""))
-        cells = [*values, *figures]
+        run = runs[row.names[0]]
+        values = [display.setting(run.summary.start.settings.get(name, display.MISSING)) for name in shown_settings]
+        if any_steered:
+            values.append(", ".join(row.steering))
+        best = display.MISSING if row.score is None else f"{row.metric} {display.number(row.score)}"
+        figures = [best, display.number(row.spread), str(row.scored)] if grouped else _progress_cells(run.status, best)
+        state = Text(display.printable(row.state), STATE_STYLES.get(row.state, ""))
+        cells = [*map(_truncate, values), *figures]
         lines.append([display.printable(row.label), state, *map(display.printable, cells)])
-    columns = ["run", "state", *map(display.printable, shown), *steered]
-    print(text_table([*columns, *titles], lines, left=len(columns), styled=True))
-    if more := settings[MAX_SETTINGS:]:
-        print(f"They also differ in {display.printable(some_of(more))}, which --csv and --json include.")
+    text_titles = ["run", "state", *map(display.printable, shown_settings)]
+    if any_steered:
+        text_titles.append("steered")
+    figure_titles = ("best", "spread", "count") if grouped else ("step", "epoch", "lr", "best", "left", "updated")
+    print(text_table([*text_titles, *figure_titles], lines, left=len(text_titles), styled=True))
+    if omitted := settings[MAX_SETTING_COLUMNS:]:
+        print(f"They also differ in {display.printable(some_of(omitted))}, which --csv and --json include.")
 
 
-def _figures(status: dict[str, Any], best: str) -> list[str]:
+def _truncate(cell: str) -> str:
+    return cell if len(cell) <= MAX_CELL_WIDTH else f"{cell[: MAX_CELL_WIDTH - 3]}..."
+
+
+def _progress_cells(status: dict[str, Any], best: str) -> list[str]:
     return [
         f"{display.number(status.get('step'))}/{display.number(status.get('total'))}",
         display.number(status.get("epoch")),

@@ -36,24 +36,27 @@ def run(args: argparse.Namespace) -> None:
             raise ConfigError(f"{folder} is not a folder. Give a run folder or a work_dir.")
     if args.connect and args.html:
         raise ConfigError("--html reads run folders, not --connect. Run it where the folder is.")
-    remote = [RemoteRun(Link.parse(args.connect, _ask_token()))] if args.connect else []
-    index = RunIndex(args.folders or ([] if remote else [default_root()]), remote)
+    remote_runs = [RemoteRun(Link.parse(args.connect, _ask_token()))] if args.connect else []
+    folders = args.folders if args.folders or remote_runs else [default_root()]
+    index = RunIndex(folders, remote_runs)
     if args.html:
         write_html(index, local_path(args.html, "--html"))
         print(f"Wrote {args.html}")
         return
     token = secrets.token_hex(16)
     with listen(args.host, args.port) as listener:
-        behind = proxy_url(listener, args.proxy)
-        print(f"Dashboard: {page_url(listener, token, behind)}", flush=True)
-        if not behind and (path := hub_url(listener)):
-            print(f"On your JupyterHub: {page_url(listener, token, path)}", flush=True)
-        serve(index, listener, token, behind)
-    for followed in remote:
-        followed.close()
+        proxy = proxy_url(listener, args.proxy)
+        print(f"Dashboard: {page_url(listener, token, proxy)}", flush=True)
+        hub_path = None if proxy else hub_url(listener)
+        if hub_path:
+            print(f"On your JupyterHub: {page_url(listener, token, hub_path)}", flush=True)
+        serve(index, listener, token, proxy)
+    for remote_run in remote_runs:
+        remote_run.close()
 
 
 def _ask_token() -> str:
+    """The remote run's token, from the environment or else from a prompt."""
     if token := os.environ.get(TOKEN_VARIABLE):
         return token
     if not sys.stdin.isatty():

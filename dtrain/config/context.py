@@ -25,8 +25,9 @@ def ctx(**values: Any) -> Iterator[Opt]:
 
 
 @contextmanager
-def replaced(whole: Opt) -> Iterator[None]:
-    token = _current.set(whole)
+def replaced(context: Opt) -> Iterator[None]:
+    """Replace the entire context inside the block, where `ctx` would merge into it."""
+    token = _current.set(context)
     try:
         yield
     finally:
@@ -45,7 +46,9 @@ def with_ctx(function: F) -> F:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        given, context = signature.bind_partial(*args, **kwargs).arguments, get_ctx()
-        return function(*args, **kwargs, **{n: context[n] for n in names if n in context and n not in given})
+        passed = signature.bind_partial(*args, **kwargs).arguments
+        context = get_ctx()
+        from_context = {name: context[name] for name in names if name in context and name not in passed}
+        return function(*args, **kwargs, **from_context)
 
     return cast(F, wrapper)

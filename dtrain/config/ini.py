@@ -19,43 +19,59 @@ _QUOTED = rf"(?<![^\s=:,\[({{])(?:{values.QUOTED})"  # an apostrophe inside a wo
 _COMMENT = re.compile(rf"({_QUOTED})|(?<!\S)[#;].*")
 _HEADER = re.compile(r"\[\s*+([\w -]++)\]\s*+(?:[#;].*)?")
 _ENTRY = re.compile(rf"({values.QUOTED}|[\w.][\w. \t-]*+)\s*+[=:](.*)")
+_NEXT_ENTRY = re.compile(r"\s*+\w++\s*+=")  # ends a value whose brackets were never closed
+_SECTION_TYPO_CUTOFF = 0.75
 
 
 class Entry(NamedTuple):
+    """One `key = value` of a file, with the value still as text."""
+
     section: str
     key: str
     text: str
     line: int
 
 
-def name(spelling: str) -> str:
-    """A key as typed, in its one spelling. Quotes keep it as it is."""
+def normalize_key(spelling: str) -> str:
+    """A key in lower case, with underscores for spaces and dashes. A quoted key is kept as it is."""
     spelling = spelling.strip()
-    return values.text(spelling) if spelling[:1] in "\"'" else re.sub(r"[\s-]+", "_", spelling.lower())
+    if spelling[:1] in "\"'":
+        return values.unquote(spelling)
+    return re.sub(r"[\s-]+", "_", spelling.lower())
 
 
 def read(path: Path) -> Iterator[Entry]:
     """Every entry of the file, with its value as text. Raises ConfigError."""
-    lines = [_COMMENT.sub(lambda match: match[1] or "", line).rstrip() for line in _text(path).split("\n")]
-    section, seen, number = "", dict[tuple[str, str], int](), 0
-    while number < len(lines):
-        line, number = lines[number].strip(), number + 1
-        place, first = f"{path}:{number}", number
+    lines = [_strip_comment(line) for line in _read_text(path).split("\n")]
+    section = ""
+    first_set_on: dict[tuple[str, str], int] = {}
+    next_index = 0
+    while next_index < len(lines):
+        line = lines[next_index].strip()
+        next_index += 1
+        line_number = next_index
+        place = f"{path}:{line_number}"
         if header := _HEADER.fullmatch(line):
-            section = _section(name(header[1]), place)
+            section = normalize_key(header[1])
+            _check_section_name(section, place)
         elif entry := _ENTRY.fullmatch(line):
-            key = name(entry[1])
+            key = normalize_key(entry[1])
             if not section:
                 raise ConfigError(f"{place}: {key} comes before any section header. Put [args] above it.")
-            if seen.setdefault((section, key), first) != first:
-                raise ConfigError(f"{place}: [{section}] {key} is set on line {seen[section, key]} too. Keep one.")
-            text, number = _whole_value(entry[2].strip(), lines, number)
-            yield Entry(section, key, text, first)
+            first = first_set_on.setdefault((section, key), line_number)
+            if first != line_number:
+                raise ConfigError(f"{place}: [{section}] {key} is set on line {first} too. Keep one.")
+            text, next_index = _read_multiline_value(entry[2].strip(), lines, next_index)
+            yield Entry(section, key, text, line_number)
         elif line:
             raise ConfigError(f"{place}: {line[:60]!r} is neither `key = value` nor a [section].")
 
 
-def _text(path: Path) -> str:
+def _strip_comment(line: str) -> str:
+    return _COMMENT.sub(lambda match: match[1] or "", line).rstrip()
+
+
+def _read_text(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)
@@ -68,57 +84,71 @@ def _text(path: Path) -> str:
     return text
 
 
-def _section(section: str, place: str) -> str:
-    meant = "args" if section in ("default", "arguments", "settings") else nearest(section, ("args", "debug"), 0.75)
-    if meant not in (None, section) and section != "tags":
-        raise ConfigError(f"{place}: [{section}] would not be read as settings. Did you mean [{meant}]?")
-    return section
+def _check_section_name(section: str, place: str) -> None:
+    """Refuse a near miss of [args] or [debug], which would silently be read as one of the app's sections."""
+    if section in ("default", "arguments", "settings"):
+        suggestion: str | None = "args"
+    else:
+        suggestion = nearest(section, ("args", "debug"), _SECTION_TYPO_CUTOFF)
+    if suggestion not in (None, section) and section != "tags":
+        raise ConfigError(f"{place}: [{section}] would not be read as settings. Did you mean [{suggestion}]?")
 
 
-def _whole_value(text: str, lines: list[str], number: int) -> tuple[str, int]:
-    """A value goes on while its brackets are open, and may start on the next line if that is indented."""
-    following = lines[number] if number < len(lines) else ""
+def _read_multiline_value(text: str, lines: list[str], next_index: int) -> tuple[str, int]:
+    """The complete value that begins with `text`, and the index of the line after it.
+
+    A value goes on while its brackets are open, and may start on the next line if that is indented.
+    """
+    following = lines[next_index] if next_index < len(lines) else ""
     if not text and following[:1].isspace() and not _ENTRY.fullmatch(following.strip()):
-        text, number = following.strip(), number + 1
+        text = following.strip()
+        next_index += 1
     parts = [text]
-    depth = _depth(text) if text.startswith(("[", "(", "{")) else 0
-    while depth > 0 and number < len(lines) and not re.match(r"\s*+\w++\s*+=", lines[number]):
-        parts.append(lines[number].strip())
-        depth += _depth(lines[number])
-        number += 1
-    return "\n".join(parts).strip(), number
+    depth = _bracket_balance(text) if text.startswith(("[", "(", "{")) else 0
+    while depth > 0 and next_index < len(lines) and not _NEXT_ENTRY.match(lines[next_index]):
+        parts.append(lines[next_index].strip())
+        depth += _bracket_balance(lines[next_index])
+        next_index += 1
+    return "\n".join(parts).strip(), next_index
 
 
-def _depth(line: str) -> int:
-    bare = re.sub(_QUOTED, "", line)
-    return sum(map(bare.count, "[({")) - sum(map(bare.count, "])}"))
+def _bracket_balance(line: str) -> int:
+    """How many more brackets a line opens than it closes, outside quotes."""
+    unquoted = re.sub(_QUOTED, "", line)
+    return sum(map(unquoted.count, "[({")) - sum(map(unquoted.count, "])}"))
 
 
 def spelled(value: Any) -> str:
+    """A value as `write` puts it in a file: JSON, with each $ escaped."""
     return json.dumps(value, ensure_ascii=False).replace("$", "$$")
 
 
 def write(sections: Mapping[str, Mapping[str, Any]]) -> str:
-    """Text that reads back as the same JSON values."""
+    """Format the sections as ini text that reads back as the same JSON values."""
     lines = []
     for section, entries in sections.items():
-        lines += [f"[{section}]", *(_line(key, value) for key, value in entries.items()), ""]
+        lines += [f"[{section}]", *(_format_entry(key, value) for key, value in entries.items()), ""]
     return "\n".join(lines)
 
 
 def with_value(text: str, name: str, old: Any, new: Any) -> str:
-    """`write`'s text with another value for a setting, such as "seed" or "model.depth", unless it has been edited."""
+    """Replace the value of a setting, such as "seed" or "model.depth", in text that `write` made.
+
+    The text is returned unchanged if the user has edited that line.
+    """
     section, key = name.split(".", 1) if "." in name else ("args", name)
-    entry = rf"(^\[{re.escape(section)}\]\n(?:(?!\[).*\n)*?){re.escape(_line(key, old))}$"
-    return re.sub(entry, lambda found: found[1] + _line(key, new), text, count=1, flags=re.MULTILINE)
+    entry = rf"(^\[{re.escape(section)}\]\n(?:(?!\[).*\n)*?){re.escape(_format_entry(key, old))}$"
+    return re.sub(entry, lambda found: found[1] + _format_entry(key, new), text, count=1, flags=re.MULTILINE)
 
 
 def without(text: str, names: Collection[str]) -> str:
-    """`write`'s text less these settings of the section [args]."""
+    """Remove these settings from the section [args] of text that `write` made."""
     args = re.compile(r"^\[args\]\n(?:(?!\[).*\n)*", re.MULTILINE)
     entry = re.compile(rf"^({'|'.join(map(re.escape, names))}) = .*\n", re.MULTILINE)
     return args.sub(lambda found: entry.sub("", found[0]), text, count=1)
 
 
-def _line(key: str, value: Any) -> str:
-    return f"{key if re.fullmatch(r'[a-z0-9_.]+', key) else json.dumps(key)} = {spelled(value)}"
+def _format_entry(key: str, value: Any) -> str:
+    if not re.fullmatch(r"[a-z0-9_.]+", key):
+        key = json.dumps(key)  # quotes keep `normalize_key` from changing it
+    return f"{key} = {spelled(value)}"

@@ -19,6 +19,7 @@ class Opt(dict[str, Any]):
 
     @classmethod
     def _nested(cls, value: Any) -> Any:
+        """Convert a mapping to this class on its way in. Any other value is stored as it is."""
         return cls(value) if isinstance(value, Mapping) else value
 
     def __getattr__(self, name: str) -> Any:
@@ -36,7 +37,7 @@ class Opt(dict[str, Any]):
         super().__setitem__(key, self._nested(value))
 
     def update(self, values: Any = (), /, **more: Any) -> None:
-        """As `dict.update`: a nested mapping is replaced, where `*` would merge it."""
+        """Update as `dict.update` does: a nested mapping is replaced, where `*` would merge it."""
         super().update(Opt(values, **more))
 
     def __mul__(self, other: Mapping[str, Any]) -> "Opt":
@@ -65,23 +66,23 @@ class Opt(dict[str, Any]):
         return Opt(self)
 
     def to_dict(self) -> dict[str, Any]:
-        """As plain dicts, at every depth."""
+        """Convert to plain dicts, at every depth."""
         return {key: value.to_dict() if isinstance(value, Opt) else value for key, value in self.items()}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """The same as `Opt(values)`."""
+        """Make an Opt of a mapping, as `Opt(values)` does."""
         return cls(values)
 
     def dumps(self) -> str:
-        """As JSON text. Paths become strings."""
+        """Convert to JSON text. Paths become strings."""
         from pydantic_core import to_jsonable_python
 
         return json.dumps(self, default=to_jsonable_python)
 
     @classmethod
     def loads(cls, text: str) -> Self:
-        """From the JSON text of an object, such as `dumps` gives."""
+        """Parse the JSON text of an object, such as `dumps` gives."""
         return cls(json.loads(text))
 
 
@@ -100,7 +101,7 @@ class Frozen(Opt):
     def __getattr__(self, name: str) -> Any:
         return self[name]
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse_write(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ConfigError('Settings are frozen once resolved. Change a live one with trainer.command("set", ...).')
 
-    __setitem__ = __delitem__ = __ior__ = update = setdefault = pop = popitem = clear = _refuse
+    __setitem__ = __delitem__ = __ior__ = update = setdefault = pop = popitem = clear = _refuse_write

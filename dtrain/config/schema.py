@@ -1,4 +1,4 @@
-"""What a Settings class declares, as a flat table, and the checking of one value against it."""
+"""The declarations of a Settings class as a flat table, and the validation of one value against its declaration."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePath
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, SecretStr, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from dtrain.config import values
 from dtrain.config.paths import GIVE_A_LOCAL_PATH, url_scheme
-from dtrain.config.settings import TOPICS, YIELDING, Settings
+from dtrain.config.settings import SHADOWABLE_SETTINGS, TOPICS, Settings
 from dtrain.errors import ConfigError, nearest
 
 # What other trainers call these settings.
@@ -24,11 +24,14 @@ _ALIASES = {
     "optimizer": "optim",
 }
 APP_TOPIC = "The app's settings"
-_RULES = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
+_TEXT_TYPES = {str, Path, SecretStr, NoneType}
+_VALIDATION_RULES = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
 
 
 @dataclass(frozen=True)
-class Declared:
+class Declaration:
+    """One setting's type, limits, default and help."""
+
     field: FieldInfo
     default: Any
     by_app: bool  # the app, not dtrain, gave the default
@@ -39,11 +42,12 @@ class Declared:
 
     @property
     def live(self) -> bool:
+        """Whether the setting may change while the run goes on."""
         return bool(self._extra.get("live"))
 
     @property
     def fixed(self) -> str:
-        """Why a resumed run cannot change it, if it cannot."""
+        """The reason that a resumed run cannot change the setting, or "" if it can."""
         return str(self._extra.get("fixed", ""))
 
     @property
@@ -52,77 +56,93 @@ class Declared:
 
     @cached_property
     def kinds(self) -> set[Any]:
-        """The types that it may have, with a Literal's choices counted as their types."""
-        return {type(kind) if chosen else kind for kind, chosen in _alternatives(self.field.annotation)}
+        """The types that the setting may have, with a Literal's choices counted as their types."""
+        return {type(item) if is_choice else item for item, is_choice in _alternatives(self.field.annotation)}
 
     @cached_property
     def choices(self) -> list[Any]:
-        return [kind for kind, chosen in _alternatives(self.field.annotation) if chosen]
+        """The values that the setting's Literal allows, if it has one."""
+        return [item for item, is_choice in _alternatives(self.field.annotation) if is_choice]
 
     @cached_property
     def _adapter(self) -> TypeAdapter[Any]:
         annotated: Any = Annotated[self.field.annotation, self.field]
-        return TypeAdapter(annotated, config=_RULES)
+        return TypeAdapter(annotated, config=_VALIDATION_RULES)
 
     def from_text(self, source: str) -> Any:
-        """Text settings keep the text, so that `name = no` is a name."""
-        if not self.kinds <= {str, Path, SecretStr, NoneType}:
+        """Parse a value as a user typed it. A text setting keeps the text, so that `name = no` is a name."""
+        if not self.kinds <= _TEXT_TYPES:
             return values.parse(source)
         if NoneType in self.kinds and source.lower() in ("", "none", "null"):
             return None
-        return values.text(source)
+        return values.unquote(source)
 
     def check(self, value: Any) -> Any:
-        """The value in its declared type. Raises ValueError, saying what is allowed."""
+        """Validate a value and convert it to the declared type. Raises ValueError, saying what is allowed."""
         if isinstance(value, bool) and self.kinds & {int, float} and bool not in self.kinds:
             raise ValueError("it should be a number")
-        if isinstance(value, str):
-            value = next((c for c in self.choices if str(c).lower() == value.lower()), value)
+        if isinstance(value, str):  # a choice may be given in any letter case
+            value = next((choice for choice in self.choices if str(choice).lower() == value.lower()), value)
         try:
             value = self._adapter.validate_python(value)
         except ValidationError as error:
-            raise ValueError(reason(error)) from None
-        if any(isinstance(leaf, PurePath) and url_scheme(leaf) for _, leaf in values.leaves(value)):
-            is_dtrains = any(self.field is field for field in Settings.model_fields.values())
-            fix = GIVE_A_LOCAL_PATH if is_dtrains else "If the app reads URLs, declare the setting as str, not as Path."
-            raise ValueError(f"it is a URL, and only local paths work. {fix}")
+            raise ValueError(validation_message(error)) from None
+        self._refuse_urls(value)
         if isinstance(value, Path):
             if any(character < " " for character in str(value)):
                 raise ValueError("a backslash in double quotes is an escape; drop the quotes or use single ones")
             return Path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
         return value
 
+    def _refuse_urls(self, value: Any) -> None:
+        if any(isinstance(leaf, PurePath) and url_scheme(leaf) for _, leaf in values.leaves(value)):
+            is_builtin = any(self.field is field for field in Settings.model_fields.values())
+            fix = GIVE_A_LOCAL_PATH if is_builtin else "If the app reads URLs, declare the setting as str, not as Path."
+            raise ValueError(f"it is a URL, and only local paths work. {fix}")
 
-def reason(error: ValidationError) -> str:
+
+def validation_message(error: ValidationError) -> str:
+    """Pydantic's first complaint, worded to follow a setting's name and value."""
     first = error.errors()[0]
     if first["type"] == "value_error":
         return str(first["ctx"]["error"])
     return first["msg"].replace("Input should", "it should").split(", unable to")[0]
 
 
-def _alternatives(annotation: Any) -> Iterator[tuple[Any, bool]]:
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin in (Union, UnionType, Annotated):
-        for argument in arguments[:1] if origin is Annotated else arguments:
+class _Alternative(NamedTuple):
+    """One member of a union: a type, or one choice of a Literal."""
+
+    item: Any
+    is_choice: bool
+
+
+def _alternatives(annotation: Any) -> Iterator[_Alternative]:
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
+    if origin is Annotated:
+        yield from _alternatives(arguments[0])
+    elif origin in (Union, UnionType):
+        for argument in arguments:
             yield from _alternatives(argument)
     elif origin is Literal:
-        yield from ((choice, True) for choice in arguments)
+        for choice in arguments:
+            yield _Alternative(choice, is_choice=True)
     else:
-        yield origin or annotation, False
+        yield _Alternative(origin or annotation, is_choice=False)
 
 
-def _is_only_a_default(own: Declared, base: FieldInfo) -> bool:
-    """Whether an app's declaration is dtrain's own, at most with another default."""
-    ours = Declared(base, base.default, False)
+def _only_changes_default(by_app: Declaration, builtin_field: FieldInfo) -> bool:
+    """Whether an app's declaration is the same as dtrain's, at most with another default."""
+    builtin = Declaration(builtin_field, builtin_field.default, by_app=False)
     try:
-        ours.check(own.default)
+        builtin.check(by_app.default)
     except ValueError:
         return False
-    return own.help in ("", ours.help) and own.kinds <= ours.kinds
+    return by_app.help in ("", builtin.help) and by_app.kinds <= builtin.kinds
 
 
-class Schema(dict[str, Declared]):
-    """Declarations by name. Those of a nested model are named `section.key`."""
+class Schema(dict[str, Declaration]):
+    """The declarations of a Settings class, by name. Those of a nested model are named `section.key`."""
 
     def __init__(self, settings: type[Settings]) -> None:
         if not (isinstance(settings, type) and issubclass(settings, Settings)):
@@ -130,31 +150,34 @@ class Schema(dict[str, Declared]):
         self.settings = settings
         self.closed: set[str] = set()  # sections that take only their declared keys
         self.open: dict[str, Mapping[str, Any]] = {}  # declared sections that take any key, with their defaults
-        self.taken: set[str] = set()  # dtrain's names that the app has for something else
+        self.taken: set[str] = set()  # dtrain's names that the app uses for something else
         for name, field in settings.model_fields.items():
-            default, kind = (
-                field.get_default(call_default_factory=True),
-                get_origin(field.annotation) or field.annotation,
-            )
-            base = Settings.model_fields.get(name)
-            if name in YIELDING and base and not _is_only_a_default(Declared(field, default, True), base):
-                self.taken.add(name)
-                base = None
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                self.closed.add(name)
-                for key, inner in kind.model_fields.items():
-                    value = getattr(default, key, inner.get_default(call_default_factory=True))
-                    self[f"{name}.{key}"] = Declared(inner, value, base is None)
-            elif isinstance(kind, type) and issubclass(kind, Mapping):
-                self.open[name] = default if isinstance(default, Mapping) else {}
-            else:
-                # An app that gives one of dtrain's settings another default keeps its type, range and help.
-                by_app = base is None or field.json_schema_extra is None or default != base.default
-                self[name] = Declared(base or field, default, by_app)
+            self._declare(name, field)
 
-    def by_topic(self) -> dict[str, dict[str, Declared]]:
+    def _declare(self, name: str, field: FieldInfo) -> None:
+        """Add one field of the Settings class, as a section or as a single setting."""
+        default = field.get_default(call_default_factory=True)
+        field_type = get_origin(field.annotation) or field.annotation
+        builtin = Settings.model_fields.get(name)
+        may_be_shadowed = name in SHADOWABLE_SETTINGS
+        if may_be_shadowed and builtin and not _only_changes_default(Declaration(field, default, by_app=True), builtin):
+            self.taken.add(name)
+            builtin = None
+        if isinstance(field_type, type) and issubclass(field_type, BaseModel):
+            self.closed.add(name)
+            for key, inner in field_type.model_fields.items():
+                inner_default = getattr(default, key, inner.get_default(call_default_factory=True))
+                self[f"{name}.{key}"] = Declaration(inner, inner_default, by_app=builtin is None)
+        elif isinstance(field_type, type) and issubclass(field_type, Mapping):
+            self.open[name] = default if isinstance(default, Mapping) else {}
+        else:
+            # An app that gives one of dtrain's settings another default keeps its type, range and help.
+            by_app = builtin is None or field.json_schema_extra is None or default != builtin.default
+            self[name] = Declaration(builtin or field, default, by_app)
+
+    def by_topic(self) -> dict[str, dict[str, Declaration]]:
         """The declarations under their headings. Those that the app has made, or given a default, come first."""
-        topics: dict[str, dict[str, Declared]] = {APP_TOPIC: {}}
+        topics: dict[str, dict[str, Declaration]] = {APP_TOPIC: {}}
         topic = APP_TOPIC
         for name, declared in self.items():
             topic = TOPICS.get(name, topic)

@@ -5,17 +5,18 @@ from collections.abc import Collection, Iterable, Iterator
 from numbers import Number
 from typing import Any
 
-from dtrain.config.secret_names import Evidence, evidence
+from dtrain.config.secret_names import Evidence, evidence_in
 from dtrain.config.values import leaves
 from dtrain.log import MASK
 
-# Of a number that is a secret. A shorter one is more likely a count, or a place in a vocabulary.
+_MIN_SUBSTRING_LENGTH = 4  # a shorter secret masks only a word that equals it
+# The fewest digits of a number that is a secret. A shorter one is more likely a count, or an index in a vocabulary.
 _MIN_DIGITS = {Evidence.CREDENTIAL: 4, Evidence.TOKEN: 8}
 
-# The group "secret" of each is one, wherever it stands.
-_FORMS = [
-    re.compile(form)
-    for form in (
+# What the group "secret" of one of these matches is a secret, whatever the setting is named.
+_SECRET_PATTERNS = [
+    re.compile(pattern)
+    for pattern in (
         # A URL's password, which may hold / and @. But in host.org:8080/a@b, there is a port and a path.
         r"://(?!(?:localhost|[\w-]*\.[\w.-]*|\[[\w:]*\]):\d+[/?])[^/\s:]{0,200}:(?P<secret>(?:(?!://)\S)+)@",
         r"://(?P<secret>(?=[a-zA-Z_-]{0,500}\d)[\w-]{20,500})@",  # a token in place of the user
@@ -29,7 +30,7 @@ _FORMS = [
     )
 ]
 # How a name stands before its value within text, and the characters of a value that is not in quotes or braces.
-_PAIRS = [
+_NAME_VALUE_PATTERNS = [
     (re.compile(name), re.compile(rf""""[^"]+"|'[^']+'|\{{[^{{}}]+\}}|{character}+"""))
     for name, character in (
         (r"[?&]([\w.-]{1,100})=", r"[^&#\s\"']"),  # a URL's query
@@ -38,9 +39,9 @@ _PAIRS = [
         (r"""(?m)(?:^|[{,"']) *+([\w-]{1,100})["']?:(?!//) *""", r"""[^,{}\n"']"""),  # a header, or JSON
     )
 ]
-_SCHEME = re.compile(r"(?i)^(bearer|basic|token) +")
-_RANDOM = re.compile(r"(?=[A-Za-z]{0,100}\d)(?=\d{0,100}[A-Za-z])[A-Za-z\d]{16}")
-_BRACKETED = re.compile(r"\s*(<.*>|\[.*\]|\W*)\s*")  # as a vocabulary's special tokens are
+_AUTH_SCHEME = re.compile(r"(?i)^(bearer|basic|token) +")
+_LOOKS_RANDOM = re.compile(r"(?=[A-Za-z]{0,100}\d)(?=\d{0,100}[A-Za-z])[A-Za-z\d]{16}")
+_SPECIAL_TOKEN = re.compile(r"\s*(<.*>|\[.*\]|\W*)\s*")  # as a vocabulary's special tokens are
 
 
 def find(key: str, value: Any) -> list[str]:
@@ -48,82 +49,106 @@ def find(key: str, value: Any) -> list[str]:
     found: list[str] = []
     for names, leaf in leaves(value, (key,)):
         if hasattr(leaf, "get_secret_value"):
-            found += [_text(inner) for _, inner in leaves(leaf.get_secret_value())]
-        elif _is_named_as_one(names, leaf):
-            found.append(_SCHEME.sub("", _text(leaf)))
+            found += [_as_text(inner) for _, inner in leaves(leaf.get_secret_value())]
+        elif _is_secret_by_name(names, leaf):
+            found.append(_AUTH_SCHEME.sub("", _as_text(leaf)))
         if not isinstance(leaf, Number | None):
-            found += _within(_text(leaf))
+            found += _find_in_text(_as_text(leaf))
     return list(dict.fromkeys(filter(None, found)))
 
 
 def text_of(key: str, value: Any) -> str:
-    """The first secret that a setting holds, or nothing if it holds none."""
+    """The first secret that a setting's value holds, or "" if it holds none."""
     return next(iter(find(key, value)), "")
 
 
-def holds(value: Any, secret: str) -> bool:
+def contains(value: Any, secret: str) -> bool:
     """Whether a secret that is known from elsewhere is part of some text in a value."""
-    return any(secret in _text(leaf) for _, leaf in leaves(value) if not isinstance(leaf, Number | None))
+    return any(secret in _as_text(leaf) for _, leaf in leaves(value) if not isinstance(leaf, Number | None))
 
 
 def masked_words(words: Iterable[str], secrets: Collection[str]) -> list[str]:
-    """A command line without the values that are or that hold a secret: one of `secrets`, or any other."""
-    masked, before = [], ""
+    """Mask the values on a command line that are or that hold a secret: one of `secrets`, or any that is found."""
+    masked = []
+    previous_flag = ""
     for word in words:
-        # The name is in the word, as in --key=value or section.key=value, or else in the flag before it.
-        named = re.fullmatch(r"((?:--set=)?([\w.-]+)=)(.*)", word, re.DOTALL)
-        if named and (word.startswith("-") or before == "--set"):
-            prefix, name, value = named.groups()
-        else:
-            prefix, name, value = "", "" if word.startswith("--") else before, word
-        known = any(secret == value or (len(secret) >= 4 and secret in value) for secret in secrets)
-        masked.append(prefix + MASK if known or find(name, _typed(value)) else word)
-        before = word if word.startswith("-") and not prefix else ""
+        prefix, name, value = _split_argument(word, previous_flag)
+        is_known = any(
+            secret == value or (len(secret) >= _MIN_SUBSTRING_LENGTH and secret in value) for secret in secrets
+        )
+        masked.append(prefix + MASK if is_known or find(name, _parse_number(value)) else word)
+        previous_flag = word if word.startswith("-") and not prefix else ""
     return masked
 
 
-def _text(leaf: Any) -> str:
+def _split_argument(word: str, previous_flag: str) -> tuple[str, str, str]:
+    """Split a word of a command line into the text before its value, the value's name, and the value.
+
+    The name is in the word, as in --key=value or section.key=value, or else in the flag before it.
+    """
+    assignment = re.fullmatch(r"((?:--set=)?([\w.-]+)=)(.*)", word, re.DOTALL)
+    if assignment and (word.startswith("-") or previous_flag == "--set"):
+        return assignment[1], assignment[2], assignment[3]
+    name = "" if word.startswith("--") else previous_flag
+    return "", name, word
+
+
+def _as_text(leaf: Any) -> str:
     return leaf.decode(errors="replace") if isinstance(leaf, bytes) else str(leaf)
 
 
-def _typed(text: str) -> Any:
-    """A word of a command line, which may be a number."""
+def _parse_number(text: str) -> Any:
+    """A word of a command line as an int, if it spells one, and otherwise unchanged."""
     return int(text) if re.fullmatch(r"[1-9]\d{0,30}|0", text) else text
 
 
 def _evidence_of(names: Iterable[str]) -> Evidence:
-    """Of a value under these names, the outermost first. All that is under `secrets` or `passwords` is secret."""
-    *outer, own = [part for name in names for part in name.split(".")] or [""]
-    if outer and own.lower() in ("key", "token"):  # as in wandb.key and pad.token
-        own = f"{outer[-1]}_{own}"
+    """The evidence for a value nested under these names, the outermost first.
+
+    All that is under `secrets` or `passwords` is secret.
+    """
+    *outer, innermost = [part for name in names for part in name.split(".")] or [""]
+    if outer and innermost.lower() in ("key", "token"):  # as in wandb.key and pad.token
+        innermost = f"{outer[-1]}_{innermost}"
     # A section named token is more likely about a vocabulary.
-    inherited = [Evidence.WEAK if kind is Evidence.TOKEN else kind for kind in map(evidence, outer)]
-    return max([evidence(own), *inherited])
+    inherited = [Evidence.WEAK if evidence is Evidence.TOKEN else evidence for evidence in map(evidence_in, outer)]
+    return max([evidence_in(innermost), *inherited])
 
 
-def _is_named_as_one(names: Iterable[str], leaf: Any) -> bool:
+def _is_secret_by_name(names: Iterable[str], leaf: Any) -> bool:
+    """Whether a single value is a secret, judged by the names that it is under and by how it looks."""
     if not isinstance(leaf, str | bytes | int | float):
         return False
-    kind, text = _evidence_of(names), _text(leaf)
+    evidence = _evidence_of(names)
+    text = _as_text(leaf)
     if text.lower() in ("true", "false", "none", "null"):
         return False
-    if kind is Evidence.PASSWORD:
+    if evidence is Evidence.PASSWORD:
         return True
     if isinstance(leaf, int | float):
-        return kind in _MIN_DIGITS and text.isdecimal() and len(text) >= _MIN_DIGITS[kind]
-    if kind is Evidence.TOKEN:
-        return not _BRACKETED.fullmatch(text)
-    if kind is Evidence.WEAK:
-        return bool(re.fullmatch(r"[\w+/=.:-]+", text) and _RANDOM.search(text))
-    return kind is Evidence.CREDENTIAL
+        return evidence in _MIN_DIGITS and text.isdecimal() and len(text) >= _MIN_DIGITS[evidence]
+    if evidence is Evidence.TOKEN:
+        return not _SPECIAL_TOKEN.fullmatch(text)
+    if evidence is Evidence.WEAK:
+        return bool(re.fullmatch(r"[\w+/=.:-]+", text) and _LOOKS_RANDOM.search(text))
+    return evidence is Evidence.CREDENTIAL
 
 
-def _within(text: str) -> Iterator[str]:
-    for form in _FORMS:
-        yield from (match["secret"] for match in form.finditer(text))
-    for name_form, value_form in _PAIRS:
-        for name in name_form.finditer(text):
-            if _evidence_of([name[1]]) > Evidence.NONE and (match := value_form.match(text, name.end())):
-                value = match[0][1:-1] if match[0][0] + match[0][-1] in ('""', "''", "{}") else match[0].strip()
-                if _is_named_as_one([name[1]], value):
-                    yield _SCHEME.sub("", value)
+def _find_in_text(text: str) -> Iterator[str]:
+    """The secrets embedded in longer text, such as a URL, a connection string or a header."""
+    for pattern in _SECRET_PATTERNS:
+        for match in pattern.finditer(text):
+            yield match["secret"]
+    for name_pattern, value_pattern in _NAME_VALUE_PATTERNS:
+        for name_match in name_pattern.finditer(text):
+            names = [name_match[1]]
+            if _evidence_of(names) is Evidence.NONE:
+                continue
+            if value_match := value_pattern.match(text, name_match.end()):
+                value = _strip_delimiters(value_match[0])
+                if _is_secret_by_name(names, value):
+                    yield _AUTH_SCHEME.sub("", value)
+
+
+def _strip_delimiters(value: str) -> str:
+    return value[1:-1] if value[0] + value[-1] in ('""', "''", "{}") else value.strip()

@@ -1,4 +1,8 @@
-"""Every setting, declared once. Flags, help, validation and the reference table are made from this."""
+"""Every setting, declared once. Flags, help, validation and the reference table are made from this.
+
+To add a setting, add a field to `Settings` among those of its topic. The run then reads it as `ctx.<name>`. List it in
+the groups above the class where they apply, and run `python docs/generate.py`.
+"""
 
 import re
 from collections.abc import Callable
@@ -9,6 +13,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from dtrain import curves
 from dtrain.link.messages import Command
+
+_SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def setting(default: Any, help: str = "", *, live: bool = False, fixed: str = "", **limits: Any) -> Any:
@@ -23,66 +29,82 @@ def setting(default: Any, help: str = "", *, live: bool = False, fixed: str = ""
 
 
 def read_schedule(schedule: list[Any]) -> list[tuple[curves.Length, Command]]:
+    """Parse the setting `schedule` into pairs of a time and a command. Raises ValueError."""
     entries = []
     for entry in schedule:
         if not isinstance(entry, list | tuple) or len(entry) < 2:
             raise ValueError('each entry is a time and a command, as in [[2, "lr", 0.01], ["90%", "scale", 0.1]]')
-        when, command = curves.Length.parse(entry[0]), Command.from_words(entry[1:])
+        when = curves.Length.parse(entry[0])
+        command = Command.from_words(entry[1:])
         if when.unit == "rest" or not (command.is_change or command.a in ("save", "validate", "stop")):
             raise ValueError(f"{entry} cannot be scheduled; use lr, scale, reset, set, save, validate or stop")
         entries.append((when, command))
     return entries
 
 
-def _checked_by(reader: Callable[[Any], Any], empty: Any) -> BeforeValidator:
-    def check(value: Any) -> Any:
-        reader(value := empty if value is None else value)
+def _validated_by(parse: Callable[[Any], Any], empty: Any) -> BeforeValidator:
+    """A validator that keeps the value as it was given, provided that `parse` accepts it. None becomes `empty`."""
+
+    def validate(value: Any) -> Any:
+        if value is None:
+            value = empty
+        parse(value)
         return value
 
-    return BeforeValidator(check)
+    return BeforeValidator(validate)
 
 
-def _fork_point(value: Any) -> None:
+def _check_optional_length(value: Any) -> None:
+    if value:
+        curves.Length.parse(value)
+
+
+def _check_fork_point(value: Any) -> None:
     if value is not None and not re.fullmatch(r"best|latest|\d+[a-z]", str(value)):
         curves.Length.parse(value)
 
 
-def _seconds(value: Any) -> Any:
+def _parse_seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", value):
         return int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
     if span := re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h|d|)", value.lower()):
-        return float(span[1]) * {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}[span[2]]
+        return float(span[1]) * _SECONDS_PER_UNIT[span[2]]
     raise ValueError("give seconds, or a time such as 90m, 2h or 1:30:00")
 
 
-def _device(value: str) -> str:
+def _parse_device(value: str) -> str:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", value.lower()):
         raise ValueError("choose auto, cpu, cuda, cuda:N or mps")
     return value.lower()
 
 
-def _limit(value: int | str | None) -> int | str | None:
-    share = re.fullmatch(r"(\d*\.?\d+) ?%", value) if isinstance(value, str) else None
-    if share and 0 < float(share[1]) <= 100:
-        return f"{float(share[1]):g}%"
-    if value is None or (str(value).isdecimal() and int(value) > 0):
-        return value and int(value)
+def _parse_limit(value: int | str | None) -> int | str | None:
+    """Normalize a number of samples, or a percentage such as "10%"."""
+    if value is None:
+        return None
+    percentage = re.fullmatch(r"(\d*\.?\d+) ?%", value) if isinstance(value, str) else None
+    if percentage and 0 < float(percentage[1]) <= 100:
+        return f"{float(percentage[1]):g}%"
+    if str(value).isdecimal() and int(value) > 0:
+        return int(value)
     raise ValueError('give a number of samples, or a share such as "10%"')
 
 
-def _names(value: Any) -> Any:
+def _split_names(value: Any) -> Any:
+    """Split text such as "a, b c" into names. Any other value is left for pydantic to judge."""
     return re.findall(r"[^\s,]+", value) if isinstance(value, str) else value
 
 
-CurveSetting = Annotated[list[Any], _checked_by(curves.parse, [])]
-LimitSetting = Annotated[int | str | None, AfterValidator(_limit)]
+CurveSetting = Annotated[list[Any], _validated_by(curves.parse, [])]
+LimitSetting = Annotated[int | str | None, AfterValidator(_parse_limit)]
 Epochs = Annotated[float, Field(gt=0), AfterValidator(lambda n: int(n) if n.is_integer() else n)] | None
-Names = Annotated[list[str], BeforeValidator(lambda value: _names(value or []))]
+Names = Annotated[list[str], BeforeValidator(lambda value: _split_names(value or []))]
 LoggerName = Literal["csv", "tensorboard", "wandb", "mlflow"]
 Channel = Literal["std", "net", "data", "model", "train", "valid"]
 
+# The length of a run.
 LENGTHS = ("max_ep", "max_steps")
 # The curves are laid out from these. Like the live settings, they are steered by recorded changes.
 SHAPING = ("lr_initial", "lr_minimal", "lr_curve", "momentum_curve", *LENGTHS)
@@ -94,7 +116,7 @@ INCIDENTAL = (
     "checkpoint_activations",
 )  # fmt: skip
 # An app may have had a setting or a section of one of these names before dtrain did, and then keeps it.
-YIELDING = (
+SHADOWABLE_SETTINGS = (
     "fork_from", "fork_at", "on_spike", "allow_coupling", "cache", "limit_train", "limit_valid", "loggers", "shard",
     "shard_blocks", "checkpoint_activations",
 )  # fmt: skip
@@ -116,13 +138,16 @@ TOPICS = {
     "dashboard": "Watching and logging",
 }
 
-_GROUPS = "the optimizer's saved state depends on it"
-_ORDER = "the order of the samples and the length of an epoch depend on it"
+# Reasons, shared by several settings, that a resumed run cannot change them.
+_FIXED_BY_PARAM_GROUPS = "the optimizer's saved state depends on it"
+_FIXED_BY_SAMPLE_ORDER = "the order of the samples and the length of an epoch depend on it"
 
 
 class Debug(BaseModel):
+    """The section [debug]: what is logged."""
+
     level: Literal["TRACE", "DEBUG", "INFO", "WARNING", "ERROR"] = setting("INFO", "The least level that is logged.")
-    channel: Annotated[list[Channel] | None, BeforeValidator(_names)] = setting(
+    channel: Annotated[list[Channel] | None, BeforeValidator(_split_names)] = setting(
         None, "The channels that are logged (default: all). Warnings come from every channel."
     )
 
@@ -139,12 +164,14 @@ class Settings(BaseModel):
     tag: str = setting("", "A label, added to the name of a new run folder.")
     work_dir: Path = setting(Path("runs"), "Where new run folders are made.")
     model_dir: Path | None = setting(None, "The run folder. The run in it is started or resumed.")
-    random_seed: int = setting(0, "Seeds weights, order, augmentation and dropout.", ge=0, lt=2**32, fixed=_ORDER)
+    random_seed: int = setting(
+        0, "Seeds weights, order, augmentation and dropout.", ge=0, lt=2**32, fixed=_FIXED_BY_SAMPLE_ORDER
+    )
 
     max_ep: Epochs = setting(10, "Epochs to train, such as 3 or 0.5. The default gives way to max_steps.", live=True)
     max_steps: int | None = setting(None, "Steps to train.", ge=1, live=True)
     patience: int | None = setting(None, "Finish after this many validations without a new best.", ge=1)
-    time_limit: Annotated[float | None, BeforeValidator(_seconds)] = setting(
+    time_limit: Annotated[float | None, BeforeValidator(_parse_seconds)] = setting(
         None, "Save and stop after this long, counted per start: seconds, 90m, 2h or 1:30:00.", gt=0
     )
 
@@ -152,15 +179,15 @@ class Settings(BaseModel):
         64,
         "Samples in one optimizer step, over all workers.",
         ge=1,
-        fixed=f"{_ORDER} (accumulate saves memory, and keeps them)",
+        fixed=f"{_FIXED_BY_SAMPLE_ORDER} (accumulate saves memory, and keeps them)",
     )
     valid_size: int | None = setting(None, "Samples in one evaluation pass (default: as in training).", ge=1)
-    dataset: str | None = setting(None, "Which data set the app loads.", fixed=_ORDER)
+    dataset: str | None = setting(None, "Which data set the app loads.", fixed=_FIXED_BY_SAMPLE_ORDER)
     data_dir: Path | None = setting(None, "Where data sets are found or put (default: ~/.cache/dtrain).")
     num_workers: int = setting(0, "Loader processes per rank, for data that is not held as tensors.", ge=0, le=256)
     cache: bool = setting(False, "Read, decode and put each sample through its fixed transforms only once.")
     limit_train: LimitSetting = setting(
-        None, 'Train on a fixed, seeded part of the data: a count, or "10%".', fixed=_ORDER
+        None, 'Train on a fixed, seeded part of the data: a count, or "10%".', fixed=_FIXED_BY_SAMPLE_ORDER
     )
     limit_valid: LimitSetting = setting(
         None, 'Validate on a fixed, seeded part of each set: a count, or "10%".', fixed="its scores would not compare"
@@ -172,7 +199,7 @@ class Settings(BaseModel):
         [], "Segments that the learning rate follows, as in [[warmup, 5%], [cos, 0, rest]]."
     )
     lr_groups: dict[str, NonNegativeFloat] | None = setting(
-        None, "Multiples of the rate by name prefix, as in {layer1: 0.1, fc: 10}.", fixed=_GROUPS
+        None, "Multiples of the rate by name prefix, as in {layer1: 0.1, fc: 10}.", fixed=_FIXED_BY_PARAM_GROUPS
     )
 
     optim: str = setting("SGD", "A class of torch.optim, in any letter case.", fixed="the saved state is that one's")
@@ -184,7 +211,9 @@ class Settings(BaseModel):
     beta2: float = setting(0.999, "Second beta of Adam and its kin.", ge=0, lt=1)
     opt_eps: float | None = setting(None, "The optimizer's epsilon (default: its own).", gt=0)
     weight_decay: float | None = setting(None, "Weight decay (default: the optimizer's).", ge=0, live=True)
-    decay_norms: bool = setting(True, "Whether weight decay applies to norms and biases too.", fixed=_GROUPS)
+    decay_norms: bool = setting(
+        True, "Whether weight decay applies to norms and biases too.", fixed=_FIXED_BY_PARAM_GROUPS
+    )
     clip_norm: float | None = setting(None, "The largest norm of all gradients together.", gt=0, live=True)
 
     label_smoothing: float = setting(0.0, "The share of a classifier's label that is spread over all.", ge=0, lt=1)
@@ -199,7 +228,7 @@ class Settings(BaseModel):
         "none", "Validate and save an average of the weights.", fixed="the saved model is that average"
     )
     average_decay: float = setting(0.999, "EMA's decay per step.", ge=0, lt=1)
-    average_start: Annotated[str | None, _checked_by(lambda when: when and curves.Length.parse(when), None)] = setting(
+    average_start: Annotated[str | None, _validated_by(_check_optional_length, None)] = setting(
         None, 'When averaging begins: epochs, "500 steps" or "75%" (default: 0 for ema, 75% for swa).'
     )
 
@@ -210,15 +239,15 @@ class Settings(BaseModel):
     init_from: Path | None = setting(
         None, "A run, checkpoint or weights file that the model starts from.", fixed="the run has weights of its own"
     )
-    freeze: Names = setting([], "Name prefixes of the parameters that are not trained.", fixed=_GROUPS)
+    freeze: Names = setting([], "Name prefixes of the parameters that are not trained.", fixed=_FIXED_BY_PARAM_GROUPS)
     fork_from: Path | None = setting(
         None, "A run whose whole state this one starts from, with any settings changed.", fixed="it has begun already"
     )
-    fork_at: Annotated[str | None, _checked_by(_fork_point, None)] = setting(
+    fork_at: Annotated[str | None, _validated_by(_check_fork_point, None)] = setting(
         None, 'Where the fork begins: epochs, "500 steps", best or latest (the default).', fixed="it has begun already"
     )
 
-    schedule: Annotated[list[Any], _checked_by(read_schedule, [])] = setting(
+    schedule: Annotated[list[Any], _validated_by(read_schedule, [])] = setting(
         [], 'Commands given in advance, as in [[2, "lr", 0.01]].'
     )
     replay: Path | None = setting(
@@ -227,7 +256,7 @@ class Settings(BaseModel):
     on_nan: Literal["stop", "rollback"] = setting("stop", "What follows a non-finite loss.")
     on_spike: Literal["mark", "rollback"] = setting("mark", "What follows a loss spike. rollback also skips its batch.")
 
-    device: Annotated[str, AfterValidator(_device)] = setting("auto", "auto, cpu, cuda, cuda:N or mps.")
+    device: Annotated[str, AfterValidator(_parse_device)] = setting("auto", "auto, cpu, cuda, cuda:N or mps.")
     gpu0: int = setting(0, "The GPU of a host's first rank.", ge=0)
     threads: int | None = setting(None, "CPU threads per rank (default: a host's cores, shared out).", ge=1, le=1024)
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = setting(
@@ -254,10 +283,15 @@ class Settings(BaseModel):
     )
 
     batch_scaling: Literal["none", "linear"] = setting(
-        "none", "linear multiplies batch and rate by the number of workers, when the run is created.", fixed=_ORDER
+        "none",
+        "linear multiplies batch and rate by the number of workers, when the run is created.",
+        fixed=_FIXED_BY_SAMPLE_ORDER,
     )
     scaled_for: int | None = setting(
-        None, "The multiplier of batch_scaling (default: the workers at the first start).", ge=1, fixed=_ORDER
+        None,
+        "The multiplier of batch_scaling (default: the workers at the first start).",
+        ge=1,
+        fixed=_FIXED_BY_SAMPLE_ORDER,
     )
     sync_bn: bool | None = setting(
         None, "Take BatchNorm's statistics over all workers (default: for passes of under 32)."
@@ -269,7 +303,7 @@ class Settings(BaseModel):
     dashboard: bool = setting(False, "Start the dashboard and print its address.")
     host: str = setting("127.0.0.1", "The address that the datalink listens on.")
     port: int = setting(0, "The datalink's port; 0 for a free one.", ge=0, le=65535)
-    loggers: Annotated[list[LoggerName], BeforeValidator(lambda value: _names(value or []))] = setting(
+    loggers: Annotated[list[LoggerName], BeforeValidator(lambda value: _split_names(value or []))] = setting(
         [], "Where else the run's figures go: any of csv, tensorboard, wandb and mlflow."
     )
     tensorboard: bool = setting(False, "The same as tensorboard among the loggers.")

@@ -13,12 +13,24 @@ from dtrain.config import ini, values
 from dtrain.config.context import get_ctx
 from dtrain.config.schema import Schema
 from dtrain.config.secrets import text_of
-from dtrain.config.settings import YIELDING, Settings
+from dtrain.config.settings import SHADOWABLE_SETTINGS, Settings
 from dtrain.errors import ConfigError, nearest
 from dtrain.log import MASK
 
-DEFAULT, APP, STORED, FLAG, CONTEXT, KEYWORD = "default", "app", "stored", "command line", "dt.ctx", "keyword"
-OPTIMIZER = "optimizer"  # taken from the user's own at each start, so never stored or written as given
+# The origins of values, lowest precedence first. Ini files rank between STORED and FLAG, with "file:line" as origin.
+DEFAULT = "default"
+APP = "app"  # the app's default
+STORED = "stored"  # by the run that is being resumed
+FLAG = "command line"
+CONTEXT = "dt.ctx"
+KEYWORD = "keyword"
+OPTIMIZER = "optimizer"  # read from the user's optimizer at each start, so never stored or written as given
+
+# How similar an unknown name must be to a known one to count as a typo, where unknown names are otherwise allowed.
+_CONTEXT_TYPO_CUTOFF = 0.8
+_SECTION_KEY_TYPO_CUTOFF = 0.88
+
+_DOLLAR = re.compile(r"\$\$|\$\{([^}$]*)\}|\$")  # an escaped $, a ${reference}, or a stray $
 
 
 @dataclass(frozen=True)
@@ -31,20 +43,22 @@ class Given:
     form: Literal["value", "text", "ini"] = "value"  # text is still to be parsed, and ini text to be interpolated
 
     def __str__(self) -> str:
-        section, _, key = self.key.partition(".")
+        """The place where the value was given, for messages."""
         if self.form == "ini":
-            return f"{self.origin}: " + (f"[{section}] {key}" if key else f"[args] {section}")
+            section, _, key = self.key.partition(".")
+            return f"{self.origin}: [{section}] {key}" if key else f"{self.origin}: [args] {section}"
         return f"--{self.key}" if self.origin == FLAG else f"{self.origin}: {self.key}"
 
     def mistake(self, why: object) -> ConfigError:
-        shown = " ".join((self.value if self.form != "value" else repr(self.value))[:200].split())
-        return ConfigError(
-            f"{self} = {MASK if text_of(self.key, self.value) else shown}: {why}"
-            + ("" if str(why).endswith((".", "?")) else ".")
-        )
+        """An error to raise, which names the place, the value (masked if it is a secret) and `why` that is wrong."""
+        text = repr(self.value) if self.form == "value" else self.value
+        shown = MASK if text_of(self.key, self.value) else " ".join(text[:200].split())
+        full_stop = "" if str(why).endswith((".", "?")) else "."
+        return ConfigError(f"{self} = {shown}: {why}{full_stop}")
 
 
 def from_ini(file: Path) -> Iterator[Given]:
+    """The values that an ini file gives."""
     for section, key, text, line in ini.read(file.expanduser()):
         yield Given(key if section == "args" else f"{section}.{key}", text, f"{file}:{line}", "ini")
 
@@ -52,74 +66,106 @@ def from_ini(file: Path) -> Iterator[Given]:
 def all_given(
     schema: Schema, files: Sequence[Path], flags: Sequence[Given], keywords: Mapping[str, Any]
 ) -> list[Given]:
-    """What the user gives at this start, lowest precedence first."""
+    """Every value that the user gives at this start, lowest precedence first."""
     given = [entry for file in files for entry in from_ini(file)]
-    # The context may carry values for other purposes, but a near miss is more likely a slip.
-    carried = {
+    # The context may carry values for other purposes, but a near miss is more likely a typo.
+    from_context = {
         name: value
         for name, value in get_ctx().items()
-        if name in schema or isinstance(value, Mapping) or schema.meant(name, 0.8)
+        if name in schema or isinstance(value, Mapping) or schema.meant(name, _CONTEXT_TYPO_CUTOFF)
     }
-    return [*given, *flags, *_flatten(schema, carried, CONTEXT), *_flatten(schema, keywords, KEYWORD)]
+    return [*given, *flags, *_flatten(schema, from_context, CONTEXT), *_flatten(schema, keywords, KEYWORD)]
 
 
 def _flatten(schema: Schema, source: Mapping[str, Any], origin: str) -> Iterator[Given]:
+    """One entry for each value, with a mapping that is a section split into `section.key` entries."""
     for name, value in source.items():
-        if isinstance(value, Mapping) and (name not in schema or (name in YIELDING and not schema[name].by_app)):
-            yield from (Given(f"{name}.{key}", inner, origin) for key, inner in value.items())
+        if isinstance(value, Mapping) and (name not in schema or _can_be_shadowed(schema, name)):
+            for key, inner in value.items():
+                yield Given(f"{name}.{key}", inner, origin)
         else:
             yield Given(name, value, origin)
 
 
+def _can_be_shadowed(schema: Schema, name: str) -> bool:
+    """Whether one of dtrain's settings gives its name up to a section of the app."""
+    return name in SHADOWABLE_SETTINGS and name in schema and not schema[name].by_app
+
+
 class Sources(dict[str, list[Given]]):
-    """By setting, lowest precedence first. `stored` are the values of the run being resumed."""
+    """All the values given for each setting, lowest precedence first, so that the last one wins.
+
+    `stored` are the values of the run being resumed.
+    """
 
     def __init__(self, schema: Schema, given: Sequence[Given], stored: Mapping[str, Any]) -> None:
         self.schema = schema
-        self._texts: dict[str, str] = {}
-        for section in {key.partition(".")[0] for key in (*stored, *(entry.key for entry in given)) if "." in key}:
-            if section in YIELDING and section in schema and not schema[section].by_app:
+        self._interpolated_texts: dict[str, str] = {}  # what each ${key} has expanded to
+        keys = (*stored, *(entry.key for entry in given))
+        for section in {key.partition(".")[0] for key in keys if "." in key}:
+            if _can_be_shadowed(schema, section):
                 schema.taken.add(section)
                 del schema[section]
-        defaults = [Given(key, d.default, APP if d.by_app else DEFAULT) for key, d in schema.items()]
-        kept = [Given(key, value, STORED) for key, value in stored.items() if key in schema or "." in key]
-        for entry in (*defaults, *_flatten(schema, schema.open, APP), *kept):
+        defaults = [
+            Given(key, declared.default, APP if declared.by_app else DEFAULT) for key, declared in schema.items()
+        ]
+        stored_entries = [Given(key, value, STORED) for key, value in stored.items() if key in schema or "." in key]
+        for entry in (*defaults, *_flatten(schema, schema.open, APP), *stored_entries):
             self.setdefault(entry.key, []).append(entry)
         for entry in given:
-            for part in self._named(entry):
-                self.setdefault(part.key, []).append(part)
+            for resolved in self._resolve_name(entry):
+                self.setdefault(resolved.key, []).append(resolved)
 
     def winner(self, key: str) -> Any:
+        """The validated value of a setting, from the source with the highest precedence."""
         return self.value(self[key][-1])
 
     def builtin(self, key: str) -> Any:
-        """The value of one of dtrain's settings, which is its default where the app has taken the name."""
+        """The value of one of dtrain's settings, which is its default where the app has shadowed the name."""
         return Settings.model_fields[key].default if key in self.schema.taken else self.winner(key)
 
-    def interpolated(self, key: str) -> bool:
+    def was_interpolated(self, key: str) -> bool:
         """Whether a value that has been read so far refers to this setting by ${key}."""
-        return key in self._texts
+        return key in self._interpolated_texts
 
-    def _named(self, entry: Given) -> list[Given]:
-        """The entry, or a whole section's entries, once the name is known to be right."""
-        schema, (section, dot, _) = self.schema, entry.key.partition(".")
-        if declared := next((key for key in schema if key.lower() == entry.key.lower()), None):
-            return [Given(declared, entry.value, entry.origin, entry.form)]
-        if entry.key in schema.open and entry.form != "value" and isinstance(whole := self.value(entry), dict):
-            return list(_flatten(schema, {entry.key: whole}, entry.origin))
+    def _resolve_name(self, entry: Given) -> list[Given]:
+        """The entry under its declared name, or the entries of a section that was given as one mapping.
+
+        Raises ConfigError if the name is no setting.
+        """
+        schema = self.schema
+        if declared_key := next((key for key in schema if key.lower() == entry.key.lower()), None):
+            return [Given(declared_key, entry.value, entry.origin, entry.form)]
+        if entry.key in schema.open and entry.form != "value":
+            mapping = self.value(entry)
+            if isinstance(mapping, dict):
+                return list(_flatten(schema, {entry.key: mapping}, entry.origin))
+        section, dot, _ = entry.key.partition(".")
         if not dot or section in schema.closed:
-            meant = schema.meant(entry.key)
+            suggestion = schema.meant(entry.key)
         elif section in schema:
             raise ConfigError(f"{entry}: {section} is a setting, so it cannot be a section too. Rename the section.")
         else:
-            # A section is the app's own, but a flag that nearly names one of its keys was meant to override it.
-            siblings = [key for key in self if "." in key]
-            meant = nearest(entry.key, siblings, 0.88) if entry.origin == FLAG else None
-            if meant is None or meant.rstrip("0123456789") == entry.key.rstrip("0123456789"):
+            suggestion = self._mistyped_section_key(entry)
+            if suggestion is None:
                 return [entry]
-        raise ConfigError(f"{entry} is not a setting." + (f" Did you mean {meant}?" if meant else ""))
+        hint = f" Did you mean {suggestion}?" if suggestion else ""
+        raise ConfigError(f"{entry} is not a setting.{hint}")
+
+    def _mistyped_section_key(self, entry: Given) -> str | None:
+        """The key of an app's section that a flag nearly names, and so was meant to override.
+
+        Keys that differ only in a final number, such as layer1 and layer2, are no typos of each other.
+        """
+        if entry.origin != FLAG:
+            return None
+        match = nearest(entry.key, [key for key in self if "." in key], _SECTION_KEY_TYPO_CUTOFF)
+        if match is None or match.rstrip("0123456789") == entry.key.rstrip("0123456789"):
+            return None
+        return match
 
     def value(self, entry: Given) -> Any:
+        """Interpolate, parse and validate one entry's value. Raises ConfigError."""
         declared = self.schema.get(entry.key)
         if entry.value is PydanticUndefined:
             raise ConfigError(f"{entry.key} has no default. Give it, as in --{entry.key} VALUE.")
@@ -127,7 +173,8 @@ class Sources(dict[str, list[Given]]):
             value = self._interpolate(entry.value, (entry.key,)) if entry.form == "ini" else entry.value
             if entry.form != "value":
                 value = declared.from_text(value) if declared else values.parse(value)
-            if declared and not (entry.origin == DEFAULT or (entry.origin == APP and value is None)):
+            is_trusted_default = entry.origin == DEFAULT or (entry.origin == APP and value is None)
+            if declared and not is_trusted_default:
                 value = declared.check(value)
             to_jsonable_python(value)
         except PydanticSerializationError:
@@ -137,30 +184,47 @@ class Sources(dict[str, list[Given]]):
         return value
 
     def _interpolate(self, text: str, chain: tuple[str, ...]) -> str:
-        """Replace ${key} and ${section:key} by the values that won, whatever their source."""
+        """Replace ${key} and ${section:key} by the values that won, whatever their source.
+
+        `chain` has the settings that are being expanded, and ends with the one that `text` belongs to.
+        """
         size = len(text)
 
-        def look_up(match: re.Match[str]) -> str:
+        def substitute(match: re.Match[str]) -> str:
             nonlocal size
             if match[0] == "$$":
                 return "$"
             if match[1] is None:
                 raise ValueError("$ starts a ${key}; the environment is not read. Write ~ for home, or $$ for a $")
-            section, colon, name = (ini.name(part) for part in match[1].rpartition(":"))
-            own = f"{chain[-1].partition('.')[0]}.{name}"
-            key = (name if section == "args" else f"{section}.{name}") if colon else own if own in self else name
-            if key not in self:
-                raise ValueError(f"{match[0]} names no setting")
-            if key in chain or len(chain) > values.MAX_DEPTH:
-                raise ValueError(f"{match[0]} refers to itself, or is nested more than {values.MAX_DEPTH} deep")
-            if key not in self._texts:
-                if (entry := self[key][-1]).value is None:
-                    raise ValueError(f"{match[0]} has no value")
-                given = entry.value.get_secret_value() if isinstance(entry.value, SecretStr) else entry.value
-                inner = self._interpolate(given, (*chain, key)) if entry.form == "ini" else str(given)
-                self._texts[key] = values.text(inner)
-            if (size := size + len(self._texts[key])) > ini.MAX_BYTES:
+            expansion = self._expand_reference(match[1], chain)
+            size += len(expansion)
+            if size > ini.MAX_BYTES:
                 raise ValueError(f"it grows past {ini.MAX_BYTES:,} characters")
-            return self._texts[key]
+            return expansion
 
-        return re.sub(r"\$\$|\$\{([^}$]*)\}|\$", look_up, text)
+        return _DOLLAR.sub(substitute, text)
+
+    def _expand_reference(self, reference: str, chain: tuple[str, ...]) -> str:
+        """The text that ${reference} stands for."""
+        key = self._referenced_key(reference, referrer=chain[-1])
+        written = "${" + reference + "}"
+        if key not in self:
+            raise ValueError(f"{written} names no setting")
+        if key in chain or len(chain) > values.MAX_DEPTH:
+            raise ValueError(f"{written} refers to itself, or is nested more than {values.MAX_DEPTH} deep")
+        if key not in self._interpolated_texts:
+            entry = self[key][-1]
+            if entry.value is None:
+                raise ValueError(f"{written} has no value")
+            value = entry.value.get_secret_value() if isinstance(entry.value, SecretStr) else entry.value
+            text = self._interpolate(value, (*chain, key)) if entry.form == "ini" else str(value)
+            self._interpolated_texts[key] = values.unquote(text)
+        return self._interpolated_texts[key]
+
+    def _referenced_key(self, reference: str, referrer: str) -> str:
+        """The setting that a reference names. Without a section, the referrer's section is tried before [args]."""
+        section, colon, name = (ini.normalize_key(part) for part in reference.rpartition(":"))
+        if colon:
+            return name if section == "args" else f"{section}.{name}"
+        sibling = f"{referrer.partition('.')[0]}.{name}"
+        return sibling if sibling in self else name

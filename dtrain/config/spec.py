@@ -1,4 +1,4 @@
-"""Which run this is, and its settings: all that is known before anything is built."""
+"""RunSpec and the stored settings: all that is known of a run before anything is built."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -14,18 +14,23 @@ from dtrain.config.settings import INCIDENTAL, SHAPING
 from dtrain.config.sources import APP, DEFAULT, OPTIMIZER, STORED, Given, Sources
 from dtrain.errors import ConfigError
 
-FORMAT = 3
+FORMAT = 3  # the version of what a run folder stores
+
+# While a fork replays its parent's training, it keeps its operational settings and its secrets, except for these.
+_NOT_KEPT_DURING_REPLAY = {"data_dir", "time_limit", "threads"}
 
 
 class Fork(BaseModel):
-    """Where a run came from."""
+    """The point in a parent run that a run was forked from. The fields' names are keys of settings.json."""
 
     run: str
     line: int
     step: int
     loss: float | None = None  # the parent's at that step
     copied: bool = False  # whether the parent's checkpoints and history are all here
-    legs: list[tuple[int, dict[str, Any]]] = []  # until the fork has begun: the parent's settings up to each step
+    # The segments of the parent's training that are still to be replayed: the last step of each, and its settings.
+    # Empty once the fork has begun.
+    legs: list[tuple[int, dict[str, Any]]] = []
 
 
 class StoredSettings(BaseModel):
@@ -35,12 +40,12 @@ class StoredSettings(BaseModel):
     values: dict[str, Any]
     origins: dict[str, str]
     secrets: list[str] = []  # the settings that were given, and are not among the values
-    paths: dict[str, tuple[str, str]] = {}  # the relative ones: whole, and as seen from the run folder
+    paths: dict[str, tuple[str, str]] = {}  # each relative path: made absolute, and relative to the run folder
     job: str  # as RunSpec has it
     workers: int
     threads: int
     channels_last: bool
-    layers: list[str] = []  # the classes of the model's, as it was built
+    layers: list[str] = []  # the classes of the model's layers, as it was built
     code: dict[str, str] = {}  # digests of the parts of the loss and of the layers' code and options, as built
     layers_at_end: list[str] = []  # if training has changed them
     code_at_end: dict[str, str] = {}  # of the parts that training has changed
@@ -52,16 +57,22 @@ class StoredSettings(BaseModel):
     provenance: dict[str, Any] = {}
 
     def seen_from_here(self, folder: Path) -> "StoredSettings":
-        """With relative paths from the present working folder. One that has moved along with the run is found."""
+        """A copy whose relative paths start at the current working folder.
+
+        A file that has moved along with the run in `folder` is found at its new place.
+        """
         values = dict(self.values)
         for key in values.keys() & self.paths.keys():
-            stayed, moved = self.paths[key][0], os.path.normpath(folder.resolve() / self.paths[key][1])
-            meant = stayed if Path(stayed).exists() and not Path(moved).exists() else moved
-            if os.path.abspath(values[key]) != meant:  # noqa: PTH100 (a link must stay one)
-                values[key] = os.path.relpath(meant)
+            original, relative_to_run = self.paths[key]
+            moved = os.path.normpath(folder.resolve() / relative_to_run)
+            has_stayed = Path(original).exists() and not Path(moved).exists()
+            location = original if has_stayed else moved
+            if os.path.abspath(values[key]) != location:  # noqa: PTH100 (a link must stay one)
+                values[key] = os.path.relpath(location)
         return self.model_copy(update={"values": values})
 
     def refuse_before_fork(self, step: int) -> None:
+        """Raise ConfigError if `step` lies before the run was forked, and so belongs to its parent."""
         if self.fork and step < self.fork.step:
             raise ConfigError(
                 f"the run was forked at step {self.fork.step:,}; for an earlier one, fork {self.fork.run}"
@@ -70,7 +81,7 @@ class StoredSettings(BaseModel):
 
 @dataclass(frozen=True)
 class RunSpec:
-    """Owns the resolved settings and their origins, and says where to start from and which folder to write."""
+    """A run's resolved settings and their origins, what it starts from, and the folder that it writes."""
 
     estimator: type[Any]
     given: Sequence[Given]  # at this start
@@ -82,66 +93,97 @@ class RunSpec:
 
     @staticmethod
     def configure(schema: Schema, given: Sequence[Given], stored: StoredSettings | None) -> Config:
-        origins = stored.origins if stored else {}
-        values = {key: value for key, value in stored.values.items() if origins.get(key) != OPTIMIZER} if stored else {}
-        config = Config(Sources(schema, given, values), origins)
-        for key in stored.secrets if stored else ():
-            if key in schema and config.sources[key][-1].origin in (DEFAULT, APP) and key not in config.secrets:
-                raise ConfigError(
-                    f"{key} is a secret, so the run has not stored it. Give it again, as in --{key} VALUE."
-                )
-            given_again = key in config.secrets or (key in config.sources and config.sources[key][-1].origin != APP)
-            if "." in key and not given_again:
-                raise ConfigError(f"{key} is a secret, so the run has not stored it. Give it again, with --set.")
+        """Resolve the given values on top of those that the run has stored, if any."""
+        if stored is None:
+            return Config(Sources(schema, given, {}), {})
+        values = {key: value for key, value in stored.values.items() if stored.origins.get(key) != OPTIMIZER}
+        config = Config(Sources(schema, given, values), stored.origins)
+        for key in stored.secrets:
+            _require_secret(config, key)
         return config
 
     @property
     def forking(self) -> bool:
         """Whether this start is the one at which a fork leaves its parent's settings."""
-        return bool(self.stored and self.stored.fork and self.stored.fork.legs) and self.until is None
+        return bool(self._pending_segments) and self.until is None
+
+    @property
+    def _pending_segments(self) -> list[tuple[int, dict[str, Any]]]:
+        return self.stored.fork.legs if self.stored and self.stored.fork else []
 
     @property
     def ways_on(self) -> str:
+        """The end of an error message, for a change that only a new run or a fork can take."""
         return f"start a new run in another model_dir; with fork_from = {self.folder}, it goes on from this one"
 
     def for_dry_run(self, **settings: Any) -> "RunSpec":
-        """With the run's settings and these on top, but apart from the run."""
+        """A copy with these settings on top of the run's, which neither resumes the run nor writes to it."""
         given = [*self.given, *(Given(key, value, "dry run") for key, value in settings.items())]
         return replace(self, config=self.configure(self.config.schema, given, self.stored), folder=None, stored=None)
 
     def with_settings_of(self, values: dict[str, Any]) -> "RunSpec":
-        """With the settings that were in force at a checkpoint, unless this start gives them new values."""
-        config, now = self.config, self.config.plain()
-        new = self.changed() if self.stored else [key for key in now if config.origin(key) not in (DEFAULT, APP)]
-        kept = {*new, *INCIDENTAL, *config.paths()}
-        then = [Given(k, v, "checkpoint") for k, v in values.items() if now.get(k, v) != v and k not in kept]
-        return replace(self, config=self.configure(config.schema, [*self.given, *then], self.stored))
+        """A copy with the settings that were in force at a checkpoint, unless this start gives them new values."""
+        config = self.config
+        current = config.plain()
+        if self.stored:
+            newly_given = list(self.changed())
+        else:
+            newly_given = [key for key in current if config.origin(key) not in (DEFAULT, APP)]
+        kept = {*newly_given, *INCIDENTAL, *config.paths()}
+        from_checkpoint = [
+            Given(key, value, "checkpoint")
+            for key, value in values.items()
+            if current.get(key, value) != value and key not in kept
+        ]
+        return replace(self, config=self.configure(config.schema, [*self.given, *from_checkpoint], self.stored))
 
     def legs(self) -> Iterator["RunSpec"]:
-        """The stretches of its parent's training that lead to a fork, with the parent's settings."""
-        own = {*INCIDENTAL, *self.config.secrets} - {"data_dir", "time_limit", "threads"}
-        for until, values in self.stored.fork.legs if self.stored and self.stored.fork else ():
+        """A spec for each segment of the parent's training that leads up to a fork, with the parent's settings."""
+        sources = self.config.sources
+        kept = {*INCIDENTAL, *self.config.secrets} - _NOT_KEPT_DURING_REPLAY
+        for until, values in self._pending_segments:
             assert self.stored
             stored = self.stored.model_copy(update={"values": values | {"time_limit": None}})
-            given = [entry for key in own if key in self.config.sources for entry in self.config.sources[key][-1:]]
-            given = [entry for entry in given if entry.origin not in (DEFAULT, APP, STORED)]
+            winners = [sources[key][-1] for key in kept if key in sources]
+            given = [entry for entry in winners if entry.origin not in (DEFAULT, APP, STORED)]
             yield replace(self, config=self.configure(self.config.schema, given, stored), stored=stored, until=until)
 
     def changed(self) -> dict[str, tuple[Any, Any]]:
         """The old and the new value of each setting that this start gives another value than the last did."""
-        stored = self.stored
-        old = stored.fork.legs[-1][1] if stored and stored.fork and self.forking else stored.values if stored else {}
-        now = {
-            key: value for key, value in self.config.plain().items() if not (self.forking and key.startswith("fork_"))
-        }
-        return {key: (old[key], value) for key, value in now.items() if old.get(key, value) != value}
+        new = self.config.plain()
+        if self.forking:
+            _, old = self._pending_segments[-1]
+            new = {key: value for key, value in new.items() if not key.startswith("fork_")}
+        else:
+            old = self.stored.values if self.stored else {}
+        return {key: (old[key], value) for key, value in new.items() if old.get(key, value) != value}
 
     def restart_changes(self) -> dict[str, tuple[Any, Any]]:
         """The changed settings that count as commands. A live one given for the first time does, at any value."""
-        schema, changed, values = self.config.schema, self.changed(), self.config.plain()
-        for key, origin in self.stored.origins.items() if self.stored else ():
-            if key in values and key in schema and schema[key].live and origin in (DEFAULT, APP):
-                given = self.config.sources[key][-1]
-                if given.origin not in (DEFAULT, APP, STORED) and "config.ini:" not in given.origin:
-                    changed.setdefault(key, (values[key], values[key]))
-        return {key: pair for key, pair in changed.items() if key in SHAPING or (key in schema and schema[key].live)}
+        changed = self.changed()
+        values = self.config.plain()
+        stored_origins = self.stored.origins if self.stored else {}
+        for key, origin in stored_origins.items():
+            had_default = origin in (DEFAULT, APP)
+            if key in values and self._is_live(key) and had_default and self._is_given_now(key):
+                changed.setdefault(key, (values[key], values[key]))
+        return {key: pair for key, pair in changed.items() if key in SHAPING or self._is_live(key)}
+
+    def _is_live(self, key: str) -> bool:
+        return key in self.config.schema and self.config.schema[key].live
+
+    def _is_given_now(self, key: str) -> bool:
+        """Whether this start gives a setting, other than through a run's config.ini, which lists them all."""
+        origin = self.config.sources[key][-1].origin
+        return origin not in (DEFAULT, APP, STORED) and "config.ini:" not in origin
+
+
+def _require_secret(config: Config, key: str) -> None:
+    """Raise ConfigError unless a secret that an earlier start was given has been given again."""
+    if key in config.secrets:
+        return
+    if key in config.schema and config.sources[key][-1].origin in (DEFAULT, APP):
+        raise ConfigError(f"{key} is a secret, so the run has not stored it. Give it again, as in --{key} VALUE.")
+    is_given = key in config.sources and config.sources[key][-1].origin != APP
+    if "." in key and not is_given:
+        raise ConfigError(f"{key} is a secret, so the run has not stored it. Give it again, with --set.")

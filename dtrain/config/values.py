@@ -1,4 +1,4 @@
-"""Settings' values: as people type them in an ini file or on a command line, and the parts that they consist of."""
+"""Parses settings' values as people type them in an ini file or on a command line, and walks over their parts."""
 
 import json
 import re
@@ -13,20 +13,21 @@ from pydantic import BaseModel
 MAX_DEPTH = 20
 
 QUOTED = r""""(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
-_WORDS = {
+_CONSTANTS = {
     **dict.fromkeys(("true", "yes", "on"), True),
     **dict.fromkeys(("false", "no", "off"), False),
     **dict.fromkeys(("none", "null", ""), None),
 }
 _CLOSERS = {"[": "]", "(": ")", "{": "}"}
+_TYPOGRAPHIC_QUOTES = ("“", "”", "\u2018", "\u2019")
 _SPACE = re.compile(r"\s*")
 _ITEM = re.compile(rf"{QUOTED}|[^,\[\](){{}}\n]*")
 _KEY = re.compile(rf"({QUOTED}|[^,:\[\](){{}}\n]++)\s*:")
 
 
-def text(source: str) -> str:
-    """The text itself, less one pair of quotes. JSON's escapes hold in double quotes, unless it is no JSON."""
-    if source[:1] in ("“", "”", "\u2018", "\u2019"):
+def unquote(source: str) -> str:
+    """Remove one pair of quotes, if the text has them. In double quotes, JSON's escapes hold if they are valid."""
+    if source[:1] in _TYPOGRAPHIC_QUOTES:
         raise ValueError("it has typographic quotes; type plain ones")
     if not re.fullmatch(QUOTED, source):
         return source
@@ -36,57 +37,73 @@ def text(source: str) -> str:
 
 
 def parse(source: str) -> Any:
-    """JSON, and also bare words, single quotes, Python's spellings and trailing commas. Raises ValueError."""
+    """Parse JSON, and also bare words, single quotes, Python's spellings and trailing commas. Raises ValueError."""
     if re.fullmatch(r"[-+]?\d+,\d+", source):
         raise ValueError("the comma is ambiguous; write a number as 0.01 or 1024, and a list in [brackets]")
     if source[:1] not in _CLOSERS:
-        return _scalar(source)
-    value, end = _value(source, 0, 0)
+        return _parse_scalar(source)
+    value, end = _parse_at(source, 0, 0)
     if end < len(source):
         raise ValueError(f"{source[end : end + 20]!r} follows the closing bracket; put one more pair around it all")
     return value
 
 
-def _scalar(word: str) -> Any:
-    if word.lower() in _WORDS:
-        return _WORDS[word.lower()]
+def _parse_scalar(word: str) -> Any:
+    if word.lower() in _CONSTANTS:
+        return _CONSTANTS[word.lower()]
     for number in (int, float):
         with suppress(ValueError):
             return number(word)
-    return text(word)
+    return unquote(word)
 
 
-def _skip(source: str, at: int) -> int:
-    return match.end() if (match := _SPACE.match(source, at)) else at
+def _skip_space(source: str, position: int) -> int:
+    match = _SPACE.match(source, position)
+    return match.end() if match else position
 
 
-def _value(source: str, at: int, depth: int) -> tuple[Any, int]:
-    """The value that starts at `at`, and where the next thing starts."""
-    closer = _CLOSERS.get(source[at : at + 1])
-    if closer is None:
-        if not (item := _ITEM.match(source, at)) or not item[0]:
-            raise ValueError(f"a value or a closing bracket is missing before {source[at : at + 20] or 'the end'!r}")
-        return _scalar(item[0].strip()), _skip(source, item.end())
+def _missing_error(what: str, source: str, position: int) -> ValueError:
+    return ValueError(f"{what} missing before {source[position : position + 20] or 'the end'!r}")
+
+
+def _parse_at(source: str, position: int, depth: int) -> tuple[Any, int]:
+    """The value that starts at `position`, and the position of whatever follows it."""
+    closer = _CLOSERS.get(source[position : position + 1])
+    if closer is not None:
+        return _parse_collection(source, position, depth, closer)
+    item = _ITEM.match(source, position)
+    if not item or not item[0]:
+        raise _missing_error("a value or a closing bracket is", source, position)
+    return _parse_scalar(item[0].strip()), _skip_space(source, item.end())
+
+
+def _parse_collection(source: str, position: int, depth: int, closer: str) -> tuple[Any, int]:
+    """The list or dict whose opening bracket is at `position`, and the position of whatever follows it."""
     if depth >= MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-    keys, items, at = [], [], _skip(source, at + 1)
-    while not source.startswith(closer, at):
-        if closer == "}":
-            if not (key := _KEY.match(source, at)):
-                raise ValueError(f"a key and a colon are missing before {source[at : at + 20] or 'the end'!r}")
-            keys.append(text(key[1].strip()))
-            at = _skip(source, key.end())
-        value, at = _value(source, at, depth + 1)
-        items.append(value)
-        if source.startswith(",", at):
-            at = _skip(source, at + 1)
-        elif not source.startswith(closer, at):
-            raise ValueError(f"a comma or {closer} is missing before {source[at : at + 20] or 'the end'!r}")
-    return dict(zip(keys, items, strict=True)) if closer == "}" else items, _skip(source, at + 1)
+    is_dict = closer == "}"
+    keys = []
+    items = []
+    position = _skip_space(source, position + 1)
+    while not source.startswith(closer, position):
+        if is_dict:
+            key = _KEY.match(source, position)
+            if not key:
+                raise _missing_error("a key and a colon are", source, position)
+            keys.append(unquote(key[1].strip()))
+            position = _skip_space(source, key.end())
+        item, position = _parse_at(source, position, depth + 1)
+        items.append(item)
+        if source.startswith(",", position):
+            position = _skip_space(source, position + 1)
+        elif not source.startswith(closer, position):
+            raise _missing_error(f"a comma or {closer} is", source, position)
+    collection = dict(zip(keys, items, strict=True)) if is_dict else items
+    return collection, _skip_space(source, position + 1)
 
 
 def leaves(value: Any, names: tuple[str, ...] = (), in_list: bool = False) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Each single thing in a value, the keys of mappings included, with the names that it stands under.
+    """Each scalar in a nested value, the keys of mappings included, with the names that it is nested under.
 
     Lists give names too: [["Accept", "x"]], [{"name": "Accept", "value": "x"}] and ["--accept", "x"].
     """
@@ -102,12 +119,13 @@ def leaves(value: Any, names: tuple[str, ...] = (), in_list: bool = False) -> It
             name = value.get("name", value.get("key", key)) if key == "value" else key
             yield from leaves(item, (*names, str(name)))
     elif isinstance(value, list | tuple | deque):
-        is_pair, before = in_list and len(value) == 2, None
+        is_pair = in_list and len(value) == 2
+        previous = None
         for item in value:
-            if isinstance(before, str) and (is_pair or re.fullmatch(r"--[\w-]+", before)):
-                yield from leaves(item, (*names, before), in_list=True)
+            if isinstance(previous, str) and (is_pair or re.fullmatch(r"--[\w-]+", previous)):
+                yield from leaves(item, (*names, previous), in_list=True)
             else:
                 yield from leaves(item, names, in_list=True)
-            before = item
+            previous = item
     else:
         yield names, value

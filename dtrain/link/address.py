@@ -15,13 +15,15 @@ TOKEN_VARIABLE = "DTRAIN_TOKEN"  # command lines are visible to every user of a 
 
 
 class Link(NamedTuple):
+    """The address and the token of a run's datalink."""
+
     host: str
     port: int
     token: str
 
     @classmethod
     def parse(cls, address: str, token: str) -> Self:
-        """From HOST:PORT, with an IPv6 host in brackets."""
+        """Parse HOST:PORT, with an IPv6 host in brackets."""
         host, _, port = address.rpartition(":")
         if not host or not port.isdecimal() or not 0 < int(port) < 65536:
             raise ConfigError(f"{address} is not an address. Write HOST:PORT, as in 127.0.0.1:7001.")
@@ -29,11 +31,12 @@ class Link(NamedTuple):
 
     @classmethod
     def to_listener(cls, host: str, port: int, token: str) -> Self:
-        """One that listens on every address is reached by its machine's name."""
+        """The link by which clients reach a listener. One on every address goes by its machine's name."""
         return cls(socket.gethostname() if host in ("", "0.0.0.0", "::") else host, port, token)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        """Read a run's link.json. Raises ConfigError if it is missing or damaged."""
         path = folder / LINK
         try:
             fields = json.loads(path.read_bytes())
@@ -44,6 +47,7 @@ class Link(NamedTuple):
             raise ConfigError(f"{path} is damaged. The run's next start writes it anew.") from None
 
     def save(self, folder: Path) -> None:
+        """Write a run's link.json, which only its owner may read."""
         replace_file(folder / LINK, json.dumps(self._asdict()).encode(), mode=0o600)
 
     @property
@@ -61,5 +65,5 @@ def bind(host: str, port: int, preferred: int = 0) -> socket.socket:
 
 
 def same_token(given: object, token: str) -> bool:
-    """Compares in constant time."""
+    """Whether a client has given the right token. The comparison takes constant time."""
     return isinstance(given, str) and hmac.compare_digest(given.encode(errors="replace"), token.encode())

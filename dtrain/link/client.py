@@ -15,7 +15,10 @@ from dtrain.link.address import Link
 from dtrain.link.messages import Command, Message, decode, decode_all, encode, prefixes
 
 CONNECT_SECONDS = 5.0
-_ANSWERS, _REPLY = prefixes("ack", "reply"), prefixes("reply")  # a reply is for one client, and not in the journal
+_KEEPALIVE_SECONDS = 5
+_RECEIVE_BYTES = 1 << 16
+_ANSWER_PREFIXES = prefixes("ack", "reply")
+_REPLY_PREFIXES = prefixes("reply")  # a reply is for one client, and not in the journal
 
 
 class Disconnected(Error):
@@ -34,17 +37,13 @@ class Client:
         link = Link.load(Path(run)) if token is None else Link.parse(str(run), token)
         self.address = link.address
         self._lines: deque[bytes] = deque()
-        self._partial = b""
+        self._partial_line = b""
         try:
             self._socket = socket.create_connection((link.host, link.port), CONNECT_SECONDS)
         except (OSError, UnicodeError) as error:
             raise Disconnected(f"No trainer answers at {self.address}: {error}") from None
         try:
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            if hasattr(socket, "TCP_KEEPIDLE"):  # by default it takes two hours to notice that a machine has gone
-                for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
-                    self._socket.setsockopt(socket.IPPROTO_TCP, option, 5)
+            self._set_socket_options()
             self._write(encode("hello", token=link.token, offset=offset))
             self.offset = self._await_welcome()  # in the journal, of the next message to be yielded
         except BaseException:
@@ -58,14 +57,14 @@ class Client:
         Messages that come meanwhile are kept for iteration.
         """
         command = words[0] if isinstance(words[0], Command) else Command.from_words(words)
-        label = command.id or secrets.token_hex(8)
-        self._write(encode("cmd", **command.model_dump(exclude_none=True) | {"id": label}))
+        command_id = command.id or secrets.token_hex(8)
+        self._write(encode("cmd", **command.model_dump(exclude_none=True) | {"id": command_id}))
         deadline = time.monotonic() + timeout
         while True:
-            lines = self._read(deadline)
+            lines = self._read_lines(deadline)
             self._lines.extend(lines)
-            for answer in decode_all([line for line in lines if line.startswith(_ANSWERS)]):
-                if answer.get("id") == label:
+            for answer in decode_all([line for line in lines if line.startswith(_ANSWER_PREFIXES)]):
+                if answer.get("id") == command_id:
                     return answer
 
     def __iter__(self) -> Iterator[Message]:
@@ -73,9 +72,9 @@ class Client:
         with suppress(Disconnected):
             while True:
                 while not self._lines:
-                    self._lines.extend(self._read())
+                    self._lines.extend(self._read_lines())
                 line = self._lines.popleft()
-                if not line.startswith(_REPLY):
+                if not line.startswith(_REPLY_PREFIXES):
                     self.offset += len(line) + 1
                     yield from decode_all([line])
 
@@ -91,10 +90,18 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _set_socket_options(self) -> None:
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if hasattr(socket, "TCP_KEEPIDLE"):  # by default it takes two hours to notice that a machine has gone
+            for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+                self._socket.setsockopt(socket.IPPROTO_TCP, option, _KEEPALIVE_SECONDS)
+
     def _await_welcome(self) -> int:
+        """Wait for the reply to the hello, and return the journal offset that the trainer will send from."""
         deadline = time.monotonic() + CONNECT_SECONDS
         while not self._lines:
-            self._lines.extend(self._read(deadline))
+            self._lines.extend(self._read_lines(deadline))
         try:
             welcome = decode(self._lines.popleft())
             if welcome["ok"]:
@@ -110,19 +117,19 @@ class Client:
         except OSError:
             raise Disconnected(f"The trainer at {self.address} hung up.") from None
 
-    def _read(self, deadline: float | None = None) -> list[bytes]:
+    def _read_lines(self, deadline: float | None = None) -> list[bytes]:
         """The lines that the next packet completes."""
         try:
             remaining = None if deadline is None else deadline - time.monotonic()
             if remaining is not None and remaining <= 0:
                 raise TimeoutError
             self._socket.settimeout(remaining)
-            received = self._socket.recv(1 << 16)
+            received = self._socket.recv(_RECEIVE_BYTES)
         except TimeoutError:
             raise Disconnected(f"The trainer at {self.address} has not answered. It may still act later.") from None
         except OSError:
             received = b""
         if not received:
             raise Disconnected(f"The trainer at {self.address} hung up.")
-        *lines, self._partial = (self._partial + received).split(b"\n")
+        *lines, self._partial_line = (self._partial_line + received).split(b"\n")
         return lines

@@ -1,4 +1,4 @@
-"""A run's figures and answers in words, the same in the terminal and on the page."""
+"""Formats a run's figures and answers, the same in the terminal and on the page."""
 
 import json
 import math
@@ -8,7 +8,7 @@ MISSING = "-"
 
 
 def number(value: Any) -> str:
-    """Four significant digits, or all of a large number's. Takes a message's "NaN" and "Infinity" too."""
+    """Format a number to four significant digits, or a large one in full. Takes "NaN" and "Infinity" too."""
     try:
         value = float(value)
     except (TypeError, ValueError):
@@ -19,19 +19,19 @@ def number(value: Any) -> str:
 
 
 def spell(value: Any) -> str:
-    """A setting's value, as one would write it in a config."""
+    """Format a setting's value in full, as one would write it in a config."""
     if value is None:
         return "none"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def setting(value: Any) -> str:
-    """A setting's value in brief."""
+    """Format a setting's value for a table: floats are rounded, and control characters escaped."""
     return f"{value:.6g}" if isinstance(value, float) else printable(spell(value))
 
 
 def duration(seconds: Any) -> str:
-    """The two largest units, as in 1h 05m."""
+    """Format seconds in their two largest units, as in 1h 05m."""
     if not isinstance(seconds, int | float) or not math.isfinite(seconds):
         return MISSING
     minutes, seconds = divmod(round(seconds), 60)
@@ -45,22 +45,25 @@ def duration(seconds: Any) -> str:
 
 
 def printable(text: object) -> str:
-    """With control characters spelled out, so that a name cannot drive the terminal."""
+    """Escape control characters, so that a name cannot drive the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
 def command(ack: dict[str, Any]) -> str:
-    """The command in an ack, as `dtrain ctl` spells it."""
-    words = [ack.get("a"), ack.get("key"), ack.get("val")][ack.get("key") == "lr" :]
+    """Format the command in an ack as `dtrain ctl` takes it."""
+    words = [ack.get("a"), ack.get("key"), ack.get("val")]
+    if ack.get("key") == "lr":  # "lr 0.1" is short for "set lr 0.1"
+        words = words[1:]
     return " ".join(f"{word:.6g}" if isinstance(word, float) else str(word) for word in words if word is not None)
 
 
 def outcome(ack: dict[str, Any]) -> str:
-    """What came of a command."""
+    """Describe the result of a command, from its ack."""
     if not ack.get("ok"):
         return f"refused: {ack.get('why')}"
     if ack.get("a") == "rollback":
         undo = f"; `rollback {ack['undo']}` undoes that" if ack.get("undo") else ""
-        way = "on" if (ack.get("s") or 0) > (ack.get("left") or 0) else "back"
-        return f"went {way} from step {number(ack.get('left'))} to {number(ack.get('s'))}{undo}"
-    return f"{'holds from' if ack.get('a') in ('set', 'scale', 'reset') else 'accepted at'} step {number(ack.get('s'))}"
+        direction = "on" if (ack.get("s") or 0) > (ack.get("left") or 0) else "back"
+        return f"went {direction} from step {number(ack.get('left'))} to {number(ack.get('s'))}{undo}"
+    verb = "holds from" if ack.get("a") in ("set", "scale", "reset") else "accepted at"
+    return f"{verb} step {number(ack.get('s'))}"

@@ -25,7 +25,7 @@ def find_runs(root: Path, depth: int = MAX_DEPTH) -> Iterator[Path]:
 
 
 def status_of(folder: Path) -> dict[str, Any]:
-    """As `read_status`, but one damaged or vanished run gives the state `unreadable`, not an exception."""
+    """Read a run's status. A damaged or vanished run has the state `unreadable`, where `read_status` raises."""
     try:
         return read_status(folder)
     except (OSError, ValueError, LookupError, TypeError):

@@ -12,24 +12,25 @@ from dtrain.link.view import View
 
 JOURNAL = "events.jsonl"
 CHUNK_BYTES = 1 << 20
-SEAM_BYTES = 256
+SIGNATURE_BYTES = 256  # a reader compares so many bytes before its offset, to tell whether the file is still the same
 
 
 class Journal:
-    """The writing end. One thread of one process appends; any number of readers follow the file."""
+    """Appends to a run's journal. One thread of one process writes; any number of readers follow the file."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder.absolute() / JOURNAL
         self._file: BinaryIO | None = None  # opened by the first line, so that looking at a run changes nothing
 
     def append(self, lines: bytes, sync: bool = False) -> None:
-        """With `sync`, the lines are on the disk when this returns."""
+        """Append encoded messages. With `sync`, they are on the disk when this returns."""
         if self._file is None:
             self._file = self.path.open("a+b")
             # A killed writer may have left half a line. Ending it keeps every reader's offset valid.
             if self._file.tell():
                 self._file.seek(-1, os.SEEK_END)
-                lines = lines if self._file.read() == b"\n" else b"\n" + lines
+                if self._file.read() != b"\n":
+                    lines = b"\n" + lines
         self._file.write(lines)
         self._file.flush()
         if sync:
@@ -42,7 +43,7 @@ class Journal:
 
 
 class Reader:
-    """The reading end: a position in a journal that may be missing, grow, or be replaced by another run's.
+    """Tails a run's journal, which may be missing, grow, or be replaced by another run's.
 
     It begins with the line that holds `offset`, or with None after the last whole line. It keeps no file open.
     """
@@ -53,8 +54,8 @@ class Reader:
         self.unfinished = b""  # the file's last line, while it has no end
         self.restarted = False  # whether the last read found the file replaced or shortened, and began at its start
         self._path = folder / JOURNAL
-        self._seam = b""  # the bytes before the offset, by which the file is recognised
-        self._exhausted: tuple[int, ...] | None = None  # the file's stamp when it was last read to its end
+        self._signature = b""  # the bytes before the offset, by which the file is recognised
+        self._stamp_at_end: tuple[int, ...] | None = None  # the file's stamp when it was last read to its end
         if offset != 0:
             with suppress(FileNotFoundError), self._path.open("rb") as file:
                 self._move_to(file, _line_start(file, offset))
@@ -62,7 +63,8 @@ class Reader:
     def lines(self, size: int = CHUNK_BYTES) -> list[bytes]:
         """The next lines, about `size` bytes of them. One without its end is left for a later call."""
         self.restarted = False
-        if (present := stamp(self._path)) == self._exhausted:
+        current_stamp = stamp(self._path)
+        if current_stamp == self._stamp_at_end:
             return []
         try:
             file = self._path.open("rb")
@@ -70,21 +72,22 @@ class Reader:
             self.unread_bytes = 0
             return []
         with file:
-            file.seek(self.offset - len(self._seam))
-            if file.read(len(self._seam)) != self._seam:
+            file.seek(self.offset - len(self._signature))
+            if file.read(len(self._signature)) != self._signature:
                 self.restarted = True
                 file.seek(0)
-            lines, end = file.readlines(size), file.tell()
+            lines = file.readlines(size)
+            end = file.tell()
             self.unfinished = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
             self._move_to(file, end - len(self.unfinished))
             self.unread_bytes = max(file.seek(0, os.SEEK_END) - end, 0)
-        self._exhausted = None if self.unread_bytes else present
+        self._stamp_at_end = None if self.unread_bytes else current_stamp
         return lines
 
     def messages(self, kinds: tuple[str, ...] = ()) -> Iterator[Message]:
-        """All that are left, of some kinds if given. Torn lines are passed over."""
+        """Yield the unread messages, only of some `kinds` if any are given. Torn lines are skipped."""
         while lines := self.lines():
-            yield from _decode(lines, kinds)
+            yield from _decode_kinds(lines, kinds)
 
     def feed(self, view: View) -> bool:
         """Give a view the next chunk, after clearing it if the journal is another. Returns whether there was one."""
@@ -99,20 +102,23 @@ class Reader:
         return True
 
     def _move_to(self, file: BinaryIO, offset: int) -> None:
-        self.offset, length = offset, min(offset, SEAM_BYTES)
+        self.offset = offset
+        length = min(offset, SIGNATURE_BYTES)
         file.seek(offset - length)
-        self._seam = file.read(length)
+        self._signature = file.read(length)
 
 
 def read(folder: Path, kind: str | tuple[str, ...] = ()) -> Iterator[Message]:
     """The whole messages in a run's journal, of some kinds if given. Torn lines are passed over."""
-    reader, kinds = Reader(folder), (kind,) if isinstance(kind, str) else kind
+    reader = Reader(folder)
+    kinds = (kind,) if isinstance(kind, str) else kind
     yield from reader.messages(kinds)
-    yield from _decode([reader.unfinished], kinds)  # if it lacks only its end, the next writer will make it count
+    # If the last line lacks only its newline, the next writer will add that, so it counts already.
+    yield from _decode_kinds([reader.unfinished], kinds)
 
 
 def stamp(path: Path) -> tuple[int, ...]:
-    """Changes whenever a file is appended to or replaced. Empty if there is none to be seen."""
+    """A value that changes whenever a file is appended to or replaced. It is empty if the file cannot be seen."""
     try:
         stat = path.stat()
     except OSError:
@@ -120,7 +126,7 @@ def stamp(path: Path) -> tuple[int, ...]:
     return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
-def _decode(lines: list[bytes], kinds: tuple[str, ...]) -> list[Message]:
+def _decode_kinds(lines: list[bytes], kinds: tuple[str, ...]) -> list[Message]:
     wanted = prefixes(*kinds)
     return decode_all([line for line in lines if line.startswith(wanted)] if kinds else lines)
 

@@ -1,4 +1,8 @@
-"""What travels over the datalink: one JSON object a line. docs/datalink.md lists the messages."""
+"""What travels over the datalink: one JSON object a line. docs/datalink.md lists the messages.
+
+The keys are short: "t" is a message's kind, "v" the format, "ts" the time, "s" the step and "a" a command's action.
+The kind `tb` reports training steps, `tm` a validation, and `ack` the result of a command.
+"""
 
 import math
 import re
@@ -17,17 +21,30 @@ Message = dict[str, Any]
 
 # The fields of `tb` and `tm` messages that are not metrics.
 RESERVED = frozenset({"t", "v", "ts", "ep", "s", "lr", "losses", "by_hand", "best"})
-MAX_TEXT, MAX_ROWS, MAX_CLASSES = 100_000, 200, 20  # in a `text`, a `table` and a `confusion` message
+MAX_TEXT = 100_000  # characters in a `text` message
+MAX_ROWS = 200  # in a `table` message
+MAX_CLASSES = 20  # in a `confusion` message
+
+# What a steering command can ask for. `Command` says how to add one.
+Action = Literal[
+    "set", "scale", "reset", "pause", "resume", "save", "validate", "stop", "status", "rollback", "profile", "skip"
+]
+# The actions that affect the weights that the run ends with.
+CHANGING_ACTIONS = ("set", "scale", "reset", "skip")
+_MAX_RATE_OR_FACTOR = 1e30
 
 
 def encode(kind: str, /, **fields: Any) -> bytes:
-    """One line of strict JSON. Non-finite numbers become "NaN", "Infinity" and "-Infinity", which `float` reads."""
+    """Encode a message as one line of strict JSON.
+
+    Non-finite numbers become "NaN", "Infinity" and "-Infinity", which `float` reads.
+    """
     message = {"t": kind, "v": FORMAT, "ts": round(time.time(), 3), **fields}
     return to_json(message, inf_nan_mode="strings") + b"\n"
 
 
 def decode(line: bytes) -> Message:
-    """Raises ValueError unless the line is a JSON object."""
+    """Decode one line. Raises ValueError unless it is a JSON object."""
     message = from_json(line)
     if not isinstance(message, dict):
         raise ValueError("a message is a JSON object")
@@ -35,11 +52,11 @@ def decode(line: bytes) -> Message:
 
 
 def decode_all(lines: Sequence[bytes]) -> list[Message]:
-    """Passes over lines that are no message, such as one that a killed trainer has torn."""
+    """Decode many lines, skipping those that are no message, such as one that a killed trainer has torn."""
     try:
         values = from_json(b"[%b]" % b",".join(lines), cache_strings="keys")  # faster than one by one
     except ValueError:
-        half = len(lines) // 2
+        half = len(lines) // 2  # bisect down to the bad lines
         return decode_all(lines[:half]) + decode_all(lines[half:]) if half else []
     return [value for value in values if type(value) is dict]
 
@@ -50,14 +67,19 @@ def prefixes(*kinds: str) -> tuple[bytes, ...]:
 
 
 class Command(BaseModel):
-    """A well-formed request to the trainer, which may still refuse it."""
+    """A well-formed steering command, which the trainer may still refuse.
+
+    To add one:
+    1. Name it in `Action`, and in `CHANGING_ACTIONS` if it affects the weights.
+    2. If it takes a value, allow that in `_check_operands`.
+    3. Carry it out in dtrain/run/commands.py.
+    4. Give it a line in `USAGE` of dtrain/cli/ctl.py.
+    """
 
     model_config = ConfigDict(frozen=True)
 
-    a: Literal[
-        "set", "scale", "reset", "pause", "resume", "save", "validate", "stop", "status", "rollback", "profile", "skip"
-    ]
-    key: str | None = Field(default=None, max_length=100)
+    a: Action
+    key: str | None = Field(default=None, max_length=100)  # the setting, for "set"
     val: JsonValue = None
     id: str | None = Field(default=None, max_length=64)  # the sender's label, repeated in the ack
 
@@ -68,16 +90,19 @@ class Command(BaseModel):
         if self.a != "set" and self.key is not None:
             raise ValueError(f"{self.a} takes no key")
         if self.a == "scale" or self.key == "lr":
-            number = self.val if isinstance(self.val, int | float) and not isinstance(self.val, bool) else math.nan
-            if not (0 <= number < 1e30) or (self.a == "scale" and number == 0):
-                least = "above 0" if self.a == "scale" else "of 0 or more"
-                raise ValueError(f"{self.key or self.a} needs a finite number {least}, not {self.val!r:.50}")
+            self._check_rate_or_factor()
         elif self.a == "rollback":
             if self.val is not None and not re.fullmatch(r"best|\d{1,15}[a-z]?", str(self.val)):
                 raise ValueError(f"rollback takes the step of a checkpoint, not {self.val!r:.50}")
         elif self.a != "set" and self.val is not None:
             raise ValueError(f"{self.a} takes no value")
         return self
+
+    def _check_rate_or_factor(self) -> None:
+        number = self.val if isinstance(self.val, int | float) and not isinstance(self.val, bool) else math.nan
+        if not (0 <= number < _MAX_RATE_OR_FACTOR) or (self.a == "scale" and number == 0):
+            bound = "above 0" if self.a == "scale" else "of 0 or more"
+            raise ValueError(f"{self.key or self.a} needs a finite number {bound}, not {self.val!r:.50}")
 
     @classmethod
     def read(cls, message: Message) -> Self:
@@ -93,26 +118,27 @@ class Command(BaseModel):
 
     @classmethod
     def from_words(cls, words: Sequence[Any]) -> Self:
-        """A command as `dtrain ctl` spells it: ("lr", 0.01), ("set", "momentum", "0.8"), ("pause",)."""
+        """Parse a command as `dtrain ctl` takes it: ("lr", 0.01), ("set", "momentum", "0.8"), ("pause",)."""
         action, *rest = ["set", *words] if words[0] == "lr" else words
         key = rest.pop(0) if action == "set" and rest else None
         if len(rest) > 1 or (key is not None and not rest):
             raise ConfigError(f"{key or action} takes one value, not {len(rest)}")
         value = rest[0] if rest else None
         if isinstance(value, str) and (action != "set" or key == "lr"):
-            value = _number(value.replace(",", "") if action == "rollback" else value)
+            value = _parse_number(value.replace(",", "") if action == "rollback" else value)
         return cls.read({"a": action, "key": key, "val": value})
 
     @property
     def is_change(self) -> bool:
-        """Whether it changes the rate, a setting or the batches, and so the weights that the run ends with."""
-        return self.a in ("set", "scale", "reset", "skip")
+        """Whether the command changes the rate, a setting or the batches, and so the final weights."""
+        return self.a in CHANGING_ACTIONS
 
     def __str__(self) -> str:
         return display.command(vars(self))
 
 
-def _number(text: str) -> int | float | str:
+def _parse_number(text: str) -> int | float | str:
+    """The number that the text spells, or else the text, for validation to refuse."""
     try:
         return int(text) if text.isdecimal() else float(text)
     except ValueError:
@@ -121,10 +147,11 @@ def _number(text: str) -> int | float | str:
 
 def is_change(ack: Message) -> bool:
     """Whether the command that an ack answers is a change."""
-    return Command.model_construct(a=ack["a"]).is_change
+    return ack["a"] in CHANGING_ACTIONS
 
 
 def step_losses(tb: Message) -> dict[int, float]:
     """The loss of each step that a `tb` message covers, less the steps that had none."""
     losses = tb.get("losses") or [tb.get("loss")]
-    return {step: float(loss) for step, loss in enumerate(losses, tb["s"] - len(losses) + 1) if loss is not None}
+    first_step = tb["s"] - len(losses) + 1
+    return {step: float(loss) for step, loss in enumerate(losses, first_step) if loss is not None}

@@ -27,7 +27,10 @@ CLOSE_SECONDS = 1.0
 
 
 class Server:
-    """Listens from construction until `close`, on a thread of its own, which is where `on_command` runs."""
+    """The datalink's server. It listens from construction until `close`.
+
+    It has a thread of its own, which is where `on_command` runs.
+    """
 
     def __init__(self, folder: Path, host: str, port: int, on_command: Callable[[Command], None]) -> None:
         self.status: dict[str, Any] = {}
@@ -37,16 +40,17 @@ class Server:
         try:
             _, last_port, self.token = Link.load(folder)
         except Error:
-            last_port, self.token = 0, secrets.token_hex(16)
+            last_port = 0
+            self.token = secrets.token_hex(16)
         self._listener = _listen(host, port, last_port)
         link = Link.to_listener(host, self._listener.getsockname()[1], self.token)
         self.address = link.address
         link.save(folder)
 
         self._connections: set[asyncio.Task[Any]] = set()
-        self._strangers: list[asyncio.Task[Any]] = []
+        self._unauthenticated: list[asyncio.Task[Any]] = []
         self._clients: set[asyncio.Event] = set()  # each is set when the journal may have grown
-        self._arrivals = deque([-1.0] * MAX_RATE, MAX_RATE)
+        self._command_times = deque([-1.0] * MAX_RATE, maxlen=MAX_RATE)  # of the latest commands
         self._closing = asyncio.Event()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="dtrain-link", daemon=True)
@@ -55,7 +59,7 @@ class Server:
     def notify(self) -> None:
         """Say that the journal has grown. Never blocks."""
         if self._clients:
-            self._loop.call_soon_threadsafe(self._wake)
+            self._loop.call_soon_threadsafe(self._wake_clients)
 
     def close(self) -> None:
         """Give clients up to CLOSE_SECONDS to take the journal's last lines, then hang up."""
@@ -70,25 +74,27 @@ class Server:
     def _run(self) -> None:
         self._loop.run_until_complete(self._serve())
 
-    def _wake(self) -> None:
-        for grown in self._clients:
-            grown.set()
+    def _wake_clients(self) -> None:
+        for wakeup in self._clients:
+            wakeup.set()
 
     async def _serve(self) -> None:
-        server = await asyncio.start_server(self._connect, sock=self._listener.dup(), limit=MAX_LINE)
+        """Accept connections until `close`, then let them finish, and cancel those that do not."""
+        server = await asyncio.start_server(self._handle_connection, sock=self._listener.dup(), limit=MAX_LINE)
         await self._closing.wait()
         server.close()
-        self._wake()
-        for stranger in self._strangers:
-            stranger.cancel()
+        self._wake_clients()
+        for task in self._unauthenticated:
+            task.cancel()
         if self._connections:
             await asyncio.wait(self._connections, timeout=CLOSE_SECONDS)
-        while rest := asyncio.all_tasks() - {asyncio.current_task()}:
-            for task in rest:
+        this_task = asyncio.current_task()
+        while remaining_tasks := asyncio.all_tasks() - {this_task}:
+            for task in remaining_tasks:
                 task.cancel()
-            await asyncio.wait(rest)
+            await asyncio.wait(remaining_tasks)
 
-    async def _connect(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _handle_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.current_task()
         assert task
         self._connections.add(task)
@@ -97,7 +103,8 @@ class Server:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             writer.transport.set_write_buffer_limits(0)  # so that `drain` means "handed to the system"
-            await self._stream(await self._greet(reader, task), reader, writer)
+            offset = await self._authenticate(reader, task)
+            await self._stream_journal(offset, reader, writer)
         except ValueError as error:
             writer.write(encode("reply", ok=False, why=str(error)))
         except (OSError, EOFError, asyncio.CancelledError):
@@ -107,17 +114,20 @@ class Server:
             _shut_down(connection)
             writer.transport.abort()
 
-    async def _greet(self, reader: asyncio.StreamReader, task: asyncio.Task[Any]) -> int | None:
-        """The offset that an admitted client asks for, None for the end. Raises ValueError with the refusal."""
-        self._strangers.append(task)
-        if len(self._strangers) > MAX_STRANGERS:
-            self._strangers.pop(0).cancel()
+    async def _authenticate(self, reader: asyncio.StreamReader, task: asyncio.Task[Any]) -> int | None:
+        """Check a client's hello, and return the journal offset that it asks for, or None for the end.
+
+        Raises ValueError with the reason for a refusal.
+        """
+        self._unauthenticated.append(task)
+        if len(self._unauthenticated) > MAX_STRANGERS:
+            self._unauthenticated.pop(0).cancel()
         try:
             async with asyncio.timeout(HELLO_SECONDS):
                 hello = await _receive(reader)
         finally:
             with suppress(ValueError):
-                self._strangers.remove(task)
+                self._unauthenticated.remove(task)
         if hello.get("t") != "hello":
             raise ValueError(f"the first line must be a hello with the token from the run's {LINK}")
         if not same_token(hello.get("token"), self.token):
@@ -131,16 +141,19 @@ class Server:
             raise ValueError(f'offset must be "end" or a position in the journal, not {offset!r:.50}')
         return offset
 
-    async def _stream(self, offset: int | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        grown = asyncio.Event()
-        self._clients.add(grown)
-        commands = asyncio.create_task(self._take_commands(reader, writer))
-        commands.add_done_callback(lambda _: grown.set())
+    async def _stream_journal(
+        self, offset: int | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        """Send a client the journal as it grows, and receive its commands meanwhile."""
+        wakeup = asyncio.Event()
+        self._clients.add(wakeup)
+        commands = asyncio.create_task(self._receive_commands(reader, writer))
+        commands.add_done_callback(lambda _: wakeup.set())
         try:
             journal = Reader(self._journal.parent, offset)
             writer.write(encode("reply", ok=True, offset=journal.offset))
             while not commands.done():
-                grown.clear()
+                wakeup.clear()
                 if lines := journal.lines(SEND_BYTES):
                     writer.write(b"".join(lines))
                     await writer.drain()  # a slow reader waits here, and only it
@@ -148,18 +161,19 @@ class Server:
                 elif self._closing.is_set():
                     return
                 else:
-                    await grown.wait()
+                    await wakeup.wait()
         finally:
-            self._clients.discard(grown)
+            self._clients.discard(wakeup)
             commands.cancel()
 
-    async def _take_commands(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _receive_commands(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Pass a client's commands on until it hangs up. Bad ones and `status` are answered here."""
         with suppress(OSError, EOFError):
             while True:
                 message: Message = {}
                 try:
                     message = await _receive(reader)
-                    command = self._admit(message)
+                    command = self._accept_command(message)
                 except ValueError as error:
                     writer.write(encode("reply", id=message.get("id"), ok=False, why=str(error)))
                     await asyncio.sleep(1 / MAX_RATE)  # this thread shares the interpreter with training
@@ -170,14 +184,15 @@ class Server:
                         self._on_command(command)
                 await writer.drain()
 
-    def _admit(self, message: Message) -> Command:
+    def _accept_command(self, message: Message) -> Command:
+        """The command in a message. Raises ValueError if it is malformed or over the rate limit."""
         if message.get("t") != "cmd":
             raise ValueError('a command has "t": "cmd"')
         command = Command.read(message)
         now = time.monotonic()
-        if now - self._arrivals[0] < 1:
+        if now - self._command_times[0] < 1:
             raise ValueError(f"the run takes at most {MAX_RATE} commands a second")
-        self._arrivals.append(now)
+        self._command_times.append(now)
         return command
 
 

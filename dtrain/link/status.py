@@ -12,11 +12,13 @@ from pydantic_core import from_json, to_json
 
 from dtrain.utils.files import replace_file
 
+_LOCK_PREFIX = b'{"dtrain":'  # how the content of dtrain's lock files begins
+
 STATUS = "status.json"
 LOCK = ".lock"
 LIVE = ("running", "paused")  # the states in which a trainer holds the run
 BEAT_SECONDS = 2.0  # between two touches of the lock by its holder
-SILENT_SECONDS = 15.0  # after which a holder that no flock vouches for counts as gone
+SILENT_SECONDS = 15.0  # without a touch, after which a holder counts as gone where flock cannot tell
 
 
 def write_status(folder: Path, status: dict[str, Any]) -> None:
@@ -24,8 +26,8 @@ def write_status(folder: Path, status: dict[str, Any]) -> None:
 
 
 def read_status(folder: Path) -> dict[str, Any]:
-    """status.json, with the state `dead` for a run whose trainer vanished without a last word."""
-    live = is_live(folder)  # first, because a trainer writes its last status before it lets go
+    """Read status.json. A run whose trainer vanished without writing a final status has the state `dead`."""
+    live = is_live(folder)  # first, because a trainer writes its last status before it releases the lock
     status: dict[str, Any] = from_json((folder / STATUS).read_bytes())
     if status["state"] in LIVE and not live and not is_live(folder):
         status["state"] = "dead"
@@ -49,8 +51,9 @@ def holder_line(lock: BinaryIO, holding: bool) -> bytes:
 
 
 def is_our_lock(folder: Path) -> bool:
+    """Whether the folder has a lock file that dtrain wrote, as opposed to another program's."""
     with suppress(OSError), (folder / LOCK).open("rb") as lock:
-        return lock.read(10) == b'{"dtrain":'
+        return lock.read(len(_LOCK_PREFIX)) == _LOCK_PREFIX
     return False
 
 
@@ -58,12 +61,13 @@ def held_without_flock(folder: Path, flock_works: bool) -> bool:
     """Whether the holder that the lock names is alive, where a flock cannot tell."""
     try:
         with (folder / LOCK).open("rb") as lock:
-            (host, pid, inode), stat = from_json(lock.read(1000))["dtrain"], os.fstat(lock.fileno())
+            host, pid, inode = from_json(lock.read(1000))["dtrain"]
+            stat = os.fstat(lock.fileno())
         if host == socket.gethostname():
             if flock_works:
                 return False
             with suppress(PermissionError):  # it is another user's
-                os.kill(pid, 0)
+                os.kill(pid, 0)  # raises if the process is gone
     except (OSError, ValueError, LookupError, TypeError):
         return False
     return inode == stat.st_ino and time.time() - stat.st_mtime < SILENT_SECONDS

@@ -1,4 +1,8 @@
-"""What is made of a run's messages, and what a rewind takes out of it again."""
+"""The base of everything that is built from a run's messages, and the handling of rewinds.
+
+A rewind is a restart or a rollback that takes the run to another step. A line is the run's history between two
+rollbacks: each rollback begins a new one, which branches off its parent line.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, MutableSequence
@@ -9,7 +13,7 @@ from dtrain.link.messages import Message
 
 T = TypeVar("T")
 
-MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)  # what a bad message raises
 REWINDING = ("start", "ack", "rewind")  # the kinds of message that can rewind
 
 
@@ -20,10 +24,11 @@ def rewinds(message: Message) -> bool:
     return message["t"] in REWINDING
 
 
-def lines_joined(rewind: Message, present: int) -> tuple[int, int]:
-    """The line that a rewind goes back into, and the line that goes on from there. A start stays on the `present`."""
+def lines_joined(rewind: Message, current: int) -> tuple[int, int]:
+    """The line that a rewind goes back into, and the line that goes on from there. A start stays on the `current`."""
     parent = rewind.get("parent") if rewind["t"] == "ack" else None
-    return present if parent is None else int(parent), int(rewind.get("line", present))
+    parent_line = current if parent is None else int(parent)
+    return parent_line, int(rewind.get("line", current))
 
 
 def abandon(items: MutableSequence[T], step: int, step_of: Callable[[Any], float] = itemgetter("s")) -> list[T]:
@@ -35,7 +40,10 @@ def abandon(items: MutableSequence[T], step: int, step_of: Callable[[Any], float
 
 
 class View(ABC):
-    """Built from a run's messages in order, and told of each rewind. Unknown and malformed ones are passed over."""
+    """State that is built from a run's messages in order, and cut back at each rewind.
+
+    Unknown and malformed messages are skipped.
+    """
 
     IGNORED: tuple[str, ...] = ()  # kinds of message that need not even be decoded
 
@@ -44,12 +52,15 @@ class View(ABC):
         self.clear()
 
     def clear(self) -> None:
+        """Return to the empty state. A subclass sets up its attributes here."""
         self.version += 1
 
     def add(self, messages: Iterable[Message]) -> None:
+        """Apply the next messages, calling `_rewind` for each that rewinds."""
         batch: list[Message] = []
         for message in messages:
-            if type(message) is not dict or type(kind := message.get("t")) is not str:
+            kind = message.get("t") if type(message) is dict else None
+            if type(kind) is not str:
                 continue
             if kind in REWINDING and rewinds(message):
                 self._add(batch)
@@ -64,7 +75,7 @@ class View(ABC):
 
     @abstractmethod
     def _add(self, messages: list[Message]) -> None:
-        """Take in messages between which no rewind falls."""
+        """Apply messages between which no rewind falls."""
 
     @abstractmethod
     def _rewind(self, step: int, cause: Message) -> None:

@@ -1,17 +1,22 @@
-"""The command that started a run, with other settings."""
+"""Rewrites the command that started a run, to suggest one with other settings."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 
 def as_keywords(settings: Mapping[str, Any]) -> str:
-    """For a run that was started from Python."""
+    """Format settings as keyword arguments, for a run that was started from Python."""
     return ", ".join(f"{name}={value!r}" for name, value in settings.items())
 
 
-def with_flags(words: Sequence[str], settings: Mapping[str, Any], without: Collection[str] = ()) -> list[str]:
-    """The settings go last, in place of any flags for them or for the names in `without`."""
+def with_flags(argv: Sequence[str], settings: Mapping[str, Any], without: Collection[str] = ()) -> list[str]:
+    """Append flags for the settings to a command line, and remove its flags for them and for the names in `without`."""
     dropped = {f"--{spelling}" for name in (*settings, *without) for spelling in (name, name.replace("_", "-"))}
-    pairs = zip(["", *words], words, strict=False)
-    kept = [word for before, word in pairs if before not in dropped and word.partition("=")[0] not in dropped]
-    return [*kept, *(word for name, value in settings.items() for word in (f"--{name}", str(value)))]
+    result = []
+    for previous, word in pairwise(["", *argv]):
+        if previous not in dropped and word.partition("=")[0] not in dropped:
+            result.append(word)
+    for name, value in settings.items():
+        result += [f"--{name}", str(value)]
+    return result

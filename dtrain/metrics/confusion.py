@@ -1,4 +1,4 @@
-"""How often each class was taken for each other."""
+"""The confusion matrix: how often each class was predicted for each true class."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -14,36 +14,41 @@ CONFUSION = "confusion"  # as a metric's name
 Pairs = Counter[tuple[int, int]]  # by true and by predicted class. Of thousands of classes, few pairs occur.
 
 
-def count_pairs(labels: Tensor, guesses: Tensor, classes: int) -> Pairs:
-    codes, counts = torch.unique(labels * classes + guesses, return_counts=True)
+def count_pairs(labels: Tensor, predictions: Tensor, classes: int) -> Pairs:
+    """Count how often each pair of a true and a predicted class occurs."""
+    codes, counts = torch.unique(labels * classes + predictions, return_counts=True)
     return Counter({divmod(code, classes): n for code, n in zip(codes.tolist(), counts.tolist(), strict=True)})
 
 
 class Confusion(NamedTuple):
+    """A sparse confusion matrix."""
+
     pairs: Pairs
     classes: int
 
     @classmethod
     def of(cls, parts: Iterable["Confusion"]) -> "Confusion":
+        """Add up the matrices of several batches or ranks."""
         parts = list(parts)
         return cls(sum((part.pairs for part in parts), Counter()), max(part.classes for part in parts))
 
     def matrix(self, kept: list[int] | None = None) -> list[list[int]]:
-        """Rows are the true classes. Those that are not `kept` share a last row and column."""
+        """The dense matrix, with a row for each true class. Those not `kept` share a last row and column."""
         kept = list(range(self.classes)) if kept is None else kept
-        size, places = len(kept) + (len(kept) < self.classes), {label: place for place, label in enumerate(kept)}
+        size = len(kept) + 1 if len(kept) < self.classes else len(kept)
+        index_of = {label: index for index, label in enumerate(kept)}
         counts = [[0] * size for _ in range(size)]
-        for (label, guess), count in self.pairs.items():
-            counts[places.get(label, -1)][places.get(guess, -1)] += count
+        for (label, prediction), count in self.pairs.items():
+            counts[index_of.get(label, -1)][index_of.get(prediction, -1)] += count
         return counts
 
-    def most_confused(self, most: int) -> list[int]:
-        """The classes to keep, in order, for a matrix of no more than so many rows."""
-        if self.classes <= most:
+    def most_confused(self, max_rows: int) -> list[int]:
+        """The classes to keep, in order, for a matrix of at most `max_rows`: those with the most mistakes."""
+        if self.classes <= max_rows:
             return list(range(self.classes))
         mistakes: NDArray[np.int64] = np.zeros(self.classes, np.int64)
-        for (label, guess), count in self.pairs.items():
-            if label != guess:
+        for (label, prediction), count in self.pairs.items():
+            if label != prediction:
                 mistakes[label] += count
-                mistakes[guess] += count
-        return sorted(np.argsort(-mistakes, kind="stable")[: most - 1].tolist())
+                mistakes[prediction] += count
+        return sorted(np.argsort(-mistakes, kind="stable")[: max_rows - 1].tolist())

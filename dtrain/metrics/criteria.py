@@ -1,4 +1,4 @@
-"""Fitting targets to torch's own losses, which broadcast or go to zero in silence when a shape is off."""
+"""Prepares targets for torch's losses, which broadcast or go to zero in silence when a shape is off."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ from dtrain.errors import ConfigError
 
 BY_CLASS = nn.CrossEntropyLoss | nn.NLLLoss
 BINARY = nn.BCELoss | nn.BCEWithLogitsLoss
-BY_ELEMENT = nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss | BINARY
+ELEMENTWISE_LOSSES = nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss | BINARY
 
-_MODULES = {
+_MODULE_OF_FUNCTION = {
     F.cross_entropy: nn.CrossEntropyLoss,
     F.nll_loss: nn.NLLLoss,
     F.mse_loss: nn.MSELoss,
@@ -24,25 +24,30 @@ _MODULES = {
     F.binary_cross_entropy: nn.BCELoss,
     F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
 }
-_OTHER_LOSS = "Give another loss, such as F.mse_loss for amounts or nn.BCEWithLogitsLoss() for yes-or-no answers."
+_OTHER_LOSS_HINT = "Give another loss, such as F.mse_loss for amounts or nn.BCEWithLogitsLoss() for yes-or-no answers."
 
 
 def recognised(criterion: Any) -> Any:
-    """torch's functions as the modules that do the same, so that one check knows both."""
+    """Replace one of torch's loss functions by the module that does the same, so that one check knows both.
+
+    Any other loss is returned as it is. Raises ConfigError for something that is no loss.
+    """
     if isinstance(criterion, type) or not (criterion is None or callable(criterion)):
         raise ConfigError(f"The loss is {criterion!r:.80}. Give a function or a module, as in nn.MSELoss().")
-    return next((kind() for function, kind in _MODULES.items() if criterion is function), criterion)
+    return next(
+        (module_class() for function, module_class in _MODULE_OF_FUNCTION.items() if criterion is function), criterion
+    )
 
 
 def fitted(criterion: Any, output: Any, target: Any, first: bool) -> Any:
-    """The target in the shape and type that the loss expects. Values are looked at only if this is the `first`."""
+    """Give the target the shape and type that the loss expects. Its values are checked only in the `first` call."""
     if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
         return target
-    if first and isinstance(criterion, BY_CLASS | BY_ELEMENT) and criterion.reduction != "mean":
+    if first and isinstance(criterion, BY_CLASS | ELEMENTWISE_LOSSES) and criterion.reduction != "mean":
         raise ConfigError(f'The loss has reduction="{criterion.reduction}", and dtrain needs the mean.')
     if isinstance(criterion, BY_CLASS):
-        return _labels(output, target, first)
-    if not isinstance(criterion, BY_ELEMENT):
+        return _class_targets(output, target, first)
+    if not isinstance(criterion, ELEMENTWISE_LOSSES):
         return target
     if target.shape != output.shape:
         if target.squeeze().shape != output.squeeze().shape:
@@ -53,9 +58,10 @@ def fitted(criterion: Any, output: Any, target: Any, first: bool) -> Any:
     return target if target.is_floating_point() else target.to(torch.promote_types(output.dtype, torch.float32))
 
 
-def _labels(output: Tensor, target: Tensor, first: bool) -> Tensor:
+def _class_targets(output: Tensor, target: Tensor, first: bool) -> Tensor:
+    """The target as a cross-entropy takes it: int64 labels, or a probability for each class."""
     if output.ndim < 2 or output.shape[1] < 2:
-        raise ConfigError(f"Cross-entropy needs a score for each class, and the model gives one. {_OTHER_LOSS}")
+        raise ConfigError(f"Cross-entropy needs a score for each class, and the model gives one. {_OTHER_LOSS_HINT}")
     if target.ndim == output.ndim and target.shape[1] == 1:
         target = target.squeeze(1)
     if target.dtype == torch.int64 and target.ndim < output.ndim:
@@ -63,16 +69,21 @@ def _labels(output: Tensor, target: Tensor, first: bool) -> Tensor:
     if target.shape == output.shape:  # the probability of each class
         if first and not (target.min() >= 0 and ((target.sum(1) - 1).abs() < 0.01).all()):
             raise ConfigError(
-                f"The targets are neither labels nor probabilities, as cross-entropy needs. {_OTHER_LOSS}"
+                f"The targets are neither labels nor probabilities, as cross-entropy needs. {_OTHER_LOSS_HINT}"
             )
         return target if target.is_floating_point() else target.to(output.dtype)
     if first and (target != target.long()).any():
-        raise ConfigError(f"The targets are not whole numbers, so they are no labels for cross-entropy. {_OTHER_LOSS}")
+        raise ConfigError(
+            f"The targets are not whole numbers, so they are no labels for cross-entropy. {_OTHER_LOSS_HINT}"
+        )
     return target.long()
 
 
 class Labels(NamedTuple):
-    """Stands for what a cross-entropy is a mean over, so that a step need neither count its labels nor check them."""
+    """The labels of a pass, standing in for the count that its cross-entropy is a mean over.
+
+    They are counted and checked later, by `read_counts`, so that a step need not wait for the device.
+    """
 
     target: Tensor  # or with a `total`, only the least and the greatest label
     ignored: int
@@ -80,6 +91,7 @@ class Labels(NamedTuple):
     total: Tensor | None = None
 
     def counted(self) -> Tensor:
+        """The count, as a tensor on the device."""
         return (self.target != self.ignored).sum() if self.total is None else self.total
 
 
@@ -87,37 +99,43 @@ def labelled(criterion: Any, output: Any, target: Any) -> tuple[Any, Labels | No
     """The target to give to the loss, and for a cross-entropy what that is a mean over.
 
     A label out of range would make a GPU useless to the process, and looking for one would wait for the GPU. So there
-    it is brought into range, and `read` finds it at the next sync point, before anything is saved.
+    it is brought into range, and `read_counts` finds it at the next sync point, before anything is saved.
     """
-    tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
-    if not (tensors and isinstance(criterion, BY_CLASS) and target.dtype == torch.int64):
+    are_tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
+    if not (are_tensors and isinstance(criterion, BY_CLASS) and target.dtype == torch.int64):
         return target, None
-    ignored, classes = criterion.ignore_index, output.shape[1]
-    safe = target if target.is_cpu else _in_range(target, ignored, classes)
+    ignored = criterion.ignore_index
+    classes = output.shape[1]
+    safe_target = target if target.is_cpu else _in_range(target, ignored, classes)
     if criterion.weight is None and target.ndim == 1:
-        return safe, Labels(target, ignored, classes)
+        return safe_target, Labels(target, ignored, classes)
     counted = target != ignored
     labels = target * counted
     total = counted if criterion.weight is None else criterion.weight[labels.clamp(0, classes - 1)] * counted
-    return safe, Labels(torch.stack(labels.aminmax()) if labels.numel() else labels, ignored, classes, total.sum())
+    extremes = torch.stack(labels.aminmax()) if labels.numel() else labels
+    return safe_target, Labels(extremes, ignored, classes, total.sum())
 
 
 def _in_range(target: Tensor, ignored: int, classes: int) -> Tensor:
+    """Clamp the labels to valid classes, and keep the ignored label."""
     if ignored < 0:  # the usual case, in one kernel less
         return F.threshold(target, -1, ignored).clamp_max_(classes - 1)
     return torch.where(target == ignored, target, target.clamp(0, classes - 1))
 
 
-def read(passes: Sequence[Labels]) -> list[float | Tensor]:
-    """The count of each, with the labels read from the device at once. Raises ConfigError for one out of range."""
-    sizes = [own.target.numel() for own in passes]
-    labels = torch.cat([own.target for own in passes]).cpu().numpy()
-    counted = labels != np.repeat([own.ignored for own in passes], sizes)
-    classes = np.repeat([own.classes for own in passes], sizes)
-    for place in np.flatnonzero(counted & ((labels < 0) | (labels >= classes)))[:1]:
-        raise out_of_range(f"Target {labels[place]} is out of bounds.", classes[place])
-    counts = np.diff(np.append(0, counted.cumsum())[np.cumsum([0, *sizes])]).tolist()
-    return [count if own.total is None else own.total for own, count in zip(passes, counts, strict=True)]
+def read_counts(passes: Sequence[Labels]) -> list[float | Tensor]:
+    """The count of each pass, with one read from the device. Raises ConfigError for a label out of range."""
+    sizes = [part.target.numel() for part in passes]
+    labels = torch.cat([part.target for part in passes]).cpu().numpy()
+    counted = labels != np.repeat([part.ignored for part in passes], sizes)
+    classes = np.repeat([part.classes for part in passes], sizes)
+    invalid = np.flatnonzero(counted & ((labels < 0) | (labels >= classes)))
+    if invalid.size:
+        raise out_of_range(f"Target {labels[invalid[0]]} is out of bounds.", classes[invalid[0]])
+    running_count = np.append(0, counted.cumsum())
+    boundaries = np.cumsum([0, *sizes])
+    counts = np.diff(running_count[boundaries]).tolist()
+    return [count if part.total is None else part.total for part, count in zip(passes, counts, strict=True)]
 
 
 def out_of_range(cause: object, classes: int) -> ConfigError:
@@ -125,6 +143,9 @@ def out_of_range(cause: object, classes: int) -> ConfigError:
 
 
 def probabilities(criterion: Any, scores: Tensor) -> Tensor:
-    """Of each class, from a row of scores for each sample. A single score is that of the second of two classes."""
+    """Turn a row of scores for each sample into each class's probability.
+
+    A single score is that of the second of two classes.
+    """
     logits = scores.logit() if isinstance(criterion, nn.BCELoss) else scores
     return torch.cat([-logits, logits], 1).sigmoid() if logits.shape[1] == 1 else logits.softmax(1)

@@ -1,4 +1,4 @@
-"""The outputs of several batches as those of one, whatever their form."""
+"""Concatenates the outputs of several batches into those of one, whatever their form."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,15 +11,17 @@ from dtrain.utils import nests
 
 
 def join(outputs: Sequence[Any], sizes: Sequence[int], count: int | None = None) -> Any:
-    """The first `count` outputs end to end, by default all. `sizes` are the samples that each is of.
+    """Concatenate the first `count` outputs, by default all. `sizes` has the number of samples in each.
 
     Batches of different sizes show where the samples lie, so any later outputs serve for that. Tensors that were padded
     to different lengths give a list with one for each sample, and what cannot be joined a list with one for each batch.
     """
-    first, batches, wanted = outputs[0], list(zip(outputs, sizes, strict=True)), outputs[:count]
+    first = outputs[0]
+    batches = list(zip(outputs, sizes, strict=True))
+    wanted = outputs[:count]
     if isinstance(first, Tensor | np.ndarray):
-        time_first = len(set(sizes)) > 1 and _follows(batches, 1) and not _follows(batches, 0)
-        return _concatenated([part if part.ndim else part[None] for part in wanted], int(time_first))
+        time_first = len(set(sizes)) > 1 and _is_batch_dim(batches, 1) and not _is_batch_dim(batches, 0)
+        return _concatenate([part if part.ndim else part[None] for part in wanted], dim=1 if time_first else 0)
     if type(first) in (list, tuple) and _holds_samples(batches):
         return type(first)(item for part in wanted for item in part)
     if nests.children_of(first):
@@ -28,12 +30,13 @@ def join(outputs: Sequence[Any], sizes: Sequence[int], count: int | None = None)
     return None if all(part is None for part in wanted) else list(wanted)
 
 
-def _follows(batches: Sequence[tuple[Any, int]], dim: int) -> bool:
-    """Whether that dimension is always as long as the batch."""
+def _is_batch_dim(batches: Sequence[tuple[Any, int]], dim: int) -> bool:
+    """Whether dimension `dim` of every output is as long as its batch."""
     return all(getattr(part, "shape", ())[dim : dim + 1] == (size,) for part, size in batches)
 
 
-def _concatenated(parts: list[Any], dim: int) -> Any:
+def _concatenate(parts: list[Any], dim: int) -> Any:
+    """Concatenate arrays along `dim`, or list their samples if their other dimensions differ."""
     if len({part.shape[:dim] + part.shape[dim + 1 :] for part in parts}) > 1:
         return [sample for part in parts for sample in part.swapaxes(0, dim)]
     return torch.cat(parts, dim) if isinstance(parts[0], Tensor) else np.concatenate(parts, dim)
@@ -46,4 +49,4 @@ def _holds_samples(batches: Sequence[tuple[Any, int]]) -> bool:
         return True
     if any(len(part) != size for part, size in batches):
         return False
-    return not any(_follows([(part[place], size) for part, size in batches], 0) for place in range(min(lengths)))
+    return not any(_is_batch_dim([(part[index], size) for part, size in batches], 0) for index in range(min(lengths)))

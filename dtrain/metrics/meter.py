@@ -1,4 +1,4 @@
-"""Collects what steps report without reading from the device, until it is drained."""
+"""Accumulates what steps report, without reading from the device until it is drained."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,10 @@ from dtrain.metrics import criteria
 from dtrain.metrics.criteria import Labels
 from dtrain.metrics.named import Additive, Sums, ratio
 
-MAX_WAITING = 1 << 18  # numbers of output that may wait to be scored together
+MAX_WAITING = 1 << 18  # elements of output that may wait to be scored together
+
+# One reported mean: the index of its step, its value, and what it is a mean over. A plain tuple is the cheapest.
+_Mean = tuple[int, Any, Any]
 
 
 @dataclass(slots=True)
@@ -30,30 +33,31 @@ class Step:
     target: Any = None
 
     def counted(self, samples: int) -> float | Tensor:
-        """What the loss is a mean over, in a pass of so many samples."""
+        """The count that the loss is a mean over, in a pass of so many samples."""
         if type(self.count) is Labels:
             return self.count.counted()
         return samples if self.count is None else self.count
 
 
-def pick(name: str, output: Any, target: Any) -> tuple[Any, Any]:
-    """What a metric is fed. Where there are several outputs, the metric "age/mae" gets those named "age"."""
-    head = name.rpartition("/")[0]
+def select_output(name: str, output: Any, target: Any) -> tuple[Any, Any]:
+    """The output and the target for a metric. Of several outputs, "age/mae" gets those named "age"."""
+    output_name = name.rpartition("/")[0]
     if isinstance(output, Mapping):
-        if head not in output:
+        if output_name not in output:
             raise ConfigError(f"The metric {name} must name one of the outputs, as in {next(iter(output))}/{name}.")
-        return output[head], target[head] if isinstance(target, Mapping) else target
+        return output[output_name], target[output_name] if isinstance(target, Mapping) else target
     return output, target
 
 
 @dataclass
 class Tally:
-    """Sums by metric. Those of several stretches or ranks add up."""
+    """The sums that each metric is computed from. Those of several intervals or ranks add up."""
 
     sums: dict[str, Sums] = field(default_factory=dict)
 
     @classmethod
     def of(cls, tallies: Iterable["Tally"]) -> "Tally":
+        """Add several tallies up into a new one."""
         total = cls()
         for tally in tallies:
             total.add(tally)
@@ -64,57 +68,69 @@ class Tally:
             self.sums[name] = self.sums[name] + sums if name in self.sums else sums
 
     def values(self, metrics: Mapping[str, Additive]) -> dict[str, float]:
-        return {name: (metrics[name].value if name in metrics else ratio)(sums) for name, sums in self.sums.items()}
+        """The value of each metric. One that is not among `metrics`, such as the loss, is a weighted mean."""
+        return {name: metrics[name].value(sums) if name in metrics else ratio(sums) for name, sums in self.sums.items()}
 
 
 class Meter:
-    """With `fleeting`, a step's tensors are overwritten by the next, as they are under CUDA graphs."""
+    """Accumulates the losses and metrics of steps on their device, until `drain` reads them.
 
-    def __init__(self, metrics: Mapping[str, Additive], fleeting: bool = False) -> None:
-        self.metrics, self._keep = metrics, _copy if fleeting else Tensor.detach
+    With `copy_tensors` it keeps copies, for when the next step overwrites a step's tensors, as under CUDA graphs.
+    """
+
+    def __init__(self, metrics: Mapping[str, Additive], copy_tensors: bool = False) -> None:
+        self.metrics = metrics
+        self._retain = _copy if copy_tensors else Tensor.detach
         self.steps = 0  # the caller counts them
-        self._means: defaultdict[str, list[tuple[int, Any, Any]]] = defaultdict(list)
-        self._waiting: list[tuple[Any, Any]] = []
-        self._waiting_size = 0
+        self._means: defaultdict[str, list[_Mean]] = defaultdict(list)
+        self._pending: list[tuple[Any, Any]] = []  # outputs with their targets, not yet scored
+        self._pending_elements = 0
         self._sums: dict[str, Tensor] = {}
         self.latest_output: Any = None  # of the latest pass
         self._latest: list[Any] = []  # the latest step's outputs with their targets, or their sums
         self._latest_step = -1
 
     def add(self, step: Step, samples: float, loss_name: str = "loss") -> None:
-        """One pass, of so many samples."""
-        count, output = samples if step.count is None else step.count, step.output
+        """Record the result of one pass over so many samples."""
+        count = samples if step.count is None else step.count
+        output = step.output
         if self._latest_step != self.steps:
-            self._latest_step, self._latest = self.steps, []
+            self._latest_step = self.steps
+            self._latest = []
         self.latest_output = output
         if step.loss is not None:
-            self._means[loss_name].append((self.steps, self._keep(step.loss), count))
+            self._means[loss_name].append((self.steps, self._retain(step.loss), count))
         if step.metrics:
             if loss_name in step.metrics:
                 raise ConfigError(f"{loss_name!r} is taken, so it cannot name a metric. Rename it.")
             for name, value in step.metrics.items():
-                mean, own_count = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
+                mean, metric_count = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
                 # Copied, in case one is a view of a parameter.
-                self._means[name].append((self.steps, _copy(mean), count if own_count is None else _copy(own_count)))
+                self._means[name].append(
+                    (self.steps, _copy(mean), count if metric_count is None else _copy(metric_count))
+                )
         if output is None or not self.metrics:
             return
-        if isinstance(output, Tensor) and isinstance(step.target, Tensor) and (size := output.numel()) <= MAX_WAITING:
+        size = output.numel() if isinstance(output, Tensor) and isinstance(step.target, Tensor) else None
+        if size is not None and size <= MAX_WAITING:
             # Scoring many small batches at once costs far less than scoring each.
-            self._waiting.append(pair := (self._keep(output), step.target))
+            pair = (self._retain(output), step.target)
+            self._pending.append(pair)
             self._latest.append(pair)
-            self._waiting_size += size
-            if self._waiting_size > MAX_WAITING:
-                self._score_waiting()
+            self._pending_elements += size
+            if self._pending_elements > MAX_WAITING:
+                self._score_pending()
         else:
-            self._latest.append(sums := self._sums_of(output, step.target))
+            sums = self._sums_of(output, step.target)
+            self._latest.append(sums)
             self._add_sums(sums)
 
     def latest_values(self) -> dict[str, float]:
         """The metrics of the latest step on this rank. Asking reads them from the device."""
         tally = Tally()
         for name, entries in self._means.items():
-            if own := list(takewhile(lambda entry: entry[0] == self._latest_step, reversed(entries))):
-                tally.sums[name] = _weighted(name, own).sum(1)
+            if of_latest_step := list(takewhile(lambda entry: entry[0] == self._latest_step, reversed(entries))):
+                tally.sums[name] = _weighted_rows(name, of_latest_step).sum(1)
         for scored in self._latest:
             sums = scored if isinstance(scored, dict) else self._sums_of(*scored)
             tally.add(Tally({name: value.cpu().numpy().astype(np.float64) for name, value in sums.items()}))
@@ -127,17 +143,18 @@ class Meter:
             if not entries:
                 del self._means[name]
 
-    def _score_waiting(self) -> None:
-        for _, alike in groupby(self._waiting, lambda pair: (pair[0].shape[1:], pair[1].shape[1:])):
-            columns = (torch.cat(column) if len(column) > 1 else column[0] for column in zip(*alike, strict=True))
+    def _score_pending(self) -> None:
+        """Score the pending outputs, with consecutive ones of the same shape as one batch."""
+        for _, same_shape in groupby(self._pending, lambda pair: (pair[0].shape[1:], pair[1].shape[1:])):
+            columns = (torch.cat(column) if len(column) > 1 else column[0] for column in zip(*same_shape, strict=True))
             self._add_sums(self._sums_of(*columns))
-        self._waiting.clear()
-        self._waiting_size = 0
+        self._pending.clear()
+        self._pending_elements = 0
 
     @torch.no_grad()
     def _sums_of(self, output: Any, target: Any) -> dict[str, Tensor]:
-        every = {name: metric.sums(*pick(name, output, target)) for name, metric in self.metrics.items()}
-        return {name: sums for name, sums in every.items() if sums.numel()}  # none where a metric does not apply
+        by_name = {name: metric.sums(*select_output(name, output, target)) for name, metric in self.metrics.items()}
+        return {name: sums for name, sums in by_name.items() if sums.numel()}  # none where a metric does not apply
 
     def _add_sums(self, by_name: Mapping[str, Tensor]) -> None:
         for name, sums in by_name.items():
@@ -145,46 +162,51 @@ class Meter:
             self._sums[name] = self._sums[name] + wide if name in self._sums else wide
 
     def drain(self) -> tuple[Tally, Sums]:
-        """All that was added since the last call: its sums, and each step's summed loss and count as two rows."""
-        self._score_waiting()
-        tally, by_step = Tally(), np.zeros((2, self.steps))
+        """Read and reset all that was added: the tally, and two rows with each step's summed loss and its count."""
+        self._score_pending()
+        tally = Tally()
+        by_step = np.zeros((2, self.steps))
         for name, entries in self._means.items():
             if not isinstance(name, str) or name in RESERVED or name in self._sums:
                 raise ConfigError(f"{name!r} is taken or is not text, so it cannot name a metric. Rename it.")
-            rows = _weighted(name, entries)
+            rows = _weighted_rows(name, entries)
             with np.errstate(invalid="ignore", over="ignore"):
                 tally.sums[name] = rows.sum(1)
             if name == "loss":
-                by_step = np.stack([np.bincount([entry[0] for entry in entries], row, self.steps) for row in rows])
+                step_indices = [entry[0] for entry in entries]
+                by_step = np.stack([np.bincount(step_indices, weights=row, minlength=self.steps) for row in rows])
         tally.sums |= {name: sums.cpu().numpy().astype(np.float64) for name, sums in self._sums.items()}
         self._means.clear()
         self._sums.clear()
-        self.steps, self._latest_step, self._latest = 0, -1, []
+        self.steps = 0
+        self._latest_step = -1
+        self._latest = []
         return tally, by_step
 
 
-def _weighted(name: str, entries: list[tuple[int, Any, Any]]) -> Sums:
+def _weighted_rows(name: str, entries: list[_Mean]) -> Sums:
     """Two rows: each mean times its count, and that count."""
     _, values, counts = zip(*entries, strict=True)
     if labels := [count for count in counts if type(count) is Labels]:
-        each = iter(criteria.read(labels))
-        counts = tuple(next(each) if type(count) is Labels else count for count in counts)
-    weights = _numbers(counts, "count" if name == "loss" else f"count for {name}")
+        label_counts = iter(criteria.read_counts(labels))
+        counts = tuple(next(label_counts) if type(count) is Labels else count for count in counts)
+    weights = _to_array(counts, "count" if name == "loss" else f"count for {name}")
     if (weights < 0).any():
         raise ConfigError(f"The count for {name} is {weights.min()}. It should be how many things that is a mean over.")
     with np.errstate(invalid="ignore", over="ignore"):
-        return np.stack(
-            [np.where(weights > 0, _numbers(values, name) * weights, 0), weights]
-        )  # a mean of nothing is NaN
+        totals = np.where(weights > 0, _to_array(values, name) * weights, 0)  # a mean of nothing is NaN
+        return np.stack([totals, weights])
 
 
 def _copy(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-def _numbers(values: tuple[Any, ...], name: str) -> Sums:
+def _to_array(values: tuple[Any, ...], name: str) -> Sums:
+    """Read scalars into an array, with one transfer if all are tensors. `name` is for the error."""
     try:
-        same = all(isinstance(value, Tensor) for value in values)
-        return np.array(torch.stack(values).tolist() if same else list(map(float, values)), float).reshape(len(values))
+        all_tensors = all(isinstance(value, Tensor) for value in values)
+        numbers = torch.stack(values).tolist() if all_tensors else list(map(float, values))
+        return np.array(numbers, float).reshape(len(values))
     except (RuntimeError, TypeError, ValueError):
         raise ConfigError(f"The {name} of a step must be a single number, not {values[0]!r:.60}.") from None

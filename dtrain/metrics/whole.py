@@ -8,71 +8,89 @@ from torch import Tensor, nn
 
 from dtrain.cluster.local import Cluster
 from dtrain.metrics.joining import join
-from dtrain.metrics.meter import pick
+from dtrain.metrics.meter import select_output
 from dtrain.utils import nests
 
 
 class WholeSet:
-    """One validation's worth of such metrics."""
+    """Computes the metrics that are not sums, over one validation.
+
+    A torchmetrics object is updated with each batch. A function is called once, with the outputs of all ranks.
+    """
 
     def __init__(self, metrics: Mapping[str, Any], cluster: Cluster) -> None:
         self.cluster = cluster
         self.objects = {name: metric for name, metric in metrics.items() if hasattr(metric, "compute")}
         self.functions = {name: metric for name, metric in metrics.items() if name not in self.objects}
-        self._seen: list[tuple[int, int, Any, Any]] = []
+        self._batches: list[tuple[int, int, Any, Any]] = []  # the arguments of each `add`, on the host
         for metric in self.objects.values():
             metric.reset()
 
     def add(self, number: int, samples: int, output: Any, target: Any) -> None:
-        """`number` is the batch's, so that a function gets the samples in the set's order."""
+        """Record a batch. `number` is its place in the set, so that a function gets the samples in order."""
         if output is None:
             return
         for name, metric in self.objects.items():
-            metric.update(*pick(name, output, target))
+            metric.update(*select_output(name, output, target))
         if self.functions:
-            self._seen.append(nests.map_tensors(on_host, (number, samples, output, target)))
+            self._batches.append(nests.map_tensors(on_host, (number, samples, output, target)))
 
     def values(self) -> dict[str, float]:
-        scores: dict[str, Any] = {}
-        if self.functions:
-            seen = sorted((entry for part in self.cluster.exchange(self._seen) for entry in part), key=lambda e: e[0])
-            sizes = [samples for _, samples, _, _ in seen]
-            for name, function in self.functions.items() if seen else ():
-                pairs = [pick(name, output, target) for _, _, output, target in seen]
-                scores[name] = function(*(join(column, sizes) for column in zip(*pairs, strict=True)))
+        """The value of each metric over all ranks, each of which must call this."""
+        scores = self._call_functions() if self.functions else {}
         for name, metric in self.objects.items():
             scores[name] = self._compute(metric)
-        return dict(pair for name, score in scores.items() for pair in _flat(name, score))
+        return dict(pair for name, score in scores.items() for pair in _flatten_score(name, score))
+
+    def _call_functions(self) -> dict[str, Any]:
+        batches = [batch for of_rank in self.cluster.exchange(self._batches) for batch in of_rank]
+        if not batches:
+            return {}
+        batches.sort(key=lambda batch: batch[0])
+        sizes = [samples for _, samples, _, _ in batches]
+        scores = {}
+        for name, function in self.functions.items():
+            pairs = [select_output(name, output, target) for _, _, output, target in batches]
+            outputs, targets = zip(*pairs, strict=True)
+            scores[name] = function(join(outputs, sizes), join(targets, sizes))
+        return scores
 
     def _compute(self, metric: nn.Module) -> Any:
-        """torchmetrics merges ranks itself, once it is shown how to gather on this cluster."""
+        """Compute a torchmetrics object. It merges the ranks itself, once shown how to gather on this cluster."""
 
         def gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
             parts = self.cluster.exchange(tensor.cpu())
-            return [part.to(tensor.device) for part in [part for part in parts if part.numel()] or parts]
+            non_empty = [part for part in parts if part.numel()]
+            return [part.to(tensor.device) for part in non_empty or parts]
 
-        borrowed: dict[str, Callable[..., Any]] = {
+        overrides: dict[str, Callable[..., Any]] = {
             "dist_sync_fn": gather,
             "distributed_available_fn": lambda: self.cluster.size > 1,
         }
-        members = {m: {key: vars(m)[key] for key in borrowed} for m in metric.modules() if "dist_sync_fn" in vars(m)}
+        originals = {
+            member: {key: vars(member)[key] for key in overrides}
+            for member in metric.modules()
+            if "dist_sync_fn" in vars(member)
+        }
         try:
-            for member in members:
-                vars(member).update(borrowed)
+            for member in originals:
+                vars(member).update(overrides)
             return metric.compute()  # type: ignore[operator]
         finally:
-            for member, own in members.items():
-                vars(member).update(own)
+            for member, original in originals.items():
+                vars(member).update(original)
 
 
 def on_host(tensor: Tensor) -> Tensor:
+    """Copy a tensor to the CPU, with 16-bit floats widened to float32."""
     return (tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor).to("cpu", copy=True)
 
 
-def _flat(name: str, score: Any) -> list[tuple[str, float]]:
-    """A score by class, or a collection of scores, becomes several."""
-    if not isinstance(score, Mapping) and (several := torch.as_tensor(score)).numel() != 1:
-        score = dict(enumerate(several.flatten()))
-    if isinstance(score, Mapping):
-        return [pair for key, value in score.items() for pair in _flat(f"{name}/{key}", value)]
-    return [(name, float(score))]
+def _flatten_score(name: str, score: Any) -> list[tuple[str, float]]:
+    """Split a score by class, or a collection of scores, into single numbers named `name/key`."""
+    if not isinstance(score, Mapping):
+        tensor = torch.as_tensor(score)
+        if tensor.numel() == 1:
+            return [(name, float(score))]
+        score = dict(enumerate(tensor.flatten()))
+    return [pair for key, value in score.items() for pair in _flatten_score(f"{name}/{key}", value)]

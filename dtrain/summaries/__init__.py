@@ -1,1 +1,1 @@
-"""Runs in brief, read from their journals, and their comparison. The dashboard and `dtrain runs` share them."""
+"""Summaries of runs, read from their journals, and their comparison. The dashboard and `dtrain runs` share them."""

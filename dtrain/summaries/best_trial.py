@@ -8,11 +8,12 @@ HEADER = "# The best settings of a dtrain study"
 
 
 def first_line(score: str, trial: Path) -> str:
+    """The comment that best.ini begins with, which `best_trial` reads back."""
     return f"{HEADER}: {score}, as in {trial.name}\n"
 
 
 def best_trial(folder: Path | None) -> Path | None:
-    """Its run folder, if `folder` is a study that has a winner."""
+    """The run folder of the winning trial, if `folder` is a study that has one."""
     if not (folder and (folder / BEST).is_file()):
         return None
     found = re.match(f"{HEADER}: .*?, as in (.+)", (folder / BEST).read_text("utf-8", "replace"))

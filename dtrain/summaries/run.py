@@ -1,4 +1,4 @@
-"""A run as a comparison sees it."""
+"""A run's summary together with its status, which is what a comparison of runs works on."""
 
 import time
 from pathlib import Path
@@ -15,7 +15,7 @@ UNATTENDED = ("hook", "schedule")  # their changes follow from the settings, so 
 
 
 class SummarizedRun:
-    """Owns a run's summary and its status."""
+    """A run's name, the summary of its journal, and its status."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -24,7 +24,7 @@ class SummarizedRun:
 
     @classmethod
     def of_folder(cls, folder: Path) -> Self:
-        """As it stands now."""
+        """Read a run as it stands now. The result does not follow the run."""
         run = cls(str(folder))
         run.status = status_of(folder)
         run.summary.add(journal.read(folder, (*REWINDING, "state", "tm", "row")))
@@ -40,12 +40,13 @@ class SummarizedRun:
 
     @property
     def steering(self) -> list[Message]:
-        """The changes that it was given by hand or at a restart."""
+        """The acks of the changes that the run was given by hand or at a restart."""
         return [ack for ack in self.summary.changes if ack.get("by") not in UNATTENDED]
 
     @property
     def score(self) -> float | None:
-        """The journal's, or if that has none, as after a resume from the checkpoints alone, the status's."""
-        if self.summary.score is None and isinstance(best := self.status.get("best"), dict):
+        """The run's best score. It comes from the status if the journal has none, as after a resume without it."""
+        best = self.status.get("best")
+        if self.summary.score is None and isinstance(best, dict):
             return finite(best.get(self.status.get("best_metric")))
         return self.summary.score

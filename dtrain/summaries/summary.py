@@ -1,4 +1,4 @@
-"""A run in brief: all that its journal says, except for curves and exhibits."""
+"""The summary of a run: all that its journal says, except for curves and exhibits."""
 
 import math
 import secrets
@@ -21,12 +21,16 @@ SAFEGUARDS = ("on_nan", "on_spike")  # they roll a run back unasked
 
 
 class Parent(BaseModel):
+    """The run and the step that a fork started from."""
+
     run: str
     step: int
     line: int = 0
 
 
 class StartMessage(BaseModel):
+    """The fields of a `start` message."""
+
     name: str | None = None
     settings: dict[str, Any] = {}
     origins: dict[str, Any] = {}
@@ -43,6 +47,8 @@ class StartMessage(BaseModel):
 
 
 class KeptCheckpoint(BaseModel):
+    """One checkpoint in the list of a `save` message."""
+
     label: str
     step: int
     branch: int | None = None  # the step at which its branch was left
@@ -52,6 +58,8 @@ class KeptCheckpoint(BaseModel):
 
 
 class AlertMessage(BaseModel):
+    """The fields of an `alert` message. `back` labels the checkpoint that it suggests rolling back to."""
+
     step: int = Field(alias="s")
     kind: str
     text: str
@@ -59,7 +67,7 @@ class AlertMessage(BaseModel):
 
 
 class RunSummary(View):
-    """Owns a run's settings, commands, scores, checkpoints and alerts. Small enough to keep for every run."""
+    """A run's settings, commands, scores, checkpoints and alerts. It is small enough to keep for every run."""
 
     IGNORED = ("tb", "sys", "mon", "plan", "image", "text", "table", "confusion")
 
@@ -67,34 +75,37 @@ class RunSummary(View):
         super().clear()
         self.id = secrets.token_hex(8)  # tells the run from an earlier one in the same folder
         self.start = StartMessage()
-        self.settings: dict[str, str] = {}  # as the last start had them, spelled
+        self.settings: dict[str, str] = {}  # as the last start had them, formatted as text
         self.state: Message = {}
         self.acks: deque[Message] = deque(maxlen=MAX_ACKS)
         self.abandoned: set[int] = set()  # the numbers of the commands that a rollback dropped
-        self._line = 0  # each rollback begins a new one
+        self._line = 0  # the current line of history; each rollback begins a new one
         self._alerts_by_line: dict[int, deque[AlertMessage]] = {0: deque(maxlen=MAX_ALERTS)}
         self.checkpoints: list[KeptCheckpoint] = []  # the newest first
         self.pinned: int | None = None
         self.branch_points: dict[int, int] = {}  # the step at which a branch was left: the step where it began
         self.rollbacks: dict[int, Message] = {}  # their acks, by the line that each began
         self.rewound_at = 0.0  # the time of the last start or rollback
-        self._bests: list[Message] = []
-        self._validation: Message = {}
+        self._bests: list[Message] = []  # each validation that was a new best
+        self._last_validation: Message = {}
         self._train_loss: float | None = None  # of the latest row of the history
-        self._common_step = math.inf
+        self._branch_step = math.inf  # from a `rewind` message, until the ack of its rollback
 
     @property
     def _is_unvalidated(self) -> bool:
-        """Only its end tells: a run that has a validation set is validated there at the latest."""
-        return self.state.get("state") == "finished" and not self._validation and self._train_loss is not None
+        """Whether the run has no validation set. Only its end tells: it is validated there at the latest."""
+        return self.state.get("state") == "finished" and not self._last_validation and self._train_loss is not None
 
     @property
     def metric(self) -> str | None:
+        """The name of the metric that `score` is a value of."""
         if self._is_unvalidated:
             return TRAIN_LOSS
+        goal = self.start.best_metric
+        if goal in self.best:
+            return goal
         # With several validation sets, the run starts with "top1" as its goal and reports "set/top1".
-        goal, best = self.start.best_metric, self.best
-        return goal if goal in best else next((name for name in best if name.endswith(f"/{goal}")), goal)
+        return next((name for name in self.best if name.endswith(f"/{goal}")), goal)
 
     @property
     def lower_is_better(self) -> bool:
@@ -102,11 +113,15 @@ class RunSummary(View):
 
     @property
     def best(self) -> Message:
+        """The message of the best validation, or an empty one."""
         return self._bests[-1] if self._bests else {}
 
     @property
     def score(self) -> float | None:
-        """A pruned trial has its own, since it may have been stopped before any regular validation."""
+        """The value that the run is ranked by.
+
+        A pruned trial has it in its final state, since it may have been stopped before any regular validation.
+        """
         if self._is_unvalidated:
             return self._train_loss
         return finite(self.state.get("score", self.best.get(self.metric or "")))
@@ -118,20 +133,27 @@ class RunSummary(View):
 
     @property
     def alerts(self) -> deque[AlertMessage]:
-        """Those of the steps that led to the present."""
+        """The alerts of the steps that led to the run's current state."""
         return self._alerts_by_line[self._line]
 
     @property
     def foremost_alerts(self) -> list[AlertMessage]:
-        """Of those since the best score, one for each way back: the latest that blames a change, or else the latest."""
-        standing = (alert for alert in self.alerts if alert.step >= self.best.get("s", 0))
-        by_way_back: dict[str | None, AlertMessage] = {}
-        for alert in sorted(standing, key=lambda alert: (alert.kind != "worse", -alert.step)):
-            by_way_back.setdefault(alert.back, alert)
-        return list(by_way_back.values())[:SHOWN_ALERTS]
+        """The alerts to show, out of those since the best score.
+
+        There is one for each checkpoint to go back to: the latest that blames a change, or else the latest.
+        """
+        since_best = (alert for alert in self.alerts if alert.step >= self.best.get("s", 0))
+        by_checkpoint: dict[str | None, AlertMessage] = {}
+        for alert in sorted(since_best, key=lambda alert: (alert.kind != "worse", -alert.step)):
+            by_checkpoint.setdefault(alert.back, alert)
+        return list(by_checkpoint.values())[:SHOWN_ALERTS]
 
     def checkpoint(self, label: str | None) -> KeptCheckpoint | None:
-        """A label gains a letter when a second checkpoint has its step. Without, it means the one on the line."""
+        """Look a checkpoint up by its label.
+
+        A label gains a letter when a second checkpoint has its step. Without the letter, it means the one on the
+        current line.
+        """
         on_line = {str(kept.step): kept for kept in self.checkpoints if kept.branch is None}
         return (on_line | {kept.label: kept for kept in self.checkpoints}).get(label or "")
 
@@ -142,18 +164,15 @@ class RunSummary(View):
 
     def _add_message(self, kind: str, message: Message) -> None:
         if kind == "start":
-            parent, self.start = self.start.parent, StartMessage.model_validate(message)
-            self.start.parent = self.start.parent or parent
-            self.settings = {name: display.spell(value) for name, value in self.start.settings.items()}
-            self.state = {"state": "running"}
+            self._add_start(message)
         elif kind == "rewind":
-            self._common_step = message["s"]
+            self._branch_step = message["s"]
         elif kind == "state":
             self.state = message
         elif kind == "ack":
             self._add_ack(message | {"ok": bool(message["ok"]), "a": message["a"], "s": int(message.get("s") or 0)})
         elif kind == "tm":
-            self._validation = message
+            self._last_validation = message
             if message.get("best"):
                 self._bests.append(message | {"s": int(message["s"])})
         elif kind == "row":
@@ -165,29 +184,45 @@ class RunSummary(View):
             self.checkpoints = sorted(map(KeptCheckpoint.model_validate, kept), key=lambda kept: -kept.step)
             self.pinned = message.get("pinned")
 
+    def _add_start(self, message: Message) -> None:
+        known_parent = self.start.parent
+        self.start = StartMessage.model_validate(message)
+        self.start.parent = self.start.parent or known_parent
+        self.settings = {name: display.spell(value) for name, value in self.start.settings.items()}
+        self.state = {"state": "running"}
+
     def _add_ack(self, ack: Message) -> None:
-        if (number := ack.get("n")) in self.abandoned and ack["ok"]:  # the run has returned to the command's branch
+        number = ack.get("n")
+        if number in self.abandoned and ack["ok"]:  # the run has returned to the command's branch
             self.abandoned.remove(number)
             self.acks = deque((earlier for earlier in self.acks if earlier.get("n") != number), MAX_ACKS)
         self.acks.append(ack)
-        self.abandoned.update(dropped := ack.get("dropped", ()))
-        if ack["ok"] and ack["a"] == "validate" and self._validation.get("s") == ack["s"]:
-            ack["scores"] = {name: value for name, value in self._validation.items() if name not in RESERVED}
+        self.abandoned.update(ack.get("dropped", ()))
+        if ack["ok"] and ack["a"] == "validate" and self._last_validation.get("s") == ack["s"]:
+            ack["scores"] = {name: value for name, value in self._last_validation.items() if name not in RESERVED}
         if rewinds(ack):
-            self.branch_points[ack["left"]] = int(min(self._common_step, ack["s"]))
-            self._common_step, self.rollbacks[self._line] = math.inf, ack
-            if ack.get("by") in SAFEGUARDS:
-                text = f"`{ack['by']}` {display.outcome(ack)}" + ", and dropped the changes since" * bool(dropped)
-                self.alerts.append(AlertMessage(s=ack["s"], kind="rollback", text=f"{text}."))
+            self._add_rollback(ack)
+
+    def _add_rollback(self, ack: Message) -> None:
+        self.branch_points[ack["left"]] = int(min(self._branch_step, ack["s"]))
+        self._branch_step = math.inf
+        self.rollbacks[self._line] = ack
+        if ack.get("by") in SAFEGUARDS:
+            text = f"`{ack['by']}` {display.outcome(ack)}"
+            if ack.get("dropped"):
+                text += ", and dropped the changes since"
+            self.alerts.append(AlertMessage(s=ack["s"], kind="rollback", text=f"{text}."))
 
     def _rewind(self, step: int, cause: Message) -> None:
-        self.rewound_at, self._train_loss = float(cause["ts"]), None
+        self.rewound_at = float(cause["ts"])
+        self._train_loss = None
         abandon(self._bests, step)
         # The journal does not repeat a branch's alerts on a return to it, but the ack names the line.
         parent, line = lines_joined(cause, self._line)
         alerts = self._alerts_by_line.get(parent, self.alerts).copy()
         abandon(alerts, step, attrgetter("step"))
-        self._line, self._alerts_by_line[line] = line, alerts
+        self._line = line
+        self._alerts_by_line[line] = alerts
 
 
 def finite(value: Any) -> float | None:
