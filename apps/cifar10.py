@@ -18,10 +18,13 @@ def normed_conv(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
 
 
 class Residual(nn.Module):
+    """A basic block. Where the shape changes, its shortcut subsamples and adds channels of zeros."""
+
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.body = nn.Sequential(normed_conv(inputs, outputs, stride), nn.ReLU(), normed_conv(outputs, outputs))
-        self.stride, self.added = stride, outputs - inputs
+        self.stride = stride
+        self.added = outputs - inputs  # channels
 
     def forward(self, x: Tensor) -> Tensor:
         same = self.stride == 1 and not self.added
@@ -33,15 +36,19 @@ class ResNet(nn.Sequential):
     """The CIFAR network of He et al. (2015). Three stages of 3 blocks make ResNet-20, and of 9 ResNet-56."""
 
     def __init__(self, widths: list[int], blocks: int, classes: int) -> None:
-        super().__init__(normed_conv(3, channels := widths[0]), nn.ReLU())
+        channels = widths[0]
+        super().__init__(normed_conv(3, channels), nn.ReLU())
         for stage, width in enumerate(widths):
             for block in range(blocks):
-                self.append(Residual(channels, width, 2 if stage and not block else 1))
+                stride = 2 if stage > 0 and block == 0 else 1
+                self.append(Residual(channels, width, stride))
                 channels = width
         self.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)])
 
 
 class Times(nn.Module):
+    """Multiplies its input by a constant."""
+
     def __init__(self, factor: float) -> None:
         super().__init__()
         self.factor = factor
@@ -51,7 +58,7 @@ class Times(nn.Module):
 
 
 class GlobalMaxPool(nn.Module):
-    """As nn.AdaptiveMaxPool2d(1), which has no deterministic backward pass on a GPU."""
+    """A stand-in for nn.AdaptiveMaxPool2d(1), which has no deterministic backward pass on a GPU."""
 
     def forward(self, x: Tensor) -> Tensor:
         return F.max_pool2d(x, x.shape[2:])
@@ -67,7 +74,8 @@ class Whiten(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        pairs, colours = torch.tensor([[1.0, 1], [1, -1]]), torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]])
+        pairs = torch.tensor([[1.0, 1], [1, -1]])
+        colours = torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]])
         filters = torch.einsum("ac,by,dx->abdcyx", colours, pairs, pairs).reshape(12, 3, 2, 2)
         self.register_buffer("filters", torch.cat([filters, -filters]))
         # The faintest components are mostly noise, which eps keeps from being raised to the level of the rest.
@@ -78,8 +86,10 @@ class Whiten(nn.Module):
 
 
 class QuickNet(nn.Sequential):
-    """Learns in a few epochs, with ideas from Keller Jordan's airbench: whitened input, convolutions that start as
-    the identity, and norms with no gain and a quick bias."""
+    """A network that learns in a few epochs, with ideas from Keller Jordan's airbench.
+
+    It has whitened input, convolutions that start as the identity, and norms with no gain and a quick bias.
+    """
 
     def __init__(self, widths: list[int], mirror: bool, classes: int) -> None:
         super().__init__(Whiten(), nn.GELU())
@@ -120,9 +130,12 @@ class Cifar10Estimator(dt.ClassEstimator):
     def build_data(self) -> dt.data.Data:
         ctx = self.ctx
         steps: list[dt.data.Augment] = [dt.data.Flip()]
-        steps += [dt.data.Crop(ctx.crop)] if ctx.crop else []
-        steps += [dt.data.Cutout(ctx.cutout)] if ctx.cutout else []
-        steps += [dt.data.Mixup(10, ctx.mixup)] if ctx.mixup else []
+        if ctx.crop:
+            steps.append(dt.data.Crop(ctx.crop))
+        if ctx.cutout:
+            steps.append(dt.data.Cutout(ctx.cutout))
+        if ctx.mixup:
+            steps.append(dt.data.Mixup(10, ctx.mixup))
         return dt.data.Cifar10(augment=steps)
 
     def build_model(self) -> nn.Module:

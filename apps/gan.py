@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 import dtrain as dt
 
-NOISE = 64
+LATENT_SIZE = 64  # numbers in the generator's input
 
 
 def generator(width: int) -> nn.Module:
     return nn.Sequential(
-        *(nn.Linear(NOISE, 2 * width * 7 * 7), nn.ReLU(), nn.Unflatten(1, (2 * width, 7, 7))),
+        *(nn.Linear(LATENT_SIZE, 2 * width * 7 * 7), nn.ReLU(), nn.Unflatten(1, (2 * width, 7, 7))),
         *(nn.ConvTranspose2d(2 * width, width, 4, 2, 1), nn.ReLU()),
         *(nn.ConvTranspose2d(width, 1, 4, 2, 1), nn.Sigmoid()),
     )
@@ -35,7 +35,7 @@ class Samples(dt.Hook):
     @torch.no_grad()
     def post_epoch(self, trainer: dt.Trainer) -> None:
         if trainer.phase == "train":
-            noise = torch.randn(36, NOISE, generator=torch.Generator().manual_seed(0))
+            noise = torch.randn(36, LATENT_SIZE, generator=torch.Generator().manual_seed(0))
             trainer.show("samples", trainer.model.generator(noise.to(trainer.estimator.device)))
 
 
@@ -57,27 +57,30 @@ class GanEstimator(dt.Estimator):
     def build_hooks(self) -> list[dt.Hook]:
         return [Samples()]
 
-    def fake(self, count: int) -> Tensor:
+    def generate(self, count: int) -> Tensor:
+        """Generate images, normalized as the real ones are."""
         assert self.data.normalize is not None
-        return self.data.normalize(255 * self.model.generator(torch.randn(count, NOISE, device=self.device)))
+        return self.data.normalize(255 * self.model.generator(torch.randn(count, LATENT_SIZE, device=self.device)))
 
     def step(self, batch: Any, name: str) -> Tensor | dt.Step | None:
-        real, judge = batch[0], self.model.critic
+        """The loss of the optimizer `name`, or None in a step that leaves the generator as it is."""
+        real = batch[0]
+        score = self.model.critic
         if name == "generator":
-            its_turn = (self.progress.step + 1) % self.ctx.critic_steps == 0
-            return -judge(self.fake(len(real))).mean() if its_turn else None
-        fake = self.fake(len(real))  # the generator is frozen while the critic learns
-        between = real.lerp(fake, torch.rand(len(real), 1, 1, 1, device=self.device)).requires_grad_()
-        (slope,) = torch.autograd.grad(judge(between).sum(), between, create_graph=True)
-        penalty = (slope.flatten(1).norm(dim=1) - 1).square().mean()
-        distance = judge(real).mean() - judge(fake).mean()
+            is_due = (self.progress.step + 1) % self.ctx.critic_steps == 0
+            return -score(self.generate(len(real))).mean() if is_due else None
+        fake = self.generate(len(real))  # the generator is frozen while the critic learns
+        interpolated = real.lerp(fake, torch.rand(len(real), 1, 1, 1, device=self.device)).requires_grad_()
+        (gradient,) = torch.autograd.grad(score(interpolated).sum(), interpolated, create_graph=True)
+        penalty = (gradient.flatten(1).norm(dim=1) - 1).square().mean()
+        distance = score(real).mean() - score(fake).mean()
         return dt.Step(self.ctx.penalty * penalty - distance, metrics={"distance": distance})
 
     def valid_step(self, batch: Any) -> Tensor:
         """The sliced Wasserstein distance between real and generated digits, which does not depend on the critic."""
         real = batch[0].flatten(1)
         directions = nn.functional.normalize(torch.randn(real.shape[1], 256, device=self.device), dim=0)
-        ranked = [(images @ directions).sort(0).values for images in (real, self.fake(len(real)).flatten(1))]
+        ranked = [(images @ directions).sort(0).values for images in (real, self.generate(len(real)).flatten(1))]
         return (ranked[0] - ranked[1]).abs().mean()
 
 

@@ -1,23 +1,30 @@
-"""Any folder of class folders: python apps/imagenet.py -c configs/finetune.ini --data_dir FOLDER"""
+"""Images in class folders: python apps/imagenet.py -c configs/finetune.ini --data_dir FOLDER"""
 
 from typing import Any
 
 from torch import nn
 
 import dtrain as dt
-from dtrain.errors import did_you_mean
-from dtrain.extras import require
 
 
 class Torchvision:
+    """A classifier of torchvision by name, with the input size and preprocessing of its published weights."""
+
     def __init__(self, name: str) -> None:
-        self.name, self.models = name, require("torchvision.models", f"model_name = {name}")
-        if name not in (known := self.models.list_models(self.models)):
-            hint = did_you_mean(name, known) or f" For one of timm's, write timm/{name}."
+        self.name = name
+        self.models = dt.require("torchvision.models", f"model_name = {name}")
+        known = self.models.list_models(self.models)
+        if name not in known:
+            hint = dt.did_you_mean(name, known) or f" For one of timm's, write timm/{name}."
             raise dt.ConfigError(f"model_name = {name}: torchvision has no such classifier.{hint}")
-        own = self.models.get_model_weights(name).DEFAULT.transforms()
-        self.size, self.resize = own.crop_size[0], own.resize_size[0]
-        self.pixels = {"mean": own.mean, "std": own.std, "interpolation": own.interpolation.value}
+        transforms = self.models.get_model_weights(name).DEFAULT.transforms()
+        self.size = transforms.crop_size[0]
+        self.resize = transforms.resize_size[0]
+        self.preprocessing = {
+            "mean": transforms.mean,
+            "std": transforms.std,
+            "interpolation": transforms.interpolation.value,
+        }
 
     def build(self, size: int, classes: int) -> nn.Module:
         options: dict[str, Any] = {"image_size": size} if self.name.startswith("vit_") else {}
@@ -30,16 +37,20 @@ class Torchvision:
 
 
 class Timm:
+    """A model of timm by name, with the input size and preprocessing of its published weights."""
+
     def __init__(self, name: str) -> None:
-        self.name, self.timm = name.removeprefix("timm/"), require("timm", f"model_name = {name}")
+        self.name = name.removeprefix("timm/")
+        self.timm = dt.require("timm", f"model_name = {name}")
         known = [*self.timm.list_models(), *self.timm.list_pretrained()]
         if self.name not in known:
-            hint = did_you_mean(name, (f"timm/{other}" for other in known))
+            hint = dt.did_you_mean(name, (f"timm/{other}" for other in known))
             raise dt.ConfigError(f"model_name = {name}: timm has no such model.{hint}")
-        own = self.timm.get_pretrained_cfg(self.name) or self.timm.models.PretrainedCfg()
-        self.size, self.resize = own.input_size[-1], int(own.input_size[-1] / min(own.crop_pct, 1))
-        self.pixels = {"mean": own.mean, "std": own.std, "interpolation": own.interpolation}
-        self.fixed_size = own.fixed_input_size
+        config = self.timm.get_pretrained_cfg(self.name) or self.timm.models.PretrainedCfg()
+        self.size = config.input_size[-1]
+        self.resize = int(config.input_size[-1] / min(config.crop_pct, 1))
+        self.preprocessing = {"mean": config.mean, "std": config.std, "interpolation": config.interpolation}
+        self.fixed_size = config.fixed_input_size
 
     def build(self, size: int, classes: int | None = None, pretrained: bool = False) -> nn.Module:
         img_size = size if self.fixed_size else None
@@ -50,6 +61,8 @@ class Timm:
 
 
 class ImageNetEstimator(dt.ClassEstimator):
+    """Trains or fine-tunes a model of torchvision or timm on a folder of class folders."""
+
     class Settings(dt.Settings):
         name: str = "imagenet"
         model_name: str = dt.setting(
@@ -71,14 +84,17 @@ class ImageNetEstimator(dt.ClassEstimator):
         source = self.source()
         size = self.ctx.image_size or source.size
         resize = self.ctx.resize or size * source.resize // source.size
-        return dt.data.ImageNet(image_size=size, resize=resize, **source.pixels)  # the rest comes from the context
+        # Its other arguments come from the settings of the same names.
+        return dt.data.ImageNet(image_size=size, resize=resize, **source.preprocessing)
 
     def build_model(self) -> nn.Module:
-        source, name, about = self.source(), self.ctx.model_name, self.data.about
-        model = source.build(about.shape[-1], len(about.classes))
+        source = self.source()
+        name = self.ctx.model_name
+        image_size = self.data.about.shape[-1]
+        model = source.build(image_size, len(self.data.about.classes))
         if self.ctx.pretrained and self.fresh:
             try:
-                weights = source.pretrained(about.shape[-1]).state_dict()
+                weights = source.pretrained(image_size).state_dict()
             except (OSError, RuntimeError) as error:
                 raise dt.ConfigError(
                     f"pretrained = true: the weights of {name} could not be fetched ({error})."

@@ -1,5 +1,6 @@
 """A small transformer on the bytes of a text file: python apps/language_model.py -c configs/language_model.ini"""
 
+import codecs
 import re
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -11,13 +12,17 @@ from torch import Tensor, nn
 
 import dtrain as dt
 
-START, PAD = 256, -100
+START = 256  # the token before a sample's first byte
+PAD = -100  # the target of a position beyond a sample's end
 
 
 class Transformer(nn.Module):
+    """A causal transformer that gives the logits of the next byte at each position."""
+
     def __init__(self, width: int, depth: int, context: int) -> None:
         super().__init__()
-        self.tokens, self.places = nn.Embedding(257, width), nn.Embedding(context, width)
+        self.tokens = nn.Embedding(257, width)  # the bytes and START
+        self.places = nn.Embedding(context, width)  # the positional embedding
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(width, width // 32, 4 * width, 0, "gelu", batch_first=True, norm_first=True)
             for _ in range(depth)
@@ -43,18 +48,21 @@ class LanguageModelEstimator(dt.Estimator):
         depth: int = dt.setting(2, "Its number of blocks.", ge=1)
 
     def build_data(self) -> dt.data.Data:
-        """Each paragraph is cut into samples, so they differ in length. The last twentieth is held out."""
-        source, context = self.ctx.text, self.ctx.context
+        """Cut each paragraph into samples, which so differ in length, and hold out the last twentieth."""
+        source = self.ctx.text
+        context = self.ctx.context
         if source and not source.is_file():
             raise dt.ConfigError(f"text = {source}: there is no such file.")
         text = source.read_bytes() if source else "\n\n".join(topics.values()).encode()
-        paragraphs = re.split(rb"\n\s*\n", text.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n"))
-        pieces = [p[i : i + context] for p in paragraphs for i in range(0, len(p), context)]
+        text = text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+        paragraphs = re.split(rb"\n\s*\n", text)
+        pieces = [paragraph[i : i + context] for paragraph in paragraphs for i in range(0, len(paragraph), context)]
         if len(pieces) < 20:
             raise dt.ConfigError(f"text = {source}: it is too short to hold any of it out.")
         padded = bytearray().join(piece.ljust(context) for piece in pieces)
         tokens = torch.frombuffer(padded, dtype=torch.uint8).view(-1, context)
-        lengths, cut = torch.tensor([len(piece) for piece in pieces]), len(pieces) - len(pieces) // 20
+        lengths = torch.tensor([len(piece) for piece in pieces])
+        cut = len(pieces) - len(pieces) // 20
         return dt.data.Data((tokens[:cut], lengths[:cut]), (tokens[cut:], lengths[cut:]))
 
     def build_model(self) -> nn.Module:
@@ -65,7 +73,8 @@ class LanguageModelEstimator(dt.Estimator):
         return self.model(F.pad(inputs[:, :-1].long(), (1, 0), value=START))
 
     def step(self, batch: Any) -> dt.Step:
-        tokens, lengths = batch[0].long(), batch[1]
+        tokens = batch[0].long()
+        lengths = batch[1]
         logits = self.forward(tokens)
         targets = tokens.masked_fill(torch.arange(tokens.shape[1], device=self.device) >= lengths[:, None], PAD)
         loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=PAD)

@@ -13,15 +13,19 @@ from torch import Tensor, nn
 
 import dtrain as dt
 
-FIXED = "the model's inputs and outputs depend on it"
+FIXED = "the model's inputs and outputs depend on it"  # why a resume cannot change a setting
 
 
 class Unscale(nn.Module):
-    """The layers learn numbers near 1, while metrics, predictions and exports are in the target's own units."""
+    """Scales the output to the target's units.
+
+    So the layers learn numbers near 1, while metrics, predictions and exports need no conversion.
+    """
 
     def __init__(self, mean: float, std: float) -> None:
         super().__init__()
-        self.mean, self.std = mean, std
+        self.mean = mean
+        self.std = std
 
     def forward(self, scaled: Tensor) -> Tensor:
         return scaled.to(torch.float32) * self.std + self.mean
@@ -46,7 +50,8 @@ class TabularEstimator(dt.Estimator):
         return dt.data.Csv()  # its arguments come from the settings of the same names
 
     def build_model(self) -> nn.Module:
-        about, model = self.data.about, nn.Sequential()
+        about = self.data.about
+        model = nn.Sequential()
         width = about.shape[0]
         for hidden in self.ctx.hidden:
             model.extend([nn.Linear(width, hidden), nn.ReLU(), nn.Dropout(self.ctx.dropout)])
@@ -62,7 +67,8 @@ class TabularEstimator(dt.Estimator):
         return lambda output, target: F.mse_loss(output / std, target / std)
 
     def build_metrics(self) -> list[str]:
-        return [*(["top1"] if self.data.classes else ["mae", "rmse"]), *self.ctx.metrics]
+        defaults = ["top1"] if self.data.classes else ["mae", "rmse"]
+        return [*defaults, *self.ctx.metrics]
 
 
 if __name__ == "__main__":

@@ -14,37 +14,43 @@ from dtrain.config.schema import Schema
 
 NOTICE = "<!-- Written by `python docs/generate.py` from the code. Edit that, not this page. -->"
 
-# By section, as attributes of `dt`.
+# The reference's sections, each with its attributes of `dt`.
 NAMES = {
     "Training": "fit train main Trainer Result",
     "What to train": "Estimator ClassEstimator Step optim.build optim.per_epoch load_what_fits",
     "Data": "data.Data data.Batches data.Normalize data.Mnist data.Cifar10 data.ImageNet data.Csv data.Text",
     "Augmentation": "data.Crop data.Flip data.Cutout data.Mixup data.Augment data.Draws",
     "Hooks": "Hook Plateau Monitor",
-    "Settings": "Settings setting ctx get_ctx with_ctx Opt",
+    "Settings": "Settings setting Names ctx get_ctx with_ctx Opt",
+    "Checkpoints and exports": "find_checkpoint read_weights atomic_output",
     "Studies": "sweep Study",
     "Several workers": "rank size is_chief gather",
-    "Logs and errors": "log region Error ConfigError Diverged",
+    "Logs and errors": "log region Error ConfigError Diverged did_you_mean require",
 }
-# These have to be imported from their modules.
-IMPORTED = "link.client.Client link.journal.read viz.launch.Dashboard"
-# Users get these, and never make them, so only their fields and properties are listed.
+# The public names that have to be imported from their modules.
+IMPORTED_NAMES = "link.client.Client link.journal.read viz.launch.Dashboard"
+# The classes that users get and never make, so only their fields and properties are listed.
 REPORTS = """tools.check.Check tools.check.Finding tools.summary.Summary tools.summary.Layer profiling.Profile
 tools.find_lr.RangeTest tools.tune.Tuning tools.answers.Predictions"""
-# These are public only to dtrain's other parts.
-PLUMBING = {
+# The members that are public only to dtrain's other parts.
+INTERNAL_MEMBERS = {
     "dt.Step": "counted",
     "dt.data.Data": "splits in_order connect limit use_cache advice speed_choices lay_out set_accumulate close",
 }
-# In place of docstrings, which a type alias cannot have.
+# Texts in place of docstrings, which a type alias cannot have.
 TEXTS = {
     "dt.data.Augment": "The type of an augmentation step: a function of `(batch, draws)` that returns the batch.",
+    "dt.Names": (
+        "The type of a setting that is a list of names, as in `layers: dt.Names = dt.setting([])`.\n\n"
+        "It also takes them as one text, with commas or spaces between them: `--layers q_proj,v_proj`."
+    ),
 }
 
 _PROPERTY = property | cached_property
 
 
 def settings_page() -> str:
+    """The text of settings.md: a table of the settings for each topic."""
     lines = [
         f"# Settings\n\n{NOTICE}\n",
         "Each setting is a keyword argument (`max_ep=5`), a flag (`--max_ep 5`) and a key of an",
@@ -55,13 +61,19 @@ def settings_page() -> str:
         lines.append(f"\n## {topic}\n\n| Setting | Default | Meaning |\n|---|---|---|")
         for name, declared in members.items():
             default = "" if declared.default in (None, "", []) else f"`{shown(declared.default)}`"
-            choices = f" One of {', '.join(f'`{choice}`' for choice in declared.choices)}." * bool(declared.choices)
-            marks = " *Live.*" * declared.live + " *Fixed.*" * bool(declared.fixed)
-            lines.append(f"| `{name}` | {default} | {declared.help}{choices}{marks} |")
+            meaning = declared.help
+            if declared.choices:
+                meaning += f" One of {', '.join(f'`{choice}`' for choice in declared.choices)}."
+            if declared.live:
+                meaning += " *Live.*"
+            if declared.fixed:
+                meaning += " *Fixed.*"
+            lines.append(f"| `{name}` | {default} | {meaning} |")
     return "\n".join(lines) + "\n"
 
 
 def reference_page() -> str:
+    """The text of reference.md. Raises ValueError for a public name that has no section or no docstring."""
     public = {*dt.__all__, *(f"data.{name}" for name in dt.data.__all__)} - {"data", "optim"}
     if missing := public - set(" ".join(NAMES.values()).split()):
         raise ValueError(f"Give {', '.join(sorted(missing))} a section in NAMES.")
@@ -69,18 +81,21 @@ def reference_page() -> str:
         f"# Reference\n\n{NOTICE}",
         "Every public name, after `import dtrain as dt`. [The settings](settings.md) have a page of their own.",
         "\n".join(
-            f"- {section}: " + ", ".join(f"[{n}](#dt{n.replace('.', '').lower()})" for n in names.split())
+            f"- {section}: " + ", ".join(f"[{name}](#dt{name.replace('.', '').lower()})" for name in names.split())
             for section, names in NAMES.items()
         ),
     ]
     for section, names in NAMES.items():
-        blocks += [f"## {section}", *(entry(f"dt.{name}", _find(name)) for name in names.split())]
-    blocks += ["## Watching a run from Python", *(entry(f"dtrain.{name}", _find(name)) for name in IMPORTED.split())]
-    blocks += ["## Reports", *(entry(kind.__name__, kind, report=True) for kind in map(_find, REPORTS.split()))]
+        blocks += [f"## {section}", *(entry(f"dt.{name}", _resolve(name)) for name in names.split())]
+    blocks += [
+        "## Watching a run from Python",
+        *(entry(f"dtrain.{name}", _resolve(name)) for name in IMPORTED_NAMES.split()),
+    ]
+    blocks += ["## Reports", *(entry(kind.__name__, kind, report=True) for kind in map(_resolve, REPORTS.split()))]
     return "\n\n".join(blocks) + "\n"
 
 
-def _find(name: str) -> Any:
+def _resolve(name: str) -> Any:
     return pkgutil.resolve_name(f"dtrain.{name}")
 
 
@@ -90,44 +105,49 @@ def entry(name: str, thing: Any, report: bool = False) -> str:
     called = vars(thing).get("__init__") if inspect.isclass(thing) else thing
     if inspect.isfunction(called) and not report and thing not in (dt.Result, dt.Study):
         blocks.append(f"`{name}{_signature(called)}`")
-    blocks.append(_text(name, thing))
+    blocks.append(_description(name, thing))
     if inspect.isclass(thing) and thing is not dt.Settings:
-        blocks.append("\n".join([*_fields(thing), *_members(name, thing, report)]))
+        blocks.append("\n".join([*_field_lines(thing), *_member_lines(name, thing, report)]))
     return "\n\n".join(filter(None, blocks))
 
 
-def _fields(kind: type) -> Iterator[str]:
-    """Those that are annotated in the class's body, each with the comment on its line."""
+def _field_lines(kind: type) -> Iterator[str]:
+    """A list item for each field that is annotated in a class's body, with the comment on its line."""
     for name, annotation, comment in re.findall(
         r"^    ([a-z]\w*): (.+?)(?: = .+?)?(?:  # (.+))?$", inspect.getsource(kind), re.MULTILINE
     ):
         if name in inspect.get_annotations(kind):
-            yield f"- **`{name}`** (`{annotation}`)" + f": {comment}" * bool(comment)
+            item = f"- **`{name}`** (`{annotation}`)"
+            yield f"{item}: {comment}" if comment else item
 
 
-def _members(owner: str, kind: type, only_properties: bool) -> Iterator[str]:
+def _member_lines(owner: str, kind: type, only_properties: bool) -> Iterator[str]:
+    """A list item for each public method and property of a class."""
     for name, member in vars(kind).items():
         is_method = inspect.isfunction(member) or isinstance(member, classmethod | staticmethod)
-        is_public = not name.startswith("_") and name not in PLUMBING.get(owner, "").split()
+        is_public = not name.startswith("_") and name not in INTERNAL_MEMBERS.get(owner, "").split()
         if is_public and (isinstance(member, _PROPERTY) or (is_method and not only_properties)):
             thing = getattr(kind, name)
-            text = _text(f"{owner}.{name}", thing).replace("\n\n", "\n").replace("\n", "\n  ")
+            text = _description(f"{owner}.{name}", thing).replace("\n\n", "\n").replace("\n", "\n  ")
             yield f"- **`{name}{_signature(thing) if is_method else ''}`**: {text}"
 
 
 def _signature(thing: Any) -> str:
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(thing).parameters.values()]
-    return str(inspect.Signature([p for p in parameters if p.name != "self"]))
+    """A function's parameters, without `self` and without annotations."""
+    parameters = [parameter for parameter in inspect.signature(thing).parameters.values() if parameter.name != "self"]
+    return str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
 
 
-def _text(name: str, thing: Any) -> str:
-    """Its own docstring, with a section `Args:` as a list. A dataclass without one has its signature there."""
+def _description(name: str, thing: Any) -> str:
+    """An object's own docstring as Markdown, with a section `Args:` as a list."""
     if name in TEXTS:
         return TEXTS[name]
+    # A dataclass without a docstring has its signature there.
     if not thing.__doc__ or thing.__doc__.startswith(f"{name.rpartition('.')[2]}("):
         raise ValueError(f"{name} is public, and has no docstring.")
     text, _, arguments = inspect.cleandoc(thing.__doc__).partition("Args:\n")
-    return text + re.sub(r"^ {8}", "  ", re.sub(r"^    ([*\w]+):", r"- `\1`:", arguments, flags=re.M), flags=re.M)
+    items = re.sub(r"^    ([*\w]+):", r"- `\1`:", arguments, flags=re.MULTILINE)
+    return text + re.sub(r"^ {8}", "  ", items, flags=re.MULTILINE)  # the continuation lines of the items
 
 
 PAGES = {"settings.md": settings_page, "reference.md": reference_page}

@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from dtrain.cluster.launch import is_chief, rank, size
     from dtrain.config.context import ctx, get_ctx, with_ctx
     from dtrain.config.opt import Opt
-    from dtrain.config.settings import Settings, setting
-    from dtrain.errors import ConfigError, Diverged, Error
+    from dtrain.config.settings import Names, Settings, setting
+    from dtrain.errors import ConfigError, Diverged, Error, did_you_mean
     from dtrain.estimator import ClassEstimator, Estimator
+    from dtrain.extras import require
     from dtrain.fitting import fit
     from dtrain.hooks import Hook, Monitor, Plateau
     from dtrain.metrics.meter import Step
@@ -23,35 +24,39 @@ if TYPE_CHECKING:
     from dtrain.result import Result
     from dtrain.studies.results import Study
     from dtrain.studies.sweep import sweep
+    from dtrain.tools.artifacts import atomic_output, find_checkpoint, read_weights
     from dtrain.trainer import Trainer, train
     from dtrain.utils.regions import region
 
 __version__ = "0.2.0"
 __all__ = [
-    "ClassEstimator", "ConfigError", "Diverged", "Error", "Estimator", "Hook", "Monitor", "Opt", "Plateau", "Result",
-    "Settings", "Step", "Study", "Trainer", "ctx", "data", "fit", "gather", "get_ctx", "is_chief", "load_what_fits",
-    "log", "main", "optim", "rank", "region", "setting", "size", "sweep", "train", "with_ctx",
+    "ClassEstimator", "ConfigError", "Diverged", "Error", "Estimator", "Hook", "Monitor", "Names", "Opt", "Plateau",
+    "Result", "Settings", "Step", "Study", "Trainer", "atomic_output", "ctx", "data", "did_you_mean", "find_checkpoint",
+    "fit", "gather", "get_ctx", "is_chief", "load_what_fits", "log", "main", "optim", "rank", "read_weights", "region",
+    "require", "setting", "size", "sweep", "train", "with_ctx",
 ]  # fmt: skip
 
 _SUBMODULES = ("data", "log", "optim")
 _NAMES_BY_MODULE = {
-    "cli.app": ["main"],
-    "cluster.gathering": ["gather"],
-    "cluster.launch": ["is_chief", "rank", "size"],
-    "config.context": ["ctx", "get_ctx", "with_ctx"],
-    "config.opt": ["Opt"],
-    "config.settings": ["Settings", "setting"],
-    "errors": ["ConfigError", "Diverged", "Error"],
-    "estimator": ["ClassEstimator", "Estimator"],
-    "fitting": ["fit"],
-    "hooks": ["Hook", "Monitor", "Plateau"],
-    "metrics.meter": ["Step"],
-    "model.finetune": ["load_what_fits"],
-    "result": ["Result"],
-    "studies.results": ["Study"],
-    "studies.sweep": ["sweep"],
-    "trainer": ["Trainer", "train"],
-    "utils.regions": ["region"],
+    "dtrain.cli.app": ["main"],
+    "dtrain.cluster.gathering": ["gather"],
+    "dtrain.cluster.launch": ["is_chief", "rank", "size"],
+    "dtrain.config.context": ["ctx", "get_ctx", "with_ctx"],
+    "dtrain.config.opt": ["Opt"],
+    "dtrain.config.settings": ["Names", "Settings", "setting"],
+    "dtrain.errors": ["ConfigError", "Diverged", "Error", "did_you_mean"],
+    "dtrain.estimator": ["ClassEstimator", "Estimator"],
+    "dtrain.extras": ["require"],
+    "dtrain.fitting": ["fit"],
+    "dtrain.hooks": ["Hook", "Monitor", "Plateau"],
+    "dtrain.metrics.meter": ["Step"],
+    "dtrain.model.finetune": ["load_what_fits"],
+    "dtrain.result": ["Result"],
+    "dtrain.studies.results": ["Study"],
+    "dtrain.studies.sweep": ["sweep"],
+    "dtrain.tools.artifacts": ["atomic_output", "find_checkpoint", "read_weights"],
+    "dtrain.trainer": ["Trainer", "train"],
+    "dtrain.utils.regions": ["region"],
 }
 
 
@@ -60,8 +65,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"dtrain.{name}")
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            globals()[name] = getattr(importlib.import_module(f"dtrain.{module}"), name)
-            return globals()[name]
+            value = getattr(importlib.import_module(module), name)
+            globals()[name] = value  # so that the next use does not come here
+            return value
     raise AttributeError(f"module 'dtrain' has no attribute {name!r}")
 
 
