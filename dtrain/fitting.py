@@ -53,7 +53,7 @@ def fit(
     base: Any = ClassEstimator if loss is None or isinstance(loss, criteria.BY_CLASS) else Estimator
 
     optimizer = optimizer or (scheduler.optimizer if scheduler else None)
-    groups = {own: own.param_groups for own in optim.flat(optimizer or []).values()}
+    original_groups = {each: each.param_groups for each in optim.flat(optimizer or []).values()}
 
     class Fit(base):
         def build_data(self) -> Data:
@@ -68,8 +68,8 @@ def fit(
         def build_optimizer(self) -> Any:
             if optimizer is None:
                 return super().build_optimizer()
-            for own, first in groups.items():  # a fork may build the estimator twice
-                own.param_groups = [dict(group) for group in first]
+            for each, groups in original_groups.items():  # copies, since a fork may build the estimator twice
+                each.param_groups = [dict(group) for group in groups]
             return optimizer
 
         def build_curve(self) -> Any:
@@ -85,29 +85,34 @@ def fit(
     with ExitStack() as undo:  # so that this fit's curve and `freeze` do not carry over into the next
         for param in model.parameters():
             undo.callback(setattr, param, "requires_grad", param.requires_grad)
-        for own, first in groups.items():
-            undo.callback(_put_back, own, first)
+        for each, groups in original_groups.items():
+            undo.callback(_restore_param_groups, each, groups)
         return train(Fit, **settings)
 
 
 def _refuse_lightning(model: nn.Module) -> None:
-    places = {"training_step": "step", "configure_optimizers": "build_optimizer"}
-    if ignored := [name for name in places if _is_written_for_lightning(getattr(model, name, None))]:
-        moves = " and ".join(f"{name} as its {places[name]}" for name in ignored)
+    """Raise ConfigError for a LightningModule that defines methods which `fit` would ignore."""
+    dtrain_names = {"training_step": "step", "configure_optimizers": "build_optimizer"}
+    if ignored := [name for name in dtrain_names if _overrides_lightning_method(getattr(model, name, None))]:
+        moves = " and ".join(f"{name} as its {dtrain_names[name]}" for name in ignored)
         raise ConfigError(
             f"{type(model).__name__} is a LightningModule, and dt.fit would ignore its {' and '.join(ignored)}. Give"
             f" dt.fit the nn.Module inside it, with loss= and optimizer=. Or write a dt.Estimator, with {moves}."
         )
 
 
-def _is_written_for_lightning(method: Any) -> bool:
-    """Whether it is a LightningModule's, and not the base's stub. Names tell, so that Lightning is not imported."""
+def _overrides_lightning_method(method: Any) -> bool:
+    """Whether a bound method is defined by a subclass of LightningModule, and is not the base's stub."""
+    # By class names, so that Lightning is not imported.
     bases = [kind.__name__ for kind in type(getattr(method, "__self__", None)).__mro__]
     return "LightningModule" in bases and not method.__qualname__.startswith("LightningModule.")
 
 
-def _put_back(optimizer: Optimizer, first: list[dict[str, Any]]) -> None:
-    """The rates that it was built with. What else is in its groups, such as a count of steps, is its state."""
-    for group, built in zip(optimizer.param_groups, first, strict=True):
-        built.update({key: group[key] for key in built if key not in optim.AS_BUILT})
-    optimizer.param_groups = first
+def _restore_param_groups(optimizer: Optimizer, original_groups: list[dict[str, Any]]) -> None:
+    """Give an optimizer back the rates and options that it was built with.
+
+    What else is in its groups, such as a count of steps, is its state, and stays as training has left it.
+    """
+    for trained, original in zip(optimizer.param_groups, original_groups, strict=True):
+        original.update({key: trained[key] for key in original if key not in optim.AS_BUILT})
+    optimizer.param_groups = original_groups

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from dtrain.trainer import Trainer
 
 EVENTS = ("begin", "pre_epoch", "pre_step", "post_step", "post_epoch", "end")
-ARGUMENTS = "_dtrain_arguments"  # a hook's attribute: the numbers that it was constructed with
+ARGUMENTS = "_dtrain_arguments"  # the attribute in which a hook keeps its constructor's numeric arguments
 
 
 class Hook:
@@ -39,34 +39,34 @@ class Hook:
         pass
 
     def begin(self, trainer: "Trainer") -> None:
-        """Once per start, after any checkpoint is loaded."""
+        """Called once per start, after any checkpoint is loaded."""
 
     def pre_epoch(self, trainer: "Trainer") -> None:
-        """Before the first step of an epoch or a validation. A resume in mid-epoch does not repeat it."""
+        """Called before the first step of an epoch or a validation. A resume in mid-epoch does not repeat it."""
 
     def pre_step(self, trainer: "Trainer") -> None:
-        """Before each step. `trainer.step` is the number of steps done."""
+        """Called before each step. `trainer.step` is the number of steps done."""
 
     def post_step(self, trainer: "Trainer") -> None:
-        """After the update, with the gradients still in place. `trainer.step` and `trainer.metrics` include it."""
+        """Called after the update, with the gradients still in place. `trainer.step` and `metrics` include it."""
 
     def post_epoch(self, trainer: "Trainer") -> None:
-        """After an epoch or a validation. `trainer.metrics` holds its metrics over all ranks."""
+        """Called after an epoch or a validation. `trainer.metrics` holds its metrics over all ranks."""
 
     def end(self, trainer: "Trainer") -> None:
-        """Once per start, however it ends."""
+        """Called once per start, however it ends."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Override it to choose what is saved with each checkpoint, in place of the attributes that change."""
+        """Return what to save with each checkpoint. Unless you override this, the attributes that change are saved."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned. By default it sets an attribute for each key."""
+        """Restore what `state_dict` returned. By default it sets an attribute for each key."""
         vars(self).update(state)
 
 
 def listed(built: Any) -> list[Any]:
-    """What `build_hooks` has returned, which may be one hook or nothing."""
+    """The result of `build_hooks` as a list, since it may also be one hook or None."""
     return [built] if isinstance(built, Hook) else list(built or [])
 
 
@@ -85,25 +85,31 @@ class Plateau(Hook):
         threshold: float = 1e-4,
         mode: str | None = None,
     ) -> None:
-        if (mode := mode or direction(metric)) not in ("min", "max"):
+        mode = mode or direction(metric)
+        if mode not in ("min", "max"):
             raise ConfigError(f'Plateau cannot tell which way {metric} improves. Give mode="min" or mode="max".')
         if not 0 < factor < 1 or patience < 1:
             raise ConfigError(
                 f"Plateau needs a factor between 0 and 1 and a patience of 1 or more: {factor}, {patience}."
             )
-        self.metric, self.factor, self.patience, self.threshold = metric, factor, patience, threshold
-        self.sign = 1 if mode == "min" else -1
-        self.best, self.stale = math.inf, 0
+        self.metric = metric
+        self.factor = factor
+        self.patience = patience
+        self.threshold = threshold
+        self.sign = 1 if mode == "min" else -1  # a score times this is better when it is lower
+        self.best = math.inf
+        self.stale = 0  # validations without an improvement
 
     def post_epoch(self, trainer: "Trainer") -> None:
-        """Judge a validation."""
+        """Compare a validation's score with the best, and lower the rate if patience has run out."""
         if trainer.phase != "valid":
             return
         if self.metric not in trainer.metrics:
             raise ConfigError(f"Plateau: no metric is named {self.metric}.{did_you_mean(self.metric, trainer.metrics)}")
         score = self.sign * trainer.metrics[self.metric]
         if score + abs(score) * self.threshold < self.best:
-            self.best, self.stale = score, 0
+            self.best = score
+            self.stale = 0
         else:
             self.stale += 1
         if self.stale >= self.patience:
@@ -121,28 +127,33 @@ class Monitor(Hook):
     `pattern` chooses up to 64 parameters by name, as in "layer4.*.weight".
     """
 
-    MOST = 64  # parameters, since each makes two series
+    MAX_PARAMETERS = 64  # each makes two series
 
     def __init__(self, pattern: str = "*", every: int = 50) -> None:
         if every < 1:
             raise ConfigError(f"Monitor needs an interval of 1 step or more, not {every}.")
-        self.pattern, self.every = pattern, every
+        self.pattern = pattern
+        self.every = every
 
     def begin(self, trainer: "Trainer") -> None:
         """Find the parameters, and refuse a pattern that matches none or too many."""
         named = trainer.estimator.named_parameters()
-        self.watched = {n: p for n, p in named.items() if fnmatchcase(n, self.pattern) or under(n, self.pattern)}
-        if not 0 < len(self.watched) <= self.MOST:
+        self.watched = {
+            name: param for name, param in named.items() if fnmatchcase(name, self.pattern) or under(name, self.pattern)
+        }
+        if not 0 < len(self.watched) <= self.MAX_PARAMETERS:
             raise ConfigError(
                 f"monitor = {self.pattern}: it matches {len(self.watched)} parameters, and may match from 1 to"
-                f" {self.MOST}. Their names are like {', '.join(list(named)[:3])}."
+                f" {self.MAX_PARAMETERS}. Their names are like {', '.join(list(named)[:3])}."
             )
 
     @torch.no_grad()
     def post_step(self, trainer: "Trainer") -> None:
-        """Plot their norms, if they are due."""
+        """Plot the parameters' norms, if they are due at this step."""
         if trainer.phase == "train" and trainer.step % self.every == 0:
             tensors = {f"weight norm/{name}": param for name, param in self.watched.items()}
-            tensors |= {f"gradient norm/{name}": p.grad for name, p in self.watched.items() if p.grad is not None}
+            tensors |= {
+                f"gradient norm/{name}": param.grad for name, param in self.watched.items() if param.grad is not None
+            }
             norms = torch.stack([shards.norm([tensor.float()]) for tensor in tensors.values()])
             trainer.plot(dict(zip(tensors, norms.tolist(), strict=True)))

@@ -1,6 +1,5 @@
 """How far a run has come, and how well it scores. Both are in each checkpoint."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 from dtrain.curves import Extent, Length
 
 
-class _Saved:
-    """A dataclass whose fields are its state."""
+class _Checkpointed:
+    """A base for dataclasses whose fields are saved in checkpoints, under their own names."""
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -19,7 +18,9 @@ class _Saved:
 
 
 @dataclass
-class Progress(_Saved):
+class Progress(_Checkpointed):
+    """A run's position in its training, with the epoch's running metrics."""
+
     step: int = 0  # optimizer steps done
     epoch: int = 0  # epochs done
     position: int = 0  # samples done in this epoch
@@ -27,7 +28,7 @@ class Progress(_Saved):
     sums: dict[str, Any] = field(default_factory=dict)  # of this epoch's training metrics
     train: dict[str, float] = field(default_factory=dict)  # the metrics of the latest whole epoch
     anchor: int | None = None  # the step of the latest checkpoint that the settings, not the clock, asked for
-    rebatched: list[tuple[int, float, int]] = field(default_factory=list)  # as `Extent` has it
+    rebatched: list[tuple[int, float, int]] = field(default_factory=list)  # changes of epoch length; see `Extent`
 
     def epochs(self, samples: int | None) -> float:
         """Epochs done, with the fraction where the number of samples in one is known."""
@@ -35,7 +36,9 @@ class Progress(_Saved):
 
 
 @dataclass
-class Scores(_Saved):
+class Scores(_Checkpointed):
+    """The results of a run's latest and best validations."""
+
     valid: dict[str, float] = field(default_factory=dict)  # the metrics of the latest validation
     valid_step: int | None = None
     best: dict[str, float] = field(default_factory=dict)
@@ -47,7 +50,10 @@ class Scores(_Saved):
 
 
 def limit_reached(ctx: Mapping[str, Any], progress: Progress, scores: Scores, extent: Extent) -> str:
-    """The setting by which the run is finished, if it is."""
-    fraction = (ctx["max_ep"] or 0) % 1 and progress.step >= extent.step_at(Length(ctx["max_ep"], "epoch"), "max_ep")
-    counts = {"max_ep": math.inf if fraction else progress.epoch, "max_steps": progress.step, "patience": scores.stale}
+    """The name of the setting whose limit the run has reached, or "" if it is not finished."""
+    max_ep = ctx["max_ep"]
+    is_fractional = max_ep and max_ep % 1
+    if is_fractional and progress.step >= extent.step_at(Length(max_ep, "epoch"), "max_ep"):
+        return "max_ep"
+    counts = {"max_ep": progress.epoch, "max_steps": progress.step, "patience": scores.stale}
     return next((limit for limit, count in counts.items() if ctx[limit] and count >= ctx[limit]), "")

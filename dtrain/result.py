@@ -1,4 +1,4 @@
-"""What training returns."""
+"""The `Result` that training returns."""
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from dtrain.state.walker import Graph
 from dtrain.storage import checkpoints
 from dtrain.storage.module_state import load_plain_state
 
-MAX_SHOWN = 4  # metrics
+MAX_METRICS_IN_REPR = 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,15 +38,19 @@ class Result:
 
         They are read from the run folder at the first use, so use it before the run trains on.
         """
-        return self._copy(self.model, self._read("model")["model"]["model_state_dict"])
+        return self._copy_with_weights(self.model, self._read_best("model")["model"]["model_state_dict"])
 
     @cached_property
     def best_modules(self) -> dict[str, nn.Module]:
-        """Likewise, copies of the modules that the estimator was built with, such as a head that is an attribute."""
-        weights = checkpoints.weights_in(self._read("model", "state"))
-        return {name: self._copy(module, weights[name]) for name, module in self.modules.items() if name in weights}
+        """Copies of the estimator's modules by name, such as a head that is an attribute, with the best weights."""
+        weights = checkpoints.weights_in(self._read_best("model", "state"))
+        return {
+            name: self._copy_with_weights(module, weights[name])
+            for name, module in self.modules.items()
+            if name in weights
+        }
 
-    def _read(self, *files: str) -> checkpoints.Checkpoint:
+    def _read_best(self, *files: str) -> checkpoints.Checkpoint:
         try:
             return checkpoints.read(self.best_checkpoint, files)
         except ValueError as error:
@@ -55,7 +59,7 @@ class Result:
                 " run trains on, and on a rank that sees its folder."
             ) from None
 
-    def _copy(self, module: nn.Module, weights: dict[str, Any]) -> nn.Module:
+    def _copy_with_weights(self, module: nn.Module, weights: dict[str, Any]) -> nn.Module:
         # deepcopy refuses a tensor that was computed, such as weight_norm leaves on its layer.
         tensors = Graph({"": module}).instances(Tensor)
         copy = deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in tensors if not tensor.is_leaf})
@@ -69,6 +73,6 @@ class Result:
         return copy.eval()
 
     def __repr__(self) -> str:
-        numbers = [(name, value) for name, value in self.best.items() if isinstance(value, float)]
-        scores = f", best {scores_text(dict(numbers[:MAX_SHOWN]))}" if numbers else ""
+        scalars = [(name, value) for name, value in self.best.items() if isinstance(value, float)]
+        scores = f", best {scores_text(dict(scalars[:MAX_METRICS_IN_REPR]))}" if scalars else ""
         return f"<Result: {self.state} at step {self.step:,} ({self.reason}){scores}, in {self.run_dir}>"

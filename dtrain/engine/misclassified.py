@@ -1,4 +1,4 @@
-"""What a classifier gets wrong in a validation: its confusion matrix, and the samples that it does worst on."""
+"""A classifier's mistakes in a validation: its confusion matrix, and the samples that it does worst on."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -21,144 +21,193 @@ from dtrain.metrics.named import whole_labels
 from dtrain.reporting import exhibits
 from dtrain.utils import nests
 
-WORST = 8  # samples in the table
-MAX_NUMBERS = 12  # of a sample that is shown as a row
-FREE_TABLES = 10  # of each start. Later ones are spaced out by the next two.
+MAX_WORST_SAMPLES = 8  # in the table
+MAX_SHOWN_NUMBERS = 12  # of a sample that is no image
+MAX_CLASS_NAME = 100  # characters
+INPUT_DISCOUNT = 16  # so many numbers of a buffered input count as one of an output
+
+# The first tables of each start are sent at every validation. Later ones are limited by the time and by their size.
+UNTHROTTLED_TABLES = 10
 TABLE_SECONDS = 10.0
-TABLE_BYTES_A_SECOND = 1000
-_MATRIX, _WORST_SAMPLES = "The confusion matrix", "The table of the worst samples"
+TABLE_BYTES_PER_SECOND = 1000
+
+# How warnings name the two displays.
+_MATRIX = "The confusion matrix"
+_WORST_SAMPLES = "The table of the worst samples"
 
 
 class BadSample(NamedTuple):
+    """A validation sample that the model does badly on."""
+
     probability: float  # that the model gave to the true class
     label: int
-    guess: int
+    prediction: int
     inputs: Tensor | None
 
 
 class Findings(NamedTuple):
+    """A confusion matrix and the worst samples, over some part of a validation set."""
+
     confusion: Confusion
     worst: list[BadSample]
 
     @classmethod
     def of(cls, parts: Sequence["Findings"]) -> "Findings":
-        return cls(Confusion.of(part.confusion for part in parts), _worst([s for part in parts for s in part.worst]))
-
-
-def _worst(samples: list[BadSample]) -> list[BadSample]:
-    return sorted(samples, key=lambda sample: sample[:3])[:WORST]
+        """Merge the results of several batches or ranks."""
+        confusion = Confusion.of(part.confusion for part in parts)
+        samples = [sample for part in parts for sample in part.worst]
+        samples.sort(key=lambda sample: (sample.probability, sample.label, sample.prediction))
+        return cls(confusion, samples[:MAX_WORST_SAMPLES])
 
 
 class Misclassified:
-    """Collects one rank's, over one set. Many small batches are looked at together, as the Meter does.
+    """Collects one rank's confusion matrix and worst samples, over one validation set.
 
-    Unless the matrix is `asked` for as a metric, an output that is not one label for each sample is passed over.
+    Small batches are buffered and processed together, as the Meter does. Unless the matrix is `required` as a metric,
+    an output that is not one label for each sample is skipped.
     """
 
-    def __init__(self, estimator: Estimator, asked: bool, with_samples: bool) -> None:
-        self._estimator, self._asked, self._with_samples = estimator, asked, with_samples
-        self._waiting: list[tuple[Tensor, Tensor, Tensor | None]] = []
-        self._waiting_size = 0
-        self._found = Findings(Confusion(Counter(), 0), [])
+    def __init__(self, estimator: Estimator, required: bool, with_samples: bool) -> None:
+        self._estimator = estimator
+        self._required = required
+        self._with_samples = with_samples
+        self._buffer: list[tuple[Tensor, Tensor, Tensor | None]] = []  # each batch's output, target and inputs
+        self._buffered_numbers = 0
+        self._result = Findings(Confusion(Counter(), 0), [])
 
     def add(self, batch: Any, samples: int, output: Any, target: Any) -> None:
+        """Count a batch of so many `samples`, if its output is a classifier's."""
         if not (isinstance(output, Tensor) and isinstance(target, Tensor) and output.ndim):
             return
-        by_sample = output.ndim <= 2 and len(output) == samples and target.numel() in (samples, output.numel())
-        if self._asked or (by_sample and classifies(self._estimator, output)):
-            inputs = _inputs(batch, samples) if by_sample and self._with_samples else None
-            self._waiting.append((output.clone(), target, inputs))  # under CUDA graphs, the next pass overwrites it
-            self._waiting_size += output.numel() + (0 if inputs is None else inputs.numel() // 16)
-            if self._waiting_size > MAX_WAITING:
-                self._look_at_waiting()
+        row_per_sample = output.ndim <= 2 and len(output) == samples and target.numel() in (samples, output.numel())
+        if self._required or (row_per_sample and classifies(self._estimator, output)):
+            inputs = _find_inputs(batch, samples) if row_per_sample and self._with_samples else None
+            self._buffer.append((output.clone(), target, inputs))  # under CUDA graphs, the next pass overwrites it
+            self._buffered_numbers += output.numel()
+            if inputs is not None:
+                self._buffered_numbers += inputs.numel() // INPUT_DISCOUNT
+            if self._buffered_numbers > MAX_WAITING:
+                self._flush()
 
-    def _look_at_waiting(self) -> None:
-        for _, alike in groupby(self._waiting, lambda entry: (entry[0].shape[1:], entry[1].shape[1:])):
-            outputs, targets, inputs = zip(*alike, strict=True)
-            with nullcontext() if self._asked else log.display_only(_MATRIX):
-                self._look_at(torch.cat(outputs), torch.cat(targets), inputs, list(map(len, outputs)))
-        self._waiting, self._waiting_size = [], 0
+    def _flush(self) -> None:
+        for _, same_shape in groupby(self._buffer, lambda entry: (entry[0].shape[1:], entry[1].shape[1:])):
+            outputs, targets, inputs = zip(*same_shape, strict=True)
+            with nullcontext() if self._required else log.display_only(_MATRIX):
+                self._count(torch.cat(outputs), torch.cat(targets), inputs, list(map(len, outputs)))
+        self._buffer = []
+        self._buffered_numbers = 0
 
-    def _look_at(self, output: Tensor, target: Tensor, inputs: Sequence[Tensor | None], sizes: list[int]) -> None:
-        estimator, classes = self._estimator, max(2, output.shape[1] if output.ndim > 1 else 0)
-        guesses = torch.as_tensor(estimator.pred(output)).long().flatten()
+    def _count(self, output: Tensor, target: Tensor, inputs: Sequence[Tensor | None], sizes: list[int]) -> None:
+        """Add concatenated batches to the result. `inputs` and `sizes` have an entry for each batch."""
+        estimator = self._estimator
+        columns = output.shape[1] if output.ndim > 1 else 0
+        classes = max(2, columns)
+        predictions = torch.as_tensor(estimator.pred(output)).long().flatten()
         try:
-            if len(guesses) == output.numel() and output.ndim > 1 and output.shape[1] > 1:
+            if columns > 1 and len(predictions) == output.numel():
                 raise ConfigError("metrics = confusion: it needs one label at a time, and the model gives several.")
-            labels = whole_labels(output, target, len(guesses)).flatten()
+            labels = whole_labels(output, target, len(predictions)).flatten()
         except ConfigError:  # a step of the user's may give targets of any meaning
-            if self._asked:
+            if self._required:
                 raise
             return
         counted = (labels != ignored_label(estimator)) & (labels >= 0) & (labels < classes)
-        counted &= (guesses >= 0) & (guesses < classes)
+        counted &= (predictions >= 0) & (predictions < classes)
         worst = []
         if self._with_samples and len(labels) == len(output):
             with log.display_only(_WORST_SAMPLES):
-                chances = criteria.probabilities(estimator.loss_function, output.reshape(len(output), -1).float())
-                chances = chances.gather(1, (labels * counted)[:, None])[:, 0].nan_to_num().masked_fill(~counted, 2)
-                ends = list(accumulate(sizes))
-                for row in chances.topk(min(WORST, int(counted.sum())), largest=False).indices.tolist():
-                    batch, end = next((batch, end) for batch, end in zip(inputs, ends, strict=True) if row < end)
-                    sample = None if batch is None else batch[row - end].to("cpu", torch.float32, copy=True)
-                    worst.append(BadSample(float(chances[row]), int(labels[row]), int(guesses[row]), sample))
-        confusion = Confusion(count_pairs(labels[counted], guesses[counted], classes), classes)
-        self._found = Findings.of([self._found, Findings(confusion, worst)])
+                probabilities = self._true_class_probabilities(output, labels, counted)
+                count = min(MAX_WORST_SAMPLES, int(counted.sum()))
+                for row in probabilities.topk(count, largest=False).indices.tolist():
+                    sample = _copy_input_row(inputs, sizes, row)
+                    worst.append(BadSample(float(probabilities[row]), int(labels[row]), int(predictions[row]), sample))
+        confusion = Confusion(count_pairs(labels[counted], predictions[counted], classes), classes)
+        self._result = Findings.of([self._result, Findings(confusion, worst)])
+
+    def _true_class_probabilities(self, output: Tensor, labels: Tensor, counted: Tensor) -> Tensor:
+        """The probability of each sample's label. A sample that is not `counted` gets 2, so that it is never worst."""
+        estimator = self._estimator
+        by_class = criteria.probabilities(estimator.loss_function, output.reshape(len(output), -1).float())
+        safe_labels = labels.masked_fill(~counted, 0)
+        return by_class.gather(1, safe_labels[:, None])[:, 0].nan_to_num().masked_fill(~counted, 2)
 
     def findings(self) -> Findings:
-        self._look_at_waiting()
-        return self._found
+        """The confusion matrix and the worst samples of all batches so far."""
+        self._flush()
+        return self._result
 
 
-def _inputs(batch: Any, samples: int) -> Tensor | None:
+def _copy_input_row(inputs: Sequence[Tensor | None], sizes: list[int], row: int) -> Tensor | None:
+    """A CPU copy of the input at `row` of the concatenated batches, if that batch's inputs were kept."""
+    batch, end = next((batch, end) for batch, end in zip(inputs, accumulate(sizes), strict=True) if row < end)
+    return None if batch is None else batch[row - end].to("cpu", torch.float32, copy=True)
+
+
+def _find_inputs(batch: Any, samples: int) -> Tensor | None:
     """The batch's largest tensor with a row for each sample."""
-    rows = (t for t in nests.tensors(batch) if t.ndim > 1 and len(t) == samples and t.layout is torch.strided)
-    return max(rows, key=Tensor.numel, default=None)
+    candidates = (
+        tensor
+        for tensor in nests.tensors(batch)
+        if tensor.ndim > 1 and len(tensor) == samples and tensor.layout is torch.strided
+    )
+    return max(candidates, key=Tensor.numel, default=None)
 
 
 class MisclassifiedMessages:
-    """Words findings for the journal. Owns the spacing of the tables, which cost far more than the matrices."""
+    """Makes journal messages of a validation's mistakes. It throttles the tables, which are large."""
 
     def __init__(self, estimator: Estimator) -> None:
-        self._estimator, self._tables, self._next_table = estimator, 0, 0.0
+        self._estimator = estimator
+        self._tables_sent = 0
+        self._next_table_time = 0.0
 
     @property
     def table_due(self) -> bool:
-        return self._tables < FREE_TABLES or monotonic() >= self._next_table
+        """Whether the next validation should collect its worst samples."""
+        return self._tables_sent < UNTHROTTLED_TABLES or monotonic() >= self._next_table_time
 
     def of(self, findings: Findings) -> list[Message]:
+        """The messages with the confusion matrix and, if samples were collected, the table of the worst."""
         confusion, worst = findings
         if not confusion.pairs:
             return []
         messages: list[Message] = []
         with log.display_only(_MATRIX):
-            names, kept = class_names(self._estimator, confusion.classes), confusion.most_confused(MAX_CLASSES)
-            classes = [names[label][:100] for label in kept]
+            names = class_names(self._estimator, confusion.classes)
+            kept = confusion.most_confused(MAX_CLASSES)
+            classes = [names[label][:MAX_CLASS_NAME] for label in kept]
             if len(kept) < confusion.classes:
                 classes.append("(others)")
             messages.append({"t": "confusion", "classes": classes, "counts": confusion.matrix(kept)})
         if worst:
             with log.display_only(_WORST_SAMPLES):
-                messages.append(self._table(worst, class_names(self._estimator, confusion.classes)))
+                messages.append(self._worst_samples_table(worst, class_names(self._estimator, confusion.classes)))
         return messages
 
-    def _table(self, worst: list[BadSample], names: Sequence[str]) -> Message:
-        rows = ([self._shown(s.inputs), names[s.label], names[s.guess], float(f"{s.probability:.3g}")] for s in worst)
+    def _worst_samples_table(self, worst: list[BadSample], names: Sequence[str]) -> Message:
+        rows = (
+            [self._sample_cell(inputs), names[label], names[prediction], float(f"{probability:.3g}")]
+            for probability, label, prediction, inputs in worst
+        )
         table = exhibits.table("worst validation samples", ["sample", "true", "predicted", "p(true)"], rows)
-        self._tables += 1
-        self._next_table = monotonic() + max(TABLE_SECONDS, len(encode("", **table)) / TABLE_BYTES_A_SECOND)
+        self._tables_sent += 1
+        self._next_table_time = monotonic() + max(TABLE_SECONDS, len(encode("", **table)) / TABLE_BYTES_PER_SECOND)
         return table
 
-    def _shown(self, sample: Tensor | None) -> Any:
-        """A picture, or the first of its numbers, as they were before the data's `normalize`."""
+    def _sample_cell(self, sample: Tensor | None) -> Any:
+        """A sample as an image, or else as its first numbers, as it was before the data's `normalize`."""
         if sample is None:
             return ""
-        about, normalize = self._estimator.data.about, self._estimator.data.normalize
+        normalize = self._estimator.data.normalize
         if normalize is not None and normalize.mean.numel() in (1, len(sample)):
             sample = normalize.undo(sample[None])[0]
         if sample.ndim == 3 and len(sample) in (1, 3):
             return (sample - sample.min()) / (sample.max() - sample.min())
-        numbers = [f"{round(n, 4) + 0.0:g}" for n in sample.flatten()[:MAX_NUMBERS].tolist()]
-        if about.inputs and len(about.inputs) == sample.numel():
-            numbers = [f"{name} {number}" for name, number in zip(about.inputs, numbers, strict=False)]
-        return ", ".join(numbers + ["..."] * (sample.numel() > MAX_NUMBERS))
+        # Adding 0.0 turns -0.0 into 0.0.
+        cells = [f"{round(number, 4) + 0.0:g}" for number in sample.flatten()[:MAX_SHOWN_NUMBERS].tolist()]
+        input_names = self._estimator.data.about.inputs
+        if input_names and len(input_names) == sample.numel():
+            cells = [f"{name} {cell}" for name, cell in zip(input_names, cells, strict=False)]
+        if sample.numel() > MAX_SHOWN_NUMBERS:
+            cells.append("...")
+        return ", ".join(cells)

@@ -1,4 +1,4 @@
-"""Sanity checks of an estimator, for slips that would end in a traceback or in a run that ignores what was written."""
+"""Sanity checks of an estimator, for mistakes that would end in a traceback or in code that is ignored."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,42 +11,63 @@ from dtrain.config.settings import Settings
 from dtrain.config.sources import DEFAULT, OPTIMIZER
 from dtrain.errors import ConfigError, nearest
 from dtrain.estimator import Estimator, takes
-from dtrain.hooks import Hook
+from dtrain.hooks import EVENTS, Hook
 
-_FOREIGN = {"training_step": "step", "validation_step": "valid_step", "configure_optimizers": "build_optimizer"}
-_FOR_OPTIM = ("optim", "nesterov", "alpha", "beta2", "opt_eps", "lr_groups", "decay_norms")
+# The methods of a LightningModule, and what an estimator calls them.
+_LIGHTNING_METHODS = {
+    "training_step": "step",
+    "validation_step": "valid_step",
+    "configure_optimizers": "build_optimizer",
+}
+_OPTIMIZER_SETTINGS = ("optim", "nesterov", "alpha", "beta2", "opt_eps", "lr_groups", "decay_norms")
+_LOSS_ATTRIBUTE_BY_SETTING = {"label_smoothing": "label_smoothing", "ignore_label": "ignore_index"}
+_MISSPELLING_SIMILARITY = 0.92  # from which a name counts as a misspelling of another
 
 
 def expect(method: str, value: Any, kind: Any) -> Any:
+    """Return the `value` that the user's `method` returned. Raises ConfigError if it is not of the type `kind`."""
     if not isinstance(value, kind):
-        wanted = getattr(kind, "__args__", [kind])[0].__name__
+        wanted = getattr(kind, "__args__", [kind])[0].__name__  # of a union, the first
         raise ConfigError(f"{method} must return {wanted}, not {type(value).__name__}.")
     return value
 
 
-def method_names(kind: type, base: type) -> None:
-    """Refuse a method that was meant to override one of `base`, which is not overridden."""
-    spare = [name for name, value in vars(base).items() if name[0] != "_" and getattr(kind, name) is value]
-    spare = [name for name in spare if name != "transient"]  # an app may well have a word like it
-    for name in (name for name in dir(kind) if name[0] != "_" and not hasattr(base, name)):
-        meant = _FOREIGN.get(name) or nearest(name, spare, 0.92)
-        if meant in spare:
-            raise ConfigError(f"dtrain never calls {kind.__name__}.{name}. Did you mean {meant}?")
-        if base is Hook and name.startswith("on_") and {"begin", "post_step", "post_epoch", "end"} <= set(spare):
-            raise ConfigError(f"dtrain never calls {kind.__name__}.{name}. A hook has {', '.join(spare[:6])}.")
+def method_names(subclass: type, base: type) -> None:
+    """Raise ConfigError for a method that was meant to override one of `base`, and has a wrong name."""
+    not_overridden = [
+        name
+        for name, value in vars(base).items()
+        # An app may well have a word like "transient".
+        if not name.startswith("_") and getattr(subclass, name) is value and name != "transient"
+    ]
+    is_idle_hook = base is Hook and {"begin", "post_step", "post_epoch", "end"} <= set(not_overridden)
+    for name in dir(subclass):
+        if name.startswith("_") or hasattr(base, name):
+            continue
+        meant = _LIGHTNING_METHODS.get(name) or nearest(name, not_overridden, _MISSPELLING_SIMILARITY)
+        if meant in not_overridden:
+            raise ConfigError(f"dtrain never calls {subclass.__name__}.{name}. Did you mean {meant}?")
+        if is_idle_hook and name.startswith("on_"):
+            events = ", ".join(not_overridden[: len(EVENTS)])
+            raise ConfigError(f"dtrain never calls {subclass.__name__}.{name}. A hook has {events}.")
 
 
 def optimizers(estimator: Estimator, built: Mapping[str, Optimizer], scheduled: bool) -> None:
-    named = isinstance(estimator.optimizer, Mapping)
-    arguments = ("batch", "name") if named else ("batch",)
+    """Raise ConfigError if the optimizers do not fit `step` or the model, or have a scheduler that is not known.
+
+    `scheduled` is whether `build_curve` has returned a scheduler.
+    """
+    are_named = isinstance(estimator.optimizer, Mapping)
+    arguments = ("batch", "name") if are_named else ("batch",)
     if not takes(estimator.step, *arguments):
-        why = ", since build_optimizer returns named optimizers" * named
+        why = ", since build_optimizer returns named optimizers" if are_named else ""
         raise ConfigError(f"{type(estimator).__name__}.step must take (self, {', '.join(arguments)}){why}.")
-    known = set(estimator.named_parameters().values())
-    for group in (group for optimizer in built.values() for group in optimizer.param_groups):
+    known_params = set(estimator.named_parameters().values())
+    groups = [group for optimizer in built.values() for group in optimizer.param_groups]
+    for group in groups:
         if "initial_lr" in group and not scheduled:
             raise ConfigError("The optimizer has a scheduler. Return it from build_curve, or give it to dt.fit.")
-        if any(param not in known for param in group["params"]):
+        if any(param not in known_params for param in group["params"]):
             raise ConfigError(
                 "The optimizer has a parameter that is neither the model's nor an nn.Parameter among the estimator's"
                 " attributes, so it would not be saved. Is it another model's optimizer?"
@@ -54,16 +75,21 @@ def optimizers(estimator: Estimator, built: Mapping[str, Optimizer], scheduled: 
 
 
 def unused_settings(config: Config, estimator: Estimator, built: Mapping[str, Optimizer]) -> None:
-    """Say which given settings the user's own optimizer or loss leaves without effect."""
-    ctx, unused = config.ctx, {}
+    """Warn of each given setting that the user's own optimizer or loss leaves without effect.
+
+    Unless it was given, the setting `optim` takes the class name of the user's optimizer.
+    """
+    ctx = config.ctx
+    ignored_by = {}  # by setting: "optimizer" or "loss"
     if not any(map(optim.is_ours, built.values())):
-        kind = type(next(iter(built.values()))).__name__
-        unused = {key: "optimizer" for key in _FOR_OPTIM if str(ctx[key]).lower() != kind.lower()}
+        class_name = type(next(iter(built.values()))).__name__
+        ignored_by = {key: "optimizer" for key in _OPTIMIZER_SETTINGS if str(ctx[key]).lower() != class_name.lower()}
         if config.origin("optim") == DEFAULT:
-            config.adopt("optim", kind, OPTIMIZER)
-    for key, own in {"label_smoothing": "label_smoothing", "ignore_label": "ignore_index"}.items():
-        if getattr(estimator.loss_function, own, ctx[key]) != ctx[key]:
-            unused[key] = "loss"
-    for key, part in unused.items():
-        if config.origin(key) not in (DEFAULT, OPTIMIZER) and ctx[key] != Settings.model_fields[key].default:
+            config.adopt("optim", class_name, OPTIMIZER)
+    for key, attribute in _LOSS_ATTRIBUTE_BY_SETTING.items():
+        if getattr(estimator.loss_function, attribute, ctx[key]) != ctx[key]:
+            ignored_by[key] = "loss"
+    for key, part in ignored_by.items():
+        is_given = config.origin(key) not in (DEFAULT, OPTIMIZER)
+        if is_given and ctx[key] != Settings.model_fields[key].default:
             log.std.warning("%s does not reach the %s, which the code makes itself.", config.sources[key][-1], part)

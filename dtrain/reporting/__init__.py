@@ -1,1 +1,1 @@
-"""What the outside sees of a run: messages, status, the terminal and loggers."""
+"""Reporting on a run: messages, status, the terminal and loggers."""

@@ -1,4 +1,4 @@
-"""Pictures, text and tables as messages, bounded in size."""
+"""Exhibits: the images, text and tables that a run shows, as journal messages of bounded size."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
@@ -12,18 +12,18 @@ from dtrain.errors import ConfigError
 from dtrain.link.messages import MAX_ROWS, MAX_TEXT, Message
 from dtrain.reporting.pictures import image_grid
 
-MAX_CELL = 1000  # characters
+MAX_CELL_CHARACTERS = 1000
 MAX_COLUMNS = 50
-CELL_SIDE = 64  # pixels
+CELL_PIXELS = 64  # the longer side of an image in a table
 
 
 def exhibit(name: str, content: Any) -> Message:
-    """What `Trainer.show` sends."""
-    name = _text(name, MAX_CELL)
+    """The image, text or table message for what `Trainer.show` was given. Raises ConfigError for anything else."""
+    name = _sanitize(name, MAX_CELL_CHARACTERS)
     if isinstance(content, Tensor):
         return {"t": "image", "name": name, "png": image_grid(content)}
     if isinstance(content, str):
-        return {"t": "text", "name": name, "text": _text(content, MAX_TEXT)}
+        return {"t": "text", "name": name, "text": _sanitize(content, MAX_TEXT)}
     if hasattr(content, "to_dict"):  # a DataFrame
         content = content.head(MAX_ROWS).to_dict("records")
     if isinstance(content, Iterable) and not isinstance(content, Mapping):
@@ -37,18 +37,20 @@ def exhibit(name: str, content: Any) -> Message:
 
 
 def table(name: str, columns: Sequence[Any], rows: Iterable[Sequence[Any]]) -> Message:
-    cells = [list(map(_cell, row[:MAX_COLUMNS])) for row in rows]
-    return {"t": "table", "name": name, "columns": [_text(c, MAX_CELL) for c in columns[:MAX_COLUMNS]], "rows": cells}
+    """A table message, without the columns beyond MAX_COLUMNS."""
+    cells = [list(map(_encode_cell, row[:MAX_COLUMNS])) for row in rows]
+    headers = [_sanitize(column, MAX_CELL_CHARACTERS) for column in columns[:MAX_COLUMNS]]
+    return {"t": "table", "name": name, "columns": headers, "rows": cells}
 
 
-def _cell(value: Any) -> Any:
+def _encode_cell(value: Any) -> Any:
     if isinstance(value, Tensor) and value.ndim == 3:
-        return {"png": image_grid(value, CELL_SIDE)}
+        return {"png": image_grid(value, CELL_PIXELS)}
     if isinstance(value, Tensor | np.ndarray | np.generic):
         value = value.tolist()
-    return value if isinstance(value, int | float) else _text(value, MAX_CELL)
+    return value if isinstance(value, int | float) else _sanitize(value, MAX_CELL_CHARACTERS)
 
 
-def _text(value: Any, most: int) -> str:
-    """Without secrets, and without the halves of characters that a model's decoded bytes may have."""
-    return log.masked(str(value))[:most].encode(errors="replace").decode()
+def _sanitize(value: Any, max_length: int) -> str:
+    """A value as truncated text, without secrets or the lone surrogates that a model's decoded bytes may have."""
+    return log.masked(str(value))[:max_length].encode(errors="replace").decode()

@@ -14,20 +14,28 @@ from dtrain.link.view import View, abandon
 REDRAW_SECONDS = 1.0
 MAX_POINTS = 400  # of a curve. Beyond it, every other one is dropped.
 MAX_CHARTS = 3
-PHASES = {"tb": "train", "tm": "valid"}
+PHASE_BY_KIND = {"tb": "train", "tm": "valid"}
 COLORS = {"train": "#3b7dd8", "valid": "#e08a1e"}
-LEFT, TOP, WIDTH, HEIGHT = 48, 22, 230, 110  # of a chart's plot, in pixels
 
-Points = list[tuple[int, float]]
+# A chart's plotting area, in pixels.
+LEFT = 48
+TOP = 22
+WIDTH = 230
+HEIGHT = 110
+RIGHT = LEFT + WIDTH
+BOTTOM = TOP + HEIGHT
+
+Points = list[tuple[int, float]]  # each a step and a value
 
 
 def in_notebook() -> bool:
+    """Whether this process is a Jupyter kernel. IPython is not imported to find out."""
     shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
     return hasattr(shell, "kernel")
 
 
 class Curves(View):
-    """Owns the points of each metric, thinned to what a small chart shows."""
+    """Collects the points of each metric, thinned to what a small chart shows."""
 
     def clear(self) -> None:
         super().clear()
@@ -35,7 +43,7 @@ class Curves(View):
 
     def _add(self, messages: list[Message]) -> None:
         for message in messages:
-            if phase := PHASES.get(message["t"]):
+            if phase := PHASE_BY_KIND.get(message["t"]):
                 for name, value in message.items():
                     if name not in RESERVED and math.isfinite(value):
                         self._append(name, phase, (message["s"], value))
@@ -53,38 +61,42 @@ class Curves(View):
 
 
 class NotebookView:
-    """Owns one output of a cell, and the curves that are drawn in it."""
+    """Draws a run's progress bar and curves into one output of a cell, and updates that in place."""
 
     def __init__(self) -> None:
         self._curves = Curves()
-        self._handle: Any = None
-        self._drawn = -math.inf
+        self._display_handle: Any = None
+        self._last_draw_time = -math.inf
 
-    def add(self, kind: str, message: Message) -> None:
+    def add(self, message: Message) -> None:
         self._curves.add([message])
 
-    def draw(self, step: int, total: int | None, words: str, last: bool) -> None:
+    def draw(self, step: int, total: int | None, status: str, force: bool) -> None:
+        """Redraw with `status` beside the bar. Without `force`, do so at most once in REDRAW_SECONDS."""
         from IPython.display import display as show
 
-        if not last and monotonic() - self._drawn < REDRAW_SECONDS:
+        if not force and monotonic() - self._last_draw_time < REDRAW_SECONDS:
             return
-        self._drawn = monotonic()
+        self._last_draw_time = monotonic()
         curves = self._curves.by_metric
         names = [name for name, phases in curves.items() if name == "loss" or "valid" in phases][:MAX_CHARTS]
-        charts = "".join(_chart(name, curves[name], total or step) for name in names)
-        done = f' value="{step}" max="{total}"' if total else ""
-        bundle = {"text/html": f"<div><progress{done}></progress> {escape(words)}</div>{charts}", "text/plain": words}
-        if self._handle is None:
-            self._handle = show(bundle, raw=True, display_id=True)
+        charts = "".join(_svg_chart(name, curves[name], total or step) for name in names)
+        bar_attributes = f' value="{step}" max="{total}"' if total else ""
+        html = f"<div><progress{bar_attributes}></progress> {escape(status)}</div>{charts}"
+        bundle = {"text/html": html, "text/plain": status}
+        if self._display_handle is None:
+            self._display_handle = show(bundle, raw=True, display_id=True)
         else:
-            self._handle.update(bundle, raw=True)
+            self._display_handle.update(bundle, raw=True)
 
 
-def _chart(name: str, curves: dict[str, Points], steps: int) -> str:
+def _svg_chart(name: str, curves: dict[str, Points], steps: int) -> str:
+    """A metric's chart as SVG, with a curve for each phase and an x axis that ends at `steps`."""
     values = [value for curve in curves.values() for _, value in curve]
     if not values:
         return ""
-    low, high, right, bottom = min(values), max(values), LEFT + WIDTH, TOP + HEIGHT
+    low = min(values)
+    high = max(values)
     legend = "".join(
         f'<tspan dx="8" fill="{COLORS[phase]}">{phase} {display.number(curve[-1][1])}</tspan>'
         for phase, curve in curves.items()
@@ -92,18 +104,18 @@ def _chart(name: str, curves: dict[str, Points], steps: int) -> str:
     )
     parts = [
         f'<text x="{LEFT}" y="{TOP - 8}"><tspan font-weight="bold">{escape(name)}</tspan>{legend}</text>',
-        f'<path d="M{LEFT} {TOP}V{bottom}H{right}" fill="none" stroke="currentColor" opacity="0.4"/>',
+        f'<path d="M{LEFT} {TOP}V{BOTTOM}H{RIGHT}" fill="none" stroke="currentColor" opacity="0.4"/>',
         f'<text x="{LEFT - 4}" y="{TOP + 8}" text-anchor="end">{display.number(high)}</text>',
-        f'<text x="{LEFT - 4}" y="{bottom}" text-anchor="end">{display.number(low)}</text>',
-        f'<text x="{right}" y="{bottom + 14}" text-anchor="end">step {steps:,}</text>',
+        f'<text x="{LEFT - 4}" y="{BOTTOM}" text-anchor="end">{display.number(low)}</text>',
+        f'<text x="{RIGHT}" y="{BOTTOM + 14}" text-anchor="end">step {steps:,}</text>',
     ]
     for phase, curve in curves.items():
-        places = [
-            f"{LEFT + WIDTH * step / max(steps, 1):.1f},{bottom - HEIGHT * (value - low) / (high - low or 1):.1f}"
+        coordinates = [
+            f"{LEFT + WIDTH * step / max(steps, 1):.1f},{BOTTOM - HEIGHT * (value - low) / (high - low or 1):.1f}"
             for step, value in curve
         ]
-        line = " ".join(places[:1] + places)  # so that a single point shows as a dot
+        line = " ".join(coordinates[:1] + coordinates)  # so that a single point shows as a dot
         style = f'fill="none" stroke="{COLORS[phase]}" stroke-width="2" stroke-linecap="round" stroke-linejoin="round"'
         parts.append(f'<polyline points="{line}" {style}/>')
-    size = f'width="{right + 12}" height="{bottom + 20}"'
+    size = f'width="{RIGHT + 12}" height="{BOTTOM + 20}"'
     return f'<svg {size} font-size="11" font-family="sans-serif" fill="currentColor">{"".join(parts)}</svg>'

@@ -1,4 +1,4 @@
-"""Where a step's time goes: by phase, by layer and by operator."""
+"""Profiling a step's time by phase, by layer and by operator."""
 
 import csv
 import gzip
@@ -24,7 +24,12 @@ from dtrain.utils.spreadsheet import inert
 from dtrain.utils.text_table import text_table
 
 PHASES = ("data", "forward", "backward", "exchange", "optimizer")
-_LAYER = "layer "
+MAX_TIME_ROWS = 8  # in each table of the report
+MAX_MEMORY_ROWS = 5
+MIN_BOTTLENECK_SHARE = 0.15  # of a step, for a single layer to be named as the bottleneck
+MICROSECOND = 1e-6  # the unit of torch's profiler
+_LAYER_PREFIX = "layer "  # of the ranges that mark a layer's forward pass in the trace
+# How the report names each bottleneck outside the model.
 _ADVICE = {
     "data": "the data loader. Raise num_workers, or hold the data as tensors",
     "exchange": "the gradient exchange. Try a larger batch or fp16_allreduce",
@@ -35,7 +40,7 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class Profile:
-    """Where a step's time goes on rank 0, as `Trainer.profile` returns it. Printed, it is the report.
+    """A breakdown of a step's time on rank 0, as `Trainer.profile` returns it. Printed, it is the report.
 
     `phases`, `regions` (those of `dt.region`), `layers` and `operators` give seconds a step by name, and `memory` the
     bytes that each operator allocates. All but `phases` begin with the largest. They are means over `steps` steps.
@@ -54,36 +59,40 @@ class Profile:
     @property
     def bottleneck(self) -> str:
         """A phase, or the name of the slowest layer if the model takes the most time."""
-        rest = {phase: seconds for phase, seconds in self.phases.items() if phase in _ADVICE}
-        slowest = max(rest, key=lambda phase: rest[phase])
-        in_model = self.phases["forward"] + self.phases["backward"] > rest[slowest]
-        return next(iter(self.layers), "model") if in_model else slowest
+        outside_model = {phase: seconds for phase, seconds in self.phases.items() if phase in _ADVICE}
+        slowest = max(outside_model, key=lambda phase: outside_model[phase])
+        if self.phases["forward"] + self.phases["backward"] > outside_model[slowest]:
+            return next(iter(self.layers), "model")
+        return slowest
 
     def __str__(self) -> str:
         total = sum(self.phases.values())
 
-        def times(title: str, seconds: dict[str, float]) -> list[str]:
-            rows = [(name, f"{s * 1e3:.3f}", f"{s / total:.0%}") for name, s in list(seconds.items())[:8]]
+        def time_table(title: str, times: dict[str, float]) -> list[str]:
+            shown = list(times.items())[:MAX_TIME_ROWS]
+            rows = [(name, f"{seconds * 1e3:.3f}", f"{seconds / total:.0%}") for name, seconds in shown]
             return [text_table((title, "ms a step", "share"), rows), ""] if rows else []
 
-        memory = [(name, f"{size / 1e6:.2f}") for name, size in list(self.memory.items())[:5]]
+        memory = [(name, f"{size / 1e6:.2f}") for name, size in list(self.memory.items())[:MAX_MEMORY_ROWS]]
         return "\n".join(
             [
-                *times("phase", self.phases),
-                *times("region", self.regions),
-                *times("layer", self.layers),
-                *times("operator", self.operators),
+                *time_table("phase", self.phases),
+                *time_table("region", self.regions),
+                *time_table("layer", self.layers),
+                *time_table("operator", self.operators),
                 text_table(("operator", "MB allocated"), memory),
                 "",
                 f"A step takes {total * 1e3:.2f} ms under the profiler, over {self.steps} steps.",
-                f"The bottleneck is {self._cause(total)}.",
+                f"The bottleneck is {self._describe_bottleneck(total)}.",
                 f"profile.csv and a Chrome trace per rank are in {self.folder}",
             ]
         )
 
-    def _cause(self, total: float) -> str:
-        name, slowest = self.bottleneck, max(self.work)
-        if name == "exchange" and slowest - self.work[0] > self.phases[name] / 2:
+    def _describe_bottleneck(self, total: float) -> str:
+        name = self.bottleneck
+        slowest = max(self.work)
+        waits_for_straggler = name == "exchange" and slowest - self.work[0] > self.phases[name] / 2
+        if waits_for_straggler:
             return (
                 f"rank {self.work.index(slowest)}, which works for {slowest * 1e3:.1f} ms a step against rank 0's"
                 f" {self.work[0] * 1e3:.1f}. profile.csv has its figures"
@@ -91,121 +100,150 @@ class Profile:
         if name not in self.layers:
             return _ADVICE.get(name, "the model")
         share = self.layers[name] / total
-        if share < 0.15:
+        if share < MIN_BOTTLENECK_SHARE:
             return f"the model as a whole: no layer takes more than {share:.0%} of a step"
         return f"the model, and in it {name} ({share:.0%} of a step)"
 
 
 class Profiler:
-    """Records from its construction until `finish` or `close`. It changes nothing that a step computes."""
+    """Profiles the steps from its construction until `finish` or `close`. It changes nothing that a step computes."""
 
     def __init__(self, estimator: Estimator, cluster: Cluster) -> None:
-        self._estimator, self._cluster, self._first = estimator, cluster, estimator.progress.step
-        self._seconds: Counter[str] = Counter()
+        self._estimator = estimator
+        self._cluster = cluster
+        self._on_gpu = estimator.device.type == "cuda"
+        self._first_step = estimator.progress.step
+        self._region_seconds: Counter[str] = Counter()
         self._stack = ExitStack()
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's profiler logs each start and stop
-        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (estimator.device.type == "cuda")]
-        older = torch.empty(1)
-        self._torch = self._stack.enter_context(torch.profiler.profile(activities=activities, profile_memory=True))
-        with _stderr_muted():  # torch warns of the first tensor that is freed but was made before it began to look
-            del older
+        activities = [ProfilerActivity.CPU]
+        if self._on_gpu:
+            activities.append(ProfilerActivity.CUDA)
+        older_tensor = torch.empty(1)
+        self._torch_profiler = self._stack.enter_context(
+            torch.profiler.profile(activities=activities, profile_memory=True)
+        )
+        with _stderr_muted():  # torch warns of the first tensor that is freed but was made before profiling began
+            del older_tensor
         if not estimator.ctx.compile:  # a compiled model has no layers, and hooks would make it compile again
             self._mark_layers()
-        regions.marker = self._timed
+        regions.marker = self._time_region
         self._stack.callback(setattr, regions, "marker", None)
-        self._began = self._now()
+        self._start_time = self._now()
 
     def _now(self) -> float:
+        """The time, once the device has finished its queued work."""
         if self._estimator.device.type != "cpu":
             torch.accelerator.synchronize(self._estimator.device)
         return perf_counter()
 
     @contextmanager
-    def _timed(self, name: str) -> Iterator[None]:
+    def _time_region(self, name: str) -> Iterator[None]:
         with record_function(name):
             start = self._now()
             try:
                 yield
             finally:
-                self._seconds[name] += self._now() - start  # type: ignore[assignment]
+                self._region_seconds[name] += self._now() - start  # type: ignore[assignment]
 
     def _mark_layers(self) -> None:
-        open_: list[Any] = []
+        """Hook each layer, so that its forward pass is a named range in the trace."""
+        open_ranges: list[Any] = []
 
         def enter(label: str, *_: Any) -> None:
-            open_.append(record_function(_LAYER + label).__enter__())
+            open_ranges.append(record_function(_LAYER_PREFIX + label).__enter__())
+
+        def leave(*_: Any) -> None:
+            open_ranges.pop().__exit__(None, None, None)
 
         for name, layer in self._estimator.model.named_modules():
             if not isinstance(layer, torch.jit.ScriptModule):
                 label = f"{name or 'model'} ({type(layer).__name__})"
                 self._stack.enter_context(layer.register_forward_pre_hook(partial(enter, label)))
-                leave = layer.register_forward_hook(lambda *_: open_.pop().__exit__(None, None, None), always_call=True)
-                self._stack.enter_context(leave)
+                self._stack.enter_context(layer.register_forward_hook(leave, always_call=True))
 
     def close(self) -> None:
+        """Stop profiling, and remove the hooks."""
         self._stack.close()
 
     def finish(self, folder: Path) -> Profile:
-        """Every rank calls this. The chief writes the files."""
-        elapsed, cluster = self._now() - self._began, self._cluster
+        """Stop profiling, and return rank 0's profile. Every rank calls this, and the chief writes the files."""
+        elapsed = self._now() - self._start_time
         self.close()
-        steps, gpu = self._estimator.progress.step - self._first, self._estimator.device.type == "cuda"
-        operators = [
-            event for event in self._torch.key_averages() if "::" in event.key and "autograd::" not in event.key
-        ]
-        phases = {phase: self._seconds[phase] / steps for phase in PHASES}
+        local = self._summarize(elapsed, folder)
+        ranks = self._cluster.exchange((local, self._compressed_trace()))
+        self._cluster.from_chief(lambda: _write_files(folder, ranks))
+        profiles = [profile for profile, _ in ranks]
+        work = tuple(sum(profile.phases.values()) - profile.phases["exchange"] for profile in profiles)
+        return replace(profiles[0], work=work)
+
+    def _summarize(self, elapsed: float, folder: Path) -> Profile:
+        """This rank's profile, of steps that took `elapsed` seconds in all."""
+        steps = self._estimator.progress.step - self._first_step
+        events = self._torch_profiler.key_averages()
+        operators = [event for event in events if "::" in event.key and "autograd::" not in event.key]
+        if self._on_gpu:
+            operator_times = {event.key: event.self_device_time_total for event in operators}
+            operator_memory = {event.key: event.self_device_memory_usage for event in operators}
+        else:
+            operator_times = {event.key: event.self_cpu_time_total for event in operators}
+            operator_memory = {event.key: event.self_cpu_memory_usage for event in operators}
+        phases = {phase: self._region_seconds[phase] / steps for phase in PHASES}
 
         def per_step(values: dict[str, Any], unit: float = 1) -> dict[str, float]:
             return {name: value * unit / steps for name, value in Counter(values).most_common() if value > 0}
 
-        own = Profile(
-            steps,
-            phases | {"other": max(0.0, elapsed / steps - sum(phases.values()))},
-            per_step({name: seconds for name, seconds in self._seconds.items() if name not in PHASES}),
-            per_step(_by_layer(self._torch.events(), gpu), 1e-6),
-            per_step({e.key: e.self_device_time_total if gpu else e.self_cpu_time_total for e in operators}, 1e-6),
-            per_step({e.key: e.self_device_memory_usage if gpu else e.self_cpu_memory_usage for e in operators}),
-            folder,
+        return Profile(
+            steps=steps,
+            phases=phases | {"other": max(0.0, elapsed / steps - sum(phases.values()))},
+            regions=per_step({name: seconds for name, seconds in self._region_seconds.items() if name not in PHASES}),
+            layers=per_step(_microseconds_by_layer(self._torch_profiler.events(), self._on_gpu), MICROSECOND),
+            operators=per_step(operator_times, MICROSECOND),
+            memory=per_step(operator_memory),
+            folder=folder,
         )
+
+    def _compressed_trace(self) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:
-            self._torch.export_chrome_trace(str(trace := Path(scratch, "trace.json")))
-            ranks = cluster.exchange((own, gzip.compress(trace.read_bytes(), 1)))
-        cluster.from_chief(lambda: _write(folder, ranks))
-        work = tuple(sum(profile.phases.values()) - profile.phases["exchange"] for profile, _ in ranks)
-        return replace(ranks[0][0], work=work)
+            path = Path(scratch, "trace.json")
+            self._torch_profiler.export_chrome_trace(str(path))
+            return gzip.compress(path.read_bytes(), compresslevel=1)
 
 
 @contextmanager
 def _stderr_muted() -> Iterator[None]:
-    with Path(os.devnull).open("w") as nowhere, os.fdopen(os.dup(2), "w") as usual:
-        os.dup2(nowhere.fileno(), 2)
+    with Path(os.devnull).open("w") as devnull, os.fdopen(os.dup(2), "w") as saved_stderr:
+        os.dup2(devnull.fileno(), 2)
         try:
             yield
         finally:
-            os.dup2(usual.fileno(), 2)
+            os.dup2(saved_stderr.fileno(), 2)
 
 
-def _by_layer(events: Any, gpu: bool) -> dict[str, float]:
-    """Microseconds. A backward event has the sequence number of the forward one that it differentiates."""
+def _microseconds_by_layer(events: Any, gpu: bool) -> dict[str, float]:
+    """The time of each layer's forward and backward passes, without its sub-layers.
+
+    A backward event has the sequence number of the forward one that it differentiates.
+    """
     times: dict[str, float] = Counter()  # type: ignore[assignment]
-    owners: dict[int, str] = {}
+    layer_by_sequence_nr: dict[int, str] = {}
     for event in sorted(events, key=lambda event: event.time_range.start):
-        if event.name.startswith("autograd::engine::evaluate_function") and event.sequence_nr in owners:
-            times[owners[event.sequence_nr]] += event.device_time_total if gpu else event.cpu_time_total
+        if event.name.startswith("autograd::engine::evaluate_function") and event.sequence_nr in layer_by_sequence_nr:
+            times[layer_by_sequence_nr[event.sequence_nr]] += event.device_time_total if gpu else event.cpu_time_total
             continue
         layer = event
-        while layer is not None and not layer.name.startswith(_LAYER):
+        while layer is not None and not layer.name.startswith(_LAYER_PREFIX):
             layer = layer.cpu_parent
         if layer is not None:
-            times[label := layer.name.removeprefix(_LAYER)] += (
-                event.self_device_time_total if gpu else event.self_cpu_time_total
-            )
+            label = layer.name.removeprefix(_LAYER_PREFIX)
+            times[label] += event.self_device_time_total if gpu else event.self_cpu_time_total
             if event.sequence_nr >= 0:
-                owners[event.sequence_nr] = label
+                layer_by_sequence_nr[event.sequence_nr] = label
     return times
 
 
-def _write(folder: Path, ranks: list[tuple[Profile, bytes]]) -> None:
+def _write_files(folder: Path, ranks: list[tuple[Profile, bytes]]) -> None:
+    """Write profile.csv and the Chrome traces, from each rank's profile and compressed trace."""
     refuse_foreign(folder / "profile.csv", rb"\Arank,kind,name")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What a start was made with: its command, code, packages and machine."""
+"""A start's provenance: its command, code, packages and machine."""
 
 import hashlib
 import platform
@@ -16,32 +16,34 @@ import torch
 from dtrain import log
 from dtrain.config import secrets
 
-GIT_SECONDS = 2.0  # after which a repository counts as too slow to ask
+GIT_TIMEOUT_SECONDS = 2.0  # after which a repository counts as too slow to ask
 
 
 def describe(
-    estimator: type, device: torch.device, words: Sequence[str] | None, hidden: Collection[str]
+    estimator: type, device: torch.device, argv: Sequence[str] | None, secret_values: Collection[str]
 ) -> dict[str, Any]:
-    """`words` are the command line's, where dtrain has parsed it. `hidden` are the run's secrets."""
-    source = _source(estimator)
+    """The provenance to store of this start, with secrets masked. `argv` is given if dtrain has parsed it."""
+    source = _source_file(estimator)
     return {
-        "command": [log.masked(word) for word in secrets.masked_words(words or sys.argv, hidden)],
+        "command": [log.masked(word) for word in secrets.masked_words(argv or sys.argv, secret_values)],
         "source": source and {"file": str(source), "digest": _digest(source.read_bytes())},
-        "git": _git(source.parent if source else Path()),
-        "packages": {"python": platform.python_version(), **dict(sorted(_versions()))},
-        "machine": {
-            "host": socket.gethostname(),
-            "system": f"{platform.system()} {platform.release()}",
-            "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {psutil.cpu_count()} cores",
-            "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
-            "gpu": f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}"
-            if device.type == "cuda"
-            else None,
-        },
+        "git": _describe_git(source.parent if source else Path()),
+        "packages": {"python": platform.python_version(), **dict(sorted(_package_versions()))},
+        "machine": _describe_machine(device),
     }
 
 
-def _source(estimator: type) -> Path | None:
+def _describe_machine(device: torch.device) -> dict[str, str | None]:
+    return {
+        "host": socket.gethostname(),
+        "system": f"{platform.system()} {platform.release()}",
+        "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {psutil.cpu_count()} cores",
+        "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
+        "gpu": f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}" if device.type == "cuda" else None,
+    }
+
+
+def _source_file(estimator: type) -> Path | None:
     """The file of the user's estimator, or for `dt.fit` that of the program. A notebook has none."""
     module = "__main__" if estimator.__module__.startswith("dtrain.") else estimator.__module__
     file = getattr(sys.modules.get(module), "__file__", None)
@@ -52,44 +54,49 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
 
 
-def _git(folder: Path) -> dict[str, Any] | None:
-    """None outside a repository. It is dirty if a tracked file differs from the commit."""
+def _describe_git(folder: Path) -> dict[str, Any] | None:
+    """The commit and a digest of the changes to tracked files, or None outside a repository."""
 
-    def git(*words: str) -> bytes:
-        command = ["git", "--no-optional-locks", "-C", str(folder), *words]
+    def git(*arguments: str) -> bytes:
+        command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
         return subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=GIT_SECONDS
+            command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=GIT_TIMEOUT_SECONDS
         ).stdout
 
     with suppress(OSError, subprocess.SubprocessError):
-        commit, changes = git("rev-parse", "HEAD"), git("diff", "--no-ext-diff", "--no-textconv", "HEAD", "--")
+        commit = git("rev-parse", "HEAD")
+        diff = git("diff", "--no-ext-diff", "--no-textconv", "HEAD", "--")
         return {
             "commit": commit.decode().strip(),
-            "dirty": bool(changes),
-            "diff": _digest(changes) if changes else None,
+            "dirty": bool(diff),
+            "diff": _digest(diff) if diff else None,
         }
     return None
 
 
-def _versions() -> Iterator[tuple[str, str]]:
-    """Of the packages that have been imported, which takes no look at the disk."""
+def _package_versions() -> Iterator[tuple[str, str]]:
+    """The name and version of each package that has been imported. Nothing is read from the disk."""
     for name, module in list(sys.modules.items()):
-        public = "." not in name and not name.startswith("_") and name not in sys.stdlib_module_names
-        if public and isinstance(version := getattr(module, "__dict__", {}).get("__version__"), str):
+        if "." in name or name.startswith("_") or name in sys.stdlib_module_names:
+            continue
+        version = getattr(module, "__dict__", {}).get("__version__")
+        if isinstance(version, str):
             yield name, str(version)
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """In words. What only one of the two starts has recorded is no change."""
-    found = []
-    if (then := old.get("git")) and (now := new["git"]):
-        if then["commit"] != now["commit"]:
-            found.append(f"the git commit, from {then['commit'][:9]} to {now['commit'][:9]}")
-        elif then["diff"] != now["diff"]:
-            found.append("the uncommitted changes")
-    if (then := old.get("source")) and (now := new["source"]) and then["digest"] != now["digest"]:
-        found.append(Path(now["file"]).name)
-    for part in ("packages", "machine"):
-        then, now = old.get(part, {}), new[part]
-        found += [f"{key}, from {then[key]} to {now[key]}" for key in now if then.get(key, now[key]) != now[key]]
-    return found
+    """A phrase for each difference between two starts' provenance. What only one has recorded is no difference."""
+    phrases = []
+    if (old_git := old.get("git")) and (new_git := new["git"]):
+        if old_git["commit"] != new_git["commit"]:
+            phrases.append(f"the git commit, from {old_git['commit'][:9]} to {new_git['commit'][:9]}")
+        elif old_git["diff"] != new_git["diff"]:
+            phrases.append("the uncommitted changes")
+    if old.get("source") and new["source"] and old["source"]["digest"] != new["source"]["digest"]:
+        phrases.append(Path(new["source"]["file"]).name)
+    for section in ("packages", "machine"):
+        for key, new_value in new[section].items():
+            old_value = old.get(section, {}).get(key, new_value)
+            if old_value != new_value:
+                phrases.append(f"{key}, from {old_value} to {new_value}")
+    return phrases

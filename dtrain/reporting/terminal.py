@@ -1,4 +1,4 @@
-"""What a run prints: a header, a line per epoch, a progress bar on a terminal, and a closing line."""
+"""A run's terminal output: a header, a line per epoch, a progress bar on a terminal, and a closing line."""
 
 import logging
 import os
@@ -26,16 +26,17 @@ PIPED_SECONDS = 30.0  # between two progress lines, when no other line has been 
 
 
 @contextmanager
-def _harmless(stream: Any = None) -> Iterator[None]:
-    """A closed pipe or a lost terminal is no reason to lose the run. All that is printed to it is dropped."""
+def _ignoring_broken_output(stream: Any = None) -> Iterator[None]:
+    """Keep the run alive if a pipe closes or the terminal is lost. All later output to that stream is dropped."""
     try:
         yield
     except (OSError, ValueError, SystemExit):  # rich exits on a broken pipe
-        with suppress(OSError, ValueError), Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), (stream or sys.stdout).fileno())
+        with suppress(OSError, ValueError), Path(os.devnull).open("w") as devnull:
+            os.dup2(devnull.fileno(), (stream or sys.stdout).fileno())
 
 
-def _styled(line: str, warning: bool) -> Text:
+def _highlight(line: str, warning: bool) -> Text:
+    """Style a log line: dim labels and durations, a bold epoch or end, and a green star for a new best."""
     text = Text(line, style="yellow" if warning else "")
     text.highlight_regex(
         r"^(model|data|device|run|page) (?= )|\b(train|valid)(?= \S+ [-\dn])|[\d.:]+s?$(?<=\ds)", "dim"
@@ -53,13 +54,14 @@ class Terminal(logging.Handler):
         self._prefix = f"[rank {rank}] " if rank else ""
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._bar: Progress | None = None
-        self._shown = monotonic()
-        self._latest: Message = {}
+        self._last_output_time = monotonic()
+        self._status: Message = {}  # the latest value of each field that the progress line shows
         self._notebook = NotebookView() if in_notebook() else None
 
     @classmethod
     @contextmanager
     def attached(cls, ctx: Opt, rank: int, quiet: bool = False) -> Iterator["Terminal"]:
+        """Print dtrain's log for the duration of the block. Ranks other than the chief print only errors."""
         terminal = cls(rank)
         if rank and ctx.debug.level not in ("TRACE", "DEBUG"):
             terminal.setLevel(logging.ERROR)  # the chief says the same
@@ -69,17 +71,18 @@ class Terminal(logging.Handler):
             yield terminal
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.exc_info:  # it is for log.txt: the exception itself is on its way to the user
+        if record.exc_info:  # a traceback is for log.txt: the exception itself is on its way to the user
             return
-        line, warning = log.masked(self._prefix + record.getMessage()), record.levelno >= logging.WARNING
+        line = log.masked(self._prefix + record.getMessage())
+        warning = record.levelno >= logging.WARNING
         stream = sys.stderr if warning and not self._console.is_terminal else sys.stdout
-        with _harmless(stream):
+        with _ignoring_broken_output(stream):
             encoding = getattr(stream, "encoding", None) or "utf-8"
             line = line.encode(encoding, "backslashreplace").decode(encoding)
             if self._console.is_terminal:
-                self._console.print(_styled(line, warning))
+                self._console.print(_highlight(line, warning))
             else:
-                self._shown = monotonic()
+                self._last_output_time = monotonic()
                 print(line, file=stream, flush=True)
 
     @property
@@ -87,31 +90,40 @@ class Terminal(logging.Handler):
         return self.level <= logging.INFO and log.train.isEnabledFor(logging.INFO)
 
     def listen(self, kind: str, message: Message) -> None:
+        """Log a command's answer, or update the progress display, from one of the run's messages."""
         if kind == "ack":
             _log_ack(message)
         if not self._shows_progress:
             return
         if kind in ("start", "plan", "tb", "sys", "state"):
-            self._latest |= {
+            self._status |= {
                 key: message[key] for key in ("s", "total", "loss", "speed", "eta", "state") if key in message
             }
         if self._notebook:
-            self._notebook.add(kind, message)
-            if kind in ("tb", "tm", "state") and "loss" in self._latest:
-                now = Opt(self._latest)
-                self._notebook.draw(now["s"], now.total, _progress(now), last=kind == "state")
+            self._update_notebook(self._notebook, kind, message)
         elif kind == "state" and message["state"] not in LIVE:
-            self._hide()
-        elif kind in ("tb", "state"):
-            wait = REDRAW_SECONDS if self._console.is_terminal else PIPED_SECONDS
-            if monotonic() - self._shown > wait if kind == "tb" else self._console.is_terminal:
-                self._show(Opt(self._latest))
+            self._remove_bar()
+        elif self._is_redraw_due(kind):
+            self._draw_progress(Opt(self._status))
 
-    @_harmless()
-    def _show(self, now: Opt) -> None:
-        self._shown = monotonic()
+    def _update_notebook(self, notebook: NotebookView, kind: str, message: Message) -> None:
+        notebook.add(message)
+        if kind in ("tb", "tm", "state") and "loss" in self._status:
+            status = Opt(self._status)
+            notebook.draw(status["s"], status.total, _format_progress(status), force=kind == "state")
+
+    def _is_redraw_due(self, kind: str) -> bool:
+        """Whether to show progress after a message. A new state shows at once, but only on a terminal."""
+        if kind == "tb":
+            interval = REDRAW_SECONDS if self._console.is_terminal else PIPED_SECONDS
+            return monotonic() - self._last_output_time > interval
+        return kind == "state" and self._console.is_terminal
+
+    @_ignoring_broken_output()
+    def _draw_progress(self, status: Opt) -> None:
+        self._last_output_time = monotonic()
         if not self._console.is_terminal:
-            log.train.info(_progress(now))
+            log.train.info(_format_progress(status))
             return
         if self._bar is None:
             columns = BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
@@ -119,28 +131,36 @@ class Terminal(logging.Handler):
             self._bar.add_task("")
             self._bar.start()
         self._bar.update(
-            self._bar.task_ids[0], description=_progress(now), total=now.total, completed=now.s, refresh=True
+            self._bar.task_ids[0],
+            description=_format_progress(status),
+            total=status.total,
+            completed=status.s,
+            refresh=True,
         )
 
-    @_harmless()
-    def _hide(self) -> None:
+    @_ignoring_broken_output()
+    def _remove_bar(self) -> None:
         if self._bar is not None:
-            bar, self._bar = self._bar, None
+            bar = self._bar
+            self._bar = None
             bar.stop()
 
     def close(self) -> None:
-        self._hide()
+        self._remove_bar()
         super().close()
 
 
-def _progress(now: Opt) -> str:
-    words = [f"step {now.s:,}" + (f"/{now.total:,}" if now.total else "")]
-    words += [f"loss {_number(now.loss)}"] if now.loss is not None else []
-    if now.state not in (None, "running"):
-        words.append(now["state"])
-    elif now.speed:
-        words += [f"{now.speed:,.0f} samples/s", *([f"{_seconds(now.eta)} left"] if now.eta else [])]
-    return "  ".join(words)
+def _format_progress(status: Opt) -> str:
+    parts = [f"step {status.s:,}/{status.total:,}" if status.total else f"step {status.s:,}"]
+    if status.loss is not None:
+        parts.append(f"loss {_format_number(status.loss)}")
+    if status.state not in (None, "running"):
+        parts.append(status["state"])
+    elif status.speed:
+        parts.append(f"{status.speed:,.0f} samples/s")
+        if status.eta:
+            parts.append(f"{_format_duration(status.eta)} left")
+    return "  ".join(parts)
 
 
 def _log_ack(ack: Message) -> None:
@@ -148,40 +168,42 @@ def _log_ack(ack: Message) -> None:
     if ack["by"] in ("replay", "restart"):
         log.net.debug("step %d: %s (%s)", ack["s"], command, ack["by"])
     elif ack["ok"]:
-        words = f"rollback to step {ack['s']}" if "left" in ack else str(command)
-        words += f", which `rollback {ack['undo']}` undoes" if ack.get("undo") else ""
-        log.net.info("step %d: %s (%s)", ack.get("left", ack["s"]), words, ack["by"])
+        text = f"rollback to step {ack['s']}" if "left" in ack else str(command)
+        if ack.get("undo"):
+            text += f", which `rollback {ack['undo']}` undoes"
+        log.net.info("step %d: %s (%s)", ack.get("left", ack["s"]), text, ack["by"])
     else:
+        # A refused command may hold anything, so its control characters are escaped.
         log.net.warning("step %d: %s was refused: %s", ack["s"], ascii(str(command)), ascii(ack["why"])[1:-1])
 
 
-def _seconds(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     if seconds >= 100:
         return str(timedelta(seconds=round(seconds)))
     return f"{seconds:.1f}s" if seconds < 10 else f"{seconds:.0f}s"
 
 
-def _number(value: float) -> str:
+def _format_number(value: float) -> str:
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e3 else f"{value:.3e}"
 
 
 def scores_text(scores: Mapping[str, float]) -> str:
-    return " ".join(f"{name} {_number(value)}" for name, value in scores.items())
+    """Format metrics on one line, as in "loss 0.1234 top1 0.9800"."""
+    return " ".join(f"{name} {_format_number(value)}" for name, value in scores.items())
 
 
 def matrix_text(classes: Sequence[str], counts: Sequence[Sequence[int]]) -> str:
+    """Format a confusion matrix as a table, with a row for each true class."""
     rows = ([name, *map(str, row)] for name, row in zip(classes, counts, strict=False))
     return text_table(["true \\ predicted", *classes[: len(counts)]], rows)
 
 
 def history_line(row: Mapping[str, Any], max_ep: int | None, best: bool, seconds: float) -> str:
-    """A line of the history. top5 is left to the dashboard, so that the line fits."""
-    words = [
-        f"epoch {round(row['epoch'], 2):>{len(str(max_ep or 0))}g}"
-        + (f"/{max_ep}" if max_ep else f" step {row['step']}"),
-        f"lr {row['lr']:<8.3g}",
-    ]
+    """Format a row of the history, with a star if it is the `best`. top5 is left out, so that the line fits."""
+    epoch = f"{round(row['epoch'], 2):>{len(str(max_ep or 0))}g}"
+    position = f"epoch {epoch}/{max_ep}" if max_ep else f"epoch {epoch} step {row['step']}"
+    parts = [position, f"lr {row['lr']:<8.3g}"]
     for phase in ("train", "valid"):
         if scores := {name: value for name, value in row[phase].items() if not name.endswith("top5")}:
-            words.append(f"{phase} {scores_text(scores)}")
-    return "  ".join(words) + (" *  " if best else "    ") + _seconds(seconds)
+            parts.append(f"{phase} {scores_text(scores)}")
+    return "  ".join(parts) + (" *  " if best else "    ") + _format_duration(seconds)

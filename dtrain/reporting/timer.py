@@ -1,4 +1,4 @@
-"""Where the time goes, and how many steps lie between two sync points."""
+"""Timing the training loop: its speed, its waits, the time left, and the steps between two sync points."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,92 +11,119 @@ import torch
 from dtrain.data.splits.base import Batch
 from dtrain.utils.regions import region
 
-SYNC_SECONDS = 0.2
+SYNC_SECONDS = 0.2  # the time to aim for between two sync points
+MAX_GROWTH = 8  # of the steps between them, from one to the next
+REPORT_SECONDS = 1.0  # between two `sys` messages
 
 
 def next_stride(steps: int, seconds: float) -> int:
-    """The steps that should take SYNC_SECONDS. It grows gradually, in case the last ones were unusually quick."""
-    return max(1, min(8 * steps, int(steps * SYNC_SECONDS / max(seconds, 1e-9))))
+    """The number of steps that should take SYNC_SECONDS, given that `steps` took `seconds`.
+
+    It grows gradually, in case the last ones were unusually quick.
+    """
+    return max(1, min(MAX_GROWTH * steps, int(steps * SYNC_SECONDS / max(seconds, 1e-9))))
 
 
 class Interval(NamedTuple):
-    """One rank's stretch of steps between two sync points."""
+    """The work and time of one rank between two sync points."""
 
     steps: int = 0
     samples: int = 0
     seconds: float = 0.0
-    data: float = 0.0  # of those, spent waiting for batches
-    sync: float = 0.0  # and waiting for other ranks
+    data_wait: float = 0.0  # the seconds of those that it waited for batches
+    sync_wait: float = 0.0  # the seconds that it waited for other ranks
 
     def plus(self, other: "Interval") -> "Interval":
         return Interval(*(a + b for a, b in zip(self, other, strict=True)))  # type: ignore[arg-type]
 
 
+class _EtaOrigin(NamedTuple):
+    """The step and the time from which the pace is measured."""
+
+    step: int
+    time: float
+
+
 class StepTimer:
-    """Owns the speed, the time left, and `stride`: the steps that should lie between two sync points."""
+    """Measures the speed and the time left, and chooses how many steps lie between two sync points."""
 
     def __init__(self, device: torch.device) -> None:
-        self.stride = 1
+        self.stride = 1  # steps until the next sync point
         self.speed: float | None = None  # samples a second
-        self._device, self._process = device, psutil.Process()
-        self._samples, self._data, self._since = 0, 0.0, perf_counter()
-        self._totals: list[Interval] = []
-        self._origin: tuple[int, float] | None = None
-        psutil.cpu_percent()
+        self._device = device
+        self._process = psutil.Process()
+        self._unreported: list[Interval] = []  # each rank's total since the last `sys` message
+        self._eta_origin: _EtaOrigin | None = None
+        self.start()
+        psutil.cpu_percent()  # each call reports on the time since the one before
 
     def timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Yield the batches, counting their samples and the time spent waiting for them."""
         while True:
-            asked = perf_counter()
+            wait_start = perf_counter()
             with region("data"):
                 batch = next(batches, None)
             if batch is None:
                 return
-            self._data += perf_counter() - asked
+            self._data_wait += perf_counter() - wait_start
             self._samples += batch.samples
             yield batch
 
     def start(self) -> None:
-        self._samples, self._data, self._since = 0, 0.0, perf_counter()
+        """Begin an interval."""
+        self._samples = 0
+        self._data_wait = 0.0
+        self._start_time = perf_counter()
 
-    def stop(self, steps: int, sync: float) -> Interval:
-        interval = Interval(steps, self._samples, perf_counter() - self._since, self._data, sync)
-        # An interval that something cut short says less about the next than the stride before it did.
+    def stop(self, steps: int, sync_wait: float) -> Interval:
+        """End an interval of so many steps, and choose the length of the next."""
+        interval = Interval(steps, self._samples, perf_counter() - self._start_time, self._data_wait, sync_wait)
+        # An interval that something cut short is scaled up to its planned length, which says more about the next.
         self.stride = next_stride(max(steps, self.stride), interval.seconds * max(1, self.stride / steps))
         return interval
 
     def forget(self) -> None:
-        """After a pause or a rollback, the time so far says nothing of the time left."""
-        self._origin = None
+        """Measure the pace anew. After a pause or a rollback, the time so far says nothing of the time left."""
+        self._eta_origin = None
 
     def eta(self, step: int, total: int | None) -> float | None:
-        """Seconds left, at the rate of this start so far, validation and saving included."""
-        if self._origin is None or total is None or step <= self._origin[0]:
+        """The seconds left, at the pace of this start so far, validation and saving included."""
+        origin = self._eta_origin
+        if origin is None or total is None or step <= origin.step:
             return None
-        return round(max(total - step, 0) * (perf_counter() - self._origin[1]) / (step - self._origin[0]), 1)
+        return round(max(total - step, 0) * (perf_counter() - origin.time) / (step - origin.step), 1)
 
     def system(self, step: int, intervals: list[Interval]) -> dict[str, Any] | None:
-        """Add each rank's interval. About once a second, returns the fields of a `sys` message."""
-        first = self._origin is None
-        self._origin = self._origin or (step, perf_counter())
-        self._totals = [
-            a.plus(b) for a, b in zip(self._totals or [Interval()] * len(intervals), intervals, strict=True)
-        ]
-        own = self._totals[0]
-        if first:  # it has the cost of starting in it
-            self._totals = []
-        if first or (own.seconds < 1 and self.speed is not None) or own.seconds < SYNC_SECONDS / 2:
+        """Add each rank's latest interval. About once a second, return the fields of a `sys` message."""
+        if self._eta_origin is None:  # the first interval is dropped, since it has the cost of starting in it
+            self._eta_origin = _EtaOrigin(step, perf_counter())
+            self._unreported = []
             return None
-        self.speed = round(own.samples / own.seconds, 2)
-        seconds = {"data": own.data, "compute": own.seconds - own.data - own.sync, "sync": own.sync}
-        fields = {
-            "speed": self.speed,
-            **{name: round(value / own.steps, 7) for name, value in seconds.items()},
-            "ranks": [round((interval.seconds - interval.sync) / interval.steps, 7) for interval in self._totals],
-            "cpu": psutil.cpu_percent(),
-            "memory": self._process.memory_info().rss,
-        }
+        earlier = self._unreported or [Interval()] * len(intervals)
+        self._unreported = [total.plus(interval) for total, interval in zip(earlier, intervals, strict=True)]
+        chief = self._unreported[0]
+        needed_seconds = SYNC_SECONDS / 2 if self.speed is None else REPORT_SECONDS  # the first report comes early
+        if chief.seconds < needed_seconds:
+            return None
+        self.speed = round(chief.samples / chief.seconds, 2)
+        fields = {"speed": self.speed, **_seconds_per_step(self._unreported), **self._resource_usage()}
+        self._unreported = []
+        return fields
+
+    def _resource_usage(self) -> dict[str, float]:
+        usage = {"cpu": psutil.cpu_percent(), "memory": self._process.memory_info().rss}
         if self._device.type == "cuda":
             with suppress(Exception):  # nvidia-ml-py may be missing, and has errors of its own for some GPUs
-                fields["gpu"] = torch.cuda.utilization(self._device)
-        self._totals = []
-        return fields
+                usage["gpu"] = torch.cuda.utilization(self._device)
+        return usage
+
+
+def _seconds_per_step(intervals: list[Interval]) -> dict[str, Any]:
+    """The chief's time for a step by phase, and under "ranks" each rank's time less its wait for the others."""
+    chief = intervals[0]
+    compute = chief.seconds - chief.data_wait - chief.sync_wait
+    phases = {"data": chief.data_wait, "compute": compute, "sync": chief.sync_wait}
+    return {
+        **{name: round(seconds / chief.steps, 7) for name, seconds in phases.items()},
+        "ranks": [round((interval.seconds - interval.sync_wait) / interval.steps, 7) for interval in intervals],
+    }

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from dtrain import curves, log, optim
-from dtrain.checkpointing.train_state import TrainState
 from dtrain.cluster import batchnorm
 from dtrain.cluster.launch import launch
 from dtrain.config.spec import RunSpec
@@ -22,93 +21,120 @@ from dtrain.steering.schedulers import SchedulerCurve
 
 
 def opening(spec: RunSpec, engine: Engine, folder: Path, differences: Sequence[str]) -> None:
-    """`differences` are those of the code, the packages and the machine from the last start's."""
-    estimator, step, extent = engine.state.estimator, engine.state.progress.step, engine.steering.rates.extent
-    fork = spec.stored and spec.stored.fork
+    """Log a start's header: the model, data, device and folder, and what has changed since the last start.
+
+    `differences` are those of the code, the packages and the machine.
+    """
+    estimator = engine.state.estimator
+    step = engine.state.progress.step
     if spec.until is not None:
         log.std.info(
             "Training from step %d as the parent did, to the end of step %d, which it has not kept.", step, spec.until
         )
         return
-    how = f", resumed at step {step:,}" if step else ""
-    if fork and spec.forking:
-        how = f", forked from {fork.run} at step {step:,}"
-    log.std.info("model   %s", _model(engine.state, engine.steering.function))
-    log.std.info("data    %s", _data(estimator))
-    log.std.info("device  %s", _device(estimator, engine.runtime))
-    log.std.info("run     %s%s", folder, how)
+    log.std.info("model   %s", _describe_model(estimator, engine.steering.function))
+    log.std.info("data    %s", _describe_data(estimator))
+    log.std.info("device  %s", _describe_device(estimator, engine.runtime))
+    log.std.info("run     %s%s", folder, _describe_origin(spec, step))
     for key, (old, new) in spec.changed().items():
         log.std.info("%s changes from %s to %s.", key, old, new)
     if differences:
-        log.std.info(
-            "Changed since %s: %s.", "the parent" if spec.forking else "the last start", "; ".join(differences)
-        )
-    for segment in curves.parse(estimator.ctx.lr_curve)[:1]:
-        if segment.op == "warmup" and extent.steps(segment.length, "lr_curve") > (extent.total or math.inf):
-            log.std.warning('The run ends before its warm-up does. A bare length is in epochs, unlike "500 steps".')
+        baseline = "the parent" if spec.forking else "the last start"
+        log.std.info("Changed since %s: %s.", baseline, "; ".join(differences))
+    if _ends_during_warmup(estimator, engine.steering.rates.extent):
+        log.std.warning('The run ends before its warm-up does. A bare length is in epochs, unlike "500 steps".')
 
 
-def closing(loop: Loop, words: Sequence[str] | None) -> None:
-    """`words` are those of the command line, if there was one."""
+def closing(loop: Loop, argv: Sequence[str] | None) -> None:
+    """Log how the run ended, and how to go on with it. `argv` is the command line, if there was one."""
     assert loop.end
-    (state, reason), scores, metric = loop.end, loop.evaluator.scores, loop.evaluator.metric
+    state, reason = loop.end
+    scores = loop.evaluator.scores
+    metric = loop.evaluator.metric
     line = f"{state.capitalize()} at step {loop.progress.step:,} ({reason})."
     if metric in scores.best:
         line += f" Best {scores_text({metric: scores.best[metric]})} at step {scores.best_step:,}."
     log.std.info(line)
-    finished, launcher = state == "finished", launch().launcher if loop.cluster.size > 1 else ""
-    settings = {"model_dir": str(loop.reporter.folder)} | ({reason: 2 * loop.steering.ctx[reason]} if finished else {})
-    python = [] if launcher == "torchrun" else ["python"]
-    how = as_keywords(settings) if words is None else shlex.join([*python, *with_flags(words, settings)])
-    under = f", under {launcher} as before" if launcher else ""
-    log.std.info("To %s%s: %s", "train on" if finished else "resume", under, how)
+
+    finished = state == "finished"
+    settings = {"model_dir": str(loop.reporter.folder)}
+    if finished:  # the reason is the setting whose limit was reached
+        settings[reason] = 2 * loop.steering.ctx[reason]
+    launcher = launch().launcher if loop.cluster.size > 1 else ""
+    interpreter = [] if launcher == "torchrun" else ["python"]
+    command = as_keywords(settings) if argv is None else shlex.join([*interpreter, *with_flags(argv, settings)])
+    under_launcher = f", under {launcher} as before" if launcher else ""
+    log.std.info("To %s%s: %s", "train on" if finished else "resume", under_launcher, command)
 
 
-def _model(state: TrainState, curve: object) -> str:
-    params = list(state.estimator.model.parameters())
-    total, trained = sum(p.numel() for p in params), sum(p.numel() for p in params if p.requires_grad)
-    size = f"{total:,} parameters" + (f", {trained:,} trained" if trained != total else "")
-    optimizers = ", ".join(
-        f"{name} {' with '.join(type(o).__name__ for o in own)}".strip()
-        for name, own in optim.by_step(state.estimator.optimizer).items()
+def _ends_during_warmup(estimator: Estimator, extent: curves.Extent) -> bool:
+    segments = curves.parse(estimator.ctx.lr_curve)
+    if not segments or segments[0].op != "warmup":
+        return False
+    return extent.steps(segments[0].length, "lr_curve") > (extent.total or math.inf)
+
+
+def _describe_origin(spec: RunSpec, step: int) -> str:
+    """The words after the run's folder that say where a fork or a resume begins."""
+    if spec.stored and spec.stored.fork and spec.forking:
+        return f", forked from {spec.stored.fork.run} at step {step:,}"
+    return f", resumed at step {step:,}" if step else ""
+
+
+def _describe_model(estimator: Estimator, curve: object) -> str:
+    params = list(estimator.model.parameters())
+    total = sum(param.numel() for param in params)
+    trained = sum(param.numel() for param in params if param.requires_grad)
+    text = f"{type(estimator.model).__name__}, {total:,} parameters"
+    if trained != total:
+        text += f", {trained:,} trained"
+    text += "; " + ", ".join(
+        f"{name} {' with '.join(type(optimizer).__name__ for optimizer in optimizers)}".strip()
+        for name, optimizers in optim.by_step(estimator.optimizer).items()
     )
-    scheduler = (
-        f"; {curve.name}, once {'an epoch' if curve.per_epoch else 'a step'}"
-        if isinstance(curve, SchedulerCurve)
-        else ""
-    )
-    return f"{type(state.estimator.model).__name__}, {size}; {optimizers}{scheduler}"
+    if isinstance(curve, SchedulerCurve):
+        text += f"; {curve.name}, once {'an epoch' if curve.per_epoch else 'a step'}"
+    return text
 
 
-def _data(estimator: Estimator) -> str:
-    data, accumulate = estimator.data, estimator.ctx.accumulate
+def _describe_data(estimator: Estimator) -> str:
+    data = estimator.data
     splits = {"training": data.train} | {label or "validation": split for label, split in data.valid_sets.items()}
     sizes = ", ".join(
-        f"{'streamed' if s.num_total is None else format(s.num_total, ',')} {n}" for n, s in splits.items()
+        f"streamed {label}" if split.num_total is None else f"{split.num_total:,} {label}"
+        for label, split in splits.items()
     )
-    batch = f"batch {data.train.batch_size}" + (f" in {accumulate} passes" if accumulate > 1 else "")
-    steps = f", {data.train.num_batch:,} steps an epoch" if data.train.num_batch else ""
-    name = f"{data.about.name}: " if data.about.name else ""
-    return f"{name}{sizes} samples; {batch}{steps}"
+    text = f"{sizes} samples; batch {data.train.batch_size}"
+    if estimator.ctx.accumulate > 1:
+        text += f" in {estimator.ctx.accumulate} passes"
+    if data.train.num_batch:
+        text += f", {data.train.num_batch:,} steps an epoch"
+    return f"{data.about.name}: {text}" if data.about.name else text
 
 
-def _device(estimator: Estimator, runtime: Runtime) -> str:
-    ctx, cluster, device, threads = estimator.ctx, runtime.cluster, runtime.device, torch.get_num_threads()
-    words = [
-        f"{cluster.size} ranks ({cluster.name})" if cluster.size > 1 else "",
-        torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-        f"{threads} thread{'s' if threads > 1 else ''}" if device.type == "cpu" else "",
-        ctx.precision,
-        f"sharded in {len(runtime.sharding.blocks)} blocks and the rest" if runtime.sharding else "",
-        "channels-last" if runtime.channels_last else "",
-        _batchnorm(estimator, runtime),
-        "compiled" if ctx.compile else "",
-    ]
-    return ", ".join(filter(None, words))
+def _describe_device(estimator: Estimator, runtime: Runtime) -> str:
+    cluster = runtime.cluster
+    device = runtime.device
+    parts = []
+    if cluster.size > 1:
+        parts.append(f"{cluster.size} ranks ({cluster.name})")
+    parts.append(torch.cuda.get_device_name(device) if device.type == "cuda" else device.type)
+    if device.type == "cpu":
+        threads = torch.get_num_threads()
+        parts.append(f"{threads} thread{'s' if threads > 1 else ''}")
+    parts.append(estimator.ctx.precision)
+    if runtime.sharding:
+        parts.append(f"sharded in {len(runtime.sharding.blocks)} blocks and the rest")
+    if runtime.channels_last:
+        parts.append("channels-last")
+    parts.append(_describe_batchnorm(estimator, runtime))
+    if estimator.ctx.compile:
+        parts.append("compiled")
+    return ", ".join(filter(None, parts))
 
 
-def _batchnorm(estimator: Estimator, runtime: Runtime) -> str:
-    """Whose statistics it takes, where a batch is divided."""
+def _describe_batchnorm(estimator: Estimator, runtime: Runtime) -> str:
+    """Say which samples BatchNorm takes its statistics over, where a batch is divided among ranks or passes."""
     if not any(isinstance(layer, batchnorm.KINDS) and layer.training for layer in all_layers(estimator)):
         return ""
     in_passes = estimator.ctx.accumulate > 1 or estimator.data.train.pipeline.length is not None

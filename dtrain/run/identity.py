@@ -1,4 +1,4 @@
-"""What makes a run that run, apart from its settings: the model, the loss and the data."""
+"""A run's identity apart from its settings: its model, loss and data, and whether a later start has the same."""
 
 import math
 from collections import defaultdict
@@ -31,32 +31,34 @@ class CodeChanged(ConfigError):
     """A finished run is started with another loss, or with other code or options in its layers."""
 
 
-class Built(NamedTuple):
+class BuildDescription(NamedTuple):
     """An estimator's modules and loss, before a checkpoint or a hook has changed them."""
 
-    modules: list[str]
-    layers: list[str]
-    code: dict[str, str]
+    modules: list[str]  # their names in the estimator
+    layers: list[str]  # the class name of each layer that has no children
+    code: dict[str, str]  # the digest of each part of the loss and of the layers' code and options
     unknown: dict[str, str]  # why a part of the code has no digest
 
 
-_AT_END = " at the end"  # after a split's name, for the fingerprint of what training has made of it
-_KINDS = {"train": "training", "valid": "validation"}
-_built = WeakIdKeyDictionary()  # by estimator
-_used_losses = WeakIdKeyDictionary()  # its keys are those that this process has trained with
+_AT_END_SUFFIX = " at the end"  # after a split's name, for the fingerprint of what training has made of it
+_SPLIT_WORDS = {"train": "training", "valid": "validation"}
+_build_descriptions = WeakIdKeyDictionary()  # by estimator
+_used_losses = WeakIdKeyDictionary()  # a weak set of the loss functions that this process has trained with
 
 
-def as_built(estimator: Estimator) -> Built:
-    """The first call takes the description, so it must come before a checkpoint is restored."""
-    if estimator not in _built:
+def as_built(estimator: Estimator) -> BuildDescription:
+    """Describe an estimator as it was built. It is cached, so the first call must precede a checkpoint's restore."""
+    if estimator not in _build_descriptions:
         names = [name for name in estimator.modules() if name != "loss_function"]
-        digests = _code(estimator, names)
-        _built[estimator] = Built(names, _leaves(estimator, names), digests.digests, digests.unknown)
-    return _built[estimator]
+        digests = _digest_code(estimator, names)
+        _build_descriptions[estimator] = BuildDescription(
+            names, _leaf_class_names(estimator, names), digests.digests, digests.unknown
+        )
+    return _build_descriptions[estimator]
 
 
 def describe(estimator: Estimator, stored: StoredSettings | None) -> dict[str, Any]:
-    """The fields of StoredSettings by which a later start knows them again. `stored` are those of the last start."""
+    """The fields of StoredSettings that identify the model, the loss and the data. `stored` is the last start's."""
     built = as_built(estimator)
     described = {"layers": built.layers, "code": built.code, **_describe_data(estimator)}
     # `dt.fit` may be given the objects that the last start has trained, and a later one new objects again.
@@ -64,28 +66,31 @@ def describe(estimator: Estimator, stored: StoredSettings | None) -> dict[str, A
         described |= {"layers": stored.layers, "layers_at_end": stored.layers_at_end}
     if stored and stored.code_at_end and not changed_code(stored, estimator):
         described |= {"code": stored.code, "code_at_end": stored.code_at_end}
-    return described | {"first_weights": _norm(estimator) if estimator.fresh else None}
+    return described | {"first_weights": _weight_norm(estimator) if estimator.fresh else None}
 
 
 def describe_end(estimator: Estimator, stored: StoredSettings) -> dict[str, Any]:
     """The fields of StoredSettings that say what training has changed in the layers, the loss and the data."""
-    names, loss = as_built(estimator).modules, estimator.loss_function
-    layers, digests = _leaves(estimator, names), _code(estimator, names).digests
-    if type(loss).__weakrefoffset__:
-        _used_losses[loss] = None
-    fingerprints = dict(stored.fingerprints)
+    names = as_built(estimator).modules
+    layers = _leaf_class_names(estimator, names)
+    digests = _digest_code(estimator, names).digests
+    supports_weak_references = type(estimator.loss_function).__weakrefoffset__
+    if supports_weak_references:
+        _used_losses[estimator.loss_function] = None
+    split_fingerprints = dict(stored.fingerprints)
     if is_framework_code(type(estimator)):  # `dt.fit`'s, whose data is not built anew
-        for name, split in _splits(estimator).items():
-            if (at_end := split.fingerprint(anew=True)) != split.fingerprint():
-                fingerprints[name + _AT_END] = at_end
+        for name, split in _named_splits(estimator).items():
+            at_end = split.fingerprint(anew=True)
+            if at_end != split.fingerprint():
+                split_fingerprints[name + _AT_END_SUFFIX] = at_end
     return {
-        "fingerprints": fingerprints,
+        "fingerprints": split_fingerprints,
         "layers_at_end": layers if layers != stored.layers else [],
         "code_at_end": {name: digests[name] for name in code.changed(stored.code, digests)},
     }
 
 
-def _splits(estimator: Estimator) -> dict[str, Split]:
+def _named_splits(estimator: Estimator) -> dict[str, Split]:
     data = estimator.data
     return {"train": data.train} | {f"valid {label}".strip(): split for label, split in data.valid_sets.items()}
 
@@ -95,21 +100,25 @@ def _describe_data(estimator: Estimator) -> dict[str, Any]:
     return {
         "samples": data.train.num_total,
         "steps_per_epoch": data.train.num_batch,
-        "fingerprints": {name: split.fingerprint() for name, split in _splits(estimator).items()},
+        "fingerprints": {name: split.fingerprint() for name, split in _named_splits(estimator).items()},
     }
 
 
-def _layers(estimator: Estimator, names: Collection[str]) -> list[nn.Module]:
+def _all_layers(estimator: Estimator, names: Collection[str]) -> list[nn.Module]:
     return [layer for name, module in estimator.modules().items() if name in names for layer in module.modules()]
 
 
-def _leaves(estimator: Estimator, names: Collection[str]) -> list[str]:
-    return [type(layer).__name__ for layer in _layers(estimator, names) if next(layer.children(), None) is None]
+def _leaf_class_names(estimator: Estimator, names: Collection[str]) -> list[str]:
+    return [type(layer).__name__ for layer in _all_layers(estimator, names) if next(layer.children(), None) is None]
 
 
-def _code(estimator: Estimator, names: Collection[str]) -> CodeDigests:
-    """The weights that a run trains do not count, since its checkpoint replaces them."""
-    loss, layers = estimator.loss_function, _layers(estimator, names)
+def _digest_code(estimator: Estimator, names: Collection[str]) -> CodeDigests:
+    """Digest the loss, and the code and options of the named modules' layers.
+
+    The weights that a run trains do not count, since its checkpoint replaces them.
+    """
+    loss = estimator.loss_function
+    layers = _all_layers(estimator, names)
     groups = [group for optimizer in optim.flat(estimator.optimizer).values() for group in optimizer.param_groups]
     optimized = [param for group in groups for param in group["params"] if param.requires_grad]
     digests = CodeDigests(
@@ -121,13 +130,13 @@ def _code(estimator: Estimator, names: Collection[str]) -> CodeDigests:
     digests.add_by_attribute("loss", loss)
     classes = dict.fromkeys(cls for layer in layers for cls in type(layer).__mro__)
     digests.add("the model's classes", list(filter(digests.is_own, classes)))
-    for name, values in _options(layers).items():
+    for name, values in _layer_options(layers).items():
         digests.add(name, values)
     return digests
 
 
-def _options(layers: Collection[nn.Module]) -> Mapping[str, list[Any]]:
-    """The layers' plain attributes, by names such as `Dropout.p`."""
+def _layer_options(layers: Collection[nn.Module]) -> Mapping[str, list[Any]]:
+    """The values of the layers' simple public attributes, by names such as `Dropout.p`."""
     options = defaultdict(list)
     for layer in layers:
         kind = type(layer).__name__.removeprefix("FSDP")  # a sharded block is given a subclass
@@ -143,92 +152,120 @@ def _is_option(value: Any) -> bool:
     return type(value) in PLAIN_VALUES or isinstance(value, FunctionType)
 
 
-def _norm(estimator: Estimator) -> float:
+def _weight_norm(estimator: Estimator) -> float:
+    """The norm of all trainable weights, by which two initializations are told apart."""
     trained = [param.detach() for param in estimator.named_parameters().values() if param.requires_grad]
     return float(shards.norm(trained))
 
 
 def other_layers(stored: StoredSettings, estimator: Estimator) -> str:
-    """A sentence on the first layer that is not as the run had it, if there is one."""
+    """A sentence that names the first layer that differs from the run's, or "" if none does."""
     layers = as_built(estimator).layers
     if not stored.layers or layers == stored.layers_at_end:
         return ""
-    for own, theirs in zip_longest(layers, stored.layers, fillvalue="no more layers"):
-        if own != theirs:
-            return f"The model does not fit the run's checkpoint: it has {own} in place of {theirs}"
+    for present, expected in zip_longest(layers, stored.layers, fillvalue="no more layers"):
+        if present != expected:
+            return f"The model does not fit the run's checkpoint: it has {present} in place of {expected}"
     return ""
 
 
 def changed_code(stored: StoredSettings, estimator: Estimator) -> list[str]:
     """The parts of the loss and the layers that are neither as the run's were built, nor as it left them."""
-    return [name for name in _differing(stored, estimator) if not _has_moved_on(name, stored, estimator)]
+    return [name for name in _differing_code(stored, estimator) if not _changes_with_use(name, stored, estimator)]
 
 
-def _differing(stored: StoredSettings, estimator: Estimator) -> list[str]:
-    now = as_built(estimator).code
-    return [name for name in code.changed(stored.code, now) if now[name] != stored.code_at_end.get(name)]
+def _differing_code(stored: StoredSettings, estimator: Estimator) -> list[str]:
+    """The parts whose digest is neither that of the run's start nor that of its end."""
+    digests = as_built(estimator).code
+    return [name for name in code.changed(stored.code, digests) if digests[name] != stored.code_at_end.get(name)]
 
 
-def _has_moved_on(name: str, stored: StoredSettings, estimator: Estimator) -> bool:
-    """Whether it is state, such as a counter, and the loss is the very object that was trained with."""
+def _changes_with_use(name: str, stored: StoredSettings, estimator: Estimator) -> bool:
+    """Whether a part is state, such as a counter, and the loss is the very object that was trained with."""
     return name in stored.code_at_end and estimator.loss_function in _used_losses
 
 
 def refuse_changed_code(spec: RunSpec, estimator: Estimator, limit: str) -> None:
-    """For a finished run. Raises CodeChanged, or warns of what cannot be told."""
-    stored, built = spec.stored, as_built(estimator)
+    """Raise CodeChanged if a finished run's loss or layers have changed, and warn if that cannot be told.
+
+    `limit` names the setting that finished the run.
+    """
+    stored = spec.stored
     assert stored
     if parts := changed_code(stored, estimator):
         raise CodeChanged(
             f"The run is finished, with another loss or other options in its layers (changed: {some_of(parts)})."
             f" Raise {limit}, or {spec.ways_on}."
         )
-    doubts = [*built.unknown.values(), *(f"{name} changes with use" for name in _differing(stored, estimator))]
-    unread = (name for name, found in stored.code.items() if found == code.UNKNOWN and name not in built.unknown)
-    doubts += [f"the run has no record of {name}" for name in unread]
-    if not stored.code:
-        doubts = ["an earlier dtrain made the run"]
-    if doubts:
+    if doubts := _code_doubts(stored, estimator):
         message = "Whether the loss and the layers are still the run's cannot be told: %s. If they are not, %s."
         log.std.warning(message, some_of(doubts), "start a new run in another model_dir")
 
 
+def _code_doubts(stored: StoredSettings, estimator: Estimator) -> list[str]:
+    """The reasons why some parts of the code cannot be compared with the run's."""
+    if not stored.code:
+        return ["an earlier dtrain made the run"]
+    built = as_built(estimator)
+    doubts = list(built.unknown.values())
+    doubts += [f"{name} changes with use" for name in _differing_code(stored, estimator)]
+    for name, digest in stored.code.items():
+        if digest == code.UNKNOWN and name not in built.unknown:
+            doubts.append(f"the run has no record of {name}")
+    return doubts
+
+
 def differences(stored: StoredSettings, estimator: Estimator, run: str = "the run") -> dict[str, str]:
-    """A sentence for each of "model", "train" and "valid" that is not as the run had it."""
-    now, found = _describe_data(estimator), dict[str, str]()
+    """A sentence for each of "model", "train" and "valid" that differs from the run's. `run` names it in them."""
+    sentences = {}
+    samples = _describe_data(estimator)["samples"]
     if sentence := other_layers(stored, estimator):
-        found["model"] = sentence
-    if stored.samples not in (None, now["samples"]):  # format 1 did not count a sampler's
-        found["train"] = f"The training set has {now['samples']} samples, and {run} had {stored.samples}"
-    first = _norm(estimator) if estimator.fresh else None
-    if first and stored.first_weights and stored.fork and not math.isclose(first, stored.first_weights, rel_tol=1e-5):
-        found.setdefault("model", f"The model begins with other weights than that of {run}")
+        sentences["model"] = sentence
+    if stored.samples not in (None, samples):  # format 1 did not count a sampler's
+        sentences["train"] = f"The training set has {samples} samples, and {run} had {stored.samples}"
+    if _has_other_initial_weights(stored, estimator):
+        sentences.setdefault("model", f"The model begins with other weights than that of {run}")
     for name, (same, reason) in _compare_data(stored, estimator).items():
-        if same is False:
-            sentence = f"The {_KINDS[name.split()[0]]} set holds other samples than that of {run} ({reason})"
-            found.setdefault(name.split()[0], sentence)
-    return found
+        if same is False:  # None means that it cannot be told
+            phase = name.split()[0]
+            sentence = f"The {_SPLIT_WORDS[phase]} set holds other samples than that of {run} ({reason})"
+            sentences.setdefault(phase, sentence)
+    return sentences
+
+
+def _has_other_initial_weights(stored: StoredSettings, estimator: Estimator) -> bool:
+    """Whether a fork that starts without a checkpoint is initialized differently from its parent."""
+    norm = _weight_norm(estimator) if estimator.fresh else None
+    if not (norm and stored.first_weights and stored.fork):
+        return False
+    return not math.isclose(norm, stored.first_weights, rel_tol=1e-5)
 
 
 def _compare_data(stored: StoredSettings, estimator: Estimator) -> dict[str, fingerprints.Verdict]:
-    """For each split of the run: whether it is as the run began with it, or as the run left it."""
-    splits, verdicts = _splits(estimator), {}
-    for name in (name for name in stored.fingerprints if not name.endswith(_AT_END)):
+    """Tell of each of the run's splits whether it is as the run began with it, or as the run left it."""
+    splits = _named_splits(estimator)
+    verdicts = {}
+    for name, at_start in stored.fingerprints.items():
+        if name.endswith(_AT_END_SUFFIX):
+            continue
         if name not in splits:
             verdicts[name] = fingerprints.Verdict(False, "it is gone")
             continue
-        verdicts[name] = fingerprints.compare(stored.fingerprints[name], splits[name].fingerprint())
-        if not verdicts[name].same and (at_end := stored.fingerprints.get(name + _AT_END)):
-            as_left = fingerprints.compare(at_end, splits[name].fingerprint())
-            verdicts[name] = verdicts[name] if as_left.same is False else as_left
+        verdicts[name] = fingerprints.compare(at_start, splits[name].fingerprint())
+        at_end = stored.fingerprints.get(name + _AT_END_SUFFIX)
+        if at_end and not verdicts[name].same:
+            against_end = fingerprints.compare(at_end, splits[name].fingerprint())
+            if against_end.same is not False:
+                verdicts[name] = against_end
     return verdicts
 
 
 def refuse_another_run(spec: RunSpec, estimator: Estimator) -> None:
-    """Raises ConfigError if this start has a fixed setting, a model or data that the run did not have."""
+    """Raise ConfigError if this start has a fixed setting, a model or data that the run did not have."""
     assert spec.stored
     for key, (old, _) in spec.changed().items():
-        if why := key in spec.config.schema and spec.config.schema[key].fixed:
+        why = spec.config.schema[key].fixed if key in spec.config.schema else ""
+        if why:
             raise spec.config.mistake(
                 key, f"the run in {spec.folder} has {old}, and {why}. Keep that, or {spec.ways_on}"
             )

@@ -10,76 +10,83 @@ from dtrain.errors import Error
 from dtrain.link.messages import Command
 from dtrain.storage.changes import USER
 
-Request = tuple[Command, str]  # with its source
+Request = tuple[Command, str]  # a command and its source, such as USER
 
 
 class RankMessage(NamedTuple):
-    """What each rank brings to a sync point. Any rank can stop the run; in the rest, the chief's message holds."""
+    """A rank's message at a sync point. Any rank can stop the run; in the other fields, the chief's holds."""
 
     stop: str  # a signal's name, or time_limit
-    changes: int  # how many are in force
+    changes: int  # how many changes are in force, which must be equal on all ranks
     stride: int  # steps until the next sync point
     save: bool  # whether the clock asks for a checkpoint
-    compare: bool  # and for a comparison of the ranks' weights
+    compare: bool  # whether it asks for a comparison of the ranks' weights
 
 
 class Inbox:
-    """Owns the commands that have not been answered yet."""
+    """Queues the commands that have no answer yet, and gives every rank the same ones at a sync point."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self.agreed: deque[Request] = deque()  # alike on every rank
+        self.agreed: deque[Request] = deque()  # the same on every rank
         self._urgent = False
         self._cluster = cluster
-        self._asked: list[Request] = []
-        self._received: deque[Command] = deque()
+        self._internal_requests: list[Request] = []  # from hooks and the schedule
+        self._external_commands: deque[Command] = deque()  # from outside, appended by other threads
 
     @property
     def urgent(self) -> bool:
-        """Whether to hold a sync point after this step. It is alike on every rank, whatever only one has been told."""
+        """Whether to hold a sync point after this step. All ranks agree, even if only one has a command."""
         return self._urgent
 
     def wake(self) -> None:
-        """A single process need not wait for the step that was planned. Several ranks have to."""
+        """Ask for a sync point after this step. Several ranks cannot, and wait for the planned one."""
         if self._cluster.size == 1:
             self._urgent = True
 
     def force_sync_point(self) -> None:
-        """Hold one after this step. Every rank must call this at the same step."""
+        """Hold a sync point after this step. Every rank must call this at the same step."""
         self._urgent = True
 
     def receive(self, command: Command) -> None:
-        """From outside, on any thread."""
-        self._received.append(command)
+        """Queue a command from outside the run. Any thread may call this."""
+        self._external_commands.append(command)
         self.wake()
 
     def ask(self, command: Command, by: str) -> None:
-        """From a hook or the schedule."""
-        self._asked.append((command, by))
+        """Queue a command from a hook or the schedule."""
+        self._internal_requests.append((command, by))
         self.wake()
 
-    def agree(self, own: RankMessage) -> RankMessage:
-        """Put every rank's commands in `agreed`, and return what holds for all."""
+    def agree(self, local: RankMessage) -> RankMessage:
+        """Exchange messages with all ranks, add their commands to `agreed`, and return the message that holds."""
         self._urgent = False
-        asked, self._asked = self._asked, []
-        received = [(self._received.popleft(), USER) for _ in range(len(self._received))]
-        messages, asked_by_rank, received_by_rank = zip(*self._cluster.exchange((own, asked, received)), strict=True)
+        internal = self._internal_requests
+        self._internal_requests = []
+        gathered = self._cluster.exchange((local, internal, self._take_external_requests()))
+        messages, internal_by_rank, external_by_rank = zip(*gathered, strict=True)
         if len({message.changes for message in messages}) > 1:
             raise Error("A hook changed the rate or a setting on some ranks only. It must do the same on every rank.")
-        self.agreed += reduce(merged, asked_by_rank) + received_by_rank[0]
-        return messages[0]._replace(stop=next(filter(None, (message.stop for message in messages)), ""))
+        self.agreed += reduce(merged, internal_by_rank) + external_by_rank[0]
+        stop = next((message.stop for message in messages if message.stop), "")
+        return messages[0]._replace(stop=stop)
 
     def drop_asked(self) -> None:
-        """After a recovery, the steps at which hooks asked are taken again."""
-        self._asked.clear()
+        """Drop the queued commands of hooks and the schedule, since a recovery takes their steps again."""
+        self._internal_requests.clear()
 
     def take_unanswered(self) -> list[Request]:
-        waiting = [*self.agreed, *((self._received.popleft(), USER) for _ in range(len(self._received)))]
+        """Remove and return the commands that were agreed or have come from outside."""
+        unanswered = [*self.agreed, *self._take_external_requests()]
         self.agreed.clear()
-        return waiting
+        return unanswered
+
+    def _take_external_requests(self) -> list[Request]:
+        # One at a time, since another thread may be appending.
+        return [(self._external_commands.popleft(), USER) for _ in range(len(self._external_commands))]
 
 
 def merged(ours: list[Request], theirs: list[Request]) -> list[Request]:
-    """Two ranks' requests, with each rank's in its own order. What both ask for is done once."""
+    """Merge two ranks' requests, keeping each rank's order. A request that both have is kept once."""
     requests = []
     for tag, start, end, their_start, their_end in SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes():
         requests += ours[start:end]

@@ -26,81 +26,102 @@ HOSTS_CHANGED = "hosts changed"  # as a run's reason to stop
 
 
 class Call(BaseModel):
-    """What a job knows of one call of `train`."""
+    """A job's note on one call of `train`."""
 
     number: int  # how many the program had made before
     folder: Path
     end: tuple[str, str] | None = None  # the state and the reason that it returned with
 
 
-_CALLS = TypeAdapter(dict[str, Call])
+_NOTES_FORMAT = TypeAdapter(dict[str, Call])  # the notes as JSON, by each call's key
 _made = Counter[str]()  # this process's calls, by their estimator and settings
 
 
 class JobRun:
-    """Owns the job's notes during one call of `train`. Every rank makes one. Without a launcher it has no effect."""
+    """Matches one call of `train` to the run that the same call had before the job restarted.
+
+    Every rank makes one. Without a launcher it has no effect.
+    """
 
     def __init__(self, spec: RunSpec, given: Sequence[Given], cluster: Cluster) -> None:
-        words = repr([spec.estimator.__qualname__, *((entry.key, entry.value) for entry in given)])
-        self._number, self._cluster, self._calls = _made.total(), cluster, dict[str, Call]()
-        _made[words] += 1
-        pooled = cluster.exchange((_digest(f"{words} {_made[words]}"), notes.read()))
-        self._key = pooled[0][0]
-        for _, text in pooled:
-            for key, call in _CALLS.validate_json(text or "{}").items():
-                if call.end or key not in self._calls:
-                    self._calls[key] = call
-        self._slurm = cluster.broadcast(launch.slurm_job() and _digest(f"{launch.slurm_job()} {self._key}"))
+        self._cluster = cluster
+        self._number = _made.total()
+        signature = repr([spec.estimator.__qualname__, *((entry.key, entry.value) for entry in given)])
+        _made[signature] += 1
+        local_key = _digest(f"{signature} {_made[signature]}")
+        keys, notes_by_rank = zip(*cluster.exchange((local_key, notes.read())), strict=True)
+        self._key: str = keys[0]  # the chief's
+        self._calls = _merge_notes(notes_by_rank)
+        self._slurm_key = cluster.broadcast(launch.slurm_job() and _digest(f"{launch.slurm_job()} {self._key}"))
 
     def folder(self, work_dir: Path) -> Path | None:
-        """Where this call trained before the restart. No note outlasts a requeue, so there the runs are searched."""
+        """The folder that this call trained in before the restart, if there is one."""
         if call := self._calls.get(self._key):
             return call.folder
-        return self._cluster.from_chief(lambda: run_dir.of_job(work_dir, self._slurm) if launch.is_requeued() else None)
+
+        def search_runs() -> Path | None:  # no note outlasts a requeue by Slurm
+            return run_dir.of_job(work_dir, self._slurm_key) if launch.is_requeued() else None
+
+        return self._cluster.from_chief(search_runs)
 
     def checked(self, spec: RunSpec) -> RunSpec:
-        """The spec, marked as this job's. Raises if it would begin anew what the job has trained already."""
-        is_new = not spec.stored or (spec.forking and not self._sees(spec.folder))
-        if is_new and (call := self._calls.get(self._key)):
+        """Return the spec, marked as this job's. Raises if it would begin anew what the job has trained already."""
+        is_new_run = not spec.stored or (spec.forking and not self._chief_sees_run(spec.folder))
+        if is_new_run:
+            self._refuse_starting_over()
+            if launch.is_requeued() and self._number == 0:
+                log.std.warning("The job was requeued, and finds no run of its own. It begins a new one.")
+        return replace(spec, job=self._slurm_key)
+
+    def _refuse_starting_over(self) -> None:
+        if call := self._calls.get(self._key):
             raise Error(
                 f"This job has trained in {call.folder}, and its chief now finds no run there. Any host may become"
                 " the chief, so put the run on a file system that all share. Then resume it by model_dir."
             )
-        for call in self._calls.values() if is_new else ():
+        for call in self._calls.values():
             if call.number == self._number and not call.end:
                 raise ConfigError(
                     f"This job was training in {call.folder}, and has restarted with other settings. They must not"
                     " depend on the time or on dt.size(); see batch_scaling. Resume that run by model_dir."
                 )
-        if is_new and launch.is_requeued() and not self._number:
-            log.std.warning("The job was requeued, and finds no run of its own. It begins a new one.")
-        return replace(spec, job=self._slurm)
 
-    def _sees(self, folder: Path | None) -> bool:
+    def _chief_sees_run(self, folder: Path | None) -> bool:
         return self._cluster.from_chief(lambda: bool(folder and run_dir.read_stored(folder)))
 
     @contextmanager
     def training(self, loop: Loop) -> Iterator[None]:
-        """Note the run's folder, and how it ends. A call that has returned before is not trained on."""
+        """Note the run's folder on entry, and its end on exit. A call that has returned before ends so again."""
         call = self._calls.setdefault(self._key, Call(number=self._number, folder=loop.reporter.folder))
-        self._write()
+        self._write_notes()
         if call.end and not loop.end:
             loop.end = call.end
             loop.reporter.enter(*call.end)
-        with _following_hosts(loop):
+        with _stop_when_hosts_change(loop):
             yield
         if loop.end and not loop.signals.received:
             call.end = loop.end
-            self._write()
+            self._write_notes()
 
-    def _write(self) -> None:
-        notes.write(_CALLS.dump_json(self._calls).decode())
+    def _write_notes(self) -> None:
+        notes.write(_NOTES_FORMAT.dump_json(self._calls).decode())
+
+
+def _merge_notes(notes_by_rank: Sequence[str]) -> dict[str, Call]:
+    """Pool the ranks' notes. A note that knows how its call ended wins over one that does not."""
+    calls: dict[str, Call] = {}
+    for text in notes_by_rank:
+        for key, call in _NOTES_FORMAT.validate_json(text or "{}").items():
+            if call.end or key not in calls:
+                calls[key] = call
+    return calls
 
 
 @contextmanager
-def _following_hosts(loop: Loop) -> Iterator[None]:
+def _stop_when_hosts_change(loop: Loop) -> Iterator[None]:
     """Under an elastic horovodrun, stop as for a signal when the hosts change, and have this worker join them anew."""
-    if not (worker := join.elastic_worker()):
+    worker = join.elastic_worker()
+    if not worker:
         yield
         return
     signals = loop.signals
@@ -115,7 +136,7 @@ def _following_hosts(loop: Loop) -> Iterator[None]:
             signals.received = HOSTS_CHANGED if loop.end == ("stopped", HOSTS_CHANGED) else ""
     finally:
         if signals.received:
-            worker.rejoin_at_exit(not signals.own)  # a signal takes only its own host away
+            worker.rejoin_at_exit(not signals.received_locally)  # a signal takes only its own host away
 
 
 def _digest(text: str) -> str:

@@ -1,13 +1,14 @@
-"""From what the user gives to a RunSpec: joining the cluster, and finding the run that is meant."""
+"""Resolving the user's settings into a RunSpec: joining the cluster, and finding the run that is meant."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dtrain.cluster.join import join
 from dtrain.cluster.local import Cluster
+from dtrain.config.config import Config
 from dtrain.config.schema import Schema
 from dtrain.config.sources import Given, Sources
 from dtrain.config.spec import RunSpec, StoredSettings
@@ -15,30 +16,57 @@ from dtrain.errors import ConfigError
 from dtrain.storage import forks, run_dir
 
 
+class _FoundRun(NamedTuple):
+    """The run that a start refers to, as the chief finds it on the disk."""
+
+    folder: Path | None
+    stored: StoredSettings | None  # of the run to resume, or as planned for a new fork
+    edits: list[Given]  # that the user has made to the run's config.ini
+
+
 def resolve(
     estimator: type[Any], given: Sequence[Given], schema: Schema, folder: Path | None
 ) -> tuple[RunSpec, Cluster]:
-    """`folder` is the run's, if it is known from an earlier start. Only the chief need see it."""
-    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", estimator.__name__.removesuffix("Estimator")).lower()
-    schema["name"] = replace(schema["name"], default=schema["name"].default or name or "run")
-    early = Sources(schema, given, {})
+    """Join the cluster, and combine the given settings with those of the run that they resume or fork.
+
+    `folder` is the run's, if it is known from an earlier start. Only the chief need see it.
+    """
+    schema["name"] = replace(schema["name"], default=schema["name"].default or _default_run_name(estimator))
+    early = Sources(schema, given, {})  # without the stored settings, which these have yet to find
     cluster = join(early.winner("cluster_timeout"))
-
-    def find() -> tuple[Path | None, StoredSettings | None, list[Given]]:
-        found = folder or early.winner("model_dir")
-        parent, at = early.builtin("fork_from"), early.builtin("fork_at")
-        if found and (stored := run_dir.read_stored(found)):
-            begun = not (stored.fork and stored.fork.legs)
-            if begun or not parent or (stored.values["fork_from"], stored.values["fork_at"]) == (str(parent), at):
-                return found, stored, list(run_dir.edits(found))
-        if at and not parent:
-            raise early["fork_at"][-1].mistake("which run is to be forked? Give fork_from too")
-        return found, parent and forks.plan(parent, at or "latest"), []
-
-    found, stored, edits = cluster.from_chief(find)
+    folder, stored, edits = cluster.from_chief(lambda: _find_run(early, folder))
     config = RunSpec.configure(schema, [*edits, *given], stored)
+    _refuse_overridden_edits(config, edits)
+    return RunSpec(estimator, [*edits, *given], config, folder, stored), cluster
+
+
+def _default_run_name(estimator: type[Any]) -> str:
+    """The estimator's class name in snake case, less the suffix "Estimator"."""
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", estimator.__name__.removesuffix("Estimator")).lower() or "run"
+
+
+def _find_run(early: Sources, known_folder: Path | None) -> _FoundRun:
+    folder = known_folder or early.winner("model_dir")
+    parent = early.builtin("fork_from")
+    fork_at = early.builtin("fork_at")
+    if folder and (stored := run_dir.read_stored(folder)) and not _is_replanned_fork(stored, parent, fork_at):
+        return _FoundRun(folder, stored, list(run_dir.edits(folder)))
+    if fork_at and not parent:
+        raise early["fork_at"][-1].mistake("which run is to be forked? Give fork_from too")
+    return _FoundRun(folder, forks.plan(parent, fork_at or "latest") if parent else None, [])
+
+
+def _is_replanned_fork(stored: StoredSettings, parent: Path | None, fork_at: str | None) -> bool:
+    """Whether the folder holds a fork that has not begun, and this start asks for another parent or step."""
+    has_begun = not (stored.fork and stored.fork.legs)
+    if has_begun or not parent:
+        return False
+    return (stored.values["fork_from"], stored.values["fork_at"]) != (str(parent), fork_at)
+
+
+def _refuse_overridden_edits(config: Config, edits: Sequence[Given]) -> None:
+    """Raise ConfigError if a setting that was edited in config.ini is also given another value."""
     for edit in edits:
         key = next(key for key in config.sources if key.lower() == edit.key.lower())
         if config.sources.value(replace(edit, key=key)) != config.values[key]:
             raise ConfigError(f"{edit} has been edited, and {config.sources[key][-1]} gives another value. Keep one.")
-    return RunSpec(estimator, [*edits, *given], config, found, stored), cluster

@@ -14,34 +14,41 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Signals:
-    """Until `defer` is called there is nothing to save, and a signal raises at once."""
+    """Handles the signals that stop a run, so that it can save first.
+
+    Until `defer` is called there is nothing to save, and a signal raises `Interrupted` at once.
+    """
 
     def __init__(self) -> None:
-        self.received = ""  # by any rank, once they have agreed to stop
-        self.own = False  # whether one has come to this process
-        self._launched = bool(launch().launcher)
+        self.received = ""  # the signal's name; also another rank's, once they have agreed to stop
+        self.received_locally = False  # whether a signal has come to this process
+        self._under_launcher = bool(launch().launcher)
         self._wake: Callable[[], None] | None = None
 
     def defer(self, wake: Callable[[], None] | None) -> None:
+        """From now on, note a signal in `received` and call `wake`. With None, raise at once again."""
         self._wake = wake
 
     @contextmanager
     def installed(self) -> Iterator["Signals"]:
+        """Install the handlers for the duration of the block. Python allows that only on the main thread."""
         numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run is meant to go on
             numbers.append(signal.SIGHUP)
-        in_main = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self._handle) for number in numbers if in_main}
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        previous_handlers = {number: signal.signal(number, self._handle) for number in numbers if in_main_thread}
         try:
             yield self
         finally:
-            for number, handler in before.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: Any) -> None:
-        name, self.own = signal.Signals(number).name, True
+        name = signal.Signals(number).name
+        self.received_locally = True
         # A launcher passes on a signal that its workers may have had already, so there a second one means nothing.
-        if self._wake is None or (name == self.received == "SIGINT" and not self._launched):
+        is_second_ctrl_c = name == self.received == "SIGINT" and not self._under_launcher
+        if self._wake is None or is_second_ctrl_c:
             raise Interrupted(name)
         self.received = name
         self._wake()

@@ -10,61 +10,90 @@ from dtrain.errors import ConfigError
 from dtrain.link.messages import Command
 from dtrain.steering.schedulers import SchedulerCurve
 
+_MIN_SCALE = 1e-100
+_MAX_SCALE = 1e100
+_MOMENTUM_CHECKS = 1000  # about as many steps of a new momentum curve are tested
+
 
 class Rates:
-    """The curves that the settings lay out, and that commands bend. `momenta` name the settings that follow one."""
+    """The curves of the learning rate and the momentum, as the settings lay them out and commands change them.
+
+    `function` is what `build_curve` returned, if anything. `momenta` names the momentum settings of the optimizers.
+    """
 
     def __init__(
         self, ctx: Frozen, epochs: curves.Extent, function: Callable[[int], float] | None, momenta: Sequence[str]
     ) -> None:
-        in_steps = ctx.max_ep and (epochs.per_epoch or ctx.max_ep % 1)  # a fraction of a stream cannot be told
-        limits = [ctx.max_steps, in_steps and epochs.step_at(curves.Length(ctx.max_ep, "epoch"), "max_ep")]
-        self.extent = replace(epochs, total=min(filter(None, limits), default=None))
-        self._ctx, self._floor = ctx, ctx.lr_minimal
-        self._configured: curves.Curve = (
-            curves.Function(
-                function, ctx.lr_initial / function.first_rate if isinstance(function, SchedulerCurve) else 1
-            )
-            if function
-            else curves.Segments(curves.parse(ctx.lr_curve), ctx.lr_initial, self.extent)
-        )
-        self.bend(0, Command(a="reset"))
-        self.momentum = {setting: self._momentum_from(0, ctx[setting]) for setting in momenta if ctx.momentum_curve}
+        self.extent = replace(epochs, total=_total_steps(ctx, epochs))
+        self._ctx = ctx
+        self._min_lr = ctx.lr_minimal
+        self._configured_curve = self._build_lr_curve(function)
+        self._reset_lr()
+        self.momentum: dict[str, curves.Curve] = {}  # by setting, for those that follow a curve
+        if ctx.momentum_curve:
+            self.momentum = {setting: self._momentum_curve(0, ctx[setting]) for setting in momenta}
         if isinstance(function, SchedulerCurve) and function.cycles_momentum:
             self.momentum = dict.fromkeys(momenta, curves.Function(function.momentum))
 
+    def _build_lr_curve(self, function: Callable[[int], float] | None) -> curves.Curve:
+        ctx = self._ctx
+        if isinstance(function, SchedulerCurve):
+            return curves.Function(function, ctx.lr_initial / function.first_rate)
+        if function:
+            return curves.Function(function, 1)
+        return curves.Segments(curves.parse(ctx.lr_curve), ctx.lr_initial, self.extent)
+
+    def _reset_lr(self) -> None:
+        self._curve = self._configured_curve
+        self._scale = float(self._ctx.scaled_for or 1)
+
     def lr(self, step: int) -> float:
-        """For the step that follows `step` finished ones."""
-        return max(self._curve(step) * self._scale, self._floor)
+        """The learning rate of the step that follows `step` finished ones."""
+        return max(self._curve(step) * self._scale, self._min_lr)
 
     def bend(self, step: int, command: Command) -> None:
+        """Change the curves from `step` on, as a command says. A command that concerns neither has no effect."""
         value: Any = command.val
         if command.a == "reset" or command.key in ("lr_initial", "lr_curve"):
-            self._curve, self._scale = self._configured, float(self._ctx.scaled_for or 1)
+            self._reset_lr()
         elif command.a == "scale":
             self._scale *= value
         elif command.key == "lr":
             self._curve = self._curve.through(step, value / self._scale)
         elif command.key in self.momentum:
-            self.momentum[command.key] = self._momentum_from(step, value)
+            self.momentum[command.key] = self._momentum_curve(step, value)
 
     def check(self, step: int, command: Command) -> None:
-        """Raises ConfigError if the curves cannot be bent so."""
+        """Raise ConfigError if a command cannot be applied to the curves at `step`."""
         value: Any = command.val
         if command.key == "lr":
-            if value < self._floor:
-                raise ConfigError(f"{value} is below lr_minimal, {self._floor}")
-            self._curve.through(step, value)
-        elif command.a == "scale" and not 1e-100 < self._scale * value < 1e100:
+            if value < self._min_lr:
+                raise ConfigError(f"{value} is below lr_minimal, {self._min_lr}")
+            self._curve.through(step, value)  # raises if the curve cannot pass through that point
+        elif command.a == "scale" and not _MIN_SCALE < self._scale * value < _MAX_SCALE:
             raise ConfigError("the rate has been scaled out of all range; use reset")
-        elif command.key in self.momentum and not self._ctx.momentum_curve:
-            raise ConfigError("the scheduler cycles the momentum")
         elif command.key in self.momentum:
-            curve, last = self._momentum_from(step, value), max(step, self.extent.total or 0)
-            for at in range(step, last + 1, (last - step) // 1000 + 1):
-                if not 0 <= curve(at) < 1:
-                    raise ConfigError(f"momentum_curve would reach {curve(at):g} at step {at}, outside 0 to below 1")
+            self._check_momentum(step, value)
 
-    def _momentum_from(self, step: int, value: float) -> curves.Curve:
+    def _check_momentum(self, step: int, value: float) -> None:
+        if not self._ctx.momentum_curve:
+            raise ConfigError("the scheduler cycles the momentum")
+        curve = self._momentum_curve(step, value)
+        last_step = max(step, self.extent.total or 0)
+        for later in range(step, last_step + 1, (last_step - step) // _MOMENTUM_CHECKS + 1):
+            if not 0 <= curve(later) < 1:
+                raise ConfigError(f"momentum_curve would reach {curve(later):g} at step {later}, outside 0 to below 1")
+
+    def _momentum_curve(self, step: int, value: float) -> curves.Curve:
+        """The configured momentum curve, made to have `value` at `step`."""
         curve = curves.Segments(curves.parse(self._ctx.momentum_curve), value, self.extent, "momentum_curve")
         return curve.through(step, value) if step else curve
+
+
+def _total_steps(ctx: Frozen, epochs: curves.Extent) -> int | None:
+    """The run's length by `max_steps` and `max_ep`, or None if neither tells it."""
+    limits = [ctx.max_steps]
+    # For a fraction of a stream of unknown length, which cannot be told, `step_at` raises the error.
+    if ctx.max_ep and (epochs.per_epoch or ctx.max_ep % 1):
+        limits.append(epochs.step_at(curves.Length(ctx.max_ep, "epoch"), "max_ep"))
+    return min(filter(None, limits), default=None)

@@ -1,4 +1,8 @@
-"""The changes made to a run, as its journal records them, and which of them survive."""
+"""The changes made to a run, as its journal records them, and which of them survive its rollbacks.
+
+Each command is answered with an ack message in the journal. A *line* is a stretch of training without a rollback:
+each rollback begins a new one.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,18 +16,30 @@ from dtrain.link.messages import Command, Message
 from dtrain.log import MASK, masked
 from dtrain.storage.tree import Move
 
+# The sources of commands, as an ack's "by" names them.
+USER = "user"
+RESTART = "restart"
+REPLAY = "replay"
+ON_NAN = "on_nan"
+ON_SPIKE = "on_spike"
+HOOK = "hook"
+SCHEDULE = "schedule"
 # Hooks and the schedule issue their commands again whenever the run passes their step. These sources do not.
-USER, RESTART, REPLAY, ON_NAN, ON_SPIKE = ONE_OFF = ("user", "restart", "replay", "on_nan", "on_spike")
-HOOK, SCHEDULE = "hook", "schedule"
-ORIGINAL = "as it began"  # the id of the changes that give a replay its source's first settings
+ONE_OFF = (USER, RESTART, REPLAY, ON_NAN, ON_SPIKE)
+
+# The id of the commands that give a replay the first settings of the run that it follows.
+ORIGINAL = "as it began"
+
+# The keys of the commands that bend the rate's curve: `scale` and `reset` have none.
+_RATE_COMMAND_KEYS = (None, "lr")
 
 
 class Change(NamedTuple):
     """An accepted command, which holds from `step`. Changes sort in the order that they take effect."""
 
     step: int
-    number: int
-    by: str
+    number: int  # of its ack, counted over the whole run
+    by: str  # its source, such as USER
     command: Command
 
     def to_ack(self) -> Message:
@@ -35,114 +51,147 @@ class Change(NamedTuple):
 
 
 class ChangeLog:
-    """Numbers the answers to commands, and knows what they amount to. A restart reads the same from the journal."""
+    """Numbers a run's acks, and tracks which changes are in force. Given a run's folder, it reads the journal's."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.surviving: dict[int, Change] = {}  # by number: the one-off changes that nothing has abandoned
-        self.originals: dict[str, Any] = {}  # what each setting that a restart changed was at first
+        self.originals: dict[str, Any] = {}  # the first value of each setting that a restart has changed
         self.recoveries = 0  # from a non-finite loss
         self.rollbacks: list[Message] = []  # the acks of those that began a line
-        self._left: dict[int | None, list[Change]] = {}  # what was surviving when the run left each line
+        self._surviving_by_line: dict[int | None, list[Change]] = {}  # as they stood when the run left each line
         self._next_number = 1
-        self._unpublished: list[Message] = []
-        for ack in journal.read(folder, "ack") if folder else ():
-            self._add(ack)
+        self._unpublished_acks: list[Message] = []
+        if folder:
+            for ack in journal.read(folder, "ack"):
+                self._apply_ack(ack)
 
-    def _add(self, ack: Message) -> None:
+    def _apply_ack(self, ack: Message) -> None:
         self._next_number = max(self._next_number, ack.get("n", 0) + 1)
         if not ack["ok"]:
             return
         change = Change.from_ack(ack)
         if "line" in ack:
             self.rollbacks.append(ack)
-            self._left[ack["line"] - 1] = list(self.surviving.values())
+            self._surviving_by_line[ack["line"] - 1] = list(self.surviving.values())
         for number in ack.get("dropped", ()):
             self.surviving.pop(number, None)
         if change.command.is_change and change.by in ONE_OFF:
             self.surviving[change.number] = change
         if "was" in ack:
             self.originals.setdefault(ack["key"], ack["was"])
-        self.recoveries += change.by == ON_NAN and change.command.a == "scale"
+        if change.by == ON_NAN and change.command.a == "scale":
+            self.recoveries += 1
 
-    def answer(self, command: Command, by: str, step: int, why: str = "", **more: Any) -> Change:
-        """Accept a command, or with `why` refuse it."""
+    def answer(self, command: Command, by: str, step: int, why: str = "", **fields: Any) -> Change:
+        """Record an ack that accepts a command, or with `why` refuses it. `fields` are added to the ack."""
         change = Change(step, self._next_number, by, command)
         if why:
-            more |= {"ok": False, "why": why}
-            if text_of(command.key or "", command.val) or masked(str(command.val)) != str(command.val):
-                more["val"] = MASK
-        self._record(change.to_ack() | more)
+            fields |= {"ok": False, "why": why}
+            if _holds_secret(command):
+                fields["val"] = MASK
+        self._record(change.to_ack() | fields)
         return change
 
     def _record(self, ack: Message) -> None:
-        self._unpublished.append(ack)
-        self._add(ack)
+        self._unpublished_acks.append(ack)
+        self._apply_ack(ack)
 
     def adopt(self, change: Change) -> None:
-        """Take note of a change that is in force, in case the journal lacks it or has abandoned it."""
+        """Record a change that is in force, if the journal lacks it or has abandoned it."""
         self._next_number = max(self._next_number, change.number + 1)
         if change.by in ONE_OFF and change.number not in self.surviving:
             self._record(change.to_ack())
 
     def of_line(self, line: int | None, before: float) -> list[Change]:
-        """The one-off changes before a step, as they stood when the run left a line, or else as they stand."""
-        return sorted(change for change in self._left.get(line, self.surviving.values()) if change.step < before)
+        """The one-off changes before a step, as they stood when the run left `line`, or else as they stand now."""
+        changes = self._surviving_by_line.get(line, self.surviving.values())
+        return sorted(change for change in changes if change.step < before)
 
     def restart_settings(self) -> dict[str, Any]:
-        """The value that holds of each setting that a restart has ever changed, leaving commands aside."""
-        return self.originals | {
-            c.command.key or "": c.command.val for c in sorted(self.surviving.values()) if c.by == RESTART
-        }
+        """The present value of each setting that a restart has ever changed, leaving commands aside."""
+        restarts = (change.command for change in sorted(self.surviving.values()) if change.by == RESTART)
+        return self.originals | {command.key or "": command.val for command in restarts}
 
     def take_acks(self) -> list[Message]:
-        """The answers given since the last call, for the journal."""
-        acks, self._unpublished = self._unpublished, []
+        """Return the acks recorded since the last call, for the journal."""
+        acks = self._unpublished_acks
+        self._unpublished_acks = []
         return acks
 
     def record_restart(self, step: int, changed: dict[str, tuple[Any, Any]]) -> None:
-        """The settings that a start changes win over any later command that would undo them."""
+        """Record the old and new value of each setting that a start changes.
+
+        The new value wins: any command of a later step that would undo it is dropped.
+        """
         for key, (old, new) in changed.items():
-            keys = (None, "lr") if key in ("lr_initial", "lr_curve") else (key,)
-            beaten = [c.number for c in self.surviving.values() if c.step > step and c.command.key in keys]
-            self.answer(Command(a="set", key=key, val=new), RESTART, step, was=old, dropped=beaten)
+            conflicting_keys = _RATE_COMMAND_KEYS if key in ("lr_initial", "lr_curve") else (key,)
+            overridden = [
+                change.number
+                for change in self.surviving.values()
+                if change.step > step and change.command.key in conflicting_keys
+            ]
+            self.answer(Command(a="set", key=key, val=new), RESTART, step, was=old, dropped=overridden)
 
     def record_replay(self, changes: Iterable[tuple[int, Command]]) -> None:
+        """Record another run's commands, each with its step, as this run's."""
         for step, command in changes:
             self.answer(command, REPLAY, step)
 
     def record_rollback(self, command: Command, by: str, move: Move, recovering: bool = False) -> None:
-        """Abandon the changes that did not lead to the checkpoint, and take up those that did.
+        """Abandon the changes that did not lead to a rollback's checkpoint, and restore those that did.
 
-        A replay's stay. So do the settings that a restart changed, which hold anew from the checkpoint, unless it is
-        the one from just before them. A recovery at a lower rate builds on the one before, and keeps what was `set` by
-        hand too. Going back to skip a batch abandons nothing.
+        A replay's changes stay. So do the settings that a restart changed, which hold anew from the checkpoint, unless
+        it is the one from just before them. A recovery at a lower rate builds on the one before, and keeps what was
+        `set` by hand too. Going back to skip a batch abandons nothing.
         """
-        step, returning = move.step, move.common < move.step
-        theirs = self.of_line(move.parent if returning else None, step + 1 if recovering else step)
-        spared = {change.number for change in theirs}
-        later = [c for c in sorted(self.surviving.values()) if c.number not in spared and c.by != REPLAY]
-        later = [] if by == ON_SPIKE else later
-        more: Message = {"left": move.left, "undo": move.undo, "line": move.line, "parent": move.parent}
-        self.answer(command, by, step, **more, dropped=[change.number for change in later])
-        for change in theirs:
+        step = move.step
+        returns_to_branch = move.common < move.step
+        kept = self.of_line(move.parent if returns_to_branch else None, step + 1 if recovering else step)
+        dropped = [] if by == ON_SPIKE else self._abandoned_by_rollback(kept)
+        fields: Message = {"left": move.left, "undo": move.undo, "line": move.line, "parent": move.parent}
+        self.answer(command, by, step, **fields, dropped=[change.number for change in dropped])
+        for change in kept:
             self.adopt(change)
-        had = {change.command.key: change.command for change in theirs if change.by == RESTART}
-        undone = [c for c in later if c.step == step and not returning and c.command.key not in LENGTHS]
-        restarts = {c.command.key: c for c in later if c.by == RESTART and c not in undone}  # the last of each setting
-        for change in later:
-            key = change.command.key
+
+        restarts = _restarts_to_reissue(dropped, kept, undone_step=None if returns_to_branch else step)
+        for change in dropped:
             if change.by == RESTART:
-                again = change is restarts.get(key) and change.command != had.get(key)
+                reissue = change in restarts
             else:
-                again = recovering and key not in (None, "lr")
-            if again:
+                reissue = recovering and change.command.key not in _RATE_COMMAND_KEYS
+            if reissue:
                 self.answer(change.command, change.by, step)
+
+    def _abandoned_by_rollback(self, kept: list[Change]) -> list[Change]:
+        """The surviving changes that are neither `kept` nor a replay's, in order."""
+        kept_numbers = {change.number for change in kept}
+        changes = sorted(self.surviving.values())
+        return [change for change in changes if change.number not in kept_numbers and change.by != REPLAY]
+
+
+def _holds_secret(command: Command) -> bool:
+    """Whether a command sets a secret setting, or has a known secret in its value."""
+    return bool(text_of(command.key or "", command.val)) or masked(str(command.val)) != str(command.val)
+
+
+def _restarts_to_reissue(dropped: list[Change], kept: list[Change], undone_step: int | None) -> list[Change]:
+    """The last change that a restart made to each setting, among the `dropped`, unless the `kept` ones end alike.
+
+    A restart at `undone_step` is what the rollback takes back, so of that one only the run's length is reissued.
+    """
+    in_force = {change.command.key: change.command for change in kept if change.by == RESTART}
+    latest = {}
+    for change in dropped:
+        is_undone = change.step == undone_step and change.command.key not in LENGTHS
+        if change.by == RESTART and not is_undone:
+            latest[change.command.key] = change
+    return [change for key, change in latest.items() if change.command != in_force.get(key)]
 
 
 def to_replay(source: Path) -> list[tuple[int, Command]]:
-    """The changes that make another run follow this one, whether it has the first settings or the last."""
+    """The commands, with their steps, that make a run follow the one in `source`, from its first settings or last."""
     if not (source / journal.JOURNAL).is_file():
         raise ConfigError(f"replay = {source}: that is not a run folder; it has no {journal.JOURNAL}.")
     changes = ChangeLog(source)
-    first = [(0, Command(a="set", key=key, val=value, id=ORIGINAL)) for key, value in changes.originals.items()]
-    return first + [(change.step, change.command) for change in sorted(changes.surviving.values())]
+    initial = [(0, Command(a="set", key=key, val=value, id=ORIGINAL)) for key, value in changes.originals.items()]
+    return initial + [(change.step, change.command) for change in sorted(changes.surviving.values())]

@@ -1,9 +1,9 @@
-"""Starting a run's folder from another's: which step, which settings, and the copying. The parent is only read."""
+"""Forking a run: choosing the step and the settings, and copying from the parent's folder, which is only read."""
 
 import re
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dtrain.config.settings import INCIDENTAL, LENGTHS
 from dtrain.config.spec import Fork, StoredSettings
@@ -20,106 +20,167 @@ from dtrain.storage.tree import FROZEN, Info, Tree, frozen_name
 from dtrain.summaries.summary import finite
 from dtrain.utils.files import atomic, replace_file, writing
 
-_TRIES = 5  # a live parent may prune a checkpoint while it is being copied
-_OWN = ("name", "tag", "replay", "fork_from", "fork_at", "port", "dashboard", "time_limit")  # not inherited
+_COPY_ATTEMPTS = 5  # a live parent may prune a checkpoint while it is being copied
+_NOT_INHERITED = ("name", "tag", "replay", "fork_from", "fork_at", "port", "dashboard", "time_limit")
 
 
-def plan(parent: Path, at: str, place: tuple[int, int] | None = None) -> StoredSettings:
-    """The parent's settings at the step that `at` means, but with its latest length, as those of a fork."""
-    if (stored := read_stored(parent)) is None:
+class ForkPoint(NamedTuple):
+    """The place in the parent's checkpoint tree where a fork begins."""
+
+    line: int
+    step: int
+
+
+def plan(parent: Path, at: str, point: ForkPoint | None = None) -> StoredSettings:
+    """The stored settings of a new fork: the parent's at the step that `at` means, but with its latest length.
+
+    `point` is that place, if it is known already. A step from before the parent's own fork is taken from its parent.
+    """
+    stored = read_stored(parent)
+    if stored is None:
         raise ConfigError(f"fork_from = {parent}: that is not a run folder.")
     try:
-        line, step = place or _place(parent, read_tree(parent), at)
+        point = point or _resolve_fork_point(parent, read_tree(parent), at)
+        line, step = point
         if stored.fork and step < stored.fork.step and read_stored(Path(stored.fork.run)):
-            return plan(Path(stored.fork.run), at, (stored.fork.line, step))
+            return plan(Path(stored.fork.run), at, ForkPoint(stored.fork.line, step))
         stored.refuse_before_fork(step)
     except ConfigError as error:
         raise ConfigError(f"fork_at = {at}: {error}.") from None
-    # A restart may have changed settings that are not steered, so the way to the step has a leg for each start.
+
     starts = [start for start in history.surviving(parent, ("start",), line) if start["s"] < max(step, 1)]
-    latest = {key: value for key, value in stored.values.items() if key not in _OWN}
-    kept = {key: value for key, value in latest.items() if key in (*INCIDENTAL, *LENGTHS, *stored.paths)}
-    changes = ChangeLog(parent)  # a rollback may have undone what a start was given
-    restarts = {c.command.key or "": c.command.val for c in changes.of_line(line, step) if c.by == RESTART}
-    kept |= {key: value for key, value in (changes.originals | restarts).items() if key not in LENGTHS}
-    values = [{key: value for key, value in start["settings"].items() if key in latest} | kept for start in starts]
-    legs = list(zip([*(start["s"] for start in starts[1:]), step], values or [latest], strict=True))
-    loss = next((step_losses(tb).get(step) for tb in history.surviving(parent, ("tb",), line) if tb["s"] >= step), None)
-    fork = Fork(run=str(parent.absolute()), line=line, step=step, loss=finite(loss), legs=legs)
-    per_epoch = stored.steps_per_epoch or (starts[-1]["steps_per_epoch"] if starts else None)
-    return stored.model_copy(update={"values": legs[-1][1], "fork": fork, "steps_per_epoch": per_epoch})
+    segments = _settings_by_segment(stored, ChangeLog(parent), starts, point)
+    fork = Fork(run=str(parent.absolute()), line=line, step=step, loss=finite(_loss_at(parent, point)), legs=segments)
+    _, last_settings = segments[-1]
+    steps_per_epoch = stored.steps_per_epoch or (starts[-1]["steps_per_epoch"] if starts else None)
+    return stored.model_copy(update={"values": last_settings, "fork": fork, "steps_per_epoch": steps_per_epoch})
 
 
-def _place(parent: Path, tree: Tree, at: str) -> tuple[int, int]:
-    """A line and a step."""
-    if not (latest := tree.latest()) and at in ("best", "latest"):
-        raise ConfigError(f"{parent} has no checkpoint yet")
-    if latest and at in ("best", "latest"):
-        info = (at == "best" and tree.best()) or latest
-        return info.line, info.step
+def _settings_by_segment(
+    stored: StoredSettings, changes: ChangeLog, starts: list[Message], point: ForkPoint
+) -> list[tuple[int, dict[str, Any]]]:
+    """The last step and the settings of each of the parent's `starts` on the way to the fork point.
+
+    A restart may have changed settings that are not steered, so a fork that repeats steps needs those of each start.
+    """
+    latest = {key: value for key, value in stored.values.items() if key not in _NOT_INHERITED}
+    if not starts:
+        return [(point.step, latest)]
+    overrides = {key: value for key, value in latest.items() if key in (*INCIDENTAL, *LENGTHS, *stored.paths)}
+    # A rollback may have undone what a start was given.
+    restarts = {
+        change.command.key or "": change.command.val
+        for change in changes.of_line(point.line, point.step)
+        if change.by == RESTART
+    }
+    overrides |= {key: value for key, value in (changes.originals | restarts).items() if key not in LENGTHS}
+    last_steps = [start["s"] for start in starts[1:]] + [point.step]
+    return [
+        (last_step, {key: value for key, value in start["settings"].items() if key in latest} | overrides)
+        for last_step, start in zip(last_steps, starts, strict=True)
+    ]
+
+
+def _loss_at(parent: Path, point: ForkPoint) -> float | None:
+    """The training loss that the parent's journal has of the fork's step."""
+    for message in history.surviving(parent, ("tb",), point.line):
+        if message["s"] >= point.step:
+            return step_losses(message).get(point.step)
+    return None
+
+
+def _resolve_fork_point(parent: Path, tree: Tree, at: str) -> ForkPoint:
+    """Parse `at`, which is "best", "latest", a lettered checkpoint such as "1453b", or a length."""
+    latest = tree.latest()
+    if at in ("best", "latest"):
+        if not latest:
+            raise ConfigError(f"{parent} has no checkpoint yet")
+        info = (tree.best() or latest) if at == "best" else latest
+        return ForkPoint(info.line, info.step)
     if re.fullmatch(r"\d+[a-z]", at):
-        return (info := tree.find(at)).line, info.step
+        info = tree.find(at)
+        return ForkPoint(info.line, info.step)
+
     start = next(reversed(history.surviving(parent, ("start",))), {})
     extent = Extent(start.get("steps_per_epoch"), start.get("total"), start.get("rebatched", ()))
     step = extent.step_at(Length.parse(at), "fork_at")
     reached = max(latest.step if latest else 0, status_of(parent).get("step", 0))
     if step <= reached:
-        return tree.head, step
-    if ahead := [line for line, end in tree.tips if end >= step]:
-        return ahead[-1], step
+        return ForkPoint(tree.head, step)
+    if lines_that_reach_it := [line for line, end in tree.tips if end >= step]:
+        return ForkPoint(lines_that_reach_it[-1], step)
     raise ConfigError(f"that is step {step:,}, and {parent} has come to step {reached:,}. A bare number is in epochs")
 
 
 def copy_parent(run_dir: RunDir, fork: Fork) -> None:
     """Give a new folder the last checkpoint up to the fork's step, the best before it, and the history and changes."""
-    parent, root = Path(fork.run), run_dir.path / CHECKPOINTS
+    parent = Path(fork.run)
+    root = run_dir.path / CHECKPOINTS
     with writing(run_dir.path):
-        for earlier in root.glob("step-*"):  # of a fork into this folder that never began
-            shutil.rmtree(earlier)
-        for left in reversed(range(_TRIES)):
-            tree = read_tree(parent)
-            base = next(reversed(tree.along(tree.route(fork.line, fork.step))), None)
-            needed = [base, tree.before(base, base.best_step), tree.before(base, base.fallback_step)] if base else []
-            try:
-                for info in {info.name: info for info in needed if info}.values():
-                    _copy(parent / CHECKPOINTS, root, info)
-                break
-            except (FileNotFoundError, shutil.Error):
-                if not left:
-                    raise
+        for leftover in root.glob("step-*"):  # of a fork into this folder that never began
+            shutil.rmtree(leftover)
+        base = _copy_checkpoints(fork, root)
         replace_file(run_dir.path / JOURNAL, b"")
-    measured = history.surviving(parent, history.MEASURED, fork.line)
-    shared = [message for message in measured if base and message["s"] <= base.step]
-    run_dir.append([*shared, *_inherited_changes(ChangeLog(parent), fork)], sync=True)
+    messages = history.surviving(parent, history.PER_STEP_KINDS, fork.line)
+    inherited = [message for message in messages if base and message["s"] <= base.step]
+    run_dir.append([*inherited, *_inherited_acks(ChangeLog(parent), fork)], sync=True)
 
 
-def _copy(source: Path, root: Path, info: Info) -> None:
-    """As a checkpoint of line 0."""
+def _copy_checkpoints(fork: Fork, root: Path) -> Info | None:
+    """Copy the checkpoint that a fork starts from, with its best and its fallback, and return it if there is one."""
+    parent = Path(fork.run)
+    attempts_left = _COPY_ATTEMPTS
+    while True:
+        tree = read_tree(parent)
+        base = next(reversed(tree.along(tree.route(fork.line, fork.step))), None)
+        if not base:
+            return None
+        needed = [base, tree.before(base, base.best_step), tree.before(base, base.fallback_step)]
+        try:
+            for info in {info.name: info for info in needed if info}.values():
+                _copy_checkpoint(parent / CHECKPOINTS, root, info)
+            return base
+        except (FileNotFoundError, shutil.Error):
+            attempts_left -= 1
+            if not attempts_left:
+                raise
+
+
+def _copy_checkpoint(source: Path, root: Path, info: Info) -> None:
+    """Copy a checkpoint and the shared files that it refers to. The copy is on line 0."""
     (root / FROZEN if info.frozen else root).mkdir(parents=True, exist_ok=True)
-    for name in (Path(FROZEN, frozen_name(entry)) for entry in info.frozen):
+    for entry in info.frozen:
+        name = Path(FROZEN, frozen_name(entry))
         if not (root / name).exists():
             with atomic(root / name, sync=True) as draft:
-                _copy_content(source / name, draft)
-    own = info.model_copy(update={"line": 0, "letter": "a"})
-    if not (root / own.name).exists():
-        with atomic(root / own.name, sync=True) as draft:
-            _copy_content(source / info.name, draft)
-            (draft / INFO).write_text(own.model_dump_json())
+                _copy_file_or_folder(source / name, draft)
+    copied = info.model_copy(update={"line": 0, "letter": "a"})
+    if not (root / copied.name).exists():
+        with atomic(root / copied.name, sync=True) as draft:
+            _copy_file_or_folder(source / info.name, draft)
+            (draft / INFO).write_text(copied.model_dump_json())
 
 
-def _copy_content(source: Path, target: Path) -> None:
+def _copy_file_or_folder(source: Path, target: Path) -> None:
     if source.is_dir():
         shutil.copytree(source, target, copy_function=shutil.copyfile)
     else:
         shutil.copyfile(source, target)
 
 
-def _inherited_changes(changes: ChangeLog, fork: Fork) -> list[Message]:
-    """Those before the fork's step, and of the later ones only what extends the run."""
-    acks: list[Any] = []
-    lengths = [c for c in changes.surviving.values() if c.command.key in LENGTHS and c.by in (RESTART, REPLAY)]
-    for change in {c.number: c for c in (*changes.of_line(fork.line, fork.step), *lengths)}.values():
+def _inherited_acks(changes: ChangeLog, fork: Fork) -> list[Message]:
+    """The acks of the parent's changes before the fork's step, and of those later ones that extend the run."""
+    extensions = [
+        change
+        for change in changes.surviving.values()
+        if change.command.key in LENGTHS and change.by in (RESTART, REPLAY)
+    ]
+    inherited = {change.number: change for change in (*changes.of_line(fork.line, fork.step), *extensions)}
+    acks = []
+    for change in inherited.values():
+        ack: Message = {"t": "ack", **change.to_ack()}
         key = change.command.key
-        was = {"was": changes.originals[key]} if key and change.by == RESTART and key in changes.originals else {}
-        acks.append({"t": "ack", **change.to_ack(), **was})
+        if key and change.by == RESTART and key in changes.originals:
+            ack["was"] = changes.originals[key]
+        acks.append(ack)
     return acks

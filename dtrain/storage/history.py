@@ -1,4 +1,4 @@
-"""What a run's journal says of the steps that led to where it stands."""
+"""A run's history: the messages in its journal that no rollback or resume has abandoned."""
 
 import math
 from collections.abc import Iterable
@@ -10,11 +10,12 @@ from dtrain.link.messages import Message
 from dtrain.link.view import REWINDING, View, abandon
 from dtrain.storage.tree import Move
 
-MEASURED = ("tb", "tm", "row", "mon", "image", "text", "table", "confusion")  # the kinds that belong to a step
+# The kinds of message that describe one step: training and validation metrics, history rows, plots and exhibits.
+PER_STEP_KINDS = ("tb", "tm", "row", "mon", "image", "text", "table", "confusion")
 
 
-class _Survivors(View):
-    """Owns the messages of some kinds that no rewind has abandoned."""
+class _SurvivingMessages(View):
+    """Collects the messages of some kinds that no rewind has abandoned."""
 
     def __init__(self, kinds: tuple[str, ...]) -> None:
         self._kinds = kinds
@@ -28,8 +29,9 @@ class _Survivors(View):
         self.messages += (message for message in messages if message["t"] in self._kinds)
 
     def _rewind(self, step: int, cause: Message) -> None:
-        if starts := [message for message in abandon(self.messages, step) if message["t"] == "start"]:
-            self.messages.append(starts[0] | {"s": step})  # the latest one's settings hold on
+        abandoned_starts = [message for message in abandon(self.messages, step) if message["t"] == "start"]
+        if abandoned_starts:
+            self.messages.append(abandoned_starts[0] | {"s": step})  # the latest one's settings still hold
 
 
 def surviving(folder: Path, kinds: tuple[str, ...], line: float = math.inf) -> list[Message]:
@@ -37,19 +39,28 @@ def surviving(folder: Path, kinds: tuple[str, ...], line: float = math.inf) -> l
 
     With `line`, as they stood when the run left that line.
     """
+
+    def is_within_line(message: Message) -> bool:
+        return message["t"] not in REWINDING or message.get("line", 0) <= line
+
     messages = journal.read(folder, (*kinds, *REWINDING))
-    return surviving_among(takewhile(lambda m: m["t"] not in REWINDING or m.get("line", 0) <= line, messages), kinds)
+    return filter_surviving(takewhile(is_within_line, messages), kinds)
 
 
-def surviving_among(messages: Iterable[Message], kinds: tuple[str, ...]) -> list[Message]:
-    survivors = _Survivors(kinds)
+def filter_surviving(messages: Iterable[Message], kinds: tuple[str, ...]) -> list[Message]:
+    """The given messages of these kinds, less those that a later rewind among them abandons."""
+    survivors = _SurvivingMessages(kinds)
     survivors.add(messages)
     return survivors.messages
 
 
 def of_branch(folder: Path, move: Move) -> list[Message]:
-    """What the journal needs ahead of a return to a branch, so that a reader has only ever to rewind and go on."""
+    """The messages to append before a rollback that returns to a branch: a rewind, then the branch's history again.
+
+    So a reader of the journal has only ever to rewind and go on. An ordinary rollback needs none.
+    """
     if move.common == move.step:
         return []
-    again = (m for m in surviving(folder, MEASURED, move.parent) if move.common < m["s"] <= move.step)
-    return [{"t": "rewind", "s": move.common, "line": move.line}, *again]
+    messages = surviving(folder, PER_STEP_KINDS, move.parent)
+    on_branch = [message for message in messages if move.common < message["s"] <= move.step]
+    return [{"t": "rewind", "s": move.common, "line": move.line}, *on_branch]

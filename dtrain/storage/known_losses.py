@@ -9,7 +9,8 @@ from dtrain.link import journal
 from dtrain.link.messages import Message, is_change, step_losses
 from dtrain.link.view import REWINDING, View, lines_joined
 
-_NO_BEARING = (*INCIDENTAL, "fork_from", "fork_at", "replay")  # on a step's loss; a replay's changes are recorded
+# The settings that cannot affect a step's loss. What a replay changes is recorded as commands.
+_IRRELEVANT_SETTINGS = (*INCIDENTAL, "fork_from", "fork_at", "replay")
 
 
 def losses_after(folder: Path, step: int) -> dict[int, float]:
@@ -23,17 +24,18 @@ def losses_after(folder: Path, step: int) -> dict[int, float]:
     starts = list(journal.read(folder, "start"))
     if not starts:
         return {}
-    conditions, parent = _conditions(starts[-1]), starts[-1].get("parent")
-    own = _Attempts.read(folder, step, conditions)
-    losses = own.losses(own.line)
+    conditions = _conditions(starts[-1])
+    parent = starts[-1].get("parent")
+    attempts = _Attempts.read(folder, step, conditions)
+    losses = attempts.losses(attempts.line)
     if parent and step <= parent["step"]:
         losses |= _Attempts.read(Path(parent["run"]), step, conditions).losses(parent["line"])
-    return {at: loss for at, loss in sorted(losses.items()) if at <= own.first_change}
+    return {loss_step: loss for loss_step, loss in sorted(losses.items()) if loss_step <= attempts.first_change_step}
 
 
 def _conditions(start: Message) -> dict[str, Any]:
-    """What a start brings to the losses, besides the checkpoint and the code."""
-    settings = {key: value for key, value in start.get("settings", {}).items() if key not in _NO_BEARING}
+    """The facts of a start message that the losses depend on, besides the checkpoint and the code."""
+    settings = {key: value for key, value in start.get("settings", {}).items() if key not in _IRRELEVANT_SETTINGS}
     return {"settings": settings, "workers": start.get("workers"), "device": start.get("device")}
 
 
@@ -42,14 +44,15 @@ class _Continuation:
 
     def __init__(self) -> None:
         self.losses: dict[int, float] = {}  # of the first attempt that took each step
-        self.end = math.inf  # the last step before one that was taken under other conditions
+        self.last_comparable_step = math.inf  # the last before one that was taken under other conditions
 
 
 class _Attempts(View):
-    """Owns, for each line of a run, what came after the state that the line had at one step."""
+    """Collects, for each line of a run, the losses that followed the state that the line had at `step`."""
 
     def __init__(self, step: int, conditions: dict[str, Any]) -> None:
-        self._step, self._conditions = step, conditions
+        self._step = step
+        self._conditions = conditions
         super().__init__()
 
     @classmethod
@@ -62,18 +65,20 @@ class _Attempts(View):
         super().clear()
         self.line = 0
         # On whichever line: a resume makes a recorded change again, and does not record that.
-        self.first_change = math.inf
-        self._by_line = {0: _Continuation()}
-        self._comparable = False  # whether the present start has the conditions
+        self.first_change_step = math.inf
+        self._continuation_by_line = {0: _Continuation()}
+        self._comparable = False  # whether the latest start so far has the wanted conditions
 
     def losses(self, line: int) -> dict[int, float]:
-        found = self._by_line.get(line, _Continuation())
-        return {at: loss for at, loss in found.losses.items() if at <= min(found.end, self.first_change)}
+        """The losses by step that follow on a line, up to the first change of any kind."""
+        continuation = self._continuation_by_line.get(line, _Continuation())
+        last_step = min(continuation.last_comparable_step, self.first_change_step)
+        return {step: loss for step, loss in continuation.losses.items() if step <= last_step}
 
     def _rewind(self, step: int, cause: Message) -> None:
         parent, self.line = lines_joined(cause, self.line)
-        same_state = step >= self._step and parent in self._by_line
-        self._by_line[self.line] = self._by_line[parent] if same_state else _Continuation()
+        same_state = step >= self._step and parent in self._continuation_by_line
+        self._continuation_by_line[self.line] = self._continuation_by_line[parent] if same_state else _Continuation()
 
     def _add(self, messages: list[Message]) -> None:
         for message in messages:
@@ -82,12 +87,12 @@ class _Attempts(View):
             elif message["t"] == "tb" and message["s"] > self._step:
                 self._add_losses(message)
             elif message["t"] == "ack" and message["ok"] and is_change(message) and message["s"] >= self._step:
-                self.first_change = min(self.first_change, message["s"])
+                self.first_change_step = min(self.first_change_step, message["s"])
 
     def _add_losses(self, message: Message) -> None:
-        continuation = self._by_line[self.line]
-        for at, loss in step_losses(message).items():
+        continuation = self._continuation_by_line[self.line]
+        for step, loss in step_losses(message).items():
             if not self._comparable:
-                continuation.end = min(continuation.end, at - 1)
-            elif at > self._step:
-                continuation.losses.setdefault(at, loss)
+                continuation.last_comparable_step = min(continuation.last_comparable_step, step - 1)
+            elif step > self._step:
+                continuation.losses.setdefault(step, loss)

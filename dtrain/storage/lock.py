@@ -1,4 +1,4 @@
-"""Keeping a second trainer out of a run folder. `link.status.is_live` is the reading side."""
+"""The lock that keeps a second trainer out of a run folder. `link.status.is_live` is the reading side."""
 
 import fcntl
 import os
@@ -10,62 +10,67 @@ from pathlib import Path
 from dtrain.errors import ConfigError
 from dtrain.link.status import BEAT_SECONDS, LOCK, held_without_flock, holder_line
 
-_PATIENCE = 1.0  # seconds: long enough to outlast a reader that is only looking
+_FLOCK_TIMEOUT_SECONDS = 1.0  # long enough to outlast a reader that only tests the lock
+_FLOCK_POLL_SECONDS = 0.02
+_HEARTBEAT_POLL_SECONDS = 0.1
 
 
 class Lock:
-    """Holds a flock, which the system drops however the process ends.
+    """An exclusive lock on a folder, taken on construction. Raises ConfigError if another process holds it.
 
-    Some network file systems have none, or one for each host. So the file also names its holder, and is touched
-    every few seconds.
+    It is a flock, which the system drops however the process ends. Some network file systems have none, or one for
+    each host. So the file also names its holder, and a heartbeat touches it every few seconds.
     """
 
     def __init__(self, folder: Path) -> None:
         self._file = (folder / LOCK).open("a+b", buffering=0)
         os.register_at_fork(after_in_child=self._file.close)  # or a loader worker would keep the lock
         try:
-            self._wait_for_others(folder)
-            self._say(holder_line(self._file, holding=True))
+            self._acquire(folder)
+            self._write_holder(holder_line(self._file, holding=True))
         except BaseException:
             self._file.close()
             raise
         self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="dtrain-lock", daemon=True)
-        self._heart.start()
+        self._heartbeat_thread = threading.Thread(target=self._run_heartbeat, name="dtrain-lock", daemon=True)
+        self._heartbeat_thread.start()
 
-    def _wait_for_others(self, folder: Path) -> None:
-        """A holder on another host is waited for until it either shows life or has been silent for too long."""
+    def _acquire(self, folder: Path) -> None:
+        """Take the flock. Then wait for any holder on another host, until it shows a heartbeat or times out."""
         busy = ConfigError(f"Another process is training in {folder}. Stop it, or choose another model_dir.")
-        deadline, flocked = time.monotonic() + _PATIENCE, False
+        deadline = time.monotonic() + _FLOCK_TIMEOUT_SECONDS
+        flocked = False
         with suppress(OSError):  # the file system has no flock
-            while not (flocked := self._flock()) and time.monotonic() < deadline:
-                time.sleep(0.02)
+            flocked = self._try_flock()
+            while not flocked and time.monotonic() < deadline:
+                time.sleep(_FLOCK_POLL_SECONDS)
+                flocked = self._try_flock()
             if not flocked:
                 raise busy
-        touched = (folder / LOCK).stat().st_mtime
+        last_heartbeat = (folder / LOCK).stat().st_mtime
         while held_without_flock(folder, flocked):
-            if (folder / LOCK).stat().st_mtime != touched:
+            if (folder / LOCK).stat().st_mtime != last_heartbeat:
                 raise busy
-            time.sleep(0.1)
+            time.sleep(_HEARTBEAT_POLL_SECONDS)
 
-    def _flock(self) -> bool:
+    def _try_flock(self) -> bool:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         return True
 
-    def _say(self, line: bytes) -> None:
+    def _write_holder(self, line: bytes) -> None:
         self._file.truncate(0)
         self._file.write(line)
 
-    def _beat(self) -> None:
+    def _run_heartbeat(self) -> None:
         while not self._released.wait(BEAT_SECONDS):
             with suppress(OSError):
                 os.utime(self._file.fileno())
 
     def release(self) -> None:
         self._released.set()
-        self._heart.join()
+        self._heartbeat_thread.join()
         with suppress(OSError), self._file:
-            self._say(holder_line(self._file, holding=False))
+            self._write_holder(holder_line(self._file, holding=False))

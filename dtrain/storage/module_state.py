@@ -1,7 +1,7 @@
-"""A module's state under its plain names, whether it is compiled, wrapped or sharded."""
+"""A module's state dict under the keys of the bare module, whether it is compiled, wrapped or sharded."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,31 +16,36 @@ def uncompiled(name: str) -> str:
     return name.replace(private.COMPILED_PREFIX, "")
 
 
-def _plain_names(module: nn.Module, keys: Any) -> dict[str, str]:
-    """Each key, less the levels that torch.compile and the parallel wrappers add."""
+def _unwrapped_keys(module: nn.Module, keys: Iterable[str]) -> dict[str, str]:
+    """Map each key of a state dict to itself without the levels that torch.compile and the parallel wrappers add."""
     wrappers = nn.DataParallel | nn.parallel.DistributedDataParallel | torch.optim.swa_utils.AveragedModel
-    levels = {
-        f"{name}.{inner}".lstrip(".")
-        for name, child in module.named_modules(remove_duplicate=False)
-        for inner, _ in child.named_children()
-        if inner == "module" and isinstance(child, wrappers)
+    wrapper_levels = {
+        f"{name}.{child_name}".lstrip(".")
+        for name, submodule in module.named_modules(remove_duplicate=False)
+        for child_name, _ in submodule.named_children()
+        if child_name == "module" and isinstance(submodule, wrappers)
     }
-    names = {}
+    unwrapped = {}
     for key in keys:
         parts = key.split(".")
-        names[key] = uncompiled(".".join(part for i, part in enumerate(parts, 1) if ".".join(parts[:i]) not in levels))
-    return names
+        kept = (part for depth, part in enumerate(parts, 1) if ".".join(parts[:depth]) not in wrapper_levels)
+        unwrapped[key] = uncompiled(".".join(kept))
+    return unwrapped
 
 
 def plain_state(module: nn.Module) -> dict[str, Any]:
+    """The module's state dict without wrappers' levels in its keys. The values are the live tensors, not copies."""
     state = module.state_dict(keep_vars=True)
-    return {plain: state[key] for key, plain in _plain_names(module, state).items()}
+    return {unwrapped: state[key] for key, unwrapped in _unwrapped_keys(module, state).items()}
 
 
 def load_plain_state(module: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:
-    own = module.state_dict()
-    wrapped = {plain: key for key, plain in _plain_names(module, own).items()}
-    named = ((wrapped.get(key, key), value) for key, value in state.items())
-    renamed = OrderedDict((key, sharded_like(value, own.get(key))) for key, value in named)
-    vars(renamed).update(vars(own))  # the modules' version numbers
+    """Load a state dict with unwrapped keys into a module that may be compiled, wrapped or sharded."""
+    live_state = module.state_dict()
+    live_keys = {unwrapped: key for key, unwrapped in _unwrapped_keys(module, live_state).items()}
+    renamed = OrderedDict[str, Any]()
+    for key, value in state.items():
+        live_key = live_keys.get(key, key)
+        renamed[live_key] = sharded_like(value, live_state.get(live_key))
+    vars(renamed).update(vars(live_state))  # the modules' version numbers
     module.load_state_dict(renamed, strict=strict)

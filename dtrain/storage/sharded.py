@@ -19,11 +19,16 @@ from dtrain.storage.checkpoints import require_seen
 from dtrain.utils import private
 from dtrain.utils.files import writing
 
-CHECKSUMS, _METADATA = "checksums.json", ".metadata"
+CHECKSUMS = "checksums.json"
+_METADATA = ".metadata"
 # The format's index is a pickle. It may hold only these and a few private names, so reading it runs no code.
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {
-        *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorStorageMetadata",
+        "ChunkStorageMetadata",
         "TensorProperties",
     },
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
@@ -31,44 +36,52 @@ _METADATA_CLASSES = {
 
 
 def write(tensors: Mapping[str, Tensor], folder: Path, cluster: Cluster) -> None:
-    """Each rank writes its own rows, and they are on the disk when this returns."""
+    """Write sharded tensors into a new folder. Every rank calls this, and its rows are on the disk on return."""
 
-    def make() -> None:
+    def make_folder() -> None:
         with writing(folder.parent):
             folder.mkdir(parents=True)
 
-    def seal() -> None:
+    def write_checksums() -> None:
+        merged = {name: checksum for checksums in checksums_by_rank for name, checksum in checksums.items()}
         with writing(folder.parent):
-            (folder / CHECKSUMS).write_text(json.dumps({name: own for part in sums for name, own in part.items()}))
+            (folder / CHECKSUMS).write_text(json.dumps(merged))
 
-    cluster.from_chief(make)
+    cluster.from_chief(make_folder)
     require_seen(folder)
     try:
         dcp.save(dict(tensors), storage_writer=_Writer(folder))
     except dcp.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise WriteError(f"Cannot write to {folder.parent}: {cause}. Any earlier checkpoints are untouched.") from None
-    own = [*folder.glob(f"__{cluster.rank}_*"), *[folder / _METADATA] * cluster.is_chief]
-    sums = cluster.exchange({path.name: _checksum(path) for path in own})
-    cluster.from_chief(seal)
+    written = list(folder.glob(f"__{cluster.rank}_*"))
+    if cluster.is_chief:
+        written.append(folder / _METADATA)
+    checksums_by_rank = cluster.exchange({path.name: _checksum(path) for path in written})
+    cluster.from_chief(write_checksums)
 
 
 class _Writer(dcp.FileSystemWriter):
+    """torch's writer, less the metadata that would record the folder's temporary path."""
+
     def storage_meta(self) -> None:
-        """It would be the draft's path."""
+        return None
 
 
-class _Unpickler(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
+    """Loads only the classes that the format's index is made of."""
+
     def find_class(self, module: str, name: str) -> Any:
         if name not in {*_METADATA_CLASSES.get(module, ()), *private.SHARDED_INDEX_NAMES.get(module, ())}:
             raise pickle.UnpicklingError
         return super().find_class(module, name)
 
 
-class Folder(dcp.FileSystemReader):
-    """Raises ValueError, with the cause, if it is damaged or holds code."""
+class ShardFolder(dcp.FileSystemReader):
+    """A folder of shards, open for reading. Methods raise ValueError, with the cause, for damage or pickled code."""
 
     def verify(self) -> None:
+        """Compare each file with its checksum."""
         path = Path(self.path)
         try:
             for name, checksum in json.loads((path / CHECKSUMS).read_text()).items():
@@ -81,7 +94,7 @@ class Folder(dcp.FileSystemReader):
     def _metadata(self) -> Any:
         try:
             with Path(self.path, _METADATA).open("rb") as file:
-                return _Unpickler(file).load()
+                return _RestrictedUnpickler(file).load()
         except pickle.UnpicklingError:
             raise ValueError(
                 f"{Path(self.path).name} holds code or other objects, which dtrain does not load"
@@ -91,15 +104,18 @@ class Folder(dcp.FileSystemReader):
         return self._metadata
 
 
-class StoredTensor:
-    """A tensor that has not been read yet."""
+class LazyTensor:
+    """A sharded tensor on the disk, of which only the shape and dtype have been read."""
 
-    def __init__(self, folder: Folder, key: str) -> None:
-        about = folder.read_metadata().state_dict_metadata[key]
-        self.folder, self.key, self.shape, self.dtype = folder, key, about.size, about.properties.dtype
+    def __init__(self, folder: ShardFolder, key: str) -> None:
+        metadata = folder.read_metadata().state_dict_metadata[key]
+        self.folder = folder
+        self.key = key
+        self.shape = metadata.size
+        self.dtype = metadata.properties.dtype
 
     def read(self, into: Tensor | None = None) -> Tensor:
-        """Whole, or into a sharded tensor only this rank's rows. No other rank takes part."""
+        """Read the full tensor, or only this rank's rows `into` a sharded one. No other rank takes part."""
         target = torch.empty(self.shape, dtype=self.dtype) if into is None else into
         with warnings.catch_warnings(action="ignore"):  # torch warns that it is not distributed
             dcp.load({self.key: target.detach()}, storage_reader=self.folder, no_dist=True)

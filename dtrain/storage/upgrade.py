@@ -1,5 +1,7 @@
-"""Reading run folders of earlier formats. Their checkpoints are converted in memory and never rewritten, so no kill can
-harm them. A folder of format 1 is a tree of one line.
+"""Reading run folders of earlier formats.
+
+Their checkpoints are converted in memory and never rewritten, so no kill can harm them. A folder of format 1 is a
+checkpoint tree of one line.
 """
 
 from pathlib import Path
@@ -13,13 +15,15 @@ from dtrain.storage.tree import Info, Pin, Tree
 
 
 def checkpoint(old: dict[str, Any]) -> dict[str, Any]:
-    """In today's layout. The entry "history" has the rows that format 1 kept in each checkpoint."""
-    converted = _from_format1(old) if "history" in old["state"]["progress"] else old | {"history": []}
-    return _from_format2(converted) if "grown" in converted["state"] else converted
+    """Convert a checkpoint of any format to the present one, with the rows that format 1 kept in it as "history"."""
+    is_format1 = "history" in old["state"]["progress"]
+    converted = _format1_to_2(old) if is_format1 else old | {"history": []}
+    is_format2 = "grown" in converted["state"]
+    return _format2_to_3(converted) if is_format2 else converted
 
 
-def _from_format2(old: dict[str, Any]) -> dict[str, Any]:
-    """The user's attributes keep their form, since only the start that has the objects can read them."""
+def _format2_to_3(old: dict[str, Any]) -> dict[str, Any]:
+    """Convert all but the user's attributes, which only the start that has the objects can read."""
     state = old["state"]
     grown = state.pop("grown")
     state |= {"settings": old["model"]["model_params"].pop("settings"), "blocks": {}, "restructured": bool(grown)}
@@ -28,39 +32,46 @@ def _from_format2(old: dict[str, Any]) -> dict[str, Any]:
     return old
 
 
-def _from_format1(old: dict[str, Any]) -> dict[str, Any]:
+def _format1_to_2(old: dict[str, Any]) -> dict[str, Any]:
     state = old["state"]
     progress = state["progress"]
     state["scores"] = {key: progress.pop(key) for key in ("valid", "best", "best_step", "stale")} | {"valid_step": None}
-    state["matmul"], state["losses"], progress["rebatched"] = progress.pop("products", {}), None, []
+    state["matmul"] = progress.pop("products", {})
+    state["losses"] = None
+    progress["rebatched"] = []
     hooks = {"declared": state.pop("hooks"), "attributes": {}}
-    state["ranks"] = [own | {"hooks": hooks, "data": {}} for own in state["ranks"]]
+    state["ranks"] = [rank | {"hooks": hooks, "data": {}} for rank in state["ranks"]]
     state["grown"] = {}
     average = state["average"] or {"count": 0}
     tensors = {key: dict(enumerate(average[key])) if average["count"] else {} for key in ("raw", "mean")}
     state["average"] = average | tensors
-    live = {ack["key"]: ack["val"] for ack in state["changes"] if ack["key"] not in (None, "lr")}
-    old["model"]["model_params"]["settings"] |= live
+    live_settings = {ack["key"]: ack["val"] for ack in state["changes"] if ack["key"] not in (None, "lr")}
+    old["model"]["model_params"]["settings"] |= live_settings
     return old | {"history": progress.pop("history")}
 
 
 def first_tree(folder: Path) -> Tree:
-    """Format 1 kept the checkpoint before the latest change by hand."""
+    """Make the checkpoint tree of a run of format 1, which had no tree.json."""
     tree = Tree()
-    for change in sorted(change for change in ChangeLog(folder).surviving.values() if change.by == USER)[-1:]:
+    if user_changes := [change for change in ChangeLog(folder).surviving.values() if change.by == USER]:
+        change = max(user_changes)  # format 1 kept the checkpoint before the user's latest change
         tree.add_pin(
             Pin(line=0, step=change.step, causes=[str(change.command)], suspect=True, undoable=True, recovered=True)
         )
     for start in journal.read(folder, "start"):
-        tree.metric, tree.sign = start["best_metric"], 1 if start["best_mode"] == "max" else -1
+        tree.metric = start["best_metric"]
+        tree.sign = 1 if start["best_mode"] == "max" else -1
     return tree
 
 
 def scored(infos: list[Info], folder: Path) -> list[Info]:
-    """Format 1 had the scores of its checkpoints in the journal alone."""
-    if old := {info.step: info for info in infos if info.format == 1}:
-        for message in history.surviving(folder, ("tm",), line=0):
-            if (info := old.get(message["s"])) and not message.get("by_hand"):
-                info.epoch = message["ep"]
-                info.valid = {name: float(value) for name, value in message.items() if name not in RESERVED}
+    """Fill in the scores of checkpoints of format 1, which are in the journal alone, and return `infos`."""
+    format1_by_step = {info.step: info for info in infos if info.format == 1}
+    if not format1_by_step:
+        return infos
+    for message in history.surviving(folder, ("tm",), line=0):
+        info = format1_by_step.get(message["s"])
+        if info and not message.get("by_hand"):
+            info.epoch = message["ep"]
+            info.valid = {name: float(value) for name, value in message.items() if name not in RESERVED}
     return infos

@@ -15,55 +15,66 @@ Row = dict[str, Any]
 
 
 class CsvLogger(Logger):
-    """The file's last row is written again with each flush, since more of its step may have come."""
+    """Appends to a CSV file. Each flush rewrites the last row, since more values of its step may have come."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self._path = folder / LOGGERS / "metrics.csv"
         self._columns: list[str] = []
-        self._rows: list[Row] = []  # the last that was written, and the later ones
-        self._end = 0  # of the rows before those, in the file
+        self._pending_rows: list[Row] = []  # the last that was written, and the later ones
+        self._pending_offset = 0  # where the first of those begins in the file
 
     def open(self, record: str | None, start: Message) -> str:
         refuse_foreign(self._path, rb"\Astep,epoch[,\r]")
-        self._columns, self._rows, self._end = [], self._written() if record and self._path.exists() else [], 0
+        self._columns = []
+        self._pending_rows = self._read_rows() if record and self._path.exists() else []
+        self._pending_offset = 0
         return self._path.name
 
-    def _written(self) -> list[Row]:
+    def _read_rows(self) -> list[Row]:
         with self._path.open(encoding="utf-8", newline="") as file:
             return list(csv.DictReader(file))
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
-        if not self._rows or int(self._rows[-1]["step"]) != step:
-            self._rows.append({"step": step})
-        self._rows[-1] |= {inert(name): value for name, value in values.items()}
+        if not self._pending_rows or int(self._pending_rows[-1]["step"]) != step:
+            self._pending_rows.append({"step": step})
+        self._pending_rows[-1] |= {inert(name): value for name, value in values.items()}
 
     def image(self, step: int, name: str, png: bytes) -> None:
-        """A table has no place for it."""
+        """Ignore an image, for which a CSV file has no place."""
 
     def flush(self) -> None:
-        columns = list(dict.fromkeys(["step", "epoch", *self._columns, *(name for row in self._rows for name in row)]))
+        pending_names = [name for row in self._pending_rows for name in row]
+        columns = list(dict.fromkeys(["step", "epoch", *self._columns, *pending_names]))
         if columns == self._columns:
-            self._write(self._path, self._rows)
-            return
-        earlier = self._written()[:-1] if self._end else []
-        self._columns, self._end = columns, 0
+            self._write_rows(self._path, self._pending_rows)
+        else:
+            self._rewrite_file(columns)
+
+    def _rewrite_file(self, columns: list[str]) -> None:
+        """Replace the file with one that has new columns."""
+        earlier_rows = self._read_rows()[:-1] if self._pending_offset else []
+        header = {column: column for column in columns}
+        self._columns = columns
+        self._pending_offset = 0
         with atomic(self._path) as draft:
             draft.touch()
-            self._write(draft, [dict(zip(columns, columns, strict=True)), *earlier, *self._rows])
+            self._write_rows(draft, [header, *earlier_rows, *self._pending_rows])
 
-    def _write(self, path: Path, rows: Iterable[Row]) -> None:
+    def _write_rows(self, path: Path, rows: Iterable[Row]) -> None:
+        """Write rows from the pending offset on. The last one stays pending."""
         with path.open("r+", encoding="utf-8", newline="") as file:
-            file.seek(self._end)
+            file.seek(self._pending_offset)
             writer = csv.DictWriter(file, self._columns)
             for row in rows:
-                self._end = file.tell()
+                self._pending_offset = file.tell()
                 writer.writerow(row)
-        self._end = self._end if self._rows else path.stat().st_size
-        del self._rows[:-1]
+        if not self._pending_rows:
+            self._pending_offset = path.stat().st_size
+        del self._pending_rows[:-1]
 
     def close(self, state: str) -> None:
-        """The file is closed after each flush."""
+        """Do nothing, since the file is closed after each flush."""
 
 
 LOGGER = CsvLogger

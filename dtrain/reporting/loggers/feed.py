@@ -24,79 +24,98 @@ from dtrain.utils.files import replace_file
 POLL_SECONDS = 2.0
 NICENESS = 5
 
-_KINDS = ("tb", "tm", "sys", "mon", "image")
+_LOGGED_KINDS = ("tb", "tm", "sys", "mon", "image")
 
 
-class Sent(BaseModel):
-    """What a logger has been given, kept from start to start."""
+class Cursor(BaseModel):
+    """How much of the journal a logger has been given. It is kept in a file from start to start."""
 
-    record: str | None = None
+    record: str | None = None  # the id that the logger's `open` returned
     offset: int = 0  # in the journal
-    steps: dict[str, int] = {}  # the last of each series
+    steps: dict[str, int] = {}  # the last step that was sent of each series
 
 
 class Feed:
-    """Owns a logger's place in the journal. The logger's record always holds the steps that led to where the run is.
+    """Sends a journal's new messages to a logger, so that its record holds the steps that led to where the run is.
 
-    Steps that a resume takes again come out the same, so they are passed over. When the run goes back and takes
-    another way, the record is abandoned, and a new one gets the history that is left.
+    Steps that a resume takes again come out the same, so they are skipped. When the run goes back and continues
+    differently, the record is abandoned, and a new one gets the history that is left.
     """
 
-    def __init__(self, logger: Logger, path: Path) -> None:
-        self._logger, self._path = logger, path
-        self._sent = Sent.model_validate_json(path.read_bytes()) if path.exists() else Sent()
-        self._start: Message = {}
-        self._state, self._open = "running", False
+    def __init__(self, logger: Logger, cursor_path: Path) -> None:
+        self._logger = logger
+        self._cursor_path = cursor_path
+        self._cursor = Cursor.model_validate_json(cursor_path.read_bytes()) if cursor_path.exists() else Cursor()
+        self._latest_start: Message = {}
+        self._run_state = "running"
+        self._is_open = False
 
     def catch_up(self) -> None:
-        sent, logger = self._sent, self._logger
-        new, end = self._read(sent.offset)
-        if not new or not self._start:
+        """Send all that the journal has beyond the cursor, and save the cursor."""
+        cursor = self._cursor
+        logger = self._logger
+        messages, end_offset = self._read(cursor.offset)
+        if not messages or not self._latest_start:
             return
-        if not self._open:
-            sent.record, self._open = logger.open(sent.record, self._start), True
-        latest = max(sent.steps.values(), default=0)
-        if any(_takes_another_way(message) and message["s"] < latest for message in new):
+        if not self._is_open:
+            cursor.record = logger.open(cursor.record, self._latest_start)
+            self._is_open = True
+        last_sent_step = max(cursor.steps.values(), default=0)
+        if any(_alters_history(message) and message["s"] < last_sent_step for message in messages):
             logger.close("abandoned")
-            sent.record, sent.steps = logger.open(None, self._start), {}
-            new, end = self._read(0)
-        self._send(history.surviving_among(new, _KINDS))
+            cursor.record = logger.open(None, self._latest_start)
+            cursor.steps = {}
+            messages, end_offset = self._read(0)
+        self._send(history.filter_surviving(messages, _LOGGED_KINDS))
         logger.flush()
-        sent.offset = end
-        replace_file(self._path, sent.model_dump_json().encode())
+        cursor.offset = end_offset
+        replace_file(self._cursor_path, cursor.model_dump_json().encode())
 
     def _read(self, offset: int) -> tuple[list[Message], int]:
         """The messages from an offset on, and where they end. Notes the run's latest start and state."""
         reader = Reader(self._logger.folder, offset)
         messages = list(reader.messages())
         for message in messages:
-            self._start = message if message["t"] == "start" else self._start
-            self._state = message["state"] if message["t"] == "state" else self._state
+            if message["t"] == "start":
+                self._latest_start = message
+            elif message["t"] == "state":
+                self._run_state = message["state"]
         return messages, reader.offset
 
     def _send(self, messages: Iterable[Message]) -> None:
-        steps = self._sent.steps
+        """Log each value whose step is beyond the last that was sent of its series."""
+        last_steps = self._cursor.steps
         for message in messages:
             step: int = message["s"]
-            if message["t"] == "image" and step > steps.get(series := f"image/{message['name']}", -1):
-                self._logger.image(step, message["name"], base64.b64decode(message["png"]))
-                steps[series] = step
-            elif values := {name: float(v) for name, v in _scalars(message).items() if step > steps.get(name, -1)}:
+            if message["t"] == "image":
+                series = f"image/{message['name']}"
+                if step > last_steps.get(series, -1):
+                    self._logger.image(step, message["name"], base64.b64decode(message["png"]))
+                    last_steps[series] = step
+                continue
+            values = {
+                name: float(value) for name, value in _scalars(message).items() if step > last_steps.get(name, -1)
+            }
+            if values:
                 self._logger.scalars(step, values)
-                steps |= dict.fromkeys(values, step)
+                last_steps |= dict.fromkeys(values, step)
 
     def close(self) -> None:
-        if self._open:
-            self._logger.close(self._state)
+        if self._is_open:
+            self._logger.close(self._run_state)
 
 
-def _takes_another_way(message: Message) -> bool:
+def _alters_history(message: Message) -> bool:
+    """Whether the steps after a message may differ from what they were the first time."""
     if message["t"] == "ack" and message["ok"]:
         return message["a"] == "rollback" or (message["by"] in (USER, RESTART) and is_change(message))
-    return message["t"] == "rewind" or (message["t"] == "start" and bool(message["changed"].keys() - {*INCIDENTAL}))
+    if message["t"] == "start":
+        return any(key not in INCIDENTAL for key in message["changed"])
+    return message["t"] == "rewind"
 
 
 def _scalars(message: Message) -> dict[str, float]:
+    """The numbers in a message, by the names of their series."""
     kind = message["t"]
     if kind in ("tb", "tm"):
         phase = "train" if kind == "tb" else "valid"
@@ -108,12 +127,14 @@ def _scalars(message: Message) -> dict[str, float]:
 
 
 def main(name: str, folder: Path) -> None:
+    """Feed a logger until the trainer writes to this process's stdin, or closes it by dying."""
     os.nice(NICENESS)
     for number in (signal.SIGTERM, signal.SIGUSR1):  # a scheduler sends them to all, and the trainer has more to say
         signal.signal(number, lambda *_: None)
     logger = importlib.import_module(f"dtrain.reporting.loggers.{name}").LOGGER(folder)
-    with FileLock(folder / LOGGERS / f"{name}.lock"):  # that of a killed start may still be catching up
-        feed, ending = Feed(logger, folder / LOGGERS / f"{name}.json"), False
+    with FileLock(folder / LOGGERS / f"{name}.lock"):  # the process of a killed start may still be catching up
+        feed = Feed(logger, folder / LOGGERS / f"{name}.json")
+        ending = False
         while not ending:
             ending = bool(select.select([sys.stdin], [], [], POLL_SECONDS)[0])
             feed.catch_up()

@@ -1,4 +1,4 @@
-"""The trainer's side of the loggers."""
+"""The trainer's side of the loggers: starting, watching and ending their processes."""
 
 import importlib.util
 import os
@@ -13,20 +13,22 @@ from dtrain import log
 from dtrain.errors import ConfigError
 
 LOGGERS = "loggers"  # their folder in the run's
-PATIENCE_SECONDS = 60.0  # that a run's end waits for them
+CLOSE_TIMEOUT_SECONDS = 60.0  # that a run's end waits for them
 
 
 def check_installed(names: Collection[str]) -> None:
+    """Raise ConfigError if the library of one of these loggers is missing."""
     for name in names:
         if not importlib.util.find_spec(name):
             raise ConfigError(f"The logger {name} is not installed. Install it with: pip install {name}")
 
 
 class LoggerProcesses:
-    """Owns a process for each logger. They catch up and end when this is closed, or when the trainer dies."""
+    """Runs a process for each logger. They catch up and end when this is closed, or when the trainer dies."""
 
     def __init__(self, folder: Path, names: Collection[str]) -> None:
-        self._folder, self._processes = folder / LOGGERS, {}
+        self._folder = folder / LOGGERS
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
         for name in names:
             self._folder.mkdir(exist_ok=True)
             with (self._folder / f"{name}.log").open("ab") as output:
@@ -37,22 +39,25 @@ class LoggerProcesses:
                     stdout=output,
                     stderr=output,
                     bufsize=0,
-                    process_group=0,  # Ctrl-C is for the trainer, whose last words are still to be logged
+                    process_group=0,  # Ctrl-C is for the trainer, whose last messages are still to be logged
                 )
 
     def poll(self) -> None:
-        """Warn of any that has failed."""
+        """Reap the processes that have ended, and warn of any that failed."""
         for name, process in list(self._processes.items()):
-            if (status := process.poll()) is not None:
-                assert process.stdin
-                process.stdin.close()
-                del self._processes[name]
-                if status:
-                    message = "The logger %s has failed; see %s. The run's next start sends what it has missed."
-                    log.std.warning(message, name, self._folder / f"{name}.log")
+            exit_code = process.poll()
+            if exit_code is None:
+                continue
+            assert process.stdin
+            process.stdin.close()
+            del self._processes[name]
+            if exit_code:
+                message = "The logger %s has failed; see %s. The run's next start sends what it has missed."
+                log.std.warning(message, name, self._folder / f"{name}.log")
 
     def close(self) -> None:
-        deadline = monotonic() + PATIENCE_SECONDS
+        """Tell the loggers to catch up and end, and wait for them until the timeout."""
+        deadline = monotonic() + CLOSE_TIMEOUT_SECONDS
         for process in self._processes.values():
             assert process.stdin
             with suppress(OSError):

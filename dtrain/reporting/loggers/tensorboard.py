@@ -14,22 +14,25 @@ from dtrain.reporting.loggers.base import Logger
 
 
 class TensorBoardLogger(Logger):
+    """Writes TensorBoard events. A new record hides the earlier ones, which stay in the same folder."""
+
     def open(self, record: str | None, start: Message) -> str:
         self._writer = EventFileWriter(str(self.folder / "tensorboard"), max_queue_size=1000)
         if record is None:  # this hides all that earlier files hold
-            self._add(0, session_log=SessionLog(status=SessionLog.START))
+            self._add_event(0, session_log=SessionLog(status=SessionLog.START))
         return "tensorboard"
 
-    def _add(self, step: int, **content: Any) -> None:
+    def _add_event(self, step: int, **content: Any) -> None:
         self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
-        self._add(step, summary=Summary(value=[Summary.Value(tag=k, simple_value=v) for k, v in values.items()]))
+        entries = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
+        self._add_event(step, summary=Summary(value=entries))
 
     def image(self, step: int, name: str, png: bytes) -> None:
         width, height = Image.open(io.BytesIO(png)).size
         image = Summary.Image(width=width, height=height, encoded_image_string=png)
-        self._add(step, summary=Summary(value=[Summary.Value(tag=name, image=image)]))
+        self._add_event(step, summary=Summary(value=[Summary.Value(tag=name, image=image)]))
 
     def flush(self) -> None:
         self._writer.flush()

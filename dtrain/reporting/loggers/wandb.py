@@ -1,4 +1,4 @@
-"""Weights & Biases. Its own variables, such as WANDB_MODE and WANDB_PROJECT, say where the run goes."""
+"""The Weights & Biases logger. Variables such as WANDB_MODE and WANDB_PROJECT say where the run goes."""
 
 import io
 import os
@@ -13,8 +13,10 @@ from dtrain.reporting.loggers.processes import LOGGERS
 
 
 class WandbLogger(Logger):
+    """Logs to a wandb run, with the settings as its config."""
+
     def open(self, record: str | None, start: Message) -> str:
-        # What it would gather by itself describes this process, and not the trainer.
+        # What wandb would gather by itself describes this process, and not the trainer.
         settings = wandb.Settings(console="off", x_disable_meta=True, x_disable_stats=True, disable_code=True)
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "dtrain"),
@@ -34,12 +36,13 @@ class WandbLogger(Logger):
         self._run.log({name: wandb.Image(Image.open(io.BytesIO(png)))}, step=step)
 
     def flush(self) -> None:
-        """wandb sends in its own time."""
+        """Do nothing, since wandb uploads in the background."""
 
     def close(self, state: str) -> None:
         if state == "abandoned":
             self._run.tags = (*(self._run.tags or ()), state)
-        self._run.finish(exit_code=int(state in ("failed", *LIVE)))
+        crashed = state in ("failed", *LIVE)  # a run that is still live at its end was killed
+        self._run.finish(exit_code=int(crashed))
 
 
 LOGGER = WandbLogger
