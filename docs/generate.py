@@ -30,8 +30,8 @@ NAMES = {
 # The public names that have to be imported from their modules.
 IMPORTED_NAMES = "link.client.Client link.journal.read viz.launch.Dashboard"
 # The classes that users get and never make, so only their fields and properties are listed.
-REPORTS = """tools.check.Check tools.check.Finding tools.summary.Summary tools.summary.Layer profiling.Profile
-tools.find_lr.RangeTest tools.tune.Tuning tools.answers.Predictions"""
+REPORTS = """tools.check.Check tools.check.Finding tools.summary.Summary tools.summary.Layer
+reporting.profiling.Profile tools.find_lr.RangeTest tools.tune.Tuning tools.answers.Predictions"""
 # The members that are public only to dtrain's other parts.
 INTERNAL_MEMBERS = {
     "dt.Step": "counted",
