@@ -1,4 +1,4 @@
-"""Augmentations of whole (images, labels) batches, for `Data(augment=...)`. None reads from the device.
+"""Augmentations of whole (images, labels) batches, for `Data(augment=...)`. None waits for the device.
 
 Images are [samples, channels, height, width]. Crop and Flip treat a mask of the same height and width as its image.
 """
@@ -24,7 +24,7 @@ class Crop:
     padding: int = 4
 
     def __call__(self, batch: Any, draws: Draws) -> Any:
-        height, width = _images(self, batch).shape[2:]
+        height, width = _get_images(self, batch).shape[2:]
         if not 0 <= self.padding < min(height, width):
             raise ConfigError(f"{self}: for images of {height} by {width}, give 0 to {min(height, width) - 1}.")
         top, left = draws.integers(2 * self.padding + 1, 2).T[:, :, None, None]
@@ -34,10 +34,10 @@ class Crop:
             planes = torch.arange(images.shape[:2].numel(), device=images.device).view(len(images), -1, 1)
             rows = planes * padded.shape[2] + top + torch.arange(height, device=images.device)
             # Copying whole rows is several times quicker than gathering pixels.
-            runs = padded.view(-1).unfold(0, width, 1)
-            return runs.index_select(0, (rows * padded.shape[3] + left).view(-1))
+            windows = padded.view(-1).unfold(0, width, 1)
+            return windows.index_select(0, (rows * padded.shape[3] + left).view(-1))
 
-        return _map_pictures(crop, batch, height, width)
+        return _map_images_and_masks(crop, batch, height, width)
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,14 @@ class Flip:
     """Mirrors half of the images, left to right."""
 
     def __call__(self, batch: Any, draws: Draws) -> Any:
-        kept = draws.uniform(1, 1, 1) < 0.5
+        unflipped = draws.uniform(1, 1, 1) < 0.5
 
         def flip(images: Tensor) -> Tensor:
             if images.is_floating_point():  # exact with weights of 0 and 1, and three times quicker on a CPU
-                return images.flip(3).lerp_(images, kept.to(images.dtype))
-            return torch.where(kept, images, images.flip(3))
+                return images.flip(3).lerp_(images, unflipped.to(images.dtype))
+            return torch.where(unflipped, images, images.flip(3))
 
-        return _map_pictures(flip, batch, *_images(self, batch).shape[2:])
+        return _map_images_and_masks(flip, batch, *_get_images(self, batch).shape[2:])
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,10 @@ class Cutout:
             raise ConfigError(f"{self}: give a size of 0 or more.")
 
     def __call__(self, batch: Any, draws: Draws) -> Any:
-        images = _images(self, batch)
+        images = _get_images(self, batch)
 
         def covered(length: int) -> Tensor:
+            """Return 1 where the square covers a side of this length, and 0 elsewhere."""
             offsets = torch.arange(length, device=images.device) - draws.integers(length, 1) + self.size // 2
             return ((offsets >= 0) & (offsets < self.size)).to(images.dtype)
 
@@ -91,31 +92,35 @@ class Mixup:
             raise ConfigError(f"{self}: give two classes or more, and an alpha above 0.")
 
     def __call__(self, batch: Any, draws: Draws) -> tuple[Tensor, Tensor]:
-        (inputs, labels), (other_inputs, other_labels) = batch, draws.others()
+        other_inputs, other_labels = draws.others()
+        inputs, labels = batch
         if not inputs.is_floating_point():
             raise ConfigError(f"{self} cannot blend inputs of type {inputs.dtype}. Give the data a Normalize.")
         # Beta(a, a) is a function of Student's t with 2a degrees of freedom, which two uniform numbers give.
         radius = torch.expm1(-torch.log1p(-draws.uniform()) / self.alpha).sqrt()
-        share = (1 - torch.atan(radius * torch.cos(2 * math.pi * draws.uniform())).sin().abs()) / 2
+        other_weight = (1 - torch.atan(radius * torch.cos(2 * math.pi * draws.uniform())).sin().abs()) / 2
 
-        def blend(own: Tensor, other: Tensor) -> Tensor:
-            return own.lerp(other, share.to(own.dtype).view(-1, *[1] * (own.ndim - 1)))
+        def blend(tensor: Tensor, other: Tensor) -> Tensor:
+            return tensor.lerp(other, other_weight.to(tensor.dtype).view(-1, *[1] * (tensor.ndim - 1)))
 
-        return blend(inputs, other_inputs), blend(self._soft(labels), self._soft(other_labels))
+        return blend(inputs, other_inputs), blend(self._as_probabilities(labels), self._as_probabilities(other_labels))
 
-    def _soft(self, labels: Tensor) -> Tensor:
+    def _as_probabilities(self, labels: Tensor) -> Tensor:
         return labels if labels.is_floating_point() else F.one_hot(labels.long(), self.classes).float()
 
 
-def _images(step: object, batch: Any) -> Tensor:
+def _get_images(augmentation: object, batch: Any) -> Tensor:
+    """Return the images of a batch, or raise ConfigError in the name of the augmentation."""
     images = batch[0] if isinstance(batch, tuple | list) else batch
     if not isinstance(images, Tensor) or images.ndim != 4:
         found = list(images.shape) if isinstance(images, Tensor) else f"a {type(images).__name__}"
-        raise ConfigError(f"{step} needs batches that begin with [samples, channels, height, width], not {found}.")
+        raise ConfigError(
+            f"{augmentation} needs batches that begin with [samples, channels, height, width], not {found}."
+        )
     return images
 
 
-def _map_pictures(function: Callable[[Tensor], Tensor], batch: Any, height: int, width: int) -> Any:
+def _map_images_and_masks(function: Callable[[Tensor], Tensor], batch: Any, height: int, width: int) -> Any:
     """Apply a function of four-dimensional tensors to the images, and to any masks."""
 
     def apply(tensor: Tensor) -> Tensor:

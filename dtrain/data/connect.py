@@ -1,4 +1,4 @@
-"""Fitting an estimator's data to a run: its settings, device and ranks."""
+"""Connecting an estimator's data to a run: its settings, device and ranks."""
 
 import torch
 
@@ -7,23 +7,29 @@ from dtrain.cluster.local import Cluster
 from dtrain.config.config import Config
 from dtrain.config.sources import APP, DEFAULT
 from dtrain.data.data import Data
-from dtrain.data.splits.base import Placement
+from dtrain.data.placement import Placement
 
 
 def connect(data: Data, config: Config, device: torch.device, cluster: Cluster) -> None:
-    """Sizes that the data was made with become the run's settings. Every rank calls this."""
+    """Make the data ready to be read by this run. Every rank calls this."""
+    _adopt_data_settings(data, config)
+    if config.ctx.batch_scaling == "linear" and config.ctx.scaled_for is None:
+        config.adopt("scaled_for", cluster.size, "batch_scaling")
+    ctx = config.ctx
+    batch_size = ctx.batch_size * (ctx.scaled_for or 1)
+    placement = Placement(ctx.random_seed, ctx.accumulate, ctx.num_workers, device, cluster=cluster)
+    data.connect(placement, batch_size, ctx.valid_size)
+    warnings = [warning for split in data.splits() for warning in split.examine()]
+    for warning in dict.fromkeys(warnings):
+        log.data.warning(warning)
+    data.limit(config.builtin("limit_train"), config.builtin("limit_valid"))
+    data.use_cache(config.builtin("cache"))
+
+
+def _adopt_data_settings(data: Data, config: Config) -> None:
+    """Make the sizes that the data was made with the run's settings, and warn where the user asked for others."""
     for key, value in data.settings.items():
         if value != config.ctx[key]:
             if config.origin(key) not in (DEFAULT, APP, "data"):
                 log.data.warning("%s has no effect: the data was made with %s.", config.sources[key][-1], value)
             config.adopt(key, value, "data")
-    if config.ctx.batch_scaling == "linear" and config.ctx.scaled_for is None:
-        config.adopt("scaled_for", cluster.size, "batch_scaling")
-    ctx = config.ctx
-    batch_size = ctx.batch_size * (ctx.scaled_for or 1)
-    placement = Placement(ctx.random_seed, ctx.accumulate, ctx.num_workers, device, False, cluster)
-    data.connect(placement, batch_size, ctx.valid_size)
-    for caveat in dict.fromkeys(caveat for split in data.splits() for caveat in split.examine()):
-        log.data.warning(caveat)
-    data.limit(config.builtin("limit_train"), config.builtin("limit_valid"))
-    data.use_cache(config.builtin("cache"))

@@ -11,12 +11,13 @@ from dtrain.config.context import get_ctx
 from dtrain.config.opt import Opt
 from dtrain.data.normalize import Normalize
 from dtrain.data.order import Limit
+from dtrain.data.placement import Placement
 from dtrain.data.reading.pipeline import Pipeline
 from dtrain.data.rng.draws import Augment
 from dtrain.data.sources import Batches, loader_settings, make_split
-from dtrain.data.splits.base import Placement, Split
+from dtrain.data.splits.base import DEFAULT_BATCH_SIZE, Speedup, Split
 from dtrain.data.splits.columns import is_array
-from dtrain.data.splits.indexed import Indexed
+from dtrain.data.splits.indexed import IndexedSplit
 from dtrain.data.transforms import Transform
 from dtrain.errors import ConfigError
 
@@ -64,30 +65,42 @@ class Data:
         valid_size: int | None = None,
         num_workers: int | None = None,
     ) -> None:
-        self.normalize, self.about = normalize, Opt(about or {})
+        self.normalize = normalize
+        self.about = Opt(about or {})
         if normalize is not None:
             self.about.update(mean=normalize.mean.tolist(), std=normalize.std.tolist())
-        training = Pipeline(transform, collate, normalize, [augment] if callable(augment) else list(augment), length)
-        evaluation = Pipeline(valid_transform, collate, normalize, length=length)
-        named = valid if isinstance(valid, Mapping) and not any(map(is_array, valid.values())) else {"": valid}
-        self.train: Any = make_split("train", train, training)
-        self._evaluation = replace(evaluation, length=None)  # predictions keep their order
-        self.test: Any = make_split("test", test, self._evaluation)
-        sets = {name: make_split("valid", source, evaluation) for name, source in named.items()}
-        self.valid_sets = {name: split for name, split in sets.items() if split}
+
+        augmentations = [augment] if callable(augment) else list(augment)
+        train_pipeline = Pipeline(transform, collate, normalize, augmentations, length)
+        valid_pipeline = Pipeline(valid_transform, collate, normalize, length=length)
+        self._test_pipeline = replace(valid_pipeline, length=None)  # predictions keep their order
+        valid_sources = valid if _is_named_sets(valid) else {"": valid}
+        self.train: Any = make_split("train", train, train_pipeline)
+        self.test: Any = make_split("test", test, self._test_pipeline)
+        valid_splits = {name: make_split("valid", source, valid_pipeline) for name, source in valid_sources.items()}
+        self.valid_sets = {name: split for name, split in valid_splits.items() if split}
         self.valid: Any = next(iter(self.valid_sets.values()), None)
-        self._sources = {**named, "train": train, "valid": next(iter(named.values()), None), "test": test}
+        first_valid_source = next(iter(valid_sources.values()), None)
+        self._sources = {**valid_sources, "train": train, "valid": first_valid_source, "test": test}
+
         # The user's own objects, as they were given, by the names that messages and checkpoints call them.
-        roots = {"train": train, "valid": valid, "transform": transform, "valid_transform": valid_transform}
-        roots |= {"collate": collate, "augment": augment if training.augment else None, "length": length}
+        roots = {
+            "train": train,
+            "valid": valid,
+            "transform": transform,
+            "valid_transform": valid_transform,
+            "collate": collate,
+            "augment": augment if augmentations else None,
+            "length": length,
+        }
         self.roots = {f"data.{name}": root for name, root in roots.items() if root is not None}
 
-        given = {"batch_size": batch_size, "valid_size": valid_size, "num_workers": num_workers}
         # The trainer takes these over as the run's settings.
-        self.settings = loader_settings(train, self._sources["valid"], self.train)
-        self.settings |= {key: value for key, value in given.items() if value is not None}
+        self.settings = loader_settings(train, first_valid_source, self.train)
+        overrides = {"batch_size": batch_size, "valid_size": valid_size, "num_workers": num_workers}
+        self.settings |= {key: value for key, value in overrides.items() if value is not None}
         ctx = get_ctx() * self.settings
-        size = ctx.batch_size or 64
+        size = ctx.batch_size or DEFAULT_BATCH_SIZE
         self.connect(Placement(ctx.random_seed or 0, workers=ctx.num_workers or 0), size, ctx.valid_size or size)
 
     @property
@@ -96,42 +109,53 @@ class Data:
         return self.about.classes
 
     def splits(self) -> Iterator[Split]:
-        """The training split, each validation set and the test split, as far as they exist."""
+        """Iterate over the training split, each validation set and the test split, as far as they exist."""
         return (split for split in (self.train, *self.valid_sets.values(), self.test) if split is not None)
 
     def in_order(self, source: Any, batch_size: int) -> Split:
-        """A split that gives every sample of `source` once, in its own order, prepared as for evaluation.
+        """Make a split that gives every sample of `source` once, in its own order, prepared as for evaluation.
 
         `source` is anything that a split can be given as, or the name of one. `batch_size` is that of one rank.
         """
-        if (named := isinstance(source, str)) and self._sources.get(source) is None:
-            raise ConfigError(f"The data has no {source} split, and there is no such file or folder to read as input.")
-        if isinstance(source, list):  # of samples, also if there are two, which a split would take for its columns
-            source = Subset(source, range(len(source)))  # type: ignore[arg-type]
-        source = self._sources[source] if named else source
-        pipeline = self._evaluation
-        if not (named or isinstance(source, DataLoader | Batches)) and (scored := self.test or self.valid):
-            pipeline = replace(pipeline, collate=scored.pipeline.collate)  # which may be its loader's
+        pipeline = self._test_pipeline
+        if isinstance(source, str):
+            if self._sources.get(source) is None:
+                raise ConfigError(
+                    f"The data has no {source} split, and there is no such file or folder to read as input."
+                )
+            source = self._sources[source]
+        elif not isinstance(source, DataLoader | Batches):
+            if isinstance(source, list):  # of samples, also if there are two, which a split would take for its columns
+                source = Subset(source, range(len(source)))  # type: ignore[arg-type]
+            if evaluated := self.test or self.valid:
+                pipeline = replace(pipeline, collate=evaluated.pipeline.collate)  # which may be its loader's
         split = make_split("input", source, pipeline)
         assert split is not None
-        if isinstance(split, Indexed):
+        if isinstance(split, IndexedSplit):
             split.sampler = None
         split.batch_size = batch_size
         split.connect(self.placement)
         return split
 
     def connect(self, placement: Placement, batch_size: int, valid_size: int | None) -> None:
-        """Say where the batches go, and how large they are. The trainer calls this, on every rank.
+        """Set where the batches go, and how large they are. The trainer calls this, on every rank.
 
         `valid_size` is each rank's. Without it, the ranks together validate on a pass's share of a batch.
         """
-        self.placement, ranks = placement, placement.cluster.size
-        together = math.ceil(batch_size / placement.accumulate)
+        self.placement = placement
+        ranks = placement.cluster.size
+        global_pass_size = math.ceil(batch_size / placement.accumulate)
         if self.normalize is not None:
             self.normalize.to(placement.device)
         for split in self.splits():
-            split.batch_size = batch_size if split.training else valid_size or math.ceil(together / ranks)
-            split.together = None if split.training or valid_size else max(together, ranks)
+            split.fixed_step_size = None
+            if split.training:
+                split.batch_size = batch_size
+            elif valid_size:
+                split.batch_size = valid_size
+            else:
+                split.batch_size = math.ceil(global_pass_size / ranks)
+                split.fixed_step_size = max(global_pass_size, ranks)
             split.connect(placement)
 
     def limit(self, train: Limit, valid: Limit) -> None:
@@ -140,38 +164,53 @@ class Data:
         Each limit is a count, a share such as "10%", or None for all samples.
         """
         for split in self.splits():
-            split.limit(train if split.training else None if split is self.test else valid)
+            if split.training:
+                split.limit(train)
+            elif split is self.test:
+                split.limit(None)
+            else:
+                split.limit(valid)
 
-    def use_cache(self, wanted: bool) -> None:
+    def use_cache(self, enabled: bool) -> None:
         """Cache the training and validation samples until `close`, or do not. Every rank calls this."""
-        sets = {"train": self.train} | {f"{name} valid".strip(): split for name, split in self.valid_sets.items()}
-        for name, split in sets.items():
+        splits = {"train": self.train} | {f"{name} valid".strip(): split for name, split in self.valid_sets.items()}
+        for name, split in splits.items():
             if split is not None:
-                split.use_cache(name if wanted else None)
+                split.use_cache(name if enabled else None)
 
     def advice(self) -> str:
-        """One sentence on what would help a run that mostly waits for its data. It is empty if nothing is known to."""
-        ways = ", or ".join(words for _, words in (self.train.remedies() if self.train else ()) if words)
-        return ways and f"{ways[0].upper()}{ways[1:]}."
+        """Return one sentence on what would help a run that mostly waits for its data, or "" if nothing is known to."""
+        sentence = ", or ".join(speedup.advice for speedup in self._speedups() if speedup.advice)
+        if not sentence:
+            return ""
+        return f"{sentence[0].upper()}{sentence[1:]}."
 
     def speed_choices(self) -> list[dict[str, Any]]:
-        """The changes of settings that are worth timing. `cache` pays only when samples are read again."""
-        return [settings for settings, _ in (self.train.remedies() if self.train else ()) if settings]
+        """Return the changes of settings that are worth timing. `cache` pays only when samples are read again."""
+        return [speedup.settings for speedup in self._speedups() if speedup.settings]
+
+    def _speedups(self) -> list[Speedup]:
+        return self.train.speedups() if self.train else []
 
     def lay_out(self, channels_last: bool) -> None:
-        """Choose the memory layout of image batches."""
-        self._place(replace(self.placement, channels_last=channels_last))
+        """Choose the memory format of image batches."""
+        self._set_placement(replace(self.placement, channels_last=channels_last))
 
     def set_accumulate(self, passes: int) -> None:
         """Choose into how many passes later reads cut a rank's share of each step."""
-        self._place(replace(self.placement, accumulate=passes))
+        self._set_placement(replace(self.placement, accumulate=passes))
 
-    def _place(self, placement: Placement) -> None:
+    def _set_placement(self, placement: Placement) -> None:
         self.placement = placement
         for split in self.splits():
             split.placement = placement
 
     def close(self) -> None:
-        """End the loader workers and let go of the cache. The splits can still be read afterwards."""
+        """End the loader workers and release the cache. The splits can still be read afterwards."""
         for split in self.splits():
             split.close()
+
+
+def _is_named_sets(valid: Any) -> bool:
+    """Whether `valid` maps names to several datasets, and is not one dataset whose columns have names."""
+    return isinstance(valid, Mapping) and not any(map(is_array, valid.values()))

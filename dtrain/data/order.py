@@ -1,74 +1,99 @@
-"""Which samples make up each step, and which rank and pass takes each. All of it is arithmetic on a position."""
+"""The order of an epoch: which samples make up each step, and which rank and pass takes each.
 
-from collections.abc import Sequence
+All of it is arithmetic on a position, so that reading can begin anywhere.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Rows = NDArray[np.int64]
+Rows = NDArray[np.int64]  # indices of samples in a dataset
 Limit = int | str | None  # a count, or a share such as "10%"
+
+_SUBSET_EPOCH = 1 << 32  # seeds `fixed_subset`; no run gets that far
 
 
 def permutation(total: int, seed: int, epoch: int) -> Rows:
+    """Return the shuffled indices of an epoch."""
     return np.random.default_rng([seed, epoch]).permutation(total)
 
 
-def limited(total: int, limit: Limit) -> int:
-    """How many of `total` a limit leaves."""
+def apply_limit(total: int, limit: Limit) -> int:
+    """Return how many of `total` samples a limit leaves."""
     count = max(1, round(total * float(limit[:-1]) / 100)) if isinstance(limit, str) else limit
     return min(total, count or total)
 
 
-def part(total: int, count: int) -> Rows:
-    """The same `count` of `total` for every `random_seed`, so that runs compare. A larger part includes a smaller."""
-    return np.sort(permutation(total, 0, 1 << 32)[:count])
+def fixed_subset(total: int, count: int) -> Rows:
+    """Choose `count` of `total` indices, the same for every `random_seed`, so that runs compare.
+
+    A larger subset includes a smaller one.
+    """
+    return np.sort(permutation(total, 0, _SUBSET_EPOCH)[:count])
 
 
-def count_batches(total: int, size: int, join: bool) -> int:
-    """With `join`, a last batch of one sample, on which BatchNorm cannot train, becomes part of the batch before it."""
-    whole, left = divmod(total, size)
-    return whole + (left > (1 if join and whole else 0))
+def count_batches(total: int, size: int, merge_single: bool) -> int:
+    """Count the batches of `size` that `total` samples make.
+
+    With `merge_single`, a last batch of one sample, on which BatchNorm cannot train, joins the batch before it.
+    """
+    full_batches, remainder = divmod(total, size)
+    is_merged = merge_single and remainder == 1 and full_batches > 0
+    return full_batches + 1 if remainder and not is_merged else full_batches
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The steps of an epoch."""
+class EpochPlan:
+    """The indices of an epoch's samples, divided into steps. `plan[step]` has those of one step, over all ranks."""
 
-    rows: Rows  # the samples, in order
+    indices: Rows  # in the order in which they are read
     bounds: Rows  # where each step begins among them, and where the last ends
-    usual: int  # the samples in a full step
+    full_size: int  # the samples in a full step
 
     @classmethod
-    def regular(cls, rows: Rows, size: int, join: bool) -> "Plan":
-        return cls(rows, np.append(np.arange(count_batches(len(rows), size, join)) * size, len(rows)), size)
+    def from_indices(cls, indices: Rows, size: int, merge_single: bool) -> "EpochPlan":
+        """Divide the indices into steps of `size`. See `count_batches` for `merge_single`."""
+        starts = np.arange(count_batches(len(indices), size, merge_single)) * size
+        return cls(indices, np.append(starts, len(indices)), size)
 
     @classmethod
-    def of_batches(cls, batches: Sequence[Sequence[int] | Rows]) -> "Plan":
+    def from_batches(cls, batches: Sequence[Sequence[int] | Rows]) -> "EpochPlan":
+        """Make a step of each batch of indices."""
         sizes = [len(batch) for batch in batches]
         return cls(np.concatenate(batches).astype(np.int64), np.cumsum([0, *sizes]), max(sizes))
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "EpochPlan":
+        return cls(state["rows"], state["bounds"], state["usual"])
+
+    def to_state(self) -> dict[str, Any]:
+        """Return the plan as checkpoints store it."""
+        return {"rows": self.indices, "bounds": self.bounds, "usual": self.full_size}
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
     def __getitem__(self, step: int) -> Rows:
-        return self.rows[self.bounds[step] : self.bounds[step + 1]]
+        return self.indices[self.bounds[step] : self.bounds[step + 1]]
 
     def step_at(self, position: int) -> int:
-        """The step that follows so many samples."""
+        """Return the step that follows the first `position` samples."""
         return int(self.bounds.searchsorted(position, "right")) - 1
 
 
 @lru_cache(maxsize=256)
-def cuts(samples: int, usual: int, rank: int, ranks: int, passes: int) -> tuple[tuple[int, int], ...]:
-    """One rank's passes over a batch, as ranges within it. There may be none.
+def pass_ranges(samples: int, full_size: int, rank: int, ranks: int, passes: int) -> tuple[tuple[int, int], ...]:
+    """Return the (start, end) of each of one rank's passes within a step of so many `samples`. There may be none.
 
-    A short batch is cut into fewer pieces, rather than pieces of one sample, unless the `usual` batch has those too.
+    A short step is cut into fewer pieces, rather than pieces of one sample, unless a full step has those too.
     """
     pieces = ranks * passes
-    least = 2 if usual >= 2 * pieces else 1
-    pieces = max(1, min(pieces, samples // least))
+    min_piece_size = 2 if full_size >= 2 * pieces else 1
+    pieces = max(1, min(pieces, samples // min_piece_size))
     return tuple((i * samples // pieces, (i + 1) * samples // pieces) for i in range(rank, pieces, ranks))
 
 
@@ -76,11 +101,12 @@ def cuts(samples: int, usual: int, rank: int, ranks: int, passes: int) -> tuple[
 class Share:
     """One rank's share of each step."""
 
-    usual: int  # the samples in a full step
+    full_size: int  # the samples in a full step, over all ranks
     rank: int = 0
     ranks: int = 1
     passes: int = 1
     on_cpu: bool = True
 
-    def cuts(self, samples: int) -> tuple[tuple[int, int], ...]:
-        return cuts(samples, self.usual, self.rank, self.ranks, self.passes)
+    def pass_ranges(self, samples: int) -> tuple[tuple[int, int], ...]:
+        """Return the (start, end) of each of this rank's passes within a step of so many `samples`."""
+        return pass_ranges(samples, self.full_size, self.rank, self.ranks, self.passes)

@@ -1,4 +1,4 @@
-"""The steps that the cache puts into a transform of images, to store less and to finish sooner."""
+"""Transform steps that the cache inserts for images, to store less and to finish sooner."""
 
 import math
 from dataclasses import dataclass
@@ -23,7 +23,8 @@ class Shrink:
         if not isinstance(image, Image.Image | Tensor):
             return image
         sides = image.shape[-2:] if isinstance(image, Tensor) else image.size
-        if (scale := math.sqrt(self.pixels / math.prod(sides))) >= 1:
+        scale = math.sqrt(self.pixels / math.prod(sides))
+        if scale >= 1:
             return image
         size = max(1, int(sides[0] * scale)), max(1, int(sides[1] * scale))
         if isinstance(image, Tensor):
@@ -33,7 +34,7 @@ class Shrink:
 
 @dataclass(frozen=True)
 class ToNormalized:
-    """torchvision's `ToTensor` and `Normalize`, with the same bits in half the time. It follows their attributes."""
+    """Fuses torchvision's `ToTensor` and `Normalize`: the same bits in half the time, by their current attributes."""
 
     to_tensor: Any
     normalize: Any
@@ -44,19 +45,21 @@ class ToNormalized:
         # With each line's colours apart, no later operation has to step through memory by threes.
         lines = np.frombuffer(image.tobytes("raw", "RGB;L"), np.uint8).reshape(image.height, 3, image.width)
         values = np.divide(lines.swapaxes(0, 1), np.float32(255), dtype=np.float32, order="C")
-        values -= _by_channel(self.normalize.mean)
-        values /= _by_channel(self.normalize.std)
+        values -= _per_channel(self.normalize.mean)
+        values /= _per_channel(self.normalize.std)
         return torch.from_numpy(values)
 
 
-def _by_channel(numbers: Any) -> Any:
+def _per_channel(numbers: Any) -> Any:
     return np.asarray(numbers, np.float32).reshape(-1, 1, 1)
 
 
-def fused(steps: list[Transform]) -> list[Transform]:
-    """The steps, with any `ToTensor` that a `Normalize` follows joined to it."""
+def fuse_steps(steps: list[Transform]) -> list[Transform]:
+    """Return the steps, with each `ToTensor` that a `Normalize` follows fused with it."""
     result: list[Transform] = []
     for step in steps:
-        pair = result and is_torchvision(result[-1], "ToTensor") and is_torchvision(step, "Normalize")
-        result.append(ToNormalized(result.pop(), step) if pair else step)
+        if result and is_torchvision(result[-1], "ToTensor") and is_torchvision(step, "Normalize"):
+            result[-1] = ToNormalized(result[-1], step)
+        else:
+            result.append(step)
     return result

@@ -1,4 +1,4 @@
-"""What lets later runs trust the cache of a folder of images: its recipe, and the state of each image's file."""
+"""The keys by which later runs can trust the cache of a folder of images: its recipe, and a stamp of each file."""
 
 import os
 import socket
@@ -9,48 +9,57 @@ from typing import Any
 import torch
 
 from dtrain.data import datasets
-from dtrain.data.cache import stages
 from dtrain.data.cache.image_steps import Shrink
-from dtrain.data.transforms import is_fixed
+from dtrain.data.cache.stages import Stages, dataset_steps, file_steps
+from dtrain.data.transforms import is_deterministic
 from dtrain.state import digest
 from dtrain.utils import seeding
 from dtrain.utils.files import cache_folder
 
-_VERSION = 2  # of what a cache holds
+_CACHE_VERSION = 2  # of what a cache holds
 
 
-def recipe_of(dataset: Any, divided: stages.Stages) -> str:
-    """A digest of the fixed steps for a folder of images. It is empty for another set, or if a step is the user's."""
-    if (steps := stages.file_steps(dataset)) is None:
+def recipe_digest(dataset: Any, stages: Stages) -> str:
+    """Return a digest of the steps from an image file to its cached sample.
+
+    It is empty for a dataset that is no folder of images, or if any of those steps is the user's own.
+    """
+    steps = file_steps(dataset)
+    if steps is None:
         return ""
-    steps += (stages.own_steps(dataset) if divided.outer is None else []) + divided.early
-    if not all(is_fixed(step) or type(step) is Shrink for step in steps):
+    if stages.outer is None:  # all of the dataset's own transform is cached
+        steps += dataset_steps(dataset)
+    steps += stages.early
+    if not all(is_deterministic(step) or type(step) is Shrink for step in steps):
         return ""
     versions = [getattr(sys.modules.get(name), "__version__", "") for name in ("dtrain", "torch", "torchvision", "PIL")]
-    return digest.of([_VERSION, steps, str(torch.get_default_dtype()), *map(str, versions)])
+    return digest.of([_CACHE_VERSION, steps, str(torch.get_default_dtype()), *map(str, versions)])
 
 
 class ImageFiles:
-    """The file of each of a set's rows, and the `recipe` by which a file becomes a sample."""
+    """The file of each of a dataset's samples, and the digest of the `recipe` by which a file becomes a sample."""
 
     def __init__(self, dataset: Any, recipe: str) -> None:
-        inner, self._rows = datasets.unwrapped(dataset)
-        self._listing, self.recipe = datasets.listing_of(inner), recipe
+        inner, self._indices = datasets.unwrap_subsets(dataset)
+        self._listing = datasets.file_listing(inner)
+        self.recipe = recipe
 
-    def cache_path(self, split: str, layout: Any) -> Path:
-        """Its name has a part for the host and the set, and after a hyphen one for the cache's layout.
+    def cache_path(self, split_name: str, layout: Any) -> Path:
+        """Return the cache's path. Its name has a key for the host and the dataset, a hyphen, and one for the layout.
 
         Hosts that share a folder must not share a file: each writes whole pages back, over the others' slots.
         """
-        ends = [Path(self._listing[row][0]).absolute() for row in (0, len(self._listing) - 1)]
-        kind = digest.of([socket.gethostname(), os.path.commonpath(ends), self._rows, split, self.recipe])
-        return cache_folder("samples") / f"{kind[:16]}-{digest.of(layout)[:16]}"
+        first_and_last = [Path(self._listing[index][0]).absolute() for index in (0, len(self._listing) - 1)]
+        image_folder = os.path.commonpath(first_and_last)
+        dataset_key = digest.of([socket.gethostname(), image_folder, self._indices, split_name, self.recipe])
+        return cache_folder("samples") / f"{dataset_key[:16]}-{digest.of(layout)[:16]}"
 
-    def stamp(self, row: int) -> int:
-        """Changes with the file and its label, and is never 0."""
-        name, label = self._listing[row if self._rows is None else self._rows[row]]
+    def stamp(self, index: int) -> int:
+        """Return a number that changes with the sample's file and its label, and is never 0."""
+        name, label = self._listing[index if self._indices is None else self._indices[index]]
+        path = Path(name)
         try:
-            file = (path := Path(name)).stat()
-        except OSError:  # reading it will name the fault
+            stat = path.stat()
+        except OSError:  # reading the file will name the fault
             return -1
-        return seeding.derive(path.name, label, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) | 1
+        return seeding.derive(path.name, label, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) | 1

@@ -1,5 +1,6 @@
-"""A sparse file with slots for each row of a set, which the ranks and loader workers of a host fill together."""
+"""SlotFile: a sparse file with slots for each sample, which the ranks and loader workers of a host fill together."""
 
+import math
 import mmap
 import os
 import sys
@@ -17,28 +18,38 @@ from torch import Tensor
 from dtrain import log
 from dtrain.state import digest
 
-_RECORD = np.dtype([("length", np.int64), ("checksum", "S32")])  # of a row's last content, and of all
+# The file is a series of sections, each with an entry for every row: the stamps, the records, and then the columns.
+_STAMPS = 0
+_RECORDS = 1
+_FIRST_COLUMN = 2
+
+_STAMP_BYTES = 8
+_RECORD = np.dtype([("length", np.int64), ("checksum", "S32")])  # of a row's last content, and of all its contents
 
 
 class SlotFile:
-    """Each column has a slot of fixed width for each row. A row's stamp, written last, says what the slots hold.
+    """A memory-mapped table, in which each column has a slot of fixed width for each row.
 
-    Whoever writes a row with a given stamp writes the same bytes, so no lock is needed. Each row has a checksum, which
-    a process tests before it first trusts the row.
+    A row's stamp, which is written last, says what its slots hold. Whoever writes a row with a given stamp writes the
+    same bytes, so no lock is needed. Each row has a checksum, which a process verifies before it first uses the row.
     """
 
     def __init__(self, descriptor: int, rows: int, widths: Sequence[int]) -> None:
-        self._descriptor, self._rows, self._widths = descriptor, rows, [8, _RECORD.itemsize, *widths]
+        self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
-        sizes = (-(-rows * width // mmap.PAGESIZE) * mmap.PAGESIZE for width in self._widths)
-        self._starts = list(accumulate(sizes, initial=0))
-        if os.fstat(descriptor).st_size < self._starts[-1]:
-            os.ftruncate(descriptor, self._starts[-1])
-        self._map = mmap.mmap(descriptor, self._starts[-1])
-        self._tensors: dict[int, Tensor] = {}
+        self._rows = rows
+        self._column_widths = list(widths)
+        self._section_widths = [_STAMP_BYTES, _RECORD.itemsize, *widths]
+        section_sizes = (math.ceil(rows * width / mmap.PAGESIZE) * mmap.PAGESIZE for width in self._section_widths)
+        self._section_starts = list(accumulate(section_sizes, initial=0))
+        file_size = self._section_starts[-1]
+        if os.fstat(descriptor).st_size < file_size:
+            os.ftruncate(descriptor, file_size)
+        self._map = mmap.mmap(descriptor, file_size)
+        self._column_tensors: dict[int, Tensor] = {}
         self.stamps = np.frombuffer(self._map, np.int64, rows)  # 0 for an empty row
-        self._records = np.frombuffer(self._map, _RECORD, rows, self._starts[1])
-        self._trusted = np.zeros(rows, np.int64)  # the stamps with which this process has found rows whole
+        self._records = np.frombuffer(self._map, _RECORD, rows, self._section_starts[_RECORDS])
+        self._verified_stamps = np.zeros(rows, np.int64)  # with which this process has found each row intact
         self._warned = False
 
     @classmethod
@@ -46,61 +57,70 @@ class SlotFile:
         return cls(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), rows, widths)
 
     def write(self, row: int, stamp: int, contents: Sequence[Any]) -> bool:
-        """Whether these bytes were stored: the disk may be full, or the last too long. The others fill their slots."""
-        if any(len(content) > width for content, width in zip(contents, self._widths[2:], strict=True)):
+        """Store bytes for each column. All but the last must fill their slots.
+
+        Returns whether they were stored: the disk may be full, or the last content too long.
+        """
+        if any(len(content) > width for content, width in zip(contents, self._column_widths, strict=True)):
             return False
         if self.stamps[row] not in (0, stamp):
             self.stamps[row] = 0
         record = np.array((len(contents[-1]), _checksum(row, stamp, contents)), _RECORD).tobytes()
-        writes = [*enumerate(contents, 2), (1, record), (0, stamp.to_bytes(8, sys.byteorder, signed=True))]
+        stamp_bytes = stamp.to_bytes(_STAMP_BYTES, sys.byteorder, signed=True)
+        writes = [*enumerate(contents, _FIRST_COLUMN), (_RECORDS, record), (_STAMPS, stamp_bytes)]
         try:  # not through the map, where a full disk would end the process
-            stored = all(os.pwrite(self._descriptor, part, self._at(at, row)) == len(part) for at, part in writes)
+            stored = all(
+                os.pwrite(self._descriptor, content, self._offset(section, row)) == len(content)
+                for section, content in writes
+            )
         except OSError:
             return False
-        self._trusted[row] = stamp if stored else 0
+        self._verified_stamps[row] = stamp if stored else 0
         return stored
 
-    def holds(self, row: int, stamp: int) -> bool:
-        """Whether the row is stored with this stamp, and whole."""
+    def contains(self, row: int, stamp: int) -> bool:
+        """Whether the row is stored with this stamp, and intact."""
         if self.stamps[row] != stamp:
             return False
-        if self._trusted[row] != stamp:
-            (length, checksum), slots = self._records[row], [self.slot(i, row) for i in range(len(self._widths) - 2)]
+        if self._verified_stamps[row] != stamp:
+            length, checksum = self._records[row]
+            slots = [self.slot(column, row) for column in range(len(self._column_widths))]
             if _checksum(row, stamp, [*slots[:-1], slots[-1][:length]]) != checksum:
                 if not self._warned:
                     log.data.warning("The cache's file is damaged. The samples concerned are read anew.")
                 self._warned = True
                 return False
-            self._trusted[row] = stamp
+            self._verified_stamps[row] = stamp
         return True
 
     def missing(self, rows: np.ndarray, stamps: np.ndarray) -> list[int]:
-        """The places among these rows of which `holds` is false."""
-        doubtful = np.flatnonzero((self.stamps[rows] != stamps) | (self._trusted[rows] != stamps))
-        return [place for place in doubtful.tolist() if not self.holds(int(rows[place]), int(stamps[place]))]
+        """Return the positions among these rows for which `contains` is false."""
+        unverified = np.flatnonzero((self.stamps[rows] != stamps) | (self._verified_stamps[rows] != stamps))
+        return [i for i in unverified.tolist() if not self.contains(int(rows[i]), int(stamps[i]))]
 
     def slot(self, column: int, row: int) -> memoryview:
-        return memoryview(self._map)[self._at(column + 2, row) : self._at(column + 2, row + 1)]
+        """Return a view of one slot, at its full width."""
+        section = _FIRST_COLUMN + column
+        return memoryview(self._map)[self._offset(section, row) : self._offset(section, row + 1)]
 
     def column(self, column: int, like: Tensor) -> Tensor:
-        """All of its slots, as rows of the shape and type of `like`'s."""
-        if column not in self._tensors:
-            count, offset = self._rows * like[0].numel(), self._at(column + 2, 0)
-            whole = torch.frombuffer(self._map, dtype=like.dtype, count=count, offset=offset)
-            self._tensors[column] = whole.view(self._rows, *like.shape[1:])
-        return self._tensors[column]
+        """Return a view of a whole column, as a tensor whose rows have the shape and dtype of `like`'s."""
+        if column not in self._column_tensors:
+            offset = self._offset(_FIRST_COLUMN + column, 0)
+            flat = torch.frombuffer(self._map, dtype=like.dtype, count=self._rows * like[0].numel(), offset=offset)
+            self._column_tensors[column] = flat.view(self._rows, *like.shape[1:])
+        return self._column_tensors[column]
 
-    def _at(self, column: int, row: int) -> int:
-        return self._starts[column] + row * self._widths[column]
+    def _offset(self, section: int, row: int) -> int:
+        return self._section_starts[section] + row * self._section_widths[section]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (DupFd(self._descriptor), self._rows, self._widths[2:])
+        return _open_in_spawned_worker, (DupFd(self._descriptor), self._rows, self._column_widths)
 
 
 def _checksum(row: int, stamp: int, contents: Sequence[Any]) -> bytes:
     return digest.of_bytes(repr([row, stamp, *map(digest.of_bytes, contents)]).encode()).encode()
 
 
-def _received(descriptor: Any, rows: int, widths: Sequence[int]) -> SlotFile:
-    """In a loader worker that was spawned."""
+def _open_in_spawned_worker(descriptor: Any, rows: int, widths: Sequence[int]) -> SlotFile:
     return SlotFile(descriptor.detach(), rows, widths)

@@ -1,6 +1,6 @@
-"""Dividing the making of a sample into a fixed stage, which can be cached, and the one that follows it.
+"""Dividing the making of a sample into a deterministic stage, which is cached, and the steps that follow it.
 
-The fixed stage is the set's own reading, which the user has asked to cache, and the known steps after it.
+The cached stage is the dataset's own reading, which the user has asked to cache, and the known steps after it.
 """
 
 import math
@@ -8,130 +8,161 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dtrain.data import datasets
-from dtrain.data.cache.image_steps import Shrink, fused
+from dtrain.data.cache.image_steps import Shrink, fuse_steps
 from dtrain.data.rng.own_generators import OwnGenerators
-from dtrain.data.transforms import Chain, Transform, count_fixed, is_fixed, is_torchvision, steps_of
+from dtrain.data.transforms import (
+    Chain,
+    Transform,
+    count_deterministic,
+    flatten_transform,
+    identity,
+    is_deterministic,
+    is_torchvision,
+)
 from dtrain.state import digest
 from dtrain.utils import nests, seeding
 
+_PROBED_SAMPLES = 4
+_PROBED_IMAGE_FILES = 2  # photographs take long
 
-class NotFixed(Exception):
-    """Why a set has no fixed stage."""
+
+class NotCacheable(Exception):
+    """A dataset has no deterministic stage. The message says why."""
 
 
 @dataclass
 class _Unfinished:
-    """Stands in a sample for what the set's own `transform` would have returned."""
+    """Stands in a sample for what the dataset's own `transform` would have returned."""
 
     value: Any
 
 
 @dataclass(frozen=True)
 class Stages:
-    """`finish(fixed(row))` is the sample, through the set's own transform and then the `outer` one of its `Data`.
+    """The two stages of a dataset's samples: `finish(cached_stage(index))` is the fully transformed sample.
 
-    The steps of one of the two are divided: the `early` ones are known to be fixed, and the `late` ones are the rest.
+    A sample goes through the dataset's own transform, and then through that of its `Data`. The steps of one of the two
+    are divided: the `early` ones are known to be deterministic, and the `late` ones are the rest.
     """
 
     dataset: Any
     early: list[Transform]
     late: list[Transform]
-    outer: list[Transform] | None = None  # given if it is the set's own that is divided
+    outer: list[Transform] | None = None  # the steps of Data's transform, if it is the dataset's own that is divided
 
-    def fixed(self, row: int) -> Any:
-        return self._map(self.early, datasets.sample_at(self.dataset, row), done=False)
+    def cached_stage(self, index: int) -> Any:
+        """Read a sample, and apply the early steps."""
+        return self._apply(self.early, datasets.fetch_sample(self.dataset, index), is_final=False)
 
     def finish(self, sample: Any) -> Any:
-        sample = self._map(self.late, sample, done=True)
+        """Apply all remaining steps to a result of `cached_stage`."""
+        sample = self._apply(self.late, sample, is_final=True)
         return nests.map_input(Chain(self.outer), sample) if self.outer else sample
 
-    def _map(self, steps: list[Transform], sample: Any, done: bool) -> Any:
+    def _apply(self, steps: list[Transform], sample: Any, is_final: bool) -> Any:
         if self.outer is None:
             return nests.map_input(Chain(steps), sample) if steps else sample
-        wrap = datasets.unchanged if done else _Unfinished
+        wrap = identity if is_final else _Unfinished
         return nests.map_instances(_Unfinished, lambda part: wrap(Chain(steps)(part.value)), sample)
 
-    def on_copy(self, dataset: Any) -> "Stages":
-        """The same, on a new copy of the set that they were made from."""
-        return replace(self, dataset=datasets.copied(dataset, None if self.outer is None else _Unfinished))
+    def bind_copy(self, dataset: Any) -> "Stages":
+        """Return these stages on a new copy of the dataset that they were made from."""
+        return replace(self, dataset=datasets.shallow_copy(dataset, None if self.outer is None else _Unfinished))
 
-    def on(self, dataset: Any) -> "Stages":
-        """The same, on the set as it is now."""
-        return replace(self, dataset=dataset) if self.outer is None else self.on_copy(dataset)
+    def bind(self, dataset: Any) -> "Stages":
+        """Return these stages on the dataset as it is now. It is copied only if its transform has to be taken out."""
+        return replace(self, dataset=dataset) if self.outer is None else self.bind_copy(dataset)
 
-    def for_cache(self) -> "Stages":
-        """Before a crop of random scale, images are kept at twice its size: 597 by 448 pixels for a crop of 224."""
-        crop: Any = self.late[0] if self.late else None
-        shrink = [Shrink(math.prod(crop.size) * 16 // 3)] if is_torchvision(crop, "RandomResizedCrop") else []
-        return replace(self, early=[*self.early, *shrink], late=fused(self.late))
+    def optimized(self) -> "Stages":
+        """Return stages that store less and finish sooner.
+
+        Before a crop of random scale, images are kept at twice its size: 597 by 448 pixels for a crop of 224.
+        """
+        early = list(self.early)
+        first_late: Any = self.late[0] if self.late else None
+        if is_torchvision(first_late, "RandomResizedCrop"):
+            early.append(Shrink(math.prod(first_late.size) * 16 // 3))  # twice each side, at an aspect of 4 to 3
+        return replace(self, early=early, late=fuse_steps(self.late))
 
 
-def own_steps(dataset: Any) -> list[Transform]:
-    return steps_of(getattr(datasets.unwrapped(dataset)[0], "transform", None))
+def divide_into_stages(dataset: Any, transform: Transform | None) -> Stages:
+    """Find the stages of a dataset under its `Data`'s transform, and test them. Raises NotCacheable."""
+    inner, _ = datasets.unwrap_subsets(dataset)
+    if hasattr(inner, "set_epoch"):
+        raise NotCacheable("it has a set_epoch method, so its samples may change with the epoch")
+    inner_steps = dataset_steps(dataset)
+    outer_steps = flatten_transform(transform)
+    count = count_deterministic(inner_steps)
+    if count < len(inner_steps):
+        stages = Stages(dataset, inner_steps[:count], inner_steps[count:], outer_steps)
+        _check_transform_can_be_deferred(stages, dataset)
+    else:
+        count = count_deterministic(outer_steps)
+        stages = Stages(dataset, outer_steps[:count], outer_steps[count:])
+    _check_deterministic(stages, dataset)
+    return stages.bind(dataset)
+
+
+def dataset_steps(dataset: Any) -> list[Transform]:
+    """Return the steps of a dataset's own `transform` attribute."""
+    inner, _ = datasets.unwrap_subsets(dataset)
+    return flatten_transform(getattr(inner, "transform", None))
 
 
 def file_steps(dataset: Any) -> list[Transform] | None:
-    """What a folder of images does to a file and its label besides its `transform`. None for any other set."""
-    inner = datasets.unwrapped(dataset)[0]
-    steps = [step for name in ("loader", "target_transform") for step in steps_of(getattr(inner, name, None))]
-    return None if datasets.listing_of(inner) is None else steps
+    """Return what a folder of images does to a file and its label besides its `transform`. None for other datasets."""
+    inner, _ = datasets.unwrap_subsets(dataset)
+    steps = [step for name in ("loader", "target_transform") for step in flatten_transform(getattr(inner, name, None))]
+    return None if datasets.file_listing(inner) is None else steps
 
 
-def rows_to_try(dataset: Any) -> list[int]:
-    """The samples that show a set's form, and may prove it random. Photographs take long."""
+def probe_indices(dataset: Any) -> list[int]:
+    """Choose the few samples that show the structure of a dataset's samples, and may prove it random."""
     steps = file_steps(dataset)
-    return datasets.spread(len(dataset), 2 if steps is not None and all(map(is_fixed, steps)) else 4)
+    is_known_image_folder = steps is not None and all(map(is_deterministic, steps))
+    count = _PROBED_IMAGE_FILES if is_known_image_folder else _PROBED_SAMPLES
+    return datasets.evenly_spaced_indices(len(dataset), count)
 
 
-def divide(dataset: Any, transform: Transform | None) -> Stages:
-    """Raises NotFixed."""
-    if hasattr(datasets.unwrapped(dataset)[0], "set_epoch"):
-        raise NotFixed("it has a set_epoch method, so its samples may change with the epoch")
-    own, outer = own_steps(dataset), steps_of(transform)
-    if (count := count_fixed(own)) < len(own):
-        stages = Stages(dataset, own[:count], own[count:], outer)
-        _check_division(stages, dataset)
-    else:
-        count = count_fixed(outer)
-        stages = Stages(dataset, outer[:count], outer[count:])
-    _check_repeats(stages, dataset)
-    return stages.on(dataset)
-
-
-def _check_repeats(stages: Stages, dataset: Any) -> None:
-    """A sample that draws is never stored, so this only says early that none would be."""
-    copy, digests = stages.on_copy(dataset), set[str]()
-    own = OwnGenerators({"dataset": dataset})
+def _check_deterministic(stages: Stages, dataset: Any) -> None:
+    """Raise if the cached stage is random. A sample that draws is never stored, so this only says so early."""
+    on_copy = stages.bind_copy(dataset)
+    generators = OwnGenerators({"dataset": dataset})
+    digests = set()
     for seed in range(2):
-        with seeding.RngStream(seed, own.rngs), seeding.RngUseDetector(seeding.global_rngs() + own.rngs) as used:
-            digests.add(_digest([copy.fixed(row) for row in rows_to_try(dataset)]))
+        with (
+            seeding.RngStream(seed, generators.rngs),
+            seeding.RngUseDetector(seeding.global_rngs() + generators.rngs) as used,
+        ):
+            digests.add(_digest_samples([on_copy.cached_stage(index) for index in probe_indices(dataset)]))
         if used or len(digests) > 1:
-            raise NotFixed("its __getitem__ is random. Move the random part into Data(transform=...)")
+            raise NotCacheable("its __getitem__ is random. Move the random part into Data(transform=...)")
 
 
-def _check_division(stages: Stages, dataset: Any) -> None:
-    """The result of the set's own `transform` has to go into the sample as it is."""
+def _check_transform_can_be_deferred(stages: Stages, dataset: Any) -> None:
+    """Raise unless the dataset puts the result of its own `transform` into the sample as it is."""
     advice = "Give the transform as Data(transform=...)"
-    divided, whole = replace(stages.on_copy(dataset), outer=[]), datasets.copied(dataset)
-    if datasets.unwrapped(divided.dataset)[0] is datasets.unwrapped(dataset)[0]:
-        raise NotFixed(f"it cannot be copied, to be read without its transform. {advice}")
-    own = OwnGenerators({"dataset": dataset})
-    rows = rows_to_try(dataset)[:2]
-    with seeding.RngStream(0, own.rngs):
-        expected = [datasets.sample_at(whole, row) for row in rows]
+    staged = replace(stages.bind_copy(dataset), outer=[])
+    reference = datasets.shallow_copy(dataset)
+    if datasets.unwrap_subsets(staged.dataset)[0] is datasets.unwrap_subsets(dataset)[0]:
+        raise NotCacheable(f"it cannot be copied, to be read without its transform. {advice}")
+    generators = OwnGenerators({"dataset": dataset})
+    indices = probe_indices(dataset)[:2]
+    with seeding.RngStream(0, generators.rngs):
+        expected = [datasets.fetch_sample(reference, index) for index in indices]
     try:
-        with seeding.RngStream(0, own.rngs):
-            found = [divided.finish(divided.fixed(row)) for row in rows]
+        with seeding.RngStream(0, generators.rngs):
+            actual = [staged.finish(staged.cached_stage(index)) for index in indices]
     except Exception as error:
-        raise NotFixed(f"it goes on to work with its transform's result ({error}). {advice}") from None
-    if list(map(type, nests.leaves(found))) != list(map(type, nests.leaves(expected))):
-        raise NotFixed(f"it goes on to work with its transform's result. {advice}")
-    if _digest(found) != _digest(expected):
-        raise NotFixed(f"its samples come out otherwise when its transform is called later. {advice}")
+        raise NotCacheable(f"it goes on to work with its transform's result ({error}). {advice}") from None
+    if list(map(type, nests.leaves(actual))) != list(map(type, nests.leaves(expected))):
+        raise NotCacheable(f"it goes on to work with its transform's result. {advice}")
+    if _digest_samples(actual) != _digest_samples(expected):
+        raise NotCacheable(f"its samples come out otherwise when its transform is called later. {advice}")
 
 
-def _digest(samples: list[Any]) -> str:
+def _digest_samples(samples: list[Any]) -> str:
     try:
         return digest.of(samples, name="samples")
     except digest.CannotTell as why:
-        raise NotFixed(str(why)) from None
+        raise NotCacheable(str(why)) from None

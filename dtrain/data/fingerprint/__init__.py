@@ -1,1 +1,1 @@
-"""Telling whether a split has the data that the run began with."""
+"""Fingerprints, which tell whether a split has the data that the run began with."""

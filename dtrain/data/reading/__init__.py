@@ -1,1 +1,1 @@
-"""From samples to collated batches, in this process or in DataLoader workers."""
+"""Reading samples and collating them into batches, in this process or in DataLoader workers."""

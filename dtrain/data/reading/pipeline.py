@@ -1,18 +1,23 @@
-"""From a set's samples to collated passes, with random draws that belong to each sample."""
+"""The stages between a dataset and `step`, in order.
 
-from collections.abc import Callable, Sequence
+`SampleReader.read_passes` seeds, reads, transforms and collates, on the CPU and perhaps in a worker.
+`Pipeline.finish_pass` then moves to the device, normalizes and augments, in the training process.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from dtrain import log
-from dtrain.data.datasets import fetches_batches, sample_at
+from dtrain.data.datasets import fetch_sample, has_getitems
 from dtrain.data.order import Share
-from dtrain.data.reading.collate import stacked
+from dtrain.data.placement import Placement
+from dtrain.data.reading.collate import stack_samples
 from dtrain.data.reading.lengths import passes_by_length
-from dtrain.data.rng.draws import Augment
+from dtrain.data.rng.draws import Augment, apply_augmentations, sample_keys
 from dtrain.data.rng.own_generators import OwnGenerators
 from dtrain.data.rng.seeder import Seeder
 from dtrain.data.rng.seeds import Seeds
@@ -21,15 +26,170 @@ from dtrain.state import digest
 from dtrain.utils import nests
 from dtrain.utils.seeding import RngUseDetector
 
-T = TypeVar("T")
-Pass = tuple[Any, list[int]]  # collated samples, and their rows
+Pass = tuple[Any, list[int]]  # collated samples, and their indices
 
-_TRIED = 4  # samples that are read twice to see if they depend on a seed
+_PROBED_SAMPLES = 4  # so many are read twice, to see if they depend on a seed
+
+
+class SampleReader:
+    """Reads, transforms and collates samples as if every random generator were seeded for each sample.
+
+    To save time only the generators that the data is seen to use are seeded, so a step may be read twice: see `Seeder`.
+    With `read_once`, as for a stream, all are seeded, and the source is a dict of samples by index.
+    """
+
+    def __init__(self, pipeline: "Pipeline", generators: OwnGenerators, read_once: bool = False) -> None:
+        self.seeder = Seeder(generators, seed_all=read_once)
+        self._transform = pipeline.transform
+        self._collate = pipeline.collate or stack_samples
+        self._length = pipeline.length
+        self._runs_user_code = not read_once or bool(pipeline.transform or pipeline.collate)
+        self._needs_probe = not read_once
+        self._use_getitems: bool | None = None  # whether the dataset may be asked for many samples at once
+        self._warned_of_random_batch = False
+
+    def read_passes(self, source: Any, indices: list[int], seeds: Seeds, share: Share) -> list[Pass]:
+        """Return one rank's collated passes of the step with these `indices`. `source[index]` is a sample."""
+        if not self._runs_user_code:
+            return self._read_and_collate(source, indices, seeds, share)
+        if self._needs_probe:
+            self._probe_for_untracked_rng(source, indices)
+        while True:
+            with self.seeder.attempt():
+                passes = self._read_and_collate(source, indices, seeds, share)
+            if not self.seeder.must_retry:
+                return passes
+
+    def _read_and_collate(self, source: Any, indices: list[int], seeds: Seeds, share: Share) -> list[Pass]:
+        if self._length is not None:
+            return self._read_and_collate_by_length(source, indices, seeds, share)
+        passes = []
+        for start, end in share.pass_ranges(len(indices)):
+            pass_indices = indices[start:end]
+            samples = self._read_samples(source, pass_indices, seeds.slice(start, end))
+            passes.append((self._collate(samples), pass_indices))
+        return passes
+
+    def _read_samples(self, source: Any, indices: list[int], seeds: Seeds) -> Any:
+        """Return a list of transformed samples, or the ready batch that a dataset's `__getitems__` has made."""
+        if type(source) is dict:
+            fetched = [source[index] for index in indices]
+        else:
+            fetched = self._fetch_with_getitems(source, indices, seeds)
+        if fetched is None:
+            return list(self._seed_fetch_and_transform(source, indices, seeds))
+        if self._transform is not None:
+            return list(self._seed_fetch_and_transform(fetched, range(len(indices)), seeds))
+        self.seeder.seed_for(seeds, len(indices) - 1)  # `collate` draws from where the last sample leaves off
+        return fetched
+
+    def _seed_fetch_and_transform(self, source: Any, indices: Sequence[int], seeds: Seeds) -> Iterator[Any]:
+        """Yield each sample. This is a generator, in which a user's StopIteration is an error, and ends no epoch."""
+        transform = self._transform
+        prefers_getitems = has_getitems(source)
+        for index in self.seeder.seed_before_each(indices, seeds):
+            sample = fetch_sample(source, index) if prefers_getitems else source[index]
+            if transform is not None:
+                sample = nests.map_input(transform, sample)
+            yield sample
+
+    # Passes of like length
+
+    def _read_and_collate_by_length(self, source: Any, indices: list[int], seeds: Seeds, share: Share) -> list[Pass]:
+        samples = self._read_samples(source, indices, seeds)
+        passes = []
+        for positions in passes_by_length(self._measure(samples), share):
+            self.seeder.seed_for(seeds, positions[-1])
+            collated = self._collate([samples[position] for position in positions])
+            passes.append((collated, [indices[position] for position in positions]))
+        return passes
+
+    def read_lengths(self, source: Any, indices: list[int], seeds: Seeds) -> list[float]:
+        """Return the length of each of these samples of a map-style dataset, after its transform."""
+        if self._needs_probe:
+            self._probe_for_untracked_rng(source, indices)
+        while True:
+            with self.seeder.attempt():
+                lengths = self._measure(self._read_samples(source, indices, seeds))
+            if not self.seeder.must_retry:
+                return lengths
+
+    def _measure(self, samples: list[Any]) -> list[float]:
+        assert self._length is not None
+        lengths = list(map(self._length, samples))
+        try:
+            return list(map(float, lengths))
+        except (TypeError, ValueError):
+            raise ConfigError(f"Data's length must give a number for a sample, not {lengths[0]!r:.60}.") from None
+
+    # Datasets with `__getitems__`
+
+    def _fetch_with_getitems(self, source: Any, indices: list[int], seeds: Seeds) -> Any:
+        """Return the result of `__getitems__`, or None if the samples have to be fetched one by one.
+
+        They do if `__getitems__` draws random numbers, which would then depend on the batch.
+        """
+        if self._use_getitems is None:
+            self._use_getitems = has_getitems(source)
+        if not self._use_getitems:
+            return None
+        # As long as the seeder seeds nothing, it sees any draw itself.
+        with RngUseDetector(self.seeder.rngs if self.seeder.seeds_any else ()) as used:
+            fetched = source.__getitems__(indices)
+        is_list_of_samples = isinstance(fetched, list) and len(fetched) == len(indices)
+        if is_list_of_samples:
+            self._use_getitems = not used
+        elif self._transform or self._length:  # they need samples, and this is a ready batch
+            self._use_getitems = False
+        elif used:
+            return self._fetch_random_batch(source, indices, seeds)
+        return fetched if self._use_getitems else None
+
+    def _fetch_random_batch(self, source: Any, indices: list[int], seeds: Seeds) -> Any:
+        """Fetch a ready batch under the seed of its first sample, since it cannot be made sample by sample."""
+        if not self._warned_of_random_batch:
+            self._warned_of_random_batch = True
+            log.data.warning(
+                "A Dataset's __getitems__ draws random numbers for a whole batch, so the result depends on the number"
+                " of workers and on accumulate. To avoid that, return a list of samples."
+            )
+        self.seeder.seed_for(seeds, 0)
+        return source.__getitems__(indices)
+
+    # Randomness that the seeder cannot see
+
+    def _probe_for_untracked_rng(self, source: Any, indices: list[int]) -> None:
+        if self._uses_untracked_rng(source, indices[:_PROBED_SAMPLES]):
+            self._use_getitems = False
+            self.seeder.seed_all = True
+            self.seeder.update_seed_functions()
+        self._needs_probe = False
+
+    def _uses_untracked_rng(self, source: Any, indices: list[int]) -> bool:
+        """Whether samples depend on a generator without moving it, as with `torch.initial_seed` or `fork_rng`."""
+        seeder_of_all = Seeder(self.seeder.generators, seed_all=True)
+        try:
+            as_seeded_now = self._digest_samples(source, indices, self.seeder)
+            with_all_seeded = self._digest_samples(source, indices, seeder_of_all)
+        except digest.CannotTell:  # seeding all is always right
+            return True
+        return as_seeded_now != with_all_seeded
+
+    def _digest_samples(self, source: Any, indices: list[int], seeder: Seeder) -> str:
+        while True:
+            with seeder.attempt():
+                samples = []
+                for index in seeder.seed_before_each(indices, Seeds(0, 0, len(indices))):
+                    sample = fetch_sample(source, index)
+                    samples.append(sample if self._transform is None else nests.map_input(self._transform, sample))
+                result = digest.of(samples)
+            if not seeder.must_retry:
+                return result
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """What is done to a split's samples, in order. `Data` describes each part."""
+    """The functions that are applied to a split's samples and batches. `Data` describes each."""
 
     transform: Callable[[Any], Any] | None = None
     collate: Callable[[list[Any]], Any] | None = None
@@ -37,120 +197,20 @@ class Pipeline:
     augment: Sequence[Augment] = ()
     length: Callable[[Any], float] | None = None
 
-    def own_generators(self, dataset: Any = None) -> OwnGenerators:
-        """Those that the making of a pass may draw from."""
-        holders = {"transform": self.transform, "collate": self.collate, "length": self.length}
-        return OwnGenerators({"dataset": dataset} | holders)
+    def finish_pass(self, collated: Any, indices: Sequence[int], epoch: int, placement: Placement) -> Any:
+        """Turn collated samples into what `step` is given: on the device, normalized, and then augmented."""
+        inputs = placement.move(collated)
+        inputs = self.apply_normalize(inputs)
+        if self.augment:
+            keys = sample_keys(placement.move(torch.tensor(indices)), placement.seed, epoch)
+            inputs = apply_augmentations(inputs, self.augment, keys)
+        return placement.lay_out(inputs)
 
-    def transformed(self, sample: Any) -> Any:
-        return sample if self.transform is None else nests.map_input(self.transform, sample)
-
-    def normalized(self, batch: Any) -> Any:
+    def apply_normalize(self, batch: Any) -> Any:
         return batch if self.normalize is None else nests.map_input(self.normalize, batch)
 
-
-class SampleReader:
-    """Fetches, transforms and collates samples as if the generators were seeded for each: see `Seeder`.
-
-    That may take more than one reading. Samples that can be read only `once` are given as a dict, by row.
-    """
-
-    def __init__(self, pipeline: Pipeline, own: OwnGenerators, once: bool = False) -> None:
-        self._pipeline, self._transform, self._collate = pipeline, pipeline.transform, pipeline.collate
-        self._collated, self._tried = pipeline.collate or stacked, once
-        self._harmless = once and not (self._transform or self._collate)  # no code of the user's runs
-        self.seeder = Seeder(own, seed_all=once)
-        self._in_batches: bool | None = None  # whether the set may be asked for many samples at once
-        self._warned = False
-
-    def passes(self, source: Any, rows: list[int], seeds: Seeds, share: Share) -> list[Pass]:
-        """One rank's passes over the `rows` of a step. `source[row]` is a sample."""
-        make = self._passes_in_order if self._pipeline.length is None else self._passes_by_length
-        return self._watched(lambda: make(source, rows, seeds, share), source, rows)
-
-    def lengths(self, source: Any, rows: list[int], seeds: Seeds) -> list[float]:
-        return self._watched(lambda: self._measured(self._samples(source, rows, seeds)), source, rows)
-
-    def _passes_in_order(self, source: Any, rows: list[int], seeds: Seeds, share: Share) -> list[Pass]:
-        pieces = [(rows[start:end], seeds.part(start, end)) for start, end in share.cuts(len(rows))]
-        return [(self._collated(self._samples(source, piece, own)), piece) for piece, own in pieces]
-
-    def _passes_by_length(self, source: Any, rows: list[int], seeds: Seeds, share: Share) -> list[Pass]:
-        samples, passes = self._samples(source, rows, seeds), []
-        for places in passes_by_length(self._measured(samples), share):
-            self._seed_for_place(seeds, places[-1])
-            passes.append((self._collated([samples[place] for place in places]), [rows[place] for place in places]))
-        return passes
-
-    def _measured(self, samples: list[Any]) -> list[float]:
-        assert self._pipeline.length is not None
-        lengths = list(map(self._pipeline.length, samples))
-        try:
-            return list(map(float, lengths))
-        except (TypeError, ValueError):
-            raise ConfigError(f"Data's length must give a number for a sample, not {lengths[0]!r:.60}.") from None
-
-    def _watched(self, read: Callable[[], T], source: Any, rows: list[int]) -> T:
-        if not self._tried:
-            if self._uses_untracked_rng(source, rows[:_TRIED]):
-                self.seeder.seed_all, self._in_batches = True, False
-                self.seeder.expect(())
-            self._tried = True
-        return read() if self._harmless else self.seeder.read(read)
-
-    def _uses_untracked_rng(self, source: Any, rows: list[int]) -> bool:
-        """Whether samples depend on a generator without moving it, as with `torch.initial_seed` or `fork_rng`."""
-
-        def read(seeder: Seeder) -> str:
-            keys = seeder.seeded(rows, Seeds(0, 0, len(rows)))
-            return digest.of([self._pipeline.transformed(sample_at(source, key)) for key in keys])
-
-        try:
-            first, second = (one.read(partial(read, one)) for one in (self.seeder, Seeder(self.seeder.own, True)))
-        except digest.CannotTell:  # seeding all is always right
-            return True
-        return first != second
-
-    def _samples(self, source: Any, rows: list[int], seeds: Seeds) -> Any:
-        fetched = [source[row] for row in rows] if type(source) is dict else self._at_once(source, rows, seeds)
-        if fetched is not None and self._transform is None:
-            self._seed_for_place(seeds, len(rows) - 1)
-            return fetched
-        keys, source = (rows, source) if fetched is None else (range(len(rows)), fetched)
-        if fetches_batches(source):
-            samples = (sample_at(source, key) for key in self.seeder.seeded(keys, seeds))
-        else:
-            samples = (source[key] for key in self.seeder.seeded(keys, seeds))
-        # In a generator a user's StopIteration is an error, and ends no epoch.
-        return list(samples if self._transform is None else (self._pipeline.transformed(one) for one in samples))
-
-    def _seed_for_place(self, seeds: Seeds, place: int) -> None:
-        list(self.seeder.seeded([place], seeds.part(place, place + 1)))
-
-    def _at_once(self, source: Any, rows: list[int], seeds: Seeds) -> Any:
-        """The result of `__getitems__`, unless that draws random numbers, which would then depend on the batch."""
-        if self._in_batches is None:
-            self._in_batches = fetches_batches(source)
-        if not self._in_batches:
-            return None
-        # As long as the seeder seeds nothing, it sees any draw itself.
-        with RngUseDetector(self.seeder.rngs if self.seeder.seeds_any else ()) as used:
-            fetched = source.__getitems__(rows)
-        if isinstance(fetched, list) and len(fetched) == len(rows):
-            self._in_batches = not used
-        elif self._transform or self._pipeline.length:  # they need samples, and this is a ready batch
-            self._in_batches = False
-        elif used:
-            return self._random_batch(source, rows, seeds)
-        return fetched if self._in_batches else None
-
-    def _random_batch(self, source: Any, rows: list[int], seeds: Seeds) -> Any:
-        """A ready batch cannot be made sample by sample, so it has the draws of its first."""
-        if not self._warned:
-            self._warned = True
-            log.data.warning(
-                "A Dataset's __getitems__ draws random numbers for a whole batch, so the result depends on the number"
-                " of workers and on accumulate. To avoid that, return a list of samples."
-            )
-        self._seed_for_place(seeds, 0)
-        return source.__getitems__(rows)
+    def generator_finder(self, dataset: Any = None) -> OwnGenerators:
+        """Return a finder of the random generators that reading `dataset` through this pipeline may draw from."""
+        return OwnGenerators(
+            {"dataset": dataset, "transform": self.transform, "collate": self.collate, "length": self.length}
+        )

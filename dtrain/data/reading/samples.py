@@ -1,4 +1,4 @@
-"""Batches of any chosen training samples, made beside the run's own reading."""
+"""Batches of any chosen training samples, which probes make without disturbing the run's own reading."""
 
 from contextlib import ExitStack, closing
 from copy import copy
@@ -10,12 +10,13 @@ import numpy as np
 from torch import Tensor
 
 from dtrain.cluster.local import Cluster
-from dtrain.data.order import Plan, Rows
-from dtrain.data.reading.collate import stacked
+from dtrain.data.order import EpochPlan, Rows
+from dtrain.data.placement import Placement
+from dtrain.data.reading.collate import stack_samples
 from dtrain.data.reading.pipeline import Pipeline
-from dtrain.data.splits.base import Placement, Split
-from dtrain.data.splits.indexed import Indexed
-from dtrain.data.splits.loader import DatasetSplit
+from dtrain.data.splits.base import Split
+from dtrain.data.splits.indexed import IndexedSplit
+from dtrain.data.splits.map_style import MapStyleSplit
 from dtrain.data.splits.memory import TensorSplit
 from dtrain.data.splits.stream import StreamSplit
 from dtrain.state import walker
@@ -23,7 +24,7 @@ from dtrain.utils import nests, seeding
 
 
 class _Uncollated:
-    """Carries samples through a split as they are."""
+    """Serves as a collate function that carries samples through a split as they are."""
 
     def __init__(self, samples: Any) -> None:
         self.samples = samples
@@ -37,77 +38,83 @@ class Samples:
 
     @property
     def is_divisible(self) -> bool:
-        """A source that makes its own batches is not."""
+        """Whether a batch can be taken apart into samples. That of a source that makes its own batches cannot."""
         return not (isinstance(self.split, StreamSplit) and self.split.batched)
 
     def read(self, number: int) -> Rows:
-        """Read a batch of the first epoch, and return its rows. Of a stream it is always the first."""
+        """Read a batch of the first epoch, and return its indices. Of a stream it is always the first batch."""
         if not self.is_divisible:
-            return np.arange(nests.count_samples(self._first_items))
+            return np.arange(nests.count_samples(self._stream_start))
         if isinstance(self.split, StreamSplit):
-            rows, source = np.arange(len(self._first_items)), _copied(self._first_items)
+            indices = np.arange(len(self._stream_start))
+            source = _clone(self._stream_start)
         else:
-            rows, source = self._rows(number), getattr(self.split, "dataset", None)
-        if len(rows) and not isinstance(self.split, TensorSplit):
-            self._by_row = dict(zip(rows.tolist(), self._transformed(source, rows), strict=True))
-        return rows
+            indices = self._batch_indices(number)
+            source = getattr(self.split, "dataset", None)
+        if len(indices) and not isinstance(self.split, TensorSplit):
+            samples = self._read_transformed(source, indices)
+            self._samples_by_index = dict(zip(indices.tolist(), samples, strict=True))
+        return indices
 
-    def collated(self, rows: Rows, seed: int) -> Any:
-        """A pass over some of the rows that were last read. The `seed` is for what `collate` draws."""
+    def collated(self, indices: Rows, seed: int) -> Any:
+        """Make a pass of some of the samples that were last read. The `seed` is for what the collate function draws."""
         split = self.split
         if not self.is_divisible:
-            return _copied(self._first_items)
+            return _clone(self._stream_start)
         if isinstance(split, TensorSplit):
-            alone = copy(split)
-            alone.placement = replace(split.placement, cluster=Cluster(), accumulate=1)
-            alone._look_again()  # or it would read ahead in the arrays of the epoch that is under way
-            return _one_pass(alone, rows)
+            single_rank = copy(split)
+            single_rank.placement = replace(split.placement, cluster=Cluster(), accumulate=1)
+            single_rank.refresh()  # or it would read ahead in the arrays of the epoch that is under way
+            return _load_one_pass(single_rank, indices)
         with seeding.undisturbed(split.placement.device), ExitStack() as undo:
             seeding.seed(seed)
             for name, generator in walker.find({"collate": split.pipeline.collate}, seeding.GENERATORS).items():
                 undo.callback(seeding.restore, generator, seeding.state_of(generator))
                 seeding.reseed(generator, seeding.derive(seed, name))
-            samples = _copied([self._by_row[row] for row in rows.tolist()])
-            return split.finished((split.pipeline.collate or stacked)(samples), rows.tolist(), 0)
+            samples = _clone([self._samples_by_index[index] for index in indices.tolist()])
+            collate = split.pipeline.collate or stack_samples
+            return split.pipeline.finish_pass(collate(samples), indices.tolist(), 0, split.placement)
 
-    def _rows(self, number: int) -> Rows:
-        """A short last batch is left out."""
+    def _batch_indices(self, number: int) -> Rows:
+        """Return the indices of a batch, counting round and round the first epoch without a short last batch."""
         plan = self._plan
-        steps = len(plan) - 1 if len(plan[len(plan) - 1]) < plan.usual else len(plan)
+        steps = len(plan)
+        if len(plan[steps - 1]) < plan.full_size:
+            steps -= 1
         return plan[number % max(1, steps)]
 
     @cached_property
-    def _plan(self) -> Plan:
-        assert isinstance(self.split, Indexed)
+    def _plan(self) -> EpochPlan:
+        assert isinstance(self.split, IndexedSplit)
         return self.split.plan(0, Cluster())
 
     @cached_property
-    def _first_items(self) -> Any:
-        """They are kept, since another reading in mid-epoch would have a stream find its place again."""
+    def _stream_start(self) -> Any:
+        """A stream's first batch, or its samples. It is kept, since each read in mid-epoch makes the stream seek."""
         assert isinstance(self.split, StreamSplit)
         if self.split.batched:
             return self.split.peek()
-        return [item for _, item in self.split._first(self.split.batch_size)]
+        return [item for _, item in self.split.first_items(self.split.batch_size)]
 
-    @property
-    def _is_of_arrays(self) -> bool:
-        return isinstance(self.split, DatasetSplit) and self.split.of_arrays
-
-    def _transformed(self, source: Any, rows: Rows) -> Any:
-        """By a split of its own, which has a worker only where the set may need one to set it up."""
-        own = DatasetSplit(source, True, Pipeline(self.split.pipeline.transform, _Uncollated), self._is_of_arrays)
-        if isinstance(self.split, DatasetSplit):
-            own.worker_options, own.own_workers = self.split.worker_options, min(1, self.split.own_workers)
-        own.connect(Placement(self.split.placement.seed, workers=min(1, self.split.placement.workers)))
-        with closing(own):
-            return _one_pass(own, rows).samples
-
-
-def _one_pass(split: Indexed, rows: Rows) -> Any:
-    with closing(split._batches(Plan.of_batches([rows]), 0, 0, peeking=True)) as batches:
-        return next(batches).passes[0][0]
+    def _read_transformed(self, source: Any, indices: Rows) -> Any:
+        """Read samples through a temporary split. It has a worker only where the dataset may need one to set it up."""
+        split = self.split
+        from_arrays = isinstance(split, MapStyleSplit) and split.from_arrays
+        temporary = MapStyleSplit(source, True, Pipeline(split.pipeline.transform, _Uncollated), from_arrays)
+        if isinstance(split, MapStyleSplit):
+            temporary.worker_options = split.worker_options
+            temporary.required_workers = min(1, split.required_workers)
+        temporary.connect(Placement(split.placement.seed, workers=min(1, split.placement.workers)))
+        with closing(temporary):
+            return _load_one_pass(temporary, indices).samples
 
 
-def _copied(nest: Any) -> Any:
-    """`collate` and `step` may work in place."""
+def _load_one_pass(split: IndexedSplit, indices: Rows) -> Any:
+    with closing(split.load_batches(EpochPlan.from_batches([indices]), 0, 0, peeking=True)) as batches:
+        inputs, _ = next(batches).passes[0]
+        return inputs
+
+
+def _clone(nest: Any) -> Any:
+    """Copy the tensors and arrays of a nest, since a collate function and `step` may work in place."""
     return nests.map_instances(np.ndarray, np.copy, nests.map_tensors(Tensor.clone, nest))

@@ -1,4 +1,4 @@
-"""Loader processes that outlast a stop signal, and that do not outlast their split."""
+"""The life of a DataLoader's worker processes: they survive a stop signal, and end with their split."""
 
 import gc
 import multiprocessing
@@ -18,22 +18,26 @@ from dtrain.errors import ConfigError, Error
 from dtrain.utils import private
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
+_EXIT_WAIT_SECONDS = 0.5  # for a dying worker's exit code
+_END = object()
 
 # A forked worker must not collect the trainer's garbage: freeing a GPU's tensor there aborts it.
 os.register_at_fork(after_in_child=gc.freeze)
 
 
 def start_method(context: Any = None) -> str:
-    """Fork on Linux, unless the program or the loader's `context` has chosen otherwise, and else spawn.
+    """Return "fork" on Linux, unless the program or the loader's `context` has chosen otherwise, and else "spawn".
 
     A fork server is never used: its children take their signal mask from it, and not from us.
     """
     chosen = context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
-    default = not context and chosen in (None, multiprocessing.get_all_start_methods()[0])
-    return "fork" if chosen == "fork" or (default and sys.platform == "linux") else "spawn"
+    is_default = not context and chosen in (None, multiprocessing.get_all_start_methods()[0])
+    return "fork" if chosen == "fork" or (is_default and sys.platform == "linux") else "spawn"
 
 
-class Workers:
+class WorkerProcesses:
+    """Keeps track of the processes that iterating over a loader starts, reports their deaths, and ends them."""
+
     def __init__(self) -> None:
         self._iterator: Any = None
         self._processes: list[Any] = []
@@ -41,64 +45,65 @@ class Workers:
         self._polling = False  # whether the processes are being asked for their exit codes
 
     def iterate(self, source: Iterable[Any]) -> Iterator[Any]:
-        """`iter(source)`. Processes that it starts are deaf to the signals that ask a run to stop.
+        """Return `iter(source)`. Processes that this starts block the signals that ask a run to stop.
 
         Such a signal often reaches the whole process group, and the trainer needs its workers until it has saved.
         """
         context = getattr(source, "multiprocessing_context", None)
         self._spawned = context is not None and context.get_start_method() == "spawn"
-        known = multiprocessing.active_children()
+        existing = multiprocessing.active_children()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:
-            with self._watched():
+            with self._watch_for_deaths():
                 try:
-                    self._iterator = _spawn(source) if self._spawned else iter(source)
+                    self._iterator = _spawn_workers(source) if self._spawned else iter(source)
                 finally:
-                    self._processes += [child for child in multiprocessing.active_children() if child not in known]
+                    self._processes += [child for child in multiprocessing.active_children() if child not in existing]
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return self._items() if self._processes else self._iterator
+        return self._watched_items() if self._processes else self._iterator
 
-    def _items(self) -> Iterator[Any]:
+    def _watched_items(self) -> Iterator[Any]:
         while True:
-            with self._watched():
-                self._check()
-                item = next(self._iterator, self)
-            if item is self:
+            with self._watch_for_deaths():
+                self._raise_if_any_died()
+                item = next(self._iterator, _END)
+            if item is _END:
                 return
             yield item
 
     @contextmanager
-    def _watched(self) -> Iterator[None]:
-        """A worker's death raises inside this, and only here. Afterwards SIGCHLD has the handler that it had before.
+    def _watch_for_deaths(self) -> Iterator[None]:
+        """Raise an Error if a worker dies inside this context, and only here. SIGCHLD's handler is restored afterwards.
 
-        The one that torch installs with its first workers would raise even in a clean-up.
+        The handler that torch installs with its first workers would raise even in a clean-up.
         """
-        in_main = threading.current_thread() is threading.main_thread()
-        before = signal.getsignal(signal.SIGCHLD)
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        previous_handler = signal.getsignal(signal.SIGCHLD)
 
-        def notice(*signalled: Any) -> None:
+        def on_sigchld(*args: Any) -> None:
             if not self._polling:  # raised in there, an error would lose the exit code
-                self._check()
-                if callable(before):
-                    before(*signalled)
+                self._raise_if_any_died()
+                if callable(previous_handler):
+                    previous_handler(*args)
 
-        if in_main:
-            signal.signal(signal.SIGCHLD, notice)
+        if in_main_thread:
+            signal.signal(signal.SIGCHLD, on_sigchld)
         try:
             yield
         except (OSError, EOFError, RuntimeError):  # as when one dies while it hands over a batch
-            self._check(patience=0.5)
+            self._raise_if_any_died(wait_seconds=_EXIT_WAIT_SECONDS)
             raise
         finally:
-            if in_main:
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL if before is None else before)
+            if in_main_thread:
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL if previous_handler is None else previous_handler)
 
-    def _check(self, patience: float = 0) -> None:
+    def _raise_if_any_died(self, wait_seconds: float = 0) -> None:
         self._polling = True
         try:
-            for process in self._processes if patience else ():
-                process.join(patience / len(self._processes))
+            if wait_seconds:
+                for process in self._processes:
+                    process.join(wait_seconds / len(self._processes))
             codes = {process.exitcode for process in self._processes} - {None, 0}
         finally:
             self._polling = False
@@ -108,7 +113,7 @@ class Workers:
                 " transforms at the top level of a file, or set num_workers = 0."
             )
         if codes:
-            raise Error(f"A loader worker died {_cause(min(code for code in codes if code))}.")
+            raise Error(f"A loader worker died {_describe_exit(min(code for code in codes if code))}.")
 
     def close(self) -> None:
         private.shut_down_workers(self._iterator)  # a traceback may keep it from being collected
@@ -119,10 +124,11 @@ class Workers:
             process.join()
 
 
-def _spawn(loader: Iterable[Any]) -> Iterator[Any]:
-    """Start workers that are new interpreters, as on macOS. The stop signals are blocked."""
+def _spawn_workers(loader: Iterable[Any]) -> Iterator[Any]:
+    """Start workers that are new interpreters, as on macOS. The caller has blocked the stop signals."""
     script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
-    if script.is_file() and script.name != "__main__.py" and b"__main__" not in script.read_bytes():
+    lacks_main_guard = script.is_file() and script.name != "__main__.py" and b"__main__" not in script.read_bytes()
+    if lacks_main_guard:
         raise ConfigError(
             f'Here each loader worker would run {script.name} again. Train under `if __name__ == "__main__":`,'
             " or set num_workers = 0."
@@ -142,7 +148,8 @@ def _spawn(loader: Iterable[Any]) -> Iterator[Any]:
         ) from None
 
 
-def _cause(exit_code: int) -> str:
+def _describe_exit(exit_code: int) -> str:
+    """Return the end of the sentence "A loader worker died ..."."""
     if exit_code > 0:
         return f"with status {exit_code}"
     hint = ", which may mean too little memory" if -exit_code in (signal.SIGKILL, signal.SIGBUS) else ""

@@ -1,7 +1,6 @@
 """Finding the random generators that data keeps, or that its code names as globals or in closures."""
 
 import random
-import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from types import FunctionType
@@ -11,112 +10,115 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from dtrain.data.packages import is_installed, package_of
 from dtrain.state import facets
 from dtrain.state.kinds import is_framework_code
 from dtrain.state.walker import Graph, Rules
 from dtrain.utils import seeding
-from dtrain.utils.libraries import is_library
 
-LARGE = 256  # items from which on a container is taken to hold samples
+LARGE_CONTAINER = 256  # a container with more items is taken to hold samples
 
-_KINDS = *seeding.GENERATORS, np.random.SeedSequence
+_GENERATOR_TYPES = *seeding.GENERATORS, np.random.SeedSequence
 _CONTAINERS = list, tuple, dict, set, deque
 _WITHOUT_GLOBAL_GENERATORS = {"torchvision", "datasets", "transformers", "pandas", "PIL", "pyarrow", "torch_geometric"}
 
 
-def package_of(code: Any) -> str:
-    """The top-level package that defines a class or a function."""
-    return str(getattr(code, "__module__", "")).partition(".")[0]
-
-
 def stops_search(cls: type) -> bool:
-    """Of dtrain's own objects, only those that wrap a function lead on to the user's data code."""
-    if package_of(cls) == "dtrain":
+    """Whether a search for generators stays out of this class's instances."""
+    if package_of(cls) == "dtrain":  # only those that wrap a function lead on to the user's data code
         return "__call__" not in dir(cls)
-    return package_of(cls) == "pandas" or issubclass(cls, (*_KINDS, Tensor, Image.Image))
+    return package_of(cls) == "pandas" or issubclass(cls, (*_GENERATOR_TYPES, Tensor, Image.Image))
 
 
 class OwnGenerators:
-    """Those of some holders, by names that are the same in every process.
+    """Finds the generators that some root objects lead to, under names that are the same in every process.
 
-    The user's code is followed, and that of the installed packages whose objects the holders have. A later search
-    passes over those packages, and over each large container that has kept its length.
+    The user's code is followed, and that of the installed packages whose objects the roots hold. A later search
+    skips those packages, and each large container that has kept its length.
     """
 
-    def __init__(self, holders: Mapping[str, Any]) -> None:
-        self._holders = {name: holder for name, holder in holders.items() if holder is not None}
-        self._large: list[tuple[Any, int]] = []  # with their lengths
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self.found: dict[str, Any] = {}  # the generators, by name
+        self._roots = {name: root for name, root in roots.items() if root is not None}
+        self._large_containers: list[tuple[Any, int]] = []  # those searched, with their lengths at the time
         self._searched_packages: set[str] = set()
-        self.found: dict[str, Any] = {}
         self._rngs: list[seeding.Rng] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned worker searches anew, since its globals are other objects."""
-        return OwnGenerators, (self._holders,)
+        """Pickle only the roots. A spawned worker searches anew, since its globals are other objects."""
+        return OwnGenerators, (self._roots,)
 
     @property
     def rngs(self) -> list[seeding.Rng]:
-        """As the last search found them."""
+        """The RNGs that the last search found. If there has been none, this searches."""
         if self._rngs is None:
             self.search()
         return self._rngs or []
 
     def search(self) -> bool:
-        """Returns whether there are new ones."""
-        found = dict[str, Any]()
-        for graph in self._graphs():
-            for generator in graph.instances(_KINDS):
+        """Search for generators, and return whether there are new ones."""
+        found: dict[str, Any] = {}
+        for graph in self._walk():
+            for generator in graph.instances(_GENERATOR_TYPES):
                 if _needs_seeding(generator, graph):
-                    name = graph.name(generator)
-                    found[f"{name} {len(found)}" if name in found else name] = generator
-            large = (held for held in graph.instances(_CONTAINERS) if type(held) in _CONTAINERS and len(held) > LARGE)
-            self._large += [(held, len(held)) for held in large]
-        found = {name: own for name, own in self.found.items() if own not in found.values()} | found
-        are_new = found != self.found
-        if are_new or self._rngs is None:
-            self.found, self._rngs = found, seeding.own_rngs(found)
-        return are_new
+                    add_under_unique_name(found, graph.name(generator), generator)
+            for container in graph.instances(_CONTAINERS):
+                if type(container) in _CONTAINERS and len(container) > LARGE_CONTAINER:
+                    self._large_containers.append((container, len(container)))
+        # Earlier searches went into packages and containers that this one has skipped.
+        earlier = {name: generator for name, generator in self.found.items() if generator not in found.values()}
+        found = earlier | found
+        has_changed = found != self.found
+        if has_changed or self._rngs is None:
+            self._rngs = seeding.own_rngs(found)
+            self.found = found
+        return has_changed
 
-    def _graphs(self) -> Iterator[Graph]:
-        """Of the holders, then of what their code names, then of what that code names, and so on."""
-        self._large = [(held, length) for held, length in self._large if len(held) == length]
-        known, followed = {id(held) for held, _ in self._large}, set[Any]()
-        graphs = [Graph(self._holders, Rules(stop=stops_search), known=known)]  # kept, so that no id is used again
-        packages = set(map(package_of, _code_in(graphs[0]))) - self._searched_packages
-        self._searched_packages |= packages
-        while graphs[-1].groups:
-            yield graphs[-1]
-            known.update(graphs[-1].numbers)
-            named = dict[str, Any]()
-            for code in _code_in(graphs[-1]):
-                if code not in followed and (package_of(code) in packages or not is_installed(code)):
+    def _walk(self) -> Iterator[Graph]:
+        """Yield the object graph of the roots, then of what their code names, then of what that code names, etc."""
+        self._large_containers = [(items, length) for items, length in self._large_containers if len(items) == length]
+        known = {id(items) for items, _ in self._large_containers}
+        followed: set[Any] = set()
+        graph = Graph(self._roots, Rules(stop=stops_search), known=known)
+        graphs = [graph]  # kept alive, so that no id in `known` is used again
+        new_packages = set(map(package_of, _code_in(graph))) - self._searched_packages
+        self._searched_packages |= new_packages
+        while graph.groups:
+            yield graph
+            known.update(graph.numbers)
+            named: dict[str, Any] = {}
+            for code in _code_in(graph):
+                if code not in followed and (package_of(code) in new_packages or not is_installed(code)):
                     followed.add(code)
-                    name = code.__qualname__
-                    named[f"{name} {len(named)}" if name in named else name] = _named_by(code)
-            graphs.append(Graph(named, Rules(stop=stops_search), known=known))
+                    add_under_unique_name(named, code.__qualname__, _objects_named_by(code))
+            graph = Graph(named, Rules(stop=stops_search), known=known)
+            graphs.append(graph)
 
 
-def _named_by(code: Any) -> dict[str, Any]:
-    """A generator that only `__init__` names has made the data, and plays no part in reading it."""
+def add_under_unique_name(objects: dict[str, Any], name: str, value: Any) -> None:
+    """Add a value under `name`, with a number after it if the name is taken."""
+    objects[f"{name} {len(objects)}" if name in objects else name] = value
+
+
+def _objects_named_by(code: Any) -> dict[str, Any]:
+    """Return the members of a class, or the variables in a function's scope.
+
+    `__init__` is left out: a generator that only it names has made the data, and plays no part in reading it.
+    """
     facet = facets.Members() if isinstance(code, type) else facets.Scope()
     return {name: value for name, value in facets.pairs(list(facet.read(code))) if name != "__init__"}
 
 
 def _code_in(graph: Graph) -> list[Any]:
-    """The classes and functions that may name a generator."""
+    """Return the classes and functions of a graph that may name a generator."""
     found = dict.fromkeys([*(group.cls for group in graph.groups), *graph.instances((type, FunctionType))])
     return [
         code for code in found if not is_framework_code(code) and package_of(code) not in _WITHOUT_GLOBAL_GENERATORS
     ]
 
 
-def is_installed(code: Any) -> bool:
-    module = str(code.__module__)
-    return module != "__main__" and is_library(module, getattr(sys.modules.get(module), "__file__", None) or "")
-
-
 def _needs_seeding(generator: Any, graph: Graph) -> bool:
-    """A Hugging Face stream draws from copies of its generators, which keep the seed that the user gave."""
+    # A Hugging Face stream draws from copies of its generators, which keep the seed that the user gave.
     holder, _ = next(graph.holders(generator), (None, None))
     is_copied = package_of(type(holder)) == "datasets"
     return not (is_copied or seeding.is_global(generator) or isinstance(generator, random.SystemRandom))

@@ -1,6 +1,7 @@
-"""Giving each sample the draws of generators that are all seeded for it, with as little seeding as will serve."""
+"""Seeder: gives each sample the draws that it would get if every generator were seeded for it, with less seeding."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from dtrain.data.rng.own_generators import OwnGenerators
@@ -12,73 +13,84 @@ T = TypeVar("T")
 
 
 class Seeder:
-    """Seeds, for each sample, the RNGs that the data has been seen to use. The others are watched.
+    """Seeds, for each sample, the RNGs that the data has been seen to use, and watches the others.
 
-    So a sample draws as if all were seeded for it. With `seed_all` they are, and nothing is ever read twice.
+    Read samples inside `attempt`, and read them again while `must_retry` is set. A sample then draws as if all RNGs
+    were seeded for it. With `seed_all` they are, and nothing is ever read twice.
     """
 
-    def __init__(self, own: OwnGenerators, seed_all: bool = False) -> None:
-        self.own, self.seed_all = own, seed_all
-        self._global = seeding.global_rngs()
-        self._used: set[type] = set()  # the classes of RNGs, which outlast a new search
-        self._searched = False
+    def __init__(self, generators: OwnGenerators, seed_all: bool = False) -> None:
+        self.generators = generators
+        self.seed_all = seed_all
+        self.must_retry = False  # whether the last attempt may have drawn from an RNG that was not seeded
+        self._global_rngs = seeding.global_rngs()
+        self._used_types: set[type] = set()  # RNGs are noted by class, since a new search makes new instances
+        self._has_searched = False
         self._seed_functions: dict[str, seeding.Seed] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker has other global generators."""
-        return vars(self) | {"_seed_functions": {}, "_searched": False}
+        """Leave out the seed functions, since a spawned worker has other global generators."""
+        return vars(self) | {"_seed_functions": {}, "_has_searched": False}
 
     @property
     def rngs(self) -> list[Rng]:
-        return self._global + self.own.rngs
+        """The global RNGs, and those of the data."""
+        return self._global_rngs + self.generators.rngs
 
     @property
     def seeds_any(self) -> bool:
-        return self.seed_all or bool(self._used)
+        """Whether any RNG is being seeded."""
+        return self.seed_all or bool(self._used_types)
 
-    def search_again(self) -> None:
-        """Say that the holders may have been given other generators."""
-        self._searched = False
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Enclose one attempt to read samples. Afterwards every RNG is as it was before, and `must_retry` is set."""
+        if not self._has_searched:
+            self.generators.search()
+            self.update_seed_functions()
+        rngs = self.rngs
+        saved_states = [(rng, rng.get()) for rng in rngs if self._is_seeded(rng)]
+        try:
+            with RngUseDetector([rng for rng in rngs if not self._is_seeded(rng)]) as used:
+                yield
+        finally:
+            for rng, state in saved_states:
+                rng.set(state)
+        # A dataset may make a generator on its first use.
+        found_new = not self._has_searched and self.generators.search()
+        self._has_searched = True
+        self.must_retry = False
+        if used or found_new:
+            self._used_types.update(map(type, used))
+            self.update_seed_functions()
+            self.must_retry = not self.seed_all
 
-    def expect(self, used: Iterable[Rng]) -> None:
-        """Seed these from the next `read` on."""
-        self._used.update(map(type, used))
-        seeded = [rng for rng in self.rngs if self._is_seeded(rng)]
-        self._seed_functions = {name: seed for rng in seeded for name, seed in rng.seed_functions().items()}
-
-    def _is_seeded(self, rng: Rng) -> bool:
-        return self.seed_all or type(rng) in self._used
-
-    def seeded(self, items: Iterable[T], seeds: Seeds) -> Iterable[T]:
-        """The items, each after seeding for it. Call this inside `read`."""
-        for name, seed in self._seed_functions.items():
-            items = _each_after(seed, seeds.each(name), items)
+    def seed_before_each(self, items: Iterable[T], seeds: Seeds) -> Iterable[T]:
+        """Iterate over the items, and seed the RNGs for each just before it comes. Call this inside `attempt`."""
+        for name, seed_function in self._seed_functions.items():
+            items = _call_before_each(seed_function, seeds.each(name), items)
         return items
 
-    def read(self, read: Callable[[], T]) -> T:
-        """The result of `read`, which is called again if it used an unseeded RNG. It leaves no draw behind."""
-        if not self._searched:
-            self.own.search()
-            self.expect(())
-        while True:
-            rngs = self.rngs
-            states = [(rng, rng.get()) for rng in rngs if self._is_seeded(rng)]
-            try:
-                with RngUseDetector([rng for rng in rngs if not self._is_seeded(rng)]) as used:
-                    result = read()
-            finally:
-                for rng, state in states:
-                    rng.set(state)
-            made_one = not self._searched and self.own.search()  # as a set may, on its first use
-            self._searched = True
-            if used or made_one:
-                self.expect(used)
-            if self.seed_all or not (used or made_one):
-                return result
+    def seed_for(self, seeds: Seeds, position: int) -> None:
+        """Seed the RNGs for the one sample at this position among the `seeds`. Call this inside `attempt`."""
+        sample_seeds = seeds.slice(position, position + 1)
+        for name, seed_function in self._seed_functions.items():
+            seed_function(sample_seeds.each(name)[0])
+
+    def invalidate_search(self) -> None:
+        """Have the next attempt search for generators again, since the data may have been given others."""
+        self._has_searched = False
+
+    def update_seed_functions(self) -> None:
+        """Choose anew which RNGs are seeded. Call this when the generators or `seed_all` have changed."""
+        seeded = [rng for rng in self.rngs if self._is_seeded(rng)]
+        self._seed_functions = {name: function for rng in seeded for name, function in rng.seed_functions().items()}
+
+    def _is_seeded(self, rng: Rng) -> bool:
+        return self.seed_all or type(rng) in self._used_types
 
 
-def _each_after(seed: seeding.Seed, numbers: list[int], items: Iterable[T]) -> Iterator[T]:
-    """The items, each after `seed` has been called with its number."""
-    for item, number in zip(items, numbers, strict=True):
-        seed(number)
+def _call_before_each(seed_function: seeding.Seed, seeds: list[int], items: Iterable[T]) -> Iterator[T]:
+    for item, seed in zip(items, seeds, strict=True):
+        seed_function(seed)
         yield item

@@ -1,42 +1,41 @@
-"""Random bits for each place in an epoch, whichever rank, loader worker or pass comes to read the sample there."""
+"""A seed for each position in an epoch, whichever rank, loader worker or pass comes to read the sample there."""
 
-from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dtrain.utils import seeding
 
-Make = Callable[[np.random.PCG64, int], list[Any]]  # so many seeds, from a bit generator's raw stream
-
-_BLOCK = 1024  # places whose seeds are made at once
-
-
-def numbers(bits: np.random.PCG64, count: int) -> list[int]:
-    return list(bits.random_raw(count).tolist())
+_BLOCK_SIZE = 1024  # positions whose seeds are made at once
 
 
 class Seeds(NamedTuple):
-    """Those of `size` places in a row. A sample that a sampler gives twice is at two places, and so has two."""
+    """The seeds of `size` consecutive positions in an epoch.
 
-    key: int  # of the epoch
-    place: int
+    A sample that a sampler gives twice is at two positions, and so has two seeds.
+    """
+
+    epoch_key: int
+    start: int
     size: int
 
-    def part(self, start: int, end: int) -> "Seeds":
-        return Seeds(self.key, self.place + start, end - start)
+    def slice(self, start: int, end: int) -> "Seeds":
+        """Return the seeds from `start` to `end`, both counted from this range's start."""
+        return Seeds(self.epoch_key, self.start + start, end - start)
 
-    def each(self, purpose: str, make: Make = numbers) -> list[Any]:
-        """One for each place, by default a number of 64 bits. Those for another purpose have nothing in common."""
-        seeds: list[Any] = []
+    def each(self, rng_name: str) -> list[int]:
+        """Return a 64-bit seed for each position. The seeds for different RNGs have nothing in common."""
+        seeds: list[int] = []
         while len(seeds) < self.size:
-            block, start = divmod(self.place + len(seeds), _BLOCK)
-            seeds += _block(self.key, purpose, block, make)[start : start + self.size - len(seeds)]
+            block, offset = divmod(self.start + len(seeds), _BLOCK_SIZE)
+            missing = self.size - len(seeds)
+            seeds += _seed_block(self.epoch_key, rng_name, block)[offset : offset + missing]
         return seeds
 
 
 @lru_cache(maxsize=64)
-def _block(key: int, purpose: str, block: int, make: Make) -> list[Any]:
-    """numpy promises that a bit generator's raw stream never changes."""
-    return make(np.random.PCG64(seeding.derive(key, purpose, block)), _BLOCK)
+def _seed_block(epoch_key: int, rng_name: str, block: int) -> list[int]:
+    # numpy promises that a bit generator's raw stream never changes.
+    bit_generator = np.random.PCG64(seeding.derive(epoch_key, rng_name, block))
+    return list(bit_generator.random_raw(_BLOCK_SIZE).tolist())

@@ -1,1 +1,1 @@
-"""The built-in data sets, and the readers of their files."""
+"""The built-in datasets, and the readers of their files."""

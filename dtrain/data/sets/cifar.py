@@ -14,7 +14,7 @@ from dtrain.config.context import with_ctx
 from dtrain.config.paths import local_path
 from dtrain.data.data import Data
 from dtrain.data.normalize import Normalize
-from dtrain.data.sets.download import CACHE, download
+from dtrain.data.sets.download import DOWNLOAD_FOLDER, download
 from dtrain.errors import ConfigError
 
 ARCHIVE = "cifar-10-binary.tar.gz"
@@ -34,42 +34,46 @@ class Cifar10(Data):
     Args:
         data_dir: Where the binary version is, unpacked or as the archive. If it is missing it is downloaded to there,
             by default under ~/.cache/dtrain.
-        **options: Those of `Data`, such as `augment`.
+        **options: The arguments of `Data`, such as `augment`.
     """
 
     @with_ctx
     def __init__(self, data_dir: Path | str | None = None, **options: Any) -> None:
-        *train, test = _read(local_path(data_dir or CACHE / "cifar10", "data_dir").expanduser())
-        training, testing = _columns(train), _columns([test])
+        *train_records, test_records = _read_files(
+            local_path(data_dir or DOWNLOAD_FOLDER / "cifar10", "data_dir").expanduser()
+        )
+        train = _images_and_labels(train_records)
+        test = _images_and_labels([test_records])
         about = {"name": "cifar10", "kind": "image", "shape": SHAPE, "classes": CLASSES}
         normalize = Normalize([125.31, 122.95, 113.87], [62.99, 62.09, 66.70])
-        super().__init__(training, testing, testing, normalize=normalize, about=about, **options)
+        super().__init__(train, test, test, normalize=normalize, about=about, **options)
 
 
-def _read(folder: Path) -> list[NDArray[np.uint8]]:
-    """The records of each of FILES."""
-    for place in (folder / "cifar-10-batches-bin", folder):
-        if all((place / name).is_file() for name in FILES):
-            return [_records((place / name).read_bytes(), place / name) for name in FILES]
+def _read_files(folder: Path) -> list[NDArray[np.uint8]]:
+    """Return the records of each of FILES. The archive is downloaded if they are missing."""
+    for parent in (folder / "cifar-10-batches-bin", folder):
+        if all((parent / name).is_file() for name in FILES):
+            return [_parse_records((parent / name).read_bytes(), parent / name) for name in FILES]
     archive = folder / ARCHIVE
     if not archive.exists():
-        download(archive, [URL], _is_official, f"Put {ARCHIVE}, or the six .bin files in it, in {folder}.")
+        download(archive, [URL], _has_official_md5, f"Put {ARCHIVE}, or the six .bin files in it, in {folder}.")
     contents = _unpack(archive)
-    return [_records(contents[name], archive / name) for name in FILES]
+    return [_parse_records(contents[name], archive / name) for name in FILES]
 
 
-def _is_official(archive: Path) -> bool:
+def _has_official_md5(archive: Path) -> bool:
     with archive.open("rb") as file:
         return hashlib.file_digest(file, "md5").hexdigest() == MD5
 
 
 def _unpack(archive: Path) -> dict[str, bytes]:
-    """Into memory, so that the folder may be read-only and no rank sees a half-written file."""
+    """Unpack FILES into memory, so that the folder may be read-only and no rank sees a half-written file."""
     contents = {}
     try:
         with gzip.open(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
             for member in tar:
-                if (name := PurePosixPath(member.name).name) in FILES and (file := tar.extractfile(member)):
+                name = PurePosixPath(member.name).name
+                if name in FILES and (file := tar.extractfile(member)):
                     contents[name] = file.read()
             stream.read()  # gzip checks its CRC only at the end
     except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
@@ -79,7 +83,8 @@ def _unpack(archive: Path) -> dict[str, bytes]:
     return contents
 
 
-def _records(content: bytes, path: Path) -> NDArray[np.uint8]:
+def _parse_records(content: bytes, path: Path) -> NDArray[np.uint8]:
+    """Return a file's bytes with a row for each record. The `path` is for the error message."""
     array = np.frombuffer(content, np.uint8)
     if not content or len(content) % RECORD or array[::RECORD].max() >= len(CLASSES):
         raise ConfigError(
@@ -88,6 +93,6 @@ def _records(content: bytes, path: Path) -> NDArray[np.uint8]:
     return array.reshape(-1, RECORD)
 
 
-def _columns(files: list[NDArray[np.uint8]]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+def _images_and_labels(files: list[NDArray[np.uint8]]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     images = np.concatenate([records[:, 1:] for records in files]).reshape(-1, *SHAPE)
     return images, np.concatenate([records[:, 0] for records in files]).astype(np.int64)

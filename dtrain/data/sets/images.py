@@ -16,16 +16,16 @@ SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", "
 
 
 def walk(folder: Path | str) -> Iterator[str]:
-    """The images at any depth under a folder, sorted. Hidden files and folders are passed over."""
-    for entry in visible(folder):
+    """Yield the paths of the images at any depth under a folder, sorted. Hidden files and folders are skipped."""
+    for entry in list_visible(folder):
         if entry.is_dir():
             yield from walk(entry.path)
         elif entry.name.lower().endswith(SUFFIXES):
             yield entry.path
 
 
-def visible(folder: Path | str) -> list[os.DirEntry[str]]:
-    """What a folder holds, by name."""
+def list_visible(folder: Path | str) -> list[os.DirEntry[str]]:
+    """Return the entries of a folder that are not hidden, sorted by name."""
     try:
         with os.scandir(folder) as entries:
             return sorted((entry for entry in entries if not entry.name.startswith(".")), key=lambda entry: entry.name)
@@ -34,22 +34,27 @@ def visible(folder: Path | str) -> list[os.DirEntry[str]]:
 
 
 def load_image(path: Path | str, about: Mapping[str, Any]) -> Tensor:
-    """An image as evaluation sees it before `Normalize`: bytes in the shape `about["shape"]`.
+    """Load an image as evaluation sees it before `Normalize`: uint8 in the shape `about["shape"]`.
 
     It is scaled until its shorter side is `about["resize"]`, or else until it just covers the shape, and the middle
     is cut out.
     """
     channels, height, width = about["shape"]
-    wide, high = about.get("resize") or width, about.get("resize") or height
-    image = read_image(path, channels, enough=2 * max(wide, high))
-    size = max(wide, high * image.width // image.height), max(high, wide * image.height // image.width)
-    image = image.resize(size, Image.Resampling[about.get("interpolation", "bilinear").upper()])
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
-    return to_bytes(image.crop((left, top, left + width, top + height)))
+    min_width = about.get("resize") or width
+    min_height = about.get("resize") or height
+    image = read_image(path, channels, enough=2 * max(min_width, min_height))
+    scaled_width = max(min_width, min_height * image.width // image.height)
+    scaled_height = max(min_height, min_width * image.height // image.width)
+    image = image.resize(
+        (scaled_width, scaled_height), Image.Resampling[about.get("interpolation", "bilinear").upper()]
+    )
+    left = round((image.width - width) / 2)
+    top = round((image.height - height) / 2)
+    return to_uint8_tensor(image.crop((left, top, left + width, top + height)))
 
 
 def read_image(path: Path | str, channels: int = 3, enough: int | None = None) -> Image.Image:
-    """Upright, in 8-bit grey or RGB, and on white where it is transparent.
+    """Read an image upright, in 8-bit grey or RGB, and on white where it is transparent.
 
     A large JPEG is decoded at a fraction of its size, as long as that leaves `enough` pixels a side.
     """
@@ -73,6 +78,6 @@ def read_image(path: Path | str, channels: int = 3, enough: int | None = None) -
     return image if image.mode == mode else image.convert(mode)
 
 
-def to_bytes(image: Image.Image) -> Tensor:
-    """Channels, height, width."""
+def to_uint8_tensor(image: Image.Image) -> Tensor:
+    """Convert a PIL image to a tensor of [channels, height, width], without scaling its values."""
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)

@@ -1,4 +1,4 @@
-"""MNIST, by Yann LeCun, Corinna Cortes and Christopher Burges, and other sets in its IDX format."""
+"""MNIST, by Yann LeCun, Corinna Cortes and Christopher Burges, and other datasets in its IDX format."""
 
 import gzip
 import hashlib
@@ -16,7 +16,7 @@ from dtrain.config.context import with_ctx
 from dtrain.config.paths import local_path
 from dtrain.data.data import Data
 from dtrain.data.normalize import Normalize
-from dtrain.data.sets.download import CACHE, download
+from dtrain.data.sets.download import DOWNLOAD_FOLDER, download
 from dtrain.errors import ConfigError, did_you_mean
 
 MIRRORS = ["https://ossci-datasets.s3.amazonaws.com/mnist/", "https://storage.googleapis.com/cvdf-datasets/mnist/"]
@@ -29,6 +29,7 @@ FILES = {
 }
 SAMPLE = Path(__file__).with_name("mnist_sample.npz")  # the first 10,000 training and 2,000 test digits
 MAX_BYTES = 1 << 32
+_IDX_BYTES_MAGIC = 0x800  # an IDX file of bytes begins with this plus its number of dimensions
 
 
 class Mnist(Data):
@@ -40,54 +41,62 @@ class Mnist(Data):
         dataset: "mnist-sample" (12,000 bundled digits), "mnist" (all of them), or the name of another set of IDX files
             in `data_dir`. By default it is "mnist" if `data_dir` is given, and the sample if not.
         data_dir: Where the files are, plain or gzipped. "mnist" is downloaded to there, or to ~/.cache/dtrain.
-        **options: Those of `Data`, such as `augment`.
+        **options: The arguments of `Data`, such as `augment`.
     """
 
     @with_ctx
     def __init__(self, dataset: str | None = None, data_dir: Path | str | None = None, **options: Any) -> None:
-        dataset = (dataset or ("mnist" if data_dir else "mnist-sample")).lower()
+        default = "mnist" if data_dir else "mnist-sample"
+        dataset = (dataset or default).lower()
         if dataset == "mnist-sample":
             with np.load(SAMPLE) as sample:
                 arrays = [sample[name] for name in FILES]
         else:
-            paths = _locate(dataset, local_path(data_dir or CACHE / dataset, "data_dir").expanduser())
+            paths = _locate_files(dataset, local_path(data_dir or DOWNLOAD_FOLDER / dataset, "data_dir").expanduser())
             arrays = [read_idx(path, dimensions) for path, dimensions in zip(paths, (3, 1, 3, 1), strict=True)]
-        train, test = ((arrays[i][:, None], arrays[i + 1].astype(np.int64)) for i in (0, 2))
-        classes = [str(label) for label in range(int(train[1].max(initial=0)) + 1)]
+        train_images, train_labels, test_images, test_labels = arrays
+        train = train_images[:, None], train_labels.astype(np.int64)
+        test = test_images[:, None], test_labels.astype(np.int64)
+        classes = [str(label) for label in range(int(train_labels.max(initial=0)) + 1)]
         about = {"name": dataset, "kind": "image", "shape": list(train[0].shape[1:]), "classes": classes}
         super().__init__(train, test, test, normalize=Normalize([33.32], [78.57]), about=about, **options)
 
 
-def _locate(dataset: str, folder: Path) -> list[Path]:
+def _locate_files(dataset: str, folder: Path) -> list[Path]:
+    """Return the path of each of FILES. Those of "mnist" are downloaded if they are missing."""
     advice = f"Put {', '.join(FILES)} (plain or .gz) in {folder}"
+    search_folders = [folder, folder / dataset, folder / "raw"]
+    if dataset == "mnist":
+        search_folders.append(folder / "MNIST" / "raw")  # where torchvision puts it
     paths = []
     for name, md5 in FILES.items():
-        places = [folder, folder / dataset, folder / "raw", *[folder / "MNIST" / "raw"] * (dataset == "mnist")]
         spellings = [name, f"{name}.gz", name.replace("-idx", ".idx")]
-        path = next((p for place in places for s in spellings if (p := place / s).is_file()), folder / f"{name}.gz")
+        candidates = (parent / spelling for parent in search_folders for spelling in spellings)
+        path = next((candidate for candidate in candidates if candidate.is_file()), folder / f"{name}.gz")
         if not path.exists() and dataset != "mnist":
             hint = did_you_mean(dataset, ("mnist", "mnist-sample"))
             raise ConfigError(f"dataset = {dataset}: {name} is missing.{hint} {advice}.")
         if not path.exists():
-            otherwise = f"{advice}, or train on the bundled digits with --dataset mnist-sample."
-            download(path, [mirror + path.name for mirror in MIRRORS], partial(_unpacks_to, md5), otherwise)
+            alternatives = f"{advice}, or train on the bundled digits with --dataset mnist-sample."
+            download(path, [mirror + path.name for mirror in MIRRORS], partial(_has_unpacked_md5, md5), alternatives)
         paths.append(path)
     return paths
 
 
-def _unpacks_to(md5: str, path: Path) -> bool:
+def _has_unpacked_md5(md5: str, path: Path) -> bool:
     with gzip.open(path) as file:
         return hashlib.file_digest(file, "md5").hexdigest() == md5
 
 
 def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
-    """An IDX file of bytes, plain or gzipped. Raises ConfigError for anything else."""
+    """Read an IDX file of bytes, plain or gzipped. Raises ConfigError for anything else."""
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
             magic, *shape = struct.unpack(f">{1 + dimensions}I", file.read(4 + 4 * dimensions))
-            if magic != 0x800 + dimensions:
+            if magic != _IDX_BYTES_MAGIC + dimensions:
                 raise ValueError(f"it does not begin as an IDX file of bytes in {dimensions} dimensions does")
-            if max(size := math.prod(shape), math.prod(filter(None, shape))) > MAX_BYTES:
+            size = math.prod(shape)
+            if max(size, math.prod(filter(None, shape))) > MAX_BYTES:
                 raise ValueError(f"its header promises more than the limit of {MAX_BYTES:,} bytes")
             array = np.empty(size, np.uint8)
             if file.readinto(array.data) != size or file.read(1):

@@ -1,4 +1,4 @@
-"""A CSV file as a data set, for classification or regression."""
+"""A CSV file as a dataset, for classification or regression."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +17,9 @@ from dtrain.data.sets.csv_file import Block, CsvFile
 from dtrain.errors import ConfigError
 
 MAX_BYTES = 1 << 30
+_MANY_CLASSES = 20  # more numbers than this are probably amounts
+_ROWS_PER_CLASS = 20  # from this mean on, a class of one row is probably a slip
+_TOTALS_LABEL = r"(?i)^((grand |sub)?totals?|sum|average|mean):?$"
 
 
 class Csv(Data):
@@ -34,11 +37,11 @@ class Csv(Data):
         test_table: A file for the test split, which otherwise is the validation rows.
         valid_fraction: Without `valid_table`, the share of the rows, and of each class, that is validated on.
         ignore: Columns to leave out, as a list or a text such as "id, full name".
-        categorical: Likewise, columns whose numbers are codes and not amounts.
+        categorical: Columns whose numbers are codes and not amounts, in the same form.
         encoding: Such as "cp1252". By default UTF-8, with or without a byte-order mark.
         decimal: "." or ",", for a file whose first rows do not show which it uses.
         random_seed: Chooses the rows of `valid_fraction`.
-        **options: Those of `Data`, such as `batch_size`.
+        **options: The arguments of `Data`, such as `batch_size`.
     """
 
     @with_ctx
@@ -68,29 +71,33 @@ class Csv(Data):
             raise ConfigError(f"valid_fraction = {valid_fraction}: it should be at least 0 and less than 1.")
 
         csv_file = CsvFile(table, [target], encoding, decimal)
-        names = _feature_names(csv_file, target, _named(csv_file, ignore))
-        train = _usable_rows(csv_file, target, names)
-        classes = _classes(train.column(target)) if task == "classification" else None
-        held = np.zeros(len(train), bool)
+        names = _feature_names(csv_file, target, _column_positions(csv_file, ignore))
+        train = _read_usable_rows(csv_file, target, names)
+        classes = _find_classes(train.column(target)) if task == "classification" else None
+        held_out = np.zeros(len(train), bool)
         if not valid_table:
             groups = train.column(target).codes(classes) if classes else np.zeros(len(train), np.int64)
-            held = hold_out(groups, valid_fraction, random_seed)
-        train, valid = train.only(~held), train.only(held)
-        columns = _describe(train, names, _named(csv_file, categorical))
+            held_out = hold_out(groups, valid_fraction, random_seed)
+        valid = train.select(held_out)
+        train = train.select(~held_out)
+        columns = _describe_columns(train, names, _column_positions(csv_file, categorical))
         names = [column["name"] for column in columns]
 
         def read(path: Path | str) -> Block:
-            return _usable_rows(CsvFile(path, [target, *names], encoding, decimal), target, names)
+            return _read_usable_rows(CsvFile(path, [target, *names], encoding, decimal), target, names)
 
-        def encoded(block: Block) -> tuple[Any, Any] | None:
-            targets = _targets(block.column(target), classes)
+        def encode(block: Block) -> tuple[Any, Any] | None:
+            targets = _encode_targets(block.column(target), classes)
             return (features.encode(block, columns, set()), targets) if len(block) else None
 
-        valid = read(valid_table) if valid_table else valid
+        if valid_table:
+            valid = read(valid_table)
         self.test_rows = read(test_table) if test_table else valid  # so that predictions can be written beside them
-        splits = [encoded(train), encoded(valid)]
-        splits.append(encoded(self.test_rows) if test_table else splits[1])
-        inputs, mean, std = zip(*features.inputs(columns), strict=True)
+        train_arrays = encode(train)
+        valid_arrays = encode(valid)
+        test_arrays = encode(self.test_rows) if test_table else valid_arrays
+        inputs, mean, std = zip(*features.list_inputs(columns), strict=True)
+        target_stats = {} if classes else features.target_mean_and_std(train.column(target))
         about = {
             "name": csv_file.path.name,
             "kind": "table",
@@ -98,25 +105,31 @@ class Csv(Data):
             "inputs": list(inputs),
             "columns": columns,
             "classes": classes,
-            "target": {"name": target} | ({} if classes else features.target_scale(train.column(target))),
+            "target": {"name": target} | target_stats,
         }
-        super().__init__(*splits, normalize=Normalize(mean, std), about=about, **options)
+        super().__init__(
+            train_arrays, valid_arrays, test_arrays, normalize=Normalize(mean, std), about=about, **options
+        )
 
 
 def hold_out(groups: NDArray[np.int64], fraction: float, seed: int) -> Mask:
-    """That fraction of each group's rows, to within one. Every group keeps a row for training."""
+    """Choose that fraction of each group's rows, to within one. Every group keeps a row for training."""
     order = np.random.default_rng(seed).permutation(len(groups))
-    order = order[np.argsort(groups[order], kind="stable")]
-    held = np.zeros(len(groups), bool)
-    held[order] = np.diff(np.floor(np.arange(len(groups) + 1) * fraction + 0.5)) > 0
-    sizes, taken = np.bincount(groups), np.bincount(groups, held)
-    held[order[(sizes.cumsum() - 1)[taken == sizes]]] = False
-    return held
+    order = order[np.argsort(groups[order], kind="stable")]  # by group, and shuffled within each
+    held_out = np.zeros(len(groups), bool)
+    held_out[order] = np.diff(np.floor(np.arange(len(groups) + 1) * fraction + 0.5)) > 0
+    sizes = np.bincount(groups)
+    is_fully_held_out = np.bincount(groups, held_out) == sizes
+    last_of_each_group = sizes.cumsum() - 1
+    held_out[order[last_of_each_group[is_fully_held_out]]] = False
+    return held_out
 
 
-def _named(csv_file: CsvFile, names: Sequence[str] | str) -> set[int]:
-    """The columns in a list, or in a text such as "id, full name"."""
-    return {csv_file.index(name) for name in (names.split(",") if isinstance(names, str) else names) if name.strip()}
+def _column_positions(csv_file: CsvFile, names: Sequence[str] | str) -> set[int]:
+    """Return the positions of the columns that are named in a list, or in a text such as "id, full name"."""
+    if isinstance(names, str):
+        names = names.split(",")
+    return {csv_file.index(name) for name in names if name.strip()}
 
 
 def _feature_names(csv_file: CsvFile, target: str, ignored: set[int]) -> list[str]:
@@ -127,29 +140,40 @@ def _feature_names(csv_file: CsvFile, target: str, ignored: set[int]) -> list[st
     return names
 
 
-def _usable_rows(csv_file: CsvFile, target: str, names: Sequence[str]) -> Block:
-    if (size := csv_file.path.stat().st_size) > MAX_BYTES:
+def _read_usable_rows(csv_file: CsvFile, target: str, names: Sequence[str]) -> Block:
+    """Read the rows that have a target, and a value in at least one of the columns with these names."""
+    size = csv_file.path.stat().st_size
+    if size > MAX_BYTES:
         raise ConfigError(f"{csv_file.path} has {size:,} bytes, over the limit of {MAX_BYTES:,}. Use fewer rows.")
     block = csv_file.whole()
-    for index in range(min(2, len(csv_file.names))):
-        cells = block.column(index)
-        sums = cells.matching(r"(?i)^((grand |sub)?totals?|sum|average|mean):?$")
-        if sums[-1] and sums.sum() == 1:
-            cells.refuse(sums, "seems to begin a row of totals. Delete the row, or move it up if it is a sample")
-    unusable = block.column(target).missing() | np.all([block.column(name).missing() for name in names], 0)
+    _refuse_totals_row(block)
+    lacks_target = block.column(target).is_missing()
+    lacks_features = np.all([block.column(name).is_missing() for name in names], 0)
+    unusable = lacks_target | lacks_features
     if unusable.all():
         raise ConfigError(f"{csv_file.path} has no row with both a value for {target} and something to learn it from.")
     if unusable.any():
         message = "%s: rows with no %s, or with nothing else, are left out: %d, from row %d."
         log.data.warning(message, csv_file.path, target, unusable.sum(), block.rows[unusable][0])
-    return block.only(~unusable)
+    return block.select(~unusable)
 
 
-def _describe(train: Block, names: Sequence[str], categorical: set[int]) -> list[features.Column]:
-    csv_file, columns = train.csv_file, []
+def _refuse_totals_row(block: Block) -> None:
+    """Raise if the last row, and no other, has a word such as "total" in one of the first two columns."""
+    for index in range(min(2, len(block.csv_file.names))):
+        cells = block.column(index)
+        is_total = cells.matches(_TOTALS_LABEL)
+        if is_total[-1] and is_total.sum() == 1:
+            cells.refuse(is_total, "seems to begin a row of totals. Delete the row, or move it up if it is a sample")
+
+
+def _describe_columns(train: Block, names: Sequence[str], categorical: set[int]) -> list[features.Column]:
+    """Describe the columns with these names, and warn of any that is left out for lack of values or of a name."""
+    csv_file = train.csv_file
+    columns = []
     for index, name in enumerate(csv_file.names):
         cells = train.column(index)
-        empty = cells.missing().all()
+        empty = cells.is_missing().all()
         if name in names and not empty:
             columns.append(features.describe(cells, index in categorical))
         elif name in names or not (name or empty):
@@ -158,27 +182,32 @@ def _describe(train: Block, names: Sequence[str], categorical: set[int]) -> list
     return columns
 
 
-def _classes(cells: Cells) -> list[str]:
+def _find_classes(cells: Cells) -> list[str]:
+    """Return the classes in a target column. Raises ConfigError if there are too few or too many."""
     classes = cells.categories()
-    place = f"{cells.path}, column {cells.name}"
+    location = f"{cells.path}, column {cells.name}"
     if len(classes) < 2:
-        raise ConfigError(f"{place}: every row has {classes[0]!r:.60}. Choose a target with two classes or more.")
-    if features.varied(classes, cells):
+        raise ConfigError(f"{location}: every row has {classes[0]!r:.60}. Choose a target with two classes or more.")
+    if features.is_too_varied(classes, cells):
         raise ConfigError(
-            f"{place}: {len(classes):,} different values are too many for classes."
+            f"{location}: {len(classes):,} different values are too many for classes."
             " Set task = regression, or choose another target."
         )
-    if len(classes) > 20 and cells.look_like_numbers():
+    if len(classes) > _MANY_CLASSES and cells.look_like_numbers():
         log.data.warning(
-            "%s: %d numbers are taken as classes. For amounts, set task = regression.", place, len(classes)
+            "%s: %d numbers are taken as classes. For amounts, set task = regression.", location, len(classes)
         )
     codes = cells.codes(classes)
-    if (lone := np.bincount(codes)[codes] == 1).any() and len(codes) >= 20 * len(classes):
-        log.data.warning("%s is a class of this row alone. Correct it if it is a slip.", cells.first(lone))
+    is_alone_in_class = np.bincount(codes)[codes] == 1
+    if is_alone_in_class.any() and len(codes) >= _ROWS_PER_CLASS * len(classes):
+        log.data.warning(
+            "%s is a class of this row alone. Correct it if it is a slip.", cells.describe_first(is_alone_in_class)
+        )
     return classes
 
 
-def _targets(cells: Cells, classes: Sequence[str] | None) -> NDArray[Any]:
+def _encode_targets(cells: Cells, classes: Sequence[str] | None) -> NDArray[Any]:
+    """Return class numbers, or without `classes` a column of amounts."""
     if classes is None:
         return cells.numbers(", or set task = classification")[:, None]
     codes = cells.codes(classes)

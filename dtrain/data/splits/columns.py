@@ -1,4 +1,4 @@
-"""The arrays of a split as one epoch reads them. The user may edit their own at any time."""
+"""Columns: the arrays of a split as one epoch reads them. The user may edit their own at any time."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -9,47 +9,60 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
-from dtrain.data.datasets import unwrapped
+from dtrain.data.datasets import unwrap_subsets
 from dtrain.data.order import Rows
 from dtrain.errors import ConfigError
 from dtrain.state import digest
 from dtrain.utils import nests, seeding
 
 COPIED_BYTES = 1 << 24  # an array up to this size is always copied, so that an edit waits for the next epoch
-_ARRAYS: Any = Tensor, np.ndarray
+_MAX_GPU_FRACTION = 0.25  # of a GPU's free memory, that the arrays may take
+_ARRAY_TYPES: Any = Tensor, np.ndarray
 
 
 def is_array(value: Any) -> bool:
+    """Whether a value is a tensor, a numpy array, or a table or series that can be turned into one."""
     return isinstance(value, Tensor | np.ndarray) or hasattr(value, "to_numpy")
+
+
+def extract_arrays(source: Any) -> tuple[Any, Rows | None]:
+    """Return a source's nest of tensors and numpy arrays, and the indices that are in use, or None for all.
+
+    The nest is None for a source that has to be read sample by sample.
+    """
+    inner, indices = unwrap_subsets(source)
+    if type(inner) is TensorDataset:
+        return _as_arrays(tuple(inner.tensors)), indices
+    return _as_arrays(source), None
+
+
+def _as_arrays(source: Any) -> Any:
+    if isinstance(source, Tensor):
+        return source.detach()
+    if is_array(source):
+        array = np.asarray(source)
+        if array.dtype.kind not in "biufc":
+            raise ConfigError(f"An array of type {array.dtype} cannot be a tensor; turn its values into numbers first.")
+        return array
+    if isinstance(source, Mapping) and source and all(map(_is_column, source.values())):
+        return {key: _as_arrays(value) for key, value in source.items()}
+    if _is_sequence_of_columns(source):
+        return tuple(_as_arrays(item if _is_column(item) else _stack_column(item)) for item in source)
+    return None
 
 
 def _is_column(value: Any) -> bool:
     return is_array(value) or (isinstance(value, Mapping) and all(map(is_array, value.values())))
 
 
-def arrays_of(source: Any) -> tuple[Any, Rows | None]:
-    """A nest of tensors and numpy arrays, or None for a source that is read by sample, and the rows that are in use."""
-    inner, rows = unwrapped(source)
-    return (_arrays(tuple(inner.tensors)), rows) if type(inner) is TensorDataset else (_arrays(source), None)
+def _is_sequence_of_columns(source: Any) -> bool:
+    """Whether a source is a tuple of columns, or an [inputs, targets] pair. Any other list holds samples."""
+    if isinstance(source, tuple):
+        return bool(source) and (_is_column(source[0]) or isinstance(source[0], list))
+    return isinstance(source, list) and len(source) == 2 and _is_column(source[0])
 
 
-def _arrays(source: Any) -> Any:
-    if isinstance(source, Tensor):
-        return source.detach()
-    if is_array(source):
-        if (array := np.asarray(source)).dtype.kind not in "biufc":
-            raise ConfigError(f"An array of type {array.dtype} cannot be a tensor; turn its values into numbers first.")
-        return array
-    if isinstance(source, Mapping) and source and all(map(_is_column, source.values())):
-        return {key: _arrays(value) for key, value in source.items()}
-    # A tuple holds columns. A list holds samples, unless it is an [inputs, targets] pair.
-    columns = isinstance(source, tuple) or (isinstance(source, list) and len(source) == 2)
-    if columns and source and (_is_column(source[0]) or (isinstance(source, tuple) and isinstance(source[0], list))):
-        return tuple(_arrays(item if _is_column(item) else _as_column(item)) for item in source)
-    return None
-
-
-def _as_column(values: Any) -> Any:
+def _stack_column(values: Any) -> Any:
     try:
         return torch.stack(values) if len(values) and isinstance(values[0], Tensor) else np.asarray(values)
     except (RuntimeError, ValueError):
@@ -58,8 +71,35 @@ def _as_column(values: Any) -> Any:
         ) from None
 
 
-def _dtype_of(array: Any) -> torch.dtype:
-    """numpy's float64 becomes torch's default type."""
+@dataclass(frozen=True)
+class _Column:
+    """One array of a split: either a copy, or the user's own memory."""
+
+    tensor: Tensor
+    dtype: torch.dtype  # of a batch
+    indices: Tensor | None = None  # the rows of the tensor that are in use
+    source_digest: str = ""  # of what it is a copy of; it is empty if this is the user's own memory
+
+    def __getitem__(self, indices: Tensor) -> Tensor:
+        block = self.tensor.index_select(0, indices if self.indices is None else self.indices[indices])
+        return block if block.dtype == self.dtype else block.to(self.dtype)
+
+
+def _make_column(array: Any, indices: Rows | None, device: torch.device, previous: _Column | None) -> _Column:
+    dtype = _batch_dtype(array)
+    if _is_read_in_place(array, device):
+        return _Column(_as_tensor(array), dtype, None if indices is None else torch.from_numpy(indices).to(device))
+    source_digest = digest.of_array(array)
+    if indices is not None:
+        source_digest += digest.of_array(indices)
+    if previous is not None and (previous.source_digest, previous.dtype) == (source_digest, dtype):
+        return replace(previous, tensor=previous.tensor.to(device))
+    tensor = _as_tensor(array if indices is None else array[indices])
+    return _Column(tensor.to(device, dtype, copy=True), dtype, None, source_digest)
+
+
+def _batch_dtype(array: Any) -> torch.dtype:
+    """Return the dtype of an array's batches. numpy's float64 becomes torch's default dtype."""
     if isinstance(array, Tensor):
         return array.dtype
     return torch.get_default_dtype() if array.dtype == np.float64 else torch.from_numpy(np.empty(0, array.dtype)).dtype
@@ -69,115 +109,108 @@ def _as_tensor(array: Any) -> Tensor:
     return array if isinstance(array, Tensor) else torch.from_numpy(np.require(array, requirements=["C", "W"]))
 
 
-@dataclass(frozen=True)
-class _Column:
-    tensor: Tensor
-    dtype: torch.dtype  # of a batch
-    rows: Tensor | None = None  # those of the tensor that are in use
-    source_digest: str = ""  # of what it is a copy of; it is empty if this is the user's own memory
-
-    def __getitem__(self, rows: Tensor) -> Tensor:
-        block = self.tensor.index_select(0, rows if self.rows is None else self.rows[rows])
-        return block if block.dtype == self.dtype else block.to(self.dtype)
-
-
-def _source_digest(array: Any, rows: Rows | None) -> str:
-    return digest.of_array(array) + ("" if rows is None else digest.of_array(rows))
-
-
-def _can_stay(array: Any, home: torch.device) -> bool:
-    """Whether it is read where it lies."""
+def _is_read_in_place(array: Any, device: torch.device) -> bool:
+    """Whether an array is too large to copy, and can be read on the device as it is."""
     if isinstance(array, Tensor):
-        usable = array.device.type == home.type and home.index in (None, array.device.index)
+        is_usable = array.device.type == device.type and device.index in (None, array.device.index)
     else:
-        usable = home.type == "cpu" and array.flags.c_contiguous and array.flags.writeable
-    return usable and array.nbytes > COPIED_BYTES
-
-
-def _column(array: Any, rows: Rows | None, home: torch.device, before: _Column | None) -> _Column:
-    dtype = _dtype_of(array)
-    if _can_stay(array, home):
-        return _Column(_as_tensor(array), dtype, None if rows is None else torch.from_numpy(rows).to(home))
-    source_digest = _source_digest(array, rows)
-    if before is not None and (before.source_digest, before.dtype) == (source_digest, dtype):
-        return replace(before, tensor=before.tensor.to(home))
-    tensor = _as_tensor(array if rows is None else array[rows])
-    return _Column(tensor.to(home, dtype, copy=True), dtype, None, source_digest)
+        is_usable = device.type == "cpu" and array.flags.c_contiguous and array.flags.writeable
+    return is_usable and array.nbytes > COPIED_BYTES
 
 
 class Columns:
-    """A nest of arrays with a row for each sample, or of which some `rows` are the samples.
+    """A nest of arrays with a row for each sample. Indexing it with a tensor of indices gives a batch.
 
-    On a CUDA `device` they move there if they fit with ease. `decode` turns some rows into a batch; with it they stay
-    on the CPU, where a set would have computed them. Copies that were made `before` serve again if they are current.
+    Args:
+        arrays: The nest.
+        indices: The rows that are the samples, or None for all.
+        device: Where the batches are wanted. The arrays move to a CUDA device if they fit there with ease.
+        decode: Turns rows into a batch. With it the arrays stay on the CPU, where a dataset would have computed it.
+        previous: The columns of an earlier epoch, whose copies are used again if they are current.
     """
 
     def __init__(
         self,
         arrays: Any,
-        rows: Rows | None = None,
+        indices: Rows | None = None,
         device: torch.device = seeding.CPU,
         decode: Callable[[Any], Any] | None = None,
-        before: "Columns | None" = None,
+        previous: "Columns | None" = None,
     ) -> None:
-        self._arrays, self._rows, self._decode = arrays, rows, decode
+        self._arrays = arrays
+        self._indices = indices
+        self._decode = decode
         leaves = nests.leaves(arrays)
-        self.size = len(leaves[0] if rows is None else rows)
-        self.sample_size = max(1, sum(int(np.prod(leaf.shape[1:])) for leaf in leaves))
-        self.home: torch.device = leaves[0].device if isinstance(leaves[0], Tensor) else seeding.CPU
-        if device.type == "cuda" and decode is None:
-            needed = sum(leaf.nbytes for leaf in leaves) * self.size / max(1, len(leaves[0]))
-            is_there = before is not None and before.home == device
-            self.home = device if is_there or needed < torch.cuda.mem_get_info(device)[0] / 4 else self.home
-        earlier = dict(enumerate(before._columns if before else ()))
-        self._columns: list[_Column] = [_column(leaf, rows, self.home, earlier.get(i)) for i, leaf in enumerate(leaves)]
-        self._block: tuple[Tensor, Any] | None = None  # the rows that were last read ahead, and their values then
+        self.size = len(leaves[0] if indices is None else indices)
+        self.sample_elements = max(1, sum(int(np.prod(leaf.shape[1:])) for leaf in leaves))
 
-    def __getitem__(self, rows: Tensor) -> Any:
-        block = self._nested([column[rows] for column in self._columns])
+        self.device: torch.device = leaves[0].device if isinstance(leaves[0], Tensor) else seeding.CPU
+        if device.type == "cuda" and decode is None:
+            needed_bytes = sum(leaf.nbytes for leaf in leaves) * self.size / max(1, len(leaves[0]))
+            is_there_already = previous is not None and previous.device == device
+            if is_there_already or needed_bytes < torch.cuda.mem_get_info(device)[0] * _MAX_GPU_FRACTION:
+                self.device = device
+
+        reusable = dict(enumerate(previous.columns)) if previous else {}
+        self.columns: list[_Column] = [
+            _make_column(leaf, indices, self.device, reusable.get(number)) for number, leaf in enumerate(leaves)
+        ]
+        self._last_block: tuple[Tensor, Any] | None = None  # the last indices of `read_block`, and their values then
+
+    def __getitem__(self, indices: Tensor) -> Any:
+        block = self._nest_like_arrays([column[indices] for column in self.columns])
         return block if self._decode is None else self._decode(block)
 
-    def read_ahead(self, rows: Tensor, for_editing: bool) -> Any:
-        """The rows of several steps. They are remembered if they come from the user's own memory."""
-        if all(column.source_digest for column in self._columns):
-            return self[rows]
-        if self._block is None or not torch.equal(self._block[0], rows):
-            self._block = rows, self[rows]
-        return nests.map_tensors(Tensor.clone, self._block[1]) if for_editing else self._block[1]
+    def read_block(self, indices: Tensor, for_editing: bool) -> Any:
+        """Return the samples of several steps. If they come from the user's own memory, they are kept for a resume."""
+        if all(column.source_digest for column in self.columns):
+            return self[indices]
+        if self._last_block is None or not torch.equal(self._last_block[0], indices):
+            self._last_block = indices, self[indices]
+        _, block = self._last_block
+        return nests.map_tensors(Tensor.clone, block) if for_editing else block
 
-    def _nested(self, tensors: list[Tensor]) -> Any:
-        following = iter(tensors)
-        return nests.map_instances(_ARRAYS, lambda _: next(following), self._arrays)
-
-    def whole(self) -> Any:
-        """All rows. Tensors that have stayed on their device are the user's own, so an edit to them counts."""
+    def all_samples(self) -> Any:
+        """Return all samples. Tensors that stayed on their device are the user's own, so an edit to them counts."""
         tensors = []
-        for array, column in zip(nests.leaves(self._arrays), self._columns, strict=True):
-            if self._rows is None and isinstance(array, Tensor) and array.device == column.tensor.device:
+        for array, column in zip(nests.leaves(self._arrays), self.columns, strict=True):
+            if self._indices is None and isinstance(array, Tensor) and array.device == column.tensor.device:
                 tensors.append(array)
             else:
-                tensors.append((column.tensor if column.rows is None else column.tensor[column.rows]).to(column.dtype))
-        return self._nested(tensors)
+                in_use = column.tensor if column.indices is None else column.tensor[column.indices]
+                tensors.append(in_use.to(column.dtype))
+        return self._nest_like_arrays(tensors)
 
-    def outdated(self, now: "Columns") -> dict[str, Any]:
-        """What it has copied or read ahead, as far as the arrays have been edited since."""
-        pairs, found = enumerate(zip(self._columns, now._columns, strict=False)), dict[str, Any]()
-        if copies := {i: own.tensor for i, (own, new) in pairs if own.source_digest not in ("", new.source_digest)}:
-            found["copies"] = copies
-        if self._block is not None and digest.of(self._block[1]) != digest.of(self[self._block[0]]):
-            found["block"] = self._block
-        return found
+    def _nest_like_arrays(self, tensors: list[Tensor]) -> Any:
+        remaining = iter(tensors)
+        return nests.map_instances(_ARRAY_TYPES, lambda _: next(remaining), self._arrays)
 
-    def put_back(self, outdated: Mapping[str, Any]) -> None:
-        """Read these in place of the arrays' present contents."""
-        for i, tensor in outdated.get("copies", {}).items():
-            self._columns[i] = _Column(tensor.to(self.home), tensor.dtype, None, "outdated")
+    def stale_contents(self, current: "Columns") -> dict[str, Any]:
+        """Return the copies and the last block, as far as the user has edited the arrays since they were taken."""
+        stale: dict[str, Any] = {}
+        copies = {
+            number: old.tensor
+            for number, (old, new) in enumerate(zip(self.columns, current.columns, strict=False))
+            if old.source_digest and old.source_digest != new.source_digest
+        }
+        if copies:
+            stale["copies"] = copies
+        if self._last_block is not None:
+            indices, block = self._last_block
+            if digest.of(block) != digest.of(self[indices]):
+                stale["block"] = self._last_block
+        return stale
+
+    def restore_stale_contents(self, stale: Mapping[str, Any]) -> None:
+        """Read the result of `stale_contents` in place of the arrays' current contents."""
+        for number, tensor in stale.get("copies", {}).items():
+            self.columns[number] = _Column(tensor.to(self.device), tensor.dtype, source_digest="outdated")
             self.size = len(tensor)
-        self._block = nests.map_tensors(lambda tensor: tensor.to(self.home, copy=True), outdated.get("block"))
+        self._last_block = nests.map_tensors(lambda tensor: tensor.to(self.device, copy=True), stale.get("block"))
 
 
-class ColumnRows(Dataset[Any]):
-    """Columns, read by sample. Samples are copies, since a transform may work in place."""
+class ColumnsDataset(Dataset[Any]):
+    """Columns as a map-style Dataset. Its samples are copies, since a transform may work in place."""
 
     def __init__(self, columns: Columns) -> None:
         self.columns = columns
@@ -185,8 +218,8 @@ class ColumnRows(Dataset[Any]):
     def __len__(self) -> int:
         return self.columns.size
 
-    def __getitem__(self, row: int) -> Any:
-        return self.__getitems__([row])[0]
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
 
-    def __getitems__(self, rows: list[int]) -> list[Any]:
-        return list(nests.unbind(self.columns[torch.tensor(rows, device=self.columns.home)]))
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        return list(nests.unbind(self.columns[torch.tensor(indices, device=self.columns.device)]))

@@ -1,4 +1,4 @@
-"""Reading a stream under random generators of its own, from its start or from a mark that its `state_dict` gave."""
+"""Reading a stream under random generators of its own, from its start or from a snapshot of its `state_dict`."""
 
 import sys
 from collections import deque
@@ -12,102 +12,184 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from dtrain.data.reading.workers import Workers
-from dtrain.data.rng.own_generators import OwnGenerators, package_of, stops_search
-from dtrain.data.sampler import set_epoch
+from dtrain.data.datasets import set_epoch
+from dtrain.data.packages import package_of
+from dtrain.data.reading.workers import WorkerProcesses
+from dtrain.data.rng.own_generators import OwnGenerators, stops_search
 from dtrain.state import digest
 from dtrain.state.walker import Graph, Rules
 from dtrain.utils import nests, private, seeding
 from dtrain.utils.seeding import RngStream
 
-Item = tuple[int, Any]  # with its place in the stream
-Mark = Mapping[str, Any]  # "index": the items read so far; "source": the stream's own state; "generators": theirs
+Item = tuple[int, Any]  # an index in the stream, and the sample or ready batch there
 
-_PLAIN = type(None), int, float, str, bytes, Tensor, np.ndarray, np.generic
+# A point from which a stream can go on. "index" counts the items read so far, "source" is the stream's own state, and
+# "generators" are the states of its RNGs.
+Bookmark = Mapping[str, Any]
+
+_STORABLE_TYPES = type(None), int, float, str, bytes, Tensor, np.ndarray, np.generic
 
 
 class Stream:
-    """An iterable, and what is known of its way to save and restore its place."""
+    """An iterable, and what is known of its ability to save and restore its position."""
 
     def __init__(self, source: Any, training: bool) -> None:
-        self.source, self._training = source, training
-        self.generators = OwnGenerators({"stream": source})
-        through = isinstance(source, DataLoader) and not source.num_workers  # workers would hold the state
-        owners = (source, source.dataset) if through else (source,)
-        self.owner = next((o for o in owners if hasattr(o, "state_dict") and hasattr(o, "load_state_dict")), None)
-        self.seeks = False
-        self.ended: int | None = None  # the epoch that was last read, if that was to its end
-        self._initial: Any = None
-        self._sticky = False  # a loaded state also holds for later readings
-        self._draws_as_it_goes = True  # and not only at its start, as for a shuffle
+        self.source = source
+        self.stateful = _find_stateful(source)  # the object with `state_dict` and `load_state_dict`, if any
+        self.can_seek = False  # whether a loaded state has been seen to restore the position
+        self.finished_epoch: int | None = None  # the epoch that was last read, if that was to its end
+        self._training = training
+        self._generators = OwnGenerators({"stream": source})
+        self._initial_state: Any = None
+        self._state_is_sticky = False  # whether a loaded state also holds for later reads
+        self._draws_while_reading = True  # and not only at its start, as for a shuffle
 
-    def try_state(self, seed: int, count: int) -> str:
-        """Decide whether to seek by the stream's state. Returns why not, if it has one that is of no use."""
-        self.seeks = False
-        if self.owner is None:
+    def probe_seeking(self, seed: int, count: int) -> str:
+        """Try the stream's state on `count` items, and set `can_seek`. Returns the reason if its state is of no use."""
+        self.can_seek = False
+        if self.stateful is None:
             return ""
         try:
-            if self._initial is None:
+            if self._initial_state is None:
                 with RngStream(seed):
-                    self._initial = _initial_state(self.owner)
-            why_not = _lossy_stage(self.source) or self._rehearse_seek(seed, count)
-        except Exception as error:  # a fault that is not its state's is raised by the next reading
-            self._initial, why_not = None, f"raises {type(error).__name__} ({error})"
-        self.seeks = not why_not
-        return why_not
+                    self._initial_state = _read_initial_state(self.stateful)
+            reason = _find_lossy_stage(self.source) or self._try_seek(seed, count)
+        except Exception as error:  # a fault that is not its state's is raised by the next read
+            self._initial_state = None
+            reason = f"raises {type(error).__name__} ({error})"
+        self.can_seek = not reason
+        return reason
 
-    def _rehearse_seek(self, seed: int, count: int) -> str:
+    def _try_seek(self, seed: int, count: int) -> str:
+        """Test whether a bookmark leads to the items that followed it. Returns the reason if it does not."""
         with closing(self.open(seed, 0)) as cursor:
             cursor.take(count)
-            mark, following = cursor.mark(), cursor.take(count)
-        if mark is None:
+            bookmark = cursor.add_bookmark()
+            following = cursor.take(count)
+        if bookmark is None:
             return "holds more than plain data"
-        for draws in (True, False):
-            self._draws_as_it_goes = draws
-            if following and self._digest(seed, count, mark) == digest_of(following):
-                self.ended = -1  # so that nothing is loaded
-                self._sticky = self._digest(seed, count, None) == digest_of(following)
+        for draws_while_reading in (True, False):
+            self._draws_while_reading = draws_while_reading
+            if following and self._digest_from(bookmark, seed, count) == digest_items(following):
+                self.finished_epoch = -1  # so that opening epoch 0 loads no state
+                self._state_is_sticky = self._digest_from(None, seed, count) == digest_items(following)
                 return ""
         return "does not restore its place exactly"
 
-    def _digest(self, seed: int, count: int, mark: Mark | None) -> str:
-        with closing(self.open(seed, 0, mark)) as cursor:
-            return digest_of(cursor.take(count))
+    def _digest_from(self, bookmark: Bookmark | None, seed: int, count: int) -> str:
+        with closing(self.open(seed, 0, bookmark)) as cursor:
+            return digest_items(cursor.take(count))
 
-    def open(self, seed: int, epoch: int, mark: Mark | None = None) -> "Cursor":
-        """An epoch that follows the end of the one before goes on from whatever state that left."""
-        follows, self.ended = self.ended == epoch - 1 and not self._sticky, None
-        state = mark["source"] if mark else None if follows else self._initial
-        self.generators.search()
-        own, value = self.generators.rngs, seeding.derive(seed, "stream", epoch if self._training else "evaluation")
-        private = RngStream(value, own)
+    def open(self, seed: int, epoch: int, bookmark: Bookmark | None = None) -> "Cursor":
+        """Begin to read an epoch, at its start or at a bookmark."""
+        state = self._state_to_load(epoch, bookmark)
+        self.finished_epoch = None
+        self._generators.search()
+        source_rngs = self._generators.rngs
+        epoch_seed = seeding.derive(seed, "stream", epoch if self._training else "evaluation")
+        rng_stream = RngStream(epoch_seed, source_rngs)
         owners = self.source, *(getattr(self.source, part, None) for part in ("dataset", "sampler", "batch_sampler"))
-        with private:
+        with rng_stream:
             set_epoch(epoch, *owners)
-            if self.owner is not None and state is not None:
-                self.owner.load_state_dict(deepcopy(state))
-                if not mark:  # the initial state may name the first epoch
+            if self.stateful is not None and state is not None:
+                self.stateful.load_state_dict(deepcopy(state))
+                if not bookmark:  # the initial state may name the first epoch, and hold its generators
                     set_epoch(epoch, *owners)
-                    seeding.seed_rngs(own, value)  # and hold its generators
-        cursor = Cursor(self, epoch, private, mark)
-        if mark and self._draws_as_it_goes:
-            saved = _upgraded(mark["generators"])
-            private.states = [*saved, *private.states[len(saved) :]]
+                    seeding.seed_rngs(source_rngs, epoch_seed)
+        cursor = Cursor(self, epoch, rng_stream, bookmark)
+        if bookmark and self._draws_while_reading:
+            saved = _upgrade_rng_states(bookmark["generators"])
+            rng_stream.states = [*saved, *rng_stream.states[len(saved) :]]
         return cursor
 
+    def _state_to_load(self, epoch: int, bookmark: Bookmark | None) -> Any:
+        if bookmark:
+            return bookmark["source"]
+        if self.finished_epoch == epoch - 1 and not self._state_is_sticky:
+            return None  # the epoch goes on from whatever state the end of the one before has left
+        return self._initial_state
 
-def digest_of(items: list[Item]) -> str:
-    """Raises CannotTell."""
+
+class Cursor:
+    """One read through a stream. Closing it ends any processes that the read has started."""
+
+    def __init__(self, stream: Stream, epoch: int, rng_stream: RngStream, bookmark: Bookmark | None) -> None:
+        self.index = bookmark["index"] if bookmark else 0  # of the next item
+        self._stream = stream
+        self._epoch = epoch
+        self._rng_stream = rng_stream
+        self._processes = WorkerProcesses()
+        self._bookmarks = deque([bookmark] if bookmark else [])
+        self._next_bookmark_index = 0
+        try:
+            with rng_stream:
+                if _only_batches_a_stream(stream.source):
+                    items = _batch_directly(stream.source)
+                else:
+                    items = self._processes.iterate(stream.source)
+                self._items = enumerate(items, self.index)
+        except BaseException:
+            self.close()
+            raise
+
+    def take(self, count: int) -> list[Item]:
+        """Return the next `count` items, or fewer at the end of the stream."""
+        with self._rng_stream:
+            items = list(islice(self._items, count))
+        self.index += len(items)
+        if len(items) < count:
+            self._stream.finished_epoch = self._epoch
+        return items
+
+    @property
+    def is_bookmark_due(self) -> bool:
+        return self._stream.can_seek and self.index >= self._next_bookmark_index
+
+    def add_bookmark(self) -> Bookmark | None:
+        """Bookmark the current position. Returns None if the stream's state is not plain data."""
+        assert self._stream.stateful is not None
+        state = self._stream.stateful.state_dict()
+        leaves = nests.leaves(state)
+        self._next_bookmark_index = self.index + len(leaves)  # a large state, such as a shuffle buffer, is taken seldom
+        if not all(isinstance(leaf, _STORABLE_TYPES) for leaf in leaves):
+            return None
+        bookmark = {"index": self.index, "source": deepcopy(state), "generators": self._rng_stream.states}
+        self._bookmarks.append(bookmark)
+        return bookmark
+
+    def bookmark_before(self, index: int) -> Bookmark | None:
+        """Return the latest bookmark from which the item at `index` can be reached. Earlier ones are forgotten."""
+        while len(self._bookmarks) > 1 and self._bookmarks[1]["index"] <= index:
+            self._bookmarks.popleft()
+        return self._bookmarks[0] if self._bookmarks and self._bookmarks[0]["index"] <= index else None
+
+    def close(self) -> None:
+        self._processes.close()
+
+
+def digest_items(items: list[Item]) -> str:
+    """Return a digest of the items, without their indices. Raises CannotTell."""
     return digest.of([item for _, item in items], name="items")
 
 
-def _initial_state(owner: Any) -> Any:
-    """A Hugging Face stream tells where its last reading ended, and starts anew unless a state has been loaded."""
-    return {} if package_of(type(owner)) == "datasets" else deepcopy(owner.state_dict())
+def _find_stateful(source: Any) -> Any:
+    """Return the source or its dataset, whichever can save and load a state, or else None."""
+    candidates = [source]
+    if isinstance(source, DataLoader) and not source.num_workers:  # workers would hold the dataset's state
+        candidates.append(source.dataset)
+    for candidate in candidates:
+        if hasattr(candidate, "state_dict") and hasattr(candidate, "load_state_dict"):
+            return candidate
+    return None
 
 
-def _lossy_stage(source: Any) -> str:
-    """Why the state of a Hugging Face stream, which the source may wrap, cannot be relied on."""
+def _read_initial_state(stateful: Any) -> Any:
+    # A Hugging Face stream tells where its last read ended, and starts anew unless a state has been loaded.
+    return {} if package_of(type(stateful)) == "datasets" else deepcopy(stateful.state_dict())
+
+
+def _find_lossy_stage(source: Any) -> str:
+    """Return why the state of a Hugging Face stream, which the source may wrap, cannot be relied on, or else ""."""
     if "datasets" not in sys.modules:
         return ""
     for group in Graph({"stream": source}, Rules(stop=stops_search)).groups:
@@ -118,8 +200,8 @@ def _lossy_stage(source: Any) -> str:
     return ""
 
 
-def _upgraded(states: list[Any]) -> list[Any]:
-    """Format 2 kept the twisters of Python and numpy as their 624 words and their position, in bytes."""
+def _upgrade_rng_states(states: list[Any]) -> list[Any]:
+    """Convert states of format 2, which kept Python's and numpy's twisters as 624 words and a position, in bytes."""
     python, numpy, *others = states
     if isinstance(python[0], bytes):
         position, *words = np.frombuffer(python[0], np.uint32).tolist()
@@ -130,63 +212,17 @@ def _upgraded(states: list[Any]) -> list[Any]:
     return [python, numpy, *others]
 
 
-class Cursor:
-    """One reading of a stream. It owns any processes that the reading starts."""
-
-    def __init__(self, stream: Stream, epoch: int, private: RngStream, mark: Mark | None) -> None:
-        self._stream, self._epoch, self._private, self._workers = stream, epoch, private, Workers()
-        self.index = mark["index"] if mark else 0
-        self._marks = deque([mark] if mark else [])
-        self._next_mark = 0
-        try:
-            with private:
-                items = _batches_of(stream.source) or self._workers.iterate(stream.source)
-                self._items = enumerate(items, self.index)
-        except BaseException:
-            self.close()
-            raise
-
-    def take(self, count: int) -> list[Item]:
-        """The next items. They are fewer only at the end."""
-        with self._private:
-            items = list(islice(self._items, count))
-        self.index += len(items)
-        if len(items) < count:
-            self._stream.ended = self._epoch
-        return items
-
-    @property
-    def wants_mark(self) -> bool:
-        return self._stream.seeks and self.index >= self._next_mark
-
-    def mark(self) -> Mark | None:
-        """Note the present place, if it is plain data. A large state, such as a shuffle buffer, is noted seldom."""
-        assert self._stream.owner is not None
-        state = self._stream.owner.state_dict()
-        parts = nests.leaves(state)
-        self._next_mark = self.index + len(parts)
-        if not all(isinstance(part, _PLAIN) for part in parts):
-            return None
-        self._marks.append({"index": self.index, "source": deepcopy(state), "generators": self._private.states})
-        return self._marks[-1]
-
-    def mark_before(self, index: int) -> Mark | None:
-        """The latest mark from which the item at `index` can be reached. Earlier ones are forgotten."""
-        while len(self._marks) > 1 and self._marks[1]["index"] <= index:
-            self._marks.popleft()
-        return self._marks[0] if self._marks and self._marks[0]["index"] <= index else None
-
-    def close(self) -> None:
-        self._workers.close()
-
-
-def _batches_of(loader: Any) -> Iterator[Any] | None:
-    """What a DataLoader gives, if all that it does is to batch a stream here. Its own iterator is slower."""
+def _only_batches_a_stream(loader: Any) -> bool:
+    """Whether a source is a DataLoader that does no more than batch an IterableDataset in this process."""
     if type(loader) is not DataLoader or loader.num_workers or loader.pin_memory or not loader.batch_size:
-        return None
-    if not isinstance(loader.dataset, IterableDataset) or isinstance(loader.dataset, IterDataPipe):
-        return None
-    samples, size = iter(loader.dataset), loader.batch_size
+        return False
+    return isinstance(loader.dataset, IterableDataset) and not isinstance(loader.dataset, IterDataPipe)
+
+
+def _batch_directly(loader: Any) -> Iterator[Any]:
+    """Iterate over the batches of such a DataLoader without its own iterator, which is slower."""
+    samples = iter(loader.dataset)  # at once, as the loader would
+    size = loader.batch_size
 
     def batches() -> Iterator[Any]:
         while len(batch := list(islice(samples, size))) == size:

@@ -1,4 +1,4 @@
-"""Splits whose samples have numbers, so that any position is a seek away."""
+"""IndexedSplit: which indices make up each step, for splits that can fetch any sample by its index."""
 
 from collections.abc import Generator, Mapping
 from contextlib import closing
@@ -12,190 +12,244 @@ from torch import Tensor
 from dtrain.cluster.local import Cluster
 from dtrain.data import order
 from dtrain.data.fingerprint import fingerprints
-from dtrain.data.order import Plan, Rows
+from dtrain.data.order import EpochPlan, Rows
+from dtrain.data.placement import Placement
 from dtrain.data.reading.pipeline import Pipeline
 from dtrain.data.sampler import SamplerOrder
-from dtrain.data.splits.base import Batch, Placement, Split
+from dtrain.data.splits.base import Batch, Split
 from dtrain.data.splits.columns import Columns
 
 
 @dataclass(frozen=True)
-class _Begun:
-    """What a training epoch began with, and goes on with, whatever its steps do to the sampler and the arrays."""
+class _ActiveEpoch:
+    """The order and the arrays that an epoch began with. It keeps them, whatever its steps do to their sources."""
 
     epoch: int
-    plan: Plan
+    plan: EpochPlan
     columns: Columns | None
 
 
-class Indexed(Split):
-    """Owns the order of each epoch: dtrain's own, or that of a loader's `sampler`. Subclasses load the samples."""
+class IndexedSplit(Split):
+    """Plans the order of each epoch, dtrain's own or that of a DataLoader's sampler, and resumes it at any position.
+
+    A subclass loads the samples. It implements `read`, `load_batches`, `_current_columns` and `_fingerprint_content`.
+    """
 
     def __init__(self, size: int, training: bool, pipeline: Pipeline) -> None:
         super().__init__(training, pipeline)
-        self.size = size  # of the set, which an epoch need not go through once
+        self.size = size  # of the dataset; with a sampler or a limit, an epoch has another
         self.drop_last = False
         self.sampler: SamplerOrder | None = None
-        self._part: Rows | list[Rows] | None = None  # the rows, or the sampler's batches, that a limit leaves
-        self._first: Plan | None = None  # a sampler's first epoch, which stands for all
+        self._subset: Rows | list[Rows] | None = None  # the indices, or the sampler's batches, that a limit leaves
+        self._first_plan: EpochPlan | None = None  # a sampler's first epoch, whose sizes stand for all
         self._columns: Columns | None = None  # the arrays that the samples come from, if they do
-        self._begun: _Begun | None = None  # the epoch that is under way
-        self._readers = 0
-        self._loaded: Mapping[str, Any] = {}  # the state of an epoch that has yet to go on
+        self._active_epoch: _ActiveEpoch | None = None
+        self._open_reads = 0
+        self._loaded_state: Mapping[str, Any] = {}  # of an epoch that has yet to be resumed
 
-    @property
-    def num_total(self) -> int:
-        if self._makes_batches:
-            return len(self._first_plan().rows)
-        if self._part is not None:
-            return len(self._part)
-        return self.size if self.sampler is None else len(self.sampler)
+    # The order of an epoch
 
-    @property
-    def num_batch(self) -> int:
-        if self._makes_batches:
-            return len(self._first_plan())
-        return order.count_batches(self._kept(self.num_total, self.batch_size), self.batch_size, self.training)
+    def start_epoch(self, epoch: int, position: int) -> EpochPlan:
+        """Return the plan of an epoch that is to be read from `position` on. Every rank calls this."""
+        if position and self.training:
+            return self._resume_plan(epoch)
+        return self.plan(epoch)
 
-    @property
-    def _makes_batches(self) -> bool:
-        return self.sampler is not None and self.sampler.makes_batches
+    def plan(self, epoch: int, cluster: Cluster | None = None) -> EpochPlan:
+        """Return the indices of an epoch's steps. Every rank of the `cluster`, by default the run's, calls this."""
+        self.refresh()
+        return self._make_plan(epoch, cluster)
 
-    def _first_plan(self) -> Plan:
-        if self._first is None:
-            self._first = self.plan(0, Cluster())
-        return self._first
+    def _make_plan(self, epoch: int, cluster: Cluster | None = None) -> EpochPlan:
+        seed = self.placement.seed
+        if not self.training:
+            epoch = 0
+        if self.sampler is not None and self._subset is None:
+            if self.sampler.makes_batches:
+                return self.sampler.plan(seed, epoch, cluster or self.placement.cluster)
+            return self._divide_into_steps(self.sampler.list_indices(seed, epoch))
 
-    def _kept(self, total: int, size: int) -> int:
-        return total - total % size if self.drop_last and total > size else total
+        total = self.size if self._subset is None else len(self._subset)
+        ordering = order.permutation(total, seed, epoch) if self.shuffle else np.arange(total)
+        if self._subset is None:
+            return self._divide_into_steps(ordering)
+        if isinstance(self._subset, list):
+            return EpochPlan.from_batches([self._subset[step] for step in ordering])
+        return self._divide_into_steps(self._subset[ordering])
 
-    def _step_sizes(self) -> tuple[int, int]:
-        plan = self._first_plan() if self._makes_batches else self.plan(0, Cluster())
-        return int(np.diff(plan.bounds).min()), plan.usual
+    def _divide_into_steps(self, indices: Rows) -> EpochPlan:
+        kept = self._count_after_drop_last(len(indices), self.step_size)
+        return EpochPlan.from_indices(indices[:kept], self.step_size, merge_single=self.training)
+
+    def _count_after_drop_last(self, total: int, batch_size: int) -> int:
+        return total - total % batch_size if self.drop_last and total > batch_size else total
+
+    def refresh(self) -> None:
+        """Pick up any change that a hook has made to the dataset since the last epoch."""
+        self._columns = self._current_columns()
+        if self._columns is not None:
+            self.size = self._columns.size
+
+    def limit(self, limit: order.Limit) -> None:
+        """Use only a fixed part of the samples. With a sampler, that is a part of its first epoch."""
+        self._subset = None
+        self._first_plan = None
+        self._first_fingerprint = None
+        if self._sampler_makes_batches:
+            self._limit_batches(limit)
+            return
+        count = order.apply_limit(self.num_total, limit)
+        if count < self.num_total:
+            chosen = order.fixed_subset(self.num_total, count)
+            self._subset = chosen if self.sampler is None else self.sampler.list_indices(self.placement.seed, 0)[chosen]
+
+    def _limit_batches(self, limit: order.Limit) -> None:
+        """Keep as many of the sampler's batches as hold about the limit's samples."""
+        plan = self.plan(0)
+        total = len(plan.indices)
+        count = order.apply_limit(total, limit)
+        if count < total:
+            steps = order.fixed_subset(len(plan), max(1, round(len(plan) * count / total)))
+            self._subset = [plan[step] for step in steps]
+            plan = self.plan(0)
+        self._first_plan = plan
+        self.batch_size = plan.full_size
+
+    def random_indices(self, keys: Tensor) -> Tensor:
+        """Map each random number to the index of a sample in use. A sampler may hold a part of the dataset out."""
+        if self.sampler is None and self._subset is None:
+            return keys % self.size
+        indices = np.asarray(self._subset) if self.sampler is None else self._get_first_plan().indices
+        return torch.from_numpy(indices).to(keys.device)[keys % len(indices)]
 
     def examine(self) -> list[str]:
         if self.sampler is None:
             return []
-        repeats, sharded = self.sampler.examine(self.placement.seed, self.placement.cluster)
-        caveats = [] if repeats else [self.not_repeatable("sampler")]
-        if sharded:
-            caveats.append(self.differs_by_rank("sampler"))
-        return caveats
+        warnings = []
+        is_repeatable = self.sampler.probe(self.placement.seed, self.placement.cluster)
+        if not is_repeatable:
+            warnings.append(self._not_repeatable_warning("sampler"))
+        if self.sampler.is_sharded:
+            warnings.append(self._differs_by_rank_warning("sampler"))
+        return warnings
 
-    def limit(self, limit: order.Limit) -> None:
-        """Of a sampler it keeps a part of the first epoch."""
-        self._part = self._first = self._fingerprinted = None
-        if self._makes_batches:
-            plan = self.plan(0)
-            if (count := order.limited(len(plan.rows), limit)) < len(plan.rows):
-                steps = order.part(len(plan), max(1, round(len(plan) * count / len(plan.rows))))
-                self._part = [plan[step] for step in steps]
-            self._first = plan if self._part is None else self.plan(0)
-            self.batch_size = self._first.usual
-        elif (count := order.limited(self.num_total, limit)) < self.num_total:
-            rows = order.part(self.num_total, count)
-            self._part = rows if self.sampler is None else self.sampler.rows(self.placement.seed, 0)[rows]
+    # The size of an epoch
 
-    def plan(self, epoch: int, cluster: Cluster | None = None) -> Plan:
-        """Every rank of the `cluster`, by default the run's, calls this."""
-        self._look_again()
-        return self._order(epoch, cluster)
+    @property
+    def num_total(self) -> int:
+        if self._sampler_makes_batches:
+            return len(self._get_first_plan().indices)
+        if self._subset is not None:
+            return len(self._subset)
+        return self.size if self.sampler is None else len(self.sampler)
 
-    def _order(self, epoch: int, cluster: Cluster | None = None) -> Plan:
-        seed, epoch = self.placement.seed, epoch if self.training else 0
-        if self.sampler is None or self._part is not None:
-            total = self.size if self._part is None else len(self._part)
-            rows = order.permutation(total, seed, epoch) if self.shuffle else np.arange(total)
-            if isinstance(self._part, list):
-                return Plan.of_batches([self._part[step] for step in rows])
-            rows = rows if self._part is None else self._part[rows]
-        elif self.sampler.makes_batches:
-            return self.sampler.plan(seed, epoch, cluster or self.placement.cluster)
-        else:
-            rows = self.sampler.rows(seed, epoch)
-        return self._cut(rows)
+    @property
+    def num_batch(self) -> int:
+        if self._sampler_makes_batches:
+            return len(self._get_first_plan())
+        kept = self._count_after_drop_last(self.num_total, self.batch_size)
+        return order.count_batches(kept, self.batch_size, merge_single=self.training)
 
-    def _cut(self, rows: Rows) -> Plan:
-        return Plan.regular(rows[: self._kept(len(rows), self.step_size)], self.step_size, self.training)
+    @property
+    def _sampler_makes_batches(self) -> bool:
+        return self.sampler is not None and self.sampler.makes_batches
 
-    def _look_again(self) -> None:
-        """Take in what a hook may have done to the set since the last epoch."""
-        self._columns = self._present_columns()
-        if self._columns is not None:
-            self.size = self._columns.size
+    def _get_first_plan(self) -> EpochPlan:
+        if self._first_plan is None:
+            self._first_plan = self.plan(0, Cluster())
+        return self._first_plan
 
-    def _present_columns(self) -> Columns | None:
-        raise NotImplementedError
+    def _step_sizes(self) -> tuple[int, int]:
+        plan = self._get_first_plan() if self._sampler_makes_batches else self.plan(0, Cluster())
+        return int(np.diff(plan.bounds).min()), plan.full_size
 
-    def random_rows(self, keys: Tensor) -> Tensor:
-        """A sample in use for each random number. A sampler may keep to a part of the set, with the rest held out."""
-        if self.sampler is None and self._part is None:
-            return keys % self.size
-        rows = np.asarray(self._part) if self.sampler is None else self._first_plan().rows
-        return torch.from_numpy(rows).to(keys.device)[keys % len(rows)]
+    # Resuming in mid-epoch
 
-    def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
-        plan = self._resumed(epoch) if position and self.training else self.plan(epoch)
-        begun, interrupted = _Begun(epoch, plan, self._columns), self._begun if self._readers else None
-        self._readers += 1
+    def track_epoch(
+        self, batches: Generator[Batch, None, None], plan: EpochPlan, epoch: int, position: int
+    ) -> Generator[Batch, None, None]:
+        """Yield the batches unchanged, and keep note of their epoch for `state_dict`."""
+        active = _ActiveEpoch(epoch, plan, self._columns)
+        interrupted = self._active_epoch if self._open_reads else None  # as by a hook that looks at a batch
+        self._open_reads += 1
         try:
-            with closing(self._batches(plan, plan.step_at(position), epoch)) as batches:
+            with closing(batches):
                 for batch in batches:
-                    self._begun = None if batch.last else begun
+                    self._active_epoch = None if batch.last else active
                     if position or batch.last:
-                        self._loaded = {}
+                        self._loaded_state = {}
                     yield batch
         finally:
-            self._readers -= 1
-            if interrupted and self._readers:  # as by a hook that looks at a batch
-                self._begun = interrupted
-
-    def _resumed(self, epoch: int) -> Plan:
-        state = self.state_dict()
-        self._look_again()
-        if self._columns is not None and state.get("epoch") == epoch:
-            self._columns.put_back(state.get("columns", {}))
-            self.size = self._columns.size
-        if self.sampler is not None:
-            chiefs = self.placement.cluster.exchange({key: state.get(key) for key in ("epoch", "plan")})[0]
-            if chiefs["epoch"] == epoch and chiefs["plan"]:
-                return Plan(**chiefs["plan"]) if self._makes_batches else self._cut(chiefs["plan"]["rows"])
-        return self._order(epoch)
+            self._open_reads -= 1
+            if interrupted and self._open_reads:
+                self._active_epoch = interrupted
 
     def state_dict(self) -> dict[str, Any]:
-        if self._loaded or (begun := self._begun) is None:
-            return dict(self._loaded)
+        """Return what the active epoch could not compute again: a sampler's order, and arrays edited since it began."""
+        active = self._active_epoch
+        if self._loaded_state or active is None:
+            return dict(self._loaded_state)
         state: dict[str, Any] = {}
         if self.sampler is not None and self.placement.cluster.is_chief:
-            state["plan"] = dict(vars(begun.plan))
-        now = begun.columns and self._present_columns()
-        if begun.columns and now and (outdated := begun.columns.outdated(now)):
-            state["columns"] = outdated
-        return state and {"epoch": begun.epoch, **state}
+            state["plan"] = active.plan.to_state()
+        if active.columns is not None:
+            current = self._current_columns()
+            if current is not None and (stale := active.columns.stale_contents(current)):
+                state["columns"] = stale
+        return {"epoch": active.epoch, **state} if state else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._begun, self._loaded = None, dict(state)
+        self._active_epoch = None
+        self._loaded_state = dict(state)
+
+    def _resume_plan(self, epoch: int) -> EpochPlan:
+        """Return the plan that the epoch began with, and restore the arrays that it began with."""
+        state = self.state_dict()
+        self.refresh()
+        if self._columns is not None and state.get("epoch") == epoch:
+            self._columns.restore_stale_contents(state.get("columns", {}))
+            self.size = self._columns.size
+        if self.sampler is not None:
+            chief_state = self.placement.cluster.exchange({key: state.get(key) for key in ("epoch", "plan")})[0]
+            if chief_state["epoch"] == epoch and chief_state["plan"]:
+                if self._sampler_makes_batches:
+                    return EpochPlan.from_state(chief_state["plan"])
+                return self._divide_into_steps(chief_state["plan"]["rows"])  # the batch size may have changed
+        return self._make_plan(epoch)
+
+    # The rest of Split's interface
 
     def connect(self, placement: Placement) -> None:
         super().connect(placement)
-        self._begun = None
+        self._active_epoch = None
 
     def peek(self) -> Any:
         plan = self.plan(0, Cluster())
-        with closing(self._batches(plan, 0, 0, peeking=True)) as batches:
+        with closing(self.load_batches(plan, 0, 0, peeking=True)) as batches:
             first = next(batches, None)
-        return first.passes[0][0] if first and first.passes else None
+        if first is None or not first.passes:
+            return None
+        inputs, _ = first.passes[0]
+        return inputs
 
-    def _batches(self, plan: Plan, first: int, epoch: int, peeking: bool = False) -> Generator[Batch, None, None]:
-        """The steps of a plan from `first` on. When `peeking` only one is wanted, so nothing is worth preparing."""
+    def _compute_fingerprint(self) -> fingerprints.Fingerprint:
+        is_limited = self._subset is not None and self.sampler is None
+        fingerprint = self._fingerprint_content()
+        fingerprint.add("the number of samples", [self.size, self.num_total if is_limited else 0])
+        return fingerprint
+
+    # What a subclass implements, besides `read`
+
+    def load_batches(
+        self, plan: EpochPlan, first_step: int, epoch: int, peeking: bool = False
+    ) -> Generator[Batch, None, None]:
+        """Yield a plan's steps from `first_step` on. When `peeking` only one is wanted, so no set-up is worthwhile."""
         raise NotImplementedError
 
-    def _fingerprint(self) -> fingerprints.Fingerprint:
-        limited = self._part is not None and self.sampler is None
-        content = self._content()
-        content.add("the number of samples", [self.size, self.num_total if limited else 0])
-        return content
+    def _current_columns(self) -> Columns | None:
+        """Return the arrays that the samples come from, as they are now, or None if the samples are not in arrays."""
+        raise NotImplementedError
 
-    def _content(self) -> fingerprints.Fingerprint:
-        """Of the whole set."""
+    def _fingerprint_content(self) -> fingerprints.Fingerprint:
+        """Fingerprint the whole dataset, whatever the limit and the sampler."""
         raise NotImplementedError

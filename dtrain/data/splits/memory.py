@@ -1,4 +1,4 @@
-"""Samples that are held as tensors, and batched and augmented by whole-tensor operations."""
+"""TensorSplit: the split for samples that are held as tensors, and batched and augmented by whole-tensor operations."""
 
 from collections.abc import Generator
 from functools import partial
@@ -10,85 +10,104 @@ import torch
 from torch import Tensor
 
 from dtrain.data.fingerprint import fingerprints
-from dtrain.data.order import Plan, Rows
+from dtrain.data.order import EpochPlan, Rows
+from dtrain.data.placement import Placement
 from dtrain.data.reading.pipeline import Pipeline
-from dtrain.data.rng.draws import augmented, sample_keys
-from dtrain.data.splits.base import Batch, Placement
-from dtrain.data.splits.columns import Columns, arrays_of
-from dtrain.data.splits.indexed import Indexed
+from dtrain.data.rng.draws import apply_augmentations, sample_keys
+from dtrain.data.splits.base import Batch
+from dtrain.data.splits.columns import Columns, extract_arrays
+from dtrain.data.splits.indexed import IndexedSplit
 from dtrain.utils import nests
 
-# Several batches are prepared at once, which spreads the cost of each call. In numbers, not bytes.
-BLOCK_ON_CPU = 1 << 19  # stays in the cache
-BLOCK_ON_GPU = 1 << 25
+# A block is several steps that are prepared at once, which spreads the cost of each call.
+BLOCK_ELEMENTS_ON_CPU = 1 << 19  # stays in the processor's cache
+BLOCK_ELEMENTS_ON_GPU = 1 << 25
 MAX_BLOCK_STEPS = 128
 
 
-class TensorSplit(Indexed):
-    """`source` is a nest of arrays, or a TensorDataset within any Subsets."""
+class TensorSplit(IndexedSplit):
+    """Slices batches from a `source` that is a nest of arrays, or a TensorDataset within any Subsets."""
 
     def __init__(self, source: Any, training: bool, pipeline: Pipeline) -> None:
         super().__init__(0, training, pipeline)
         self._source = source
-        self._look_again()
+        self.refresh()
 
-    def _present_columns(self) -> Columns:
-        arrays, rows = arrays_of(self._source)
-        return Columns(arrays, rows, self.placement.device, before=self._columns)
+    def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
+        plan = self.start_epoch(epoch, position)
+        batches = self.load_batches(plan, plan.step_at(position), epoch)
+        yield from self.track_epoch(batches, plan, epoch, position)
+
+    def load_batches(
+        self, plan: EpochPlan, first_step: int, epoch: int, peeking: bool = False
+    ) -> Generator[Batch, None, None]:
+        assert self._columns is not None
+        return slice_batches(self, self._columns, plan, first_step, epoch)
 
     @property
     def tensors(self) -> Any:
+        """All samples, as a nest of tensors."""
         assert self._columns is not None
-        return self._columns.whole()
+        return self._columns.all_samples()
 
     def connect(self, placement: Placement) -> None:
         super().connect(placement)
-        self._look_again()
+        self.refresh()
 
-    def _batches(self, plan: Plan, first: int, epoch: int, peeking: bool = False) -> Generator[Batch, None, None]:
-        assert self._columns is not None
-        return in_blocks(self, self._columns, plan, first, epoch)
+    def _current_columns(self) -> Columns:
+        arrays, indices = extract_arrays(self._source)
+        return Columns(arrays, indices, self.placement.device, previous=self._columns)
 
-    def _content(self) -> fingerprints.Fingerprint:
-        return fingerprints.of_arrays(*arrays_of(self._source))
+    def _fingerprint_content(self) -> fingerprints.Fingerprint:
+        return fingerprints.from_arrays(*extract_arrays(self._source))
 
 
-def in_blocks(split: Indexed, columns: Columns, plan: Plan, first: int, epoch: int) -> Generator[Batch, None, None]:
-    """The steps of a plan from `first` on."""
-    placement = split.placement
-    budget = BLOCK_ON_CPU if placement.device.type == "cpu" else BLOCK_ON_GPU
-    steps = min(max(1, budget * placement.cluster.size // (columns.sample_size * plan.usual)), MAX_BLOCK_STEPS)
+def slice_batches(
+    split: IndexedSplit, columns: Columns, plan: EpochPlan, first_step: int, epoch: int
+) -> Generator[Batch, None, None]:
+    """Yield a plan's steps from `first_step` on. They are sliced from the columns a block at a time."""
+    block_steps = _steps_per_block(split.placement, columns.sample_elements * plan.full_size)
+    share = split.rank_share(plan.full_size)
+    total_steps = len(plan)
     # Blocks start at the same steps wherever reading does: a kernel's last bit may depend on alignment.
-    block, skip = divmod(first, steps)
-    share, count = split.share(plan.usual), len(plan)
-    for start in range(block * steps, count, steps):
-        rows = [plan[step] for step in range(start, min(start + steps, count))]
-        pieces = [[of_step[a:b] for a, b in share.cuts(len(of_step))] for of_step in rows]
-        passes = iter(_passes(split, columns, [piece for own in pieces for piece in own], epoch))
+    skipped = first_step % block_steps
+    for block_start in range(first_step - skipped, total_steps, block_steps):
+        steps = range(block_start, min(block_start + block_steps, total_steps))
+        step_indices = [plan[step] for step in steps]
+        step_pieces = [[indices[a:b] for a, b in share.pass_ranges(len(indices))] for indices in step_indices]
+        passes = iter(_prepare_block(split, columns, [piece for pieces in step_pieces for piece in pieces], epoch))
         batches = [
-            Batch(list(islice(passes, len(own))), len(of_step), step == count - 1)
-            for step, (of_step, own) in enumerate(zip(rows, pieces, strict=True), start)
+            Batch(list(islice(passes, len(pieces))), len(indices), step == total_steps - 1)
+            for step, indices, pieces in zip(steps, step_indices, step_pieces, strict=True)
         ]
-        yield from batches[skip:]
-        skip = 0
+        yield from batches[skipped:]
+        skipped = 0
 
 
-def _passes(split: Indexed, columns: Columns, pieces: list[Rows], epoch: int) -> list[tuple[Any, int]]:
+def _steps_per_block(placement: Placement, step_elements: int) -> int:
+    budget = BLOCK_ELEMENTS_ON_CPU if placement.device.type == "cpu" else BLOCK_ELEMENTS_ON_GPU
+    return min(max(1, budget * placement.cluster.size // step_elements), MAX_BLOCK_STEPS)
+
+
+def _prepare_block(split: IndexedSplit, columns: Columns, pieces: list[Rows], epoch: int) -> list[tuple[Any, int]]:
+    """Return a finished pass, and its number of samples, for each piece of indices."""
     if not pieces:
         return []
-    rows = torch.from_numpy(np.concatenate(pieces)).to(columns.home, non_blocking=True)
-    block = _prepared(split, columns.read_ahead(rows, for_editing=bool(split.pipeline.augment)))
-    if split.pipeline.augment:
-        keys = sample_keys(split.placement.move(rows), split.placement.seed, epoch)
-        block = augmented(block, split.pipeline.augment, keys, partial(_others, split, columns))
+    pipeline = split.pipeline
+    placement = split.placement
+    indices = torch.from_numpy(np.concatenate(pieces)).to(columns.device, non_blocking=True)
+    block = columns.read_block(indices, for_editing=bool(pipeline.augment))
+    block = pipeline.apply_normalize(placement.move(block))
+    if pipeline.augment:
+        keys = sample_keys(placement.move(indices), placement.seed, epoch)
+        block = apply_augmentations(block, pipeline.augment, keys, partial(_fetch_random_samples, split, columns))
     sizes = [len(piece) for piece in pieces]
-    return list(zip(nests.split(split.placement.lay_out(block), sizes), sizes, strict=True))
+    return list(zip(nests.split(placement.lay_out(block), sizes), sizes, strict=True))
 
 
-def _prepared(split: Indexed, block: Any) -> Any:
-    return split.pipeline.normalized(split.placement.move(block))
-
-
-def _others(split: Indexed, columns: Columns, steps: int, keys: Tensor) -> Any:
-    block = _prepared(split, columns[split.random_rows(keys).to(columns.home)])
-    return augmented(block, split.pipeline.augment[:steps], keys, partial(_others, split, columns))
+def _fetch_random_samples(split: IndexedSplit, columns: Columns, num_augmentations: int, keys: Tensor) -> Any:
+    """Return a random sample for each key, through the first so many augmentations. This serves `Draws.others`."""
+    block = columns[split.random_indices(keys).to(columns.device)]
+    block = split.pipeline.apply_normalize(split.placement.move(block))
+    augmentations = split.pipeline.augment[:num_augmentations]
+    return apply_augmentations(block, augmentations, keys, partial(_fetch_random_samples, split, columns))
