@@ -3,16 +3,27 @@ VENV ?= .venv
 REPORT ?= gpu-report.txt
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/pip install --quiet -c constraints.txt
+PYTEST = $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test lint bench gpu clean
+.PHONY: run quick test slow horovod bytecode lint bench gpu clean
 
 run: $(VENV)/.base  ## Train MNIST with the dashboard
 	$(BIN)/python apps/mnist.py -c configs/mnist.ini --dashboard
 
-test: $(VENV)/.test  ## The first time, this also builds Horovod
+quick: bytecode  ## Short tests of every package
+	$(PYTEST) -n 2 --quick $(ARGS)
+
+test: bytecode horovod  ## All tests but the slow ones
+	$(PYTEST) -n 3 -m "not slow" $(ARGS)
+
+slow: bytecode horovod  ## The rest: test hosts, random kills, three ranks, long examples
+	$(PYTEST) -n 3 -m slow $(ARGS)
+
+horovod: $(VENV)/.test  # The first time, this builds it
 	$(BIN)/dtrain install-horovod || echo "Horovod could not be installed, so its tests will be skipped."
-	@$(BIN)/python -m compileall -q dtrain tests  # or with PYTHONDONTWRITEBYTECODE each started program would
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+bytecode: $(VENV)/.test  # With PYTHONDONTWRITEBYTECODE, each program that a test starts would compile anew
+	@$(BIN)/python -m compileall -q dtrain tests
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

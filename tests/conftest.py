@@ -1,8 +1,11 @@
 import os
+import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from support.repository import has_quick_tests
 
 # Tests share the cores with each other and with the processes that they start.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive", OMPI_MCA_mpi_yield_when_idle="1")
@@ -16,6 +19,38 @@ with suppress(ImportError):  # the GPU tests need nothing but pytest
         "seeded", derandomize=True, deadline=None, max_examples=100, database=None, suppress_health_check=[*HealthCheck]
     )
     settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only the quick tests")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        config.option.markexpr = "quick and not medium and not slow"
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A quick run does not load the other files, whose imports would take much of its time."""
+    if config.getoption("quick") and collection_path.match("test_*.py") and not has_quick_tests(collection_path):
+        return True
+    return None
+
+
+@pytest.fixture(autouse=True)
+def quick_tests_start_no_python(request, monkeypatch):
+    """Each new Python spends seconds on importing torch."""
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if marks & {"quick", "medium", "slow"} != {"quick"}:
+        return
+    start = subprocess.Popen.__init__
+
+    def start_unless_python(process, args, *rest, **options):
+        if isinstance(args, list | tuple) and sys.executable in args:
+            pytest.fail("A quick test may not start Python. Mark it with @pytest.mark.medium.")
+        start(process, args, *rest, **options)
+
+    monkeypatch.setattr(subprocess.Popen, "__init__", start_unless_python)
 
 
 @pytest.fixture(autouse=True)

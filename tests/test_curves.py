@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from dtrain import curves
 
+pytestmark = pytest.mark.quick
+
 
 def curve(segments, initial=1.0, per_epoch=2, total=8):
     return curves.Segments(curves.parse(segments), initial, curves.Extent(per_epoch, total))
@@ -79,6 +81,7 @@ junk = st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_siz
 operators = st.sampled_from([*"*/+-=", "poly", "exp", "hold"])
 
 
+@pytest.mark.medium
 @given(st.lists(st.builds(lambda op, rest: [op, *rest], operators, st.lists(junk, max_size=3)), max_size=2))
 def test_anything_is_a_curve_or_refused(segments):
     try:

@@ -10,6 +10,8 @@ from torch import nn
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 def test_each_part_of_a_classifier_can_be_overridden():
     class Binary(Plain):
@@ -48,6 +50,7 @@ def test_every_module_and_parameter_of_the_estimator_is_trained_and_lazy_layers_
     assert_same(unbroken.estimator.named_parameters(), resumed.estimator.named_parameters())
 
 
+@pytest.mark.medium
 def test_modules_whose_names_would_collide_or_that_lie_deeper_are_all_trained_and_saved():
     class Heads(Noisy):
         def build_model(self):

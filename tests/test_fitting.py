@@ -11,6 +11,8 @@ from torch import nn
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 def test_fit_is_the_same_loop_on_the_users_own_model_loader_and_optimizer():
     def made():
@@ -36,6 +38,7 @@ class LightningModule(nn.Linear):
     def configure_optimizers(self): ...
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", ["training_step", "configure_optimizers"])
 @pytest.mark.parametrize("wrap", [lambda model: model, torch.compile], ids=["plain", "compiled"])
 def test_it_is_refused_by_the_method_that_would_be_ignored(name, wrap):
@@ -44,6 +47,7 @@ def test_it_is_refused_by_the_method_that_would_be_ignored(name, wrap):
         dt.fit(wrap(type("Lit", (parent,), {})(6, 3)), points(20))
 
 
+@pytest.mark.medium
 def test_one_that_says_nothing_of_training_is_a_plain_model():
     assert dt.fit(type("Lit", (LightningModule,), {})(6, 3), points(20), max_ep=1).state == "finished"
 

@@ -8,6 +8,8 @@ from support.run_folders import assert_same, events
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 def test_hooks_run_in_the_stated_order():
     class Log(dt.Hook):
@@ -23,6 +25,7 @@ def test_hooks_run_in_the_stated_order():
     )
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_a_hook_sees_the_steps_own_metrics_batch_and_output(accumulate):
     seen = []

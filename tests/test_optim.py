@@ -16,6 +16,8 @@ import dtrain as dt
 from dtrain import optim
 from dtrain.model.optimizers import load_optimizer_state, mend_fused
 
+pytestmark = pytest.mark.quick
+
 
 def test_adagrad_is_fused_on_the_cpu_alone():
     def fused(name, device):
@@ -93,6 +95,7 @@ def test_the_default_optimizer_is_fused_and_copes_with_sparse_gradients():
     assert dt.fit(nn.Embedding(5, 3, sparse=True), (torch.arange(5), torch.arange(5) % 3)).state == "finished"
 
 
+@pytest.mark.medium
 def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
     model = nn.Sequential(nn.Embedding(5, 6), nn.Linear(6, 6), nn.LayerNorm(6), nn.Linear(6, 6), nn.Linear(6, 3))
     muon, adamw = dt.optim.build(model, dt.Trainer(Plain, optim="Muon").ctx)
@@ -109,6 +112,7 @@ def test_a_list_of_optimizers_shares_one_backward_pass():
     assert_same(dt.train(with_optimizer(make)), plain_loop(make)[0].state_dict())
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", ["AdamWScheduleFree", "SGDScheduleFree"])
 def test_a_schedule_free_optimizer_is_scored_and_saved_at_its_evaluation_weights(name):
     import schedulefree
@@ -130,6 +134,7 @@ def test_a_schedule_free_optimizer_is_scored_and_saved_at_its_evaluation_weights
     assert_resumes(with_optimizer(make, Noisy))
 
 
+@pytest.mark.medium
 def test_prodigy():
     from prodigyopt import Prodigy
 

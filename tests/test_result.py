@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def trained():
@@ -55,6 +57,7 @@ class Rows(Dataset):
         return TEST[0][index], int(TEST[1][index])
 
 
+@pytest.mark.medium
 def test_predict_takes_samples_in_any_form_and_any_split(trained):
     trainer, result = trained
     Path("test").mkdir()  # as a project's own tests may have

@@ -17,6 +17,8 @@ from support.waiting import wait_for
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 def test_trainers_leave_the_process_as_they_found_it():
     import multiprocessing

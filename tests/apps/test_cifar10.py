@@ -18,6 +18,7 @@ def train(config, estimator=Estimator, **settings):
     return dt.train(estimator, ROOT / "configs" / config, data_dir=".", device="cpu", precision="fp32", **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "settings"),
     [

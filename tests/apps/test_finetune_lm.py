@@ -74,6 +74,7 @@ def test_predict_and_onnx_are_refused_with_the_reason():
         trainer(model_dir="run", max_steps=1).export("model.onnx")
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_and_passes_check():
     save_tiny_model("tiny", dropout=0.1)
     trainer(stop_at(3), model_dir="run").train()
@@ -138,6 +139,7 @@ def test_a_name_that_does_not_apply_is_a_mistake_in_that_setting(key, value):
         trainer(**{key: value}).train()
 
 
+@pytest.mark.slow
 def test_distilgpt2_learns_and_its_frozen_weights_are_stored_once():
     name = "distilbert/distilgpt2"
     result = trainer(model_name=name, model_dir="run", lr_initial=2e-3, limit_train=12, batch_size=4).train()

@@ -1,6 +1,7 @@
 import base64
 import io
 
+import pytest
 import torch
 from PIL import Image
 from support.hooks import hooked, stop_at
@@ -12,6 +13,7 @@ import dtrain as dt
 CONFIG = ROOT / "configs/gan.ini"
 
 
+@pytest.mark.slow
 def test_it_learns_with_five_critic_updates_to_one_and_shows_samples():
     trainer = dt.Trainer(app("gan").GanEstimator, CONFIG, width=4, batch_size=32, max_ep=1, validate_steps=20)
     history = trainer.train().history

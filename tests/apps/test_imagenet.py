@@ -34,6 +34,7 @@ def published(tmp_path, monkeypatch):
     return state
 
 
+@pytest.mark.slow
 def test_learns(tmp_path):
     write_folders(tmp_path / "split/train", {0: 60, 1: 60, 4: 60})
     write_folders(tmp_path / "split/val", {0: 20, 1: 20, 4: 20}, skip=60)

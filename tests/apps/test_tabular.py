@@ -27,6 +27,7 @@ def test_it_learns_the_mass_and_scores_it_in_grams():
     assert 150 < scores["mae"] < scores["rmse"] < 350  # the masses have a spread of 800
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("config", [CLASSES, REGRESSION])
 def test_resumed_equals_unbroken(config):
     assert dt.train(hooked(App, stop_at(13)), config, max_ep=3, model_dir="run").state == "stopped"

@@ -46,6 +46,7 @@ def test_ten_checkpoints_take_little_more_than_one_and_the_model_files_are_whole
     assert_same("run", dt.train(Adapted, average=average, max_ep=2))
 
 
+@pytest.mark.quick
 def test_a_frozen_teacher_is_stored_once_and_the_model_files_follow_each_save():
     class Student(Noisy):
         def build_model(self):
@@ -77,6 +78,7 @@ def test_a_frozen_weight_that_changes_after_all_is_saved_as_it_is(change, averag
     assert_same(resumed, dt.train(hooked(Adapted, At(14, change)), max_ep=4, average=average).model.state_dict())
 
 
+@pytest.mark.quick
 def test_a_shared_file_goes_with_the_last_checkpoint_that_needs_it():
     dt.train(hooked(Adapted, At(14, blend)), model_dir="run", keep=1, validate_ep=0)
     assert len(list(Path("run/checkpoints/frozen").iterdir())) == 2

@@ -7,6 +7,7 @@ from support.estimators import Noisy, points
 from support.hooks import by_hand, hooked, stop_at
 
 import dtrain as dt
+from dtrain.data.splits.base import Split
 
 HIDDEN = {}
 
@@ -67,7 +68,7 @@ def test_a_change_that_is_made_on_purpose_is_no_difference(capsys):
 
 @pytest.mark.parametrize("shift", [0.0, 1.0])
 def test_another_batch_after_a_stop_is_said(shift, capsys, monkeypatch):
-    monkeypatch.setattr(dt.data.split.Split, "fingerprint", lambda self: "", raising=False)
+    monkeypatch.setattr(Split, "fingerprint", lambda self: "", raising=False)
     dt.train(hooked(Reading, stop_at(8)), model_dir="run")
     HIDDEN["shift"] = shift
     dt.train(Reading, model_dir="run")

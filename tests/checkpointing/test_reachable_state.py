@@ -78,6 +78,7 @@ class Criterion:
         return F.cross_entropy(output, target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(48))
 def test_a_change_anywhere_in_a_random_graph_is_restored_or_named(seed, capsys):
     def start(steps):

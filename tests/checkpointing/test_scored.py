@@ -112,6 +112,7 @@ def test_check_wants_no_gradient_for_an_average():
     assert "ok      gradients" in str(dt.Trainer(Unfrozen).check())
 
 
+@pytest.mark.quick
 def test_a_head_that_is_an_attribute_goes_with_the_model():
     class Headed(Plain):
         def build_model(self):

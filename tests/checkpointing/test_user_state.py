@@ -16,6 +16,8 @@ from torch import nn
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 class Running:
     """A user's own class, with no state_dict."""
@@ -92,6 +94,7 @@ KINDS = {
 }  # fmt: skip
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("kind", KINDS)
 def test_state_on_the_estimator_resumes_and_rolls_back(kind):
     make, advance = KINDS[kind]
@@ -201,6 +204,7 @@ def test_a_hook_that_asks_for_a_rollback_is_not_caught_by_its_own_state(declared
     assert_same(run, dt.train(Noisy))
 
 
+@pytest.mark.medium
 def test_scoring_and_export_have_the_state_of_their_checkpoint():
     class Annealed(Noisy):
         temperature = 1.0

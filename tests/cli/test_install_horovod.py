@@ -13,6 +13,8 @@ from dtrain.cli import horovod_recipe, install_horovod
 from dtrain.cli.horovod_recipe import RELEASE, SHA256, HorovodRecipe
 from dtrain.errors import ConfigError, Error
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(autouse=True)
 def tools(tmp_path, monkeypatch):
@@ -63,6 +65,7 @@ def pip_calls(tmp_path, monkeypatch):
     return tmp_path / "calls"
 
 
+@pytest.mark.medium
 def test_an_archive_with_the_wrong_checksum_is_refused_before_it_runs(index, tmp_path):
     archive, ran = index / f"horovod-{RELEASE}.tar.gz", tmp_path / "ran"
     setup = f"open({str(ran)!r}, 'w')".encode()
@@ -171,6 +174,7 @@ def test_a_cached_wheel_replaces_a_build_that_does_not_fit(pip_calls, monkeypatc
     assert pip_calls.read_text().split() == ["install"]
 
 
+@pytest.mark.medium
 def test_a_build_that_fails_its_check_is_uninstalled(pip_calls, tools, monkeypatch):
     write_tool(tools / "python", "echo undefined symbol; exit 1")
     monkeypatch.setattr(sys, "executable", str(tools / "python"))

@@ -7,6 +7,8 @@ from support.repository import ROOT
 
 from dtrain.cli.program import main
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("name", [path.stem for path in sorted(ROOT.glob("apps/*.py"))])
 def test_each_example_is_copied_with_its_configs(name):
@@ -15,6 +17,7 @@ def test_each_example_is_copied_with_its_configs(name):
         assert Path("project", copy).read_text() == (ROOT / source).read_text()
 
 
+@pytest.mark.medium
 def test_the_command_that_it_prints_trains(capsys):
     main(["new", "tabular", "my project"])
     assert capsys.readouterr().out.endswith("cd 'my project' && python tabular.py -c configs/tabular.ini\n")

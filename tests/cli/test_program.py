@@ -7,6 +7,8 @@ from support.scripted_run import ScriptedRun
 from dtrain import __version__
 from dtrain.cli.program import main
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def dtrain(capsys):
@@ -25,6 +27,7 @@ def run(tmp_path):
         yield run
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("words", [["--help"], ["ctl", "--help"], ["runs", "--help"], ["viz", "--help"]])
 def test_starts_without_the_heavy_libraries(words):
     command = [sys.executable, "-X", "importtime", "-m", "dtrain", *words]

@@ -15,6 +15,8 @@ from dtrain.cluster.devices import choose_device, refuse_shared_gpu
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.reducer import Reducer
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("seen", "settings", "expected"),

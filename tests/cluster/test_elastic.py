@@ -12,6 +12,8 @@ from support.run_folders import assert_same, checkpoints, events, status
 
 import dtrain as dt
 
+pytestmark = pytest.mark.slow
+
 APP = Path(__file__).with_name("elastic_app.py")
 PATIENCE = 240
 

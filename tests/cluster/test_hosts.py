@@ -17,6 +17,8 @@ from support.run_folders import assert_same, checkpoints, events, status
 
 import dtrain as dt
 
+pytestmark = pytest.mark.slow
+
 # Each host would take all the cores for its own, and their threads would spin in each other's way.
 MNIST = [ROOT / "apps/mnist.py", "-c", ROOT / "configs/mnist.ini", "--threads=1"]
 MNIST += ["--model_name=mlp", "--model_dir=chief/run"]

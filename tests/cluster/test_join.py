@@ -10,6 +10,8 @@ from support.estimators import Plain
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("variables", "cause"),

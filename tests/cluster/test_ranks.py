@@ -40,9 +40,14 @@ class Job:
         return [json.loads((self / f"{name}.{rank}.json").read_text()) for rank in range(self.size)]
 
 
-@pytest.fixture(
-    scope="module", params=[(launcher, size) for launcher in LAUNCHERS for size in (2, 3)], ids="{0[0]}-np{0[1]}".format
-)
+JOBS = [
+    pytest.param((name, size), id=f"{name}-np{size}", marks=pytest.mark.slow if size == 3 else ())
+    for name in LAUNCHERS
+    for size in (2, 3)
+]
+
+
+@pytest.fixture(scope="module", params=JOBS)
 def job(request, tmp_path_factory):
     return Job(*request.param, tmp_path_factory.mktemp("job"), *equality.EQUAL, *OTHERS.split())
 
@@ -217,6 +222,7 @@ def test_a_nan_on_one_rank_rolls_all_back(job):
     assert_same(job / "diverging_on_one_rank", dt.train(Plain, schedule=[[1, "scale", 0.5]]), 1e-9)
 
 
+@pytest.mark.slow
 def test_a_run_moves_from_horovod_to_torchrun_to_one_process(tmp_path):
     seen = []
     for name, size in [("horovodrun", 2), ("torchrun", 3)]:
@@ -231,13 +237,14 @@ def test_a_run_moves_from_horovod_to_torchrun_to_one_process(tmp_path):
     assert_same("travelling", dt.train(Plain, optim="AdamW", clip_norm=0.5), 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_pause_may_outlast_the_engines_time_out(launcher, tmp_path):
     check_steered(Job(launcher, 2, tmp_path, "long_pause"), "long_pause")
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-@pytest.mark.parametrize("name", ["raising", "dying"])
+@pytest.mark.parametrize("name", ["raising", pytest.param("dying", marks=pytest.mark.slow)])
 def test_trouble_on_one_rank_ends_all(launcher, name):
     code, output = launch(launcher, 2, name)
     assert code != 0

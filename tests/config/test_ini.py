@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 import dtrain as dt
 from dtrain.config import ini, values
 
+pytestmark = pytest.mark.quick
+
 
 def read(content):
     Path("a.ini").write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -131,11 +133,13 @@ scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False)
 json_values = st.recursive(scalars, lambda v: st.lists(v) | st.dictionaries(st.text(), v), max_leaves=8)
 
 
+@pytest.mark.medium
 @given(st.dictionaries(st.text(min_size=1), json_values, min_size=1, max_size=3))
 def test_what_is_written_reads_back(section):
     assert read(ini.write({"own": section})).own == section
 
 
+@pytest.mark.medium
 @given(st.text("[]{}(),:\"'\\ \n#$=a1.-%", max_size=30))
 def test_any_text_is_read_or_refused(text):
     with suppress(ValueError):

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 keys = st.sampled_from("abcd")
 nests = st.dictionaries(keys, st.recursive(st.integers(), lambda inner: st.dictionaries(keys, inner), max_leaves=6))
 

@@ -9,6 +9,8 @@ from support.estimators import Plain
 import dtrain as dt
 from dtrain.cli.program import main
 
+pytestmark = pytest.mark.quick
+
 URL = "memory://bucket/run"
 
 

@@ -15,6 +15,8 @@ from dtrain.cli.program import main
 from dtrain.config import secrets
 from dtrain.log import MASK
 
+pytestmark = pytest.mark.quick
+
 S = "CANARY01"
 LONG = "a1B2c3D4" * 5
 
@@ -166,6 +168,7 @@ def leaks(*texts):
     return [path for path in files for text in texts if text.encode() in bytes(path) + path.read_bytes()]
 
 
+@pytest.mark.medium
 def test_no_file_has_any_of_them_and_the_run_resumes_when_they_are_given_again(capsys):
     Path("a.ini").write_text(f"[args]\ncache_file = ${{db:password}}.bin\n[db]\npassword = 9081726\nkey = {LONG}\n")
     own = {f"text{i}": text for i, text in enumerate(TEXTS)} | {name.replace(".", "_"): S for name in NAMES}
@@ -221,6 +224,7 @@ def test_a_resume_does_not_fall_back_on_a_sections_default():
         dt.train(Sectioned, model_dir="run")
 
 
+@pytest.mark.medium
 def test_files_to_pass_on_name_no_folder_of_the_machine():
     study = dt.sweep(Plain, {"momentum": [0.5]}, work_dir="PRIVATE", model_dir="study", max_ep=1, jobs=1)
     assert "PRIVATE" not in (study.folder / "best.ini").read_text()

@@ -11,6 +11,8 @@ from support.run_folders import status
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 class App(Plain):
     class Settings(Plain.Settings):
@@ -148,6 +150,7 @@ def test_channels_and_levels_choose_what_is_logged(capsys):
         assert "parameters" not in text
 
 
+@pytest.mark.medium
 def test_importing_configures_and_starts_nothing():
     check = """
 import logging, signal, sys, threading

@@ -8,6 +8,8 @@ from dtrain.data import Crop, Cutout, Data, Draws, Flip, Mixup
 from dtrain.data.rng.draws import sample_keys
 from dtrain.data.splits.base import Placement
 
+pytestmark = pytest.mark.quick
+
 
 def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))

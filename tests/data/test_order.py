@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 5), st.integers(1, 3), st.booleans())
 def test_each_step_has_the_same_samples_however_it_is_divided(total, batch, size, accumulate, as_dataset):

@@ -27,6 +27,7 @@ def run(page):
     return names
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("file", generate.PAGES)
 def test_the_generated_pages_are_current(file):
     assert (ROOT / "docs" / file).read_text() == generate.PAGES[file](), "run: python docs/generate.py"
@@ -46,11 +47,14 @@ def test_a_public_name_needs_a_place_in_the_reference(monkeypatch):
 
 
 NEED_A_STAGE = ("README.md", "images.md", "datalink.md", "tutorial.md")
+WITH_EXAMPLES = [
+    pytest.param(page, id=page.name, marks=pytest.mark.slow if page.name == "recipes.md" else ())
+    for page in PAGES
+    if blocks(page, "python") and page.name not in NEED_A_STAGE
+]
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python") and p.name not in NEED_A_STAGE], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", WITH_EXAMPLES)
 def test_the_examples_run_and_their_own_assertions_hold(page):
     with seeding.undisturbed():
         seeding.seed(0)
@@ -100,6 +104,7 @@ def test_the_example_of_a_client():
         client.join()
 
 
+@pytest.mark.quick
 def test_the_ini_examples_are_valid():
     examples = [example for page in PAGES if page.name != "tutorial.md" for example in blocks(page, "ini")]
     assert examples
@@ -108,6 +113,7 @@ def test_the_ini_examples_are_valid():
         assert dt.Trainer(dt.Estimator, "a.ini").ctx != dt.Trainer(dt.Estimator).ctx
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):

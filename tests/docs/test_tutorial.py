@@ -79,6 +79,7 @@ class Reader:
         return screen()
 
 
+@pytest.mark.slow
 def test_the_tutorial(monkeypatch, capfd):
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)

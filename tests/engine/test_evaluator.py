@@ -9,7 +9,10 @@ from torch import nn
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
 
+
+@pytest.mark.medium
 @pytest.mark.filterwarnings("ignore")  # both are deprecated
 @pytest.mark.parametrize("form", ["scripted", "quantized"])
 def test_a_scripted_or_quantization_aware_model_trains_and_validates(form):
@@ -26,6 +29,7 @@ def test_a_scripted_or_quantization_aware_model_trains_and_validates(form):
     assert_same(dt.train(Prepared), dt.train(Prepared, validate_ep=0))
 
 
+@pytest.mark.medium
 def test_validation_leaves_no_trace_in_a_metric_or_in_buffers_that_it_resizes():
     import torchmetrics
 

@@ -11,6 +11,8 @@ from support.run_folders import checkpoints, events, status
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_time_limit_leaves_the_run_resumable_with_status_75():
     assert exit_status(Plain, "--model_dir", "run", "--max_ep", 10**6, "--time_limit", 0.05) == 75

@@ -10,6 +10,7 @@ from support.run_folders import assert_same, checkpoints, status
 import dtrain as dt
 
 
+@pytest.mark.quick
 def test_a_fault_in_validation_costs_no_training():
     with pytest.raises(ZeroDivisionError):
         dt.train(type("Faulty", (Noisy,), {"valid_step": lambda *_: 1 / 0}), model_dir="run")
@@ -59,6 +60,7 @@ def test_after_an_exception_the_last_whole_step_is_saved_and_resumes_exactly(pla
     assert [row["valid"] for row in resumed.history] == [row["valid"] for row in unbroken.history]
 
 
+@pytest.mark.quick
 def test_after_an_exception_in_the_data_the_steps_before_it_are_saved():
     class Broken(Noisy):
         def build_data(self):
@@ -69,6 +71,7 @@ def test_after_an_exception_in_the_data_the_steps_before_it_are_saved():
     assert checkpoints("run") == [4]
 
 
+@pytest.mark.quick
 def test_a_step_that_cannot_be_taken_back_is_not_saved(capsys):
     class Drawing(Noisy):
         def step(self, batch):

@@ -11,6 +11,8 @@ from torch import nn
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 class Callback(dt.Hook):
     def on_epoch_end(self, trainer):
@@ -66,6 +68,7 @@ def adversarial(slope_of):
     return Adversarial
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("accumulate", [1, 3])
 @pytest.mark.parametrize(("owner", "to_none"), [("model", True), ("optimizer", True), ("model", False)])
 def test_a_backward_pass_that_step_clears_away_is_harmless(owner, to_none, accumulate):

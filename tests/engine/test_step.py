@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_step_reads_nothing_back():
     class Watch(TorchDispatchMode, dt.Hook):
@@ -92,12 +94,14 @@ def test_mixed_precision_equals_a_plain_loop_with_autocast(precision, dtype):
     assert not torch.allclose(expected["0.weight"], plain_loop(Noisy, sgd, clip=0.5)["0.weight"], rtol=0, atol=1e-5)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", sorted(set(dt.optim._CLASSES) - {"sparseadam"}))
 def test_every_optimizer_of_torch_lowers_the_loss(name):
     history = dt.train(Plain, optim=name, lr_initial=0.01).history
     assert history[-1]["train"]["loss"] < history[0]["train"]["loss"]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("estimator", [Tokens, Weighted])
 def test_passes_with_unequal_counts_are_divided_by_the_total(estimator):
     whole, split = dt.train(estimator, lr_initial=0.01), dt.train(estimator, lr_initial=0.01, accumulate=10)

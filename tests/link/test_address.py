@@ -2,10 +2,13 @@
 
 import socket
 
+import pytest
 from support.commands import exit_status
 from support.estimators import Noisy
 
 import dtrain as dt
+
+pytestmark = pytest.mark.quick
 
 
 def test_a_port_in_use(capsys):

@@ -10,6 +10,8 @@ from dtrain.link.journal import JOURNAL, Journal, Reader
 from dtrain.link.messages import encode
 from dtrain.link.view import View, abandon
 
+pytestmark = pytest.mark.quick
+
 RUN = Path()
 
 

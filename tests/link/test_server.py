@@ -16,6 +16,8 @@ from dtrain.link.address import Link
 from dtrain.link.client import Client, Disconnected
 from dtrain.link.messages import encode
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def run(tmp_path):
@@ -181,6 +183,7 @@ def test_a_client_that_never_reads_holds_up_nobody(run):
     assert [thread.name for thread in threads - set(threading.enumerate())] == ["dtrain-link"]
 
 
+@pytest.mark.medium
 def test_closing_frees_clients_and_port_though_a_child_holds_the_sockets(run):
     with Client(run.folder) as client:
         sockets = [connection.fd for connection in psutil.Process().net_connections("tcp")]

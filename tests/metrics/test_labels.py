@@ -8,6 +8,8 @@ import dtrain as dt
 from dtrain.metrics import criteria
 from dtrain.metrics.meter import Meter
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("ignored", [-100, -1, 1, 255])
 def test_good_labels_stay_and_the_others_come_into_range(ignored):

@@ -6,6 +6,8 @@ from support.device_crossings import Crossings
 
 from dtrain.metrics import named
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("name", ["top1", "top5", "cross_entropy", "f1", "mae"])
 def test_nor_does_a_metric(name):

@@ -7,6 +7,8 @@ from support.estimators import Tokens, points
 import dtrain as dt
 from dtrain.metrics.meter import Meter, Tally
 
+pytestmark = pytest.mark.quick
+
 
 def means(x, y):
     counted, first = x[:, :4] > 0.3, y == 0

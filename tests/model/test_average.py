@@ -9,6 +9,8 @@ from torch import nn
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 class Trail(dt.Hook):
     def __init__(self):

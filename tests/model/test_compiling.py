@@ -2,6 +2,7 @@
 
 import io
 
+import pytest
 import torch
 from support.estimators import Noisy, Plain, points
 from support.hooks import hooked, stop_at
@@ -21,6 +22,7 @@ def test_a_sequential_model_is_compiled_and_comes_back_as_it_was(monkeypatch):
     assert trainer.model._compiled_call_impl is None
 
 
+@pytest.mark.slow
 def test_a_changing_rate_compiles_nothing_again_and_keys_stay_plain():
     from torch._dynamo.utils import counters
 

@@ -11,6 +11,8 @@ from torch import nn
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 class NewHead(Noisy):
     def build_model(self):
@@ -19,6 +21,7 @@ class NewHead(Noisy):
         return model
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("source", ["first", "first/model_best.pt", "wrapped.pt", "first.safetensors"])
 def test_a_new_head_on_frozen_weights_and_statistics(source, capsys):
     from safetensors.torch import save_file

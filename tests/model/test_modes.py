@@ -1,10 +1,13 @@
 """Which layers are in training mode."""
 
+import pytest
 from support.estimators import points
 from support.hooks import At
 from torch import nn
 
 import dtrain as dt
+
+pytestmark = pytest.mark.quick
 
 
 def test_a_mode_that_the_user_chose_holds_and_a_part_that_arrives_in_eval_mode_trains():

@@ -92,6 +92,7 @@ class Diffusing(Plain):
         return (self.model(batch[0] + level * noise) - level).square().mean()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     ("app", "cause"),
@@ -200,6 +201,7 @@ def test_a_batch_of_any_form_is_tested(arguments, rows, capsys):
     assert "not tested" not in capsys.readouterr().err
 
 
+@pytest.mark.quick
 def test_padding_that_reaches_the_loss_is_refused():
     data = {"train": [X[n : n + 1 + n % 7] for n in range(40)], "collate": lambda rows: pad_sequence(rows, True)}
     with pytest.raises(dt.ConfigError, match="If padding reaches it"):
@@ -338,6 +340,7 @@ def test_a_term_that_sets_in_later_is_found_at_one_step_however_the_run_is_resum
     assert (division.passed, division.detail[:13]) == (False, "As at step 17")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(3))
 def test_class_weights_are_found_although_their_class_is_rare(seed):
     def loss(app, batch):
@@ -445,6 +448,7 @@ def test_nor_do_they_change_a_set_that_the_step_reaches_by_a_closure():
     assert samples.seen.tolist() == [3] * 48
 
 
+@pytest.mark.quick
 def test_the_hooks_of_a_run_see_no_rehearsal():
     class Watching(dt.Hook):
         def begin(self, trainer):

@@ -9,6 +9,8 @@ from torch import nn
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 class Convolutional(Plain):
     flatten = staticmethod(lambda x: x.reshape(len(x), -1))
@@ -63,6 +65,7 @@ class Reaching(Convolutional):
         return model
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("estimator", [Hooking, Reaching])
 def test_the_probe_leaves_no_trace_where_a_closure_leads_to_the_model(estimator, capsys):
     probed, out = dt.train(estimator), capsys.readouterr().out
@@ -100,6 +103,7 @@ def test_the_probe_copies_no_data_and_copes_with_hooks_that_are_objects():
     assert (len(places), trainer.estimator.layouts) == (1, {"channels-last"})
 
 
+@pytest.mark.medium
 def test_a_run_keeps_its_layout_and_its_thread_count():
     dt.train(hooked(Viewing, stop_at(4)), model_dir="run")
     assert_same(dt.train(Convolutional, model_dir="run"), dt.train(Viewing))

@@ -3,6 +3,7 @@
 import base64
 import io
 
+import pytest
 import torch
 from PIL import Image
 from support.estimators import Plain
@@ -11,6 +12,8 @@ from support.run_folders import events
 
 import dtrain as dt
 from dtrain.viz.runs.exhibits import Gallery
+
+pytestmark = pytest.mark.quick
 
 
 def test_show_sends_text_and_tables_that_the_dashboard_takes():

@@ -85,6 +85,7 @@ def assert_logged(result, names):
         assert steps == sorted(set(steps)) and steps[-1] == result.step, name
 
 
+@pytest.mark.slow
 def test_all_loggers_follow_a_resume_and_a_rollback_and_change_no_weight():
     from mlflow import MlflowClient
 

@@ -4,11 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from support.estimators import Plain
 from support.run_folders import events
 
 import dtrain as dt
+
+pytestmark = pytest.mark.quick
 
 
 def test_a_run_records_what_it_was_made_with_and_a_resume_says_what_has_changed(monkeypatch, capsys):

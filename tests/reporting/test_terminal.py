@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 from support.commands import start
 from support.estimators import Noisy
 from support.hooks import At, hooked
@@ -13,6 +14,7 @@ from support.run_folders import status
 import dtrain as dt
 
 
+@pytest.mark.slow
 def test_a_run_whose_terminal_is_gone_finishes():
     Path("app.py").write_text(
         "import signal, dtrain\nfrom support.estimators import Noisy\n"

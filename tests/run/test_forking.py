@@ -130,6 +130,7 @@ def test_a_fork_that_is_stopped_on_its_way_keeps_its_own_settings():
     assert_same(dt.train(App, model_dir="fork"), dt.train(App, **settings))
 
 
+@pytest.mark.quick
 def test_a_branch_is_forked():
     left = weights(dt.train(hooked(App, by_hand(8, "scale 0.1")), model_dir="parent"))
     ctl("parent", "rollback")

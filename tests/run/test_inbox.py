@@ -5,6 +5,8 @@ import pytest
 from dtrain.link.messages import Command
 from dtrain.run.inbox import merged
 
+pytestmark = pytest.mark.quick
+
 
 def requests(words):
     return [(Command(a=word), "hook") for word in words.split()]

@@ -43,6 +43,7 @@ def test_a_run_steered_over_the_socket_killed_and_resumed_ends_as_its_replay():
     assert_same(resumed, dt.train(Noisy, "run/config.ini", replay="run"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", faults.LAUNCHERS)
 def test_a_steered_run_killed_at_random_ends_as_an_unbroken_one(name):
     if name in ("horovodrun", "mpirun"):

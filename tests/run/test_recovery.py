@@ -9,6 +9,8 @@ from support.run_folders import answers, assert_same
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 class Fragile(Plain):
     """Diverges at step 9, unless the rate is below a limit."""

@@ -53,11 +53,13 @@ def test_loader_workers_change_nothing():
     assert_same(dt.train(Loaded, model_dir="run", num_workers=1), dt.train(Loaded))
 
 
+@pytest.mark.quick
 def test_a_run_cut_at_max_steps_and_extended_ends_as_the_unbroken_one():
     dt.train(Loaded, model_dir="run", max_steps=8)
     assert_same(dt.train(Loaded, model_dir="run", max_steps=18), dt.train(Loaded))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("change", "rates"),
     [({"lr_initial": 0.02}, [0.02] * 4), ({"lr_curve": [["*", 0.5, "10 steps", 1]]}, [0.05, 0.05, 0.025, 0.025])],
@@ -79,6 +81,7 @@ def test_a_change_that_a_run_cannot_take_is_refused_with_the_reason(change):
     assert_same(dt.train(Noisy, model_dir="run"), dt.train(Noisy))
 
 
+@pytest.mark.quick
 def test_data_whose_labels_have_changed_their_meaning_is_refused():
     def labelled(*classes):
         return type("Named", (Noisy,), {"build_data": lambda _: dt.data.Data(points(9), about={"classes": classes})})
@@ -88,12 +91,14 @@ def test_data_whose_labels_have_changed_their_meaning_is_refused():
         dt.train(labelled("a", "c", "d"), model_dir="run", max_ep=4)
 
 
+@pytest.mark.quick
 def test_another_model_is_refused():
     dt.train(hooked(Noisy, stop_at(8)), model_dir="run")
     with pytest.raises(dt.ConfigError, match="does not fit the run's checkpoint"):
         dt.train(Plain, model_dir="run")
 
 
+@pytest.mark.quick
 def test_a_finished_run_says_so_and_changes_nothing_unless_it_is_extended(capsys):
     def contents():
         return {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file() and path.name != ".lock"}
@@ -136,6 +141,7 @@ def test_each_restart_is_checked_by_its_own_settings():
     assert extend(4, 0.7).step == 24
 
 
+@pytest.mark.quick
 def test_an_edit_of_the_runs_config_is_obeyed_or_refused():
     def edit(old, new):
         Path("run/config.ini").write_text(Path("run/config.ini").read_text().replace(old, new))

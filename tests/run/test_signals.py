@@ -14,6 +14,8 @@ from support.waiting import wait_for
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_signal_in_mid_validation_neither_loses_nor_repeats_it():
     with pytest.raises(KeyboardInterrupt):
@@ -49,6 +51,7 @@ dt.main(App)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL])
 def test_a_signal_to_the_whole_process_group_leaves_a_run_that_resumes(number):
     Path("app.py").write_text(APP)

@@ -54,7 +54,10 @@ def three(tmp_path_factory, two):
     return folder
 
 
-@pytest.mark.parametrize(("ranks", "name"), [*(("two", n) for n in scenarios.EQUAL), *(("three", n) for n in ON_THREE)])
+@pytest.mark.parametrize(
+    ("ranks", "name"),
+    [*(("two", n) for n in scenarios.EQUAL), *(pytest.param("three", n, marks=pytest.mark.slow) for n in ON_THREE)],
+)
 def test_it_gives_the_weights_and_scores_of_one_process(ranks, name, request):
     folder = request.getfixturevalue(ranks)
     with dt.ctx(model_dir="alone"):
@@ -64,6 +67,7 @@ def test_it_gives_the_weights_and_scores_of_one_process(ranks, name, request):
     assert "sharded in" in (folder / name / "log.txt").read_text()
 
 
+@pytest.mark.slow
 def test_a_rank_holds_its_share_and_a_hook_can_call_the_model(two, three):
     for folder, size in ((two, 2), (three, 3)):
         assert returned(folder, "held") == [*[pytest.approx(1 / size, abs=0.03)] * 3, [1, 4, 13]]
@@ -84,6 +88,7 @@ def test_killed_and_resumed_it_has_the_same_bits(two):
     assert returned(two, "resumed") == returned(two, "unbroken")
 
 
+@pytest.mark.slow
 def test_it_resumes_on_other_ranks_or_unsharded_and_takes_over_an_unsharded_run(two, three):
     shutil.copytree(two / "halfway", "alone", symlinks=True)
     dt.train(Text, average="ema", model_dir="alone")
@@ -153,6 +158,7 @@ def test_what_would_hang_or_go_wrong_is_refused(two, name, words):
     assert words in returned(two, name)
 
 
+@pytest.mark.slow
 def test_horovod_is_refused():
     assert "Horovod cannot shard" in launch(2, ".", "text", name="horovodrun").stdout
 

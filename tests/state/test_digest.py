@@ -15,6 +15,8 @@ from torch import nn
 
 from dtrain.state import digest
 
+pytestmark = pytest.mark.quick
+
 LAYOUTS = {
     "C": lambda a: a,
     "transposed": lambda a: a.T,
@@ -54,6 +56,7 @@ def test_values_that_look_alike_differ():
     assert len(set(map(digest.of, values))) == len(values)
 
 
+@pytest.mark.medium
 def test_it_is_the_same_in_another_process():
     code = "from dtrain.state import digest; print(digest.of({'a': {'x', 'y', 'z', ('p', 'q')}, 'b': [len, 0.5]}))"
     other = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "7"}, text=True)

@@ -20,6 +20,8 @@ from dtrain.state.kinds import declares_state
 from dtrain.state.snapshot import Snapshot
 from dtrain.state.walker import Rules
 
+pytestmark = pytest.mark.quick
+
 CPU = torch.device("cpu")
 
 

@@ -17,6 +17,8 @@ from torch import nn
 
 from dtrain.state.walker import Graph, Rules, find
 
+pytestmark = pytest.mark.quick
+
 SHARED = np.random.default_rng(0)
 
 

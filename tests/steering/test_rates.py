@@ -8,6 +8,8 @@ from support.run_folders import assert_same
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 def test_the_optimizer_follows_the_curves_and_the_floor():
     rates, betas = Rates(), Rates("betas")

@@ -7,6 +7,8 @@ from support.run_folders import answers, assert_same, checkpoints, events
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 STAIRS = {"lr_initial": 0.08, "lr_curve": [["*", 0.5, "4 steps", -1]], "max_steps": 12}
 
 
@@ -89,6 +91,7 @@ def test_commands_survive_a_restart_and_only_a_newly_given_value_beats_them():
     assert resumed_with(9, lr_initial=0.2, momentum=0.8) == [0.2, 0.8]
 
 
+@pytest.mark.medium
 def test_a_setting_given_for_the_first_time_beats_a_command_even_at_its_default():
     dt.train(hooked(Noisy, by_hand(3, "set momentum 0.5"), stop_at(4)), model_dir="run")
     momenta = Rates("momentum")
@@ -138,6 +141,7 @@ def test_a_momentum_that_its_curve_would_take_out_of_range_is_refused():
         dt.train(Plain, momentum_curve=[["+", 0.2, 1, 1]])
 
 
+@pytest.mark.medium
 def test_extending_a_run_makes_no_scheduled_change_twice_and_still_replays():
     settings = {"schedule": [[0, "scale", 0.9], ["50%", "scale", 0.1]], "average": "swa"}
     dt.train(Plain, model_dir="run", **settings)
@@ -146,6 +150,7 @@ def test_extending_a_run_makes_no_scheduled_change_twice_and_still_replays():
     assert_same(dt.train(Plain, "run/config.ini", replay="run"), run)
 
 
+@pytest.mark.medium
 def test_a_change_at_a_restart_in_mid_validation_replays():
     with pytest.raises(KeyboardInterrupt):
         dt.train(hooked(Plain, Interrupt(12)), model_dir="run", valid_size=2, schedule=[[2, "scale", 0.1]])

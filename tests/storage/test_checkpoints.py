@@ -13,6 +13,8 @@ from support.run_folders import assert_same, checkpoints, weights
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 def truncate(path):
     path.write_bytes(path.read_bytes()[:-100])

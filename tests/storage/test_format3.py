@@ -19,6 +19,8 @@ from support.run_folders import assert_same, kept
 import dtrain as dt
 from dtrain.cli.program import main
 
+pytestmark = pytest.mark.quick
+
 
 class App(Plain):
     """Its state has edits, a block that is stored once, and objects that are made in mid-run."""
@@ -56,6 +58,7 @@ def test_its_branch_is_returned_to(run):
     assert_same(dt.train(App, model_dir=run), scheduled, ROUNDING)
 
 
+@pytest.mark.medium
 def test_it_is_forked(run):
     assert_same(dt.train(App, fork_from=run, fork_at="7 steps"), dt.train(App, **SETTINGS), ROUNDING)
 

@@ -13,6 +13,8 @@ from dtrain.link.journal import JOURNAL
 from dtrain.link.messages import encode, step_losses
 from dtrain.storage.known_losses import losses_after
 
+pytestmark = pytest.mark.quick
+
 
 def start(step, workers=1, parent=None, **settings):
     return encode("start", s=step, settings={"dropout": 0.1} | settings, workers=workers, parent=parent)

@@ -18,6 +18,7 @@ import dtrain as dt
 from dtrain.link import status as statuses
 
 
+@pytest.mark.quick
 def test_the_run_folder_has_the_stated_files_and_its_config_repeats_the_run():
     run = dt.train(Noisy, max_ep=5, keep=2, tag="a/b $1", best_metric="top1", best_mode="min", own={"Key": [1, "${x}"]})
     assert run.run_dir.parent == Path("runs")
@@ -32,6 +33,7 @@ def test_the_run_folder_has_the_stated_files_and_its_config_repeats_the_run():
     assert (again.run_dir != run.run_dir, again.ctx.tag, again.ctx.own) == (True, "a/b $1", {"Key": [1, "${x}"]})
 
 
+@pytest.mark.quick
 def test_the_checkpoints_folder_alone_resumes_a_run():
     dt.train(hooked(Noisy, stop_at(8)), model_dir="run", lr_initial=0.02)
     shutil.copytree("run/checkpoints", "moved/checkpoints")
@@ -87,6 +89,7 @@ def test_a_holder_on_another_host_is_live_until_it_falls_silent():
     assert dt.train(Noisy, model_dir="run").state == "finished"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["optimizer_best.pt", "status.json", "events.jsonl", "link.json", "log.txt", ".lock"])
 def test_a_folder_with_a_users_file_of_one_of_our_names_is_refused(name):
     Path("mine").mkdir()

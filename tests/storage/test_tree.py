@@ -36,6 +36,7 @@ def drawn(run):
     return [list(column) for column in history.series["tm", "loss"].points]
 
 
+@pytest.mark.quick
 def test_one_command_undoes_a_rollback_with_its_commands_best_and_history():
     steered = by_hand(4, "set weight_decay 0.01"), by_hand(20, "scale 0.5")
     expected = dt.train(
@@ -197,6 +198,7 @@ class Spiking(Plain):
         return super().step(batch).loss * (10_000 if self.progress.step == 26 else 1)
 
 
+@pytest.mark.quick
 def test_a_loss_spike_is_marked_and_the_checkpoint_before_it_is_kept(capsys):
     run = dt.train(Spiking, max_ep=12, keep=1)
     assert [(alert["kind"], alert["s"], alert["back"]) for alert in events(run, "alert")] == [("spike", 27, "24")]
@@ -223,6 +225,7 @@ def test_on_spike_skips_earlier_batches_where_an_update_caused_the_spike():
     assert run.valid["loss"] < 1
 
 
+@pytest.mark.slow
 def test_checkpoints_hold_no_history():
     def size(epochs):
         run = dt.train(Plain, samples=10, max_ep=epochs, save_interval=0)

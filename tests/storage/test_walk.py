@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from support.commands import launcher
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("name", "size", "seed", "moves"), [("", 1, 0, 60), ("", 1, 1, 60), ("torchrun", 2, 2, 40)])
 def test_a_random_walk_loses_neither_the_best_weights_nor_those_before_a_change(name, size, seed, moves):

@@ -17,6 +17,8 @@ from support.waiting import wait_for
 
 import dtrain as dt
 
+pytestmark = pytest.mark.slow
+
 APP = Path(__file__).with_name("study_app.py")
 WORDS = ["sweep", "-c", "a.ini", "--model_dir", "study"]
 GRID = "[args]\nbest_metric = loss\nmax_ep = 8\n[sweep]\nlr_initial = [0.001, 0.01, 0.03, 0.1]\nrandom_seed = [0, 1]"

@@ -25,6 +25,7 @@ def starts(study):
     return {row["run_dir"].name: len(events(row["run_dir"], "start")) for row in study.table}
 
 
+@pytest.mark.quick
 def test_a_grid_gives_ordinary_runs_and_their_means_over_seeds():
     study = dt.sweep(Noisy, {"lr_initial": [0.0001, 0.1], "random_seed": [0, 1]}, jobs=2, best_metric="loss")
     alone = {
@@ -310,6 +311,7 @@ def test_the_time_limit_is_the_studys():
     assert {status(path.parent)["state"] for path in Path("s").glob("*/status.json")} <= {"stopped"}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("space", "settings", "words"),
     [

@@ -195,6 +195,7 @@ def test_the_debug_log_says_why_data_is_built_anew():
         assert "cannot pickle 'generator'" in (row["run_dir"] / "log.txt").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("trials", "loaders"), [("fork", None), ("spawn", None), ("spawn", "spawn")])
 def test_trials_with_loader_workers_train(trials, loaders, monkeypatch):
     class Rows(torch.utils.data.Dataset):

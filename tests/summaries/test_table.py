@@ -11,6 +11,8 @@ from torch import nn
 import dtrain as dt
 from dtrain.cli.program import main
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def runs(capsys):
@@ -69,6 +71,7 @@ def test_text_in_a_csv_is_inert(runs):
     assert [row["tag"] for row in json.loads(runs("--json"))] == ["=1+1", "plain"]
 
 
+@pytest.mark.medium
 def test_a_study_is_listed_as_it_reported_itself(runs):
     study = dt.sweep(Plain, {"lr_initial": [0.001, 0.01, 0.1], "random_seed": [0, 1]}, prune=True, best_metric="loss")
     listed, keys = json.loads(runs(str(study.folder), "--group", "--json")), ("lr_initial", "state", "score", "count")
@@ -76,6 +79,7 @@ def test_a_study_is_listed_as_it_reported_itself(runs):
     assert listed[-1]["state"] == "pruned"
 
 
+@pytest.mark.medium
 def test_a_longer_run_and_a_fork_are_not_called_steered(runs):
     for epochs in (1, 2):
         dt.train(Plain, model_dir="runs/a", max_ep=epochs)

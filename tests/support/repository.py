@@ -1,4 +1,4 @@
-"""The files of this checkout that lie outside the package."""
+"""This checkout's own files: the example apps, and the tests."""
 
 import importlib.util
 import sys
@@ -14,3 +14,8 @@ def app(name):
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
     return sys.modules[name]
+
+
+def has_quick_tests(test_file):
+    """Whether a file has tests that are marked `quick`, told without importing it."""
+    return "pytest.mark.quick" in test_file.read_text()

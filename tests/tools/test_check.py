@@ -154,6 +154,7 @@ def test_a_step_may_set_cudnns_flags():
     assert all(finding.passed for finding in dt.Trainer(Flagged).check().findings)
 
 
+@pytest.mark.quick
 def test_the_exit_status_tells_and_no_file_is_written(capsys):
     assert (exit_status(Noisy, "check"), exit_status(Detached, "check")) == (0, 1)
     assert "1 of 6 checks failed." in capsys.readouterr().out

@@ -12,6 +12,7 @@ def test_the_plot_of_a_range_test_is_not_written_under_a_pictures_name():
         dt.Trainer(Plain).find_lr("plot.png")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optim", ["SGD", "Adam"])
 def test_mnist_converges_from_the_suggested_rate(optim):
     with dt.ctx(model_name="mlp", optim=optim):

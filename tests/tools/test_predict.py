@@ -17,6 +17,8 @@ import dtrain as dt
 from dtrain.data.sets import csv_file
 from dtrain.utils.spreadsheet import inert
 
+pytestmark = pytest.mark.quick
+
 Tabular = runpy.run_path(ROOT / "apps/tabular.py")["TabularEstimator"]
 Mnist = runpy.run_path(ROOT / "apps/mnist.py")["MnistEstimator"]
 PENGUINS = ROOT / "configs/penguins.csv"

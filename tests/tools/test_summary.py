@@ -1,5 +1,6 @@
 """The table of a model's layers."""
 
+import pytest
 import torch
 from support.estimators import Noisy
 from support.repository import app
@@ -27,6 +28,7 @@ def test_summary_counts_attention():
     assert layers["blocks"].flops == layers["blocks.0"].flops > 0
 
 
+@pytest.mark.quick
 def test_summary_counts_recurrent_layers():
     class Recurrent(Noisy):
         def build_model(self):

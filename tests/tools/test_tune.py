@@ -34,6 +34,7 @@ def test_tune_keeps_only_clear_gains_and_marks_what_changes_the_numbers():
     assert '"bf16"  # changes the numbers' in Path("tuned.ini").read_text()
 
 
+@pytest.mark.slow
 def test_tune_finds_that_a_waiting_loader_needs_workers(monkeypatch):
     class Slow(Noisy):
         def build_data(self):

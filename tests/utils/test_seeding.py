@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from dtrain.utils import seeding
 
+pytestmark = pytest.mark.quick
+
 DRAWS = {
     "nothing": lambda: None,
     "python": random.random,

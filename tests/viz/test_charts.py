@@ -120,6 +120,7 @@ def test_switching_to_time_keeps_the_zoom(run, url, tab):
     wait_for(lambda: tab.range("loss") == pytest.approx(steps))
 
 
+@pytest.mark.slow
 def test_no_drag_on_a_live_run_is_lost_over_a_slow_link(run, url, tab):
     run.train([1.0] * 5000)
     mouse = tab.page.mouse

@@ -78,6 +78,7 @@ def test_the_curves_grow_and_a_typed_rate_reaches_the_optimizer_and_the_plot(tra
     tab.sees("stopped")
 
 
+@pytest.mark.slow
 def test_a_ruined_run_goes_back_in_one_click_and_later_to_its_branch_and_is_forked(trainer, tab, viz, tmp_path):
     folder = tmp_path / "run"
     tab.open(viz(tmp_path).url)
@@ -116,6 +117,7 @@ def test_a_ruined_run_goes_back_in_one_click_and_later_to_its_branch_and_is_fork
     assert float(tab.tile("Training loss")) < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["horovodrun", "torchrun"], indirect=True)
 def test_a_typed_rate_reaches_every_rank_at_one_step_and_the_page_shows_each_ranks_time(trainer, tab):
     tab.open(trainer.says("page")[0])

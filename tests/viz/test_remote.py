@@ -40,6 +40,7 @@ def background(command, **options):
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(hosts.unavailable() is not None, reason=str(hosts.unavailable()))
 def test_the_page_works_through_an_ssh_tunnel_to_another_host(tab):
     script = """if True:
@@ -87,6 +88,7 @@ def log_in(tab, jupyter):
     tab.page.goto("{}?token={}".format(*jupyter))
 
 
+@pytest.mark.slow
 def test_the_page_works_behind_jupyters_proxy_and_still_needs_its_token(run, url, jupyter, tab):
     log_in(tab, jupyter)
     proxied = f"{jupyter[0]}proxy/{urlsplit(url).port}/"
@@ -96,6 +98,7 @@ def test_the_page_works_behind_jupyters_proxy_and_still_needs_its_token(run, url
     assert tab.hosts - {None} == {HUB_NAME}
 
 
+@pytest.mark.slow
 def test_a_notebook_on_a_hub_shows_the_page_in_a_cell(run, jupyter, tab, monkeypatch):
     monkeypatch.setenv("JUPYTERHUB_SERVICE_PREFIX", PREFIX)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))

@@ -2,6 +2,7 @@ import shutil
 import weakref
 from pathlib import Path
 
+import pytest
 from support.scripted_run import ScriptedRun
 from support.waiting import wait_for
 
@@ -9,6 +10,8 @@ from dtrain.link.address import Link
 from dtrain.link.messages import Command
 from dtrain.viz.runs.index import FOREMOST, RunIndex
 from dtrain.viz.runs.sources import RemoteRun
+
+pytestmark = pytest.mark.quick
 
 
 def losses(run):

@@ -3,6 +3,8 @@ import pytest
 
 from dtrain.viz.runs.series import SMOOTHING_SPANS, Series, between, mean_and_band, outline, smooth
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def noisy():

@@ -85,6 +85,7 @@ def test_a_wrong_token_for_a_trainer_is_called_that(run, monkeypatch, capsys):
     assert "the token is wrong" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_page_that_hears_nothing_says_so_and_then_skips_ahead(run, url, tab):
     with closing(Relay(url)) as link:
         tab.open(link.url)
@@ -141,6 +142,7 @@ def test_a_page_says_what_to_open_when_the_dashboard_is_back_with_another_token(
     tab.sees("Open the address that it printed")
 
 
+@pytest.mark.slow
 def test_an_open_page_comes_back_with_a_restarted_dashboard(run, tab, free_port):
     with closing(launch.Dashboard(run.folder, run.server.token)) as first:
         tab.open(first.url)

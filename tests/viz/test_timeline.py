@@ -1,8 +1,11 @@
 import numpy as np
+import pytest
 
 from dtrain.summaries.summary import RunSummary
 from dtrain.viz.runs import timeline as module
 from dtrain.viz.runs.timeline import Timeline
+
+pytestmark = pytest.mark.quick
 
 
 def digest_of(*messages, digest=Timeline):

@@ -80,6 +80,7 @@ def test_the_batches_are_the_same_and_the_second_epoch_reads_one_sample(name, ca
     assert not caplog.text
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("form", [lambda x, y: x, lambda x, y: (x, "text")], ids=["tensors", "other"])
 def test_a_sample_that_alone_is_random_stays_so(form):
     class Seldom(Costly):
@@ -104,6 +105,7 @@ def test_a_transform_with_a_generator_of_its_own_stays_random():
     assert len(set(found)) == 4
 
 
+@pytest.mark.quick
 def test_what_cannot_be_cached_is_named(caplog):
     data = dt.data.Data(Costly(form=lambda x, y: noise(x)), iter_only := {1, 2})
     assert digest.of(epochs(data, True)) == digest.of(epochs(data, False))
@@ -112,6 +114,7 @@ def test_what_cannot_be_cached_is_named(caplog):
     assert "cache" not in data.advice() + dt.data.Data(iter_only).advice()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("change", [{"transform": torch.cos}, {"x": torch.ones(53, 6)}])
 def test_a_set_that_changes_during_a_run_is_read_anew(change, caplog):
     data = dt.data.Data(valid=(dataset := Costly(torch.sin)), valid_size=53)
@@ -148,6 +151,7 @@ EDITS = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("transform", [None, torch.sin])
 @pytest.mark.parametrize("edit", EDITS)
 def test_one_new_label_arrives(edit, transform):
@@ -175,6 +179,7 @@ def test_an_edit_to_one_of_many_small_tensors_arrives():
     assert next(iter(data.valid)).sum() == 1
 
 
+@pytest.mark.quick
 def test_a_memo_is_no_change(caplog):
     class Remembering(Costly):
         def __getitem__(self, row):
@@ -185,6 +190,7 @@ def test_a_memo_is_no_change(caplog):
     assert not caplog.text
 
 
+@pytest.mark.quick
 def test_a_later_run_sees_a_change_of_one_sample():
     data = dt.data.Data(valid=(dataset := Costly()))
     epochs(data, True)
@@ -252,6 +258,7 @@ def test_later_runs_share_a_folders_cache_and_see_every_change(name, opened, cac
     assert len(decoded(size=14)) == 41
 
 
+@pytest.mark.quick
 def test_a_folders_new_labels_arrive(opened):
     folder = ImageFolder("images", T.Compose([T.RandomCrop(4), T.ToTensor()]))
     data = dt.data.Data(valid=folder, valid_size=40)

@@ -21,6 +21,8 @@ from dtrain.data.fingerprint import fingerprints
 from dtrain.state import digest
 from dtrain.utils import seeding
 
+pytestmark = pytest.mark.quick
+
 
 def of(source, **options):
     return dt.data.Data(source, **options).train.fingerprint()

@@ -14,6 +14,8 @@ import dtrain as dt
 from dtrain.data.splits.base import Placement
 from dtrain.utils import nests
 
+pytestmark = pytest.mark.quick
+
 META = Placement(device=torch.device("meta"))
 
 

@@ -15,6 +15,8 @@ import dtrain as dt
 from dtrain.data.rng.seeds import Seeds
 from dtrain.utils import seeding
 
+pytestmark = pytest.mark.quick
+
 
 class DrawingAtOnce(Drawing):
     __getitem__ = Drawing.__getitem__

@@ -14,6 +14,8 @@ import dtrain as dt
 from dtrain.data import Cifar10
 from dtrain.data.sets import cifar
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(autouse=True)
 def mirror(tmp_path, monkeypatch):

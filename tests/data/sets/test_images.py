@@ -12,6 +12,8 @@ import dtrain as dt
 from dtrain.data import ImageNet
 from dtrain.data.sets.images import load_image, walk
 
+pytestmark = pytest.mark.quick
+
 COLOUR = {"shape": [3, 8, 8]}
 
 

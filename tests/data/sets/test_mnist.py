@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 import dtrain as dt
 from dtrain.data.sets import mnist
 
+pytestmark = pytest.mark.quick
+
 
 def idx(array):
     return struct.pack(f">{1 + array.ndim}I", 0x800 + array.ndim, *array.shape) + array.tobytes()

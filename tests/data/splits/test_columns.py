@@ -11,6 +11,8 @@ import dtrain as dt
 from dtrain.data.reading.samples import Samples
 from dtrain.data.splits import columns, memory
 
+pytestmark = pytest.mark.quick
+
 
 def through_data(labels):
     labels.data += 100

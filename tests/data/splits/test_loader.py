@@ -8,6 +8,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import dtrain as dt
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_loaders_own_iteration_and_ready_batches_are_respected():
     class Halving(DataLoader):
