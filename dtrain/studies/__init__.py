@@ -1,4 +1,10 @@
 """Studies: many trials of one app, each an ordinary run folder.
 
-The folders are the state. Every host reads from them what is left to do, and claims a task before it starts it.
+A study's whole state is in its folder. Every host reads there what is left to do, and claims a task before starting it.
+
+    point   one value for each swept setting, apart from the seed
+    trial   one run: a point with one seed
+    rung    a fraction of a trial's steps, at which trials are compared for pruning
+    task    training one trial up to one rung
+    cost    a score with its sign chosen so that lower is better
 """

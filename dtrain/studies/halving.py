@@ -1,4 +1,4 @@
-"""Successive halving: all points train a little, the better half goes on, and so again."""
+"""Successive halving: all points train a little, the better half goes on, and so on to the last rung."""
 
 import math
 import statistics
@@ -8,13 +8,13 @@ from typing import NamedTuple
 from dtrain.studies.catalog import Trial
 from dtrain.studies.scores import Score
 
-END = 1.0
-RUNGS = (0.125, 0.25, 0.5, END)  # shares of a trial's own steps
-FINALISTS = 2  # so few are not halved any further
+FINAL_RUNG = 1.0
+RUNGS = (0.125, 0.25, 0.5, FINAL_RUNG)  # fractions of a trial's own steps
+FINALISTS = 2  # so few points are not halved any further
 
 
 class Task(NamedTuple):
-    """To train a trial up to a rung."""
+    """One job for a worker: train a trial up to a rung."""
 
     trial: Trial
     rung: float
@@ -24,30 +24,45 @@ class Task(NamedTuple):
         return f"{self.trial.folder.name}@{self.rung}"
 
 
-class Standing(NamedTuple):
-    due: list[Task]  # what has to be done before any more can be decided
-    pruned: list[Task]  # with the rung at which each lost
-    costs: dict[int, float]  # of the points that will train no further, by index
+class BracketStatus(NamedTuple):
+    """How far the halving of a bracket of points has come."""
+
+    pending: list[Task]  # what has to be done before any more can be decided
+    pruned: list[Task]  # the trials that have lost, each with the rung at which it did
+    final_costs: dict[int, float]  # of the points that will train no further, by index
 
 
-def standing(points: Sequence[list[Trial]], rungs: Sequence[float], score: Callable[[Task], Score | None]) -> Standing:
-    """Each point is its trials, one for each seed.
+def bracket_status(
+    trials_by_point: Sequence[list[Trial]], rungs: Sequence[float], get_score: Callable[[Task], Score | None]
+) -> BracketStatus:
+    """Work out the halving from the scores so far. A point's cost is the mean over its trials, one for each seed.
 
-    A rung is judged only when every trial has reached it, so the outcome does not depend on who was quickest.
+    A rung is judged only when every trial has reached it, so the outcome does not depend on which was quickest.
     """
-    now, alive = Standing([], [], {}), list(range(len(points)))
+    pruned: list[Task] = []
+    final_costs: dict[int, float] = {}
+    survivors = list(range(len(trials_by_point)))
     for rung in rungs:
-        if rung != END and len(alive) <= FINALISTS:
+        is_final = rung == FINAL_RUNG
+        if not is_final and len(survivors) <= FINALISTS:
             continue
-        tasks = {index: [Task(trial, rung) for trial in points[index]] for index in alive}
-        scores = {index: [score(task) for task in tasks[index]] for index in alive}
-        now.due.extend(task for i in alive for task, found in zip(tasks[i], scores[i], strict=True) if not found)
-        if now.due:
-            break
-        costs = {index: statistics.fmean(found.cost for found in scores[index] if found) for index in alive}
-        ranked = sorted(alive, key=costs.__getitem__)
-        alive = [] if rung == END else sorted(i for i in ranked[: math.ceil(len(ranked) / 2)] if costs[i] < math.inf)
-        for index in sorted(costs.keys() - alive):
-            now.costs[index] = costs[index]
-            now.pruned.extend(tasks[index] if rung != END else ())
-    return now
+        tasks = {index: [Task(trial, rung) for trial in trials_by_point[index]] for index in survivors}
+        scores = {index: [get_score(task) for task in tasks[index]] for index in survivors}
+        pending = [
+            task for index in survivors for task, score in zip(tasks[index], scores[index], strict=True) if not score
+        ]
+        if pending:
+            return BracketStatus(pending, pruned, final_costs)
+        costs = {index: statistics.fmean(score.cost for score in scores[index] if score) for index in survivors}
+        survivors = [] if is_final else _better_half(costs)
+        for index in sorted(costs.keys() - survivors):
+            final_costs[index] = costs[index]
+            if not is_final:
+                pruned += tasks[index]
+    return BracketStatus([], pruned, final_costs)
+
+
+def _better_half(costs: dict[int, float]) -> list[int]:
+    """The indices of the half with the lowest costs, rounded up, but of none that has no score."""
+    ranked = sorted(costs, key=costs.__getitem__)
+    return sorted(index for index in ranked[: math.ceil(len(ranked) / 2)] if costs[index] < math.inf)

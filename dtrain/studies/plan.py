@@ -13,42 +13,64 @@ from dtrain.errors import ConfigError
 from dtrain.link import display
 from dtrain.studies.space import Space
 
-SWEEP = "sweep"  # the section, and the origin of the values that a study gives
+SWEEP = "sweep"  # the ini section, and the origin of the values that a study gives
+SWEEP_PREFIX = f"{SWEEP}."
+MIN_SECRET_LENGTH = 8  # a shorter secret could occur in a swept value by chance
 
 
 class StudyPlan:
-    """Owns the space and the settings that all trials share. Without a `space`, it is the section [sweep]."""
+    """A study's search space, and the settings that all its trials share.
+
+    Without a `space`, the section [sweep] gives it. `config` is the resolved settings of the first trial.
+    """
 
     def __init__(self, schema: Schema, given: Sequence[Given], space: Mapping[str, Any] | None) -> None:
-        sources, prefix = Sources(schema, given, {}), f"{SWEEP}."
+        sources = Sources(schema, given, {})
         if space is None:
-            if SWEEP in (*schema, *schema.open, *schema.closed):
-                raise ConfigError("This app has a sweep of its own, so give the space in Python: dt.sweep(App, space).")
-            last = [entries[-1] for key, entries in sources.items() if key.startswith(prefix)]
-            entries = [Given(entry.key.removeprefix(prefix), sources.value(entry), entry.origin) for entry in last]
-            given = [entry for entry in given if not entry.key.startswith(prefix)]
+            swept = _read_sweep_section(schema, sources)
+            given = [entry for entry in given if not entry.key.startswith(SWEEP_PREFIX)]
         elif isinstance(space, Mapping):
-            entries = [Given(str(key), value, SWEEP) for key, value in space.items()]
+            swept = [Given(str(key), value, SWEEP) for key, value in space.items()]
         else:
             raise ConfigError(f'The space is {space!r:.60}. Give a dict, as in {{"lr_initial": [0.01, 0.1]}}.')
-        self.space, self.given = Space(entries, sources), given
-        for entry in given:
-            if entry.key in self.space.keys and entry.origin in (FLAG, KEYWORD):
-                raise ConfigError(f"{entry} would have no effect, since it is swept. Give it in one place.")
-        self.config = RunSpec.configure(schema, self.given_to(self.space.first), None)
-        if any(secret in str(self.space.axes) for secret in self.config.secrets.values() if len(secret) >= 8):
-            raise ConfigError("A swept value has a secret in it, and a study stores the values that it sweeps.")
+        self.space = Space(swept, sources)
+        self._shared_entries = given
+        self._check_nothing_swept_is_also_given()
+        self.config = RunSpec.configure(schema, self.entries_with(self.space.first_settings), None)
+        self._check_no_secret_is_swept()
         self.defaults = {
-            k: to_jsonable_python(d.default) for k, d in schema.items() if d.default is not PydanticUndefined
+            key: to_jsonable_python(declared.default)
+            for key, declared in schema.items()
+            if declared.default is not PydanticUndefined
         }
 
-    def given_to(self, settings: Mapping[str, Any]) -> list[Given]:
-        return [*self.given, *(Given(key, value, SWEEP) for key, value in settings.items())]
+    def entries_with(self, settings: Mapping[str, Any]) -> list[Given]:
+        """The shared settings as they were given, with `settings` on top."""
+        return [*self._shared_entries, *(Given(key, value, SWEEP) for key, value in settings.items())]
 
-    def config_of(self, settings: Mapping[str, Any]) -> Config:
-        """The shared settings with these on top, resolved."""
-        return RunSpec.configure(self.config.schema, self.given_to(settings), None)
+    def config_with(self, settings: Mapping[str, Any]) -> Config:
+        """Resolve the shared settings with `settings` on top."""
+        return RunSpec.configure(self.config.schema, self.entries_with(settings), None)
+
+    def _check_nothing_swept_is_also_given(self) -> None:
+        for entry in self._shared_entries:
+            if entry.key in self.space.keys and entry.origin in (FLAG, KEYWORD):
+                raise ConfigError(f"{entry} would have no effect, since it is swept. Give it in one place.")
+
+    def _check_no_secret_is_swept(self) -> None:
+        for secret in self.config.secrets.values():
+            if len(secret) >= MIN_SECRET_LENGTH and secret in str(self.space.axes):
+                raise ConfigError("A swept value has a secret in it, and a study stores the values that it sweeps.")
 
 
-def label(settings: Mapping[str, Any], separator: str = " ") -> str:
+def _read_sweep_section(schema: Schema, sources: Sources) -> list[Given]:
+    """The last entry for each key of [sweep], without the section's prefix."""
+    if SWEEP in (*schema, *schema.open, *schema.closed):
+        raise ConfigError("This app has a sweep of its own, so give the space in Python: dt.sweep(App, space).")
+    last_entries = [entries[-1] for key, entries in sources.items() if key.startswith(SWEEP_PREFIX)]
+    return [Given(entry.key.removeprefix(SWEEP_PREFIX), sources.value(entry), entry.origin) for entry in last_entries]
+
+
+def format_settings(settings: Mapping[str, Any], separator: str = " ") -> str:
+    """Format settings for a log line or a folder's name, as in `lr_initial=0.1 optim=SGD`."""
     return separator.join(f"{key}={display.setting(value)}" for key, value in settings.items())

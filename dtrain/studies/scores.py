@@ -1,4 +1,4 @@
-"""How a trial has done, as its folder tells."""
+"""Reading and writing a trial's scores and final state in its folder."""
 
 import json
 import math
@@ -16,71 +16,79 @@ from dtrain.storage.run_dir import RunDir
 from dtrain.summaries.run import UNATTENDED, SummarizedRun
 from dtrain.utils.files import replace_file, writing
 
-RUNG_SCORES = "rungs.json"
-EARLY_STOPPING = "early stopping"  # the reason of a trial that has finished by a stop of its own
+RUNG_SCORES_FILE = "rungs.json"
+EARLY_STOPPING = "early stopping"  # the reason in the status of a trial that has finished by stopping itself
 
 
 class Score(NamedTuple):
-    """A trial's best validation up to some step. Without one, `metrics` is empty."""
+    """A trial's best validation up to some step. Without a validation, `metrics` is empty."""
 
     metrics: dict[str, float]
-    metric: str = ""
+    metric: str = ""  # the one that trials are ranked by
     mode: str = "min"
 
     @classmethod
-    def of(cls, status: dict[str, Any]) -> "Score":
+    def from_status(cls, status: dict[str, Any]) -> "Score":
         metrics = {name: float(value) for name, value in status.get("best", {}).items()}
         return cls(metrics, status.get("best_metric", ""), status.get("best_mode") or "min")
 
     @property
     def value(self) -> float | None:
+        """The value of `metric`, or None if that is missing or not finite."""
         value = self.metrics.get(self.metric, math.nan)
         return value if math.isfinite(value) else None
 
     @property
     def cost(self) -> float:
-        """Lower is better, and having no score is worst."""
-        return math.inf if self.value is None else -self.value if self.mode == "max" else self.value
+        """The value with its sign chosen so that lower is better. Having no value is worst."""
+        if self.value is None:
+            return math.inf
+        return -self.value if self.mode == "max" else self.value
 
 
-def _at_rungs(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / RUNG_SCORES).read_bytes()) if (folder / RUNG_SCORES).exists() else {}
-
-
-def read(folder: Path, rung: float) -> Score | None:
-    """The score after that share of the trial's steps, or at an earlier finish. None if it has not come so far."""
-    if recorded := _at_rungs(folder).get(str(rung)):
+def read_score(folder: Path, rung: float) -> Score | None:
+    """Read a trial's score at a rung, or its final one if it finished earlier. None if it has not come so far."""
+    if recorded := _read_rung_scores(folder).get(str(rung)):
         return Score(**recorded)
-    return Score.of(status) if (status := status_of(folder))["state"] == "finished" else None
+    status = status_of(folder)
+    return Score.from_status(status) if status["state"] == "finished" else None
+
+
+def write_score(folder: Path, rung: float, score: Score) -> None:
+    with writing(folder):
+        rung_scores = _read_rung_scores(folder) | {str(rung): score._asdict()}
+        replace_file(folder / RUNG_SCORES_FILE, json.dumps(rung_scores).encode())
+
+
+def _read_rung_scores(folder: Path) -> dict[str, Any]:
+    path = folder / RUNG_SCORES_FILE
+    return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 def is_steered(folder: Path) -> bool:
-    """Whether it has finished with changes by hand, so that its score is not that of its settings."""
+    """Whether a trial has finished with manual changes, so that its score is not that of its settings."""
     if status_of(folder)["state"] != "finished":
         return False
     run = SummarizedRun.of_folder(folder)
     parent = run.summary.start.parent
 
-    def began_with(change: Message) -> bool:
+    def came_with_fork(change: Message) -> bool:
         """A fork has its parent's changes, and its own settings are recorded as changes too."""
-        return bool(parent and (change["s"] < parent.step or (change["s"], change["by"]) == (parent.step, RESTART)))
+        if not parent:
+            return False
+        return bool(change["s"] < parent.step or (change["s"], change["by"]) == (parent.step, RESTART))
 
-    return any(change.get("key") not in INCIDENTAL and not began_with(change) for change in run.steering)
+    return any(change.get("key") not in INCIDENTAL and not came_with_fork(change) for change in run.steering)
 
 
-def stopped_itself(folder: Path, step: int) -> bool:
-    """Whether its own hook or schedule has stopped it at this step, rather than a user or the study."""
+def has_stopped_itself(folder: Path, step: int) -> bool:
+    """Whether a trial's own hook or schedule has stopped it at `step`, rather than a user or the study."""
     acks = SummarizedRun.of_folder(folder).summary.acks
     return any(ack["ok"] and (ack["a"], ack["s"]) == ("stop", step) and ack["by"] in UNATTENDED for ack in acks)
 
 
-def record(folder: Path, rung: float, score: Score) -> None:
-    with writing(folder):
-        replace_file(folder / RUNG_SCORES, json.dumps(_at_rungs(folder) | {str(rung): score._asdict()}).encode())
-
-
-def mark(folder: Path, state: str, reason: str, score: Score | None = None) -> None:
-    """Give a trial that is not live its last word. Raises ConfigError if it is live."""
+def write_final_state(folder: Path, state: str, reason: str, score: Score | None = None) -> None:
+    """Record how a trial has ended, in its journal and its status. Raises ConfigError if the trial is live."""
     with writing(folder):
         folder.mkdir(exist_ok=True)
         with closing(RunDir(folder, keep=1)) as run_dir:

@@ -8,87 +8,124 @@ from dtrain import extras
 from dtrain.studies.catalog import Catalog
 from dtrain.studies.claims import Claims
 from dtrain.studies.plan import StudyPlan
-from dtrain.studies.space import Point, Range
+from dtrain.studies.space import Axis, Point, Range
 
-STORAGE = "optuna.log"
-MAX_ASKS = 20  # for each point wanted, since among few choices Optuna offers the same one again and again
+STORAGE_FILE = "optuna.log"
+MAX_ASKS_PER_POINT = 20  # among few choices, Optuna suggests the same point again and again
 
 
 class Search:
-    """Owns the Optuna study. Its values are costs: lower is better."""
+    """An Optuna study that suggests `point_count` distinct points, and is told their costs.
 
-    def __init__(self, plan: StudyPlan, catalog: Catalog, root: Path, wanted: int, claims: Claims) -> None:
-        self._optuna = optuna = extras.require("optuna", "A search")
-        self._axes, self._wanted, self._claims = plan.space.axes, wanted, claims
+    An Optuna trial stands for one point here, with all its seeds. Choices are given to Optuna as JSON text.
+    """
+
+    def __init__(self, plan: StudyPlan, catalog: Catalog, root: Path, point_count: int, claims: Claims) -> None:
+        optuna = extras.require("optuna", "A search")
+        self._optuna = optuna
+        self._axes = plan.space.axes
+        self._point_count = point_count
+        self._claims = claims
+        self._catalog = catalog
         self._distributions = {key: self._distribution(axis) for key, axis in self._axes.items()}
-        self._catalog, self._name = catalog, catalog.search_name()
-        path, journal = str(root.absolute() / STORAGE), optuna.storages.journal
-        storage = optuna.storages.JournalStorage(journal.JournalFileBackend(path, journal.JournalFileOpenLock(path)))
-        self._verbosity = optuna.logging.get_verbosity()
+        self._name = catalog.search_name()
+        self._optuna_trials: list[Any] = []
+        self._trial_numbers: dict[str, list[int]] = {}  # of Optuna's trials, by their point as JSON
+
+        path = str(root.absolute() / STORAGE_FILE)
+        backends = optuna.storages.journal
+        storage = optuna.storages.JournalStorage(backends.JournalFileBackend(path, backends.JournalFileOpenLock(path)))
+        self._previous_verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._study = optuna.create_study(storage=storage, study_name=self._name, load_if_exists=True)
-        self._asked: list[Any] = []
-        self._numbers: dict[str, list[int]] = {}  # of Optuna's trials, by their point as JSON
-        if not self._study.get_trials(deepcopy=False) and claims.take(f"{self._name}-inherit"):
+
+        is_new = not self._study.get_trials(deepcopy=False)
+        if is_new and claims.acquire(f"{self._name}-inherit"):
             for name in optuna.get_all_study_names(storage):
                 if name != self._name:
-                    self._inherit(optuna.load_study(study_name=name, storage=storage))
+                    self._inherit_points(optuna.load_study(study_name=name, storage=storage))
 
-    def _inherit(self, earlier: Any) -> None:
-        """The points of another search that lie in this space, and have trials here. Their folders have the scores."""
-        kinds, known = self._optuna.trial, [asked.params for asked in self._study.get_trials(deepcopy=False)]
-        for params in (asked.params for asked in earlier.get_trials(deepcopy=False) if asked.params not in known):
-            if self._contains(params) and any(t.folder.exists() for t in self._catalog.trials(self._point(params))):
-                state, distributions = kinds.TrialState.RUNNING, self._distributions
-                self._study.add_trial(kinds.create_trial(state=state, params=params, distributions=distributions))
+    def load_points(self) -> list[Point]:
+        """Read the points that Optuna has given any host so far, in order.
 
-    def _contains(self, params: dict[str, Any]) -> bool:
-        def on_axis(value: Any, axis: list[Any] | Range) -> bool:
-            if not isinstance(axis, Range):
-                return value in map(json.dumps, axis)
-            return isinstance(value, int if axis.whole else int | float) and axis.low <= value <= axis.high
-
-        return params.keys() == self._axes.keys() and all(on_axis(params[k], a) for k, a in self._axes.items())
-
-    def _point(self, params: dict[str, Any]) -> Point:
-        return {k: params[k] if isinstance(a, Range) else json.loads(params[k]) for k, a in self._axes.items()}
-
-    def _distribution(self, axis: list[Any] | Range) -> Any:
-        kinds = self._optuna.distributions
-        if not isinstance(axis, Range):
-            return kinds.CategoricalDistribution([json.dumps(choice) for choice in axis])
-        return (kinds.IntDistribution if axis.whole else kinds.FloatDistribution)(axis.low, axis.high, log=axis.log)
-
-    def points(self) -> list[Point]:
-        """Those that any host has been given so far, in order. The other methods go by the last call of this."""
-        self._asked, self._numbers = self._study.get_trials(deepcopy=False), {}
-        for asked in filter(self._is_whole, self._asked):
-            self._numbers.setdefault(json.dumps(self._point(asked.params)), []).append(asked.number)
-        return [json.loads(point) for point in self._numbers][: self._wanted]
-
-    def _is_whole(self, asked: Any) -> bool:
-        """It is not while a host is asking for it, or if that host was killed."""
-        return len(asked.params) == len(self._axes)
+        `is_complete`, `ask` and `tell` rely on what the last call of this has read.
+        """
+        self._optuna_trials = self._study.get_trials(deepcopy=False)
+        self._trial_numbers = {}
+        for optuna_trial in filter(self._has_all_params, self._optuna_trials):
+            key = json.dumps(self._to_point(optuna_trial.params))
+            self._trial_numbers.setdefault(key, []).append(optuna_trial.number)
+        return [json.loads(key) for key in self._trial_numbers][: self._point_count]
 
     @property
-    def complete(self) -> bool:
-        return len(self._numbers) >= self._wanted or len(self._asked) >= MAX_ASKS * self._wanted
+    def is_complete(self) -> bool:
+        """Whether the search has all its points, or has asked too often to hope for new ones."""
+        has_all_points = len(self._trial_numbers) >= self._point_count
+        return has_all_points or len(self._optuna_trials) >= MAX_ASKS_PER_POINT * self._point_count
 
-    def grow(self) -> bool:
-        """Ask for one more point, unless there are enough or another host is asking. Returns whether it did."""
-        number = len(self._asked)
-        if number and not self._is_whole(self._asked[-1]) and self._claims.held(f"{self._name}-ask-{number - 1}"):
+    def ask(self) -> bool:
+        """Ask Optuna for one more point, unless there are enough or another host is asking. Returns whether it did."""
+        number = len(self._optuna_trials)
+        if self._is_another_host_asking() or self.is_complete:
             return False
-        if self.complete or not self._claims.take(f"{self._name}-ask-{number}"):
+        if not self._claims.acquire(f"{self._name}-ask-{number}"):
             return False
         self._study.sampler = self._optuna.samplers.TPESampler(seed=number)
         self._study.ask(self._distributions)
         return True
 
     def tell(self, point: Point, cost: float) -> None:
-        for number in self._numbers[json.dumps(point)]:
-            if not self._asked[number].state.is_finished() and self._claims.take(f"{self._name}-tell-{number}"):
+        """Report a point's cost to each Optuna trial that suggested it, unless some host has done so."""
+        for number in self._trial_numbers[json.dumps(point)]:
+            is_reported = self._optuna_trials[number].state.is_finished()
+            if not is_reported and self._claims.acquire(f"{self._name}-tell-{number}"):
                 self._study.tell(number, cost, skip_if_finished=True)
 
     def close(self) -> None:
-        self._optuna.logging.set_verbosity(self._verbosity)
+        self._optuna.logging.set_verbosity(self._previous_verbosity)
+
+    def _is_another_host_asking(self) -> bool:
+        if not self._optuna_trials or self._has_all_params(self._optuna_trials[-1]):
+            return False
+        return self._claims.is_held(f"{self._name}-ask-{len(self._optuna_trials) - 1}")
+
+    def _has_all_params(self, optuna_trial: Any) -> bool:
+        """An Optuna trial lacks parameters while a host is asking for it, and for good if that host was killed."""
+        return len(optuna_trial.params) == len(self._axes)
+
+    def _inherit_points(self, earlier_study: Any) -> None:
+        """Add the points of another search that lie in this space and have trials here, whose folders have scores."""
+        known_params = [optuna_trial.params for optuna_trial in self._study.get_trials(deepcopy=False)]
+        for optuna_trial in earlier_study.get_trials(deepcopy=False):
+            params = optuna_trial.params
+            if params in known_params or not self._is_in_space(params):
+                continue
+            if any(trial.folder.exists() for trial in self._catalog.trials(self._to_point(params))):
+                state = self._optuna.trial.TrialState.RUNNING
+                copy = self._optuna.trial.create_trial(state=state, params=params, distributions=self._distributions)
+                self._study.add_trial(copy)
+
+    def _is_in_space(self, params: dict[str, Any]) -> bool:
+        if params.keys() != self._axes.keys():
+            return False
+        return all(_is_on_axis(params[key], axis) for key, axis in self._axes.items())
+
+    def _to_point(self, params: dict[str, Any]) -> Point:
+        return {
+            key: params[key] if isinstance(axis, Range) else json.loads(params[key]) for key, axis in self._axes.items()
+        }
+
+    def _distribution(self, axis: Axis) -> Any:
+        distributions = self._optuna.distributions
+        if not isinstance(axis, Range):
+            return distributions.CategoricalDistribution([json.dumps(choice) for choice in axis])
+        if axis.integer:
+            return distributions.IntDistribution(axis.low, axis.high, log=axis.log)
+        return distributions.FloatDistribution(axis.low, axis.high, log=axis.log)
+
+
+def _is_on_axis(param: Any, axis: Axis) -> bool:
+    if not isinstance(axis, Range):
+        return param in map(json.dumps, axis)
+    number_type = int if axis.integer else int | float
+    return isinstance(param, number_type) and axis.low <= param <= axis.high

@@ -20,8 +20,8 @@ from dtrain.studies import results, versions
 from dtrain.studies.catalog import Catalog
 from dtrain.studies.claims import Claims
 from dtrain.studies.halving import Task
-from dtrain.studies.machine import Machine
-from dtrain.studies.plan import StudyPlan, label
+from dtrain.studies.plan import StudyPlan, format_settings
+from dtrain.studies.resources import Resources
 from dtrain.studies.results import Study
 from dtrain.studies.scheduler import Scheduler
 from dtrain.studies.search import Search
@@ -51,74 +51,102 @@ def sweep(
     `space` gives each swept setting its choices or a range, as in `{"optim": ["SGD", "AdamW"], "lr_initial":
     {"log": [1e-4, 0.1]}}`. By default it is the [sweep] of `config`. The other settings hold for every trial.
 
-    With `trials`, Optuna chooses so many points. `jobs` trials run at once. With `prune`, poor ones stop early.
+    With `trials`, Optuna chooses that many points. `jobs` trials run at once. With `prune`, poor trials stop early.
     The same call resumes the study, or joins it from another host. After a signal it raises KeyboardInterrupt.
 
     After a change of the app's code, the trials are run again. With `keep_trials` the earlier ones still count.
     """
     plan = StudyPlan(*given_to(estimator, config, command_line, settings), space)
-    ctx, secrets, trials = plan.config.ctx, list(plan.config.secrets.values()), _count("trials", trials)
+    ctx = plan.config.ctx
+    secrets = list(plan.config.secrets.values())
+    trials = _parse_count("trials", trials)
     grid = plan.space.grid(trials)
-    points, seeds = len(grid) if grid else trials or 0, len(plan.space.seeds)
-    machine, root = Machine(ctx, _count("jobs", jobs), points * seeds), _folder(ctx)
-    again = "repeat the command" + f" with model_dir = {root}" * (ctx.model_dir is None)
+    point_count = len(grid) if grid else (trials or 0)
+    seed_count = len(plan.space.seeds)
+    resources = Resources(ctx, _parse_count("jobs", jobs), point_count * seed_count)
+    root = _study_folder(ctx)
+    resume_hint = "repeat the command"
+    if ctx.model_dir is None:
+        resume_hint += f" with model_dir = {root}"
+
     with Terminal.attached(ctx, launch.rank()), log.hiding(secrets):
         with ExitStack() as stack:
             signals = stack.enter_context(Signals().installed())
             with writing(root):
                 claims = stack.enter_context(closing(Claims(root)))
-            size = f"{points:,} points" + f" x {seeds} seeds" * (seeds > 1)
-            log.std.info("study   %s: %s of %s; %s", root, "a grid" if grid else "a search", size, machine)
+            _log_start(root, bool(grid), point_count, seed_count, resources)
             catalog = Catalog(plan, root, versions.register(estimator, root, keep_trials))
-            chosen = grid or stack.enter_context(closing(Search(plan, catalog, root, points, claims)))
+            points = grid or stack.enter_context(closing(Search(plan, catalog, root, point_count, claims)))
             if ctx.dashboard and launch.is_chief():
-                print(f"page    {stack.enter_context(closing(Dashboard(root.absolute()))).url}", flush=True)
-            runner = TrialRunner(estimator, catalog.version.name, secrets, scored=prune or not grid)
-            workers = stack.enter_context(closing(WorkerPool[Task](runner, machine.jobs)))
-            scheduler = Scheduler(plan, catalog, root, chosen, prune, claims, workers, machine)
-            signals.defer(lambda: None)
+                dashboard = stack.enter_context(closing(Dashboard(root.absolute())))
+                print(f"page    {dashboard.url}", flush=True)
+            runner = TrialRunner(estimator, catalog.version.name, secrets, needs_scores=prune or not grid)
+            workers = stack.enter_context(closing(WorkerPool[Task](runner, resources.jobs)))
+            scheduler = Scheduler(plan, catalog, root, points, prune, claims, workers, resources)
+            signals.defer(lambda: None)  # the scheduler polls for signals
             try:
                 state = scheduler.run(signals)
             except KeyboardInterrupt:
-                log.std.info("To resume the study, %s", again)
+                log.std.info("To resume the study, %s", resume_hint)
                 raise
-        study = results.collect(state, scheduler.trials(), plan.space.keys, root)
-        results.write_best(study)
-        _announce(study, again)
+        study = results.collect(state, scheduler.trials_by_point(), plan.space.keys, root)
+        results.write_best_file(study)
+        _check_not_all_failed(study)
+        _log_results(study, resume_hint)
     return study
 
 
-def _count(name: str, value: Any) -> int | None:
-    if value is not None and not (str(value).isdecimal() and int(value) > 0):
+def _parse_count(name: str, value: Any) -> int | None:
+    """Parse an optional positive integer, which is text if it comes from the command line."""
+    if value is None:
+        return None
+    if not (str(value).isdecimal() and int(value) > 0):
         raise ConfigError(f"{name} = {value}: it should be a whole number of 1 or more.")
-    return value and int(value)
+    return int(value)
 
 
-def _folder(ctx: Opt) -> Path:
+def _study_folder(ctx: Opt) -> Path:
+    """Return `model_dir` if a study may use it, or without one a new folder in `work_dir`."""
     if ctx.model_dir is None:
         if launch.size() > 1:
             raise ConfigError("The tasks of a launcher share a study through its folder. Give model_dir.")
         return new_folder(ctx.work_dir, ctx.name or "study", ctx.tag)
     if (ctx.model_dir / STATUS).exists():
         raise ConfigError(f"model_dir = {ctx.model_dir}: that is a run, and a study needs a folder of its own.")
-    results.refuse_foreign_best(ctx.model_dir)
+    results.check_best_file_is_ours(ctx.model_dir)
     return ctx.model_dir
 
 
-def _announce(study: Study, again: str) -> None:
+def _check_not_all_failed(study: Study) -> None:
     if study.table and all(row["state"] == "failed" for row in study.table):
         raise Error(f"Every trial has failed. That in {study.table[0]['run_dir']}: {study.table[0]['reason']}")
+
+
+def _log_start(root: Path, is_grid: bool, point_count: int, seed_count: int, resources: Resources) -> None:
+    size = f"{point_count:,} points"
+    if seed_count > 1:
+        size += f" x {seed_count} seeds"
+    log.std.info("study   %s: %s of %s; %s", root, "a grid" if is_grid else "a search", size, resources)
+
+
+def _log_results(study: Study, resume_hint: str) -> None:
     log.std.info("\n%s\n", study)
-    if others := set(find_runs(study.folder, 1)) - {row["run_dir"] for row in study.table}:
+
+    other_runs = set(find_runs(study.folder, 1)) - {row["run_dir"] for row in study.table}
+    if other_runs:
         message = "%d more in the folder had other settings, another start or other code. `dtrain runs %s` lists all."
-        log.std.info(message, len(others), study.folder)
-    if study.metric:
-        for row in (row for row in study.table if row["state"] == "finished" and row["score"] is None):
-            trial = label({key: row[key] for key in study.swept})
+        log.std.info(message, len(other_runs), study.folder)
+
+    for row in study.table:
+        if study.metric and row["state"] == "finished" and row["score"] is None:
+            trial = format_settings({key: row[key] for key in study.swept})
             log.std.warning("%s has no finite %s, so its point has no score.", trial, study.metric)
+
     if best := study.best:
-        point = label({key: best[key] for key in study.swept if key != SEED})
-        score = f"{study.metric} {display.number(best['score'])}" + f" with {point}" * bool(point)
-        log.std.info("Best %s. Its settings are in %s", score, study.folder / BEST)
-    how = "resume the study," if study.state == "stopped" else "extend the study, add values or trials and"
-    log.std.info("To %s %s", how, again)
+        result = f"{study.metric} {display.number(best['score'])}"
+        if point := format_settings({key: best[key] for key in study.swept if key != SEED}):
+            result += f" with {point}"
+        log.std.info("Best %s. Its settings are in %s", result, study.folder / BEST)
+
+    next_step = "resume the study," if study.state == "stopped" else "extend the study, add values or trials and"
+    log.std.info("To %s %s", next_step, resume_hint)

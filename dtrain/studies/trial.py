@@ -17,28 +17,31 @@ from dtrain.link.messages import Command
 from dtrain.run.identity import CodeChanged
 from dtrain.storage.run_dir import CONFIG
 from dtrain.studies import scores
-from dtrain.studies.data_reuse import DataReuse
-from dtrain.studies.halving import END, Task
-from dtrain.studies.starts import Start
-from dtrain.studies.versions import code_of
+from dtrain.studies.data_cache import DataCache
+from dtrain.studies.halving import FINAL_RUNG, Task
+from dtrain.studies.starting_point import StartingPoint
+from dtrain.studies.versions import digest_app_code
 from dtrain.studies.workers import Outcome
 from dtrain.trainer import CommandLine, Trainer
 
+MAX_FAILURE_LENGTH = 1000  # characters
+
 
 class StopAtRung(Hook):
-    """Scores the run and stops it, by the commands that a user would give. Neither affects a weight."""
+    """Validates and stops a trial at a rung, by the commands that a user would give. Neither affects a weight."""
 
     def __init__(self, rung: float) -> None:
-        self.rung, self.step = rung, math.inf
-        self.valid: dict[str, float] | None = None
+        self.rung = rung
+        self.step = math.inf  # the step of the rung, which is known once training begins
+        self.valid: dict[str, float] | None = None  # the validation metrics at the rung
 
     def begin(self, trainer: Trainer) -> None:
         assert isinstance(trainer, TrialTrainer)
         if trainer.total_steps is None:
             raise ConfigError("Pruning needs to know a trial's length, and the data does not tell. Give max_steps.")
-        first = trainer.first_step
-        self.step = first + max(1, math.ceil(self.rung * (trainer.total_steps - first)))
-        self.post_step(trainer)
+        inherited_steps = trainer.inherited_steps
+        self.step = inherited_steps + max(1, math.ceil(self.rung * (trainer.total_steps - inherited_steps)))
+        self.post_step(trainer)  # a resumed trial may be there already
 
     def post_step(self, trainer: Trainer) -> None:
         assert isinstance(trainer, TrialTrainer)
@@ -50,87 +53,105 @@ class StopAtRung(Hook):
             self.valid = trainer.metrics
 
     def state_dict(self) -> dict[str, Any]:
-        """Nothing, since the trial's next start has another rung."""
+        """Save nothing, since the trial's next start has another rung."""
         return {}
 
 
 class TrialTrainer(Trainer):
-    """Prints nothing, since trials run side by side. Each has its log.txt."""
+    """A trainer that prints nothing, since trials run side by side. Each trial has its log.txt."""
 
     _quiet = True
 
     @property
-    def first_step(self) -> int:
-        """A fork has its parent's steps up to this one."""
-        return fork.step if (fork := self._spec.stored and self._spec.stored.fork) else 0
+    def inherited_steps(self) -> int:
+        """The number of steps that a fork has from its parent, or 0 for any other trial."""
+        fork = self._spec.stored and self._spec.stored.fork
+        return fork.step if fork else 0
 
     def validate_and_stop(self) -> None:
-        """In the study's name, so that the journal tells this stop from one by the app's own hooks."""
+        """Submit both commands in the study's name, so that the journal tells this stop from one by the app's hooks."""
         assert self._loop
         for command in (Command(a="validate"), Command(a="stop")):
             self._loop.commands.submit(command, "study")
 
-    def score(self, latest: dict[str, float]) -> scores.Score:
-        """That of this validation, or of an earlier one that was better."""
+    def best_score(self, latest_metrics: dict[str, float]) -> scores.Score:
+        """The score of the latest validation, or of an earlier one that was better."""
         evaluator = self._built.evaluator
-        goals = ((valid, *evaluator.goal(valid)) for valid in (latest, evaluator.scores.best))
-        found = (scores.Score(valid, metric, mode or "min") for valid, metric, mode in goals)
-        return min(found, key=lambda score: score.cost)
+        candidates = []
+        for metrics in (latest_metrics, evaluator.scores.best):
+            metric, mode = evaluator.goal(metrics)
+            candidates.append(scores.Score(metrics, metric, mode or "min"))
+        return min(candidates, key=lambda score: score.cost)
 
 
 class TrialRunner:
-    """Owns what a worker keeps from trial to trial. If the study is `scored`, its trials must have a valid split.
+    """Runs tasks in a worker, and caches the data from one trial to the next.
 
-    `version` is the name of the app's present code.
+    `version_name` names the app's present code. With `needs_scores`, a trial's data must have a valid split.
     """
 
-    def __init__(self, estimator: type[Estimator], version: str, secrets: Sequence[str], scored: bool) -> None:
-        self._estimator, self._version, self._secrets, self._scored = estimator, version, secrets, scored
-        self._reuse = DataReuse()
-        self._code: dict[str, str] | None = None  # as the worker began with it
+    def __init__(
+        self, estimator: type[Estimator], version_name: str, secrets: Sequence[str], needs_scores: bool
+    ) -> None:
+        self._estimator = estimator
+        self._version_name = version_name
+        self._secrets = secrets
+        self._needs_scores = needs_scores
+        self._data_cache = DataCache()
+        self._initial_code: dict[str, str] | None = None  # the digests before the worker's first trial
 
     def __call__(self, given: Sequence[Given], task: Task) -> Outcome:
-        """A trial that has changed the app's globals, or data that may outlive it, is its worker's last."""
-        self._code = self._code or code_of(self._estimator).digests
+        """Run a task. The worker is not reused if the trial changed the app's globals, or data that may outlive it."""
+        if not self._initial_code:
+            self._initial_code = digest_app_code(self._estimator).digests
         failure = ""
         try:
             self._train(given, task)
         except Exception as error:
-            is_known = isinstance(error, CodeChanged) and task.trial.record.code != self._version
-            with log.hiding(self._secrets):
-                failure = "" if is_known else log.masked(reason_of(error))[:1000]
-        return Outcome(failure, self._reuse.intact() and code_of(self._estimator).digests == self._code)
+            # A restarted trial of an earlier version is bound to find that the code has changed.
+            is_expected = isinstance(error, CodeChanged) and task.trial.record.code != self._version_name
+            if not is_expected:
+                with log.hiding(self._secrets):
+                    failure = log.masked(reason_of(error))[:MAX_FAILURE_LENGTH]
+        reusable = self._data_cache.is_unmodified() and digest_app_code(self._estimator).digests == self._initial_code
+        return Outcome(failure, reusable)
 
     def _train(self, given: Sequence[Given], task: Task) -> None:
-        folder, hook = task.trial.folder, StopAtRung(task.rung)
+        folder = task.trial.folder
         command_line = CommandLine(given, [sys.argv[0], "--model_dir", str(folder)])
         if not (folder / CONFIG).exists():
-            self._refuse_another_start(given, task.trial.record.start)
-        trainer = TrialTrainer(self._adapted([] if task.rung == END else [hook]), command_line=command_line)
+            self._check_starting_point(given, task.trial.record.start)
+        stop_hook = StopAtRung(task.rung)
+        extra_hooks = [] if task.rung == FINAL_RUNG else [stop_hook]
+        trainer = TrialTrainer(self._subclass_estimator(extra_hooks), command_line=command_line)
         result = trainer.train()
-        if result.state == "stopped" and scores.stopped_itself(folder, result.step):
-            scores.mark(folder, "finished", scores.EARLY_STOPPING)
-        if hook.valid is not None:
-            scores.record(folder, task.rung, trainer.score(hook.valid))
+        if result.state == "stopped" and scores.has_stopped_itself(folder, result.step):
+            scores.write_final_state(folder, "finished", scores.EARLY_STOPPING)
+        if stop_hook.valid is not None:
+            scores.write_score(folder, task.rung, trainer.best_score(stop_hook.valid))
 
-    def _refuse_another_start(self, given: Sequence[Given], expected: str | None) -> None:
-        if expected and Start.of(RunSpec.configure(Schema(self._estimator.Settings), given, None)).digest() != expected:
+    def _check_starting_point(self, given: Sequence[Given], expected_digest: str | None) -> None:
+        if not expected_digest:
+            return
+        config = RunSpec.configure(Schema(self._estimator.Settings), given, None)
+        if StartingPoint.from_config(config).digest() != expected_digest:
             raise ConfigError(
                 "What the trial starts from has changed since the study began. Give fork_at a step, or init_from a"
                 " file that stays as it is."
             )
 
-    def _adapted(self, hooks: Sequence[Hook]) -> type[Estimator]:
+    def _subclass_estimator(self, extra_hooks: Sequence[Hook]) -> type[Estimator]:
+        """Make a subclass of the app's estimator, under the same name, that uses the data cache and adds hooks."""
         app: Any = self._estimator
 
         def build_data(estimator: Estimator) -> Data:
-            data = self._reuse.data(estimator, lambda: app.build_data(estimator))
-            if self._scored and isinstance(data, Data) and not data.valid:
+            data = self._data_cache.get_or_build(estimator, lambda: app.build_data(estimator))
+            if self._needs_scores and isinstance(data, Data) and not data.valid:
                 raise ConfigError("Searching and pruning go by a score, and the data has no valid split.")
             return data
 
         def build_hooks(estimator: Estimator) -> list[Hook]:
-            return [*listed(app.build_hooks(estimator)), *hooks]
+            return [*listed(app.build_hooks(estimator)), *extra_hooks]
 
         members = {"build_data": build_data, "build_hooks": build_hooks, "__module__": app.__module__}
         return type(app.__name__, (app,), members)

@@ -12,58 +12,72 @@ from dtrain.state.code import CodeDigests
 from dtrain.utils import private
 from dtrain.utils.files import replace_file, writing
 
-VERSIONS = ".code"
+VERSIONS_FOLDER = ".code"
+NAME_LENGTH = 10
 
 
-class Version(BaseModel):
-    name: str
-    parts: dict[str, str]
+class CodeVersion(BaseModel):
+    """One version of the app's code, as the study's folder stores it."""
+
+    name: str  # the start of a digest of `parts`
+    parts: dict[str, str]  # a digest for each piece of the code
     previous: str = ""  # the version that the study had when this one came
-    kept: list[str] = []  # the earlier ones whose trials count as this one's, oldest first
+    kept: list[str] = []  # the earlier versions whose trials count as this one's, oldest first
 
     @property
-    def accepted(self) -> list[str]:
+    def accepted_names(self) -> list[str]:
+        """The versions whose trials are ranked together, oldest first."""
         return [*self.kept, self.name]
 
 
-def code_of(estimator: type[Estimator]) -> CodeDigests:
+def digest_app_code(estimator: type[Estimator]) -> CodeDigests:
+    """Digest the code of an estimator class, and of its settings' validators."""
     digests = CodeDigests(own=[estimator])
     digests.add("the estimator", estimator)
     validators = private.validators(estimator.Settings)
-    digests.add("the settings' validators", [getattr(own, "__func__", own) for own in validators])
+    digests.add("the settings' validators", [getattr(validator, "__func__", validator) for validator in validators])
     return digests
 
 
-def register(estimator: type[Estimator], root: Path, keep_trials: bool) -> Version:
-    """Record the app's present code in the study's folder, and say how it differs from that of the last start."""
-    digests, known = code_of(estimator), _read(root)
-    name = digest.of(digests.digests)[:10]
+def register(estimator: type[Estimator], root: Path, keep_trials: bool) -> CodeVersion:
+    """Record the app's present code in the study's folder, and warn if it differs from that of the last start."""
+    digests = digest_app_code(estimator)
+    known = _read_versions(root)
+    name = digest.of(digests.digests)[:NAME_LENGTH]
     last = next(reversed(known.values()), None)
-    version = known.get(name) or Version(name=name, parts=digests.digests, previous=last.name if last else "")
+    version = known.get(name) or CodeVersion(name=name, parts=digests.digests, previous=last.name if last else "")
     if keep_trials and version.previous in known:
-        version.kept = known[version.previous].accepted
-    if last and last.name not in version.accepted:
-        way_back = " If no result depends on that, give keep_trials to rank them together." if name not in known else ""
-        log.std.warning(
-            "The app's code has changed since the study's last start (%s), so the trials of that code are left out.%s",
-            some_of(code.changed(last.parts, version.parts) or sorted(last.parts.keys() ^ version.parts.keys())),
-            way_back,
-        )
+        version.kept = known[version.previous].accepted_names
+
+    if last and last.name not in version.accepted_names:
+        _warn_of_change(last, version, is_new=name not in known)
     elif last and digests.unknown:
         message = "Whether the app's code has changed cannot be told: %s. If it has, use another model_dir."
         log.std.warning(message, some_of(list(digests.unknown.values())))
+
     with writing(root):
-        (root / VERSIONS).mkdir(exist_ok=True)
-        replace_file(root / VERSIONS / f"{name}.json", version.model_dump_json().encode())
+        (root / VERSIONS_FOLDER).mkdir(exist_ok=True)
+        replace_file(root / VERSIONS_FOLDER / f"{name}.json", version.model_dump_json().encode())
     return version
 
 
-def _read(root: Path) -> dict[str, Version]:
-    """By name, in the order of their last use."""
+def _warn_of_change(last: CodeVersion, version: CodeVersion, is_new: bool) -> None:
+    added_or_removed = sorted(last.parts.keys() ^ version.parts.keys())
+    changed = code.changed(last.parts, version.parts) or added_or_removed
+    hint = " If no result depends on that, give keep_trials to rank them together." if is_new else ""
+    log.std.warning(
+        "The app's code has changed since the study's last start (%s), so the trials of that code are left out.%s",
+        some_of(changed),
+        hint,
+    )
+
+
+def _read_versions(root: Path) -> dict[str, CodeVersion]:
+    """Read a study's versions, by name and in the order of their last use."""
     versions = {}
-    for path in sorted((root / VERSIONS).glob("[!.]*.json"), key=lambda path: path.stat().st_mtime_ns):
+    for path in sorted((root / VERSIONS_FOLDER).glob("[!.]*.json"), key=lambda path: path.stat().st_mtime_ns):
         try:
-            versions[path.stem] = Version.model_validate_json(path.read_bytes())
+            versions[path.stem] = CodeVersion.model_validate_json(path.read_bytes())
         except ValidationError:
             raise Error(f"{path} is damaged. Restore it, or delete it.") from None
     return versions

@@ -1,4 +1,4 @@
-"""The processes that train trials. Each takes one after the other, and one that dies or is spoilt is replaced."""
+"""The processes that train trials. Each runs one task after another, and is replaced if it dies or cannot be reused."""
 
 import logging
 import multiprocessing
@@ -20,106 +20,127 @@ import torch
 from dtrain.cluster import launch
 from dtrain.run.signals import Interrupted
 
-INTERRUPTED = 75  # a worker's exit status after a signal
+EXIT_INTERRUPTED = 75  # a worker's exit status after a signal
 
 T = TypeVar("T")
 
 
 class Outcome(NamedTuple):
-    failure: str  # why, or "" if there was none
-    reusable: bool  # whether the process may be given more work
+    """What a worker reports after a task."""
+
+    failure: str  # why the task failed, or "" if it did not
+    reusable: bool  # whether the process may be given more tasks
 
 
-Work = Callable[..., Outcome]
+TaskFunction = Callable[..., Outcome]
+
+
+class _Worker(NamedTuple):
+    process: Any
+    pipe: Connection
 
 
 def start_method() -> str:
-    """A fork has the imports done already. CUDA does not survive one, nor do macOS's libraries."""
+    """Prefer "fork", which has the imports done already. CUDA does not survive a fork, nor do macOS's libraries."""
     return "fork" if sys.platform == "linux" and not torch.cuda.device_count() else "spawn"
 
 
 class WorkerPool(Generic[T]):
-    """Owns up to `count` processes, and knows the task that each is at."""
+    """Runs `function` in up to `size` processes, one for each slot, and tracks the task that each is running."""
 
-    def __init__(self, work: Work, count: int) -> None:
-        self._work, self._count = _ByValue(work), count
-        self._processes: dict[int, tuple[Any, Connection]] = {}
-        self.busy: dict[int, T] = {}  # by slot
-        self.interrupted = False  # whether a signal has ended one
+    def __init__(self, function: TaskFunction, size: int) -> None:
+        self._function = _PickledByValue(function)
+        self._size = size
+        self._workers: dict[int, _Worker] = {}  # by slot
+        self.running: dict[int, T] = {}  # the tasks, by slot
+        self.interrupted = False  # whether a signal has ended a worker
 
     @property
     def free_slot(self) -> int | None:
-        return next((slot for slot in range(self._count) if slot not in self.busy), None)
+        return next((slot for slot in range(self._size) if slot not in self.running), None)
 
     def submit(self, slot: int, task: T, *arguments: Any) -> None:
-        if slot not in self._processes or not self._processes[slot][0].is_alive():
-            context: Any = multiprocessing.get_context(start_method())
-            ours, theirs = context.Pipe()
-            args = self._work, theirs, multiprocessing.get_start_method(allow_none=True)
-            process = context.Process(target=_serve, args=args, name=f"dtrain-trials-{slot}")
-            with theirs:
-                _start_from_new_thread(process)
-            self._processes[slot] = process, ours
-        self.busy[slot] = task
-        with suppress(OSError):  # `finished` reports its death
-            self._processes[slot][1].send(arguments)
+        """Call the function with `arguments` in the slot's worker. `poll` hands `task` back when the call ends."""
+        if slot not in self._workers or not self._workers[slot].process.is_alive():
+            self._workers[slot] = self._start_worker(slot)
+        self.running[slot] = task
+        with suppress(OSError):  # `poll` reports the worker's death
+            self._workers[slot].pipe.send(arguments)
 
-    def finished(self, seconds: float) -> Iterator[tuple[T, str]]:
-        """The tasks that end within this time, each with why it failed, if it did."""
-        wait([self._processes[slot][1] for slot in self.busy], seconds)
-        for slot in list(self.busy):
-            process, pipe = self._processes[slot]
+    def poll(self, timeout: float) -> Iterator[tuple[T, str]]:
+        """Yield the tasks that end within `timeout` seconds, each with why it failed, or with "" if it did not."""
+        wait([self._workers[slot].pipe for slot in self.running], timeout)
+        for slot in list(self.running):
+            process, pipe = self._workers[slot]
             with suppress(EOFError, OSError):
                 if pipe.poll():
                     outcome = pipe.recv()
                     if not outcome.reusable:
-                        process.join()
-                        self._processes.pop(slot)[1].close()
-                    yield self.busy.pop(slot), outcome.failure
+                        self._remove_worker(slot)
+                    yield self.running.pop(slot), outcome.failure
                     continue
                 if process.is_alive():
                     continue
-            process.join()
-            task, status = self.busy.pop(slot), process.exitcode
-            self._processes.pop(slot)[1].close()
-            if status == INTERRUPTED:
+            # The worker has ended without an outcome.
+            self._remove_worker(slot)
+            task = self.running.pop(slot)
+            if process.exitcode == EXIT_INTERRUPTED:
                 self.interrupted = True
             else:
-                how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-                yield task, f"Its process {how}."
+                yield task, _describe_exit(process.exitcode)
 
     def close(self) -> None:
-        """Trials that are under way save and stop. An exception meanwhile, as from a second Ctrl-C, kills them."""
+        """Let the running trials save and stop. An exception meanwhile, as from a second Ctrl-C, kills them."""
         try:
-            for process, _ in self._processes.values():
-                process.terminate()
-            for process, _ in self._processes.values():
-                process.join()
+            for worker in self._workers.values():
+                worker.process.terminate()
+            for worker in self._workers.values():
+                worker.process.join()
         finally:
-            for process, pipe in self._processes.values():
-                process.kill()
-                process.join()
-                pipe.close()
-            self._processes.clear()
+            for worker in self._workers.values():
+                worker.process.kill()
+                worker.process.join()
+                worker.pipe.close()
+            self._workers.clear()
+
+    def _start_worker(self, slot: int) -> _Worker:
+        context: Any = multiprocessing.get_context(start_method())
+        parent_end, child_end = context.Pipe()
+        args = (self._function, child_end, multiprocessing.get_start_method(allow_none=True))
+        process = context.Process(target=_worker_loop, args=args, name=f"dtrain-trials-{slot}")
+        with child_end:
+            _start_from_new_thread(process)
+        return _Worker(process, parent_end)
+
+    def _remove_worker(self, slot: int) -> None:
+        """Wait for a worker that is exiting, and forget it."""
+        self._workers[slot].process.join()
+        self._workers.pop(slot).pipe.close()
 
 
-class _ByValue:
-    """Work that reaches a spawned process even if its classes cannot be imported there, as a notebook's cannot."""
+class _PickledByValue:
+    """A function that reaches a spawned process even if its classes cannot be imported there, as from a notebook."""
 
-    def __init__(self, work: Work) -> None:
-        self._work = work
+    def __init__(self, function: TaskFunction) -> None:
+        self._function = function
 
     def __call__(self, *arguments: Any) -> Outcome:
-        return self._work(*arguments)
+        return self._function(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return cloudpickle.loads, (cloudpickle.dumps(self._work),)
+        return cloudpickle.loads, (cloudpickle.dumps(self._function),)
+
+
+def _describe_exit(exit_code: int) -> str:
+    if exit_code < 0:
+        return f"Its process was killed by {signal.Signals(-exit_code).name}."
+    return f"Its process exited with status {exit_code}."
 
 
 def _start_from_new_thread(process: Any) -> None:
-    """OpenMP hangs in the fork of a thread that has used it, and a new thread has not.
+    """Start a process from a new thread, because OpenMP hangs in the fork of a thread that has used it.
 
-    It is no thread of a pool: the loader workers of such a fork fail as they exit (CPython's gh-88110).
+    A thread of a pool would not do: the loader workers of such a fork fail as they exit (CPython's gh-88110).
     """
     started: Future[None] = Future()
 
@@ -129,45 +150,50 @@ def _start_from_new_thread(process: Any) -> None:
         except BaseException as error:
             started.set_exception(error)
 
-    (thread := threading.Thread(target=start)).start()
+    thread = threading.Thread(target=start)
+    thread.start()
     thread.join()
     started.result()
 
 
-def _send_by_value(pickler: Any, thing: Any) -> Any:
-    """Lets a class or function that a spawned loader worker cannot import reach it, as it may have reached us."""
-    if not isinstance(thing, type | FunctionType) or thing.__module__ == "builtins":
+def _reduce_by_value(pickler: Any, obj: Any) -> Any:
+    """Pickle by value the classes and functions that a spawned loader worker could not import.
+
+    They may have reached this process by value too.
+    """
+    if not isinstance(obj, type | FunctionType) or obj.__module__ == "builtins":
         return NotImplemented
-    importable = getattr(sys.modules.get(thing.__module__), thing.__qualname__, None) is thing
-    if importable and thing.__module__ != "__main__":
+    importable = getattr(sys.modules.get(obj.__module__), obj.__qualname__, None) is obj
+    if importable and obj.__module__ != "__main__":
         return NotImplemented
-    return cloudpickle.loads, (cloudpickle.dumps(thing),)
+    return cloudpickle.loads, (cloudpickle.dumps(obj),)
 
 
-def _serve(work: Work, pipe: Connection, programs_start_method: str | None) -> None:
+def _worker_loop(function: TaskFunction, pipe: Connection, parent_start_method: str | None) -> None:
+    """The main function of a worker: run the tasks that come through the pipe, and send back their outcomes."""
     # Loader workers start as they would in a run of the program itself, however this process was started.
-    multiprocessing.set_start_method(programs_start_method, force=True)
-    ForkingPickler.reducer_override = _send_by_value  # type: ignore[method-assign]
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # a trainer takes them over while it trains
-        signal.signal(number, _leave)
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    multiprocessing.set_start_method(parent_start_method, force=True)
+    ForkingPickler.reducer_override = _reduce_by_value  # type: ignore[method-assign]
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # a trainer takes them over while it trains
+        signal.signal(signum, _exit_worker)
+    threading.Thread(target=_terminate_with_parent, daemon=True).start()
     logging.getLogger("dtrain").handlers.clear()
     launch.leave()
     with suppress(Interrupted, EOFError, OSError):
         reusable = True
         while reusable:
-            outcome = work(*pipe.recv())
+            outcome = function(*pipe.recv())
             sys.stdout.flush()
             pipe.send(outcome)
             reusable = outcome.reusable
-    _leave()
+    _exit_worker()
 
 
-def _leave(*signalled: Any) -> NoReturn:
-    os._exit(INTERRUPTED)
+def _exit_worker(*signal_arguments: Any) -> NoReturn:
+    os._exit(EXIT_INTERRUPTED)
 
 
-def _follow_parent() -> None:
+def _terminate_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()

@@ -1,0 +1,45 @@
+"""Sharing a host's cores or GPUs among the trials that run side by side."""
+
+from typing import Any
+
+import torch
+
+from dtrain.cluster import launch
+from dtrain.config.opt import Opt
+
+MAX_DEFAULT_CPU_JOBS = 4  # since each holds a model and its data
+
+
+class Resources:
+    """Decides how many trials run at once on this host, and which GPU and how many threads each gets."""
+
+    def __init__(self, ctx: Opt, jobs: int | None, trial_count: int) -> None:
+        self._ctx = ctx
+        self._gpu_count = max(0, torch.cuda.device_count() - ctx.gpu0) if ctx.device in ("auto", "cuda") else 0
+        cores = torch.get_num_threads()
+        self.jobs = min(jobs or self._default_jobs(cores), trial_count)
+        self.threads = ctx.threads or max(1, cores // self.jobs)
+
+    def trial_settings(self, slot: int, is_new: bool) -> dict[str, Any]:
+        """The settings that give a trial the share of the worker in `slot`."""
+        settings = {}
+        if is_new:  # a trial that has begun keeps its threads, since their number changes the last bits
+            settings["threads"] = self.threads
+        if self._gpu_count:
+            settings["gpu0"] = self._ctx.gpu0 + (launch.local_rank() * self.jobs + slot) % self._gpu_count
+        return settings
+
+    def __str__(self) -> str:
+        if not self._gpu_count:
+            return f"{self.jobs} at a time, with threads = {self.threads}"
+        unit = "GPUs" if self._gpu_count > 1 else "GPU"
+        return f"{self.jobs} at a time, on {self._gpu_count} {unit}"
+
+    def _default_jobs(self, cores: int) -> int:
+        if launch.size() > 1:  # each of a launcher's tasks runs one trial
+            return 1
+        if self._gpu_count:
+            return self._gpu_count
+        if self._ctx.device not in ("auto", "cpu"):
+            return 1
+        return min(MAX_DEFAULT_CPU_JOBS, max(1, cores // (self._ctx.threads or 1)))
