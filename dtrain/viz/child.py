@@ -1,4 +1,4 @@
-"""The process that `launch.Dashboard` starts. Arguments: the listening socket, the parent's id, the folder."""
+"""The process that `launch.Dashboard` starts. Arguments: the socket's descriptor, the parent's pid, the folder."""
 
 import os
 import signal
@@ -12,17 +12,20 @@ from dtrain.link.address import TOKEN_VARIABLE
 from dtrain.viz.launch import PROXY_VARIABLE
 
 NICENESS = 5  # with every core training, 10 leaves the page too slow to use
+PARENT_POLL_SECONDS = 0.25
 
 
-def end_with(parent: int) -> None:
+def terminate_with_parent(parent_pid: int) -> None:
+    """Send this process SIGTERM once its parent has ended."""
     # Waiting for a pipe to close would not do: the parent's forked loader workers would hold it open.
-    while os.getppid() == parent:
-        time.sleep(0.25)
+    while os.getppid() == parent_pid:
+        time.sleep(PARENT_POLL_SECONDS)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def main(descriptor: str, parent: str, folder: str) -> None:
-    threading.Thread(target=end_with, args=[int(parent)], daemon=True).start()
+def main(descriptor: str, parent_pid: str, folder: str) -> None:
+    threading.Thread(target=terminate_with_parent, args=[int(parent_pid)], daemon=True).start()
+    # Imported only now, so that the parent is watched while Bokeh loads.
     from dtrain.viz.runs.index import RunIndex
     from dtrain.viz.server import serve
 

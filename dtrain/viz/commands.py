@@ -1,4 +1,4 @@
-"""Sending a page's commands, and what came of them."""
+"""Sending a page's commands to the trainer, and tracking their outcomes."""
 
 import math
 import re
@@ -13,11 +13,11 @@ from dtrain.link import display
 from dtrain.link.messages import Command, Message
 from dtrain.viz.runs.sources import RunSource
 
-ANSWER_SHOWN_SECONDS = 30
-WITH_RESULTS = ("validate", "profile")
+OUTCOME_SHOWN_SECONDS = 30
+COMMANDS_WITH_RESULTS = ("validate", "profile")
 
 
-class Click(BaseModel):
+class CommandRequest(BaseModel):
     """A command as the browser sends it, with the run whose controls the user was looking at."""
 
     run: str
@@ -26,64 +26,80 @@ class Click(BaseModel):
 
 
 @dataclass
-class Answer:
+class CommandStatus:
+    """The state of one command, as the line beside the controls shows it."""
+
     run_id: str
     command: str
     outcome: str = "waiting for the trainer"
-    mood: str = "muted"
+    css_class: str = "muted"
     ack: Message | None = None
-    expires: float = math.inf
+    expires: float = math.inf  # by `time.monotonic`
 
-    def settle(self, outcome: str, ack: Message | None = None) -> None:
-        self.outcome, self.mood, self.ack = outcome, "good" if ack and ack["ok"] else "bad", ack
-        self.expires = time.monotonic() + ANSWER_SHOWN_SECONDS
+    def finish(self, outcome: str, ack: Message | None = None) -> None:
+        """Set the final outcome. Without an `ack`, the command has failed."""
+        self.outcome = outcome
+        self.css_class = "good" if ack and ack["ok"] else "bad"
+        self.ack = ack
+        self.expires = time.monotonic() + OUTCOME_SHOWN_SECONDS
+
+    def applies_to(self, run: RunSource) -> bool:
+        """Whether the command was sent to `run`, which has neither restarted nor rolled back since."""
+        answered_at = (self.ack or {}).get("ts", math.inf)
+        return self.run_id == run.summary.id and answered_at >= run.summary.rewound_at
 
 
 class CommandSender:
-    """Owns the answers to one page's commands."""
+    """Sends one page's commands in background threads, and keeps the outcomes that the page still shows."""
 
     def __init__(self) -> None:
-        self._latest: Answer | None = None
-        self._results: dict[str, Answer] = {}  # by command
+        self._latest: CommandStatus | None = None
+        self._with_results: dict[str, CommandStatus] = {}  # the latest of each of COMMANDS_WITH_RESULTS
 
-    def send(self, click: Click, run: RunSource | None) -> None:
-        """`run` is the one that has the click's name now. Does not wait for the trainer."""
+    def send(self, request: CommandRequest, run: RunSource | None) -> None:
+        """Send a command without waiting for the trainer. `run` is the one that has the requested name now."""
         if run:
             run.read()
-        answer = self._latest = Answer(run.summary.id if run else "", " ".join(click.words))
-        if not run or run.summary.id != click.run_id:
-            answer.settle("not sent, because the run that it was meant for is gone")
+        status = CommandStatus(run.summary.id if run else "", " ".join(request.words))
+        self._latest = status
+        if not run or run.summary.id != request.run_id:
+            status.finish("not sent, because the run that it was meant for is gone")
             return
         try:
-            command = Command.from_words(click.words)
+            command = Command.from_words(request.words)
         except Error as error:
-            decimal_comma = re.fullmatch(r"\d*,\d+(e-?\d+)?", click.words[-1])
-            answer.settle(f"write a point, as in {decimal_comma[0].replace(',', '.')}" if decimal_comma else str(error))
+            status.finish(_explain_parse_error(request.words, error))
             return
-        answer.command = str(command)
-        if command.a in WITH_RESULTS:
-            self._results[command.a] = answer
-        threading.Thread(target=_await_answer, args=[run, command, answer], daemon=True).start()
+        status.command = str(command)
+        if command.a in COMMANDS_WITH_RESULTS:
+            self._with_results[command.a] = status
+        threading.Thread(target=_send_and_wait, args=[run, command, status], daemon=True).start()
 
-    def latest(self, run: RunSource) -> Answer | None:
-        answer = self._latest
-        return answer if answer and _current(answer, run) and time.monotonic() < answer.expires else None
+    def latest_status(self, run: RunSource) -> CommandStatus | None:
+        """The status of the page's last command, if that is still to be shown for `run`."""
+        status = self._latest
+        if status and status.applies_to(run) and time.monotonic() < status.expires:
+            return status
+        return None
 
     def results(self, run: RunSource) -> list[Message]:
         """The acks of this page's last validation and profile, as the journal has them."""
-        ids = [answer.ack["id"] for answer in self._results.values() if answer.ack and _current(answer, run)]
-        return [ack for ack in run.summary.acks if ack["ok"] and ack.get("id") in ids] if ids else []
+        ids = [status.ack["id"] for status in self._with_results.values() if status.ack and status.applies_to(run)]
+        if not ids:
+            return []
+        return [ack for ack in run.summary.acks if ack["ok"] and ack.get("id") in ids]
 
 
-def _current(answer: Answer, run: RunSource) -> bool:
-    """Whether it is this run's, which has neither restarted nor gone back since."""
-    return answer.run_id == run.summary.id and (answer.ack or {}).get("ts", math.inf) >= run.summary.rewound_at
+def _explain_parse_error(words: list[str], error: Error) -> str:
+    if decimal_comma := re.fullmatch(r"\d*,\d+(e-?\d+)?", words[-1]):
+        return f"write a point, as in {decimal_comma[0].replace(',', '.')}"
+    return str(error)
 
 
-def _await_answer(run: RunSource, command: Command, answer: Answer) -> None:
+def _send_and_wait(run: RunSource, command: Command, status: CommandStatus) -> None:
     try:
         ack = run.send(command)
     except Error as error:
-        answer.settle(str(error))
+        status.finish(str(error))
     else:
-        answer.settle(display.outcome(ack), ack)
+        status.finish(display.outcome(ack), ack)

@@ -1,163 +1,220 @@
-"""What a page shows at one moment, as parts that are named for their places in assets/page.html."""
+"""A frame: what a page shows at one moment, as parts that are named for their slots in assets/page.html."""
 
 import json
 from collections.abc import Callable, Hashable, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from dtrain.summaries.table import RunTable
-from dtrain.viz import markup
+from dtrain.summaries.table import RunRow, RunTable
+from dtrain.viz import templates
 from dtrain.viz.commands import CommandSender
 from dtrain.viz.parts import charts, lines, panels, study, tree
-from dtrain.viz.parts.charts import Subject, Trace
+from dtrain.viz.parts.charts import RunGroup, Trace
 from dtrain.viz.runs import exhibits
 from dtrain.viz.runs.index import RunIndex
 from dtrain.viz.runs.sources import RunSource
 from dtrain.viz.runs.timeline import Timeline
-from dtrain.viz.view import Lens, View
+from dtrain.viz.view import ChartOptions, View
 
-MAX_PICKED = 50
-BUCKETS = 512  # about one to a pixel
+MAX_PICKED = 50  # the rows of the table that are drawn
+BUCKETS = 512  # into which a line is downsampled: about one to a pixel
 FILE_BUCKETS = 4096  # a file cannot fetch detail on a zoom, so it carries more
+GROUPS_AT_FULL_DETAIL = 8  # from so many groups on, each line gets fewer buckets
 LOAD_SECONDS = 0.1  # how long a frame waits for a run that was just picked
-LAGGING_BYTES = 2_000_000
+LAGGING_BYTES = 2_000_000  # with more of a journal unread, the page says that it is still reading
 
-Parts = dict[str, str]  # HTML, or JSON for the script
+Parts = dict[str, str]  # by name: HTML, or JSON for the page's scripts
+PartChanges = dict[str, str | None]  # None removes a part
 
 
 class Frame(NamedTuple):
+    """All the parts of a page, and the number of Bokeh plots that they need."""
+
     parts: Parts
     chart_count: int
 
 
-def difference(old: Parts, new: Parts) -> dict[str, str | None]:
-    """What turns `old` into `new`. None removes a part."""
-    return dict.fromkeys(old.keys() - new.keys()) | {name: part for name, part in new.items() if old.get(name) != part}
+def diff_parts(old: Parts, new: Parts) -> PartChanges:
+    """The changes that turn `old` into `new`."""
+    removed: PartChanges = dict.fromkeys(old.keys() - new.keys())
+    return removed | {name: part for name, part in new.items() if old.get(name) != part}
 
 
 class FrameBuilder:
-    """Owns what one page keeps between frames: its runs' timelines and colours, and the parts that are dear to make.
+    """Builds one page's frames. Between frames it keeps the runs' timelines and colours, and caches costly parts.
 
-    Without a `sender` the page is a file, and has only what works without a server.
+    Without a `sender` the page is a static file, and has only what works without a server.
     """
 
     def __init__(self, index: RunIndex, sender: CommandSender | None) -> None:
-        self._index, self._sender = index, sender
+        self._index = index
+        self._sender = sender
+        self._served = sender is not None
         self._timelines: dict[RunSource, Timeline] = {}
-        self._colors: dict[str, int] = {}  # a subject keeps its colour while it is drawn
-        self._made: dict[Hashable, str] = {}
-        self._made_before: dict[Hashable, str] = {}
+        self._color_indices: dict[str, int] = {}  # by the group's label
+        self._cache: dict[Hashable, str] = {}
+        self._previous_cache: dict[Hashable, str] = {}
 
     def build(self, view: View) -> Frame:
-        self._made_before, self._made = self._made, {}
+        self._previous_cache = self._cache
+        self._cache = {}
         runs = self._index.by_name
-        foremost = [run.name for run in self._index.foremost()]
-        focus_name = view.focus or next(iter(foremost), "")
+        default_names = [run.name for run in self._index.default_runs()]
+        focus_name = view.focus or next(iter(default_names), "")
         focus = runs.get(focus_name)
-        wanted = view.picked if view.picked is not None else sorted({*foremost, focus_name})
+        picked_names = view.picked if view.picked is not None else sorted({*default_names, focus_name})
         table = RunTable(list(runs.values()), view.mean_of_seeds)
-        rows = {name: row for row in table.rows for name in row.names}
-        picked_rows = list(dict.fromkeys(rows[name] for name in wanted if name in rows))
-        groups = {row.label: [runs[name] for name in row.names] for row in picked_rows[:MAX_PICKED]}
-        self._hold([*(run for group in groups.values() for run in group), *([focus] if focus else [])])
-        subjects = self._subjects(groups)
+        picked_rows = _rows_of_runs(table, picked_names)
 
-        picked = [name for row in picked_rows for name in row.names]
-        parts = {
-            "choice": json.dumps({"focus": focus_name, "picked": picked}),
-            "header": markup.render("layout.header", self._index.title, list(runs), focus_name),
-            "legend": markup.render("layout.legend", subjects, len(picked_rows), len(runs), bool(self._sender)),
-            "lagging": markup.render("layout.lagging", [r for r in self._timelines if r.unread_bytes > LAGGING_BYTES]),
-        }
-        if len(runs) > 1 or (runs and not (focus and subjects)):
-            parts |= self._table_parts(table, view, subjects, focus_name)
+        runs_by_label = {row.label: [runs[name] for name in row.names] for row in picked_rows[:MAX_PICKED]}
+        shown_runs = [run for group_runs in runs_by_label.values() for run in group_runs]
+        if focus:
+            shown_runs.append(focus)
+        self._load_timelines(shown_runs)
+        groups = self._make_groups(runs_by_label)
+
+        parts = self._layout_parts(focus_name, picked_rows, groups)
+        shows_the_only_run = len(runs) == 1 and focus and groups
+        if runs and not shows_the_only_run:
+            parts |= self._table_parts(table, view, groups, focus_name)
+        focus_group = None
         if focus:
             parts |= self._run_parts(focus) | self._exhibit_parts(focus, view)
+            focus_group = RunGroup(focus.name, "", (focus,), (self._timelines[focus],))
         else:
-            parts["summary"] = markup.render("run.missing", focus_name, self._index.roots)
-        alone = Subject(focus.name, "", (focus,), (self._timelines[focus],)) if focus else None
-        sections = charts.sections(subjects, alone)
-        parts |= self._chart_parts(sections, subjects, view.lens)
-        return Frame(parts, sum(map(len, sections.values())))
+            parts["summary"] = templates.render("run.missing", focus_name, self._index.roots)
+        sections = charts.build_sections(groups, focus_group)
+        parts |= self._chart_parts(sections, groups, view.chart_options)
+        return Frame(parts, chart_count=sum(map(len, sections.values())))
 
-    def _reuse(self, make: Callable[..., str], *arguments: Hashable, version: Hashable = None) -> str:
-        """`make(*arguments)`, unless the last frame had it."""
-        key = make, arguments, version
-        part = self._made[key] = self._made_before[key] if key in self._made_before else make(*arguments)
+    def _cached(self, render: Callable[..., str], *arguments: Hashable, version: Hashable = None) -> str:
+        """Return `render(*arguments)`, from the last frame if that had the same arguments and `version`."""
+        key = (render, arguments, version)
+        part = self._previous_cache[key] if key in self._previous_cache else render(*arguments)
+        self._cache[key] = part
         return part
 
-    def _hold(self, runs: Sequence[RunSource]) -> None:
-        held, self._timelines = self._timelines, {run: run.timeline() for run in runs}
-        if self._timelines.keys() - held.keys():
+    def _load_timelines(self, runs: Sequence[RunSource]) -> None:
+        """Keep the timelines of these runs in memory, and release the others."""
+        previous = self._timelines
+        self._timelines = {run: run.timeline() for run in runs}
+        if self._timelines.keys() - previous.keys():
             self._index.catch_up(LOAD_SECONDS)
 
-    def _subjects(self, groups: dict[str, list[RunSource]]) -> list[Subject]:
-        kept = {label: index for label, index in self._colors.items() if label in groups}
+    def _make_groups(self, runs_by_label: dict[str, list[RunSource]]) -> list[RunGroup]:
+        """Give each group a colour. A group keeps its colour for as long as it is drawn."""
+        kept = {label: index for label, index in self._color_indices.items() if label in runs_by_label}
         free = (index for index in count() if index not in kept.values())
-        self._colors = {label: kept[label] if label in kept else next(free) for label in groups}
-        return [
-            Subject(label, charts.color(self._colors[label]), tuple(runs), tuple(self._timelines[run] for run in runs))
-            for label, runs in groups.items()
-        ]
+        self._color_indices = {label: kept[label] if label in kept else next(free) for label in runs_by_label}
+        groups = []
+        for label, runs in runs_by_label.items():
+            timelines = tuple(self._timelines[run] for run in runs)
+            groups.append(RunGroup(label, charts.color_at(self._color_indices[label]), tuple(runs), timelines))
+        return groups
 
-    def _table_parts(self, table: RunTable, view: View, subjects: Sequence[Subject], focus: str) -> Parts:
-        """Each row is a part of its own, so that a sort, or one live run, does not send them all again."""
-        sort, served = view.sort or table.default_sort, bool(self._sender)
-        listed = table.listed(sort, view.filter)
-        colors = {subject.label: subject.color for subject in subjects}
-        best = table.ranked[0] if table.ranked else None
-        steered = any(row.steering for row in table.rows)
-        states = tuple((run.name, run.state) for run in self._index.by_name.values())
-        parts = {
-            "table": markup.render("table.table", table, listed, sort, steered, served),
-            "states": self._reuse(markup.render, "table.states", states),
+    def _layout_parts(self, focus_name: str, picked_rows: Sequence[RunRow], groups: Sequence[RunGroup]) -> Parts:
+        run_names = list(self._index.by_name)
+        picked_names = [name for row in picked_rows for name in row.names]
+        lagging_runs = [run for run in self._timelines if run.unread_bytes > LAGGING_BYTES]
+        return {
+            "choice": json.dumps({"focus": focus_name, "picked": picked_names}),
+            "header": templates.render("layout.header", self._index.title, run_names, focus_name),
+            "legend": templates.render("layout.legend", groups, len(picked_rows), len(run_names), self._served),
+            "lagging": templates.render("layout.lagging", lagging_runs),
         }
-        for row in listed:
-            marks = colors.get(row.label), row is best, focus in row.names
-            arguments = row, table.metric, steered, served, *marks
-            parts[f"row/{row.names[0]}"] = self._reuse(markup.render, "table.row", *arguments)
-        passing = {row.label for row in listed}
-        trials = tuple(study.StudyPoint.of(row) for row in table.ranked if row.label in passing)
-        return parts | {"study": self._reuse(study.render, table.metric, trials)}
+
+    def _table_parts(self, table: RunTable, view: View, groups: Sequence[RunGroup], focus_name: str) -> Parts:
+        """The table of runs and the study's charts.
+
+        Each row is a part of its own, so that a sort, or one live run, does not send them all again.
+        """
+        sort = view.sort or table.default_sort
+        listed_rows = table.listed(sort, view.filter)
+        colors = {group.label: group.color for group in groups}
+        best_row = table.ranked[0] if table.ranked else None
+        any_steered = any(row.steering for row in table.rows)
+        run_states = tuple((run.name, run.state) for run in self._index.by_name.values())
+        parts = {
+            "table": templates.render("table.table", table, listed_rows, sort, any_steered, self._served),
+            "states": self._cached(templates.render, "table.states", run_states),
+        }
+        for row in listed_rows:
+            color = colors.get(row.label)
+            is_best = row is best_row
+            in_focus = focus_name in row.names
+            parts[f"row/{row.names[0]}"] = self._cached(
+                templates.render, "table.row", row, table.metric, any_steered, self._served, color, is_best, in_focus
+            )
+        listed_labels = {row.label for row in listed_rows}
+        trials = tuple(study.StudyTrial.from_row(row) for row in table.ranked if row.label in listed_labels)
+        parts["study"] = self._cached(study.render, table.metric, trials)
+        return parts
 
     def _run_parts(self, run: RunSource) -> Parts:
-        timeline, summary, served = self._timelines[run], run.summary, bool(self._sender)
+        """The panels about the run in focus."""
+        timeline = self._timelines[run]
+        summary = run.summary
         title = run.name if len(self._index.by_name) > 1 else ""
         parts = {
-            "summary": panels.overview(run, timeline, served),
-            "alerts": markup.render("run.alerts", run),
-            "tree": tree.render(run, timeline.step, self._index.by_name.values(), served),
-            "commands": self._reuse(panels.commands, summary, title, version=summary.version),
-            "settings": self._reuse(panels.settings, summary, timeline.step, title, served, version=summary.version),
+            "summary": panels.render_overview(run, timeline, self._served),
+            "alerts": templates.render("run.alerts", run),
+            "tree": tree.render(run, timeline.step, self._index.by_name.values(), self._served),
+            "commands": self._cached(panels.render_commands, summary, title, version=summary.version),
+            "settings": self._cached(
+                panels.render_settings, summary, timeline.step, title, self._served, version=summary.version
+            ),
         }
         if sender := self._sender:
-            parts["controls"] = markup.render("run.controls", run, sender.latest(run), sender.results(run))
+            parts["controls"] = templates.render("run.controls", run, sender.latest_status(run), sender.results(run))
         return parts
 
     def _exhibit_parts(self, run: RunSource, view: View) -> Parts:
-        gallery = self._timelines[run].gallery.by_name
-        chosen = [exhibits.at_step(over_steps, view.exhibit_steps.get(name)) for name, over_steps in gallery.items()]
-        parts = {f"exhibit/{one.name}": self._reuse(markup.render, "exhibits.exhibit", one) for one in chosen}
-        parts |= {f"exhibit step/{one.name}": f"step {one.step:,}" for one in chosen}
-        return parts | {"exhibits": markup.render("exhibits.gallery", gallery)}
+        by_name = self._timelines[run].gallery.by_name
+        parts = {}
+        for name, over_steps in by_name.items():
+            exhibit = exhibits.nearest_to_step(over_steps, view.exhibit_steps.get(name))
+            parts[f"exhibit/{name}"] = self._cached(templates.render, "exhibits.exhibit", exhibit)
+            parts[f"exhibit step/{name}"] = f"step {exhibit.step:,}"
+        parts["exhibits"] = templates.render("exhibits.gallery", by_name)
+        return parts
 
-    def _chart_parts(self, sections: dict[str, charts.Section], subjects: Sequence[Subject], lens: Lens) -> Parts:
-        parts = {"x axis": json.dumps(lines.x_axis(subjects, lens))}
-        buckets = (BUCKETS if self._sender else FILE_BUCKETS) // (1 + len(subjects) // 8)
-        for name, section in sections.items():
+    def _chart_parts(
+        self, sections: dict[str, charts.Section], groups: Sequence[RunGroup], options: ChartOptions
+    ) -> Parts:
+        """The x axis, each section's cards, and a part for each trace with its lines."""
+        parts = {"x axis": json.dumps(lines.describe_x_axis(groups, options))}
+        buckets = BUCKETS if self._served else FILE_BUCKETS
+        buckets //= 1 + len(groups) // GROUPS_AT_FULL_DETAIL
+        single_group = len(groups) == 1
+        for section_name, section in sections.items():
             cards = []
             for spec, traces in section.items():
-                keys = [f"trace/{name}/{spec.title}/{trace.label}" for trace in traces]
-                for key, trace in zip(keys, traces, strict=True):
-                    subject = trace.subject
-                    version = *(timeline.version for timeline in subject.timelines), *(run.live for run in subject.runs)
-                    parts[key] = self._reuse(_encode_lines, trace, lens, buckets, len(subjects) == 1, version=version)
-                named = [trace for trace in traces if trace.label != trace.subject.label]  # runs have their own legend
-                legend = named if len(traces) > 1 or any(trace.label != trace.name for trace in named) else []
-                cards.append((spec, keys, legend))
-            parts[name] = markup.render("layout.charts", name, cards)
+                part_names = []
+                for trace in traces:
+                    part_name = f"trace/{section_name}/{spec.title}/{trace.label}"
+                    parts[part_name] = self._cached(
+                        _encode_lines, trace, options, buckets, single_group, version=trace.group.version
+                    )
+                    part_names.append(part_name)
+                cards.append((spec, part_names, _legend_traces(traces)))
+            parts[section_name] = templates.render("layout.charts", section_name, cards)
         return parts
 
 
-def _encode_lines(trace: Trace, lens: Lens, buckets: int, alone: bool) -> str:
-    return json.dumps([line.encode(trace.subject.label) for line in lines.lines(trace, lens, buckets, alone)])
+def _rows_of_runs(table: RunTable, names: Sequence[str]) -> list[RunRow]:
+    """The rows that hold the named runs, each once, in the order of the names."""
+    row_by_name = {name: row for row in table.rows for name in row.names}
+    return list(dict.fromkeys(row_by_name[name] for name in names if name in row_by_name))
+
+
+def _legend_traces(traces: Sequence[Trace]) -> list[Trace]:
+    """The traces that a chart's own legend names. Runs have the page's legend, and a lone trace may have the title."""
+    not_runs = [trace for trace in traces if trace.label != trace.group.label]
+    if len(traces) > 1 or any(trace.label != trace.name for trace in not_runs):
+        return not_runs
+    return []
+
+
+def _encode_lines(trace: Trace, options: ChartOptions, buckets: int, single_group: bool) -> str:
+    trace_lines = lines.build_lines(trace, options, buckets, single_group)
+    return json.dumps([line.encode(trace.group.label) for line in trace_lines])

@@ -21,17 +21,17 @@ class Dashboard:
     """Serves the dashboard for a folder's runs, from a process of low priority that ends when this one does.
 
     `url` can be opened at once. As the value of a notebook's cell, it shows the page there. `proxy` is the address
-    at which a web proxy serves it, and may hold `{port}`. Without a `token`, it makes one up.
+    at which a web proxy serves it, and may hold `{port}`. Without a `token`, a random one is used.
     """
 
     def __init__(self, folder: str | os.PathLike[str], token: str | None = None, proxy: str | None = None) -> None:
         token = token or secrets.token_hex(16)
         # The socket is bound here, so a browser that comes early waits in its queue while Bokeh loads.
         with listen("127.0.0.1") as listener:
-            behind = proxy_url(listener, proxy)
-            self.url = page_url(listener, token, behind)
-            self._embedded_url = page_url(listener, token, behind or hub_url(listener))
-            environment = {TOKEN_VARIABLE: token, PROXY_VARIABLE: behind, "OPENBLAS_NUM_THREADS": "1"}
+            proxy_base = proxy_url(listener, proxy)
+            self.url = page_url(listener, token, proxy_base)
+            self._embedded_url = page_url(listener, token, proxy_base or hub_url(listener))
+            environment = {TOKEN_VARIABLE: token, PROXY_VARIABLE: proxy_base, "OPENBLAS_NUM_THREADS": "1"}
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "dtrain.viz.child", str(listener.fileno()), str(os.getpid()), folder],
                 env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -47,7 +47,7 @@ class Dashboard:
             self._process.wait()
 
     def close(self) -> None:
-        """Stop serving, once the open pages show the run's last state. With none open, that is at once."""
+        """Stop serving, once the open pages show the run's last state. With no page open, stop at once."""
         self._process.terminate()
         try:
             with suppress(subprocess.TimeoutExpired):
@@ -62,7 +62,10 @@ class Dashboard:
 
 
 def listen(host: str, port: int | None = None) -> socket.socket:
-    """Without a port, takes the usual one if it is free, so that tunnels and open tabs outlive a restart."""
+    """Open the dashboard's socket. Port 0 takes any free port.
+
+    Without a port, this prefers DEFAULT_PORT, so that tunnels and open tabs outlive a restart.
+    """
     try:
         return bind(host, port or 0, DEFAULT_PORT if port is None else 0)
     except (OSError, OverflowError) as error:
@@ -72,9 +75,11 @@ def listen(host: str, port: int | None = None) -> socket.socket:
 def proxy_url(listener: socket.socket, pattern: str | None) -> str:
     """Where a web proxy serves the listener's port, or "" if neither `pattern` nor the environment says."""
     pattern = pattern or os.environ.get(PROXY_VARIABLE, "")
-    if pattern and not pattern.startswith(("http://", "https://", "/")):
+    if not pattern:
+        return ""
+    if not pattern.startswith(("http://", "https://", "/")):
         raise ConfigError(f"{pattern} is not a proxy's address. Write it as in https://hub.example/proxy/{{port}}/")
-    return pattern and pattern.replace("{port}", str(listener.getsockname()[1])).rstrip("/") + "/"
+    return pattern.replace("{port}", str(listener.getsockname()[1])).rstrip("/") + "/"
 
 
 def hub_url(listener: socket.socket) -> str:
@@ -83,7 +88,9 @@ def hub_url(listener: socket.socket) -> str:
     return proxy_url(listener, prefix + "proxy/{port}") if prefix else ""
 
 
-def page_url(listener: socket.socket, token: str, behind: str) -> str:
+def page_url(listener: socket.socket, token: str, proxy_base: str) -> str:
+    """The URL that opens the page, with its token: under `proxy_base`, or if that is "" at the listener itself."""
     host, port = listener.getsockname()[:2]
     link = Link.to_listener(host, port, token)
-    return f"{behind or f'http://{link.address}/'}?token={quote(token)}"
+    base = proxy_base or f"http://{link.address}/"
+    return f"{base}?token={quote(token)}"

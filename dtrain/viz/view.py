@@ -6,47 +6,56 @@ from urllib.parse import parse_qs
 
 from dtrain.summaries.summary import finite
 
-SMOOTHING = 0.6
+DEFAULT_SMOOTHING = 0.6
+EXHIBIT_STEP_PREFIX = "at."  # `at.NAME=STEP` chooses the step of an exhibit
 
 
-class Lens(NamedTuple):
-    """How curves are looked at."""
+class ChartOptions(NamedTuple):
+    """The part of a view that decides how the charts' lines are computed."""
 
-    by_time: bool = False
-    smoothing: float = SMOOTHING
+    by_time: bool = False  # whether the x axis is in seconds, and not in steps
+    smoothing: float = DEFAULT_SMOOTHING
     zoom: tuple[float, float] | None = None  # in the unit of the axis
 
 
 @dataclass(frozen=True)
 class View:
-    """A copy of what follows # in a page's address. Only the browser changes it, and only when the user does."""
+    """The parsed fragment (after #) of a page's URL. Only the browser changes it, and only when the user does."""
 
     picked: list[str] | None  # the runs on the charts; None until the user picks
     focus: str  # the run that the controls steer
     sort: str  # a column, after a minus if the order is descending
     filter: str
     mean_of_seeds: bool
-    lens: Lens
+    chart_options: ChartOptions
     exhibit_steps: dict[str, int]  # by name; the others show their latest
 
     @classmethod
     def parse(cls, query: str) -> Self:
-        """Anybody can edit an address, so what makes no sense gives way to the default."""
-        lists = parse_qs(query, keep_blank_values=True)
-        fields = {name: values[-1] for name, values in lists.items()}
-        start, end, smoothing = (finite(fields.get(name)) for name in ("from", "to", "smoothing"))
-        lens = Lens(
-            by_time=fields.get("axis") == "time",
-            smoothing=smoothing if smoothing is not None and 0 <= smoothing < 1 else SMOOTHING,
-            zoom=(start, end) if start is not None and end is not None and start < end else None,
-        )
-        steps = {name[3:]: int(step) for name, step in fields.items() if name.startswith("at.") and step.isdecimal()}
+        """Parse a URL's fragment. Anybody can edit that, so an invalid value gives way to the default."""
+        all_values = parse_qs(query, keep_blank_values=True)
+        fields = {name: values[-1] for name, values in all_values.items()}
+        exhibit_steps = {
+            name.removeprefix(EXHIBIT_STEP_PREFIX): int(step)
+            for name, step in fields.items()
+            if name.startswith(EXHIBIT_STEP_PREFIX) and step.isdecimal()
+        }
         return cls(
-            picked=lists.get("run"),
+            picked=all_values.get("run"),
             focus=fields.get("focus", ""),
             sort=fields.get("sort", ""),
             filter=fields.get("filter", ""),
             mean_of_seeds=fields.get("seeds") == "mean",
-            lens=lens,
-            exhibit_steps=steps,
+            chart_options=_parse_chart_options(fields),
+            exhibit_steps=exhibit_steps,
         )
+
+
+def _parse_chart_options(fields: dict[str, str]) -> ChartOptions:
+    smoothing = finite(fields.get("smoothing"))
+    if smoothing is None or not 0 <= smoothing < 1:
+        smoothing = DEFAULT_SMOOTHING
+    start = finite(fields.get("from"))
+    end = finite(fields.get("to"))
+    zoom = (start, end) if start is not None and end is not None and start < end else None
+    return ChartOptions(by_time=fields.get("axis") == "time", smoothing=smoothing, zoom=zoom)

@@ -1,118 +1,146 @@
-// The browser's side of page.py: it sends the view and commands, and shows the frames that come.
+// The browser's side of page.py: it sends the view and commands, and renders the frames that come.
 
-const SILENCE_SECONDS = 6
+const SILENCE_SECONDS = 6 // without a frame, after which the page warns
+const RETRY_MS = 1000
 
-let mailbox = null
+let mailbox = null // the Mailbox of page.py
 let frameView = null // the view that the parts were made for
 let online = true
 
-function show() {
+function render() {
   if (!frameView) return
   const { focus } = JSON.parse(parts.get("choice"))
   // The first run in focus becomes the user's choice, so that the controls never move on by themselves.
-  if (focus && !view.has("focus")) return choose({ focus })
+  if (focus && !view.has("focus")) {
+    updateView({ focus }) // which renders again
+    return
+  }
   fillSlots(document)
-  showChoices()
-  for (const controls of document.querySelectorAll(".steering")) controls.disabled = !online || focus !== view.get("focus")
+  syncControls()
+  const canSteer = online && focus === view.get("focus")
+  for (const controls of document.querySelectorAll(".steering")) controls.disabled = !canSteer
   document.title = focus ? `${focus} · dtrain` : "dtrain"
   drawCharts(mailbox.plots, frameView)
 }
 
-addEventListener("resize", show)
+addEventListener("resize", render)
 
-// With a server.
-function follow(model) {
+// The entry point of a page that has a server.
+function startLivePage(model) {
   mailbox = model
-  let [drawn, heard] = [0, performance.now()]
-  const report = () => online && (mailbox.receipt = JSON.stringify({ view: String(view), drawn }))
+  let lastFrameNumber = 0
+  let lastFrameTime = performance.now()
+
+  function sendReceipt() {
+    if (online) mailbox.receipt = JSON.stringify({ view: String(view), drawn: lastFrameNumber })
+  }
+
   mailbox.properties.frame.change.connect(() => {
     const frame = JSON.parse(mailbox.frame)
     applyChanges(frame.changes)
-    ;[drawn, heard, frameView] = [frame.number, performance.now(), new URLSearchParams(frame.view)]
+    lastFrameNumber = frame.number
+    lastFrameTime = performance.now()
+    frameView = new URLSearchParams(frame.view)
     try {
-      show()
+      render()
     } finally {
-      report()
+      sendReceipt() // or the server would send no more frames
     }
-    announce("")
+    setBanner("")
   })
-  addEventListener("viewchange", () => (report(), show()))
+  addEventListener("viewchange", () => {
+    sendReceipt()
+    render()
+  })
   setInterval(() => {
-    const silence = Math.round((performance.now() - heard) / 1000)
-    if (online && silence >= SILENCE_SECONDS) announce(`No news from the dashboard for ${silence} s. The page skips ahead when there is some.`)
+    const silence = Math.round((performance.now() - lastFrameTime) / 1000)
+    if (online && silence >= SILENCE_SECONDS) {
+      setBanner(`No news from the dashboard for ${silence} s. The page skips ahead when there is some.`)
+    }
   }, 1000)
-  report()
+  sendReceipt()
 }
 
-// In a file, which holds what each choice changes; see snapshot.py.
-function replay(model) {
+// The entry point of a static file, which holds what each choice changes in the parts; see snapshot.py.
+function startStaticPage(model) {
   mailbox = model
   frameView = new URLSearchParams()
-  const alternatives = JSON.parse(mailbox.frame)
-  const answer = () => {
+  const precomputedViews = JSON.parse(mailbox.frame)
+
+  function showView() {
     view.delete("axis") // a file has only steps
     parts.clear()
-    for (const [choices, changes] of alternatives)
-      if (Object.entries(choices).every(([name, value]) => view.get(name) === value)) applyChanges(changes)
-    show()
+    for (const [fields, changes] of precomputedViews) {
+      if (Object.entries(fields).every(([name, value]) => view.get(name) === value)) applyChanges(changes)
+    }
+    render()
   }
-  addEventListener("viewchange", answer)
-  answer()
+
+  addEventListener("viewchange", showView)
+  showView()
 }
 
-function announce(textContent) {
-  Object.assign(document.getElementById("connection"), { textContent, hidden: !textContent })
+// Shows a message about the connection at the top of the page, or hides it if `text` is empty.
+function setBanner(text) {
+  const banner = document.getElementById("connection")
+  banner.textContent = text
+  banner.hidden = !text
 }
 
-async function awaitServer() {
+// Keeps the last frame on the screen after the connection is lost, and reloads the page once the server is back.
+async function waitForServer() {
   online = false
   document.body.classList.add("offline")
-  show()
+  render()
   let status = null
   while (status !== 200) {
-    announce(status === 403
+    setBanner(status === 403
       ? "The dashboard was started again, with a new token. Open the address that it printed."
       : "The dashboard has gone, and this is the last that it showed. To see the runs again, start dtrain viz on their folder.")
-    await new Promise((resolve) => setTimeout(resolve, 1000))
-    status = (await fetch(`metadata${location.search}`).catch(() => null))?.status
+    await new Promise((resolve) => setTimeout(resolve, RETRY_MS))
+    const response = await fetch(`metadata${location.search}`).catch(() => null)
+    status = response?.status
   }
   location.reload()
 }
 
 // The element names the run that it was drawn for, so a command cannot reach any other.
 function sendCommand(element, ...values) {
-  const click = JSON.parse(element.dataset.command)
-  mailbox.click = JSON.stringify({ ...click, words: [...click.words, ...values], time: performance.now() })
+  const request = JSON.parse(element.dataset.command)
+  // The time makes a repeated command a change of the property, which Bokeh would otherwise not send.
+  mailbox.command = JSON.stringify({ ...request, words: [...request.words, ...values], time: performance.now() })
 }
 
-function ask(dialog, value) {
+// Opens a confirmation dialog. Of its radio buttons, it selects the one with `value`, or without one its default.
+function openDialog(dialog, value) {
   const radios = [...dialog.querySelectorAll("[type=radio]")]
-  const chosen = radios.find((radio) => (value ? radio.value === value : "first" in radio.dataset)) ?? radios[0]
-  if (chosen) chosen.checked = true
+  const selected = radios.find((radio) => (value ? radio.value === value : "first" in radio.dataset)) ?? radios[0]
+  if (selected) selected.checked = true
   dialog.showModal()
-  chosen?.focus()
+  selected?.focus()
 }
 
 // The dialog belongs to no part, so it outlasts its checkpoint, which a live run may prune within a second.
-function showFork(texts) {
+function openForkDialog(textBySelector) {
   const dialog = document.getElementById("fork")
-  for (const [selector, text] of Object.entries(texts)) dialog.querySelector(selector).textContent = text
+  for (const [selector, text] of Object.entries(textBySelector)) dialog.querySelector(selector).textContent = text
   dialog.showModal()
 }
 
 // navigator.clipboard is missing on a page that is served over plain HTTP from another host.
-function copy(element) {
+function copyToClipboard(element) {
   getSelection().selectAllChildren(element)
   document.execCommand("copy")
 }
 
 addEventListener("click", ({ target }) => {
   const button = target.closest("button")
-  if (button?.dataset.command) sendCommand(button)
-  if (button?.dataset.ask) ask(document.getElementById(button.dataset.ask), button.value)
-  if (button?.dataset.fork) showFork(JSON.parse(button.dataset.fork))
-  if (button?.matches("[data-copy]")) copy(button.form.querySelector("code"))
-  if (button?.matches("[data-cancel]")) button.closest("dialog").close()
+  if (!button) return
+  if (button.dataset.command) sendCommand(button)
+  if (button.dataset.ask) openDialog(document.getElementById(button.dataset.ask), button.value)
+  if (button.dataset.fork) openForkDialog(JSON.parse(button.dataset.fork))
+  if (button.matches("[data-copy]")) copyToClipboard(button.form.querySelector("code"))
+  if (button.matches("[data-cancel]")) button.closest("dialog").close()
 })
 
 addEventListener("submit", (event) => {

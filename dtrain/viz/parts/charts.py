@@ -1,127 +1,170 @@
-"""Which charts a page gets, and which series go on each."""
+"""Which charts a page gets, and which series go on each.
+
+A series is named by the kind of message that it comes from: "tb" for training batches, "tm" for validation metrics,
+"mon" for monitors and "sys" for the system's load.
+"""
 
 import colorsys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from dtrain.viz.runs.sources import RunSource
 from dtrain.viz.runs.timeline import Timeline
 
 PALETTE = ("#3e6ff4", "#f0801a", "#16a37f", "#d6409f", "#8e5ce6", "#0ea5c6", "#b59a0b", "#a1665e")
-GREY = "#8a92a3"  # a canvas cannot follow the page's colour scheme, so these suit both
+GREY = "#8a92a3"  # a canvas cannot follow the page's colour scheme, so these suit both light and dark
 RED = "#e5484d"
+GOLDEN_ANGLE = 0.382  # as a fraction of the colour wheel; steps of it never come back to the same hue
 MAX_CHARTS = 24  # in one section
+MS_PER_SECOND = 1000
 
 # The title of each system chart, its field in `sys` messages, and the factor to the title's unit.
-LOADS = (
+SYSTEM_CHARTS = (
     ("throughput, samples/s", "speed", 1),
     ("CPU, %", "cpu", 1),
     ("memory, GB", "memory", 1e-9),
     ("GPU, %", "gpu", 1),
 )
 
+# The kind of message, the label and the colour of each phase's metrics.
+PHASES = (("tb", "train", PALETTE[0]), ("tm", "valid", PALETTE[1]))
 
-class Subject(NamedTuple):
-    """What has one colour on the charts: a run, or the seeds of one."""
+
+class RunGroup(NamedTuple):
+    """The runs that are drawn as one, in one colour: a single run, or several that differ only in their seeds."""
 
     label: str
     color: str
     runs: tuple[RunSource, ...]
-    timelines: tuple[Timeline, ...]
+    timelines: tuple[Timeline, ...]  # one for each run
+
+    @property
+    def version(self) -> Hashable:
+        """A value that changes whenever the group's lines may have."""
+        return (*(timeline.version for timeline in self.timelines), *(run.live for run in self.runs))
 
 
 class Trace(NamedTuple):
-    """One series of a subject."""
+    """One series of a group, as a chart shows it."""
 
-    subject: Subject
-    kind: str
+    group: RunGroup
+    kind: str  # of message
     name: str
     label: str
     color: str
-    factor: float = 1
+    factor: float = 1  # from the series' unit to the chart's
 
     @property
-    def exists(self) -> bool:
-        return any((self.kind, self.name) in timeline.series for timeline in self.subject.timelines)
+    def has_data(self) -> bool:
+        return any((self.kind, self.name) in timeline.series for timeline in self.group.timelines)
 
 
 class ChartSpec(NamedTuple):
+    """How a chart is drawn. assets/chart.js reads these fields."""
+
     title: str
-    scale: str = "linear"  # or log; from-zero; or loss, which is whichever the user chose
-    planned: bool = False  # whether it reaches to the run's end, and names the commands
+    scale: str = "linear"  # or "log", "from-zero", or "loss", which is linear or log as the user chooses
+    planned: bool = False  # whether the chart reaches to the run's planned end, and has captions for the commands
 
 
 Section = dict[ChartSpec, list[Trace]]
 
 
-def color(index: int) -> str:
-    """A different one for each index."""
+def color_at(index: int) -> str:
+    """A distinct colour for each index: the palette's, and after those generated ones."""
     if index < len(PALETTE):
         return PALETTE[index]
-    channels = colorsys.hls_to_rgb((0.25 + 0.382 * (index - len(PALETTE))) % 1, (0.4, 0.62, 0.5)[index % 3], 0.6)
+    hue = (0.25 + GOLDEN_ANGLE * (index - len(PALETTE))) % 1
+    lightness = (0.4, 0.62, 0.5)[index % 3]
+    channels = colorsys.hls_to_rgb(hue, lightness, 0.6)
     return "#" + bytes(round(255 * channel) for channel in channels).hex()
 
 
-def sections(subjects: Sequence[Subject], focus: Subject | None) -> dict[str, Section]:
-    """By their names in page.html."""
-    suffix = f" · {focus.label}" if focus and [subject.runs for subject in subjects] != [focus.runs] else ""
-    every = {
-        "metrics": _metrics(subjects),
-        "monitors": _monitors(focus, suffix) if focus else {},
-        "system": _system(subjects, focus, suffix),
+def build_sections(groups: Sequence[RunGroup], focus: RunGroup | None) -> dict[str, Section]:
+    """Choose the page's charts, by the names of their sections in assets/page.html."""
+    suffix = ""  # for the titles of the charts that show only the run in focus, where others show more
+    if focus and [group.runs for group in groups] != [focus.runs]:
+        suffix = f" · {focus.label}"
+    sections = {
+        "metrics": _metric_charts(groups),
+        "monitors": _monitor_charts(focus, suffix) if focus else {},
+        "system": _system_charts(groups, focus, suffix),
     }
-    return {name: _existing(section) for name, section in every.items()}
+    return {name: _drop_empty(section) for name, section in sections.items()}
 
 
-def _existing(section: Section) -> Section:
-    charts = [(spec, [trace for trace in traces if trace.exists]) for spec, traces in section.items()]
-    return dict([(spec, traces) for spec, traces in charts if traces][:MAX_CHARTS])
-
-
-def _metrics(subjects: Sequence[Subject]) -> Section:
-    """One subject has training and validation on one chart. Several have a colour each, and two charts."""
-    timelines = [timeline for subject in subjects for timeline in subject.timelines]
-    names = [name for timeline in timelines for kind in ("tb", "tm") for name in timeline.names(kind) if name != "lr"]
-    phases = (("tb", "train", PALETTE[0]), ("tm", "valid", PALETTE[1]))
+def _drop_empty(section: Section) -> Section:
+    """Leave out the traces and charts without data, and the charts beyond MAX_CHARTS."""
     charts: Section = {}
-    for name in dict.fromkeys(["loss", *sorted(names, key=lambda name: name.endswith("grad_norm"))]):
+    for spec, traces in section.items():
+        with_data = [trace for trace in traces if trace.has_data]
+        if with_data and len(charts) < MAX_CHARTS:
+            charts[spec] = with_data
+    return charts
+
+
+def _metric_charts(groups: Sequence[RunGroup]) -> Section:
+    """One group has training and validation on one chart. Several have a colour each, and a chart for each phase."""
+    charts: Section = {}
+    for name in _metric_names(groups):
         scale = "loss" if name == "loss" else "linear"
-        if len(subjects) == 1:
-            charts[ChartSpec(name, scale)] = [Trace(subjects[0], kind, name, phase, hue) for kind, phase, hue in phases]
+        if len(groups) == 1:
+            charts[ChartSpec(name, scale)] = [
+                Trace(groups[0], kind, name, phase, color) for kind, phase, color in PHASES
+            ]
         else:
-            charts |= {ChartSpec(f"{phase} {name}", scale): _each(subjects, kind, name) for kind, phase, _ in phases}
+            for kind, phase, _ in PHASES:
+                charts[ChartSpec(f"{phase} {name}", scale)] = _trace_per_group(groups, kind, name)
         if name == "loss":
-            charts[ChartSpec("learning rate", "log", planned=True)] = _each(subjects, "tb", "lr")
+            charts[ChartSpec("learning rate", "log", planned=True)] = _trace_per_group(groups, "tb", "lr")
     return charts
 
 
-def _system(subjects: Sequence[Subject], focus: Subject | None, suffix: str) -> Section:
-    charts = [(title, _each(subjects, "sys", name, factor)) for title, name, factor in LOADS]
+def _metric_names(groups: Sequence[RunGroup]) -> list[str]:
+    """The metrics of all groups, with the loss first and gradient norms last."""
+    timelines = [timeline for group in groups for timeline in group.timelines]
+    names = [name for timeline in timelines for kind in ("tb", "tm") for name in timeline.names(kind) if name != "lr"]
+    names.sort(key=lambda name: name.endswith("grad_norm"))
+    return list(dict.fromkeys(["loss", *names]))
+
+
+def _system_charts(groups: Sequence[RunGroup], focus: RunGroup | None, suffix: str) -> Section:
+    """The throughput, then the step times of the run in focus, then the load on the machine."""
+    throughput, *load = [
+        (title, _trace_per_group(groups, "sys", name, factor)) for title, name, factor in SYSTEM_CHARTS
+    ]
+    timings = []
     if focus:
-        ranks = sorted((n for n in focus.timelines[0].names("sys") if n.startswith("rank ")), key=lambda n: (len(n), n))
-        charts[1:1] = [
-            (title + suffix, [Trace(focus, "sys", name, name, color(index), 1000) for index, name in enumerate(names)])
-            for title, names in (("step, ms", ["compute", "data", "sync"]), ("work by rank, ms", ranks))
+        ranks = [name for name in focus.timelines[0].names("sys") if name.startswith("rank ")]
+        ranks.sort(key=lambda name: (len(name), name))  # so that "rank 2" comes before "rank 10"
+        timings = [
+            (f"step, ms{suffix}", _timing_traces(focus, ["compute", "data", "sync"])),
+            (f"work by rank, ms{suffix}", _timing_traces(focus, ranks)),
         ]
-    return {ChartSpec(title, "from-zero"): traces for title, traces in charts}
+    return {ChartSpec(title, "from-zero"): traces for title, traces in (throughput, *timings, *load)}
 
 
-def _monitors(focus: Subject, suffix: str) -> Section:
-    """Series named group/member share their group's chart."""
+def _timing_traces(group: RunGroup, names: Sequence[str]) -> list[Trace]:
+    return [Trace(group, "sys", name, name, color_at(index), MS_PER_SECOND) for index, name in enumerate(names)]
+
+
+def _monitor_charts(focus: RunGroup, suffix: str) -> Section:
+    """Series that are named prefix/label share their prefix's chart."""
     (timeline,) = focus.timelines
-    groups: dict[str, list[str]] = {}
+    names_by_prefix: dict[str, list[str]] = {}
     for name in timeline.names("mon"):
-        groups.setdefault(name.partition("/")[0], []).append(name)
+        names_by_prefix.setdefault(name.partition("/")[0], []).append(name)
     charts: Section = {}
-    for group, names in groups.items():
-        negative = any((timeline.series["mon", name].points[1] < 0).any() for name in names)
-        charts[ChartSpec(group + suffix, "linear" if negative else "log")] = [
-            Trace(focus, "mon", name, name.partition("/")[2] or name, color(index)) for index, name in enumerate(names)
+    for prefix, names in names_by_prefix.items():
+        has_negative = any((timeline.series["mon", name].points[1] < 0).any() for name in names)
+        charts[ChartSpec(prefix + suffix, "linear" if has_negative else "log")] = [
+            Trace(focus, "mon", name, name.partition("/")[2] or name, color_at(index))
+            for index, name in enumerate(names)
         ]
     return charts
 
 
-def _each(subjects: Sequence[Subject], kind: str, name: str, factor: float = 1) -> list[Trace]:
-    if len(subjects) == 1:
-        return [Trace(subjects[0], kind, name, name, PALETTE[0], factor)]
-    return [Trace(subject, kind, name, subject.label, subject.color, factor) for subject in subjects]
+def _trace_per_group(groups: Sequence[RunGroup], kind: str, name: str, factor: float = 1) -> list[Trace]:
+    if len(groups) == 1:
+        return [Trace(groups[0], kind, name, name, PALETTE[0], factor)]
+    return [Trace(group, kind, name, group.label, group.color, factor) for group in groups]

@@ -9,109 +9,156 @@ from numpy.typing import ArrayLike
 
 from dtrain.link import display
 from dtrain.link.messages import is_change
-from dtrain.viz.parts.charts import GREY, PALETTE, RED, Subject, Trace
+from dtrain.viz.parts.charts import GREY, PALETTE, RED, RunGroup, Trace
 from dtrain.viz.runs.series import Array, Points, between, mean_and_band, outline, smooth
 from dtrain.viz.runs.timeline import Timeline
-from dtrain.viz.view import Lens
+from dtrain.viz.view import ChartOptions
 
-MAX_DOTS = 60
+MAX_DOTS = 60  # a validation line with more points has no dots on them
 MAX_MARKS = 200  # for each run
-CLOCK_POINTS = 100
+MARK_COLOR = PALETTE[4]  # for a lone group's commands
+CLOCK_POINTS = 100  # in the table by which the browser converts a zoom between steps and seconds
 
 
 class Line(NamedTuple):
-    role: str  # main, dotted, raw, planned, abandoned or band; assets/chart.js gives each its look
+    """One line on a chart. A trace has several, in different roles."""
+
+    role: str  # main, dotted, raw, planned, abandoned or band; assets/chart.js gives each its style
     points: Points
     color: str
-    label: str = ""  # without one, hovering passes it over
+    label: str = ""  # a line without one is left out of the tooltip
 
-    def encode(self, run: str) -> dict[str, str]:
-        """The x, then the y, as 8-byte floats: shorter than digits, and with room for NaN."""
-        return self._asdict() | {"run": run, "points": base64.b64encode(self.points.astype("<f8").tobytes()).decode()}
+    def encode(self, group_label: str) -> dict[str, str]:
+        """Encode for JSON. The points are all x, then all y, as 8-byte floats: shorter than digits, and NaN fits."""
+        points = base64.b64encode(self.points.astype("<f8").tobytes()).decode()
+        return self._asdict() | {"run": group_label, "points": points}
 
 
 class ChartMark(NamedTuple):
+    """A vertical line for a command or an alert. assets/chart.js reads these fields."""
+
     x: float
-    run: str  # it is drawn on the charts that have a line of this subject
+    run: str  # a group's label; the mark is drawn on the charts that have a line of that group
     color: str
     label: str
-    caption: bool  # whether the label is worth writing on a chart that names commands
+    caption: bool  # whether the label is worth writing on a chart that has captions
 
 
-def lines(trace: Trace, lens: Lens, buckets: int, alone: bool) -> list[Line]:
-    """`alone` says that the page has one subject, and so room for more in a tooltip."""
-    subject = trace.subject
-    each = [
-        list(_lines_of_run(trace, timeline, run.live, lens, buckets, alone))
-        for run, timeline in zip(subject.runs, subject.timelines, strict=True)
+def build_lines(trace: Trace, options: ChartOptions, buckets: int, single_group: bool) -> list[Line]:
+    """Make a trace's lines. Several seeds give their mean, and a band from their lowest to their highest value.
+
+    A page with a `single_group` has room for more in its tooltips.
+    """
+    group = trace.group
+    lines_by_run = [
+        list(_lines_of_run(trace, timeline, run.live, options, buckets, single_group))
+        for run, timeline in zip(group.runs, group.timelines, strict=True)
     ]
-    mains = [line for lines in each for line in lines if line.role in ("main", "dotted")]
-    if len(each) == 1 or not mains:
-        return each[0]
-    mean, band = mean_and_band([line.points for line in mains])
-    return [Line("band", band, trace.color), mains[0]._replace(points=mean)]
+    main_lines = [line for lines in lines_by_run for line in lines if line.role in ("main", "dotted")]
+    if len(lines_by_run) == 1 or not main_lines:
+        return lines_by_run[0]
+    mean, band = mean_and_band([line.points for line in main_lines])
+    return [Line("band", band, trace.color), main_lines[0]._replace(points=mean)]
 
 
 def _lines_of_run(
-    trace: Trace, timeline: Timeline, live: bool, lens: Lens, buckets: int, alone: bool
+    trace: Trace, timeline: Timeline, live: bool, options: ChartOptions, buckets: int, single_group: bool
 ) -> Iterator[Line]:
-    _, kind, name, label, color, factor = trace
-    steps = (-np.inf, np.inf) if not lens.zoom else timeline.steps_at(lens.zoom) if lens.by_time else lens.zoom
+    """Yield one run's lines for a trace: the planned rate, the abandoned branches, and the values themselves."""
+    first_step, last_step = _visible_steps(timeline, options)
 
-    def place(points: Points) -> Points:
-        return np.array([_x(timeline, points[0], lens), points[1] * factor])
+    def to_chart_units(points: Points) -> Points:
+        return np.array([_steps_to_x(timeline, points[0], options), points[1] * trace.factor])
 
-    if (kind, name) == ("tb", "lr") and timeline.step < _last_planned(timeline, live):
-        plan = between(timeline.plan, max(timeline.step, steps[0]), steps[1]).copy()
-        if plan.shape[1] > 1 and plan[0, 0] < timeline.step:
-            plan[:, 0] = timeline.step, np.interp(timeline.step, *timeline.plan)
-        yield Line("planned", place(plan), color, "planned" if alone else f"{label}, planned")
-    if (series := timeline.series.get((kind, name))) is None:
+    is_learning_rate = (trace.kind, trace.name) == ("tb", "lr")
+    if is_learning_rate and timeline.step < _last_planned_step(timeline, live):
+        plan = _remaining_lr_plan(timeline, first_step, last_step)
+        label = "planned" if single_group else f"{trace.label}, planned"
+        yield Line("planned", to_chart_units(plan), trace.color, label)
+
+    series = timeline.series.get((trace.kind, trace.name))
+    if series is None:
         return
-    for branch in series.abandoned if kind != "sys" else ():
-        if branch[0, 0] <= steps[1] and branch[0, -1] >= steps[0]:
-            yield Line("abandoned", place(outline(between(branch, *steps), buckets)), GREY)
-    if not (points := between(series.points, *steps)).size:
+    if trace.kind != "sys":
+        for branch in series.abandoned:
+            if branch[0, 0] <= last_step and branch[0, -1] >= first_step:
+                visible = between(branch, first_step, last_step)
+                yield Line("abandoned", to_chart_units(outline(visible, buckets)), GREY)
+
+    points = between(series.points, first_step, last_step)
+    point_count = points.shape[1]
+    if not point_count:
         return
-    raw = place(outline(points, buckets))
-    if lens.smoothing and kind != "tm" and name != "lr" and points.shape[1] > 2:
-        yield Line("raw", raw, color, f"{label}, unsmoothed" if alone and kind == "tb" else "")
-        yield Line("main", place(smooth(points, buckets, lens.smoothing)), color, label)
+    unsmoothed = to_chart_units(outline(points, buckets))
+    is_validation = trace.kind == "tm"
+    if options.smoothing and not is_validation and trace.name != "lr" and point_count > 2:
+        label = f"{trace.label}, unsmoothed" if single_group and trace.kind == "tb" else ""
+        yield Line("raw", unsmoothed, trace.color, label)
+        yield Line("main", to_chart_units(smooth(points, buckets, options.smoothing)), trace.color, trace.label)
     else:
-        yield Line("dotted" if kind == "tm" and points.shape[1] <= MAX_DOTS else "main", raw, color, label)
+        role = "dotted" if is_validation and point_count <= MAX_DOTS else "main"
+        yield Line(role, unsmoothed, trace.color, trace.label)
 
 
-def x_axis(subjects: Sequence[Subject], lens: Lens) -> dict[str, Any]:
-    """How far the runs have come and plan to go, their marks, and the first one's seconds by step."""
-    done = planned = 0.0
+def _visible_steps(timeline: Timeline, options: ChartOptions) -> tuple[float, float]:
+    """The first and the last step within the zoom."""
+    if not options.zoom:
+        return -np.inf, np.inf
+    if not options.by_time:
+        return options.zoom
+    first_step, last_step = timeline.steps_at(options.zoom)
+    return first_step, last_step
+
+
+def _remaining_lr_plan(timeline: Timeline, first_step: float, last_step: float) -> Points:
+    """The planned learning rates between two steps, beginning no earlier than the run's present step."""
+    plan = between(timeline.lr_plan, max(timeline.step, first_step), last_step).copy()
+    if plan.shape[1] > 1 and plan[0, 0] < timeline.step:
+        plan[:, 0] = (timeline.step, np.interp(timeline.step, *timeline.lr_plan))
+    return plan
+
+
+def describe_x_axis(groups: Sequence[RunGroup], options: ChartOptions) -> dict[str, Any]:
+    """Describe the x axis that all charts share, for assets/chart.js.
+
+    `done` and `planned` are how far the runs have come and plan to go. `clock` is the first run's seconds by step.
+    """
+    done = 0.0
+    planned = 0.0
     marks: list[ChartMark] = []
-    for subject in subjects:
-        for run, timeline in zip(subject.runs, subject.timelines, strict=True):
-            tips = [branch[0, -1] for series in timeline.series.values() for branch in series.abandoned]
-            done = max(done, float(_x(timeline, max([timeline.step, *tips]), lens)))
-            planned = max(planned, done, float(_x(timeline, _last_planned(timeline, run.live), lens)))
-        marks += _marks(subject, subject.color if len(subjects) > 1 else PALETTE[4], lens)
-    first = subjects[0].timelines[0] if subjects else Timeline()
-    steps = np.linspace(0, max(first.step, 1), CLOCK_POINTS)
-    clock = [steps.tolist(), first.seconds_at(steps).tolist()]
+    for group in groups:
+        for run, timeline in zip(group.runs, group.timelines, strict=True):
+            branch_ends = [branch[0, -1] for series in timeline.series.values() for branch in series.abandoned]
+            done = max(done, float(_steps_to_x(timeline, max([timeline.step, *branch_ends]), options)))
+            planned = max(planned, done, float(_steps_to_x(timeline, _last_planned_step(timeline, run.live), options)))
+        marks += _marks(group, group.color if len(groups) > 1 else MARK_COLOR, options)
+    first_timeline = groups[0].timelines[0] if groups else Timeline()
+    steps = np.linspace(0, max(first_timeline.step, 1), CLOCK_POINTS)
+    clock = [steps.tolist(), first_timeline.seconds_at(steps).tolist()]
     return {"done": done, "planned": planned, "marks": [mark._asdict() for mark in sorted(marks)], "clock": clock}
 
 
-def _marks(subject: Subject, color: str, lens: Lens) -> Iterator[ChartMark]:
-    summary, timeline = subject.runs[0].summary, subject.timelines[0]
-    for ack in [ack for ack in summary.acks if ack["ok"]][-MAX_MARKS:]:
+def _marks(group: RunGroup, color: str, options: ChartOptions) -> Iterator[ChartMark]:
+    """Yield a mark for each command and alert of a group's first run. A command that steers the run gets `color`."""
+    summary = group.runs[0].summary
+    timeline = group.timelines[0]
+    accepted = [ack for ack in summary.acks if ack["ok"]]
+    for ack in accepted[-MAX_MARKS:]:
         abandoned = ack.get("n") in summary.abandoned
         steers = (is_change(ack) or ack["a"] == "rollback") and not abandoned
-        label = display.command(ack) + (" (abandoned)" if abandoned else "")
-        x = float(_x(timeline, ack["s"], lens))
-        yield ChartMark(x, subject.label, color if steers else GREY, label, caption=steers)
+        label = display.command(ack)
+        if abandoned:
+            label += " (abandoned)"
+        x = float(_steps_to_x(timeline, ack["s"], options))
+        yield ChartMark(x, group.label, color if steers else GREY, label, caption=steers)
     for alert in summary.alerts:
-        yield ChartMark(float(_x(timeline, alert.step, lens)), subject.label, RED, alert.text, caption=False)
+        x = float(_steps_to_x(timeline, alert.step, options))
+        yield ChartMark(x, group.label, RED, alert.text, caption=False)
 
 
-def _last_planned(timeline: Timeline, live: bool) -> float:
-    return timeline.plan[0].max(initial=0) if live else 0
+def _last_planned_step(timeline: Timeline, live: bool) -> float:
+    return timeline.lr_plan[0].max(initial=0) if live else 0
 
 
-def _x(timeline: Timeline, steps: ArrayLike, lens: Lens) -> Array:
-    return timeline.seconds_at(steps) if lens.by_time else np.asarray(steps, dtype=float)
+def _steps_to_x(timeline: Timeline, steps: ArrayLike, options: ChartOptions) -> Array:
+    return timeline.seconds_at(steps) if options.by_time else np.asarray(steps, dtype=float)

@@ -15,6 +15,7 @@ FONT = "Inter, system-ui, sans-serif"
 
 
 def blank_plot() -> models.Plot:
+    """Make a plot with axes and empty layers. What the browser changes in it is never sent back."""
     plot = models.Plot(
         x_range=models.Range1d(),
         y_range=models.Range1d(),
@@ -27,6 +28,14 @@ def blank_plot() -> models.Plot:
         outline_line_color=None,
         frame_align=False,
     )
+    _add_axes(plot)
+    _add_layers(plot)
+    for model in plot.references():
+        model.syncable = False
+    return plot
+
+
+def _add_axes(plot: models.Plot) -> None:
     for dimension, side in enumerate(("below", "left")):
         axis = models.LinearAxis(
             ticker=models.FixedTicker(),
@@ -40,9 +49,12 @@ def blank_plot() -> models.Plot:
         plot.add_layout(axis, side)
         plot.add_layout(models.Grid(axis=axis, dimension=dimension, grid_line_color=GREY, grid_line_alpha=0.16))
 
+
+def _add_layers(plot: models.Plot) -> None:
+    """Add the renderers that assets/chart.js fills by name, from the bottom layer to the top."""
     stroke = {"xs": "xs", "ys": "ys", "line_color": "color", "line_width": "width", "line_alpha": "alpha"}
     caption = {"text_font": value(FONT), "text_font_size": "10px", "text_color": "color"}
-    layers: dict[str, tuple[str, Glyph]] = {
+    layers: dict[str, tuple[str, Glyph]] = {  # the names of each layer's columns, and its glyph
         "bands": (
             "xs ys color",
             Patches(xs="xs", ys="ys", fill_color="color", fill_alpha=0.18, line_color=None),
@@ -61,6 +73,3 @@ def blank_plot() -> models.Plot:
     }
     for name, (columns, glyph) in layers.items():
         plot.add_glyph(models.ColumnDataSource({column: [] for column in columns.split()}), glyph, name=name)
-    for model in plot.references():
-        model.syncable = False
-    return plot

@@ -1,4 +1,7 @@
-"""Many runs at a glance: the score against each setting, and parallel coordinates. assets/study.html draws them."""
+"""The charts that compare many runs: the score against each setting, and parallel coordinates.
+
+This module lays out the axes, and assets/study.html draws them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,24 +12,29 @@ import numpy as np
 from dtrain.link import display
 from dtrain.summaries.summary import finite
 from dtrain.summaries.table import SEED, RunRow
-from dtrain.viz import markup
+from dtrain.viz import templates
 
-MIN_ROWS = 4
+MIN_TRIALS = 4
 MAX_SETTINGS = 12
 MAX_TICKS = 6
-LOG_RATIO = 20  # from the least value to the greatest; beyond it an axis is logarithmic
+TICK_INTERVALS = MAX_TICKS - 1
+LOG_RATIO = 20  # of the greatest value to the least; beyond it an axis is logarithmic
+OUTLIER_FACTOR = 4  # an outlier is this many times as far from the best score as two thirds of the trials are
+INLIER_SHARE = 0.86  # of a score axis that has outliers
+OUTLIER_SHARE = 0.14
+TOLERANCE = 1e-9  # for a tick at the very end of an axis
 
 
 class StudyAxis(NamedTuple):
-    """Places are from 0 to 1."""
+    """An axis for one setting or for the score. Positions along it are from 0 to 1."""
 
     name: str
-    places: list[float]  # one for each trial
-    ticks: list[tuple[float, str]]
+    positions: list[float]  # one for each trial
+    ticks: list[tuple[float, str]]  # each is a position and a label
 
 
-class StudyPoint(NamedTuple):
-    """What the study's charts take from a row. Without its step, so that they are drawn anew only for a new score."""
+class StudyTrial(NamedTuple):
+    """What the charts take from a row of the table. It has no step, so that only a new score redraws them."""
 
     names: tuple[str, ...]
     label: str
@@ -35,56 +43,78 @@ class StudyPoint(NamedTuple):
     settings: tuple[tuple[str, str], ...]
 
     @classmethod
-    def of(cls, row: RunRow) -> "StudyPoint":
+    def from_row(cls, row: RunRow) -> "StudyTrial":
         assert row.score is not None
         return cls(row.names, row.label, row.score, bool(row.steering), row.settings)
 
 
-def render(metric: str, trials: tuple[StudyPoint, ...]) -> str:
-    """`trials` come best first. Too few, or too much alike, give nothing."""
-    if len(trials) < MIN_ROWS:
+def render(metric: str, trials: tuple[StudyTrial, ...]) -> str:
+    """Render the charts for `trials`, which come best first. Returns "" if they are too few, or no setting varies."""
+    if len(trials) < MIN_TRIALS:
         return ""
     columns = {name: [dict(trial.settings)[name] for trial in trials] for name, _ in trials[0].settings if name != SEED}
     axes = [_setting_axis(name, values) for name, values in columns.items() if len(set(values)) > 1][:MAX_SETTINGS]
-    scores = _score_axis(metric, [trial.score for trial in trials])
-    return markup.render("study.study", trials, axes, scores) if axes else ""
+    score_axis = _score_axis(metric, [trial.score for trial in trials])
+    return templates.render("study.study", trials, axes, score_axis) if axes else ""
 
 
 def _setting_axis(name: str, values: Sequence[str]) -> StudyAxis:
-    numbers = [number for value in values if (number := finite(value)) is not None]
+    """A numeric axis for a setting with many different numbers, and a categorical one for any other."""
+    numbers = [number for number in map(finite, values) if number is not None]
     if len(numbers) == len(values) and len(set(numbers)) > MAX_TICKS:
-        return _number_axis(name, numbers, log=min(numbers) > 0 and max(numbers) / min(numbers) > LOG_RATIO)
+        return _numeric_axis(name, numbers, log=min(numbers) > 0 and max(numbers) / min(numbers) > LOG_RATIO)
+    return _categorical_axis(name, values)
+
+
+def _categorical_axis(name: str, values: Sequence[str]) -> StudyAxis:
+    """Space the distinct values evenly: numbers first and by size, then the rest as text."""
     choices = sorted(set(values), key=lambda value: (finite(value) is None, finite(value) or 0, value))
-    places = {choice: (index + 0.5) / len(choices) for index, choice in enumerate(choices)}
-    ticks = [(place, choice or '""') for choice, place in places.items()]
-    return StudyAxis(name, [places[value] for value in values], ticks[:: math.ceil(len(ticks) / MAX_TICKS)])
+    positions = {choice: (index + 0.5) / len(choices) for index, choice in enumerate(choices)}
+    ticks = [(position, choice or '""') for choice, position in positions.items()]
+    stride = math.ceil(len(ticks) / MAX_TICKS)
+    return StudyAxis(name, [positions[value] for value in values], ticks[::stride])
 
 
 def _score_axis(name: str, scores: Sequence[float]) -> StudyAxis:
-    """Trials that are far worse than the bulk sit at the edge, so that they do not flatten it."""
-    best, mediocre = scores[0], scores[(len(scores) - 1) * 2 // 3]
-    reach = 4 * abs(mediocre - best) or math.inf
-    bulk = [score for score in scores if abs(score - best) <= reach]
-    if len(bulk) == len(scores):
-        return _number_axis(name, scores, log=False)
-    axis = _number_axis(name, bulk, log=False)
-    edge, shift = (0.0, 0.14) if scores[-1] < best else (1.0, 0.0)
-    places = [shift + 0.86 * place for place in axis.places] + [edge] * (len(scores) - len(bulk))
-    return StudyAxis(name, places, [(shift + 0.86 * place, label) for place, label in axis.ticks] + [(edge, "worse")])
+    """An axis for scores that come best first. Outliers sit at its edge, so that they do not squash the others."""
+    best = scores[0]
+    at_two_thirds = scores[(len(scores) - 1) * 2 // 3]
+    max_distance = OUTLIER_FACTOR * abs(at_two_thirds - best) or math.inf
+    inliers = [score for score in scores if abs(score - best) <= max_distance]
+    axis = _numeric_axis(name, inliers, log=False)
+    outlier_count = len(scores) - len(inliers)
+    if not outlier_count:
+        return axis
+    worse_is_lower = scores[-1] < best
+    edge = 0.0 if worse_is_lower else 1.0
+    offset = OUTLIER_SHARE if worse_is_lower else 0.0
+    positions = [offset + INLIER_SHARE * position for position in axis.positions]
+    ticks = [(offset + INLIER_SHARE * position, label) for position, label in axis.ticks]
+    return StudyAxis(name, positions + [edge] * outlier_count, [*ticks, (edge, "worse")])
 
 
-def _number_axis(name: str, numbers: Sequence[float], log: bool) -> StudyAxis:
+def _numeric_axis(name: str, numbers: Sequence[float], log: bool) -> StudyAxis:
     values = np.log10(numbers) if log else np.array(numbers)
-    low, high = float(values.min()), float(values.max())
-    if high - low <= 1e-12 * abs(high):
+    low = float(values.min())
+    high = float(values.max())
+    if high - low <= 1e-12 * abs(high):  # all are equal, but for rounding
         return StudyAxis(name, [0.5] * len(values), [(0.5, display.number(numbers[0]))])
-    if log:
-        decades = range(math.floor(low), math.ceil(high) + 1, math.ceil((high - low) / 5))
-        ticks = [decade + math.log10(digit) for decade in decades for digit in ((1, 3) if high - low < 2.5 else (1,))]
-    else:
-        unit = 10 ** math.floor(math.log10((high - low) / 5))
-        gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= (high - low) / 5)
-        ticks = [gap * index for index in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
-    labelled = [((tick - low) / (high - low), display.number(10**tick if log else tick)) for tick in ticks]
-    places = ((values - low) / (high - low)).tolist()
-    return StudyAxis(name, places, [(place, label) for place, label in labelled if -1e-9 <= place <= 1 + 1e-9])
+    tick_values = _log_ticks(low, high) if log else _linear_ticks(low, high)
+    ticks = [((tick - low) / (high - low), display.number(10**tick if log else tick)) for tick in tick_values]
+    ticks_on_axis = [(position, label) for position, label in ticks if -TOLERANCE <= position <= 1 + TOLERANCE]
+    return StudyAxis(name, ((values - low) / (high - low)).tolist(), ticks_on_axis)
+
+
+def _log_ticks(low: float, high: float) -> list[float]:
+    """Ticks at powers of ten, and on a short axis at three times those. The ends and the ticks are exponents."""
+    decades = range(math.floor(low), math.ceil(high) + 1, math.ceil((high - low) / TICK_INTERVALS))
+    digits = (1, 3) if high - low < 2.5 else (1,)
+    return [decade + math.log10(digit) for decade in decades for digit in digits]
+
+
+def _linear_ticks(low: float, high: float) -> list[float]:
+    """Ticks at the multiples of 1, 2 or 5 times a power of ten."""
+    min_spacing = (high - low) / TICK_INTERVALS
+    unit = 10 ** math.floor(math.log10(min_spacing))
+    spacing = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= min_spacing)
+    return [spacing * index for index in range(math.floor(low / spacing), math.ceil(high / spacing) + 1)]

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Collection, Iterable, Sequence
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,73 +9,103 @@ from dtrain.link import display
 from dtrain.link.words import as_keywords, with_flags
 from dtrain.storage.tree import Tree
 from dtrain.summaries.summary import KeptCheckpoint, Parent, RunSummary, finite
-from dtrain.viz import markup
+from dtrain.viz import templates
 from dtrain.viz.runs.sources import RunSource
 
 FORK_FLAGS = ("fork_from", "fork_at")
 
 
 class Lane(NamedTuple):
+    """One horizontal line in the drawing of the tree."""
+
     kind: str  # line, branch or fork
     label: str
-    first: float
-    last: float
+    first_step: float
+    last_step: float
     checkpoints: Sequence[KeptCheckpoint] = ()
-    origin: int = 0  # the index of the lane that it leaves
+    parent_lane: int = 0  # the index of the lane that it leaves
 
 
 def render(run: RunSource, step: int, runs: Iterable[RunSource], served: bool) -> str:
-    summary, by_folder = run.summary, {other.folder: other for other in runs}
-    branches: dict[int | None, list[KeptCheckpoint]] = {None: []}
+    """Render the tree of `run`, whose parent and forks are looked for in `runs`. Returns "" if there is no tree."""
+    summary = run.summary
+    runs_by_folder = {other.folder: other for other in runs}
+    on_line = []
+    by_branch: dict[int, list[KeptCheckpoint]] = {}  # a branch is named by the step where the run left it
     for checkpoint in summary.checkpoints:
-        branches.setdefault(checkpoint.branch, []).append(checkpoint)
-    lanes = [Lane("line", run.name, 0, step, branches.pop(None))]
-    for left, kept in branches.items():
-        assert left is not None
-        first = min(summary.branch_points.get(left, left), kept[-1].step)
-        lanes.append(Lane("branch", f"left at {display.number(left)}", first, left, kept))
+        if checkpoint.branch is None:
+            on_line.append(checkpoint)
+        else:
+            by_branch.setdefault(checkpoint.branch, []).append(checkpoint)
+
+    lanes = [Lane("line", run.name, 0, step, on_line)]
+    for left_at, checkpoints in by_branch.items():
+        first_step = min(summary.branch_points.get(left_at, left_at), checkpoints[-1].step)
+        lanes.append(Lane("branch", f"left at {display.number(left_at)}", first_step, left_at, checkpoints))
     forks = []
-    for other in by_folder.values():
-        if (at := other.summary.start.parent) and Path(at.run).resolve() == run.folder:
-            last = max(finite(other.status.get("step")) or 0, at.step)
-            lanes.append(Lane("fork", other.name, at.step, last, origin=_lane_with(at, summary, list(branches))))
-            forks.append((other, at.step))
+    for other in runs_by_folder.values():
+        fork_point = other.summary.start.parent
+        if fork_point and Path(fork_point.run).resolve() == run.folder:
+            last_step = max(finite(other.status.get("step")) or 0, fork_point.step)
+            parent_lane = _find_lane(fork_point, summary, list(by_branch))
+            lanes.append(Lane("fork", other.name, fork_point.step, last_step, parent_lane=parent_lane))
+            forks.append((other, fork_point.step))
+
     parent = summary.start.parent
     if not (summary.checkpoints or forks or parent):
         return ""
-    parent_run = by_folder.get(Path(parent.run).resolve()) if parent else None
-    commands = {checkpoint.label: fork_command(run, checkpoint) for checkpoint in summary.checkpoints if served}
-    return markup.render("tree.tree", run, lanes, forks, parent_run, commands)
+    parent_run = runs_by_folder.get(Path(parent.run).resolve()) if parent else None
+    fork_commands = {}
+    if served:
+        fork_commands = {checkpoint.label: fork_command(run, checkpoint) for checkpoint in summary.checkpoints}
+    return templates.render("tree.tree", run, lanes, forks, parent_run, fork_commands)
 
 
-def _lane_with(at: Parent, summary: RunSummary, branches: Collection[int | None]) -> int:
-    """The first lane that has the step of a fork: the run's line, or a branch, named by the step where it was left."""
+def _find_lane(fork_point: Parent, summary: RunSummary, branches: Collection[int]) -> int:
+    """The index of the first lane that has the step of a fork: the run's line, or one of its `branches`."""
     acks = [summary.rollbacks.get(line, {}) for line in range(1, max(summary.rollbacks, default=0) + 1)]
     tree = Tree(lines=[(ack.get("parent", 0), ack.get("s", 0)) for ack in acks])
-    left_line = {ack.get("left"): line for line, ack in enumerate(acks)}
-    routes = [tree.route(), *(tree.route(left_line.get(left), left or 0) for left in branches)]
-    return next((lane for lane, route in enumerate(routes) if at.step <= route.get(at.line, -1)), 0)
+    line_by_branch = {ack.get("left"): line for line, ack in enumerate(acks)}
+    routes = [tree.route(), *(tree.route(line_by_branch.get(left_at), left_at) for left_at in branches)]
+    for lane, route in enumerate(routes):
+        if fork_point.step <= route.get(fork_point.line, -1):
+            return lane
+    return 0
 
 
 def fork_command(run: RunSource, checkpoint: KeptCheckpoint) -> str:
-    """A command line, or the keyword arguments for a run that was started from Python."""
+    """The command that forks `run` at a checkpoint, into a new folder beside it."""
     folder = run.folder or Path("RUN")
-    names = (f"{folder.name}-at-{checkpoint.step}" + (f"-{n}" if n > 1 else "") for n in count(1))
-    new = next(name for name in names if not folder.with_name(name).exists())
-    at = checkpoint.label
-    if at.isdecimal():  # a length is measured on the run's own line, so only a letter reaches a branch
-        at += " steps" if checkpoint.branch is None else "a"
-    # A live parent has its port.
-    return _command(run, ["port"], model_dir=str(folder.with_name(new)), fork_from=str(folder), fork_at=at)
+    fork_at = checkpoint.label
+    if fork_at.isdecimal():  # a length is measured on the run's own line, so only a letter reaches a branch
+        fork_at += " steps" if checkpoint.branch is None else "a"
+    fork_folder = _unused_sibling(folder, f"{folder.name}-at-{checkpoint.step}")
+    # The port is left out because a live parent has it.
+    return _start_command(run, ["port"], model_dir=str(fork_folder), fork_from=str(folder), fork_at=fork_at)
 
 
 def resume_command(run: RunSource) -> str:
-    return _command(run, FORK_FLAGS, model_dir=str(run.folder or "RUN"))
+    """The command that resumes `run` in its folder."""
+    return _start_command(run, FORK_FLAGS, model_dir=str(run.folder or "RUN"))
 
 
-def _command(run: RunSource, without: Sequence[str], **settings: str) -> str:
-    if not (words := run.summary.start.command):
+def _unused_sibling(folder: Path, name: str) -> Path:
+    """A path beside `folder` that does not exist: `name`, or else `name-2`, `name-3` and so on."""
+    path = folder.with_name(name)
+    number = 1
+    while path.exists():
+        number += 1
+        path = folder.with_name(f"{name}-{number}")
+    return path
+
+
+def _start_command(run: RunSource, without: Sequence[str], **settings: str) -> str:
+    """The run's command line with `settings` and `without` some flags. A run from Python gives keyword arguments."""
+    words = run.summary.start.command
+    if not words:
         return as_keywords(settings)
-    python = ["python"] if words[0].endswith(".py") else []
-    cd = f"cd {shlex.quote(cwd)} && " if (cwd := run.summary.start.cwd) else ""  # its words may be relative paths
-    return cd + shlex.join([*python, *with_flags(words, settings, without)])
+    interpreter = ["python"] if words[0].endswith(".py") else []
+    command = shlex.join([*interpreter, *with_flags(words, settings, without)])
+    if cwd := run.summary.start.cwd:  # the command may have relative paths
+        return f"cd {shlex.quote(cwd)} && {command}"
+    return command

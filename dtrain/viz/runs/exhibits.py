@@ -1,4 +1,4 @@
-"""What a run shows besides numbers: images, text, tables and confusion matrices, each over the steps."""
+"""A run's exhibits, which are what it shows besides numbers: images, text, tables and confusion matrices."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,25 +17,35 @@ MAX_BYTES = 32_000_000  # over all names
 
 
 class Picture(BaseModel):
+    """A PNG in base64, as an image or in a table's cell."""
+
     png: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9+/]*=*$")]
 
 
 class ImageMessage(Picture):
+    """An image that a run shows."""
+
     t: Literal["image"]
 
 
 class TextMessage(BaseModel):
+    """Text that a run shows."""
+
     t: Literal["text"]
     text: str
 
 
 class TableMessage(BaseModel):
+    """A table whose cells are JSON values or pictures."""
+
     t: Literal["table"]
     columns: list[JsonValue]
     rows: list[list[Annotated[Picture | JsonValue, Field(union_mode="left_to_right")]]]
 
 
 class ConfusionMessage(BaseModel):
+    """A confusion matrix, with a row of counts for each true class."""
+
     t: Literal["confusion"]
     classes: list[str] = Field(min_length=1, max_length=MAX_CLASSES)
     counts: list[Annotated[list[NonNegativeInt], Field(max_length=MAX_CLASSES)]] = Field(max_length=MAX_CLASSES)
@@ -47,57 +57,70 @@ _ADAPTER: TypeAdapter[Content] = TypeAdapter(Annotated[Content, Field(discrimina
 
 @dataclass(frozen=True, eq=False)
 class Exhibit:
+    """What a run showed under one name at one step."""
+
     name: str
     step: int
     content: Content
-    size: int
+    size: int  # roughly, in bytes
 
 
 class Gallery:
-    """Owns a run's exhibits. Short of room, each name keeps its latest and an even spread of the rest."""
+    """A run's exhibits, in bounded memory. At a limit, each name keeps its latest and an even spread of the rest."""
 
     def __init__(self) -> None:
-        self.by_name: dict[str, list[Exhibit]] = {}  # in order of step
-        self._sizes: dict[str, int] = {}
+        self.by_name: dict[str, list[Exhibit]] = {}  # each list is in order of step
+        self._sizes: dict[str, int] = {}  # the total for each name
 
     def add(self, message: Message) -> None:
-        name, step = str(message.get("name", "confusion matrix")), int(message.get("s", 0))
+        """Add a message's exhibit, in place of those of its name from its step on. Raises if it is malformed."""
+        name = str(message.get("name", "confusion matrix"))
+        step = int(message.get("s", 0))
         if name not in self.by_name and len(self.by_name) >= MAX_NAMES:
             return
-        content = _content(message)
+        content = _parse_content(message)
         size = len(content.png if isinstance(content, ImageMessage) else repr(content))
         earlier = [exhibit for exhibit in self.by_name.get(name, ()) if exhibit.step < step]
-        self._keep(name, [*earlier, Exhibit(name, step, content, size)])
+        self._replace(name, [*earlier, Exhibit(name, step, content, size)])
         if len(self.by_name[name]) > MAX_STEPS:
-            self._thin(name)
-        while sum(self._sizes.values()) > MAX_BYTES and (
-            names := [name for name, exhibits in self.by_name.items() if len(exhibits) > 1]
-        ):
-            self._thin(max(names, key=self._sizes.__getitem__))
+            self._evict_one(name)
+        self._evict_to_fit()
 
     def rewind(self, step: int) -> None:
+        """Drop the exhibits beyond `step`."""
         for name, exhibits in list(self.by_name.items()):
             abandon(exhibits, step, attrgetter("step"))
-            self._keep(name, exhibits)
+            self._replace(name, exhibits)
 
-    def _thin(self, name: str) -> None:
-        """Drop the one that leaves the smallest gap."""
+    def _evict_to_fit(self) -> None:
+        """Evict from the largest name until all fit in MAX_BYTES, or each name has only its latest left."""
+        while sum(self._sizes.values()) > MAX_BYTES:
+            names = [name for name, exhibits in self.by_name.items() if len(exhibits) > 1]
+            if not names:
+                return
+            self._evict_one(max(names, key=self._sizes.__getitem__))
+
+    def _evict_one(self, name: str) -> None:
+        """Drop the exhibit that leaves the smallest gap in steps. Of two, that is the earlier."""
         exhibits = self.by_name[name]
         inner = range(1, len(exhibits) - 1)
         index = min(inner, key=lambda index: exhibits[index + 1].step - exhibits[index - 1].step, default=0)
         self._sizes[name] -= exhibits.pop(index).size
 
-    def _keep(self, name: str, exhibits: list[Exhibit]) -> None:
-        self.by_name[name], self._sizes[name] = exhibits, sum(exhibit.size for exhibit in exhibits)
+    def _replace(self, name: str, exhibits: list[Exhibit]) -> None:
+        self.by_name[name] = exhibits
+        self._sizes[name] = sum(exhibit.size for exhibit in exhibits)
         if not exhibits:
             del self.by_name[name]
 
 
-def at_step(exhibits: Sequence[Exhibit], step: int | None) -> Exhibit:
-    """The nearest to a step, or without one the latest."""
+def nearest_to_step(exhibits: Sequence[Exhibit], step: int | None) -> Exhibit:
+    """The exhibit nearest to `step`, or without a step the latest."""
     return exhibits[-1] if step is None else min(exhibits, key=lambda exhibit: abs(exhibit.step - step))
 
 
-def _content(message: Message) -> Content:
+def _parse_content(message: Message) -> Content:
+    """Validate a message, after cutting its rows and its text to their limits."""
     limits = {"rows": MAX_ROWS, "text": MAX_TEXT}
-    return _ADAPTER.validate_python(message | {key: message[key][: limits[key]] for key in limits if key in message})
+    truncated = {key: message[key][:limit] for key, limit in limits.items() if key in message}
+    return _ADAPTER.validate_python(message | truncated)

@@ -13,64 +13,78 @@ from dtrain.summaries.table import ranking
 from dtrain.viz.runs.sources import LocalRun, RunSource
 from dtrain.viz.runs.timeline import Timeline
 
-FOREMOST = 5
+FOREMOST = 5  # how many runs a page draws until the user picks
 POLL_SECONDS = 0.2
+BUSY_POLL_SECONDS = 0.001  # while there is more to read
 SCAN_SECONDS = 1.0
 
 
 class RunIndex:
-    """Owns the list of runs: those under some folders, as they come and go, and any remote ones. For one thread."""
+    """Tracks the runs under some folders as they come and go, and any remote ones. It is not thread-safe."""
 
     def __init__(self, roots: Sequence[Path], remote: Sequence[RunSource] = ()) -> None:
         self.roots = [root.resolve() for root in roots]
-        self.title = ", ".join(map(_spelled, roots))
+        self.title = ", ".join(map(_display_path, roots))
         self.by_name: dict[str, RunSource] = {}
         self._remote = remote
-        self._warm: list[Timeline] = []
+        self._preloaded: list[Timeline] = []  # held so that they are read before a page asks, and across reloads
         self.scan()
 
-    def foremost(self) -> list[RunSource]:
-        """What a page draws until the user picks: the latest, live ones first, and always the best."""
+    def default_runs(self) -> list[RunSource]:
+        """The runs that a page draws until the user picks: the latest, live ones first, and always the best."""
         runs = list(self.by_name.values())
-        latest = sorted(runs, key=lambda run: (not run.live, 0 if run.live else -(finite(run.status.get("ts")) or 0)))
+        latest = sorted(runs, key=_live_then_newest)
         best = ranking(runs)[:1]
         return list(dict.fromkeys([*latest[: FOREMOST - 1], *best, *latest]))[:FOREMOST]
 
     def scan(self) -> None:
-        folders = [folder for root in self.roots for folder in find_runs(root)]
-        # A name is the path below the roots, so it does not depend on which other runs there are.
-        tops = [root.parent if root in folders else root for root in self.roots]
-        base = Path(os.path.commonpath(tops)) if tops else Path()
-        found: dict[Path, Path] = {}
-        for folder in sorted(folders, key=Path.is_symlink):  # a link such as `latest` is no second run
-            found.setdefault(folder.resolve(), folder)
-        names = {str(folder.relative_to(base)): real for real, folder in found.items()}
+        """Look for runs that have appeared or gone, and `read` once."""
         known = {(run.name, run.folder): run for run in self.by_name.values()}
-        local = [known.get((name, folder)) or LocalRun(folder, name) for name, folder in names.items()]
+        local = [known.get((name, folder)) or LocalRun(folder, name) for name, folder in self._find_folders().items()]
         self.by_name = {run.name: run for run in (*self._remote, *local)}
         self.read()
-        self._warm = [run.timeline() for run in self.foremost()]  # loaded before a page asks, and across reloads
+        self._preloaded = [run.timeline() for run in self.default_runs()]
 
     def read(self) -> bool:
-        """Returns whether there may be more."""
-        return sum(run.read() for run in self.by_name.values()) > 0
+        """Read a slice of each run's new messages. Returns whether there may be more."""
+        had_messages = [run.read() for run in self.by_name.values()]
+        return any(had_messages)
 
     def catch_up(self, seconds: float = math.inf) -> None:
+        """Read until no run has new messages, or for about `seconds`."""
         deadline = time.monotonic() + seconds
         while self.read() and time.monotonic() < deadline:
             pass
 
-    async def follow(self) -> None:
+    async def poll_forever(self) -> None:
         """Keep reading and scanning, in slices that leave the event loop free."""
-        scanned = time.monotonic()
+        last_scan = time.monotonic()
         while True:
-            await asyncio.sleep(0.001 if self.read() else POLL_SECONDS)
-            if time.monotonic() - scanned > SCAN_SECONDS:
+            await asyncio.sleep(BUSY_POLL_SECONDS if self.read() else POLL_SECONDS)
+            if time.monotonic() - last_scan > SCAN_SECONDS:
                 self.scan()
-                scanned = time.monotonic()
+                last_scan = time.monotonic()
+
+    def _find_folders(self) -> dict[str, Path]:
+        """Find the resolved folder of each run under the roots, by the run's name."""
+        folders = [folder for root in self.roots for folder in find_runs(root)]
+        # A name is the path below the roots, so it does not depend on which other runs there are.
+        containers = [root.parent if root in folders else root for root in self.roots]
+        base = Path(os.path.commonpath(containers)) if containers else Path()
+        by_resolved: dict[Path, Path] = {}
+        for folder in sorted(folders, key=Path.is_symlink):  # a link such as `latest` is no second run
+            by_resolved.setdefault(folder.resolve(), folder)
+        return {str(folder.relative_to(base)): resolved for resolved, folder in by_resolved.items()}
 
 
-def _spelled(folder: Path) -> str:
-    """As its user would give it: from the current folder if it lies below, or else in full."""
+def _live_then_newest(run: RunSource) -> tuple[bool, float]:
+    """Sort key. Live runs keep their order, since their times change all the while."""
+    if run.live:
+        return False, 0
+    return True, -(finite(run.status.get("ts")) or 0)
+
+
+def _display_path(folder: Path) -> str:
+    """Spell a folder as its user would: relative to the current folder if it lies below, or else in full."""
     folder = folder.absolute()
     return str(folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder)

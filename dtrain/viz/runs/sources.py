@@ -19,11 +19,12 @@ from dtrain.summaries.run import SummarizedRun
 from dtrain.viz.runs.timeline import Timeline
 
 RETRY_SECONDS = 1.0
-ANSWER_SECONDS = 600  # a trainer answers between steps, so not during a long validation
+ACK_TIMEOUT_SECONDS = 600  # a trainer answers between steps, so not during a long validation
+MAX_QUEUED_MESSAGES = 2000
 
 
 class RunSource(SummarizedRun, ABC):
-    """Owns what the dashboard knows of one run. All pages share it, and only `read` changes it."""
+    """What the dashboard knows of one run. All pages share it, and only `read` changes it."""
 
     folder: Path | None = None
 
@@ -38,23 +39,24 @@ class RunSource(SummarizedRun, ABC):
 
     @abstractmethod
     def timeline(self) -> Timeline:
-        """Kept up to date for as long as somebody holds it."""
+        """The run's timeline, which `read` keeps up to date for as long as somebody holds a reference to it."""
 
     @abstractmethod
     def read(self) -> bool:
-        """Take in the state, and some milliseconds' worth of new messages. Returns whether there were any."""
+        """Read the status, and some milliseconds' worth of new messages. Returns whether there were any."""
 
     @abstractmethod
-    def connect(self) -> Client: ...
+    def connect(self) -> Client:
+        """Open a connection to the trainer for sending commands."""
 
     def send(self, command: Command) -> Message:
-        """Blocks until the trainer answers. Connects anew, so that it finds a trainer that has restarted."""
+        """Send a command and wait for its ack. Each call connects anew, so it finds a trainer that has restarted."""
         with self.connect() as client:
-            return client.send(command, timeout=ANSWER_SECONDS)
+            return client.send(command, timeout=ACK_TIMEOUT_SECONDS)
 
 
 class LocalRun(RunSource):
-    """Followed through its files, which costs the trainer nothing and works the same when it is gone."""
+    """A run that is read from its folder, which costs the trainer nothing and works the same when that is gone."""
 
     folder: Path
 
@@ -62,8 +64,9 @@ class LocalRun(RunSource):
         super().__init__(name)
         self.folder = folder
         self._status_file = folder / STATUS
-        self._timeline: weakref.ref[Timeline] | None = None
-        self._summary_reader, self._timeline_reader = Reader(folder), Reader(folder)
+        self._timeline_ref: weakref.ref[Timeline] | None = None
+        self._summary_reader = Reader(folder)
+        self._timeline_reader = Reader(folder)
         self._status_stamp: object = None
         self._read_status()
 
@@ -72,16 +75,21 @@ class LocalRun(RunSource):
         return self._timeline_reader.unread_bytes
 
     def timeline(self) -> Timeline:
-        if not (timeline := self._timeline and self._timeline()):
+        timeline = self._timeline_ref() if self._timeline_ref else None
+        if timeline is None:
             timeline = Timeline()
-            self._timeline, self._timeline_reader = weakref.ref(timeline), Reader(self.folder)
+            self._timeline_ref = weakref.ref(timeline)
+            self._timeline_reader = Reader(self.folder)
         return timeline
 
     def read(self) -> bool:
         self._read_status()
-        timeline = self._timeline and self._timeline()
+        timeline = self._timeline_ref() if self._timeline_ref else None
         try:
-            return self._summary_reader.feed(self.summary) | bool(timeline and self._timeline_reader.feed(timeline))
+            had_messages = self._summary_reader.feed(self.summary)
+            if timeline is not None and self._timeline_reader.feed(timeline):
+                had_messages = True
+            return had_messages
         except OSError:  # one run that cannot be read must not cost the page the others
             return False
 
@@ -94,18 +102,20 @@ class LocalRun(RunSource):
         return super().send(command)
 
     def _read_status(self) -> None:
-        if (present := stamp(self._status_file)) != self._status_stamp or self.live:  # a trainer can die unannounced
-            self.status, self._status_stamp = status_of(self.folder), present
+        status_stamp = stamp(self._status_file)
+        if status_stamp != self._status_stamp or self.live:  # a trainer can die without writing its status
+            self.status = status_of(self.folder)
+            self._status_stamp = status_stamp
 
 
 class RemoteRun(RunSource):
-    """Followed over the datalink. Raises if the first connection fails; after that it keeps trying."""
+    """A run that is read over the datalink. Raises if the first connection fails; after that it keeps retrying."""
 
     def __init__(self, link: Link) -> None:
         super().__init__(link.address)
         self._link = link
         self._timeline = Timeline()
-        self._inbox: queue.Queue[Message] = queue.Queue(2000)
+        self._inbox: queue.Queue[Message] = queue.Queue(MAX_QUEUED_MESSAGES)
         self._connected = True
         self._closed = threading.Event()
         self._client = Client(link.address, link.token)
@@ -116,7 +126,8 @@ class RemoteRun(RunSource):
 
     def read(self) -> bool:
         connected = self._connected  # first, because the last state is in the inbox before the connection ends
-        if messages := [self._inbox.get() for _ in range(self._inbox.qsize())]:
+        messages = [self._inbox.get() for _ in range(self._inbox.qsize())]
+        if messages:
             self.summary.add(messages)
             self._timeline.add(messages)
         self.status = self.status | {"reason": None} | self.summary.state | {"step": self._timeline.step}
@@ -132,6 +143,7 @@ class RemoteRun(RunSource):
         self._client.close()
 
     def _receive(self) -> None:
+        """Put the trainer's messages in the inbox, and reconnect where they broke off, until `close`."""
         while self._connected:
             with self._client:
                 for message in self._client:

@@ -1,4 +1,4 @@
-"""The page's HTML, CSS and script. Text from a run reaches the page only through templates that escape it."""
+"""Rendering the Jinja templates in assets/. Text from a run reaches the page only through these, which escape it."""
 
 from pathlib import Path
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader
 
 from dtrain.link import display
-from dtrain.viz.view import SMOOTHING
+from dtrain.viz.view import DEFAULT_SMOOTHING
 
 ASSETS = Path(__file__).with_name("assets")
 
 _environment = Environment(
     loader=FileSystemLoader(ASSETS), autoescape=True, trim_blocks=True, lstrip_blocks=True, auto_reload=False
 )
-_environment.globals.update(SMOOTHING=SMOOTHING)
+_environment.globals.update(DEFAULT_SMOOTHING=DEFAULT_SMOOTHING)
 _environment.filters.update(
     number=display.number, duration=display.duration, command=display.command, outcome=display.outcome
 )
@@ -22,6 +22,6 @@ PAGE = _environment.get_template("page.html")
 
 
 def render(macro: str, *arguments: Any) -> str:
-    """`run.summary` is the macro `summary` in assets/run.html."""
+    """Call a template's macro. The name "run.summary" means the macro `summary` in assets/run.html."""
     file, name = macro.split(".")
     return str(getattr(_environment.get_template(f"{file}.html").module, name)(*arguments))
