@@ -10,57 +10,65 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dtrain.cluster.gathering import Sum
+from dtrain.cluster.gathering import AllReduce
 from dtrain.cluster.local import Cluster
 from dtrain.errors import ConfigError
 
 KINDS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
-COMPARE_CALLS = 32  # after so many calls of layers, the ranks compare which layers those were
+CALLS_PER_COMPARISON = 32  # after so many calls of layers, the ranks compare which layers those were
 
 
 class SharedStatistics(TorchFunctionMode):
-    """Stands in for `F.batch_norm` inside a layer's own `forward`, which a subclass may have added an activation to."""
+    """Replaces `F.batch_norm` with a version that all-reduces the batch statistics.
+
+    A layer's `forward` still runs, since a subclass may have added an activation to it.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__()
         self.cluster = cluster
-        self.enabled = False  # only in a training step in which every rank has its passes
-        self._called: list[int] = []  # the layers' numbers, since the last comparison
-        self._note_uncompiled = torch.compiler.disable(self._note_call)  # or each length of that list is compiled
+        self.enabled = False  # true only in a training step in which every rank has its passes
+        self._called_layers: list[int] = []  # their indices, since the last comparison
+        # If it were compiled, each length of that list would be compiled separately.
+        self._record_call_eagerly = torch.compiler.disable(self._record_call)
 
     @contextmanager
     def on(self, layers: Iterable[nn.Module]) -> Iterator["SharedStatistics"]:
+        """Patch the `forward` of each BatchNorm among `layers`, unless something else has patched it."""
         with ExitStack() as undo:
-            for number, layer in enumerate(layers):
+            for index, layer in enumerate(layers):
                 if isinstance(layer, KINDS) and "forward" not in vars(layer):
-                    vars(layer)["forward"] = partial(self._forward, layer, number)
+                    vars(layer)["forward"] = partial(self._forward, layer, index)
                     undo.callback(vars(layer).pop, "forward")
             yield self
 
-    def _forward(self, layer: nn.Module, number: int, /, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, layer: nn.Module, index: int, /, *args: Any, **kwargs: Any) -> Any:
         if not (self.enabled and layer.training):
             return type(layer).forward(layer, *args, **kwargs)
-        self._note_uncompiled(number)
+        self._record_call_eagerly(index)
         with self:
             return type(layer).forward(layer, *args, **kwargs)
 
-    def _note_call(self, number: int) -> None:
-        """Raises ConfigError if the ranks call different layers, whose sums would be mixed if their widths agree."""
-        self._called.append(number)
-        if len(self._called) < COMPARE_CALLS:
+    def _record_call(self, index: int) -> None:
+        """Raise ConfigError if the ranks call different layers, whose sums would be mixed if their widths agree."""
+        self._called_layers.append(index)
+        if len(self._called_layers) < CALLS_PER_COMPARISON:
             return
-        called, self._called = self._called, []
-        if any(theirs != called for theirs in self.cluster.exchange(called)):
+        called = self._called_layers
+        self._called_layers = []
+        if any(other != called for other in self.cluster.exchange(called)):
             raise ConfigError(
                 "The ranks have called different BatchNorm layers, whose statistics they share. Call each layer on"
                 " every rank, with no rows if need be, or set sync_bn = false."
             )
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._batch_norm if function is F.batch_norm else function)(*args, **(kwargs or {}))
+        if function is F.batch_norm:
+            function = self._batch_norm
+        return function(*args, **(kwargs or {}))
 
     def __deepcopy__(self, memo: Any) -> "SharedStatistics":
-        """A copy of the model, such as a hook's average, is not in step with the other ranks."""
+        """Give a copy of the model, such as a hook's average, local statistics: it is not in step with other ranks."""
         return SharedStatistics(Cluster())
 
     def _batch_norm(
@@ -74,25 +82,29 @@ class SharedStatistics(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        count, first, second = Sum.apply(_moments(wide), self.cluster)
-        mean = first / count.clamp(min=1)
-        var = (second / count.clamp(min=1) - mean**2).clamp(min=0)
+        """`F.batch_norm` in training mode, with the mean and variance of all ranks' samples."""
+        upcast = x.to(torch.promote_types(x.dtype, torch.float32))
+        count, total, total_of_squares = AllReduce.apply(_channel_sums(upcast), self.cluster)
+        mean = total / count.clamp(min=1)
+        var = (total_of_squares / count.clamp(min=1) - mean**2).clamp(min=0)
         if running_mean is not None and running_var is not None:
             with torch.no_grad():
                 rate = momentum * count.clamp(max=1)  # 0 if no rank had a row
                 running_mean += rate * (mean - running_mean)
                 running_var += rate * (var * count / (count - 1) - running_var)
         scale = (var + eps).rsqrt() * (1 if weight is None else weight)
-        shape = (-1, *[1] * (x.ndim - 2))
-        y = (wide - mean.to(wide.dtype).view(shape)) * scale.to(wide.dtype).view(shape)
-        return (y if bias is None else y + bias.view(shape)).to(x.dtype)
+        per_channel = (-1, *[1] * (x.ndim - 2))
+        y = (upcast - mean.to(upcast.dtype).view(per_channel)) * scale.to(upcast.dtype).view(per_channel)
+        if bias is not None:
+            y = y + bias.view(per_channel)
+        return y.to(x.dtype)
 
 
-def _moments(x: Tensor) -> Tensor:
+def _channel_sums(x: Tensor) -> Tensor:
     """For each channel: the number of values, their sum, and the sum of their squares."""
-    others = [0, *range(2, x.ndim)]
+    reduced_dims = [0, *range(2, x.ndim)]
     if not x.numel():
-        return x.sum(others).double().expand(3, -1)  # zeros, through which the backward pass still goes
-    var, mean = (moment.double() for moment in torch.var_mean(x, others, correction=0))
-    return torch.stack([torch.ones_like(mean), mean, var + mean**2]) * (x.numel() // x.shape[1])
+        return x.sum(reduced_dims).double().expand(3, -1)  # zeros, through which the backward pass still goes
+    var, mean = (moment.double() for moment in torch.var_mean(x, reduced_dims, correction=0))
+    values_per_channel = x.numel() // x.shape[1]
+    return torch.stack([torch.ones_like(mean), mean, var + mean**2]) * values_per_channel

@@ -1,4 +1,4 @@
-"""The cluster interface on top of an engine's three collectives."""
+"""The cluster interface on top of a back end's all-gather, broadcast and all-reduce."""
 
 import io
 import os
@@ -18,54 +18,65 @@ from dtrain.errors import LostContact, PeerFailed
 
 T = TypeVar("T")
 
-SLOT = 4096  # bytes. A value that fits is exchanged in one collective, and a larger one in two.
-CHUNK = 1 << 28  # bytes in one broadcast, since the engines count in 32 bits
-MEET_SECONDS = 3.0  # that a rank which has failed waits for the others to fail too
+SLOT_BYTES = 4096  # a value that fits a slot is all-gathered in one collective, and a larger one in two
+HEADER_BYTES = 8  # at the start of a slot, for the length of the pickled value
+PAYLOAD_BYTES = SLOT_BYTES - HEADER_BYTES
+MAX_BROADCAST_BYTES = 1 << 28  # since the back ends count in 32 bits
+MEET_SECONDS = 3.0  # how long a rank that has failed waits for the others to fail too
 
 
 class Distributed(Cluster):
-    """Values are pickled. They travel only between the ranks of one job, never over the datalink."""
+    """The base class of clusters with several processes. A back end implements the four abstract methods.
 
-    failed = False  # whether this process is on its way out with an error
+    Values are pickled. They travel only between the ranks of one job, never over the datalink.
+    """
+
+    failed = False  # whether this process is about to exit with an error
 
     def __init__(self) -> None:
         self.on_lost_contact: Callable[[], None] = lambda: None
 
     def _gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor, of one length, joined end to end."""
+        """Every rank's tensor, concatenated. All have the same length."""
         raise NotImplementedError
 
     def _broadcast(self, tensor: Tensor) -> None:
+        """Overwrite the tensor with the chief's."""
         raise NotImplementedError
 
-    def _start_sum(self, tensor: Tensor) -> Callable[[], Any]:
+    def _start_all_reduce(self, tensor: Tensor) -> Callable[[], Any]:
+        """Begin to sum the tensor in place, and return a function that waits for the sum."""
         raise NotImplementedError
 
-    def _start_meeting(self, name: str) -> Callable[[], bool] | None:
-        """Say that this rank has come. The function returned tells, without waiting, whether all have."""
+    def _start_barrier(self, name: str) -> Callable[[], bool] | None:
+        """Enter a barrier, and return a function that polls whether all ranks have. None if that is unsupported."""
         raise NotImplementedError
 
-    def share_cores(self) -> None:
+    def divide_cores(self) -> None:
         """Count the ranks of this host, and divide its cores among those that may run on the same ones."""
-        logical = os.cpu_count() or 1
-        host, allowed = socket.gethostname(), getattr(os, "sched_getaffinity", lambda _: set(range(logical)))(0)
-        neighbours = [cores for name, cores in self.exchange((host, allowed)) if name == host]
-        self.local_size = len(neighbours)
-        physical = len(allowed) * (psutil.cpu_count(logical=False) or logical) // logical
-        self.threads = max(1, physical // sum(bool(allowed & cores) for cores in neighbours))
+        logical_cores = os.cpu_count() or 1
+        host = socket.gethostname()
+        affinity = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(logical_cores))
+        host_affinities = [cores for name, cores in self.exchange((host, affinity)) if name == host]
+        self.local_size = len(host_affinities)
+        physical_cores = len(affinity) * (psutil.cpu_count(logical=False) or logical_cores) // logical_cores
+        competing_ranks = sum(bool(affinity & cores) for cores in host_affinities)
+        self.threads = max(1, physical_cores // competing_ranks)
         if os.environ.get("OMP_NUM_THREADS", "1") != "1":  # 1 is only torchrun's default
             self.threads = torch.get_num_threads()
 
     def exchange(self, value: T) -> list[T]:
-        own = pickle.dumps(value)
-        with self._in_contact():
-            slots = self._gather(_padded(len(own).to_bytes(8) + own[: SLOT - 8], SLOT)).view(self.size, -1).numpy()
-            lengths, rows = [int.from_bytes(slot[:8].tobytes()) for slot in slots], slots[:, 8:]
-            if max(lengths) > SLOT - 8:
-                rows = self._gather(_padded(own, max(lengths))).view(self.size, -1).numpy()
-        values = [pickle.loads(row[:length].data) for row, length in zip(rows, lengths, strict=True)]
-        if failed := [rank for rank, value in enumerate(values) if value is PeerFailed]:
-            raise PeerFailed(f"Rank {failed[0]} has failed. Its own output has the cause.")
+        pickled = pickle.dumps(value)
+        with self._detect_lost_contact():
+            local_slot = _zero_padded(len(pickled).to_bytes(HEADER_BYTES) + pickled[:PAYLOAD_BYTES], SLOT_BYTES)
+            slots = self._gather(local_slot).view(self.size, -1).numpy()
+            lengths = [int.from_bytes(slot[:HEADER_BYTES].tobytes()) for slot in slots]
+            payloads = slots[:, HEADER_BYTES:]
+            if max(lengths) > PAYLOAD_BYTES:
+                payloads = self._gather(_zero_padded(pickled, max(lengths))).view(self.size, -1).numpy()
+        values = [pickle.loads(payload[:length].data) for payload, length in zip(payloads, lengths, strict=True)]
+        if failed_ranks := [rank for rank, value in enumerate(values) if value is PeerFailed]:
+            raise PeerFailed(f"Rank {failed_ranks[0]} has failed. Its own output has the cause.")
         return values
 
     def announce_failure(self) -> None:
@@ -75,11 +86,12 @@ class Distributed(Cluster):
     def meet(self, name: str) -> bool | None:
         deadline = time.monotonic() + MEET_SECONDS
         with suppress(RuntimeError):
-            if (all_there := self._start_meeting(name)) is None:
+            all_arrived = self._start_barrier(name)
+            if all_arrived is None:
                 return None
-            while not all_there() and time.monotonic() < deadline:
+            while not all_arrived() and time.monotonic() < deadline:
                 time.sleep(0.01)
-            return all_there()
+            return all_arrived()
         return False
 
     def broadcast(self, value: T) -> T:
@@ -93,37 +105,44 @@ class Distributed(Cluster):
 
     @torch.no_grad()
     def copy_from_chief(self, tensors: Sequence[Tensor]) -> None:
-        # As bytes, so that no type or layout is refused, and small tensors together, to save round trips.
-        groups: list[list[Tensor]] = []
-        filled = 0
-        for tensor in tensors:
-            if not groups or filled + tensor.nbytes > CHUNK or tensor.device != groups[-1][0].device:
-                groups.append([])
-                filled = 0
-            groups[-1].append(tensor)
-            filled += tensor.nbytes
-        for group in groups:
+        for group in _broadcast_groups(tensors):
+            # As bytes, so that no dtype or layout is refused.
             flat = torch.cat([tensor.flatten().contiguous().view(torch.uint8) for tensor in group])
-            with self._in_contact():
-                for chunk in flat.split(CHUNK):
+            with self._detect_lost_contact():
+                for chunk in flat.split(MAX_BROADCAST_BYTES):
                     self._broadcast(chunk)
             if not self.is_chief:
                 for tensor, part in zip(group, flat.split([tensor.nbytes for tensor in group]), strict=True):
                     tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))
 
     def start_sum(self, tensor: Tensor) -> Callable[[], Any]:
-        with self._in_contact():
-            return self._in_contact()(self._start_sum(tensor))
+        with self._detect_lost_contact():
+            wait = self._start_all_reduce(tensor)
+        return self._detect_lost_contact()(wait)  # as a decorator, since waiting can fail too
 
     @contextmanager
-    def _in_contact(self) -> Iterator[None]:
+    def _detect_lost_contact(self) -> Iterator[None]:
+        """Turn a back end's RuntimeError into LostContact."""
         try:
             yield
         except RuntimeError as error:
             self.on_lost_contact()
-            cause = str(error).strip()  # whole, since NCCL gives the reason on its last lines
+            cause = str(error).strip()  # not shortened, since NCCL gives the reason on its last lines
             raise LostContact(f"Another rank has ended, or has not answered within cluster_timeout.\n{cause}") from None
 
 
-def _padded(content: bytes, length: int) -> Tensor:
+def _broadcast_groups(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Group consecutive tensors of one device, so that small ones share a round trip."""
+    groups: list[list[Tensor]] = []
+    group_bytes = 0
+    for tensor in tensors:
+        if not groups or group_bytes + tensor.nbytes > MAX_BROADCAST_BYTES or tensor.device != groups[-1][0].device:
+            groups.append([])
+            group_bytes = 0
+        groups[-1].append(tensor)
+        group_bytes += tensor.nbytes
+    return groups
+
+
+def _zero_padded(content: bytes, length: int) -> Tensor:
     return torch.frombuffer(bytearray(content.ljust(length, b"\0")), dtype=torch.uint8)

@@ -12,29 +12,34 @@ from torch import Tensor
 from dtrain.cluster.local import Cluster
 
 
-class Sum(torch.autograd.Function):
-    """The sum over ranks. Every rank's loss depends on it, so its gradient is such a sum too."""
+class AllReduce(torch.autograd.Function):
+    """A differentiable sum over the ranks. Every rank's loss depends on it, so its gradient is such a sum too."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, cluster: Cluster) -> Tensor:
         ctx.cluster = cluster
-        cluster.forward_sums += 1
-        return _summed(tensor, cluster)
+        cluster.forward_all_reduces += 1
+        return _sum_over_ranks(tensor, cluster)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        ctx.cluster.backward_sums += 1
-        differentiable = torch.is_grad_enabled()  # as for a gradient penalty
-        return Sum.apply(grad, ctx.cluster) if differentiable else _summed(grad, ctx.cluster), None
+        ctx.cluster.backward_all_reduces += 1
+        if torch.is_grad_enabled():  # the gradient will be differentiated too, as for a gradient penalty
+            return AllReduce.apply(grad, ctx.cluster), None
+        return _sum_over_ranks(grad, ctx.cluster), None
 
 
-def _summed(tensor: Tensor, cluster: Cluster) -> Tensor:
-    cluster.start_sum(total := tensor.clone(memory_format=torch.contiguous_format))()
+def _sum_over_ranks(tensor: Tensor, cluster: Cluster) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    wait = cluster.start_sum(total)
+    wait()
     return total
 
 
 @dataclass
 class _Scope:
+    """The cluster that `gather` takes rows from, and whether it has been called."""
+
     cluster: Cluster
     used: bool = False
 
@@ -44,7 +49,7 @@ _scopes = [_Scope(Cluster())]
 
 @contextmanager
 def over(cluster: Cluster) -> Iterator[_Scope]:
-    """Inside, `gather` takes from this cluster's ranks."""
+    """Make `gather` take its rows from this cluster's ranks. Scopes can be nested."""
     _scopes.append(_Scope(cluster))
     try:
         yield _scopes[-1]
@@ -53,21 +58,28 @@ def over(cluster: Cluster) -> Iterator[_Scope]:
 
 
 def gather(tensor: Tensor) -> Tensor:
-    """Every rank's rows, in the order of the batch, with gradients. All ranks must call it alike."""
+    """Every rank's rows, in the order of the batch, with gradients. All ranks must make the same calls of it."""
     scope = _scopes[-1]
-    cluster, scope.used = scope.cluster, True
+    scope.used = True
+    cluster = scope.cluster
     if cluster.size == 1:
         return tensor
     if not tensor.requires_grad:
         parts = cluster.exchange(tensor.to("cpu", copy=True))
         return torch.cat([part for part in parts if part is not None]).to(tensor.device)
-    rows = cluster.exchange(len(tensor))
-    wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-    padding = [0, 0] * (tensor.ndim - 1) + [sum(rows[: cluster.rank]), sum(rows[cluster.rank + 1 :])]
-    return Sum.apply(F.pad(wide, padding), cluster).to(tensor.dtype)
+    # Each rank puts zeros in the place of the others' rows, so the sum is the concatenation.
+    row_counts = cluster.exchange(len(tensor))
+    rows_before = sum(row_counts[: cluster.rank])
+    rows_after = sum(row_counts[cluster.rank + 1 :])
+    padding = [0, 0] * (tensor.ndim - 1) + [rows_before, rows_after]
+    upcast = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return AllReduce.apply(F.pad(upcast, padding), cluster).to(tensor.dtype)
 
 
 def stand_by(cluster: Cluster) -> None:
-    """After a validation's last batch, of which a rank may have had no part: add no rows to the others' gathers."""
+    """Take part, with no rows, in the gathers that other ranks have left.
+
+    Call this after a validation's last batch, of which a rank may have had no part.
+    """
     while any(part is not None for part in cluster.exchange(None)):
         pass

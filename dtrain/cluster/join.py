@@ -12,22 +12,24 @@ from dtrain.cluster.launch import is_elastic_horovod, launch
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.torch import Torch
 
-_joined: list[Distributed] = []
+_joined: list[Distributed] = []  # at most one
 
 
 def join(timeout: float) -> Cluster:
-    """A process joins its cluster once, and all its trainers share it."""
-    started, worker = launch(), elastic_worker()
-    if started.size == 1:
+    """Return the cluster. The first call connects to the other ranks, and all trainers of a process share it."""
+    launch_info = launch()
+    worker = elastic_worker()
+    if launch_info.size == 1:
         return Cluster()
     if not _joined:
         if worker:
             worker.wait_for_all(timeout)
-        with patient_threads():
-            cluster = (Horovod if started.launcher in ("horovodrun", "mpirun") else Torch)(started, timeout)
+        backend = Horovod if launch_info.launcher in ("horovodrun", "mpirun") else Torch
+        with batch_scheduling():
+            cluster = backend(launch_info, timeout)
         if worker:
             cluster.on_lost_contact = worker.rejoin_at_exit
-        cluster.share_cores()
+        cluster.divide_cores()
         _joined.append(cluster)
     return _joined[0]
 
@@ -39,17 +41,17 @@ def elastic_worker() -> ElasticWorker | None:
 
 
 def give_up() -> None:
-    """This process is about to exit with a failure, and must not wait for the others."""
+    """Record that this process is about to exit with a failure, so that it does not wait for the other ranks."""
     for cluster in _joined:
         cluster.failed = True
 
 
 @contextmanager
-def patient_threads() -> Iterator[None]:
-    """Threads that start inside do not push a running one off its core when they wake. Linux only.
+def batch_scheduling() -> Iterator[None]:
+    """Give SCHED_BATCH to the threads that start inside, so that they preempt no running one on waking. Linux only.
 
-    Gloo's socket thread otherwise displaces the one that holds its lock, and retries that lock for a whole time slice.
-    Where the ranks use every core, that is most of the time that a small exchange takes.
+    Gloo's socket thread otherwise preempts the one that holds its lock, and retries that lock for a whole time slice.
+    Where the ranks use every core, that is most of the time that a small collective takes.
     """
     with ExitStack() as undo:
         if hasattr(os, "SCHED_BATCH"):

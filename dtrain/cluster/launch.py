@@ -1,4 +1,4 @@
-"""What the launcher's environment says of this process. Reading it starts nothing."""
+"""The rank and job of this process, read from the launcher's environment variables. Nothing is started."""
 
 import os
 from contextlib import suppress
@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 
 class Launch(NamedTuple):
+    """How this process was started. `launcher` is "" if it runs alone."""
+
     launcher: str
     rank: int
     size: int
 
 
 # In order of priority, because torchrun and horovodrun may themselves run under srun.
-_VARIABLES = [
+_VARIABLES = [  # the launcher, a variable that it sets for each rank, and the one with the number of ranks
     ("horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE"),
     ("torchrun", "RANK", "WORLD_SIZE"),
     ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -22,17 +24,23 @@ _VARIABLES = [
 
 
 def launch() -> Launch:
-    for launcher, rank_name, size_name in _VARIABLES:
-        if rank_name in os.environ and size_name in os.environ and not (launcher == "srun" and _typed_at_a_prompt()):
-            rank_name = "PMI_RANK" if size_name == "PMI_SIZE" else rank_name
-            return Launch(launcher, int(os.environ[rank_name]), int(os.environ[size_name]))
+    """Read the launcher, the rank and the number of ranks from the environment."""
+    for launcher, rank_variable, size_variable in _VARIABLES:
+        if rank_variable not in os.environ or size_variable not in os.environ:
+            continue
+        if launcher == "srun" and _is_interactive_srun_command():
+            continue
+        if size_variable == "PMI_SIZE":  # MPI_LOCALRANKID identifies the launcher, but counts within one host
+            rank_variable = "PMI_RANK"
+        return Launch(launcher, int(os.environ[rank_variable]), int(os.environ[size_variable]))
     return Launch("", 0, 1)
 
 
-def _typed_at_a_prompt() -> bool:
-    """In `srun -n4 --pty bash` a command inherits the variables of four tasks, and runs alone.
+def _is_interactive_srun_command() -> bool:
+    """Whether this process was typed at the prompt of a shell that srun started.
 
-    Such a shell has a terminal, and gives each command a process group. The tasks of an srun typed there have none.
+    In `srun -n4 --pty bash` a command inherits the variables of four tasks, and runs alone. Such a shell has a
+    terminal, and gives each command a process group. The tasks of an srun typed there have none.
     """
     with suppress(KeyError, OSError):
         if "SLURM_PTY_PORT" in os.environ and os.getpgid(int(os.environ["SLURM_TASK_PID"])) != os.getpgrp():
@@ -42,7 +50,7 @@ def _typed_at_a_prompt() -> bool:
 
 
 def rank() -> int:
-    """This process's number, from 0."""
+    """The number of this process, from 0."""
     return launch().rank
 
 
@@ -62,6 +70,7 @@ def slurm_job() -> str:
 
 
 def is_requeued() -> bool:
+    """Whether Slurm has started this job before."""
     return bool(slurm_job()) and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
 
@@ -70,12 +79,12 @@ def is_elastic_horovod() -> bool:
 
 
 def local_rank() -> int:
-    """This process's number among those that the launcher has started on this host."""
+    """The number of this process among those that the launcher has started on this host."""
     names = ("HOROVOD_LOCAL_RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
     return next((int(os.environ[name]) for name in names if name in os.environ), 0)
 
 
 def leave() -> None:
-    """From now on this process trains alone, whatever started it."""
-    for _, rank_name, _ in _VARIABLES:
-        os.environ.pop(rank_name, None)
+    """Remove the launcher's rank variables, so that this process trains alone from now on."""
+    for _, rank_variable, _ in _VARIABLES:
+        os.environ.pop(rank_variable, None)

@@ -12,24 +12,27 @@ T = TypeVar("T")
 
 
 class Cluster:
-    """Every method is a collective: all ranks call it, in the same order."""
+    """The ranks that train together. Every method is a collective: all ranks call it, in the same order."""
 
     name = "local"
-    rank = local_rank = 0
-    size = local_size = 1
+    rank = 0
+    size = 1
+    local_rank = 0  # among the ranks of this host
+    local_size = 1
     threads: int | None = None  # this rank's share of its host's cores
-    # The sums inside a step's own graph, such as BatchNorm's. `gathering.Sum` counts them for the reducer.
-    forward_sums = backward_sums = 0
+    # The all-reduces in a step's graph, such as BatchNorm's. `gathering.AllReduce` counts them for the reducer.
+    forward_all_reduces = 0
+    backward_all_reduces = 0
 
     @property
     def is_chief(self) -> bool:
         return self.rank == 0
 
     def check_device(self, device: torch.device) -> None:
-        """Raises ConfigError if tensors on it cannot be exchanged. This alone is no collective."""
+        """Raise ConfigError if the back end cannot send tensors on this device. This method alone is no collective."""
 
     def exchange(self, value: T) -> list[T]:
-        """Every rank's value, by rank."""
+        """Every rank's value, in the order of the ranks. It may be anything that can be pickled."""
         return [value]
 
     def broadcast(self, value: T) -> T:
@@ -44,12 +47,12 @@ class Cluster:
         return lambda: None
 
     def announce_failure(self) -> None:
-        """Take part in the others' next `exchange`, and have it raise PeerFailed."""
+        """Take part in the other ranks' next `exchange`, and have it raise PeerFailed."""
 
     def meet(self, name: str) -> bool | None:
-        """Whether every rank calls this within a few seconds, or None if the back end cannot tell.
+        """Wait at a barrier for a few seconds. Returns whether all ranks came, or None if the back end cannot tell.
 
-        It is safe while others are in another collective.
+        It is safe to call while other ranks are in another collective.
         """
         return True
 
@@ -58,15 +61,17 @@ class Cluster:
         return self.broadcast(self.on_chief(function))  # type: ignore[return-value]
 
     def on_chief(self, function: Callable[[], T]) -> T | None:
-        """As `from_chief`, but the result stays on the chief."""
+        """Call a function as `from_chief` does, but return None on the other ranks."""
         if self.size == 1:
             return function()
-        result = error = None
+        result = None
+        error = None
         if self.is_chief:
             try:
                 result = function()
             except Error as raised:
                 error = raised
-        if error := self.broadcast(error):
+        error = self.broadcast(error)
+        if error:
             raise error
         return result

@@ -9,25 +9,32 @@ from pathlib import Path
 from dtrain.cluster import launch
 from dtrain.utils.files import replace_file, writing
 
-VARIABLE = "DTRAIN_NOTES"  # a worker of horovodrun hands it on as it restarts itself
+VARIABLE = "DTRAIN_NOTES"  # a worker of an elastic horovodrun passes it on as it restarts itself
 
 
 def read() -> str:
-    if file := _file():
+    """The text that this worker or its predecessor last wrote, or "" if there is none."""
+    if file := _torchrun_file():
         return file.read_text() if file.exists() else ""
-    return os.environ.get(VARIABLE, "") if launch.is_elastic_horovod() else ""
+    if launch.is_elastic_horovod():
+        return os.environ.get(VARIABLE, "")
+    return ""
 
 
 def write(text: str) -> None:
-    if file := _file():
+    """Replace the text. This does nothing under a launcher that restarts no workers."""
+    if file := _torchrun_file():
         with writing(file.parent):
             replace_file(file, text.encode())
     elif launch.is_elastic_horovod():
         os.environ[VARIABLE] = text
 
 
-def _file() -> Path | None:
-    """Each torchrun makes a log folder of its own, and names FOLDER/attempt_N/LOCAL_RANK/error.json to its workers."""
+def _torchrun_file() -> Path | None:
+    """This worker's file in torchrun's log folder, if there is such a folder.
+
+    Each torchrun makes a new one, and names FOLDER/attempt_N/LOCAL_RANK/error.json to its workers.
+    """
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", os.devnull)
     if launch.launch().launcher != "torchrun" or error_file in ("", os.devnull):
         return None

@@ -1,4 +1,4 @@
-"""The process-wide switches that a run sets for as long as it lasts."""
+"""The process-wide settings, such as torch's threads and flags, that a run changes for as long as it lasts."""
 
 import ctypes
 import os
@@ -17,24 +17,34 @@ from dtrain.config.spec import RunSpec
 from dtrain.errors import ConfigError
 from dtrain.utils import seeding
 
-_IN_USE = threading.RLock()
+_TRAINER_LOCK = threading.RLock()
+
+# The parameters of glibc's mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+_MAX_DYNAMIC_MMAP_THRESHOLD = 32 << 20  # the highest that glibc would raise it to by itself
+_TRIM_THRESHOLD_IN_RUN = 1 << 30
+_TRIM_THRESHOLD_AFTER_RUN = 64 << 20
 
 
 def choose_threads(spec: RunSpec, cluster: Cluster) -> int:
-    """The count changes the last bits, so a run keeps it for as long as it has the same ranks and the cores."""
-    stored, cores = spec.stored, psutil.cpu_count() or 1
-    kept = (
-        stored.threads
-        if stored and stored.workers == cluster.size and stored.threads * cluster.local_size <= cores
-        else 0
-    )
-    return spec.config.ctx.threads or kept or cluster.threads or torch.get_num_threads()
+    """The number of torch's threads for this rank.
+
+    It changes the last bits, so a resumed run keeps its number as long as it has as many ranks, and enough cores.
+    """
+    stored = spec.stored
+    cores = psutil.cpu_count() or 1
+    previous = 0
+    if stored and stored.workers == cluster.size and stored.threads * cluster.local_size <= cores:
+        previous = stored.threads
+    return spec.config.ctx.threads or previous or cluster.threads or torch.get_num_threads()
 
 
 @contextmanager
 def exclusive() -> Iterator[None]:
-    """Keep other threads' trainers out, since the random streams, torch's switches and the log are the process's."""
-    if not _IN_USE.acquire(blocking=False):
+    """Lock out other threads' trainers, since the RNGs, torch's flags and the log belong to the process."""
+    if not _TRAINER_LOCK.acquire(blocking=False):
         raise ConfigError(
             "Another thread of this process is using a trainer, and the two would share their random streams."
             " Run them in turn, or in processes of their own."
@@ -42,12 +52,12 @@ def exclusive() -> Iterator[None]:
     try:
         yield
     finally:
-        _IN_USE.release()
+        _TRAINER_LOCK.release()
 
 
 @contextmanager
 def claimed(spec: RunSpec, cluster: Cluster) -> Iterator[torch.device]:
-    """The run's device. Afterwards the switches and the random streams are as they were."""
+    """Set the process up for a run, and yield the run's device. torch's flags and the RNGs are restored on exit."""
     ctx = spec.config.ctx
     device = choose_device(ctx, cluster.local_rank, cluster.size)
     cluster.check_device(device)
@@ -68,19 +78,20 @@ def claimed(spec: RunSpec, cluster: Cluster) -> Iterator[torch.device]:
 
 @contextmanager
 def cuda_switches(precision: str) -> Iterator[None]:
-    """What the settings do not ask for stays as torch or the user has it.
+    """Set the CUDA flags that determinism and `precision` need, and leave the rest as torch or the user has them.
 
-    So under fp32, matrix products are exact and convolutions use TF32. And cuDNN does not time its kernels, which
-    it would do again for every new shape.
+    So under fp32, matrix products are exact and convolutions use TF32. And cuDNN does not benchmark its kernels,
+    which it would do again for every new shape.
     """
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    cudnn = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
     with ExitStack() as undo:
         if torch.are_deterministic_algorithms_enabled():
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
             cudnn.benchmark = False  # the fastest kernel may be another at the next start
         if precision == "tf32" and matmul.fp32_precision != "tf32":
-            # torch has an old and a new switch, and raises if they disagree. The old one sets both.
+            # torch has an old and a new flag, and raises if they disagree. The old one sets both.
             undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
             undo.callback(setattr, matmul, "allow_tf32", False)
             matmul.allow_tf32 = True
@@ -89,37 +100,39 @@ def cuda_switches(precision: str) -> Iterator[None]:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """For comparing results: its rounding depends on the kernel, and so on the batch's size.
+    """Disable TF32, for comparing results: its rounding depends on the kernel, and so on the batch's size.
 
-    torch has old switches and new ones. Reading an old one raises if they disagree, as in `cudnn.flags`.
+    torch has an old flag, `allow_tf32`, and a new one, `fp32_precision`. Both are set, since reading the old one
+    raises if they disagree, as in `cudnn.flags`.
     """
     cudnn: Any = torch.backends.cudnn
     matmul = torch.backends.cuda.matmul
     with ExitStack() as undo:
-        for old, new in ((matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])):
-            if any(switch.fp32_precision == "tf32" for switch in new):
-                for switch in new:
-                    undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-                undo.callback(setattr, old, "allow_tf32", True)
-                old.allow_tf32 = False
-                for switch in new:
-                    switch.fp32_precision = "ieee"
+        for backend, operators in ((matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])):
+            if any(operator.fp32_precision == "tf32" for operator in operators):
+                for operator in operators:
+                    undo.callback(setattr, operator, "fp32_precision", operator.fp32_precision)
+                undo.callback(setattr, backend, "allow_tf32", True)
+                backend.allow_tf32 = False
+                for operator in operators:
+                    operator.fp32_precision = "ieee"
         yield
 
 
 @contextmanager
-def memory_kept(device: torch.device, largest: int = 32 << 20) -> Iterator[None]:
-    """glibc hands a step's activations back to the system, and the next step pays for each page again. Keep them.
+def memory_kept(device: torch.device, mmap_threshold: int = _MAX_DYNAMIC_MMAP_THRESHOLD) -> Iterator[None]:
+    """Make glibc's malloc keep freed allocations of up to `mmap_threshold` bytes for reuse.
 
-    By default that holds up to the `largest` size that glibc would come to keep by itself.
+    It otherwise returns a step's activations to the system, and the next step pays for each page again.
     """
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or any(n.startswith("MALLOC_") for n in os.environ):
+    user_tunes_malloc = any(name.startswith("MALLOC_") for name in os.environ)
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or user_tunes_malloc:
         yield
         return
-    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-    libc.mallopt(mmap_threshold, largest)
-    libc.mallopt(trim_threshold, 1 << 30)
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, mmap_threshold)
+    libc.mallopt(_M_TRIM_THRESHOLD, _TRIM_THRESHOLD_IN_RUN)
     try:
         yield
     finally:
-        libc.mallopt(trim_threshold, 64 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, _TRIM_THRESHOLD_AFTER_RUN)

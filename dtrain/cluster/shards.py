@@ -11,32 +11,36 @@ from dtrain.utils import private
 
 
 def is_sharded(tensor: Any) -> bool:
-    """By its attributes, since the class takes half a second to import."""
+    """Whether this is a DTensor. An attribute tells, since the class takes half a second to import."""
     return hasattr(tensor, "device_mesh")
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's rows, not copied."""
+    """This rank's rows of a sharded tensor, not copied. Any other tensor is returned as it is."""
     return private.local_tensor(tensor) if is_sharded(tensor) else tensor
 
 
-def own_rows(whole: Tensor, like: Any) -> Tensor:
-    """The rows of `whole` that this rank holds of the sharded tensor `like`."""
-    each = -(-len(whole) // like.device_mesh.size())
-    return whole[like.device_mesh.get_local_rank() * each :][:each]
+def own_rows(full: Tensor, like: Any) -> Tensor:
+    """The rows of `full` that this rank holds of the sharded tensor `like`."""
+    rows_per_rank = -(-len(full) // like.device_mesh.size())  # rounded up
+    start = like.device_mesh.get_local_rank() * rows_per_rank
+    return full[start : start + rows_per_rank]
 
 
 def norm(tensors: Iterable[Tensor]) -> Tensor:
-    """Of all their numbers together. If any is sharded, every rank must call this."""
+    """The L2 norm of all the tensors' elements together. If any is sharded, every rank must call this."""
     tensors = list(tensors)
-    if not (sharded := list(filter(is_sharded, tensors))):
+    sharded = list(filter(is_sharded, tensors))
+    if not sharded:
         return torch.nn.utils.get_total_norm(tensors)
     squares = torch.nn.utils.get_total_norm([local(tensor).detach() for tensor in sharded]).square()
     torch.distributed.all_reduce(squares)
-    return (squares + torch.nn.utils.get_total_norm([t for t in tensors if not is_sharded(t)]).square()).sqrt()
+    replicated = [tensor for tensor in tensors if not is_sharded(tensor)]
+    return (squares + torch.nn.utils.get_total_norm(replicated).square()).sqrt()
 
 
 def refuse_as_state(tensor: Tensor, place: str) -> None:
+    """Raise ConfigError if a tensor that the user's state holds at `place` is sharded."""
     if is_sharded(tensor):
         raise ConfigError(
             f"With shard, {place} cannot keep sharded tensors, such as copies of the weights. The setting average keeps"

@@ -1,1 +1,1 @@
-"""What dtrain does to a model: loading and freezing weights, averaging, compiling, and the like."""
+"""Operations on a model: loading and freezing weights, averaging, compiling, and the like."""

@@ -15,102 +15,114 @@ from dtrain.curves import Extent, Length
 from dtrain.storage.references import sharded_like
 from dtrain.utils import private
 
+_EMA_WARM_UP = 9  # the decay of update n is at most (n - 1) / (n + 9)
+
 
 class Average:
-    """Owns the weights that are scored: the EMA or SWA's equal mean of what is trained, or a schedule-free optimizer's.
+    """The weights that are scored: the EMA or SWA's equal mean of what is trained, or a schedule-free optimizer's.
 
     With neither, it holds nothing.
     """
 
     def __init__(self, model: nn.Module, optimizers: Iterable[Optimizer], ctx: Opt) -> None:
         self.wanted = ctx.average != "none"
-        self._decay = ctx.average_decay if ctx.average == "ema" else None
-        self._start = Length.parse(ctx.average_start or ("75%" if ctx.average == "swa" else "0 steps"))
-        self._count = 0
+        self._decay = ctx.average_decay if ctx.average == "ema" else None  # None for an equal mean
+        default_start = "75%" if ctx.average == "swa" else "0 steps"
+        self._start = Length.parse(ctx.average_start or default_start)
+        self._count = 0  # of updates
+        self._schedule_free: list[Any] = list(filter(optim.has_modes, optimizers))
+
         norms = (layer for layer in model.modules() if getattr(layer, "track_running_stats", False))
         statistics = (buffer for layer in norms for buffer in layer.buffers(recurse=False))
-        self._live = [tensor for tensor in (*model.parameters(), *statistics) if tensor.is_floating_point()]
-        self._means: dict[int, Tensor] = {}  # by index in `_live`
-        self._averaged = len(self._live)
-        self._modal: list[Any] = list(filter(optim.has_modes, optimizers))
-        self._live += [
-            param for optimizer in self._modal for param in optim.parameters(optimizer) if param.requires_grad
+        averaged = [tensor for tensor in (*model.parameters(), *statistics) if tensor.is_floating_point()]
+        schedule_free_params = [
+            param for optimizer in self._schedule_free for param in optim.parameters(optimizer) if param.requires_grad
         ]
+        self._live = averaged + schedule_free_params  # the tensors that training uses
+        self._num_averaged = len(averaged)
+        self._means: dict[int, Tensor] = {}  # by index in `_live`
 
     @property
     def needs_statistics(self) -> bool:
         """Whether the scored weights are far from any that a training batch has passed through."""
-        return self._decay is None if self._count else bool(self._modal)
+        if self._count:
+            return self._decay is None
+        return bool(self._schedule_free)
 
-    def _replaced(self) -> list[int]:
-        return [*self._means, *range(self._averaged, len(self._live))]
+    def _replaced_indices(self) -> list[int]:
+        """The indices in `_live` of the tensors that have another value for scoring."""
+        return [*self._means, *range(self._num_averaged, len(self._live))]
 
     def covers(self, tensor: Tensor) -> bool:
-        return any(tensor is self._live[index] for index in self._replaced())
+        """Whether this tensor has another value for scoring than for training."""
+        return any(tensor is self._live[index] for index in self._replaced_indices())
 
     def first_step(self, extent: Extent) -> int:
+        """The first step whose weights enter the average."""
         return extent.step_at(self._start, "average_start") + 1
 
     @torch.no_grad()
     def update(self, step: int, extent: Extent) -> None:
+        """Add the weights of this step to the average, if averaging has begun."""
         if not self._count and step < self.first_step(extent):
             return
-        # A frozen weight is its own average, until it is thawed.
-        for index, now in enumerate(self._live[: self._averaged]):
-            if index not in self._means and (now.requires_grad or not isinstance(now, nn.Parameter)):
-                self._means[index] = _widened(now)
+        # A frozen weight is its own average, until it is unfrozen.
+        for index, tensor in enumerate(self._live[: self._num_averaged]):
+            if index not in self._means and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
+                self._means[index] = _upcast_copy(tensor)
         self._count += 1
-        # EMA starts with a short memory, or it would take thousands of steps to forget the first weights.
-        count = self._count
-        decay = 1 - 1 / count if self._decay is None else min(self._decay, (count - 1) / (count + 9))
+        if self._decay is None:
+            decay = 1 - 1 / self._count
+        else:  # EMA starts with a short memory, or it would take thousands of steps to forget the first weights
+            decay = min(self._decay, (self._count - 1) / (self._count + _EMA_WARM_UP))
         live = [shards.local(self._live[index]).to(mean.dtype) for index, mean in self._means.items()]
         if live:
             private.foreach("lerp_")(list(map(shards.local, self._means.values())), live, 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The model has the averaged weights inside, and its own again afterwards."""
-        raw = {index: self._live[index].detach().clone() for index in self._replaced()}
+        """Give the model the averaged weights, and restore its training weights on exit."""
+        raw = {index: self._live[index].detach().clone() for index in self._replaced_indices()}
         self.adopt()
         try:
             yield
         finally:
-            for optimizer in self._modal:
+            for optimizer in self._schedule_free:
                 optimizer.train()
-            self._put(raw)  # since going there and back rounds
+            self._copy_to_model(raw)  # also after `train`, since going to eval mode and back rounds
 
     def adopt(self) -> None:
-        """Give the model the averaged weights for good."""
-        for optimizer in self._modal:
+        """Give the model the averaged weights, and keep no copy of its training weights."""
+        for optimizer in self._schedule_free:
             optimizer.eval()
-        self._put(self._means)
+        self._copy_to_model(self._means)
 
     def keep_statistics(self) -> None:
-        """Inside `applied`: take over norm statistics that were measured for the averaged weights."""
-        statistics = (i for i, tensor in enumerate(self._live) if not isinstance(tensor, nn.Parameter))
-        self._means |= {index: _widened(self._live[index]) for index in statistics}
+        """Store norm statistics that were measured for the averaged weights. Call this inside `applied`."""
+        buffer_indices = (index for index, tensor in enumerate(self._live) if not isinstance(tensor, nn.Parameter))
+        self._means |= {index: _upcast_copy(self._live[index]) for index in buffer_indices}
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "count": self._count,
-            "raw": {index: self._live[index] for index in self._replaced()},
+            "raw": {index: self._live[index] for index in self._replaced_indices()},
             "mean": self._means,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._count = state["count"]
-        self._put({index: sharded_like(raw, self._live[index]) for index, raw in state["raw"].items()})
+        self._copy_to_model({index: sharded_like(raw, self._live[index]) for index, raw in state["raw"].items()})
         self._means = {
             index: sharded_like(mean, self._live[index], overwrite=False).to(self._live[index].device, copy=True)
             for index, mean in state["mean"].items()
         }
 
     @torch.no_grad()
-    def _put(self, values: Mapping[int, Tensor]) -> None:
+    def _copy_to_model(self, values: Mapping[int, Tensor]) -> None:
         for index, value in values.items():
             self._live[index].copy_(value)
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    """Steps of a thousandth would be lost in 16 bits."""
+def _upcast_copy(tensor: Tensor) -> Tensor:
+    """A copy in at least float32, since steps of a thousandth would be lost in 16 bits."""
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)

@@ -9,12 +9,14 @@ from dtrain.utils import private
 
 
 def compile_model(model: nn.Module, mode: str, undo: ExitStack) -> None:
-    for module in model.values() if isinstance(model, nn.ModuleDict) else [model]:
-        _compile(module, mode, undo)
+    """Compile the model, or each module of a ModuleDict, until `undo` closes."""
+    modules = model.values() if isinstance(model, nn.ModuleDict) else [model]
+    for module in modules:
+        _compile_module(module, mode, undo)
 
 
-def _compile(module: nn.Module, mode: str, undo: ExitStack) -> None:
-    """As `Module.compile`. But in torch 2.11 that passes over a `forward` of torch's own, such as Sequential's."""
+def _compile_module(module: nn.Module, mode: str, undo: ExitStack) -> None:
+    """Compile a module in place, even with a `forward` of torch's such as Sequential's, which torch 2.11 skips."""
     before = dict(vars(module))
     if str(getattr(module.forward, "__module__", "")).startswith("torch."):
         private.compile_whole_call(module, lambda call: torch.compile(call, mode=mode))

@@ -14,12 +14,12 @@ from dtrain.storage.module_state import load_plain_state, plain_state, uncompile
 
 
 def read_weights(source: Path, lazy: bool = False) -> dict[str, dict[str, Any]]:
-    """From a run (its best), a checkpoint, a file of torch.save, or a safetensors file or a folder of those.
+    """Read a state dict for each module, by its name. Only dtrain's own files have any but "model".
 
-    They are by module. Only dtrain's own files have any but "model".
+    `source` is a run (its best), a checkpoint, a file of torch.save, or a safetensors file or a folder of those.
     """
     path = checkpoints.choose(source, "best") if (source / CHECKPOINTS).is_dir() else source
-    if files := sorted(path.glob("*.safetensors")) or [path] * (path.suffix == ".safetensors" and path.exists()):
+    if files := _safetensors_files(path):
         load = extras.require("safetensors.torch", "init_from").load_file
         return {"model": {key: value for file in files for key, value in load(file).items()}}
     path = (path / "model.pt" if path.is_dir() else path).resolve()
@@ -27,58 +27,71 @@ def read_weights(source: Path, lazy: bool = False) -> dict[str, dict[str, Any]]:
         content = references.Reader(path.parent, lazy).read(path.name)
     except ValueError as error:
         raise ConfigError(f"init_from = {source}: {error}.") from None
-    others = content.get("modules", {}) if isinstance(content, Mapping) and "model_params" in content else {}
+    is_dtrain_file = isinstance(content, Mapping) and "model_params" in content
+    other_modules = content.get("modules", {}) if is_dtrain_file else {}
     for wrapper in ("model_state_dict", "state_dict", "model"):
         if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping):
             content = content[wrapper]
     if not isinstance(content, Mapping):
         raise ConfigError(f"init_from = {source}: it holds a {type(content).__name__}, not a state dict.")
-    return others | {"model": {str(key): value for key, value in content.items() if hasattr(value, "shape")}}
+    return other_modules | {"model": {str(key): value for key, value in content.items() if hasattr(value, "shape")}}
 
 
-def _renamed(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+def _safetensors_files(path: Path) -> list[Path]:
+    """The safetensors files in a folder, or the path itself if it is such a file."""
+    if files := sorted(path.glob("*.safetensors")):
+        return files
+    return [path] if path.suffix == ".safetensors" and path.exists() else []
+
+
+def _with_model_keys(weights: Mapping[str, Any], model_state: Mapping[str, Any]) -> dict[str, Any]:
+    """The weights under the names that the model has for them, where a wrapper on either side has changed those."""
     weights = {uncompiled(key): value for key, value in weights.items()}
     # peft puts a model, and each layer that it adapts, one level down.
-    adapted = {key.removeprefix("base_model.model.").replace(".base_layer.", "."): key for key in own}
+    peft_keys = {key.removeprefix("base_model.model.").replace(".base_layer.", "."): key for key in model_state}
+    known_keys = model_state.keys() | peft_keys.keys()
     for prefix in ("module.", "model."):  # as DistributedDataParallel and most LightningModules save them
-        if not (own.keys() | adapted.keys()) & weights.keys():
+        if known_keys.isdisjoint(weights):
             weights = {key.removeprefix(prefix): value for key, value in weights.items()}
-    return {key if key in own else adapted.get(key, key): value for key, value in weights.items()}
+    return {key if key in model_state else peft_keys.get(key, key): value for key, value in weights.items()}
 
 
-def what_fits(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """The tensors whose name and shape are in a model's `own` state."""
-    shapes = {key: value.shape for key, value in own.items() if hasattr(value, "shape")}
-    return {key: value for key, value in _renamed(weights, own).items() if key in shapes and shapes[key] == value.shape}
+def what_fits(weights: Mapping[str, Any], model_state: Mapping[str, Any]) -> dict[str, Any]:
+    """The tensors among `weights` whose name and shape are in a model's state dict, under the model's names."""
+    shapes = {key: value.shape for key, value in model_state.items() if hasattr(value, "shape")}
+    renamed = _with_model_keys(weights, model_state)
+    return {key: value for key, value in renamed.items() if key in shapes and shapes[key] == value.shape}
 
 
 def load_what_fits(model: nn.Module, weights: Mapping[str, Any], source: Path | str = "the weights") -> None:
     """Load each tensor whose name and shape match, and report the rest, such as a new head."""
-    own = plain_state(model)
-    fitting = what_fits(weights, own)
-    if not fitting:
-        raise ConfigError(f"{source}: none of its tensors ({some_of(weights)}) fits the model ({some_of(own)}).")
-    load_plain_state(model, fitting, strict=False)
-    loaded = {id(own[key]) for key in fitting}  # a tied weight may be stored under one of its names
-    fresh = [key for key, value in own.items() if id(value) not in loaded]
-    log.model.info("Loaded %d of the model's %d tensors from %s.", len(own) - len(fresh), len(own), source)
-    if fresh:
-        log.model.warning("Not loaded, as the source lacks them or has another shape: %s.", some_of(fresh))
-    if unused := [key for key in _renamed(weights, own) if key not in own]:
-        log.model.warning("In the source but not in the model: %s.", some_of(unused))
+    state = plain_state(model)
+    matching = what_fits(weights, state)
+    if not matching:
+        raise ConfigError(f"{source}: none of its tensors ({some_of(weights)}) fits the model ({some_of(state)}).")
+    load_plain_state(model, matching, strict=False)
+    loaded = {id(state[key]) for key in matching}  # a tied weight may be stored under one of its names
+    missing = [key for key, value in state.items() if id(value) not in loaded]
+    log.model.info("Loaded %d of the model's %d tensors from %s.", len(state) - len(missing), len(state), source)
+    if missing:
+        log.model.warning("Not loaded, as the source lacks them or has another shape: %s.", some_of(missing))
+    if unexpected := [key for key in _with_model_keys(weights, state) if key not in state]:
+        log.model.warning("In the source but not in the model: %s.", some_of(unexpected))
 
 
 def load_modules(modules: Mapping[str, nn.Module], weights: Mapping[str, Mapping[str, Any]], source: Path) -> None:
-    """The model, and each other module of which the source has weights that fit."""
+    """Load the model, and each other module for which the source has matching weights."""
     load_what_fits(modules["model"], weights["model"], source)
-    others = {name: module for name, module in modules.items() if name != "model" and [*module.parameters()]}
-    for name in [name for name, module in others.items() if what_fits(weights.get(name, {}), plain_state(module))]:
-        load_what_fits(others.pop(name), weights[name], f"{source}, for self.{name}")
-    if others:
-        log.model.info("init_from has no weights for %s.", some_of([f"self.{name}" for name in others]))
+    others = {name: module for name, module in modules.items() if name != "model" and list(module.parameters())}
+    loadable = [name for name, module in others.items() if what_fits(weights.get(name, {}), plain_state(module))]
+    for name in loadable:
+        load_what_fits(others[name], weights[name], f"{source}, for self.{name}")
+    if missing := [f"self.{name}" for name in others if name not in loadable]:
+        log.model.info("init_from has no weights for %s.", some_of(missing))
 
 
 def freeze(parameters: Mapping[str, nn.Parameter], prefixes: Sequence[str]) -> None:
+    """Stop training the parameters whose names lie under these prefixes."""
     optim.check_prefixes("freeze", prefixes, parameters)
     for name, param in parameters.items():
         if any(optim.under(name, prefix) for prefix in prefixes):

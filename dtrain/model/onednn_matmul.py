@@ -18,13 +18,14 @@ from dtrain.utils import private
 
 Shape = tuple[int, int, int]  # (m, k, n), of an m by k matrix times a k by n
 
-LEAST_WORK = 6_000_000  # multiply-adds. A call to oneDNN costs what it saves on fewer.
-LEAST_SIDE = 8
-LEAST_COLUMNS = 256  # for a left side that has to be copied first
-_NOTHING = nullcontext()
+MIN_MULTIPLY_ADDS = 6_000_000  # a call to oneDNN costs what it saves on fewer
+MIN_SIDE = 8
+MIN_COLUMNS_TO_COPY = 256  # of the product, if its left matrix has to be made contiguous first
+_NO_CONTEXT = nullcontext()
 
 
 def applies(ctx: Opt, device: torch.device) -> bool:
+    """Whether the setting `matmul` has any effect with these settings, on this device."""
     return device.type == "cpu" and not ctx.compile and ctx.precision in ("fp32", "tf32")
 
 
@@ -32,101 +33,131 @@ def preferred(matmul: str) -> bool:
     """Whether this value of the setting means oneDNN here. It never does if torch's private names are gone."""
     try:
         cpu = torch.cpu.get_capabilities()
-        suits = bool(cpu.get("sse4a") and cpu.get("avx512_f"))  # only AMD has the first
-        wanted = torch.backends.mkldnn.is_available() and (suits if matmul == "auto" else matmul == "onednn")
-        with noted(set()) if wanted else _NOTHING:
-            return wanted
+        is_amd_with_avx512 = bool(cpu.get("sse4a") and cpu.get("avx512_f"))  # only AMD has the first
+        requested = is_amd_with_avx512 if matmul == "auto" else matmul == "onednn"
+        if not (torch.backends.mkldnn.is_available() and requested):
+            return False
+        with noted(set()):  # raises if the kernels cannot be replaced
+            return True
     except (private.Unsupported, AttributeError, RuntimeError, TypeError):
         return False
 
 
 class Router:
-    """Owns the shapes that go to oneDNN. They are saved, so a step takes the same kernels however it is resumed."""
+    """Learns from a first step which shapes go to oneDNN, and routes them there until it is closed.
 
-    def __init__(self, wanted: bool, cluster: Cluster, ctx: Callable[[], Opt]) -> None:
-        self._wanted, self._cluster, self._ctx = all(cluster.exchange(wanted)), cluster, ctx
+    The shapes are saved, so a step takes the same kernels however it is resumed. They are kept for each partition of
+    the batch, which is the number of ranks and of passes. `ctx` returns the present settings.
+    """
+
+    def __init__(self, enabled: bool, cluster: Cluster, ctx: Callable[[], Opt]) -> None:
+        self._enabled = all(cluster.exchange(enabled))
+        self._cluster = cluster
+        self._ctx = ctx
+        self._shapes: dict[str, list[Shape]] = {}  # by partition
+        self._routed_partition = ""  # the one whose shapes go to oneDNN now, if any
         self._routing = ExitStack()
-        self.load_state_dict({})
 
     def around_step(self) -> AbstractContextManager[None]:
-        """The first step shows the shapes for those after it. So does the first whose batch is cut another way."""
-        return self._deciding() if self._wanted and self._routed != self._cut() else _NOTHING
+        """A context for each step. The first one with a new partition records the shapes for those after it."""
+        if self._enabled and self._routed_partition != self._partition():
+            return self._switching_partition()
+        return _NO_CONTEXT
 
-    def _cut(self) -> str:
+    def _partition(self) -> str:
         return f"{self._cluster.size}x{self._ctx().accumulate}"
 
     @contextmanager
-    def _deciding(self) -> Iterator[None]:
-        self.load_state_dict(self._shapes)
-        if self._routed:
+    def _switching_partition(self) -> Iterator[None]:
+        """Route the present partition's shapes: at once if they are known, and else after this step has shown them."""
+        self._route()
+        if self._routed_partition:
             yield
             return
-        with noted(shapes := set[Shape]()):
+        shapes: set[Shape] = set()
+        with noted(shapes):
             yield
-        self.load_state_dict(self._shapes | {self._cut(): sorted(shapes.union(*self._cluster.exchange(shapes)))})
+        self._shapes = self._shapes | {self._partition(): sorted(shapes.union(*self._cluster.exchange(shapes)))}
+        self._route()
+
+    def _route(self) -> None:
+        """Send the present partition's shapes to oneDNN, if they are known, and no others."""
+        self.close()
+        partition = self._partition()
+        self._routed_partition = partition if partition in self._shapes else ""
+        if self._enabled and self._routed_partition:
+            self._routing.enter_context(through_onednn(self._shapes[partition]))
 
     def state_dict(self) -> dict[str, list[Shape]]:
         return self._shapes
 
     def load_state_dict(self, shapes: dict[str, list[Shape]]) -> None:
-        self.close()
-        self._shapes, self._routed = shapes, self._cut() if self._cut() in shapes else ""
-        if self._wanted and self._routed:
-            self._routing.enter_context(through_onednn(shapes[self._routed]))
+        self._shapes = shapes
+        self._route()
 
     def close(self) -> None:
+        """Put torch's kernels back."""
         self._routing.close()
 
 
 @contextmanager
 def noted(shapes: set[Shape]) -> Iterator[None]:
-    """Add the shapes of the products inside that oneDNN would gain on."""
+    """Add to `shapes` those of the products inside that oneDNN would gain on. torch's kernels still compute them."""
 
-    def note(shape: Shape, left: Tensor) -> bool:
+    def record(shape: Shape, left: Tensor) -> bool:
         m, k, n = shape
-        if m * k * n >= LEAST_WORK and min(shape) >= LEAST_SIDE and (left.is_contiguous() or n >= LEAST_COLUMNS):
+        is_large = m * k * n >= MIN_MULTIPLY_ADDS and min(shape) >= MIN_SIDE
+        if is_large and (left.is_contiguous() or n >= MIN_COLUMNS_TO_COPY):
             shapes.add(shape)
         return False
 
-    with _routed(note):
+    with _replaced_kernels(record):
         yield
 
 
 @contextmanager
 def through_onednn(shapes: Iterable[Shape]) -> Iterator[None]:
-    chosen = set(shapes)
-    with _routed(lambda shape, _: shape in chosen) if chosen else nullcontext():
+    """Compute the products of these shapes with oneDNN."""
+    routed = set(shapes)
+    if not routed:
+        yield
+        return
+    with _replaced_kernels(lambda shape, _: shape in routed):
         yield
 
 
 @contextmanager
-def _routed(chosen: Callable[[Shape, Tensor], bool]) -> Iterator[None]:
-    """Stand in for torch's two kernels. They lie below autograd, so gradients and transforms work as before."""
+def _replaced_kernels(should_route: Callable[[Shape, Tensor], bool]) -> Iterator[None]:
+    """Replace torch's CPU kernels of mm and addmm with ones that call oneDNN if `should_route(shape, left)`.
+
+    They lie below autograd, so gradients and transforms work as before.
+    """
     linear = private.onednn_linear()
 
-    def takes(left: Tensor, right: Tensor) -> bool:
-        a, b = left.shape, right.shape
+    def uses_onednn(left: Tensor, right: Tensor) -> bool:
+        left_shape = left.shape
+        right_shape = right.shape
         return (
-            len(a) == len(b) == 2
-            and a[1] == b[0]
+            len(left_shape) == len(right_shape) == 2
+            and left_shape[1] == right_shape[0]
             and left.dtype is right.dtype is torch.float32
-            and chosen((a[0], a[1], b[1]), left)
-            and right.stride() in ((b[1], 1), (1, b[0]))
+            and should_route((left_shape[0], left_shape[1], right_shape[1]), left)
+            and right.stride() in ((right_shape[1], 1), (1, right_shape[0]))  # dense, by rows or by columns
         )
 
     # torch's own kernels remain as the forms that take `out`.
     def mm(left: Tensor, right: Tensor) -> Tensor:
-        if takes(left, right):
+        if uses_onednn(left, right):
             return linear(left, right.T, None, "none", (), "")
         return torch.mm(left, right, out=left.new_empty(0))
 
     def addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
-        if takes(left, right) and not factors and bias.shape == right.shape[1:] and bias.dtype is left.dtype:
+        if uses_onednn(left, right) and not factors and bias.shape == right.shape[1:] and bias.dtype is left.dtype:
             return linear(left, right.T, bias.contiguous(), "none", (), "")
         return torch.addmm(bias, left, right, **factors, out=left.new_empty(0))
 
     with private.temporary_kernels() as library:
-        with warnings.catch_warnings(action="ignore"):  # torch remarks on any kernel that is replaced
+        with warnings.catch_warnings(action="ignore"):  # torch warns of any kernel that is replaced
             library.impl("mm", mm, "CPU")
             library.impl("addmm", addmm, "CPU")
         yield

@@ -13,7 +13,7 @@ from dtrain.storage.references import sharded_like
 
 
 def mend_fused(optimizer: Optimizer) -> None:
-    """Call between the backward pass and the update.
+    """Make a fused optimizer's next step correct, or switch fusing off. Call between backward and the update.
 
     A fused kernel walks raw memory, so a gradient in another layout than its parameter's is silently misread. And
     fused SGD makes all its momentum buffers at once, uninitialised, so each is started at zero here instead.
@@ -21,40 +21,45 @@ def mend_fused(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         if not group.get("fused"):
             continue
-        buffered = isinstance(optimizer, SGD) and group["momentum"]
+        has_momentum = isinstance(optimizer, SGD) and group["momentum"]
         for param in group["params"]:
             grad = param.grad
             if grad is None:
                 continue
-            if grad.is_sparse or (buffered and group["dampening"]):
+            if grad.is_sparse or (has_momentum and group["dampening"]):
                 group["fused"] = False
                 break
             if grad.stride() != param.stride():
-                param.grad = _laid_out_as(param, grad)
+                param.grad = _with_layout_of(param, grad)
                 if param.grad.stride() != param.stride():  # the parameter has gaps in memory
                     group["fused"] = False
-            if buffered and optimizer.state[param].get("momentum_buffer") is None:
+            if has_momentum and optimizer.state[param].get("momentum_buffer") is None:
                 optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
 
 
 def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """Like `load_state_dict`, but options given anew hold, and the state takes the parameters' layout and shards."""
+    """Load an optimizer's state in the parameters' layout and shards. Options that were given anew stay in force."""
     groups = [restored_group(*pair) for pair in zip(state["param_groups"], optimizer.param_groups, strict=True)]
     optimizer.load_state_dict(state | {"state": _sharded_state(state["state"], optimizer), "param_groups": groups})
     for param, entries in optimizer.state.items():
         for key, value in entries.items():
             if isinstance(value, Tensor) and value.shape == param.shape and value.stride() != param.stride():
-                entries[key] = _laid_out_as(param, value)
+                entries[key] = _with_layout_of(param, value)
 
 
 def _sharded_state(saved: dict[Any, Any], optimizer: Optimizer) -> dict[Any, Any]:
+    """The saved state of each parameter, sharded as its present state is, or else as the parameter is."""
     state = dict(saved)
     for index, param in enumerate(parameters(optimizer)):
-        if isinstance(entries := state.get(index), dict):
+        entries = state.get(index)
+        if isinstance(entries, dict):
             live = {key: value for key, value in optimizer.state.get(param, {}).items() if is_sharded(value)}
-            state[index] = {k: sharded_like(value, live.get(k, param), k in live) for k, value in entries.items()}
+            state[index] = {
+                key: sharded_like(value, live.get(key, param), key in live) for key, value in entries.items()
+            }
     return state
 
 
-def _laid_out_as(param: Tensor, tensor: Tensor) -> Tensor:
+def _with_layout_of(param: Tensor, tensor: Tensor) -> Tensor:
+    """A copy of `tensor` with the parameter's strides."""
     return torch.empty_like(param, dtype=tensor.dtype).copy_(tensor)

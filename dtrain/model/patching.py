@@ -1,4 +1,4 @@
-"""Putting dtrain between a user's method and its callers, for as long as a run lasts."""
+"""Wrapping a method of a user's object for as long as a run lasts."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -6,8 +6,15 @@ from functools import partial, update_wrapper
 from typing import Any
 
 
-def wrap(owner: Any, method: str, around: Callable[..., Any], undo: ExitStack) -> None:
-    """Calls of the method go to `around(method, *args, **kwargs)`. Its signature, and the owner's class, stay."""
-    own, inner = vars(owner), getattr(owner, method)
-    undo.callback(own.__setitem__, method, inner) if method in own else undo.callback(own.pop, method)
-    own[method] = update_wrapper(partial(around, inner), inner)
+def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any], undo: ExitStack) -> None:
+    """Send calls of a method to `wrapper(method, *args, **kwargs)` until `undo` closes.
+
+    The method's signature and the owner's class stay as they are.
+    """
+    attributes = vars(owner)
+    method = getattr(owner, name)
+    if name in attributes:
+        undo.callback(attributes.__setitem__, name, method)
+    else:
+        undo.callback(attributes.pop, name)
+    attributes[name] = update_wrapper(partial(wrapper, method), method)

@@ -7,12 +7,12 @@ from typing import Any
 from dtrain.estimator import Estimator, all_buffers, all_layers
 from dtrain.utils import private, seeding
 
-SMALL_BUFFER = 1 << 14  # elements up to which a buffer is cheap to copy at each step, as BatchNorm's statistics are
+SMALL_BUFFER = 1 << 14  # up to this size a buffer is cheap to copy at each step, as BatchNorm's statistics are
 
 
 @contextmanager
 def preserved(estimator: Estimator) -> Iterator[None]:
-    """The modes, the buffers and the global random streams are put back afterwards."""
+    """Restore the layers' modes, the buffers and the global RNGs on exit."""
     buffers = [(buffer, buffer.detach().clone()) for buffer in all_buffers(estimator)]
     tables = [(table, dict(table.items())) for table in map(private.buffer_table, all_layers(estimator))]
     try:
@@ -24,13 +24,13 @@ def preserved(estimator: Estimator) -> Iterator[None]:
                 buffer.detach().copy_(value)
             else:  # resized in place, as a quantization observer's is
                 buffer.data = value
-        for table, first in tables:
-            refill(table, first)
+        for table, contents in tables:  # a layer may have assigned a new tensor to a buffer
+            replace_contents(table, contents)
 
 
 @contextmanager
 def modes_preserved(estimator: Estimator) -> Iterator[None]:
-    """Each layer is in training or eval mode afterwards as it was before."""
+    """Restore each layer's training or eval mode on exit."""
     # Not a dict, since a torchmetrics object's hash changes as it is updated.
     modes = [(layer, layer.training) for layer in all_layers(estimator)]
     try:
@@ -40,7 +40,7 @@ def modes_preserved(estimator: Estimator) -> Iterator[None]:
             layer.training = mode
 
 
-def refill(table: Any, contents: dict[str, Any]) -> None:
+def replace_contents(table: Any, contents: dict[str, Any]) -> None:
     """Give a dict these contents. A scripted layer's table of buffers is no dict, and cannot be cleared."""
     for key in [key for key, _ in table.items() if key not in contents]:
         del table[key]

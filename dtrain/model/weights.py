@@ -1,4 +1,4 @@
-"""Two things that must hold of the weights: they are finite, and every rank has the same."""
+"""Checks that the weights are finite, and that every rank has the same."""
 
 import torch
 from torch import nn
@@ -8,18 +8,25 @@ from dtrain.cluster.local import Cluster
 from dtrain.errors import Error, some_of
 from dtrain.estimator import Estimator
 
+REPLICA_TOLERANCE = 1e-4  # relative to the size of a parameter's checksums
 
-def _trained(estimator: Estimator) -> dict[str, nn.Parameter]:
+
+def _trained_parameters(estimator: Estimator) -> dict[str, nn.Parameter]:
+    """The parameters that training may have changed, or all of them if there is none."""
     params = estimator.named_parameters()
-    return {name: param for name, param in params.items() if param.requires_grad or param.grad is not None} or params
+    trained = {name: param for name, param in params.items() if param.requires_grad or param.grad is not None}
+    return trained or params
 
 
 @torch.no_grad()
 def non_finite(estimator: Estimator) -> str:
-    """The names of the parameters that are not finite, and of the buffers that are NaN; a mask may be infinite."""
-    params = {name: shards.local(param) for name, param in _trained(estimator).items()}
-    sums = [p.sum(dtype=torch.promote_types(p.dtype, torch.float32)).isfinite() for p in params.values()]
-    names = [name for name, fine in zip(params, torch.stack(sums).tolist(), strict=True) if not fine]
+    """The names, for a message, of the parameters that are not finite and the buffers that are NaN, or "" if none is.
+
+    A buffer may be infinite, as a mask is.
+    """
+    params = {name: shards.local(param) for name, param in _trained_parameters(estimator).items()}
+    finite = [param.sum(dtype=torch.promote_types(param.dtype, torch.float32)).isfinite() for param in params.values()]
+    names = [name for name, is_finite in zip(params, torch.stack(finite).tolist(), strict=True) if not is_finite]
     for module in estimator.modules().values():
         names += [
             name for name, buffer in module.named_buffers() if buffer.is_floating_point() and buffer.isnan().any()
@@ -32,17 +39,17 @@ def check_replicas(estimator: Estimator, cluster: Cluster) -> None:
     """Raise unless the ranks' parameters agree, allowing for the last bits of different processors."""
     if cluster.size == 1:
         return
-    params = {name: param for name, param in _trained(estimator).items() if not shards.is_sharded(param)}
+    params = {name: param for name, param in _trained_parameters(estimator).items() if not shards.is_sharded(param)}
     if not params:
         return
-    wide = (p.to(torch.promote_types(p.dtype, torch.float32)) for p in params.values())
-    chiefs, *others = cluster.exchange(
-        torch.stack([torch.stack([p.norm(), p.sum().abs()]).double() for p in wide]).cpu()
-    )
-    for rank, theirs in enumerate(others, 1):
-        apart = ((theirs - chiefs).abs() > 1e-4 * chiefs.sum(1, keepdim=True)).any(1).tolist()
-        if any(apart):
+    upcast = (param.to(torch.promote_types(param.dtype, torch.float32)) for param in params.values())
+    checksums = torch.stack([torch.stack([param.norm(), param.sum().abs()]).double() for param in upcast])
+    on_chief, *on_others = cluster.exchange(checksums.cpu())
+    tolerance = REPLICA_TOLERANCE * on_chief.sum(1, keepdim=True)
+    for rank, on_rank in enumerate(on_others, 1):
+        differs = ((on_rank - on_chief).abs() > tolerance).any(1).tolist()
+        if any(differs):
             raise Error(
-                f"Ranks 0 and {rank} hold different values of {list(params)[apart.index(True)]} at step"
+                f"Ranks 0 and {rank} hold different values of {list(params)[differs.index(True)]} at step"
                 f" {estimator.progress.step}. Look for code that changes weights or commands on some ranks only."
             )

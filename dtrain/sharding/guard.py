@@ -7,13 +7,16 @@ from torch import Tensor, nn
 
 from dtrain.errors import ConfigError
 
-ASSIGNED = "With shard, an assignment to a weight's .data would be lost. Change it in place, by copy_."
-_PARTIAL = "{} would see only this rank's rows. Call .full_tensor() first, on every rank"
-_REFUSED = dict.fromkeys(
-    ("item", "__float__", "__int__", "__bool__"), _PARTIAL.format("a number that is read from one")
-)
-_REFUSED |= {
-    "__reduce_ex__": _PARTIAL.format("saving one"),
+DATA_ASSIGNED_MESSAGE = "With shard, an assignment to a weight's .data would be lost. Change it in place, by copy_."
+
+_ONLY_LOCAL_ROWS = "{} would see only this rank's rows. Call .full_tensor() first, on every rank"
+_SCALAR_READ = _ONLY_LOCAL_ROWS.format("a number that is read from one")
+_REFUSED_METHODS = {  # of a sharded DTensor, and why
+    "item": _SCALAR_READ,
+    "__float__": _SCALAR_READ,
+    "__int__": _SCALAR_READ,
+    "__bool__": _SCALAR_READ,
+    "__reduce_ex__": _ONLY_LOCAL_ROWS.format("saving one"),
     "__getitem__": "indexing one gives a copy. Read its .full_tensor(), on every rank, or edit it with a mask",
     "__setitem__": "indexing one gives a copy. To edit it use a mask, or copy_",
     "register_hook": "a hook on one is never called. Register it in build_model",
@@ -21,30 +24,36 @@ _REFUSED |= {
 
 
 def guard_dtensors(undo: ExitStack) -> None:
+    """Until `undo` closes, make DTensor's refused methods, and assigning to its `.data`, raise ConfigError."""
     from torch.distributed.tensor import DTensor
 
-    def refusing(method: Any, why: str) -> Any:
-        def guarded(tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not all(placement.is_replicate() for placement in tensor.placements):
-                raise ConfigError(f"With shard the weights are DTensors, and {why}.")
-            return method(tensor, *args, **kwargs)
-
-        return guarded
-
-    guards = {name: refusing(getattr(DTensor, name), why) for name, why in _REFUSED.items()}
+    guards = {name: _refuse_if_sharded(getattr(DTensor, name), reason) for name, reason in _REFUSED_METHODS.items()}
     guards["data"] = property(vars(Tensor.__base__)["data"].__get__, _refuse_assignment)
     for name, guard in guards.items():
-        own = vars(DTensor).get(name)
-        undo.callback(setattr, DTensor, name, own) if own else undo.callback(delattr, DTensor, name)
+        if original := vars(DTensor).get(name):
+            undo.callback(setattr, DTensor, name, original)
+        else:  # inherited
+            undo.callback(delattr, DTensor, name)
         setattr(DTensor, name, guard)
 
 
+def _refuse_if_sharded(method: Any, reason: str) -> Any:
+    """Wrap a method of DTensor so that it works only on a replicated one."""
+
+    def guarded(tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not all(placement.is_replicate() for placement in tensor.placements):
+            raise ConfigError(f"With shard the weights are DTensors, and {reason}.")
+        return method(tensor, *args, **kwargs)
+
+    return guarded
+
+
 def _refuse_assignment(tensor: Tensor, value: Tensor) -> NoReturn:
-    raise ConfigError(ASSIGNED)
+    raise ConfigError(DATA_ASSIGNED_MESSAGE)
 
 
-class Replaced(nn.Parameter):
-    """The class of a parameter for as long as a sharded one has its place."""
+class ReplacedParameter(nn.Parameter):
+    """The class of a parameter while a sharded one has its place. Any use of it raises ConfigError."""
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:

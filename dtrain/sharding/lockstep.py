@@ -17,50 +17,54 @@ from dtrain.cluster import gathering, shards
 from dtrain.cluster.local import Cluster
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, as_step
-from dtrain.model.patching import wrap
+from dtrain.model.patching import wrap_method
 from dtrain.model.preserving import preserved
 from dtrain.sharding import graph
 from dtrain.sharding.unit import Unit
 from dtrain.utils import nests, private, seeding
 
-StepCall = tuple[str, tuple[Any, ...]]  # a method of the estimator, and its arguments
+StepCall = tuple[str, tuple[Any, ...]]  # the name of a method of the estimator, and its arguments
 
-_ALIKE = (
+_SAME_CALLS_ADVICE = (
     "With shard, every rank must call the model alike, and run the same blocks in the same order. Call it on all ranks"
     " in a hook, switch off the skipping of layers, or name larger blocks by shard_blocks."
 )
-_ELSEWHERE = (
+_USED_OUTSIDE_BLOCK_MESSAGE = (
     "With shard, a block's weights are whole only in its own forward, and the step uses them elsewhere. Name other"
     " blocks by shard_blocks; for a penalty on all weights, use weight_decay."
 )
 
 
 class Root(nn.Sequential):  # torch 2.11 shards no ModuleList
-    """Holds all the estimator's modules, so that the weights outside their blocks are whole wherever a step goes."""
+    """The FSDP root: all the estimator's modules, so that weights outside the blocks stay gathered during a step."""
 
     def forward(self, work: Callable[[], list[Tensor]]) -> list[Tensor]:
         return work()
 
 
-class _Arrival(NamedTuple):
-    """What a rank tells the others where they have to meet."""
+class _SyncPoint(NamedTuple):
+    """Where a rank is, in words for an error message, and a value that it shares with the others."""
 
     place: str
     value: Any
 
 
-class _WithoutRows(Cluster):
-    """For `dt.gather` in a pass that does not count."""
+class _ShadowCluster(Cluster):
+    """The cluster for `dt.gather` in a pass that does not count. It adds no rows."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self.size = cluster, cluster.size
+        self._cluster = cluster
+        self.size = cluster.size
 
     def exchange(self, value: Any) -> list[Any]:
         return self._cluster.exchange(None)
 
 
 class Lockstep:
-    """Owns the ranks' agreement on each pass. The estimator's steps and the model go through it until `undo` closes."""
+    """Keeps the ranks' passes through a sharded model the same.
+
+    The estimator's `step` and `valid_step`, and calls of the model, go through it until `undo` closes.
+    """
 
     def __init__(
         self,
@@ -71,30 +75,39 @@ class Lockstep:
         autocast: Callable[[], AbstractContextManager[Any]],
         undo: ExitStack,
     ) -> None:
-        self._estimator, self._root, self._cluster, self._autocast = estimator, root, cluster, autocast
-        self._inside = self._training = False
-        self._calls: list[tuple[Unit, tuple[int, int]]] = []  # of blocks in this pass, and their spans of the graph
-        self._began = 0
-        root(list)  # FSDP takes the first module that runs for the root
+        self._estimator = estimator
+        self._root = root
+        self._cluster = cluster
+        self._autocast = autocast
+        self._in_root = False  # whether the root's forward is running
+        self._training = False
+        # The blocks that this pass has called, each with the span of sequence numbers of its autograd nodes.
+        self._block_calls: list[tuple[Unit, tuple[int, int]]] = []
+        self._block_start = 0  # the sequence number at which the running block began
+
+        root(list)  # an empty pass, since FSDP takes the first module that runs for the root
         root.reshard()  # type: ignore[operator]
-        self._units = [Unit(name, block) for name, block in blocks.items()]
+        block_units = [Unit(name, block) for name, block in blocks.items()]
         eager = torch.compiler.disable  # a block may lie in a part that the user has compiled
-        for unit in self._units:
+        for unit in block_units:
             unit.module.register_forward_pre_hook(partial(eager(self._before_block), unit), prepend=True)
             unit.module.register_forward_hook(partial(eager(self._after_block), unit), prepend=True)
-        self._units.append(Unit("", root))
-        self._numbers = {param: n for n, param in enumerate(p for unit in self._units for p in unit.wholes)}
-        self._methods = {name: getattr(estimator, name) for name in ("step", "valid_step")}
-        for name in self._methods:
-            wrap(estimator, name, partial(self._step, name), undo)
+        self._root_unit = Unit("", root)
+        self._units = [*block_units, self._root_unit]
+        full_params = [param for unit in self._units for param in unit.full_params]
+        self._param_indices = {param: index for index, param in enumerate(full_params)}  # the same on every rank
+
+        self._step_methods = {name: getattr(estimator, name) for name in ("step", "valid_step")}
+        for name in self._step_methods:
+            wrap_method(estimator, name, partial(self._around_step, name), undo)
         in_blocks = {layer for block in blocks.values() for layer in block.modules()}
         for layer in set(root.modules()) - in_blocks - {root}:
             if any(map(shards.is_sharded, layer.parameters())):
-                wrap(layer, "forward", self._forward, undo)
+                wrap_method(layer, "forward", self._around_forward, undo)
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """Around a rank's passes over a batch, each of which a backward pass follows."""
+        """A context for a rank's passes over a batch, each of which a backward pass follows."""
         self._training = True
         try:
             yield
@@ -103,112 +116,143 @@ class Lockstep:
             self._training = False
 
     def stand_by(self) -> None:
-        """After this rank's last pass over a batch: take part in those that others have left, to no effect."""
-        while call := self._begin(None):
-            with preserved(self._estimator), gathering.over(_WithoutRows(self._cluster)):
+        """Take part, to no effect, in the passes that other ranks have left. Call after the last pass over a batch."""
+        while call := self._start_pass(None):
+            name, args = call
+            with preserved(self._estimator), gathering.over(_ShadowCluster(self._cluster)):
                 with self._autocast():
-                    result = self._run(partial(self._methods[call[0]], *call[1]))
-                if self._training and (step := as_step(result)):
+                    result = self._run_in_root(partial(self._step_methods[name], *args))
+                step = as_step(result) if self._training else None
+                if step:
                     (step.loss * 0).backward()
 
-    def _step(self, name: str, method: Callable[..., Any], /, *args: Any) -> Any:
-        if self._inside:
+    def _around_step(self, name: str, method: Callable[..., Any], /, *args: Any) -> Any:
+        if self._in_root:
             return method(*args)
-        self._begin((name, args))
-        return self._run(partial(method, *args))
+        self._start_pass((name, args))
+        return self._run_in_root(partial(method, *args))
 
-    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A hook may call the model too."""
-        if self._inside:
+    def _around_forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Gather the root's weights for a call of the model outside a step, such as a hook's."""
+        if self._in_root:
             return forward(*args, **kwargs)
-        self._agree("a call of the model outside step")
+        self._synchronize("a call of the model outside step")
         with self._autocast():
-            return self._run(partial(forward, *args, **kwargs))
+            return self._run_in_root(partial(forward, *args, **kwargs))
 
-    def _begin(self, call: StepCall | None) -> StepCall | None:
-        """The rank's own call, or else another rank's, if any has one."""
-        busy = self._agree("the start of a pass", call is not None)
-        if all(busy) or not any(busy):
+    def _start_pass(self, call: StepCall | None) -> StepCall | None:
+        """The call to make in the next pass: this rank's, or else another rank's, or None if no rank has one."""
+        has_call = self._synchronize("the start of a pass", call is not None)
+        if all(has_call) or not any(has_call):
             return call
-        lender = busy.index(True)
-        lent = self._cluster.exchange(nests.to_device(call, seeding.CPU) if self._cluster.rank == lender else None)
-        return call or nests.to_device(lent[lender], self._estimator.device)
+        source = has_call.index(True)
+        calls = self._cluster.exchange(nests.to_device(call, seeding.CPU) if self._cluster.rank == source else None)
+        return call or nests.to_device(calls[source], self._estimator.device)
 
-    def _run(self, work: Callable[[], Any]) -> Any:
-        result, failure, losses = None, None, list[Tensor]()
+    def _run_in_root(self, work: Callable[[], Any]) -> Any:
+        """Call `work` as the root's forward pass, and return its result."""
+        result = None
+        failure = None
+        losses: list[Tensor] = []  # at most one
 
-        def inside_root() -> list[Tensor]:
-            """Returns the tensors at which a backward pass may begin."""
+        def root_forward() -> list[Tensor]:
+            """Run `work`, and return the tensors at which a backward pass may begin."""
             nonlocal result, failure
             try:
                 result = work()
-                self._units[-1].keep_edits()
-                losses.extend([step.loss] if self._training and (step := as_step(result)) else [])
-                self._prepare_backward(graph.Graph(losses), self._training and not losses)
+                self._root_unit.write_back_edits()
+                step = as_step(result) if self._training else None
+                if step:
+                    losses.append(step.loss)
+                self._prepare_backward(graph.Graph(losses), skipped=self._training and not losses)
             except Exception as error:  # FSDP must see the end of its pass, to be fit for a save or another
                 failure = error
-            ends = [] if failure else losses or nests.tensors(result)
-            return [end if (base := private.view_base(end)) is None else base for end in ends]
+                return []
+            outputs = losses or nests.tensors(result)
+            bases = map(private.view_base, outputs)
+            return [output if base is None else base for output, base in zip(outputs, bases, strict=True)]
 
-        self._inside, self._calls = True, []
+        self._in_root = True
+        self._block_calls = []
         try:
-            self._root(inside_root)
+            self._root(root_forward)
         finally:
-            self._inside = False
-        for unit in self._units if failure or not losses else ():
-            unit.module.reshard()
+            self._in_root = False
+        if failure or not losses:  # no backward pass will free the gathered weights
+            for unit in self._units:
+                unit.module.reshard()
         if isinstance(failure, RuntimeError) and "DTensor" in str(failure):
-            raise ConfigError(_ELSEWHERE) from failure
+            raise ConfigError(_USED_OUTSIDE_BLOCK_MESSAGE) from failure
         if failure:
             raise failure
         return result
 
     def _before_block(self, unit: Unit, *_: Any) -> None:
-        self._agree(f"the block {unit.name}")
-        self._began = graph.position()
+        self._synchronize(f"the block {unit.name}")
+        self._block_start = graph.next_sequence_number()
 
     def _after_block(self, unit: Unit, block: nn.Module, inputs: Any, output: Any) -> Any:
-        unit.keep_edits()
+        unit.write_back_edits()
         if any(map(_is_tracked_view, nests.tensors(output))):  # a layer that works in place would drop FSDP's hook
             output = nests.map_tensors(lambda tensor: tensor.clone() if _is_tracked_view(tensor) else tensor, output)
-        for tensor in (tensor for tensor in nests.tensors(output) if tensor.requires_grad):
-            tensor.register_hook(self._refuse_inner_backward)
-        if self._inside:
-            self._calls.append((unit, (self._began, graph.position())))
+        for tensor in nests.tensors(output):
+            if tensor.requires_grad:
+                tensor.register_hook(self._refuse_backward_in_step)
+        if self._in_root:
+            self._block_calls.append((unit, (self._block_start, graph.next_sequence_number())))
         return output
 
-    def _refuse_inner_backward(self, grad: Tensor) -> None:
-        if self._inside:
+    def _refuse_backward_in_step(self, grad: Tensor) -> None:
+        if self._in_root:
             raise ConfigError(
                 "With shard, a block is freed after its backward pass, so step cannot make one of its own, as for a"
                 " gradient penalty. Set shard_blocks = root, which keeps all weights whole during a pass."
             )
 
     def _prepare_backward(self, backward: graph.Graph, skipped: bool) -> None:
-        if backward.is_reentrant():
-            raise ConfigError("With shard, checkpoint with use_reentrant=False, or set checkpoint_activations.")
-        if any(map(shards.is_sharded, leaves := backward.leaves())):
-            raise ConfigError(_ELSEWHERE)
-        own = {self._numbers[leaf] for leaf in leaves if leaf in self._numbers}
-        missing = set().union(*self._agree("the end of a pass" + " without a loss" * skipped, own)) - own
-        for unit in self._units if missing else ():
-            numbers = {self._numbers[param] for param in unit.wholes}
-            if unit.name and numbers & missing and not numbers & own:
-                raise ConfigError(f"The loss depends on the block {unit.name} on other ranks only. {_ALIKE}")
-            for param in (param for param in unit.wholes if self._numbers[param] in missing):
-                param.grad = param.new_zeros(param.shape)
-        # FSDP gathers a block when the gradient reaches its output. That of an auxiliary loss may come another way.
-        for index, node in backward.first_nodes([span for _, span in self._calls]).items():
-            node.register_prehook(lambda _, unit=self._calls[index][0]: unit.module.unshard())
+        """Make sure that the backward pass takes the same collectives on every rank, or raise ConfigError.
 
-    def _agree(self, place: str, value: Any = None) -> list[Any]:
-        """Every rank's value, if all are at this place."""
-        arrivals = self._cluster.exchange(_Arrival(place, value))
-        for rank, arrival in enumerate(arrivals):
-            if (theirs := arrival.place if isinstance(arrival, _Arrival) else "something else") != place:
-                raise ConfigError(f"Rank {self._cluster.rank} is at {place}, and rank {rank} at {theirs}. {_ALIKE}")
-        return [arrival.value for arrival in arrivals]
+        `skipped` says that a training step has returned no loss.
+        """
+        if backward.has_reentrant_checkpoint():
+            raise ConfigError("With shard, checkpoint with use_reentrant=False, or set checkpoint_activations.")
+        leaves = backward.leaves()
+        if any(map(shards.is_sharded, leaves)):
+            raise ConfigError(_USED_OUTSIDE_BLOCK_MESSAGE)
+        used_here = {self._param_indices[leaf] for leaf in leaves if leaf in self._param_indices}
+        place = "the end of a pass without a loss" if skipped else "the end of a pass"
+        missing = set().union(*self._synchronize(place, used_here)) - used_here
+        if missing:
+            self._zero_missing_gradients(used_here, missing)
+        # FSDP gathers a block when the gradient reaches its output. That of an auxiliary loss may come another way.
+        for index, node in backward.first_nodes([span for _, span in self._block_calls]).items():
+            unit, _ = self._block_calls[index]
+            node.register_prehook(lambda _, unit=unit: unit.module.unshard())
+
+    def _zero_missing_gradients(self, used_here: set[int], missing: set[int]) -> None:
+        """Give zero gradients to the parameters that only other ranks have used. The sets hold their indices."""
+        for unit in self._units:
+            indices = {self._param_indices[param] for param in unit.full_params}
+            if unit.name and indices & missing and not indices & used_here:
+                raise ConfigError(
+                    f"The loss depends on the block {unit.name} on other ranks only. {_SAME_CALLS_ADVICE}"
+                )
+            for param in unit.full_params:
+                if self._param_indices[param] in missing:
+                    param.grad = param.new_zeros(param.shape)
+
+    def _synchronize(self, place: str, value: Any = None) -> list[Any]:
+        """Every rank's value. Raises ConfigError unless all ranks are at this place."""
+        points = self._cluster.exchange(_SyncPoint(place, value))
+        for rank, point in enumerate(points):
+            other_place = point.place if isinstance(point, _SyncPoint) else "something else"
+            if other_place != place:
+                raise ConfigError(
+                    f"Rank {self._cluster.rank} is at {place}, and rank {rank} at {other_place}. {_SAME_CALLS_ADVICE}"
+                )
+        return [point.value for point in points]
 
 
 def _is_tracked_view(tensor: Tensor) -> bool:
+    """Whether the tensor is a view that autograd tracks."""
     return tensor.requires_grad and private.view_base(tensor) is not None

@@ -7,19 +7,20 @@ from torch import nn
 from dtrain.utils import private
 
 
-class Unsharded:
+class LayerSnapshot:
     """A layer's class, attributes and hooks before FSDP."""
 
     def __init__(self, layer: nn.Module) -> None:
-        self._layer, self._class = layer, type(layer)
+        self._layer = layer
+        self._class = type(layer)
         self._tables = [(table, set(table)) for table in (vars(layer), *private.hook_tables(layer))]
 
-    def added(self) -> Callable[[], None]:
-        """The function returned removes what has been added up to now."""
-        new = [(table, key) for table, known in self._tables for key in table.keys() - known]
+    def make_remover(self) -> Callable[[], None]:
+        """A function that restores the class, and removes the attributes and hooks that have been added up to now."""
+        added = [(table, key) for table, old_keys in self._tables for key in table.keys() - old_keys]
 
         def remove() -> None:
-            for table, key in new:
+            for table, key in added:
                 table.pop(key, None)
             private.forget_fsdp_state(self._layer)
             self._layer.__class__ = self._class

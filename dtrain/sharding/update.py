@@ -16,34 +16,36 @@ from dtrain.errors import ConfigError
 
 
 class ReplicatedOnly(Reducer):
-    """FSDP sums the sharded gradients in each backward pass. This sums the others, and the count."""
+    """All-reduces the replicated parameters' gradients and the count. FSDP sums the sharded ones in each backward."""
 
     def __init__(self, cluster: Cluster, params: Sequence[Tensor], half: bool) -> None:
-        spare = torch.zeros(1, device=params[0].device, requires_grad=True)  # in case there are no others
-        spare.grad = torch.zeros_like(spare)
-        super().__init__(cluster, [*filterfalse(is_sharded, params), spare], half)
+        placeholder = torch.zeros(1, device=params[0].device, requires_grad=True)  # in case all are sharded
+        placeholder.grad = torch.zeros_like(placeholder)
+        super().__init__(cluster, [*filterfalse(is_sharded, params), placeholder], half)
 
     def arm(self) -> None:
-        """They must not leave between the collectives of a pass."""
+        """Send no bucket during backward, so that none falls between FSDP's collectives."""
 
 
-def prepare(optimizer: Optimizer) -> None:
-    """Raises ConfigError for one that is known not to work on shards."""
+def prepare_optimizer(optimizer: Optimizer) -> None:
+    """Switch off fused kernels that cannot take shards. Raises ConfigError for an optimizer that cannot either."""
     if optim.needs_closure(optimizer) or isinstance(optimizer, torch.optim.Adafactor):
-        raise _unfit(optimizer)
+        raise _unsupported_error(optimizer)
     for group in optimizer.param_groups:
         if group.get("fused") and not isinstance(optimizer, torch.optim.Adam):
             group["fused"] = False  # torch has only Adam's fused kernel for shards
 
 
-def repoint(optimizer: Optimizer, replacements: Mapping[Tensor, Tensor]) -> None:
+def replace_parameters(optimizer: Optimizer, replacements: Mapping[Tensor, Tensor]) -> None:
+    """Put other tensors in the place of some parameters, in the optimizer's groups and as keys of its state."""
     for group in optimizer.param_groups:
         group["params"][:] = [replacements.get(param, param) for param in group["params"]]
     for old in optimizer.state.keys() & replacements.keys():
         optimizer.state[replacements[old]] = optimizer.state.pop(old)
 
 
-def mixed_step(optimizer: Optimizer, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def step_with_replication(optimizer: Optimizer, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call an optimizer's `step` so that it can mix DTensors with ordinary tensors, which count as replicated."""
     from torch.distributed.tensor.experimental import implicit_replication
 
     try:
@@ -52,8 +54,9 @@ def mixed_step(optimizer: Optimizer, step: Callable[..., Any], /, *args: Any, **
     except (RuntimeError, AssertionError, ConfigError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
-        raise _unfit(optimizer, "" if isinstance(error, ConfigError) else f" ({error!r:.200})") from error
+        detail = "" if isinstance(error, ConfigError) else f" ({error!r:.200})"
+        raise _unsupported_error(optimizer, detail) from error
 
 
-def _unfit(optimizer: Optimizer, why: str = "") -> ConfigError:
-    return ConfigError(f"{type(optimizer).__name__} cannot be combined with shard{why}. AdamW and SGD can.")
+def _unsupported_error(optimizer: Optimizer, detail: str = "") -> ConfigError:
+    return ConfigError(f"{type(optimizer).__name__} cannot be combined with shard{detail}. AdamW and SGD can.")

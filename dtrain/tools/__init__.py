@@ -1,1 +1,1 @@
-"""Looking inside a run, and taking its model out."""
+"""The tools beside training: check, summary, profile, find_lr, tune, predict and export."""

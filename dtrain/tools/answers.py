@@ -26,37 +26,50 @@ class Predictions(NamedTuple):
     loss: Any
 
 
-def _is_single(batch: Any) -> bool:
+def _is_single_tensor(batch: Any) -> bool:
+    """Whether the batch is one tensor, or a tuple or list with one item."""
     return isinstance(batch, Tensor) or (isinstance(batch, tuple | list) and len(batch) == 1)
 
 
-def _has_own_unpack(estimator: Estimator) -> bool:
+def _overrides_unpack(estimator: Estimator) -> bool:
     return type(estimator).unpack is not Estimator.unpack
 
 
+def _sample_shapes(batch: Any) -> list[torch.Size]:
+    return [tensor.shape[1:] for tensor in nests.tensors(batch)]
+
+
 def packs_targets(estimator: Estimator, split: str) -> bool:
-    """Whether the estimator's own `unpack` takes both the input and the target out of a split's single tensors.
+    """Whether the estimator's `unpack` takes both the input and the target out of a split's single tensors.
 
     A test split may do without targets, which its shape shows unless it is padded.
     """
-    train, test = estimator.data.train, estimator.data.test
-    if not _has_own_unpack(estimator) or not train or not _is_single(whole := train.peek()):
+    train = estimator.data.train
+    test = estimator.data.test
+    if not _overrides_unpack(estimator) or not train:
+        return False
+    train_batch = train.peek()
+    if not _is_single_tensor(train_batch):
         return False
     if split != "test" or not test or test.pipeline.collate:
         return True
-    return [t.shape[1:] for t in nests.tensors(test.peek())] == [t.shape[1:] for t in nests.tensors(whole)]
+    return _sample_shapes(test.peek()) == _sample_shapes(train_batch)
 
 
-def unpacked(estimator: Estimator, batch: Any, packed: bool) -> tuple[Any, Any]:
-    """The input and the target, which a test split often lacks. A single tensor is the input, unless it is `packed`."""
-    if _is_single(batch) and not packed:
-        return batch if isinstance(batch, Tensor) else batch[0], None
+def unpack_batch(estimator: Estimator, batch: Any, packed: bool) -> tuple[Any, Any]:
+    """A batch's input and its target, which is None if it has none, as is common in a test split.
+
+    A single tensor is the input, unless it is `packed` with its target.
+    """
+    if _is_single_tensor(batch) and not packed:
+        inputs = batch if isinstance(batch, Tensor) else batch[0]
+        return inputs, None
     try:
         return estimator.unpack(copy(batch))  # it may pop a dict's entries
     except KeyError as error:
         if not isinstance(batch, Mapping):
             raise
-        return _unlabelled(estimator, batch, error), None
+        return _input_without_target(estimator, batch, error), None
     except ConfigError:
         raise ConfigError(
             f"A batch is not an (input, target) pair. Give {type(estimator).__name__} an unpack method that"
@@ -64,54 +77,66 @@ def unpacked(estimator: Estimator, batch: Any, packed: bool) -> tuple[Any, Any]:
         ) from None
 
 
-def _unlabelled(estimator: Estimator, batch: Mapping[Any, Any], lacking: KeyError) -> Any:
+def _input_without_target(estimator: Estimator, batch: Mapping[Any, Any], missing: KeyError) -> Any:
     """The input of a dict that lacks a key, provided that the key is the target's."""
     with suppress(LookupError, AttributeError, TypeError):
-        inputs, target = estimator.unpack({**batch, lacking.args[0]: None})
+        inputs, target = estimator.unpack({**batch, missing.args[0]: None})
         if target is None:
             return inputs
     raise ConfigError(
-        f"The samples have no {lacking}, which {type(estimator).__name__}.unpack reads. Add it, or if it is a target,"
+        f"The samples have no {missing}, which {type(estimator).__name__}.unpack reads. Add it, or if it is a target,"
         " have unpack return None for the target where it is missing."
-    ) from lacking
+    ) from missing
 
 
 class Answerer:
-    """Knows how to call an estimator's model. Use it in eval mode. With `packed`, a single tensor has a target."""
+    """Calls an estimator's model on a batch of any form. Use it in eval mode.
+
+    With `packed`, a batch that is a single tensor holds its target too.
+    """
 
     def __init__(self, estimator: Estimator, autocast: Callable[[], Any], packed: bool) -> None:
+        self._estimator = estimator
+        self._autocast = autocast
         self._packed = packed
-        self._estimator, self._autocast, kind = estimator, autocast, type(estimator)
-        self._unpacks, self._forwards = _has_own_unpack(estimator), kind.forward is not Estimator.forward
-        # Whether the loss is the criterion's, so that each sample's takes no pass of its own.
-        self.plain = kind.step in (Estimator.step, ClassEstimator.step) and kind.valid_step is Estimator.valid_step
+        cls = type(estimator)
+        self._overrides_unpack = _overrides_unpack(estimator)
+        self._overrides_forward = cls.forward is not Estimator.forward
+        # With the default steps the loss is the criterion's, so each sample's takes no pass of its own.
+        self.has_default_steps = (
+            cls.step in (Estimator.step, ClassEstimator.step) and cls.valid_step is Estimator.valid_step
+        )
         self._training_keys: set[Any] | None = None
 
     def __call__(self, batch: Any, samples: int, with_loss: bool = False) -> Predictions:
-        """The loss is None unless it is asked for and the batch has targets."""
+        """Predict for a batch of so many samples. The loss is None unless it is asked for and the batch has targets."""
         with self._autocast():
-            if isinstance(batch, Mapping) and not self._unpacks:
-                whole = self._has_targets(batch)
-                output, target = self._of_mapping(batch, whole)
+            if isinstance(batch, Mapping) and not self._overrides_unpack:
+                has_targets = self._has_training_keys(batch)
+                output, target = self._predict_mapping(batch, has_targets)
             else:
-                inputs, target = unpacked(self._estimator, batch, self._packed)
-                output, whole = self._estimator.forward(inputs), target is not None
-            losses = self._losses(batch, samples, output, target) if with_loss and whole else None
+                inputs, target = unpack_batch(self._estimator, batch, self._packed)
+                output = self._estimator.forward(inputs)
+                has_targets = target is not None
+            losses = self._sample_losses(batch, samples, output, target) if with_loss and has_targets else None
         return Predictions(output, target, losses)
 
-    def _has_targets(self, batch: Mapping[Any, Any]) -> bool:
-        """It has if it has all that a training batch has."""
+    def _has_training_keys(self, batch: Mapping[Any, Any]) -> bool:
+        """Whether a dict has every key of a training batch, and so has its targets."""
         if self._training_keys is None:
-            first = self._estimator.data.train and self._estimator.data.train.peek()
-            self._training_keys = set(first) if isinstance(first, Mapping) else set()
+            train = self._estimator.data.train
+            train_batch = train.peek() if train else None
+            self._training_keys = set(train_batch) if isinstance(train_batch, Mapping) else set()
         return bool(self._training_keys) and self._training_keys <= batch.keys()
 
-    def _of_mapping(self, batch: Mapping[Any, Any], whole: bool) -> tuple[Any, Any]:
-        """What the step reports, or else what the model gives for the entries as keywords."""
-        if whole and (step := as_step(self._estimator.valid_step(batch), scoring=True)) and step.output is not None:
-            return step.output, step.target
+    def _predict_mapping(self, batch: Mapping[Any, Any], has_targets: bool) -> tuple[Any, Any]:
+        """The output and target that `valid_step` reports, or else the model's output for the entries as keywords."""
+        if has_targets:
+            step = as_step(self._estimator.valid_step(batch), scoring=True)
+            if step and step.output is not None:
+                return step.output, step.target
         try:
-            output = self._estimator.forward(batch) if self._forwards else self._estimator.model(**batch)
+            output = self._estimator.forward(batch) if self._overrides_forward else self._estimator.model(**batch)
         except TypeError as error:
             raise ConfigError(
                 f"The model does not take a batch's entries as keywords: {error}. Give"
@@ -119,52 +144,62 @@ class Answerer:
             ) from error
         return getattr(output, "logits", output), None
 
-    def _losses(self, batch: Any, samples: int, output: Any, target: Any) -> Tensor:
-        if self.plain:
-            return self.by_criterion(output, target, samples)
-        steps = (as_step(self._estimator.valid_step(one), scoring=True) for one in _one_by_one(batch, samples))
-        none = torch.tensor(math.nan, device=self._estimator.device)
-        return torch.stack([none if step is None or step.loss is None else step.loss.reshape(()) for step in steps])
+    def _sample_losses(self, batch: Any, samples: int, output: Any, target: Any) -> Tensor:
+        """Each sample's loss. It is NaN where a custom step returns none."""
+        if self.has_default_steps:
+            return self.criterion_losses(output, target, samples)
+        nan = torch.tensor(math.nan, device=self._estimator.device)
+        losses = []
+        for sample in _split_into_samples(batch, samples):
+            step = as_step(self._estimator.valid_step(sample), scoring=True)
+            losses.append(nan if step is None or step.loss is None else step.loss.reshape(()))
+        return torch.stack(losses)
 
-    def by_criterion(self, output: Any, target: Any, samples: int) -> Tensor:
-        """Each sample's loss. It is NaN for a label that is no class, such as a test set's -1."""
+    def criterion_losses(self, output: Any, target: Any, samples: int) -> Tensor:
+        """Each sample's loss by the criterion. It is NaN for a label that is no class, such as a test set's -1."""
         estimator = self._estimator
         known = known_loss(estimator)
         target = criteria.fitted(known, output, target, first=False)
         if isinstance(known, criteria.BY_CLASS) and not target.is_floating_point():
-            target = target.masked_fill((target < 0) | (target >= output.shape[1]), known.ignore_index)
+            is_no_class = (target < 0) | (target >= output.shape[1])
+            target = target.masked_fill(is_no_class, known.ignore_index)
         with self._autocast():
-            return torch.stack(
-                [estimator.criterion(*one).reshape(()) for one in _one_by_one((output, target), samples)]
-            )
+            pairs = _split_into_samples((output, target), samples)
+            return torch.stack([estimator.criterion(*pair).reshape(()) for pair in pairs])
 
 
-def _one_by_one(nest: Any, samples: int) -> Sequence[Any]:
+def _split_into_samples(nest: Any, samples: int) -> Sequence[Any]:
+    """Batches of one sample each."""
     if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (samples,) for leaf in nests.leaves(nest)):
         raise ConfigError("A loss for each sample needs batches and outputs of tensors with a row for each sample.")
     return nests.split(nest, [1] * samples)
 
 
-def passes(split: Split) -> Generator[tuple[Any, int], None, None]:
+def read_passes(split: Split) -> Generator[tuple[Any, int], None, None]:
+    """The batch of each pass over a split, in order, with its number of samples."""
     with closing(split.read()) as batches:
-        yield from (one for batch in batches for one in batch.passes)
+        for batch in batches:
+            yield from batch.passes
 
 
-def predict_tensors(answer: Answerer, split: Split, with_loss: bool) -> Any:
-    """The outputs on the CPU, or `with_loss` the Predictions."""
+def predict_tensors(predictor: Answerer, split: Split, with_loss: bool) -> Any:
+    """The outputs for a whole split on the CPU, or `with_loss` its Predictions."""
 
-    def answered(batch: Any, samples: int) -> tuple[Any, int]:
-        found = answer(batch, samples, with_loss)
-        if with_loss and found.loss is None:
+    def predict_batch(batch: Any, samples: int) -> tuple[Any, int]:
+        predictions = predictor(batch, samples, with_loss)
+        if with_loss and predictions.loss is None:
             raise ConfigError("The samples have no targets, so they have no loss. Give them as (inputs, targets).")
-        return nests.map_tensors(on_host, found if with_loss else found.output), samples
+        return nests.map_tensors(on_host, predictions if with_loss else predictions.output), samples
 
-    parts = [answered(*one) for one in passes(split)]
-    if not (count := len(parts)):
+    parts = [predict_batch(batch, samples) for batch, samples in read_passes(split)]
+    count = len(parts)
+    if not count:
         raise ConfigError("The input holds no samples to predict from.")
-    if count > 1 and len({samples for _, samples in parts}) == 1:  # only another size shows where the samples lie
-        split.batch_size = 3 if parts[0][1] == 2 else 2
-        with suppress(Exception), closing(passes(split)) as small:  # the model may take batches of one size only
-            parts.append(answered(*next(small)))
+    batch_sizes = {samples for _, samples in parts}
+    if count > 1 and len(batch_sizes) == 1:
+        # Only a batch of another size shows which dimension of an output runs over the samples. It is not returned.
+        split.batch_size = 3 if batch_sizes == {2} else 2
+        with suppress(Exception), closing(read_passes(split)) as small:  # the model may take batches of one size only
+            parts.append(predict_batch(*next(small)))
     outputs, sizes = zip(*parts, strict=True)
     return join(outputs, sizes, count)

@@ -21,12 +21,18 @@ from dtrain.tools import find_lr, tune
 from dtrain.utils.files import refuse_foreign
 
 WARM_UP_STEPS = 5
-CACHED_STEPS = 20
+CACHE_WARM_UP_STEPS = 20
 TIMED_SECONDS = 0.5
 
-# Nothing but steps, for as long as they are asked for.
-_STEPS_ONLY: dict[str, Any] = {"validate_ep": 0, "schedule": [], "on_nan": "stop"}
-_STEPS_ONLY |= dict.fromkeys(("validate_steps", "time_limit", "replay"))
+# The settings of a loop that makes nothing but steps, for as long as they are asked for.
+_STEPS_ONLY: dict[str, Any] = {
+    "validate_ep": 0,
+    "schedule": [],
+    "on_nan": "stop",
+    "validate_steps": None,
+    "time_limit": None,
+    "replay": None,
+}
 
 
 @contextmanager
@@ -38,7 +44,10 @@ def dry_loop(
     checkpoint: Checkpoint | None = None,
     trainer: Any = None,
 ) -> Iterator[Loop]:
-    """Hooks run only if there is a `trainer` to call them with."""
+    """Build a loop with these `settings` that only makes steps. The weights and buffers are restored on exit.
+
+    Hooks run only if there is a `trainer` to call them with.
+    """
     spec = spec.for_dry_run(**{**_STEPS_ONLY, **settings})
     with build(spec, cluster, checkpoint, trainer=trainer, data=data) as engine, ExitStack() as stack:
         lifecycle.check_trainable(spec, engine)
@@ -49,14 +58,15 @@ def dry_loop(
         yield stack.enter_context(closing(Loop(engine, Signals())))
 
 
-def _no_rate(step: int) -> float:
-    """Timing needs no learning, and should not end in a loss that is not finite."""
+def _zero_rate(step: int) -> float:
+    """A learning rate of 0: timing needs no learning, and should not end in a loss that is not finite."""
     return 0.0
 
 
 def profile(spec: RunSpec, cluster: Cluster, steps: int, folder: Path) -> Profile:
+    """Profile so many steps after a warm-up, and write the report and traces into `folder`."""
     with dry_loop(spec, cluster, {}) as loop:
-        loop.steering.follow(_no_rate)
+        loop.steering.follow(_zero_rate)
         loop.run(WARM_UP_STEPS)
         with closing(Profiler(loop.state.estimator, cluster)) as profiler:
             loop.run(steps)
@@ -64,37 +74,43 @@ def profile(spec: RunSpec, cluster: Cluster, steps: int, folder: Path) -> Profil
 
 
 def range_test(spec: RunSpec, cluster: Cluster, plot: Path) -> find_lr.RangeTest:
+    """Run the learning-rate range test, and write its plot."""
     cluster.from_chief(lambda: refuse_foreign(plot, find_lr.SIGNATURE))  # before the work, not after it
     losses: list[float] = []
     with dry_loop(spec, cluster, {"lr_minimal": 0, "momentum_curve": []}) as loop, suppress(Diverged):
-        loop.steering.follow(find_lr.rate)
-        while not (losses and find_lr.is_over(losses)):
+        loop.steering.follow(find_lr.rate_at)
+        while not (losses and find_lr.should_stop(losses)):
             loop.run(1)
             losses.extend(loop.losses)
-    result = find_lr.RangeTest.of(losses, plot)
-    cluster.from_chief(result.draw)
+    result = find_lr.RangeTest.from_losses(losses, plot)
+    cluster.from_chief(result.write_plot)
     return result
 
 
 def tuning(spec: RunSpec, cluster: Cluster, file: Path) -> tune.Tuning:
+    """Time the candidate settings, and write the fastest to an ini file."""
     cluster.from_chief(lambda: refuse_foreign(file, tune.SIGNATURE))
     with dry_loop(spec, cluster, {}) as loop:
-        data, choices = loop.data, list(tune.candidates(loop.state.estimator))
+        data = loop.data
+        choices = list(tune.candidates(loop.state.estimator))
 
-    def seconds(settings: tune.Choice) -> float:
-        # A cache pays from the second epoch on, so it is timed on a short one that the warm-up has gone through.
-        warm_up = CACHED_STEPS if settings.get("cache") else WARM_UP_STEPS
-        short = {"limit_train": warm_up * data.train.batch_size} if settings.get("cache") else {}
-        with dry_loop(spec, cluster, settings | short, data) as loop:
-            loop.steering.follow(_no_rate)
+    def time_step(settings: tune.Choice) -> float:
+        warm_up = WARM_UP_STEPS
+        if settings.get("cache"):
+            # A cache pays from the second epoch on, so it is timed on a short one that the warm-up has gone through.
+            warm_up = CACHE_WARM_UP_STEPS
+            settings = settings | {"limit_train": warm_up * data.train.batch_size}
+        with dry_loop(spec, cluster, settings, data) as loop:
+            loop.steering.follow(_zero_rate)
             loop.run(warm_up)
-            began, elapsed = perf_counter(), 0.0
+            began = perf_counter()
+            elapsed = 0.0
             while elapsed < TIMED_SECONDS:  # by the chief's clock, so that all ranks take the same steps
-                loop.run(loop.progress.step)
+                loop.run(loop.progress.step)  # doubles the steps so far
                 elapsed = cluster.broadcast(perf_counter() - began)
             return elapsed / (loop.progress.step - warm_up)
 
-    seconds({})  # a fault of the model's own is raised here, rather than blamed on a candidate
-    result = tune.tune(choices, seconds, file)
+    time_step({})  # a fault of the model's own is raised here, rather than blamed on a candidate
+    result = tune.tune(choices, time_step, file)
     cluster.from_chief(result.write)
     return result

@@ -1,4 +1,4 @@
-"""The range test: raise the rate a little at each step, and see where the loss falls and where it blows up."""
+"""The range test: raise the learning rate a little at each step, and see where the loss falls and where it blows up."""
 
 import math
 from dataclasses import dataclass
@@ -9,25 +9,37 @@ import numpy as np
 from dtrain.errors import Error
 from dtrain.tools.output import drafted
 
-LOWEST, HIGHEST, STEPS = 1e-6, 10.0, 140
-SIGNATURE = b"Range test: try lr_initial"
+MIN_RATE = 1e-6
+MAX_RATE = 10.0
+MAX_STEPS = 140
+SIGNATURE = b"Range test: try lr_initial"  # by which an earlier plot is recognised, and may be replaced
 _WINDOW = 9  # steps that the loss is smoothed over
-_MARGIN = 10  # how far below the rate of the least loss the suggestion lies
+_MARGIN = 10  # the rate of the least loss, divided by this, is the suggestion
+_INITIAL_STEPS = 2 * _WINDOW  # whose losses give the level that the test starts from
+_DIVERGED_STEPS = 3  # in a row, with a loss far above that level, which end the test
+_DIVERGED_RISE = 3  # how far above it, in multiples of the level
 
 
-def rate(step: int) -> float:
-    return float(LOWEST * (HIGHEST / LOWEST) ** (step / (STEPS - 1)))
+def rate_at(step: int) -> float:
+    """The learning rate of a step, which grows geometrically from MIN_RATE to MAX_RATE."""
+    return float(MIN_RATE * (MAX_RATE / MIN_RATE) ** (step / (MAX_STEPS - 1)))
 
 
 def smoothed(losses: list[float]) -> list[float]:
-    """Centred on each step, so that smoothing does not move the least loss to a higher rate."""
+    """A moving average that is centred on each step, so that it does not move the least loss to a higher rate."""
     return [float(np.mean(losses[max(0, i - _WINDOW // 2) : i + _WINDOW // 2 + 1])) for i in range(len(losses))]
 
 
-def is_over(losses: list[float]) -> bool:
-    start = float(np.median(losses[: 2 * _WINDOW]))
-    blown_up = len(losses) > 2 * _WINDOW and min(losses[-3:]) > start + 3 * abs(start)
-    return len(losses) >= STEPS or not math.isfinite(losses[-1]) or blown_up
+def should_stop(losses: list[float]) -> bool:
+    """Whether the test is over after the steps that gave these losses."""
+    return len(losses) >= MAX_STEPS or not math.isfinite(losses[-1]) or _has_diverged(losses)
+
+
+def _has_diverged(losses: list[float]) -> bool:
+    if len(losses) <= _INITIAL_STEPS:
+        return False
+    initial = float(np.median(losses[:_INITIAL_STEPS]))
+    return min(losses[-_DIVERGED_STEPS:]) > initial + _DIVERGED_RISE * abs(initial)
 
 
 @dataclass(frozen=True)
@@ -43,22 +55,25 @@ class RangeTest:
     plot: Path
 
     @classmethod
-    def of(cls, losses: list[float], plot: Path) -> "RangeTest":
-        """From each step's loss. Raises Error if it never fell."""
+    def from_losses(cls, losses: list[float], plot: Path) -> "RangeTest":
+        """Make the result from each step's loss. Raises Error if the loss never fell."""
         losses = [loss for loss in losses if math.isfinite(loss)]
-        smooth = smoothed(losses)
-        if len(losses) <= _WINDOW or (least := int(np.argmin(smooth))) < _WINDOW:
-            raise Error(f"The loss did not fall at any rate from {LOWEST:g} up. Check the data's scale and the loss.")
-        return cls([rate(step) for step in range(len(losses))], losses, float(f"{rate(least) / _MARGIN:.2g}"), plot)
+        best_step = int(np.argmin(smoothed(losses))) if losses else 0
+        if best_step < _WINDOW:
+            raise Error(f"The loss did not fall at any rate from {MIN_RATE:g} up. Check the data's scale and the loss.")
+        rates = [rate_at(step) for step in range(len(losses))]
+        suggestion = float(f"{rates[best_step] / _MARGIN:.2g}")  # rounded to two digits
+        return cls(rates, losses, suggestion, plot)
 
-    def draw(self) -> None:
+    def write_plot(self) -> None:
         """Write the plot, as a page that needs no network."""
         from bokeh.embed import file_html
         from bokeh.models.ranges import Range1d
         from bokeh.plotting import figure
 
         smooth = smoothed(self.losses)
-        low, high = min(self.losses), max(self.losses[: 2 * _WINDOW])
+        low = min(self.losses)
+        high = max(self.losses[:_INITIAL_STEPS])
         chart = figure(
             title=f"Range test: try lr_initial = {self.suggestion:g}",
             x_axis_type="log",
@@ -79,5 +94,5 @@ class RangeTest:
     def __str__(self) -> str:
         return (
             f"The loss was least near a rate of {self.suggestion * _MARGIN:g}, in {len(self.rates)} steps from"
-            f" {LOWEST:g} to {self.rates[-1]:.2g}.\nTry --lr_initial {self.suggestion:g}\nThe plot is in {self.plot}"
+            f" {MIN_RATE:g} to {self.rates[-1]:.2g}.\nTry --lr_initial {self.suggestion:g}\nThe plot is in {self.plot}"
         )

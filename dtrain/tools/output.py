@@ -1,4 +1,4 @@
-"""A tool's output appears whole or not at all."""
+"""Writing a tool's output atomically, without replacing a file that the tool did not write."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,19 +10,20 @@ from dtrain.utils.files import atomic, refuse_foreign
 
 @contextmanager
 def drafted(output: Path, signature: bytes) -> Iterator[Path]:
-    """A path to write to. If all goes well it takes the place of `output`, with any files written beside it.
+    """Yield a temporary path that replaces `output` on success, along with any files written beside it.
 
-    A file that is there already must have a match for `signature`, as this tool's own do.
+    An existing file is replaced only if it has a match for the regular expression `signature`, as this tool's files do.
     """
     if output.exists() and not output.is_file():
         raise ConfigError(f"output = {output}: that is a folder or a device. Give a file's name.")
     refuse_foreign(output, signature)
-    with _moved_to(output) as draft:
+    with _atomic_output(output) as draft:
         yield draft
 
 
 @contextmanager
-def _moved_to(output: Path, sync: bool = False) -> Iterator[Path]:
+def _atomic_output(output: Path, sync: bool = False) -> Iterator[Path]:
+    """Yield a temporary path that is moved to `output` on success. An OSError becomes an error that names `output`."""
     target = output.resolve()
     with ExitStack() as stack:
         try:
@@ -32,15 +33,15 @@ def _moved_to(output: Path, sync: bool = False) -> Iterator[Path]:
             raise ConfigError(f"output = {output}: {error.strerror}. Choose a folder that can be written to.") from None
         try:
             yield draft
-            stack.close()
+            stack.close()  # the move, which may fail too
         except OSError as error:
             raise Error(f"{output} was not written: {error}.") from error
 
 
 @contextmanager
 def drafted_anew(output: Path) -> Iterator[Path]:
-    """As `drafted`, for a file or a folder whose form dtrain does not know. So it replaces nothing."""
+    """Yield a temporary path as `drafted` does, for a file or folder of unknown form. `output` must not exist."""
     if output.exists():
         raise ConfigError(f"output = {output}: that exists, and would be lost. Choose another name, or delete it.")
-    with _moved_to(output, sync=True) as draft:
+    with _atomic_output(output, sync=True) as draft:
         yield draft

@@ -1,4 +1,4 @@
-"""A model's answers, as a CSV file beside the columns of its input."""
+"""A model's predictions, as a CSV file beside the columns of its input."""
 
 import csv
 from collections.abc import Mapping, Sequence
@@ -19,112 +19,151 @@ from dtrain.tools.answers import Answerer, Predictions
 from dtrain.tools.output import drafted
 from dtrain.utils.spreadsheet import inert
 
-MAX_CLASS_COLUMNS = 100
-MAX_FLATTENED = 1000  # columns for an output of several dimensions
+MAX_CLASS_COLUMNS = 100  # with more classes than this, they get no column each
+MAX_FLATTENED_COLUMNS = 1000  # for an output of several dimensions
 
 # The first line of a file of predictions has the columns that this adds.
 _SIGNATURE = rb"\A(index[,\r]|path[,\r]|[^\n]*(label.(model_)*score|prediction|output0))"
 
-_AS_TENSORS = 'In Python, dt.Trainer(App, model_dir=RUN).predict("test") returns tensors, for any split or for samples.'
+_TENSORS_ADVICE = (
+    'In Python, dt.Trainer(App, model_dir=RUN).predict("test") returns tensors, for any split or for samples.'
+)
 CellsByColumn = dict[str, list[str]]
 
 
-def predict(estimator: Estimator, answer: Answerer, source: Path | str, output: Path) -> Path:
+def predict(estimator: Estimator, predictor: Answerer, source: Path | str, output: Path) -> Path:
     """Write a row for each sample of a file, a folder or a split given by name, in order and a batch at a time."""
-    path, output = None if isinstance(source, str) else source.expanduser(), output.expanduser()
-    read = samples.of_source(estimator, path) if path else samples.of_split(estimator, str(source))
-    csv_file, done = read.csv_file, 0
-    for taken in (path, csv_file and csv_file.path, *(v for v in estimator.ctx.values() if isinstance(v, Path))):
-        if taken and taken.is_file() and output.exists() and output.samefile(taken):
-            raise ConfigError(f"output = {output}: that would replace the input {taken}. Choose another name.")
+    input_path = None if isinstance(source, str) else source.expanduser()
+    output = output.expanduser()
+    inputs = samples.from_path(estimator, input_path) if input_path else samples.from_split(estimator, str(source))
+    csv_file = inputs.csv_file
+    setting_paths = [value for value in estimator.ctx.values() if isinstance(value, Path)]
+    _refuse_overwriting_input(output, [input_path, csv_file.path if csv_file else None, *setting_paths])
     # The file is written as its input was, so that the same spreadsheet opens it.
-    delimiter, mark = (csv_file.delimiter, csv_file.decimal or ".") if csv_file else (",", ".")
+    delimiter = csv_file.delimiter if csv_file else ","
+    decimal_mark = csv_file.decimal if csv_file and csv_file.decimal else "."
+    written = 0
     with (
         drafted(output, _SIGNATURE) as draft,
         draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-        closing(read.batches),
+        closing(inputs.batches),
     ):
         writer = csv.writer(file, delimiter=delimiter)
-        for rows, batch in read.batches:
-            found = answer(batch, len(rows))
-            targets = _targets(estimator, found.target, len(rows))
-            added = targets | _columns(estimator, found.output, len(rows), mark)
-            if targets and answer.plain:
-                added["loss"] = _losses(answer, found, mark)
-            if not done:
-                names = list(added)
-                writer.writerow(map(inert, [*read.names, *_unused(names, read.names)]))
-            if strays := added.keys() - {*names, "target", "loss"}:
-                raise ConfigError(f"The model gives {min(strays)} for some samples only. {_AS_TENSORS}")
-            answers = zip(*(added.get(name, [""] * len(rows)) for name in names), strict=True)
-            writer.writerows([*map(inert, row), *cells] for row, cells in zip(rows, answers, strict=True))
-            done += len(rows)
-        if not done:
+        for input_rows, batch in inputs.batches:
+            count = len(input_rows)
+            columns = _predict_columns(estimator, predictor, batch, count, decimal_mark)
+            if not written:  # the first batch decides the columns
+                names = list(columns)
+                writer.writerow(map(inert, [*inputs.column_names, *_unique_names(names, inputs.column_names)]))
+            if unexpected := columns.keys() - {*names, "target", "loss"}:
+                raise ConfigError(f"The model gives {min(unexpected)} for some samples only. {_TENSORS_ADVICE}")
+            new_rows = zip(*(columns.get(name, [""] * count) for name in names), strict=True)
+            writer.writerows([*map(inert, row), *cells] for row, cells in zip(input_rows, new_rows, strict=True))
+            written += count
+        if not written:
             raise ConfigError(f"input = {source}: it holds no rows or images to predict from.")
-    log.std.info("%s predictions are in %s", f"{done:,}", output)
+    log.std.info("%s predictions are in %s", f"{written:,}", output)
     return output
 
 
-def _unused(names: list[str], taken: Sequence[str]) -> list[str]:
+def _refuse_overwriting_input(output: Path, input_paths: Sequence[Path | None]) -> None:
+    for path in input_paths:
+        if path and path.is_file() and output.exists() and output.samefile(path):
+            raise ConfigError(f"output = {output}: that would replace the input {path}. Choose another name.")
+
+
+def _unique_names(names: list[str], taken: Sequence[str]) -> list[str]:
+    """The names, all prefixed with model_ as often as it takes for none to be among those `taken`."""
     while {name.casefold() for name in names} & {name.casefold() for name in taken}:
         names = [f"model_{name}" for name in names]
     return names
 
 
-def _targets(estimator: Estimator, target: Any, count: int) -> CellsByColumn:
-    if not (isinstance(target, Tensor) and target.shape[:1] == (target.numel(),) == (count,)):
+def _predict_columns(
+    estimator: Estimator, predictor: Answerer, batch: Any, count: int, decimal_mark: str
+) -> CellsByColumn:
+    """Run the model on a batch of `count` samples, and return the columns that are added to their rows."""
+    predictions = predictor(batch, count)
+    targets = _target_column(estimator, predictions.target, count)
+    columns = targets | _output_columns(estimator, predictions.output, count, decimal_mark)
+    if targets and predictor.has_default_steps:
+        columns["loss"] = _loss_cells(predictor, predictions, decimal_mark)
+    return columns
+
+
+def _target_column(estimator: Estimator, target: Any, count: int) -> CellsByColumn:
+    """The column "target", with classes by their names. There is none unless each sample's target is one number."""
+    if not (isinstance(target, Tensor) and target.shape[:1] == (count,) and target.numel() == count):
         return {}
-    classes, values = estimator.data.classes or [], target.flatten().tolist()
-    return {"target": [inert(str(classes[int(v)] if v in range(len(classes)) else v)) for v in values]}
+    classes = estimator.data.classes or []
+    labels = [classes[int(value)] if value in range(len(classes)) else value for value in target.flatten().tolist()]
+    return {"target": [inert(str(label)) for label in labels]}
 
 
-def _losses(answer: Answerer, found: Predictions, mark: str) -> list[str]:
+def _loss_cells(predictor: Answerer, predictions: Predictions, decimal_mark: str) -> list[str]:
+    count = len(predictions.target)
     try:
-        return _texts(answer.by_criterion(found.output, found.target, len(found.target)).float(), mark)
+        losses = predictor.criterion_losses(predictions.output, predictions.target, count)
+        return _format_numbers(losses.float(), decimal_mark)
     except (ValueError, RuntimeError, LookupError):  # a test split may have ids where the targets would be
-        return [""] * len(found.target)
+        return [""] * count
 
 
-def _columns(estimator: Estimator, output: Any, count: int, mark: str) -> CellsByColumn:
-    if isinstance(output, Mapping | tuple | list):  # several outputs are written as they are
-        named = output.items() if isinstance(output, Mapping) else ((f"output{i}", o) for i, o in enumerate(output))
-        tensors = {str(name): _as_rows(value, count) for name, value in named if value is not None}
-        return {key: texts for name, value in tensors.items() for key, texts in _values(name, value, mark).items()}
+def _output_columns(estimator: Estimator, output: Any, count: int, decimal_mark: str) -> CellsByColumn:
+    """A classifier's label and scores, or else a column for each number of a sample's output."""
+    if isinstance(output, Mapping | tuple | list):
+        return _multi_output_columns(output, count, decimal_mark)
     values = _as_rows(output, count)
     if values.ndim > 2 or not classifies(estimator, values):
-        return _values("prediction", values, mark)
+        return _number_columns("prediction", values, decimal_mark)
     scores = criteria.probabilities(estimator.loss_function, values)
     classes = class_names(estimator, scores.shape[1])
     labels = estimator.pred(output).long().reshape(count)
     columns = {
         "label": [inert(classes[label]) for label in labels.tolist()],
-        "score": _texts(scores.gather(1, labels[:, None])[:, 0], mark),
+        "score": _format_numbers(scores.gather(1, labels[:, None])[:, 0], decimal_mark),
     }
     if len(classes) <= MAX_CLASS_COLUMNS:
-        columns |= {f"score_{name}": _texts(column, mark) for name, column in zip(classes, scores.T, strict=False)}
+        for name, class_scores in zip(classes, scores.T, strict=False):
+            columns[f"score_{name}"] = _format_numbers(class_scores, decimal_mark)
+    return columns
+
+
+def _multi_output_columns(outputs: Mapping[Any, Any] | Sequence[Any], count: int, decimal_mark: str) -> CellsByColumn:
+    """The columns of a model with several outputs, which are written as they are."""
+    if not isinstance(outputs, Mapping):
+        outputs = {f"output{index}": output for index, output in enumerate(outputs)}
+    tensors = {str(name): _as_rows(output, count) for name, output in outputs.items() if output is not None}
+    columns: CellsByColumn = {}
+    for name, values in tensors.items():
+        columns |= _number_columns(name, values, decimal_mark)
     return columns
 
 
 def _as_rows(output: Any, count: int) -> Tensor:
-    """With two dimensions or more."""
-    is_rows = isinstance(output, Tensor) and output.shape[:1] == (count,)
-    if not is_rows or (output.ndim > 2 and output.shape[1:].numel() > MAX_FLATTENED):
+    """An output with two dimensions or more, in at least float32. Raises ConfigError if it does not fit in rows."""
+    has_row_per_sample = isinstance(output, Tensor) and output.shape[:1] == (count,)
+    is_too_wide = has_row_per_sample and output.ndim > 2 and output.shape[1:].numel() > MAX_FLATTENED_COLUMNS
+    if not has_row_per_sample or is_too_wide:
         found = f"the shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        limit = f"up to {MAX_FLATTENED:,} " * is_rows
+        limit = f"up to {MAX_FLATTENED_COLUMNS:,} " if is_too_wide else ""
         raise ConfigError(
             f"predict writes a row of {limit}numbers for each sample, and the model gave {found} for {count} samples."
-            f" {_AS_TENSORS}"
+            f" {_TENSORS_ADVICE}"
         )
-    return (output[:, None] if output.ndim == 1 else output).to(torch.promote_types(output.dtype, torch.float32))
+    rows = output[:, None] if output.ndim == 1 else output
+    return rows.to(torch.promote_types(output.dtype, torch.float32))
 
 
-def _values(name: str, values: Tensor, mark: str) -> CellsByColumn:
-    """Each column is named by its place in a sample's output."""
-    places = product(*map(range, values.shape[1:])) if values.shape[1:].numel() > 1 else [()]
-    names = ["_".join([name, *map(str, place)]) for place in places]
-    return {name: _texts(column, mark) for name, column in zip(names, values.flatten(1).T, strict=True)}
+def _number_columns(prefix: str, values: Tensor, decimal_mark: str) -> CellsByColumn:
+    """A column for each number of a sample's output. If there are several, each is named by its index."""
+    sample_shape = values.shape[1:]
+    indices = product(*map(range, sample_shape)) if sample_shape.numel() > 1 else [()]
+    names = ["_".join([prefix, *map(str, index)]) for index in indices]
+    columns = values.flatten(1).T
+    return {name: _format_numbers(column, decimal_mark) for name, column in zip(names, columns, strict=True)}
 
 
-def _texts(numbers: Tensor, mark: str) -> list[str]:
-    """With the fewest digits that give each number back."""
-    return [str(number).replace(".", mark) for number in numbers.cpu().numpy()]
+def _format_numbers(numbers: Tensor, decimal_mark: str) -> list[str]:
+    """Each number as text, with the fewest digits that give it back."""
+    return [str(number).replace(".", decimal_mark) for number in numbers.cpu().numpy()]

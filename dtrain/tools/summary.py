@@ -1,4 +1,4 @@
-"""The module tree, with what a real batch makes of it."""
+"""A table of the model's modules, with their parameters, and their output shapes and FLOPs on a real batch."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -14,6 +14,8 @@ from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, call_step, step_names
 from dtrain.utils import nests
 from dtrain.utils.text_table import text_table
+
+MAX_SHAPES_SHOWN = 3  # of a layer with many outputs
 
 
 @dataclass
@@ -40,47 +42,77 @@ class Summary:
     samples: int
 
     def __str__(self) -> str:
-        rows = []
-        for layer in self.layers:
-            indent = "  " * (layer.name.count(".") + 1 if layer.name else 0)
-            title = f"{indent}{layer.name.rpartition('.')[2]} ({layer.kind})" if layer.name else layer.kind
-            shapes = ", ".join("x".join(map(str, shape)) or "scalar" for shape in layer.shapes[:3])
-            counts = (f"{count:,}" if count else "" for count in (layer.parameters, layer.trainable, layer.flops))
-            rows.append((title, shapes + ", ..." * (len(layer.shapes) > 3), *counts))
-        model, titles = self.layers[0], ("layer", "output", "parameters", "trainable", "FLOPs")
+        titles = ("layer", "output", "parameters", "trainable", "FLOPs")
+        rows = [_table_row(layer) for layer in self.layers]
+        model = self.layers[0]
         total = f"{model.parameters:,} parameters, {model.trainable:,} trainable."
         cost = f"{model.flops / self.samples:,.0f} FLOPs a sample, forward, from a batch of {self.samples}."
         return f"{text_table(titles, rows, left=2)}\n\n{total} {cost}"
 
 
-def summarize(estimator: Estimator) -> Summary:
-    """Call this with the model in eval mode."""
-    if not estimator.data.train or (batch := estimator.data.train.peek()) is None:
-        raise ConfigError("build_data gave no training samples to run the model on.")
-    counter, layers, starts = FlopCounterMode(display=False), {}, list[int]()
+def _table_row(layer: Layer) -> tuple[str, ...]:
+    if layer.name:
+        path = layer.name.split(".")
+        title = f"{'  ' * len(path)}{path[-1]} ({layer.kind})"
+    else:  # the model itself
+        title = layer.kind
+    shapes = ["x".join(map(str, shape)) or "scalar" for shape in layer.shapes[:MAX_SHAPES_SHOWN]]
+    if len(layer.shapes) > MAX_SHAPES_SHOWN:
+        shapes.append("...")
+    counts = (f"{count:,}" if count else "" for count in (layer.parameters, layer.trainable, layer.flops))
+    return (title, ", ".join(shapes), *counts)
 
-    def leave(layer: Layer, module: nn.Module, inputs: Any, output: Any) -> None:
-        layer.flops += counter.get_total_flops() - starts.pop()
-        layer.shapes = layer.shapes or [list(tensor.shape) for tensor in nests.tensors(output)]
+
+def summarize(estimator: Estimator) -> Summary:
+    """Run the estimator's steps on a training batch, and describe each module. Call it with the model in eval mode."""
+    train = estimator.data.train
+    batch = train.peek() if train else None
+    if batch is None:
+        raise ConfigError("build_data gave no training samples to run the model on.")
+    counter = FlopCounterMode(display=False)
+    layers: dict[str, Layer] = {}
+    flops_at_entry: list[int] = []  # for each module that is running
+
+    def before_forward(module: nn.Module, inputs: Any) -> None:
+        flops_at_entry.append(counter.get_total_flops())
+
+    def after_forward(layer: Layer, module: nn.Module, inputs: Any, output: Any) -> None:
+        layer.flops += counter.get_total_flops() - flops_at_entry.pop()
+        if not layer.shapes:
+            layer.shapes = [list(tensor.shape) for tensor in nests.tensors(output)]
 
     with ExitStack() as stack:
         for name, module in estimator.model.named_modules():
-            sizes = [(param.numel(), param.numel() * param.requires_grad) for param in module.parameters()]
-            layer = layers[name] = Layer(
-                name, type(module).__name__, sum(n for n, _ in sizes), sum(n for _, n in sizes)
-            )
-            stack.enter_context(module.register_forward_pre_hook(lambda *_: starts.append(counter.get_total_flops())))
-            stack.enter_context(module.register_forward_hook(partial(leave, layer)))
-        # With gradients, since a step may need them, and with the kernels whose products can be counted.
-        libraries: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
-        for backend in libraries:  # theirs hide those of recurrent layers
-            stack.callback(setattr, backend, "enabled", backend.enabled)
-            backend.enabled = False
-        for context in (torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), counter):
-            stack.enter_context(context)
+            layers[name] = _describe(name, module)
+            stack.enter_context(module.register_forward_pre_hook(before_forward))
+            stack.enter_context(module.register_forward_hook(partial(after_forward, layers[name])))
+        stack.enter_context(torch.enable_grad())  # a step may need gradients
+        _use_countable_kernels(stack)
+        stack.enter_context(counter)
         for name in step_names(estimator):
             call_step(estimator, batch, name)
-    for name, layer in reversed(layers.items()):
-        if not layer.shapes:  # a container that is not itself called
+    _sum_container_flops(layers)
+    samples = next((len(tensor) for tensor in nests.tensors(batch) if tensor.ndim), 1)
+    return Summary(list(layers.values()), samples)
+
+
+def _describe(name: str, module: nn.Module) -> Layer:
+    parameters = sum(param.numel() for param in module.parameters())
+    trainable = sum(param.numel() for param in module.parameters() if param.requires_grad)
+    return Layer(name, type(module).__name__, parameters, trainable)
+
+
+def _use_countable_kernels(undo: ExitStack) -> None:
+    """Switch off the fused kernels that hide the products of recurrent layers and attention, until `undo` closes."""
+    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+    for backend in backends:
+        undo.callback(setattr, backend, "enabled", backend.enabled)
+        backend.enabled = False
+    undo.enter_context(sdpa_kernel(SDPBackend.MATH))
+
+
+def _sum_container_flops(layers: dict[str, Layer]) -> None:
+    """Give each module that was not itself called, such as a ModuleList, the FLOPs of its children."""
+    for name, layer in reversed(layers.items()):  # children before their parents
+        if not layer.shapes:
             layer.flops = sum(child.flops for key, child in layers.items() if key and key.rpartition(".")[0] == name)
-    return Summary(list(layers.values()), next((len(tensor) for tensor in nests.tensors(batch) if tensor.ndim), 1))

@@ -15,16 +15,19 @@ from dtrain.estimator import Estimator, all_layers
 from dtrain.model import onednn_matmul
 from dtrain.tools.output import drafted
 
-SIGNATURE = rb"\A# The fastest settings on the machine"
-ROUNDS = 3
-LEAST_GAIN = 1.05  # anything less is lost in the noise
+SIGNATURE = rb"\A# The fastest settings on the machine"  # by which an earlier file is recognised
+ROUNDS = 3  # of timing each choice, of which the median counts
+MIN_GAIN = 1.05  # anything less is lost in the noise
+_COMPILE_MODES = {"cuda": ("default", "reduce-overhead", "max-autotune"), "cpu": ("default",)}
 
-Choice = dict[str, Any]
+Choice = dict[str, Any]  # some settings, by name
 
 
 def candidates(estimator: Estimator) -> Iterator[Choice]:
     """The changes worth timing. Compiling comes last, because each change after it would compile again."""
-    ctx, device, threads = estimator.ctx, estimator.device.type, torch.get_num_threads()
+    ctx = estimator.ctx
+    device = estimator.device.type
+    threads = torch.get_num_threads()
     if any(isinstance(layer, nn.Conv2d) for layer in all_layers(estimator)):
         yield {"data_format": "channels_first" if estimator.data.placement.channels_last else "channels_last"}
     if onednn_matmul.applies(ctx, estimator.device):
@@ -36,9 +39,11 @@ def candidates(estimator: Estimator) -> Iterator[Choice]:
         yield {"precision": "tf32"}
     if ctx.precision in ("fp32", "tf32"):
         yield {"precision": "bf16" if device != "cuda" or torch.cuda.is_bf16_supported(False) else "fp16"}
-    modes = ["default", "reduce-overhead", "max-autotune"] if device == "cuda" else ["default"] * (device == "cpu")
-    others: list[Choice] = [{"compile": True, "compile_mode": mode} for mode in modes]
-    yield from [{"compile": False}] if ctx.compile else others
+    if ctx.compile:
+        yield {"compile": False}
+    else:
+        for mode in _COMPILE_MODES.get(device, ()):
+            yield {"compile": True, "compile_mode": mode}
 
 
 @dataclass(frozen=True)
@@ -56,34 +61,41 @@ class Tuning:
         """Write the settings to `file`."""
         lines = [f"# The fastest settings on the machine that was timed: {self.gain:.2f} times as fast."]
         for line in ini.write({"args": self.settings}).splitlines():
-            lines.append(line + "  # changes the numbers: check the accuracy" * line.startswith("precision"))
+            if line.startswith("precision"):
+                line += "  # changes the numbers: check the accuracy"
+            lines.append(line)
         with drafted(self.file, SIGNATURE) as draft:
             draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
     def __str__(self) -> str:
         if not self.settings:
-            return (
-                f"Nothing was {LEAST_GAIN - 1:.0%} faster than the settings as they are. {self.file} changes nothing."
-            )
-        warning = " Lower precision changes the numbers: check the accuracy." * ("precision" in self.settings)
-        return f"{self.gain:.2f} times as fast with {_words(self.settings)}.{warning}\nAdd -c {self.file} to use them."
+            return f"Nothing was {MIN_GAIN - 1:.0%} faster than the settings as they are. {self.file} changes nothing."
+        warning = " Lower precision changes the numbers: check the accuracy." if "precision" in self.settings else ""
+        settings = _format_settings(self.settings)
+        return f"{self.gain:.2f} times as fast with {settings}.{warning}\nAdd -c {self.file} to use them."
 
 
-def tune(choices: list[Choice], seconds: Callable[[Choice], float], file: Path) -> Tuning:
-    """`seconds` times a step. Each choice runs in turn with the best so far, and joins it if it is faster."""
+def tune(choices: list[Choice], time_step: Callable[[Choice], float], file: Path) -> Tuning:
+    """Search greedily: each choice is timed together with the best so far, and joins it if that is faster.
+
+    `time_step` returns the seconds that a step takes with some settings.
+    """
     best: Choice = {}
-    total = 1.0
+    total_gain = 1.0
     for choice in choices:
         try:
-            gain = statistics.median(seconds(best) / seconds(best | choice) for _ in range(ROUNDS))
+            gain = statistics.median(time_step(best) / time_step(best | choice) for _ in range(ROUNDS))
         except Exception as error:  # a layout or a compiler that this model or machine cannot take
-            log.std.info("%-42s cannot run: %s", _words(choice), str(error).strip().partition("\n")[0][:100])
+            first_line = str(error).strip().partition("\n")[0]
+            log.std.info("%-42s cannot run: %s", _format_settings(choice), first_line[:100])
             continue
-        log.std.info("%-42s %.2f times as fast%s", _words(choice), gain, ", kept" * (gain >= LEAST_GAIN))
-        if gain >= LEAST_GAIN:
-            best, total = best | choice, total * gain
-    return Tuning(best, total, file)
+        is_faster = gain >= MIN_GAIN
+        log.std.info("%-42s %.2f times as fast%s", _format_settings(choice), gain, ", kept" if is_faster else "")
+        if is_faster:
+            best = best | choice
+            total_gain *= gain
+    return Tuning(best, total_gain, file)
 
 
-def _words(choice: Choice) -> str:
+def _format_settings(choice: Choice) -> str:
     return ", ".join(f"{key} = {value}" for key, value in choice.items() if value != "default")

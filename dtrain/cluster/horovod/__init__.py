@@ -1,1 +1,1 @@
-"""All that touches Horovod. No other package imports it."""
+"""The Horovod back end and its elastic worker. No other package imports Horovod."""

@@ -13,11 +13,13 @@ from dtrain.errors import ConfigError
 
 
 class Horovod(Distributed):
+    """A cluster on Horovod. Making one raises ConfigError if Horovod is missing, or does not fit the launcher."""
+
     name = "horovod"
 
     def __init__(self, launch: Launch, timeout: float) -> None:
         super().__init__()
-        # Horovod reads these as it is imported. Left alone it gives up on a rank that is 30 s late to start,
+        # Horovod reads these as it is imported. By default it gives up on a rank that is 30 s late to start,
         # and waits for ever for one that is stuck later.
         for name in ("HOROVOD_GLOO_TIMEOUT_SECONDS", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"):
             os.environ.setdefault(name, str(round(timeout)))
@@ -34,8 +36,11 @@ class Horovod(Distributed):
         hvd.init()
         if hvd.size() != launch.size:
             raise ConfigError(f"{launch.launcher} started {launch.size} ranks, and Horovod sees {hvd.size()}. {fix}")
-        self._hvd, self._in_flight = hvd, 0
-        self.rank, self.size, self.local_rank = hvd.rank(), hvd.size(), hvd.local_rank()
+        self._hvd = hvd
+        self._in_flight = 0  # all-reduces that have not been waited for
+        self.rank = hvd.rank()
+        self.size = hvd.size()
+        self.local_rank = hvd.local_rank()
 
     def check_device(self, device: torch.device) -> None:
         if device.type == "cuda" and not self._hvd.cuda_built():
@@ -52,11 +57,11 @@ class Horovod(Distributed):
     def _broadcast(self, tensor: Tensor) -> None:
         self._hvd.broadcast_(tensor, 0, name=f"broadcast.{len(tensor)}")
 
-    def _start_meeting(self, name: str) -> Callable[[], bool]:
+    def _start_barrier(self, name: str) -> Callable[[], bool]:
         handle = self._hvd.allreduce_async_(torch.zeros(1), name=f"meet.{name}")
         return lambda: self._hvd.poll(handle)
 
-    def _start_sum(self, tensor: Tensor) -> Callable[[], Any]:
+    def _start_all_reduce(self, tensor: Tensor) -> Callable[[], Any]:
         name = f"sum.{self._in_flight}.{tensor.dtype}.{list(tensor.shape)}"
         handle = self._hvd.allreduce_async_(tensor, name=name, op=self._hvd.Sum)
         self._in_flight += 1
