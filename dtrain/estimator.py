@@ -180,19 +180,19 @@ class Estimator:
         return optim.Parameters(((name, param) for param, name in found.items()), self.modules().values())
 
 
-def search_again(estimator: Estimator) -> None:
+def forget_found_modules(estimator: Estimator) -> None:
     """Have `modules` look into large attributes anew, which it otherwise does only when they are replaced."""
     vars(estimator).pop(_FINDER, None)
 
 
 def transient_names(owner: Estimator | Hook) -> list[str]:
-    """An app may have a `transient` of its own, which means something else."""
+    """The names in `transient`. An app may have an attribute of that name which means something else."""
     names = type(owner).transient
     if isinstance(names, str):
         return [names]
-    return (
-        [name for name in names if isinstance(name, str)] if isinstance(names, list | tuple | set | frozenset) else []
-    )
+    if isinstance(names, list | tuple | set | frozenset):
+        return [name for name in names if isinstance(name, str)]
+    return []
 
 
 def named_layers(estimator: Estimator) -> dict[str, nn.Module]:
@@ -214,7 +214,7 @@ def all_buffers(estimator: Estimator) -> list[Tensor]:
 
 
 def takes(function: Callable[..., Any], *arguments: Any) -> bool:
-    """Whether its signature allows for these."""
+    """Whether a function's signature allows for these arguments."""
     try:
         inspect.signature(function).bind(*arguments)
     except TypeError:
@@ -223,7 +223,7 @@ def takes(function: Callable[..., Any], *arguments: Any) -> bool:
 
 
 def step_names(estimator: Estimator) -> list[str]:
-    """What `call_step` takes in one training step, in order."""
+    """The names that `call_step` is given in one training step, in order."""
     return list(estimator.optimizer) if isinstance(estimator.optimizer, Mapping) else [""]
 
 
@@ -233,24 +233,23 @@ def call_step(estimator: Estimator, batch: Any, name: str) -> Step | None:
 
 
 def as_step(result: Any, scoring: bool = False) -> Step | None:
-    """What `step` or `valid_step` returned, in one form. Only `scoring` can do without a loss."""
+    """Turn what `step` or `valid_step` returned into a Step. Only `scoring` can do without a loss."""
     if scoring and isinstance(result, Mapping) and all(map(_is_mean, result.values())):
         result = Step(result.get("loss"), metrics={name: value for name, value in result.items() if name != "loss"})
-    step = result if result is None or type(result) is Step else Step(result)
-    if (
-        step is not None
-        and not (scoring and step.loss is None)
-        and not (isinstance(step.loss, Tensor) and step.loss.numel() == 1)
-    ):
+    if result is None:
+        return None
+    step = result if type(result) is Step else Step(result)
+    is_scalar = isinstance(step.loss, Tensor) and step.loss.numel() == 1
+    if not is_scalar and not (scoring and step.loss is None):
         found = f"a tensor of shape {list(step.loss.shape)}" if isinstance(step.loss, Tensor) else repr(step.loss)
         raise ConfigError(f"A step must return its mean loss as a tensor of one number, or a dt.Step; not {found:.80}.")
     return step
 
 
 def _is_mean(value: Any) -> bool:
-    """A number, or a pair of a number and its count."""
-    is_pair = isinstance(value, tuple) and len(value) == 2
-    return all(torch.as_tensor(part).numel() == 1 for part in (value if is_pair else [value]))
+    """Whether a value is a number, or a pair of a number and its count."""
+    parts = value if isinstance(value, tuple) and len(value) == 2 else [value]
+    return all(torch.as_tensor(part).numel() == 1 for part in parts)
 
 
 class ClassEstimator(Estimator):
@@ -300,14 +299,11 @@ class ClassEstimator(Estimator):
 
 
 def metrics_by_name(metrics: Any) -> dict[str, Any]:
-    """In a list, or alone, a function goes by its own name and an object by its class's."""
+    """Name what `build_metrics` returned. Outside a dict, a function has its own name and an object its class's."""
     if isinstance(metrics, Mapping):
         return dict(metrics)
-    listed = (
-        list(metrics)
-        if isinstance(metrics, Iterable) and not (isinstance(metrics, str) or callable(metrics))
-        else [metrics]
-    )
+    is_single = isinstance(metrics, str) or callable(metrics) or not isinstance(metrics, Iterable)
+    listed = [metrics] if is_single else list(metrics)
     found = {m if isinstance(m, str) else getattr(m, "__name__", type(m).__name__): m for m in listed}
     if len(found) < len({m if isinstance(m, str) else id(m) for m in listed}):
         raise ConfigError('Two of the metrics have one name. Give them as a dict, as in {"first": ..., "second": ...}.')
@@ -315,12 +311,12 @@ def metrics_by_name(metrics: Any) -> dict[str, Any]:
 
 
 def known_loss(estimator: Estimator) -> Any:
-    """What `build_criterion` returned, unless a `criterion` method stands between it and the targets."""
+    """The loss that `build_criterion` returned, unless a `criterion` method stands between it and the targets."""
     return estimator.loss_function if type(estimator).criterion is Estimator.criterion else None
 
 
 def ignored_label(estimator: Estimator) -> int:
-    """The setting, or else the criterion's own."""
+    """The label that counts in no loss or metric: the setting `ignore_label`, or else the criterion's own."""
     own = getattr(getattr(estimator, "loss_function", None), "ignore_index", -100)
     return own if estimator.ctx.ignore_label is None else estimator.ctx.ignore_label
 
@@ -330,11 +326,11 @@ def classifies(estimator: Estimator, output: Tensor) -> bool:
     loss = estimator.loss_function
     if isinstance(loss, criteria.BINARY):
         return output.shape[1:].numel() == 1
-    told = estimator.data.classes or {"top1", "accuracy"} & {*estimator.ctx.metrics}
-    return isinstance(loss, criteria.BY_CLASS) or bool(told) or isinstance(estimator, ClassEstimator)
+    has_classes = estimator.data.classes or {"top1", "accuracy"} & {*estimator.ctx.metrics}
+    return isinstance(loss, criteria.BY_CLASS) or bool(has_classes) or isinstance(estimator, ClassEstimator)
 
 
 def class_names(estimator: Estimator, count: int) -> list[str]:
-    """At least so many, since a model may have outputs to spare."""
+    """The names of the data's classes, filled up to `count` with numbers, since a model may have outputs to spare."""
     names = [str(name) for name in estimator.data.classes or ()]
     return names + list(map(str, range(len(names), count)))

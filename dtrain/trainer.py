@@ -25,12 +25,12 @@ from dtrain.engine.build import Engine, build
 from dtrain.engine.loop import Loop
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator, class_names
-from dtrain.link.messages import MAX_CLASSES, Command
+from dtrain.link.messages import MAX_CLASSES, Command, Message
 from dtrain.reporting.exhibits import exhibit
 from dtrain.reporting.profiling import Profile
 from dtrain.reporting.terminal import Terminal, matrix_text, scores_text
 from dtrain.result import Result
-from dtrain.run import announce, identity, lifecycle
+from dtrain.run import announce, identity, lifecycle, start
 from dtrain.run.job import JobRun
 from dtrain.run.resolve import resolve
 from dtrain.run.signals import Interrupted, Signals
@@ -53,7 +53,7 @@ Which = str | int | Path  # a checkpoint: "best", "latest", a step or a path
 
 
 class CommandLine(NamedTuple):
-    """What `dt.main` was started with."""
+    """The flags that `dt.main` was started with, and the words that they were typed as."""
 
     flags: Sequence[Given]
     words: Sequence[str]
@@ -79,10 +79,12 @@ class Trainer:
         command_line: CommandLine | None = None,
         **settings: Any,
     ) -> None:
-        schema, given = given_to(estimator, config, command_line, settings)
+        schema, given = collect_settings(estimator, config, command_line, settings)
         self._command_line = command_line
         self._spec, self.cluster = resolve(estimator, given, schema, None)
-        self._given, self._folder, self._cwd = given, self._spec.folder, Path.cwd()
+        self._given = given
+        self._folder = self._spec.folder
+        self._cwd = Path.cwd()
         self._engine: Engine | None = None  # the last that was built
         self._loop: Loop | None = None  # while it trains
         self._thread = threading.current_thread()
@@ -93,48 +95,60 @@ class Trainer:
 
         A finished run is not trained again. After a signal such as Ctrl-C it saves, then raises KeyboardInterrupt.
         """
-        words = self._command_line and masked_words(self._command_line.words, list(self.config.secrets.values()))
+        argv = None
+        if self._command_line:
+            argv = masked_words(self._command_line.words, list(self.config.secrets.values()))
         job = JobRun(self._spec, self._given, self.cluster)
         self._folder = self._folder or job.folder(self.ctx.work_dir)
         with self._attached() as terminal, ExitStack() as stack:
             self._training = True
             stack.callback(setattr, self, "_training", False)
-            signals, dashboard = stack.enter_context(Signals().installed()), None
-            for spec in lifecycle.stretches(job.checked(self._spec), self.cluster):
-                with lifecycle.opened(spec, self.cluster, self, signals, terminal.listen, words) as loop:
-                    self._engine, self._folder = loop.engine, loop.reporter.folder
+            signals = stack.enter_context(Signals().installed())
+            dashboard = None
+            for spec in lifecycle.segments(job.checked(self._spec), self.cluster):
+                with start.open_run(spec, self.cluster, self, signals, terminal.listen, argv) as loop:
+                    self._engine = loop.engine
+                    self._folder = loop.reporter.folder
                     if self.ctx.dashboard and not dashboard and (server := loop.reporter.server):
                         dashboard = stack.enter_context(closing(Dashboard(self._folder.absolute(), server.token)))
                         print(f"page    {dashboard.url}", flush=True)  # not logged, because it holds the token
                     with job.training(loop), self._steerable(loop):
                         if not loop.end:
                             lifecycle.run(loop, spec)
-                        elif loop.state.waits_for_begin:
-                            with lifecycle.begun(loop.engine):
+                        elif loop.state.waits_for_begin:  # a finished run's model gets its layers from `begin`
+                            with lifecycle.hooks_active(loop.engine):
                                 pass
                     if loop.end:
                         history = self.cluster.from_chief(loop.reporter.history)
                         best = self.cluster.from_chief(lambda: checkpoints.choose(self.run_dir, "best").absolute())
-                        announce.closing(loop, words)
+                        announce.closing(loop, argv)
             if dashboard:
-                self._linger(dashboard, signals)
+                self._keep_dashboard_up(dashboard, signals)
         if signals.received:
             raise Interrupted(signals.received)
+        return self._result(loop, history, best)
+
+    def _result(self, loop: Loop, history: list[Message], best_checkpoint: Path) -> Result:
         assert loop.end and self.run_dir
+        state, reason = loop.end
         scores = loop.evaluator.scores
-        metrics = scores.valid | scores.matrices, scores.best | scores.best_matrices
-        model, modules = loop.evaluator.scored.module.eval(), self.estimator.modules()
-        return Result(*loop.end, self.step, *metrics, history, self.run_dir, model, best, modules)
+        latest = scores.valid | scores.matrices
+        best = scores.best | scores.best_matrices
+        model = loop.evaluator.scored.module.eval()
+        modules = self.estimator.modules()
+        return Result(state, reason, self.step, latest, best, history, self.run_dir, model, best_checkpoint, modules)
 
     @contextmanager
     def _steerable(self, loop: Loop) -> Iterator[None]:
-        self._loop, self._thread = loop, threading.current_thread()
+        """Let `command`, `plot` and `show` reach the loop."""
+        self._loop = loop
+        self._thread = threading.current_thread()
         try:
             yield
         finally:
             self._loop = None
 
-    def _linger(self, dashboard: Dashboard, signals: Signals) -> None:
+    def _keep_dashboard_up(self, dashboard: Dashboard, signals: Signals) -> None:
         if self._command_line and sys.stdout.isatty() and not signals.received and not launch.launch().launcher:
             print(f"The dashboard stays up at {dashboard.url} until Ctrl-C.", flush=True)
             signals.defer(None)
@@ -154,13 +168,14 @@ class Trainer:
 
     def _score(self, name: str, checkpoint: Which) -> dict[str, Any]:
         with self._attached(), self._loaded(checkpoint, self.cluster, hooked=True) as engine:
-            data, evaluator = self.estimator.data, engine.evaluator
+            data = self.estimator.data
+            evaluator = engine.evaluator
             if not getattr(data, name):
                 raise ConfigError(f"The data has no {name} split.")
             if self._spec.stored and (sentence := identity.other_layers(self._spec.stored, self.estimator)):
                 raise ConfigError(f"{sentence}. Restore that, or score these weights by init_from.")
             engine.hooks.muted = True
-            with lifecycle.begun(engine):
+            with lifecycle.hooks_active(engine):
                 scores = evaluator.validate(sets={"": data.test} if name == "test" else None)
             log.valid.info("step %d: %s %s", self.step, name, scores_text(scores))
             for title, counts in evaluator.matrices.items():
@@ -187,17 +202,21 @@ class Trainer:
         if reason := self._spec.estimator.cannot_predict:
             raise ConfigError(f"predict does not apply to {self._spec.estimator.__name__}. {reason}")
         target = local_path(output or "predictions.csv", "output")
-        if is_text := isinstance(input, str | PathLike):
+        is_name = isinstance(input, str | PathLike)  # of a file or a split
+        if is_name:
             local_path(input, "input")
 
         def work() -> Any:
-            is_file = is_text and samples.is_file(input)
+            is_file = is_name and samples.is_file(input)
+            split_name = input if is_name and not is_file else ""
+            if input is None:
+                split_name = "test"
+            writes_file = input is None or is_file or (is_name and (output or self._command_line))
             with self._loaded(checkpoint, Cluster(), without_data=is_file) as engine, engine.evaluator.eval_mode():
                 estimator = self.estimator
-                split_name = "test" if input is None else input if is_text and not is_file else ""
                 packed = bool(split_name or loss) and packs_targets(estimator, split_name)
                 answer = Answerer(estimator, engine.runtime.autocast, packed)
-                if input is None or (is_text and (is_file or output or self._command_line)):
+                if writes_file:
                     return predict(estimator, answer, split_name or Path(input), target)
                 if output:
                     raise ConfigError(f"output = {output}: for samples, predict returns tensors and writes no file.")
@@ -218,8 +237,8 @@ class Trainer:
         from dtrain.tools.export import export, export_by_own_method, has_own_export
 
         own = has_own_export(self._spec.estimator)
-        write, default = (export_by_own_method, "exported") if own else (export, "model.onnx")
-        target = local_path(output or default, "output")
+        write = export_by_own_method if own else export
+        target = local_path(output or ("exported" if own else "model.onnx"), "output")
 
         def work() -> Path:
             with self._loaded(checkpoint, Cluster(), without_data=not own) as engine, engine.evaluator.eval_mode():
@@ -238,11 +257,11 @@ class Trainer:
         def opened(checkpoint: Checkpoint | None, settings: dict[str, Any]) -> Iterator[Loop]:
             with dry_run.dry_loop(self._spec, Cluster(), settings, checkpoint=checkpoint, trainer=self) as loop:
                 self._engine = loop.engine
-                with self._steerable(loop), lifecycle.begun(loop.engine):
+                with self._steerable(loop), lifecycle.hooks_active(loop.engine):
                     yield loop
 
         with self._attached():
-            return _shown(self.cluster.from_chief(lambda: check(self._spec, opened)))
+            return _printed(self.cluster.from_chief(lambda: check(self._spec, opened)))
 
     def summary(self) -> Summary:
         """Print and return the module tree with output shapes, parameters and FLOPs, from a real batch."""
@@ -252,7 +271,7 @@ class Trainer:
                 return summarize(engine.state.estimator)
 
         with self._attached():
-            return _shown(self.cluster.from_chief(work))
+            return _printed(self.cluster.from_chief(work))
 
     def profile(self, steps: int = 20, output: FilePath = "profile") -> Profile:
         """Time `steps` steps of a fresh model after a warm-up, and print and return where the time goes.
@@ -262,7 +281,7 @@ class Trainer:
         if not str(steps).isdecimal() or not 1 <= int(steps) <= 1000:
             raise ConfigError(f"steps = {steps}: a profile takes from 1 to 1000 steps.")
         with self._attached():
-            return _shown(dry_run.profile(self._spec, self.cluster, int(steps), local_path(output, "output")))
+            return _printed(dry_run.profile(self._spec, self.cluster, int(steps), local_path(output, "output")))
 
     def find_lr(self, output: FilePath = "find_lr.html") -> RangeTest:
         """Raise the learning rate of a fresh model until the loss blows up, and suggest a rate from that.
@@ -272,7 +291,7 @@ class Trainer:
         if Path(output).suffix.lower() not in (".html", ".htm"):
             raise ConfigError(f"output = {output}: the plot is a web page, so end the name in .html.")
         with self._attached():
-            return _shown(dry_run.range_test(self._spec, self.cluster, local_path(output, "output")))
+            return _printed(dry_run.range_test(self._spec, self.cluster, local_path(output, "output")))
 
     def tune(self, output: FilePath = "tuned.ini") -> Tuning:
         """Find the settings that make a step fastest on this machine, and write them to the ini file `output`.
@@ -280,14 +299,14 @@ class Trainer:
         It times threads, memory layout, precision and the like. To search for hyper-parameters, use `dt.sweep`.
         """
         with self._attached():
-            return _shown(dry_run.tuning(self._spec, self.cluster, local_path(output, "output")))
+            return _printed(dry_run.tuning(self._spec, self.cluster, local_path(output, "output")))
 
     @contextmanager
     def _attached(self) -> Iterator[Terminal]:
         """Resolve again, since the run may have been started meanwhile, and attach the terminal."""
         with process.exclusive():
-            spec, self._engine = self._spec, None
-            self._spec, _ = resolve(spec.estimator, self._given, spec.config.schema, self.run_dir)
+            self._engine = None
+            self._spec, _ = resolve(self._spec.estimator, self._given, self.config.schema, self.run_dir)
             attached = Terminal.attached(self.ctx, self.cluster.rank, self._quiet)
             with attached as terminal, log.hiding(self.config.secrets.values()):
                 for note in self.config.overridden_flags():
@@ -298,11 +317,13 @@ class Trainer:
     def _loaded(
         self, which: Which, cluster: Cluster, hooked: bool = False, without_data: bool = False
     ) -> Iterator[Engine]:
-        """With a checkpoint's weights and live settings, or with the weights of `init_from` if there is no run.
+        """Build with a checkpoint's weights and live settings, or with those of `init_from` if there is no run.
 
         With `without_data`, what the run stored of its data stands in for the data, where that is enough.
         """
-        spec, checkpoint, data = self._spec, None, None
+        spec = self._spec
+        checkpoint = None
+        data = None
         if not spec.stored and (trial := cluster.from_chief(lambda: best_trial(spec.folder))):
             raise ConfigError(
                 f"{spec.folder} is a study. For its best trial, give model_dir = {shlex.quote(str(trial))}"
@@ -327,9 +348,10 @@ class Trainer:
         From a hook, a change holds from the next step, and a bad one raises. From another thread, the command is taken
         as one from outside. It raises `dt.Error` unless the trainer is training.
         """
-        command, loop = Command.from_words([action, *values]), self._loop
-        if loop and command.a == "rollback":
-            loop.hooks.spare_running_hook()
+        command = Command.from_words([action, *values])
+        loop = self._loop
+        if loop and command.a == "rollback" and (hook := loop.hooks.running_hook):
+            loop.state.app.exempt_from_rollback(hook)
         if loop and threading.current_thread() is not self._thread:
             loop.inbox.receive(command)
         elif self._engine and self._engine.hooks.muted:
@@ -393,12 +415,12 @@ class Trainer:
 
     @property
     def model(self) -> Any:
-        """What the estimator's `build_model` returned."""
+        """The model, as the estimator's `build_model` returned it."""
         return self.estimator.model
 
     @property
     def optimizer(self) -> Any:
-        """What the estimator's `build_optimizer` returned: an optimizer, a list, or a dict of named ones."""
+        """The optimizer, or the list or dict of them that the estimator's `build_optimizer` returned."""
         return self.estimator.optimizer
 
     @property
@@ -437,23 +459,23 @@ class Trainer:
 
     @property
     def batch(self) -> Any:
-        """What `step` is given in this step. Of several passes it is the last, and without any, None."""
+        """The batch that `step` is given in this step. Of several passes it is the last, and without any, None."""
         batch = self._built.hooks.batch
         return batch.passes[-1][0] if batch and batch.passes else None
 
     @property
     def output(self) -> Any:
-        """In `post_step`, the `output` of the `dt.Step` for `batch`, detached."""
+        """The `output` of the `dt.Step` for `batch`, detached. It is there in `post_step`."""
         return nests.map_tensors(Tensor.detach, self._built.hooks.meter.latest_output)
 
 
-def given_to(
+def collect_settings(
     estimator: type[Estimator],
     config: FilePath | Sequence[FilePath] | None,
     command_line: CommandLine | None,
     settings: Mapping[str, Any],
 ) -> tuple[Schema, list[Given]]:
-    """An app's declarations, and all that the user gives it."""
+    """Return an app's schema, and every value that files, flags and keywords give it."""
     if not (isinstance(estimator, type) and issubclass(estimator, Estimator)):
         raise ConfigError(f"Give a subclass of dt.Estimator itself, not {estimator!r:.60}.")
     names = [config] if isinstance(config, str | PathLike) else config or []
@@ -462,7 +484,7 @@ def given_to(
     return schema, all_given(schema, files, command_line.flags if command_line else [], settings)
 
 
-def _shown(report: T) -> T:
+def _printed(report: T) -> T:
     log.std.info(str(report))
     return report
 

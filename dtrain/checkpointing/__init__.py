@@ -1,1 +1,1 @@
-"""What a checkpoint holds: capturing it from the live objects, and restoring it into them."""
+"""Capturing a checkpoint from the live objects, and restoring it into them. storage/ has the files."""

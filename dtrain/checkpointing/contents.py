@@ -17,14 +17,15 @@ NOTABLE = 10_000_000  # bytes from which a place that turns up later is named to
 
 
 class Contents:
-    """Owns which places have been named. `left_out` are those that reading the data changes."""
+    """Says once what a checkpoint holds. `left_out` are the places that reading the data changes."""
 
     def __init__(self, left_out: Sequence[str], first_step: int) -> None:
-        self._left_out, self._first_step = left_out, first_step
+        self._left_out = left_out
+        self._first_step = first_step
         self._named: set[str] | None = None
 
     def announce(self, checkpoint: Checkpoint, state: TrainState) -> None:
-        """At a start's first save after a step, and then only for a large place that is new."""
+        """Log the contents at a start's first save after a step, and later only a large place that is new."""
         if state.progress.step == self._first_step:
             return
         sizes = Counter[str]()
@@ -32,18 +33,21 @@ class Contents:
             sizes.update(hooks["attributes"].get("places", {}))
             sizes.update({f"{name}.state_dict()": _bytes(nests.tensors(own)) for name, own in hooks["declared"] if own})
         if self._named is None:
-            weights = (tensor for module in state.estimator.modules().values() for tensor in module.parameters())
-            optimizers = nests.tensors([list(optimizer.state.values()) for optimizer in state.optimizers.values()])
-            parts = [f"weights {decimal(_bytes(weights))}", f"optimizer {decimal(_bytes(optimizers))}"]
-            left_out = (
-                f"; but not {some_of(self._left_out, 3)}, which reading a sample changes" if self._left_out else ""
-            )
-            log.std.info("A checkpoint holds %s%s.", ", ".join(parts + _listed(sizes)), left_out)
-            if beside := [f"self.{name}" for name in checkpoint["model"].get("modules", {}) if name != "model"]:
-                log.std.info("best_model lacks %s. The model files and best_modules have all.", some_of(beside))
+            self._announce_all(checkpoint, state, sizes)
         elif large := {name: size for name, size in sizes.items() if size >= NOTABLE and name not in self._named}:
             log.std.info("A checkpoint now also holds %s.", ", ".join(_listed(Counter(large))))
         self._named = (self._named or set()) | {name for name, size in sizes.items() if size >= NOTABLE}
+
+    def _announce_all(self, checkpoint: Checkpoint, state: TrainState, sizes: Counter[str]) -> None:
+        weights = (tensor for module in state.estimator.modules().values() for tensor in module.parameters())
+        optimizers = nests.tensors([list(optimizer.state.values()) for optimizer in state.optimizers.values()])
+        parts = [f"weights {decimal(_bytes(weights))}", f"optimizer {decimal(_bytes(optimizers))}", *_listed(sizes)]
+        text = ", ".join(parts)
+        if self._left_out:
+            text += f"; but not {some_of(self._left_out, 3)}, which reading a sample changes"
+        log.std.info("A checkpoint holds %s.", text)
+        if beside := [f"self.{name}" for name in checkpoint["model"].get("modules", {}) if name != "model"]:
+            log.std.info("best_model lacks %s. The model files and best_modules have all.", some_of(beside))
 
 
 def _listed(sizes: Counter[str]) -> list[str]:

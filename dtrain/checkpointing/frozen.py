@@ -10,7 +10,7 @@ from dtrain.storage.references import LEAST_SHARED
 
 
 class FrozenWeights:
-    """Owns the digest that each frozen tensor had when it was last looked at."""
+    """Tells which frozen tensors are unchanged, by the digest that each had when it was last looked at."""
 
     def __init__(self, tensors: Callable[[], Iterable[Tensor]]) -> None:
         self._tensors = tensors
@@ -20,10 +20,11 @@ class FrozenWeights:
     def unchanged(self) -> list[tuple[Tensor, str]]:
         """The tensors that are as they were at the last call, each with its digest."""
         tensors = {id(tensor): tensor for tensor in filter(_may_be_shared, self._tensors())}
-        before, self._digests = self._digests, {key: digest.of_array(tensor) for key, tensor in tensors.items()}
+        before = self._digests
+        self._digests = {key: digest.of_array(tensor) for key, tensor in tensors.items()}
         return [(tensors[key], name) for key, name in self._digests.items() if before.get(key) == name]
 
 
 def _may_be_shared(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_quantized
-    return plain and not tensor.requires_grad and tensor.nbytes >= LEAST_SHARED
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_quantized
+    return is_dense and not tensor.requires_grad and tensor.nbytes >= LEAST_SHARED

@@ -13,8 +13,10 @@ SCORED = "as scored"  # the name of the weights that validation scores in place 
 
 
 class Weights(NamedTuple):
+    """A copy of a checkpoint's weights."""
+
     for_model_file: dict[str, Any]  # "model_state_dict", and any "modules" that were trained with it
-    others: dict[str, Any]  # the state dicts of modules that have stayed as they were built
+    unchanged_modules: dict[str, Any]  # the state dicts of those that have stayed as they were built
     frozen: list[tuple[Tensor, str]]  # the tensors that either refers to, with their digests
     whole: bool  # whether the model's file refers to none, and to no shards
 
@@ -22,7 +24,10 @@ class Weights(NamedTuple):
 def snapshot_weights(
     modules: Mapping[str, nn.Module], states: dict[str, Any], frozen: list[tuple[Tensor, str]]
 ) -> Weights:
-    """`states` has the modules' state dicts, and perhaps SCORED."""
+    """Copy the modules' `states`, which may also have SCORED. A `frozen` tensor is named by its digest, not copied.
+
+    The exception is the file of a model that is mostly trained, which stays whole.
+    """
     constant = {id(tensor) for tensor, _ in frozen}
     kept_apart = [name for name, module in modules.items() if name != "model" and _is_as_built(module, constant)]
     in_file = {id(t): t for name in modules.keys() - kept_apart for t in _tensors(modules[name])}
@@ -35,7 +40,8 @@ def snapshot_weights(
     content = {"model_state_dict": rest.pop(SCORED if SCORED in rest else "model")}
     if rest:
         content["modules"] = rest
-    return Weights(content, others, inside + outside, whole and not any(map(shards.is_sharded, in_file.values())))
+    has_shards = any(map(shards.is_sharded, in_file.values()))
+    return Weights(content, others, inside + outside, whole and not has_shards)
 
 
 def _tensors(module: nn.Module) -> list[Tensor]:
@@ -43,7 +49,7 @@ def _tensors(module: nn.Module) -> list[Tensor]:
 
 
 def _is_as_built(module: nn.Module, constant: Collection[int]) -> bool:
-    """Whether it has no parameters, or is frozen with all its large tensors unchanged."""
+    """Whether a module has no parameters, or is frozen with all its large tensors unchanged."""
     params = list(module.parameters())
     large = [tensor for tensor in _tensors(module) if tensor.nbytes >= references.LEAST_SHARED]
     is_frozen = not any(param.requires_grad for param in params)
@@ -51,7 +57,7 @@ def _is_as_built(module: nn.Module, constant: Collection[int]) -> bool:
 
 
 def shapes_of(states: Mapping[str, Mapping[str, Any]]) -> dict[tuple[str, str], Any]:
-    """By the names of the module and the tensor."""
+    """The shape of each tensor, by the names of the module and the tensor."""
     return {(name, key): _shape(value) for name, state in states.items() for key, value in state.items()}
 
 

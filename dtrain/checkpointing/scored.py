@@ -3,7 +3,7 @@
 They are the model's, unless `valid_step` calls a copy of it, such as an EMA teacher, or others are swapped in.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -13,7 +13,6 @@ from torch import nn
 
 from dtrain import log
 from dtrain.data import Data
-from dtrain.engine.hook_runner import HookRunner
 from dtrain.estimator import Estimator
 from dtrain.hooks import Hook
 from dtrain.metrics.meter import Step
@@ -29,15 +28,16 @@ MODEL = "self.model"
 class ScoredWeights:
     """Finds the weights that a validation scores. It keeps any that were swapped in, and sets `scores.scored_copy`."""
 
-    def __init__(self, estimator: Estimator, hooks: HookRunner, scores: Scores) -> None:
+    def __init__(
+        self, estimator: Estimator, hooks: Sequence[Hook], has_hooks_before_pass: bool, scores: Scores
+    ) -> None:
         self._estimator = estimator
         self._hooks = hooks
+        self._has_hooks_before_pass = has_hooks_before_pass
         self._scores = scores
         self._swapped: tuple[int, dict[str, Any]] | None = None  # the step, and the weights that were swapped in
-        self._digest_before: str | None = (
-            None  # the digest of the weights as a validation began, if anything may swap them
-        )
-        self._finders = [ModuleFinder((Estimator, Data, Hook)) for _ in hooks.hooks]
+        self._digest_before: str | None = None  # of the weights as a validation began, if anything may swap them
+        self._finders = [ModuleFinder((Estimator, Data, Hook)) for _ in hooks]
         self._has_logged = False
 
     @property
@@ -55,7 +55,7 @@ class ScoredWeights:
     def begin(self) -> None:
         """Record the weights' digest, if the user's code may swap them. Call before a validation's hooks."""
         has_custom_step = type(self._estimator).valid_step is not Estimator.valid_step
-        may_swap = has_custom_step or self._hooks.calls["pre_epoch"] or self._hooks.calls["pre_step"]
+        may_swap = has_custom_step or self._has_hooks_before_pass
         self._digest_before = self._digest() if may_swap else None
         self._swapped = None
 
@@ -130,7 +130,7 @@ class ScoredWeights:
         """Return, by name, the other modules that are of the model's class and have weights of the same shapes."""
         model = self._estimator.model
         candidates = {f"self.{name}": module for name, module in self._estimator.modules().items() if name != "model"}
-        for hook, finder in zip(self._hooks.hooks, self._finders, strict=True):
+        for hook, finder in zip(self._hooks, self._finders, strict=True):
             candidates |= {
                 f"{type(hook).__name__}.{name}": module for name, module in finder.find(model, vars(hook)).items()
             }

@@ -10,6 +10,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from dtrain import optim, sharding
+from dtrain.checkpointing.app_state import AppState
+from dtrain.checkpointing.restore import restore_state
 from dtrain.checkpointing.train_state import Stateful, TrainState
 from dtrain.cluster import process, shards
 from dtrain.cluster.local import Cluster
@@ -30,9 +32,9 @@ from dtrain.estimator import (
     all_buffers,
     all_layers,
     call_step,
+    forget_found_modules,
     ignored_label,
     metrics_by_name,
-    search_again,
     takes,
 )
 from dtrain.hooks import Hook, Monitor, listed
@@ -41,6 +43,7 @@ from dtrain.metrics.confusion import CONFUSION
 from dtrain.metrics.meter import Meter
 from dtrain.model import finetune, meta
 from dtrain.model.average import Average
+from dtrain.model.modes import Modes
 from dtrain.model.optimizers import load_optimizer_state
 from dtrain.progress import Progress
 from dtrain.run import forking, identity
@@ -53,7 +56,7 @@ from dtrain.utils import seeding
 
 
 class Engine(NamedTuple):
-    """What `build` returns. It owns nothing: each of these owns its share."""
+    """The parts that `build` makes, and that the loop drives."""
 
     state: TrainState
     runtime: Runtime
@@ -62,6 +65,17 @@ class Engine(NamedTuple):
     evaluator: Evaluator
     hooks: HookRunner
     losses: LossWatch
+
+
+class _Built(NamedTuple):
+    """An estimator, and what its build methods gave that it does not hold itself."""
+
+    estimator: Estimator
+    optimizers: dict[str, Optimizer]
+    metrics: dict[str, Any]
+    curve: Any
+    hooks: list[Hook]
+    sharding: Sharding | None
 
 
 @contextmanager
@@ -74,77 +88,116 @@ def build(
     trainer: Any = None,
     data: Data | None = None,
 ) -> Iterator[Engine]:
-    """Afterwards the process and the model are as they were, but for the weights.
+    """Yield an Engine at a checkpoint, or at step 0. Afterwards the process and the model are as they were.
 
-    `changes` are those of a run that is to be trained on. Hooks run only if there is a `trainer` to call them with.
-    `data` stands in for `build_data`'s.
+    Only the weights stay as they have become. `changes` are those of a run that is to be trained on. Hooks run only if
+    there is a `trainer` to call them with. `data` stands in for `build_data`'s.
     """
-    config, fresh = spec.config, checkpoint is None
+    config = spec.config
     config.fix_paths()
     with ExitStack() as undo:
         device = undo.enter_context(process.claimed(spec, cluster))
-        seeding.seed(config.ctx.random_seed, device)
-        sanity.method_names(spec.estimator, Estimator)
-        with context.ctx(**config.ctx):
-            estimator = spec.estimator()
-        estimator.device, estimator.progress, estimator.fresh = device, Progress(), fresh
-        estimator.data = data or _call(estimator, config, "data", Data)
-        undo.callback(estimator.data.close)
-        connect(estimator.data, config, device, cluster)
-        divided = _build_modules(estimator, config, cluster, checkpoint, undo)
-        optimizers = _build_optimizers(estimator, config, divided)
-        metrics = _build_metrics(estimator, config)
-        curve = _build_curve(estimator, config)
-        hook_list = _build_hooks(estimator, config)
-        search_again(estimator)
-        _place(estimator)  # again, for modules that the later methods made
-        replicated = filterfalse(shards.is_sharded, estimator.named_parameters().values())
-        cluster.copy_from_chief([*replicated, *all_buffers(estimator)])
-        if divided:
-            divided.finish_building()
-        sanity.optimizers(estimator, optimizers, isinstance(curve, SchedulerCurve))
-        sanity.unused_settings(config, estimator, optimizers)
-
-        estimator.ctx = config.ctx
-        identity.as_built(estimator)  # before a checkpoint or a hook changes it
-        hooks = HookRunner(hook_list if trainer else [], estimator, trainer, config.secrets)
-        layout = spec.stored.channels_last if spec.stored and not fresh else None
-        if spec.stored and spec.forking and "model" in identity.differences(spec.stored, estimator):
-            layout = None
-        runtime = Runtime(config, cluster, estimator, layout, divided, undo)
-        steering = Steering(
-            config, estimator, optimizers.values(), curve, changes or ChangeLog(), runtime.check_division
-        )
-        average = Average(estimator.model, optimizers.values(), config.ctx)
-        evaluator = Evaluator(estimator, metrics, runtime, hooks, average)
-        runner = StepRunner(estimator, runtime, Meter(evaluator.additive, runtime.cuda_graphs))
-        entries: dict[str, Stateful] = {"scores": evaluator.scores, "changes": steering, "scalers": runner}
-        entries["losses"] = losses = LossWatch()
-        entries["matmul"] = runtime.matmul
-        state = TrainState(estimator, optimizers, average, entries, hooks, evaluator.scored, cluster)
-        state.modes.set()
+        built = _build_estimator(spec, cluster, device, checkpoint, data, undo)
+        identity.as_built(built.estimator)  # before a checkpoint or a hook changes it
+        engine = _build_engine(spec, cluster, built, changes or ChangeLog(), trainer, undo)
+        engine.state.modes.set()
         if not cluster.is_chief:
             seeding.seed(seeding.derive(config.ctx.random_seed, cluster.rank), device)
-        if changes and spec.stored and estimator.data.train:
+
+        if changes and spec.stored and built.estimator.data.train:
             if checkpoint and spec.forking:
-                checkpoint = forking.adapted(checkpoint, spec.stored, state, config.plain(), cluster)
+                checkpoint = forking.adapt_checkpoint(checkpoint, spec.stored, engine.state, config.plain())
             elif checkpoint or changes.surviving or spec.until is not None:
-                identity.refuse_another_run(spec, estimator)
+                identity.refuse_another_run(spec, built.estimator)
         if checkpoint:
-            state.restore(checkpoint)
-        if not trainer:
-            hooks.take_up()
-        yield Engine(state, runtime, steering, runner, evaluator, hooks, losses)
+            restore_state(engine.state, checkpoint)
+        if not trainer:  # so no hook's `begin` is to come
+            engine.state.app.start_tracking()
+        yield engine
+
+
+def _build_estimator(
+    spec: RunSpec,
+    cluster: Cluster,
+    device: torch.device,
+    checkpoint: Checkpoint | None,
+    data: Data | None,
+    undo: ExitStack,
+) -> _Built:
+    """Call the user's build methods in their order, and give every rank the chief's weights."""
+    config = spec.config
+    seeding.seed(config.ctx.random_seed, device)
+    sanity.method_names(spec.estimator, Estimator)
+    with context.ctx(**config.ctx):
+        estimator = spec.estimator()
+    estimator.device = device
+    estimator.progress = Progress()
+    estimator.fresh = checkpoint is None
+
+    estimator.data = data or _call(estimator, config, "data", Data)
+    undo.callback(estimator.data.close)
+    connect(estimator.data, config, device, cluster)
+    sharded = _build_modules(estimator, config, cluster, checkpoint, undo)
+    optimizers = _build_optimizers(estimator, config, sharded)
+    metrics = _build_metrics(estimator, config)
+    curve = _build_curve(estimator, config)
+    hooks = _build_hooks(estimator, config)
+
+    forget_found_modules(estimator)
+    _move_to_device(estimator)  # again, for modules that the later methods made
+    replicated = filterfalse(shards.is_sharded, estimator.named_parameters().values())
+    cluster.copy_from_chief([*replicated, *all_buffers(estimator)])
+    if sharded:
+        sharded.finish_building()
+    sanity.optimizers(estimator, optimizers, isinstance(curve, SchedulerCurve))
+    sanity.unused_settings(config, estimator, optimizers)
+    estimator.ctx = config.ctx
+    return _Built(estimator, optimizers, metrics, curve, hooks, sharded)
+
+
+def _build_engine(
+    spec: RunSpec, cluster: Cluster, built: _Built, changes: ChangeLog, trainer: Any, undo: ExitStack
+) -> Engine:
+    config = spec.config
+    estimator = built.estimator
+    hook_list = built.hooks if trainer else []
+    modes = Modes(estimator)
+    app = AppState(estimator, hook_list, trainer, config.secrets)
+    hooks = HookRunner(hook_list, trainer, app, modes)
+    runtime = Runtime(config, cluster, estimator, _stored_layout(spec, estimator), built.sharding, undo)
+    steering = Steering(config, estimator, built.optimizers.values(), built.curve, changes, runtime.check_division)
+    average = Average(estimator.model, built.optimizers.values(), config.ctx)
+    evaluator = Evaluator(estimator, built.metrics, runtime, hooks, app, average)
+    runner = StepRunner(estimator, runtime, Meter(evaluator.additive, runtime.cuda_graphs))
+    losses = LossWatch()
+    checkpoint_entries: dict[str, Stateful] = {
+        "scores": evaluator.scores,
+        "changes": steering,
+        "scalers": runner,
+        "losses": losses,
+        "matmul": runtime.matmul,
+    }
+    state = TrainState(estimator, built.optimizers, average, modes, app, evaluator.scored, checkpoint_entries, cluster)
+    return Engine(state, runtime, steering, runner, evaluator, hooks, losses)
+
+
+def _stored_layout(spec: RunSpec, estimator: Estimator) -> bool | None:
+    """Whether the run has chosen channels-last, or None if it has yet to choose for this model."""
+    if not spec.stored or estimator.fresh:
+        return None
+    if spec.forking and "model" in identity.differences(spec.stored, estimator):
+        return None
+    return spec.stored.channels_last
 
 
 def _call(estimator: Estimator, config: Config, what: str, kind: Any = object) -> Any:
-    """A `build_` method, with the settings as they stand: what it builds may add to them."""
+    """Call a `build_` method, with the settings as they stand: what an earlier one built may have added to them."""
     estimator.ctx = config.ctx
     with context.ctx(**config.ctx):
         return sanity.expect(f"build_{what}", getattr(estimator, f"build_{what}")(), kind)
 
 
-def _place(estimator: Estimator) -> None:
+def _move_to_device(estimator: Estimator) -> None:
     for module in estimator.modules().values():
         if not any(map(shards.is_sharded, module.parameters())):
             module.to(estimator.device)
@@ -153,32 +206,39 @@ def _place(estimator: Estimator) -> None:
 def _build_modules(
     estimator: Estimator, config: Config, cluster: Cluster, checkpoint: Checkpoint | None, undo: ExitStack
 ) -> Sharding | None:
-    ctx, sharded = config.ctx, sharding.applies(config, cluster)
-    if sharded:
+    """Build the model and the criterion, and give them their first weights."""
+    ctx = config.ctx
+    is_sharded = sharding.applies(config, cluster)
+    if is_sharded:
         undo.enter_context(process.memory_kept(estimator.device, sharding.KEPT_IN_BUILDING))
     seeding.seed(ctx.random_seed, estimator.device)  # again, so that the weights do not depend on what the data drew
     model = _call(estimator, config, "model", nn.Module | Mapping)
     estimator.model = nn.ModuleDict(model) if isinstance(model, dict) else model
     estimator.loss_function = criteria.recognised(_call(estimator, config, "criterion"))
-    weights, read = weights_in(checkpoint) if checkpoint else {}, finetune.read_weights
-    if starts_from_weights := ctx.init_from and estimator.fresh:
-        weights = read(ctx.init_from, lazy=True) if sharded else cluster.from_chief(lambda: read(ctx.init_from))
+    starts_from_weights = ctx.init_from and estimator.fresh
+    if starts_from_weights and is_sharded:
+        weights = finetune.read_weights(ctx.init_from, lazy=True)
+    elif starts_from_weights:
+        weights = cluster.from_chief(lambda: finetune.read_weights(ctx.init_from))
+    else:
+        weights = weights_in(checkpoint) if checkpoint else {}
     fill = meta.filler(estimator, weights.get("model", {}))
-    divided = Sharding(estimator, config, cluster, fill, undo) if sharded else None
+    sharded = Sharding(estimator, config, cluster, fill, undo) if is_sharded else None
     for module in estimator.modules().values():
         fill(module)
-    _place(estimator)
+    _move_to_device(estimator)
     _shape_lazy_layers(estimator, config)
     if starts_from_weights:
         finetune.load_modules(estimator.modules(), weights, ctx.init_from)
     finetune.freeze(estimator.named_parameters(), ctx.freeze)
-    return divided
+    return sharded
 
 
 def _shape_lazy_layers(estimator: Estimator, config: Config) -> None:
+    """Give layers like LazyLinear their shapes, by one pass."""
     tensors = [*estimator.named_parameters().values(), *all_buffers(estimator)]
     if any(map(nn.parameter.is_lazy, tensors)) and estimator.data.train:
-        # A pass gives them their shapes. Only a first draft of the optimizers can tell their names.
+        # Only a first draft of the optimizers can tell the names that `step` takes.
         names = [""] if takes(estimator.step, "batch") else optim.by_step(_call(estimator, config, "optimizer"))
         modes = {layer: layer.training for layer in all_layers(estimator)}
         with torch.no_grad():
@@ -189,13 +249,13 @@ def _shape_lazy_layers(estimator: Estimator, config: Config) -> None:
             layer.training = mode
 
 
-def _build_optimizers(estimator: Estimator, config: Config, divided: Sharding | None) -> dict[str, Optimizer]:
+def _build_optimizers(estimator: Estimator, config: Config, sharded: Sharding | None) -> dict[str, Optimizer]:
     estimator.optimizer = _call(estimator, config, "optimizer", Optimizer | Mapping | list | tuple)
     optimizers = optim.flat(estimator.optimizer)
     for optimizer in optimizers.values():
         sanity.expect("build_optimizer", optimizer, Optimizer)
-        if divided:
-            divided.take_over(optimizer)
+        if sharded:
+            sharded.take_over(optimizer)
         if optimizer.state:  # from earlier training, perhaps elsewhere
             load_optimizer_state(optimizer, optimizer.state_dict())
         if optim.has_modes(optimizer):
@@ -218,8 +278,8 @@ def _build_curve(estimator: Estimator, config: Config) -> Any:
 
 
 def _build_metrics(estimator: Estimator, config: Config) -> dict[str, Any]:
-    wanted, metrics = _call(estimator, config, "metrics"), {}
-    for name, metric in metrics_by_name(wanted).items():
+    metrics = {}
+    for name, metric in metrics_by_name(_call(estimator, config, "metrics")).items():
         if isinstance(metric, str) and metric.lower() == CONFUSION:
             metric = CONFUSION
         elif isinstance(metric, str):
@@ -234,4 +294,6 @@ def _build_hooks(estimator: Estimator, config: Config) -> list[Hook]:
     hooks = listed(_call(estimator, config, "hooks"))
     for hook in hooks:
         sanity.method_names(type(sanity.expect("build_hooks", hook, Hook)), Hook)
-    return hooks + ([Monitor(config.ctx.monitor, config.ctx.monitor_steps)] if config.ctx.monitor else [])
+    if config.ctx.monitor:
+        return [*hooks, Monitor(config.ctx.monitor, config.ctx.monitor_steps)]
+    return hooks

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from dtrain import log
+from dtrain.checkpointing.app_state import AppState
 from dtrain.checkpointing.scored import ScoredWeights
+from dtrain.cluster.local import Cluster
 from dtrain.data.splits.base import Split
 from dtrain.engine.hook_runner import HookRunner
 from dtrain.engine.misclassified import Findings, Misclassified, MisclassifiedMessages
@@ -28,9 +30,10 @@ from dtrain.model.preserving import preserved
 from dtrain.progress import Scores
 from dtrain.reporting.timer import next_stride
 
-STATISTICS_STEPS = 200
+STATISTICS_STEPS = 200  # batches over which BatchNorm's statistics are measured for averaged weights
 # A validation can be taken back if noting the user's state before it takes no more than one of these.
-UNDO_SECONDS, UNDO_SHARE = 0.02, 0.005
+UNDO_SECONDS = 0.02
+UNDO_SHARE = 0.005  # of the time since the last validation
 
 
 class Abandoned(Exception):
@@ -38,35 +41,61 @@ class Abandoned(Exception):
 
 
 class Evaluator:
-    """Owns validation, the best score and the count towards patience."""
+    """Validates the model, and keeps the best score and the count towards patience."""
 
     def __init__(
-        self, estimator: Estimator, metrics: Mapping[str, Any], runtime: Runtime, hooks: HookRunner, average: Average
+        self,
+        estimator: Estimator,
+        metrics: Mapping[str, Any],
+        runtime: Runtime,
+        hooks: HookRunner,
+        app_state: AppState,
+        average: Average,
     ) -> None:
+        self._estimator = estimator
+        self._runtime = runtime
+        self._cluster = runtime.cluster
+        self._hooks = hooks
+        self._app_state = app_state
+        self._average = average
         self.scores = Scores()
-        self.scored = ScoredWeights(estimator, hooks, self.scores)
+        has_hooks_before_pass = bool(hooks.callbacks["pre_epoch"] or hooks.callbacks["pre_step"])
+        self.scored = ScoredWeights(estimator, hooks.hooks, has_hooks_before_pass, self.scores)
+
+        # A metric is a sum over batches, a confusion matrix, or a function of the whole set.
         self.additive = {name: metric for name, metric in metrics.items() if isinstance(metric, Additive)}
-        self.matrices: dict[str, list[list[int]]] = {}  # those that the latest call of `validate` was asked for
         self._matrix_names = [name for name, metric in metrics.items() if metric is CONFUSION]
-        self._whole = {n: metric for n, metric in metrics.items() if n not in (*self.additive, *self._matrix_names)}
-        self._messages, self._findings = MisclassifiedMessages(estimator), list[Findings]()
-        self._estimator, self._runtime, self._hooks, self._average = estimator, runtime, hooks, average
+        self._whole_set_metrics = {
+            name: metric for name, metric in metrics.items() if name not in (*self.additive, *self._matrix_names)
+        }
+        self.matrices: dict[str, list[list[int]]] = {}  # of the latest validation
+        self._findings: list[Findings] = []  # of the latest validation, for each set
+        self._messages = MisclassifiedMessages(estimator)
         self._validated_at = perf_counter()
 
-    def goal(self, valid: Mapping[str, float] | None = None) -> tuple[str, str | None]:
-        """Which of a validation's metrics, by default the latest's, picks the best, and which way it improves.
+    # The best score.
 
-        It is as set, or else the first set's top1 or loss, or any metric of known direction.
+    def goal(self, valid: Mapping[str, float] | None = None) -> tuple[str, str | None]:
+        """The metric that picks the best validation, and which way it improves: "min", "max", or None if unknown.
+
+        It is one of `valid`, by default the latest validation's.
         """
-        valid = valid or self.scores.valid
-        label, chosen = next(iter(self._estimator.data.valid_sets), ""), self._estimator.ctx.best_metric
-        options = (
-            option for name in ([chosen] if chosen else ["top1", "loss"]) for option in (name, f"{label}/{name}")
-        )
-        expected = chosen or ("top1" if "top1" in self.additive else "loss")
-        known = () if chosen else filter(direction, valid)
-        metric = next((option for option in (*options, *known) if option in valid), expected)
+        metric = self._choose_metric(valid or self.scores.valid)
         return metric, self._estimator.ctx.best_mode or direction(metric)
+
+    def _choose_metric(self, valid: Mapping[str, float]) -> str:
+        """Choose `best_metric`, or else the first set's top1 or loss, or any metric of known direction."""
+        first_set = next(iter(self._estimator.data.valid_sets), "")
+        chosen = self._estimator.ctx.best_metric
+        wanted = [chosen] if chosen else ["top1", "loss"]
+        for name in wanted:
+            for full_name in (name, f"{first_set}/{name}"):
+                if full_name in valid:
+                    return full_name
+        if chosen:
+            return chosen
+        expected = "top1" if "top1" in self.additive else "loss"
+        return next(filter(direction, valid), expected)
 
     @property
     def metric(self) -> str:
@@ -78,24 +107,32 @@ class Evaluator:
 
     @property
     def sign(self) -> int:
-        """1 if a higher score is better."""
+        """1 if a higher score is better, and else -1."""
         return 1 if self.mode == "max" else -1
 
-    def judge(self, valid: dict[str, float], step: int, regular: bool) -> bool:
+    def update_best(self, valid: dict[str, float], step: int, regular: bool) -> bool:
         """Take in a validation's metrics, and return whether they are the best. Only a regular one tries patience."""
-        scores, sign = self.scores, self.sign
-        scores.valid, scores.matrices, scores.valid_step = valid, self.matrices, step
-        if (name := self.metric) not in valid:
+        scores = self.scores
+        sign = self.sign
+        scores.valid = valid
+        scores.matrices = self.matrices
+        scores.valid_step = step
+        name = self.metric
+        if name not in valid:
             hint = did_you_mean(name, valid) or f" There are: {', '.join(valid) or 'none'}."
             raise ConfigError(f"best_metric = {name!r}: validation gave no {name}.{hint}")
-        improved = math.isfinite(valid[name]) and not sign * valid[name] <= sign * scores.best.get(
-            name, -sign * math.inf
-        )
+        best = scores.best.get(name, -sign * math.inf)
+        improved = math.isfinite(valid[name]) and (math.isnan(best) or sign * valid[name] > sign * best)
         if improved:
-            scores.best, scores.best_matrices, scores.best_step, scores.stale = valid, self.matrices, step, 0
+            scores.best = valid
+            scores.best_matrices = self.matrices
+            scores.best_step = step
+            scores.stale = 0
         elif regular:
             scores.stale += 1
         return improved
+
+    # Validation.
 
     def validate(
         self,
@@ -104,90 +141,113 @@ class Evaluator:
         last: bool = False,
         sets: Mapping[str, Split] | None = None,
     ) -> dict[str, float]:
-        """The metrics over all ranks. With several sets, each name begins with its set's: "noisy/top1".
+        """Return the metrics over all ranks. With several sets, each name begins with its set's: "noisy/top1".
 
         Hooks see every validation, but only a whole, regular one may change users' state or take their commands.
         Raises Abandoned once `stopping` says so on any rank, unless the validation could not be taken back. `sets`
         stand in for the validation sets.
         """
-        hooks, valid, lasting = self._hooks, dict[str, float](), False
-        can_undo = not regular or all(self._runtime.cluster.exchange(self._can_afford_undo()))
-        undo, stopping = (hooks.undo_point(), stopping) if can_undo else (_say_not_undone, lambda: False)
-        hooks.phase, muted, hooks.muted = "valid", hooks.muted, not regular
-        self.matrices, self._findings = {}, []
+        hooks = self._hooks
+        can_undo = not regular or all(self._cluster.exchange(self._can_afford_undo()))
+        undo = self._app_state.undo_point() if can_undo else _say_not_undone
+        keep_changes = False
+        was_muted = hooks.muted
+        hooks.phase = "valid"
+        hooks.muted = not regular
+        self.matrices = {}
+        self._findings = []
         try:
-            table_due = self._runtime.cluster.exchange(last or not regular or self._messages.table_due)[0]
+            wants_table = self._cluster.exchange(last or not regular or self._messages.table_due)[0]
             with self.eval_mode():
                 self.scored.begin()
                 hooks.call("pre_epoch")
-                for label, split in (sets or self._estimator.data.valid_sets).items():
-                    wrong = Misclassified(self._estimator, bool(self._matrix_names), table_due and not self._findings)
-                    scores, findings = self._score(split, stopping, wrong)
-                    self._findings.append(findings)
-                    valid |= {f"{label}/{name}".lstrip("/"): score for name, score in scores.items()}
-                    self.matrices |= {
-                        f"{label}/{n}".lstrip("/"): findings.confusion.matrix() for n in self._matrix_names
-                    }
-                if clash := RESERVED & valid.keys():
-                    raise ConfigError(f"{min(clash)!r} is taken, so it cannot name a metric. Rename it.")
+                valid = self._score_sets(
+                    sets or self._estimator.data.valid_sets, lambda: can_undo and stopping(), wants_table
+                )
                 hooks.totals = dict(valid)
                 hooks.call("post_epoch")
-            self._runtime.cluster.exchange(None)  # so that a failure in the last hook is heard of too
-            lasting = regular
+            self._cluster.exchange(None)  # so that a failure in the last hook is heard of too
+            keep_changes = regular
         except (Abandoned, PeerFailed, LostContact):
             raise
         except Exception:
-            self._runtime.cluster.announce_failure()  # the others wait at an exchange, and can then save with this one
+            self._cluster.announce_failure()  # the others wait at an exchange, and can then save with this one
             raise
         finally:
-            hooks.phase, hooks.muted = "train", muted
-            if not lasting:
+            hooks.phase = "train"
+            hooks.muted = was_muted
+            if not keep_changes:
                 undo()
             self._validated_at = perf_counter()
         return valid
 
     def _can_afford_undo(self) -> bool:
-        """If not, the validations are close together, and so short enough to be finished after a signal."""
-        assert self._hooks.attributes
-        return self._hooks.attributes.cost <= max(UNDO_SECONDS, UNDO_SHARE * (perf_counter() - self._validated_at))
+        """Whether noting the user's state is cheap enough. If not, validations are short, and so worth finishing."""
+        assert self._app_state.attributes
+        since_last = perf_counter() - self._validated_at
+        return self._app_state.attributes.cost <= max(UNDO_SECONDS, UNDO_SHARE * since_last)
 
     def exhibits(self) -> list[Message]:
-        """What a classifier got wrong in the first set of the latest validation."""
-        return self._messages.of(self._findings[0]) if self._runtime.cluster.is_chief else []
+        """The messages that show what a classifier got wrong in the first set of the latest validation."""
+        return self._messages.of(self._findings[0]) if self._cluster.is_chief else []
 
-    def _score(
-        self, split: Split, stopping: Callable[[], object], wrong: Misclassified
+    def _score_sets(
+        self, sets: Mapping[str, Split], stopping: Callable[[], object], wants_table: bool
+    ) -> dict[str, float]:
+        valid: dict[str, float] = {}
+        for label, split in sets.items():
+            is_first_set = not self._findings
+            misclassified = Misclassified(self._estimator, bool(self._matrix_names), wants_table and is_first_set)
+            scores, findings = self._score_set(split, stopping, misclassified)
+            self._findings.append(findings)
+            for name, score in scores.items():
+                valid[f"{label}/{name}".lstrip("/")] = score
+            for name in self._matrix_names:
+                self.matrices[f"{label}/{name}".lstrip("/")] = findings.confusion.matrix()
+        if clash := RESERVED & valid.keys():
+            raise ConfigError(f"{min(clash)!r} is taken, so it cannot name a metric. Rename it.")
+        return valid
+
+    def _score_set(
+        self, split: Split, stopping: Callable[[], object], misclassified: Misclassified
     ) -> tuple[dict[str, float], Findings]:
-        cluster, hooks = self._runtime.cluster, self._hooks
-        meter, whole = Meter(self.additive, self._runtime.cuda_graphs), WholeSet(self._whole, cluster)
-        stride, due, since = 1, 1, perf_counter()
+        hooks = self._hooks
+        meter = Meter(self.additive, self._runtime.cuda_graphs)
+        whole_set = WholeSet(self._whole_set_metrics, self._cluster)
+        stop_poll = _StopPoll(self._cluster, stopping)
         with closing(split.read()) as batches:
             for number, batch in enumerate(batches, 1):
-                hooks.batch, hooks.meter = batch, meter
+                hooks.batch = batch
+                hooks.meter = meter
                 hooks.call("pre_step")
                 for inputs, samples in batch.passes:
                     is_first = number == 1 and not self._findings
                     step = self.scored.watch(partial(self._pass, inputs)) if is_first else self._pass(inputs)
                     if step is not None:
                         meter.add(step, samples)
-                        whole.add(number, samples, step.output, step.target)
-                        wrong.add(inputs, samples, step.output, step.target)
+                        whole_set.add(number, samples, step.output, step.target)
+                        misclassified.add(inputs, samples, step.output, step.target)
                 self._runtime.stand_by(batch)
                 meter.steps += 1
                 hooks.call("post_step")
-                if number == due and not batch.last:  # a scheduler's grace period may be shorter than a validation
-                    ranks = cluster.exchange((bool(stopping()), next_stride(stride, perf_counter() - since)))
-                    if any(stop for stop, _ in ranks):
-                        raise Abandoned
-                    stride, due, since = ranks[0][1], number + ranks[0][1], perf_counter()
-        tallies, parts = zip(*cluster.exchange((meter.drain()[0], wrong.findings())), strict=True)
-        valid, findings = Tally.of(tallies).values(self.additive) | whole.values(), Findings.of(parts)
+                if number == stop_poll.due and not batch.last:
+                    stop_poll.poll()
+        tallies, findings_by_rank = zip(
+            *self._cluster.exchange((meter.drain()[0], misclassified.findings())), strict=True
+        )
+        valid = Tally.of(tallies).values(self.additive) | whole_set.values()
+        findings = Findings.of(findings_by_rank)
+        self._require_named_metrics(valid, findings)
+        return valid, findings
+
+    def _require_named_metrics(self, valid: Mapping[str, float], findings: Findings) -> None:
         missing = [name for name in self._estimator.ctx.metrics if name in self.additive and name not in valid]
-        if missing := missing + self._matrix_names * (not findings.confusion.classes):
+        if not findings.confusion.classes:
+            missing += self._matrix_names
+        if missing:
             raise ConfigError(
                 f"metrics = {missing[0]}: it needs a step that returns dt.Step(loss, output=..., target=...)."
             )
-        return valid, findings
 
     def _pass(self, inputs: Any) -> Step | None:
         with self._runtime.autocast():
@@ -195,24 +255,29 @@ class Evaluator:
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
-        """With the averaged weights, the chief's buffers and the same draws. Training goes on as if unbroken."""
-        assert self._hooks.attributes
+        """Set the model up for scoring: the averaged weights, the chief's buffers and the same draws each time.
+
+        Afterwards training goes on as if unbroken.
+        """
+        assert self._app_state.attributes
         with (
             preserved(self._estimator),
             self._runtime.isolated_rng("valid"),
-            self._hooks.attributes.generators_seeded(torch.initial_seed()),
+            self._app_state.attributes.generators_seeded(torch.initial_seed()),
             torch.no_grad(),
             self._average.applied(),
         ):
-            self._runtime.cluster.copy_from_chief(all_buffers(self._estimator))
+            self._cluster.copy_from_chief(all_buffers(self._estimator))
             for module in self._estimator.modules().values():
                 module.eval()
             yield
 
     def measure_statistics(self) -> None:
         """Measure BatchNorm's statistics anew for scored weights that no training batch has passed through."""
-        layers: list[Any] = list(self._estimator.model.modules()) if self._average.needs_statistics else []
-        momenta = {n: n.momentum for n in layers if getattr(n, "track_running_stats", False) and n.training}
+        if not self._average.needs_statistics:
+            return
+        layers: list[Any] = [layer for layer in self._estimator.model.modules() if layer.training]
+        momenta = {layer: layer.momentum for layer in layers if getattr(layer, "track_running_stats", False)}
         if not momenta:
             return
         with self.eval_mode(), closing(self._estimator.data.train.read()) as batches:
@@ -229,6 +294,27 @@ class Evaluator:
             finally:
                 for layer, momentum in momenta.items():
                     layer.momentum = momentum
+
+
+class _StopPoll:
+    """Asks the ranks a few times a second whether to stop, as a job's grace period may be shorter than a validation."""
+
+    def __init__(self, cluster: Cluster, stopping: Callable[[], object]) -> None:
+        self.due = 1  # the number of the batch after which to poll
+        self._cluster = cluster
+        self._stopping = stopping
+        self._stride = 1
+        self._polled_at = perf_counter()
+
+    def poll(self) -> None:
+        """Raise Abandoned if any rank is to stop, and else plan the next poll by the chief's clock."""
+        stride = next_stride(self._stride, perf_counter() - self._polled_at)
+        stops, strides = zip(*self._cluster.exchange((bool(self._stopping()), stride)), strict=True)
+        if any(stops):
+            raise Abandoned
+        self._stride = strides[0]
+        self.due += self._stride
+        self._polled_at = perf_counter()
 
 
 def _say_not_undone() -> None:

@@ -1,8 +1,9 @@
 """The one loop: steps, with a sync point between two of them about five times a second.
 
-At a sync point the ranks combine their metrics and look for a non-finite loss; whatever the settings ask for at this
-step is done; then the ranks agree on commands, on stopping, and on the next sync point. Only the last part depends on
-the clock, and it leaves the weights alone unless a command says otherwise.
+A sync point has three parts. The ranks combine their metrics, and look for a loss that is not finite. The step is
+*settled*: whatever the settings ask for at it is done, such as a validation and a save. Then the ranks agree on
+commands, on stopping, and on the next sync point. Only the last part depends on the clock, and it leaves the weights
+alone unless a command says otherwise.
 """
 
 import math
@@ -24,6 +25,7 @@ from dtrain.engine.rescue import StepUndo
 from dtrain.errors import ConfigError, Diverged, LostContact, WriteError
 from dtrain.link.messages import Message
 from dtrain.metrics.meter import Tally
+from dtrain.metrics.named import Sums
 from dtrain.model.weights import check_replicas, non_finite
 from dtrain.progress import limit_reached
 from dtrain.reporting.reporter import Reporter
@@ -31,19 +33,21 @@ from dtrain.run import profile_requests
 from dtrain.run.commands import CommandRunner
 from dtrain.run.inbox import Inbox, RankMessage
 from dtrain.run.recovery import Recovery
+from dtrain.run.rollback import Rollbacks
+from dtrain.run.safeguard import Safeguard
 from dtrain.run.signals import Signals
 from dtrain.storage.changes import SCHEDULE
 from dtrain.storage.run_dir import RunDir
 
-REPLICA_SECONDS = 10.0
-PAUSE_SECONDS = 0.05
+REPLICA_SECONDS = 10.0  # between two comparisons of the ranks' weights
+PAUSE_SECONDS = 0.05  # between two looks for commands while the run is paused
 
 
 class Next(Enum):
-    """What a sync point tells the loop to do."""
+    """A sync point's verdict on what the loop does next."""
 
-    GO_ON = auto()
-    RELOAD = auto()  # the run has moved to another step, so the data is read from there
+    CONTINUE = auto()
+    RELOAD = auto()  # the run has moved to another step, or cuts its batches anew, so the data is read again
     STOP = auto()
 
 
@@ -52,7 +56,10 @@ class Spiked(Exception):
 
 
 class Loop:
-    """Owns the next sync point and the end of the run. Every rank runs one, in step with the others."""
+    """Runs the steps and the sync points until the run ends. Every rank runs one, in step with the others.
+
+    Only the chief has a `run_dir`, and in a dry run no one. `rows` are those of the history that its journal may lack.
+    """
 
     def __init__(
         self,
@@ -62,223 +69,309 @@ class Loop:
         run_dir: RunDir | None = None,
         rows: Sequence[Message] = (),
     ) -> None:
-        """Only the chief has a `run_dir`, and in a dry run no one. `rows` are those of the history that it may lack."""
-        self.engine, self.signals, self.progress = engine, signals, engine.state.progress
-        self.state, self.steering, self.runner = engine.state, engine.steering, engine.runner
-        self.evaluator, self.hooks, self.cluster = engine.evaluator, engine.hooks, engine.runtime.cluster
-        estimator, evaluator = engine.state.estimator, engine.evaluator
-        self.data, self.inbox = estimator.data, Inbox(self.cluster)
-        self.reporter = Reporter(
-            estimator, self.steering, evaluator.scores, evaluator.goal, folder or Path(), run_dir, rows
+        self.engine = engine
+        self.signals = signals
+        self.state = state = engine.state
+        self.steering = steering = engine.steering
+        self.evaluator = evaluator = engine.evaluator
+        self.runner = engine.runner
+        self.hooks = engine.hooks
+        self.progress = state.progress
+        self.cluster = state.cluster
+        self.data = state.estimator.data
+
+        self.inbox = Inbox(self.cluster)
+        self.reporter = reporter = Reporter(
+            state.estimator, steering, evaluator.scores, evaluator.goal, folder or Path(), run_dir, rows
         )
-        self.checkpointer = Checkpointer(engine, self.reporter, run_dir)
-        self._recovery = Recovery(engine, self.checkpointer, self.reporter)
+        store = run_dir.checkpoints if run_dir else None
+        self.checkpointer = checkpointer = Checkpointer(
+            state, steering, evaluator.scores, evaluator.goal, reporter, store, sharded=bool(engine.runtime.sharding)
+        )
+        self.safeguard = Safeguard(engine, checkpointer, reporter)
+        rollbacks = Rollbacks(engine, checkpointer, self.safeguard, reporter, run_dir)
+        self._recovery = Recovery(engine, checkpointer, rollbacks, self.safeguard, reporter)
+        self._profiles = profile_requests.ProfileRequests(
+            state.estimator, self.cluster, steering.changes, reporter.folder
+        )
+        self.commands = CommandRunner(
+            engine, self.inbox, checkpointer, rollbacks, self.safeguard, reporter, self._profiles, signals
+        )
+        self._outcomes = checkpointer.outcomes
+        self._undo = StepUndo(state.estimator, state.app)
+        self._data_watch = DataWatch(self.data)
+
         self.end: tuple[str, str] | None = None  # the run's last state, and the reason
         self.losses = np.zeros(0)  # of the steps before the latest sync point
-        self._due: float = 0  # the step after which the next sync point falls
-        self._until = math.inf  # the step at which `run` returns, in place of the run's own limits
+        self._next_sync: float = 0  # the step after which the next sync point falls
+        self._return_at = math.inf  # the step at which `run` returns, in place of the run's own limits
         self._batches: Generator[Batch, None, None] | None = None  # the rest of this epoch
-        self._undo, self._data_watch = StepUndo(estimator, self.hooks), DataWatch(self.data)
-        self._in_step = self._epoch_over = False
-        self._profiles = profile_requests.ProfileRequests(
-            estimator, self.cluster, self.steering.changes, self.reporter.folder
-        )
-        self.commands = CommandRunner(engine, self.inbox, self.checkpointer, self.reporter, self._profiles, signals)
-        self._began = self._compared = monotonic()
+        self._in_step = False
+        self._epoch_end_pending = False  # whether an epoch's last step is done, and `_end_epoch` is not
+        self._started_at = self._replicas_checked_at = monotonic()
 
     def run(self, steps: float = math.inf) -> None:
         """Train until the run ends, or for so many steps whatever its limits."""
-        self._until = self.progress.step + steps
+        self._return_at = self.progress.step + steps
         while True:
             try:
                 verdict = self._sync()
                 if verdict is Next.STOP and self._batches is not None:
-                    self.checkpointer.outcomes.read_ahead(self._batches)
-                if verdict is Next.STOP or self.progress.step >= self._until:
+                    self._outcomes.read_ahead(self._batches)
+                if verdict is Next.STOP or self.progress.step >= self._return_at:
                     return
                 if verdict is Next.RELOAD:
                     self._close_batches()
-                self._train(min(self._due, self._until, self._retest_division()))
+                self._train(until=min(self._next_sync, self._return_at, self._retest_division()))
             except Spiked:
-                self._start_over()
+                self._prepare_to_repeat_steps()
             except Diverged as error:
-                self._start_over()
+                self._prepare_to_repeat_steps()
                 self._recovery.after_divergence(error)
             except Exception as error:
-                self._rescue(error)
+                self._save_after_error(error)
                 raise
 
-    def _retest_division(self) -> float:
-        """Returns the step of the next test. A dry run makes none, since it may be timed."""
-        if self._until < math.inf:
-            return math.inf
-        return self.engine.runtime.division.retest(self.steering.ctx.accumulate)
+    def close(self) -> None:
+        """Let go of the epoch's reader and of any profile that was being taken."""
+        self._close_batches()
+        self._profiles.close()
+
+    # Steps.
 
     def _train(self, until: float) -> None:
         """Take steps until a sync point is due, or the epoch ends."""
-        progress, steering, runner, average = self.progress, self.steering, self.runner, self.state.average
-        hooks, inbox = self.hooks, self.inbox
-        pre_step, post_step, hooks.meter = hooks.calls["pre_step"], hooks.calls["post_step"], runner.meter
+        progress = self.progress
+        steering = self.steering
+        average = self.state.average
+        pre_step = self.hooks.callbacks["pre_step"]
+        post_step = self.hooks.callbacks["post_step"]
+        self.hooks.meter = self.runner.meter
         self._profiles.start()
         self.reporter.timer.start()
         self._undo.after_sync()
         self._in_step = True
         if self._batches is None:
-            self._batches = self._read()
-        for batch in self.reporter.timer.timed(self.checkpointer.outcomes.watched(self._batches)):
-            hooks.batch = batch
-            for hook in pre_step:
-                hook()
+            self._batches = self._open_batches()
+
+        for batch in self.reporter.timer.timed(self._outcomes.watched(self._batches)):
+            self.hooks.batch = batch
+            for callback in pre_step:
+                callback()
             steering.update_optimizers(progress.step)
-            runner.run(batch._replace(passes=[]) if progress.step in steering.skipped else batch)
+            self.runner.run(batch._replace(passes=[]) if progress.step in steering.skipped else batch)
             progress.step += 1
             progress.position += batch.samples
             progress.settled = False
             if average.wanted:
                 average.update(progress.step, steering.rates.extent)
-            self._in_step, runner.updated, self._epoch_over = False, False, batch.last
-            for hook in post_step:
-                hook()
+            self._in_step = False
+            self.runner.updated = False
+            self._epoch_end_pending = batch.last
+            for callback in post_step:
+                callback()
             if batch.last:
                 break
-            if progress.step >= until or inbox.urgent:
+            if progress.step >= until or self.inbox.urgent:
                 return
             self._undo.before_step()
             self._in_step = True
         self._end_epoch()
 
-    def _read(self) -> Generator[Batch, None, None]:
-        progress = self.progress
-        if progress.position == 0:
+    def _open_batches(self) -> Generator[Batch, None, None]:
+        """Start to read the epoch from the run's position in it."""
+        if self.progress.position == 0:
             self.state.modes.set()
             self.hooks.call("pre_epoch")
         self.data.set_accumulate(self.steering.ctx.accumulate)
-        return self.data.train.read(progress.epoch, progress.position)
+        return self.data.train.read(self.progress.epoch, self.progress.position)
+
+    def _close_batches(self) -> None:
+        if self._batches is not None:
+            self._batches.close()
+            self._batches = None
 
     def _end_epoch(self) -> None:
         progress = self.progress
-        self._in_step = self._epoch_over = False
+        self._in_step = False
+        self._epoch_end_pending = False
         self._close_batches()
-        self._collect()
-        progress.train, progress.sums = Tally(progress.sums).values(self.evaluator.additive), {}
-        progress.epoch, progress.position = progress.epoch + 1, 0
+        self._reduce_metrics()
+        progress.train = self._epoch_metrics_so_far()
+        progress.sums = {}
+        progress.epoch += 1
+        progress.position = 0
         self.hooks.totals = dict(progress.train)
         self.hooks.call("post_epoch")
 
+    def _epoch_metrics_so_far(self) -> dict[str, float]:
+        return Tally(self.progress.sums).values(self.evaluator.additive)
+
+    def _retest_division(self) -> float:
+        """Test the division of a batch if that is due, and return the step of the next test."""
+        if self._return_at < math.inf:  # a dry run may be timed
+            return math.inf
+        return self.engine.runtime.division.retest(self.steering.ctx.accumulate)
+
+    # A sync point.
+
     def _sync(self) -> Next:
         self._profiles.finish()
-        self._collect()
+        self._reduce_metrics()
         if not self.progress.settled:
             self._settle()
-        verdict = self._agree()
+        rolled_back = self._agree()
         while self.commands.paused and not self.end:
             sleep(PAUSE_SECONDS)
-            verdict = Next.RELOAD if self._agree() is Next.RELOAD else verdict
-        recut = self.steering.ctx.accumulate != self.data.placement.accumulate
-        return Next.STOP if self.end else Next.RELOAD if recut else verdict
+            rolled_back |= self._agree()
+        if self.end:
+            return Next.STOP
+        if rolled_back or self.steering.ctx.accumulate != self.data.placement.accumulate:
+            return Next.RELOAD
+        return Next.CONTINUE
 
-    def _collect(self) -> None:
-        """Combine and report the ranks' metrics since the last call. Raises Diverged or Spiked, on every rank."""
-        if not (steps := self.runner.meter.steps):
+    def _reduce_metrics(self) -> None:
+        """Combine, report and judge the ranks' metrics since the last call. Raises Diverged or Spiked on all ranks."""
+        steps = self.runner.meter.steps
+        if not steps:
             return
         own = *self.runner.meter.drain(), self.reporter.timer.stop(steps, self.runner.take_waited())
-        tallies, by_step, intervals = zip(*self.cluster.exchange(own), strict=True)
-        Tally(self.progress.sums).add(tally := Tally.of(tallies))
-        sums, counts = np.sum(by_step, 0)
-        self.losses = np.divide(sums, counts, out=np.full(steps, np.nan), where=counts > 0)
+        tallies, sums_by_step, intervals = zip(*self.cluster.exchange(own), strict=True)
+        tally = Tally.of(tallies)
+        Tally(self.progress.sums).add(tally)
+        loss_sums, counts = np.sum(sums_by_step, 0)
+        self.losses = np.divide(loss_sums, counts, out=np.full(steps, np.nan), where=counts > 0)
         metrics = tally.values(self.evaluator.additive)
         self.reporter.trained(self.runner.take_norms() | metrics, self.losses, counts, list(intervals))
         self._data_watch.add(intervals[0])
-        first = self.progress.step - steps + 1
+
+        first_step = self.progress.step - steps + 1
         for name in self.runner.loss_names.values():
             if not np.isfinite(tally.sums.get(name, 0)).all():
-                bad = np.flatnonzero(~np.isfinite(sums))
-                step = first + int(bad[0]) if bad.size else self.progress.step
-                value = f"{self.losses[bad[0]]} at" if bad.size else f"{metrics[name]} by"
-                affected = non_finite(self.state.estimator)
-                weights = f"Parameters affected: {affected}." if affected else "The weights are still finite."
-                raise Diverged(f"The {name} became {value} step {step}. {weights}", step)
-        self.checkpointer.outcomes.compare_losses(first, self.losses.tolist())
+                raise self._divergence(name, metrics, loss_sums, first_step)
+        self._outcomes.compare_losses(first_step, self.losses.tolist())
         spike = self.engine.losses.add(self.losses)
-        if spike is not None and self._recovery.after_spike(first + spike, self.losses[spike]):
+        if spike is not None and self._recovery.after_spike(first_step + spike, self.losses[spike]):
             raise Spiked
-        self.checkpointer.safeguard.judge()
+        self.safeguard.judge()
 
-    def _limit(self) -> str:
-        steering = self.steering
-        limit = limit_reached(steering.ctx, self.progress, self.evaluator.scores, steering.rates.extent)
-        return limit if self._until == math.inf else ""
+    def _divergence(self, name: str, metrics: dict[str, float], loss_sums: Sums, first_step: int) -> Diverged:
+        """The error for a loss that is not finite. Only of the first optimizer's loss is each step's known."""
+        bad = np.flatnonzero(~np.isfinite(loss_sums))
+        if bad.size:
+            step = first_step + int(bad[0])
+            what = f"The {name} became {self.losses[bad[0]]} at step {step}."
+        else:
+            step = self.progress.step
+            what = f"The {name} became {metrics[name]} by step {step}."
+        affected = non_finite(self.state.estimator)
+        weights = f"Parameters affected: {affected}." if affected else "The weights are still finite."
+        return Diverged(f"{what} {weights}", step)
+
+    def _limit_reached(self) -> str:
+        """The setting by which the run is finished, if it is."""
+        limit = limit_reached(self.steering.ctx, self.progress, self.evaluator.scores, self.steering.rates.extent)
+        return limit if self._return_at == math.inf else ""
 
     def _settle(self) -> None:
         """Do what the settings ask for at this step. If a signal cuts a validation short, the next start does it."""
-        progress, ctx, step = self.progress, self.steering.ctx, self.progress.step
-        epoch_ended, finished = step > 0 and progress.position == 0, self._limit()
+        progress = self.progress
+        ctx = self.steering.ctx
+        step = progress.step
+        epoch_ended = step > 0 and progress.position == 0
+        finished = bool(self._limit_reached())
         has_losses = progress.train if epoch_ended else progress.sums
         if step and (epoch_ended or finished) and not has_losses and step - 1 not in self.steering.skipped:
             raise ConfigError("step has returned None for every batch. It must return the loss.")
-        regular = (epoch_ended and _every(ctx.validate_ep, progress.epoch)) or _every(ctx.validate_steps, step)
-        valid, best = dict[str, float](), False
-        if regular or finished:
-            self.evaluator.measure_statistics()
-        if (regular or finished) and self.data.valid:
-            try:
-                valid = self.evaluator.validate(regular, lambda: self.signals.received, bool(finished))
-            except Abandoned:
-                return
-            best = bool(valid) and self.evaluator.judge(valid, step, regular)
-            self.reporter.validated(valid, self.evaluator.exhibits(), best=best)
-            self.checkpointer.safeguard.judge(valid)
+
+        regular = (epoch_ended and _is_due(ctx.validate_ep, progress.epoch)) or _is_due(ctx.validate_steps, step)
+        try:
+            valid, is_best = self._validate(regular, finished) if regular or finished else ({}, False)
+        except Abandoned:
+            return
         if valid or epoch_ended or finished:
-            train = progress.train if epoch_ended else Tally(progress.sums).values(self.evaluator.additive)
-            self.reporter.send_row(train, valid, best)
-        for command in self.steering.scheduled(step):
+            self.reporter.send_row(progress.train if epoch_ended else self._epoch_metrics_so_far(), valid, is_best)
+        for command in self.steering.scheduled():
             self.commands.submit(command, SCHEDULE)
         progress.settled = True
-        first = step == 0 and "rollback" in (ctx.on_nan, self.steering.builtin("on_spike"))
-        anchor = first or (epoch_ended and _every(ctx.save_interval, progress.epoch))
-        if anchor or best:
-            self.checkpointer.save(anchor)
 
-    def _agree(self) -> Next:
-        """Obey the commands that have come, end the run if it is to end, and plan the next sync point."""
-        progress, ctx, now = self.progress, self.steering.ctx, monotonic()
-        self.checkpointer.catch_up()
-        own = RankMessage(
-            stop=self.signals.received or ("time_limit" if now - self._began > (ctx.time_limit or math.inf) else ""),
+        may_go_back_to_start = step == 0 and "rollback" in (ctx.on_nan, self.steering.builtin("on_spike"))
+        is_anchor = may_go_back_to_start or (epoch_ended and _is_due(ctx.save_interval, progress.epoch))
+        if is_anchor or is_best:
+            self.checkpointer.save(is_anchor)
+
+    def _validate(self, regular: bool, last: bool) -> tuple[dict[str, float], bool]:
+        """Validate, if there is data for it, and return the metrics and whether they are the best so far."""
+        self.evaluator.measure_statistics()
+        if not self.data.valid:
+            return {}, False
+        valid = self.evaluator.validate(regular, lambda: self.signals.received, last)
+        is_best = bool(valid) and self.evaluator.update_best(valid, self.progress.step, regular)
+        self.reporter.validated(valid, self.evaluator.exhibits(), best=is_best)
+        self.safeguard.judge(valid)
+        return valid, is_best
+
+    def _agree(self) -> bool:
+        """Obey commands, end the run if it is to end, and plan the next sync point. Returns whether it rolled back."""
+        self.checkpointer.save_if_deferred()
+        self.steering.apply_due_changes(self.safeguard.pin_before_change)
+        agreed = self.inbox.agree(self._rank_message())
+        if agreed.compare:
+            check_replicas(self.state.estimator, self.cluster)
+            self._replicas_checked_at = monotonic()
+        obeyed = self.commands.obey_agreed(stopping=bool(agreed.stop))
+        self.state.app.clear_rollback_exemptions()
+
+        if agreed.stop.startswith("SIG"):
+            self.signals.received = agreed.stop
+        end = self._end_for(stop_reason="command" if "stop" in obeyed else agreed.stop)
+        if end or agreed.save:
+            self.checkpointer.save()  # which may raise Diverged, so the end is set only now
+            self.end = end
+        self.reporter.synced()
+        self.checkpointer.poll()
+        self._next_sync = self._plan_next_sync(agreed.stride)
+        return "rollback" in obeyed
+
+    def _rank_message(self) -> RankMessage:
+        """The requests of this rank's clock and signals."""
+        ctx = self.steering.ctx
+        now = monotonic()
+        out_of_time = now - self._started_at > (ctx.time_limit or math.inf)
+        return RankMessage(
+            stop=self.signals.received or ("time_limit" if out_of_time else ""),
             changes=len(self.steering.in_force),
             stride=self.reporter.timer.stride,
             save=now - self.checkpointer.saved_at > 60 * (ctx.save_minutes or math.inf),
-            compare=now - self._compared > REPLICA_SECONDS,
+            compare=now - self._replicas_checked_at > REPLICA_SECONDS,
         )
-        message = self.inbox.agree(own)
-        if message.compare:
-            check_replicas(self.state.estimator, self.cluster)
-            self._compared = monotonic()
-        obeyed = self.commands.obey_agreed(stopping=bool(message.stop))
-        stop = "command" if "stop" in obeyed else message.stop
-        self.hooks.spare_none()
 
-        limit = progress.settled and (stop or not self.commands.paused) and self._limit()
-        if message.stop.startswith("SIG"):
-            self.signals.received = message.stop
-        if message.save or limit or stop:
-            self.checkpointer.save()  # which may raise Diverged, so the end is set only now
-            self.end = ("finished", limit) if limit else ("stopped", stop) if stop else None
-        self.reporter.synced()
-        self.checkpointer.poll()
-        step, ctx = progress.step, self.steering.ctx
-        validation = (step // ctx.validate_steps + 1) * ctx.validate_steps if ctx.validate_steps else math.inf
-        end = total if (total := self.steering.rates.extent.total or 0) > step else math.inf
-        stride = profile_requests.STEPS if self._profiles.waiting else message.stride
-        self._due = min(step + stride, self.steering.next_due(step), validation, end)
-        return Next.RELOAD if "rollback" in obeyed else Next.GO_ON
+    def _end_for(self, stop_reason: str) -> tuple[str, str] | None:
+        """The state in which the run ends now, and the reason. A paused one waits even at its limit."""
+        may_finish = self.progress.settled and (stop_reason or not self.commands.paused)
+        if may_finish and (limit := self._limit_reached()):
+            return "finished", limit
+        return ("stopped", stop_reason) if stop_reason else None
 
-    def _start_over(self) -> None:
-        """The run goes back by itself. What hooks have asked for since, they will ask for again."""
+    def _plan_next_sync(self, stride: int) -> float:
+        """The step of the next sync point: after `stride` steps, or sooner if something is due."""
+        step = self.progress.step
+        steps = [step + (profile_requests.STEPS if self._profiles.waiting else stride), self.steering.next_due(step)]
+        if interval := self.steering.ctx.validate_steps:
+            steps.append((step // interval + 1) * interval)
+        total = self.steering.rates.extent.total
+        if total and total > step:
+            steps.append(total)
+        return min(steps)
+
+    # After something has gone wrong.
+
+    def _prepare_to_repeat_steps(self) -> None:
+        """Drop the reader, and what hooks have asked for, since they will ask again after the run has gone back."""
         self.close()
         self.inbox.drop_asked()
 
-    def _rescue(self, error: Exception) -> None:
+    def _save_after_error(self, error: Exception) -> None:
         """Save the last whole step, if the state is still that step's on every rank, and every rank has failed."""
         if isinstance(error, WriteError | LostContact) or not self.progress.step:
             return
@@ -287,24 +380,14 @@ class Loop:
                 log.std.warning("The failed step has changed the state, so the run stays at its last checkpoint.")
             elif self.cluster.meet(f"{self.reporter.folder} {self.progress.step}"):
                 self.runner.meter.drop_unfinished()
-                if self._epoch_over:
+                if self._epoch_end_pending:
                     self._end_epoch()
                 else:
-                    self._collect()
+                    self._reduce_metrics()
                 self.checkpointer.save()
                 self.checkpointer.wait()
                 log.std.info("Step %d is saved, and the run can be resumed from there.", self.progress.step)
 
-    def _close_batches(self) -> None:
-        if self._batches is not None:
-            self._batches.close()
-            self._batches = None
 
-    def close(self) -> None:
-        """Let go of the epoch's reader and of any profile that was being taken."""
-        self._close_batches()
-        self._profiles.close()
-
-
-def _every(interval: int | None, count: int) -> bool:
+def _is_due(interval: int | None, count: int) -> bool:
     return bool(interval and count and count % interval == 0)

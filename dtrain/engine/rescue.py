@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 
-from dtrain.engine.hook_runner import HookRunner
+from dtrain.checkpointing.app_state import AppState
 from dtrain.estimator import Estimator, all_buffers
 from dtrain.model.preserving import SMALL_BUFFER
 from dtrain.state import digest
@@ -20,8 +20,8 @@ class StepUndo:
     Of all else it only detects a change, and then the step cannot be undone.
     """
 
-    def __init__(self, estimator: Estimator, hooks: HookRunner) -> None:
-        self._hooks = hooks
+    def __init__(self, estimator: Estimator, app_state: AppState) -> None:
+        self._app_state = app_state
         self._estimator = estimator
         device = estimator.device
         self._device_module = None if device.type == "cpu" else torch.get_device_module(device)
@@ -65,7 +65,7 @@ class StepUndo:
         return True
 
     def _can_restore(self) -> bool:
-        attributes = self._hooks.attributes
+        attributes = self._app_state.attributes
         if self._uncopied_state != self._observe_uncopied_state():
             return False
         if attributes and attributes.changed_by(_EVENTS_BEFORE_UPDATE):

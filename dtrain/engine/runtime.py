@@ -23,13 +23,13 @@ from dtrain.sharding import Sharding
 from dtrain.sharding.update import ReplicatedOnly
 from dtrain.utils import seeding
 
-_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-LEAST_OWN_SAMPLES = 32  # in a rank's pass, for BatchNorm to do without the other ranks'
-_NOTHING = nullcontext()
+_AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+MIN_SAMPLES_FOR_LOCAL_BN = 32  # in a rank's pass, for BatchNorm to do without the other ranks'
+_NO_CONTEXT = nullcontext()
 
 
 class Runtime:
-    """Owns autocast, the layout, compiling, matrix kernels, BatchNorm's statistics and the gradient exchange.
+    """Sets up autocast, the layout, compiling, matrix kernels, BatchNorm's statistics and the gradient all-reduce.
 
     All that it does to the process and the model is undone when `undo` closes. `channels_last` is the layout that
     the run has chosen before, if it has.
@@ -44,55 +44,72 @@ class Runtime:
         sharding: Sharding | None,
         undo: ExitStack,
     ) -> None:
-        ctx, train = config.ctx, estimator.data.train
-        self.cluster, self.device, self.sharding = cluster, estimator.device, sharding
-        self._ctx, self._half = ctx, _HALVES.get(ctx.precision)
-        self._reducers: dict[str, tuple[list[int], Reducer]] = {}  # with the ids of their parameters
+        self._ctx = ctx = config.ctx
+        self._estimator = estimator
         self._undo = undo
-        graphs = ctx.compile_mode in ("reduce-overhead", "max-autotune")
-        self.cuda_graphs = ctx.compile and self.device.type == "cuda" and graphs
+        self.cluster = cluster
+        self.device = estimator.device
+        self.sharding = sharding
+        self._autocast_dtype = _AUTOCAST_DTYPES.get(ctx.precision)
+        self._reducers: dict[str, tuple[list[int], Reducer]] = {}  # by optimizer, with the ids of its parameters
+        wants_graphs = ctx.compile_mode in ("reduce-overhead", "max-autotune")
+        self.cuda_graphs = ctx.compile and self.device.type == "cuda" and wants_graphs
 
-        if ctx.data_format != "auto":
-            channels_last = ctx.data_format == "channels_last"
-        elif channels_last is None:
-            can_be_tried = bool(train) and not sharding  # FSDP cannot take a backward pass back
-            channels_last = can_be_tried and all(cluster.exchange(layout.probe(estimator, self.autocast)))
-        self.channels_last = channels_last
-        estimator.data.lay_out(channels_last)
-
+        self.channels_last = self._choose_layout(channels_last)
+        estimator.data.lay_out(self.channels_last)
         undo.enter_context(gathering.over(cluster))
-        self._estimator, allowed = estimator, config.builtin("allow_coupling")
-        self.division = DivisionGuard(estimator, cluster, self.autocast, bool(sharding), allowed)
-        norms = [layer for layer in all_layers(estimator) if isinstance(layer, batchnorm.KINDS)]
-        self._statistics = None
-        if norms and cluster.size > 1 and train:
-            few = train.batch_size / cluster.size / ctx.accumulate < LEAST_OWN_SAMPLES
-            if ctx.sync_bn or (ctx.sync_bn is None and few):
-                self._statistics = undo.enter_context(batchnorm.SharedStatistics(cluster).on(norms))
-
+        self.division = DivisionGuard(
+            estimator, cluster, self.autocast, bool(sharding), config.builtin("allow_coupling")
+        )
+        self._sync_bn = self._share_batchnorm_statistics()
         if config.builtin("checkpoint_activations"):
-            found = sharding.blocks if sharding else blocks.find(estimator.modules(), config.builtin("shard_blocks"))
-            if not found:
-                raise config.mistake("checkpoint_activations", "the model has no list of layers. Name its shard_blocks")
-            checkpoint_activations(found.values(), all_layers(estimator), self.device, undo)
-
+            self._checkpoint_activations(config)
         if ctx.compile:
             compile_model(estimator.model, ctx.compile_mode, undo)
-
         onednn = onednn_matmul.applies(ctx, self.device) and onednn_matmul.preferred(ctx.matmul)
         self.matmul = undo.enter_context(closing(onednn_matmul.Router(onednn, cluster, lambda: estimator.ctx)))
 
+    def _choose_layout(self, chosen_before: bool | None) -> bool:
+        """Whether batches are to be channels-last."""
+        if self._ctx.data_format != "auto":
+            return self._ctx.data_format == "channels_last"
+        if chosen_before is not None:
+            return chosen_before
+        if not self._estimator.data.train or self.sharding:  # FSDP cannot take a backward pass back
+            return False
+        return all(self.cluster.exchange(layout.probe(self._estimator, self.autocast)))
+
+    def _share_batchnorm_statistics(self) -> batchnorm.SharedStatistics | None:
+        """Have the ranks share BatchNorm's statistics, if `sync_bn` says so or each has too few samples."""
+        norms = [layer for layer in all_layers(self._estimator) if isinstance(layer, batchnorm.KINDS)]
+        train = self._estimator.data.train
+        if not (norms and self.cluster.size > 1 and train):
+            return None
+        wanted = self._ctx.sync_bn
+        if wanted is None:
+            wanted = train.batch_size / self.cluster.size / self._ctx.accumulate < MIN_SAMPLES_FOR_LOCAL_BN
+        return self._undo.enter_context(batchnorm.SharedStatistics(self.cluster).on(norms)) if wanted else None
+
+    def _checkpoint_activations(self, config: Config) -> None:
+        if self.sharding:
+            found = self.sharding.blocks
+        else:
+            found = blocks.find(self._estimator.modules(), config.builtin("shard_blocks"))
+        if not found:
+            raise config.mistake("checkpoint_activations", "the model has no list of layers. Name its shard_blocks")
+        checkpoint_activations(found.values(), all_layers(self._estimator), self.device, self._undo)
+
     @property
     def shares_statistics(self) -> bool:
-        return self._statistics is not None
+        return self._sync_bn is not None
 
     def check_division(self, passes: int) -> None:
-        """Raises ConfigError unless the ranks can each cut their share of a step into so many passes."""
-        data, ranks = self._estimator.data, self.cluster.size
+        """Raise ConfigError unless the ranks can each cut their share of a step into so many passes."""
         if self.cuda_graphs and passes > 1:
             raise ConfigError("The CUDA graphs of this compile_mode overwrite the gradients that accumulate adds up.")
         gathers = self.division.check(passes).gathers
-        if ranks > 1 and (gathers or (self.shares_statistics and self._ctx.sync_bn)):
+        if self.cluster.size > 1 and (gathers or (self.shares_statistics and self._ctx.sync_bn)):
+            data = self._estimator.data
             present = data.placement.accumulate
             data.set_accumulate(passes)
             try:
@@ -101,11 +118,12 @@ class Runtime:
                 data.set_accumulate(present)
 
     def around_step(self, batch: Batch) -> AbstractContextManager[None]:
-        return self.matmul.around_step() if self._statistics is None else self._sharing(batch, self._statistics)
+        """The context of a whole training step."""
+        return self.matmul.around_step() if self._sync_bn is None else self._with_sync_bn(batch, self._sync_bn)
 
     @contextmanager
-    def _sharing(self, batch: Batch, statistics: batchnorm.SharedStatistics) -> Iterator[None]:
-        """A batch that is too short for every rank has each one's own statistics."""
+    def _with_sync_bn(self, batch: Batch, statistics: batchnorm.SharedStatistics) -> Iterator[None]:
+        """Share the statistics in this step, unless its batch is too short to give every rank every pass."""
         statistics.enabled = len(set(self.cluster.exchange(len(batch.passes)))) == 1
         try:
             with self.matmul.around_step():
@@ -114,35 +132,36 @@ class Runtime:
             statistics.enabled = False
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """Around each pass."""
+        """The context of each forward pass."""
         if self.cuda_graphs:  # or a second call of the model would overwrite the outputs of the first
             torch.compiler.cudagraph_mark_step_begin()
-        return _NOTHING if self._half is None else torch.autocast(self.device.type, self._half)
+        return _NO_CONTEXT if self._autocast_dtype is None else torch.autocast(self.device.type, self._autocast_dtype)
 
     def scaler(self) -> torch.amp.GradScaler | None:
-        """A new one for an optimizer, if the precision needs it."""
-        return torch.amp.GradScaler(self.device.type) if self._half == torch.float16 else None
+        """A new GradScaler for an optimizer, if the precision needs it."""
+        return torch.amp.GradScaler(self.device.type) if self._autocast_dtype == torch.float16 else None
 
     def around_passes(self) -> AbstractContextManager[None]:
-        """Around the forward and backward passes that a rank makes for one update."""
-        return self.sharding.lockstep.training() if self.sharding else _NOTHING
+        """The context of the forward and backward passes that a rank makes for one update."""
+        return self.sharding.lockstep.training() if self.sharding else _NO_CONTEXT
 
     def reducer(self, name: str, params: Sequence[Tensor]) -> Reducer | None:
-        """What sums the gradients of one optimizer over the ranks, if there are several."""
+        """The Reducer that sums the gradients of one optimizer over the ranks, if there are several."""
         if self.cluster.size == 1:
             return None
         trained = [param for param in params if param.requires_grad]
-        known, reducer = self._reducers.get(name, ([], None))
-        if reducer is None or list(map(id, trained)) != known:
+        ids, reducer = self._reducers.get(name, ([], None))
+        if reducer is None or list(map(id, trained)) != ids:
             if reducer is not None:
                 reducer.close()
-            reducer = (ReplicatedOnly if self.sharding else Reducer)(self.cluster, trained, self._ctx.fp16_allreduce)
+            reducer_class = ReplicatedOnly if self.sharding else Reducer
+            reducer = reducer_class(self.cluster, trained, self._ctx.fp16_allreduce)
             self._reducers[name] = list(map(id, trained)), reducer
             self._undo.callback(lambda: self._reducers[name][1].close())
         return reducer
 
     def stand_by(self, batch: Batch) -> None:
-        """After a rank's passes over a batch without gradients: serve the ranks that have more of them."""
+        """Serve the collectives of ranks that have more passes, after this one's over a batch without gradients."""
         if self.sharding:
             self.sharding.lockstep.stand_by()
         elif batch.last:
@@ -150,7 +169,7 @@ class Runtime:
 
     @contextmanager
     def isolated_rng(self, label: str) -> Iterator[None]:
-        """Random streams that are the same each time, and leave training's alone."""
+        """Seed the RNGs the same way each time, and give training's states back afterwards."""
         with seeding.undisturbed(self.device):
             seeding.seed(seeding.derive(self._ctx.random_seed, label, self.cluster.rank), self.device)
             yield

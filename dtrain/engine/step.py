@@ -31,14 +31,17 @@ _INNER_BACKWARD = (
 
 
 class StepRunner:
-    """Turns a batch into gradients, and gradients into new weights. Owns the loss scales, and feeds `meter`."""
+    """Turns a batch into gradients, and gradients into new weights. It keeps the loss scales, and feeds `meter`."""
 
     def __init__(self, estimator: Estimator, runtime: Runtime, meter: Meter) -> None:
-        self._estimator, self._runtime, self.meter = estimator, runtime, meter
+        self._estimator = estimator
+        self._runtime = runtime
+        self.meter = meter
         self._optimizers = by_step = optim.by_step(estimator.optimizer)
         self.loss_names = {name: f"{name}_loss" if i else "loss" for i, name in enumerate(by_step)}
         self._scalers = {name: scaler for name in by_step if (scaler := runtime.scaler())}
-        self._flat, self._member_ids = list(optim.flat(estimator.optimizer).values()), list[int]()
+        self._flat = list(optim.flat(estimator.optimizer).values())
+        self._member_ids: list[int] = []
         self._note_members()
         self._zeroing = {name: own for name, own in by_step.items() if optim.has_own_zero_grad(own)}
         self._by_closure = {name for name, own in by_step.items() if any(map(optim.needs_closure, own))}
@@ -52,7 +55,7 @@ class StepRunner:
         self.updated = False  # whether the latest step has begun to change the weights
 
     def _note_members(self) -> None:
-        """A hook that swaps a layer gives the optimizer other parameters."""
+        """Find each name's parameters anew if they have changed, as when a hook swaps a layer."""
         ids = [id(param) for optimizer in self._flat for group in optimizer.param_groups for param in group["params"]]
         if ids != self._member_ids:
             self._member_ids = ids
@@ -64,6 +67,7 @@ class StepRunner:
             self._others = {name: list(every - set(params)) for name, params in self._params.items()}
 
     def run(self, batch: Batch) -> None:
+        """Take one step: for each name of an optimizer, compute the gradients and apply them."""
         self._note_members()
         with self._runtime.around_step(batch):
             for name, optimizers in self._optimizers.items():
@@ -105,8 +109,9 @@ class StepRunner:
             _reweight(params, batch.samples, total)
 
     def _run_passes(self, batch: Batch, name: str, meter: Meter, reducer: Reducer | None, whole: bool) -> Any:
-        """Returns what their losses are means over, unless there is one pass over the `whole` batch."""
-        scaler, total = self._scalers.get(name), 0.0
+        """Run the forward and backward passes. Returns the sum of their counts, or 0 for one over the `whole` batch."""
+        scaler = self._scalers.get(name)
+        total = 0.0
         for number, (inputs, samples) in enumerate(batch.passes, 1):
             with region("forward"), self._runtime.autocast():
                 step = self._forward(inputs, name, first=number == 1)
@@ -120,7 +125,8 @@ class StepRunner:
                 count: Any = step.counted(samples)
                 if isinstance(count, Tensor):
                     count = count.detach().to(torch.promote_types(loss.dtype, torch.float32))
-                loss, total = loss * (count / batch.samples), total + count
+                loss = loss * (count / batch.samples)
+                total = total + count
             if reducer and number == len(batch.passes):
                 reducer.arm()
             with region("backward"):
@@ -142,7 +148,9 @@ class StepRunner:
         return step
 
     def apply_gradients(self, name: str) -> None:
-        params, scaler = self._params[name], self._scalers.get(name)
+        """Unscale and clip the gradients of one name's parameters, and step its optimizers."""
+        params = self._params[name]
+        scaler = self._scalers.get(name)
         optimizers = [own for own in self._optimizers[name] if _has_gradients(own)]
         if scaler is not None and optimizers:
             scaler.scale(torch.zeros((), device=self._runtime.device))  # a rank with no samples has not started it yet
@@ -167,7 +175,8 @@ class StepRunner:
 
     def _evaluate(self, batch: Batch, name: str, meters: list[Meter]) -> Tensor:
         """The closure of an optimizer like LBFGS. Only the first evaluation of a step is reported."""
-        cluster, meter = self._runtime.cluster, Meter({})
+        cluster = self._runtime.cluster
+        meter = Meter({})
         self.compute_gradients(batch, name, meter)
         loss, count = np.sum(
             [tally.sums.get(self.loss_names[name], np.zeros(2)) for tally, _ in cluster.exchange(meter.drain())], 0
@@ -187,7 +196,8 @@ class StepRunner:
 
     def take_waited(self) -> float:
         """The seconds spent waiting for the other ranks' gradients, since the last call."""
-        waited, self._waited = self._waited, 0.0
+        waited = self._waited
+        self._waited = 0.0
         return waited
 
     def state_dict(self) -> dict[str, Any]:
@@ -208,7 +218,7 @@ def _norm(params: list[Tensor]) -> Tensor:
 
 
 def _reweight(params: list[Tensor], samples: int, total: float | Tensor) -> None:
-    """The passes were weighted as if their counts added up to the samples, which tokens do not."""
+    """Rescale the gradients if the passes' counts, such as tokens, do not add up to the batch's samples."""
     if isinstance(total, Tensor):
         _scale(params, torch.where(total > 0, samples / total, 0))
     elif total not in (0, samples):

@@ -26,12 +26,13 @@ from dtrain.storage.tree import Move
 from dtrain.utils.files import writing
 
 STATUS_SECONDS = 0.5  # between two writes of status.json, if only the step has changed
+PLAN_POINTS = 400  # at which the rest of the curve is sent
 
 Listener = Callable[[str, Message], None]
 
 
 class Reporter:
-    """Owns the timing, the datalink and the run's published state. It is silent until the chief opens it.
+    """Publishes a run to its journal, datalink, loggers and terminal. It is silent until the chief opens it.
 
     `goal` gives the best score's metric and mode. `rows` are those of the history that the journal may lack.
     """
@@ -46,19 +47,30 @@ class Reporter:
         run_dir: RunDir | None,
         rows: Sequence[Message],
     ) -> None:
-        self.folder, self.timer = folder, StepTimer(estimator.device)
-        self.state, self.reason = "running", ""
+        self.folder = folder
+        self.timer = StepTimer(estimator.device)
+        self.state = "running"
+        self.reason = ""
         self.server: Server | None = None
-        self._estimator, self._progress, self._steering = estimator, estimator.progress, steering
-        self._scores, self._goal, self._run_dir, self._rows = scores, goal, run_dir, rows
-        self._path, self._workers = folder.absolute(), estimator.data.placement.cluster.size
+        self._estimator = estimator
+        self._progress = estimator.progress
+        self._steering = steering
+        self._scores = scores
+        self._goal = goal
+        self._run_dir = run_dir
+        self._rows = rows
+        self._path = folder.absolute()
+        self._workers = estimator.data.placement.cluster.size
         self._listener: Listener = lambda kind, message: None
         self._loggers = LoggerProcesses(self._path, ())
-        self._planned: object = None
-        self._status_due, self._last_row = 0.0, monotonic()
+        self._plan_sent_after: object = None  # the latest change that was in force when the plan was last sent
+        self._status_due = 0.0
+        self._last_row_at = monotonic()
 
     def open(self, on_command: Callable[[Command], None], listener: Listener, loggers: Collection[str]) -> None:
-        ctx, self._listener = self._steering.ctx, listener
+        """Start the datalink and the loggers. `listener` is told each message."""
+        ctx = self._steering.ctx
+        self._listener = listener
         with writing(self.folder):
             self.server = Server(self._path, ctx.host, ctx.port, on_command)
             self._loggers = LoggerProcesses(self._path, loggers)
@@ -71,11 +83,11 @@ class Reporter:
         self._loggers.close()
 
     def send(self, kind: str, /, **fields: Any) -> None:
-        """A message of this step."""
+        """Send a message of this step."""
         self._send_all([{"t": kind, "s": self._progress.step, **fields}])
 
     def _send_all(self, messages: Sequence[Message], sync: bool = False) -> None:
-        """In one write. With `sync`, they are on the disk before a client is told."""
+        """Append messages to the journal in one write. With `sync`, they are on the disk before a client hears."""
         if self._run_dir is None or self.server is None or not messages:
             return
         self._run_dir.append(messages, sync)
@@ -87,8 +99,10 @@ class Reporter:
     def _epochs(self) -> float:
         return self._progress.epochs(self._estimator.data.train.num_total)
 
-    def started(self, stored: StoredSettings, changed: dict[str, Any], words: Sequence[str] | None) -> None:
-        extent, (best_metric, best_mode) = self._steering.rates.extent, self._goal()
+    def started(self, stored: StoredSettings, changed: dict[str, Any], argv: Sequence[str] | None) -> None:
+        """Send the `start` message."""
+        extent = self._steering.rates.extent
+        best_metric, best_mode = self._goal()
         self.send(
             "start",
             name=self._steering.ctx.name,
@@ -104,26 +118,27 @@ class Reporter:
             best_mode=best_mode,
             rebatched=extent.rebatched,
             parent=stored.fork and stored.fork.model_dump(include={"run", "line", "step"}),
-            command=words,
+            command=argv,
             cwd=str(self._steering.config.cwd),
             provenance=stored.provenance,
         )
         self.at_checkpoint(self._rows)
 
     def at_checkpoint(self, rows: Sequence[Message], move: Move | None = None) -> None:
-        """The run has started from a checkpoint, or made a `move` to one. It may have brought rows of the history."""
-        self._rows, self._planned = rows, None
+        """Report a start from a checkpoint, or a `move` to one, with any rows of the history that it has brought."""
+        self._rows = rows
+        self._plan_sent_after = None
         self.send_acks(history.of_branch(self._path, move) if move and self.server else [])
         self._send_all([{"t": "row", "s": row["step"], **row} for row in rows])
         self.timer.forget()
 
     def trained(self, metrics: dict[str, float], losses: Sums, counts: Sums, intervals: list[Interval]) -> None:
-        """The steps since the last call: their metrics, each one's loss and count, and each rank's timing."""
+        """Report the steps since the last call: their metrics, each one's loss and count, and each rank's timing."""
         each = [float(f"{loss:.6g}") if n else None for loss, n in zip(losses.tolist(), counts.tolist(), strict=True)]
-        self.send(
-            "tb", ep=self._epochs, lr=self._steering.groups.lr, **metrics, **({"losses": each} if each[1:] else {})
-        )
-        if system := self.timer.system(step := self._progress.step, intervals):
+        several = {"losses": each} if len(each) > 1 else {}
+        self.send("tb", ep=self._epochs, lr=self._steering.groups.lr, **metrics, **several)
+        step = self._progress.step
+        if system := self.timer.system(step, intervals):
             self.send("sys", eta=self.timer.eta(step, self._steering.rates.extent.total), **system)
         log.train.log(log.TRACE, "step %d: %s", step, metrics)
 
@@ -139,7 +154,7 @@ class Reporter:
             log.valid.info("step %d, on request: valid %s", self._progress.step, scores_text(valid))
 
     def send_row(self, train: dict[str, float], valid: dict[str, float], best: bool) -> None:
-        """A row of the history, for the end of an epoch or a validation."""
+        """Send a row of the history, for the end of an epoch or a validation."""
         step = self._progress.step
         row = {
             "step": step,
@@ -150,8 +165,8 @@ class Reporter:
         }
         self.send("row", **row)
         if self.server:
-            log.train.info(history_line(row, self._steering.ctx.max_ep, best, monotonic() - self._last_row))
-        self._last_row = monotonic()
+            log.train.info(history_line(row, self._steering.ctx.max_ep, best, monotonic() - self._last_row_at))
+        self._last_row_at = monotonic()
 
     def history(self) -> list[Message]:
         """The rows of all the steps that led here, from the journal."""
@@ -164,35 +179,44 @@ class Reporter:
         ]
 
     def send_acks(self, preceded_by: Sequence[Message] = ()) -> None:
-        """The answers that are waiting. Those that a resume relies on reach the disk first."""
+        """Send the answers that are waiting. Those that a resume relies on reach the disk first."""
         if acks := [{"t": "ack", **ack} for ack in self._steering.changes.take_acks()]:
             self._send_all([*preceded_by, *acks], sync=any(ack["ok"] and ack["by"] in ONE_OFF for ack in acks))
             self._status_due = 0
 
     def saved(self) -> None:
         if self._run_dir:
-            self.send("save", **self._run_dir.kept())
+            self.send("save", **self._run_dir.describe_checkpoints())
 
     def alert(self, kind: str, step: int, text: str, back: str | None) -> None:
-        """Something has harmed the run. `back` is the label of the checkpoint from before that."""
+        """Say that something has harmed the run. `back` is the label of the checkpoint from before that."""
         self.send("alert", s=step, kind=kind, text=text, back=back)
-        log.train.warning(
-            text + (f" `dtrain ctl {self.folder} rollback {back}` goes back to before it." if back else "")
-        )
+        if back:
+            text += f" `dtrain ctl {self.folder} rollback {back}` goes back to before it."
+        log.train.warning(text)
 
     def synced(self) -> None:
-        """At the end of a sync point: the answers, the rest of the curve if it has changed, and the status."""
+        """End a sync point: send the answers, the rest of the curve if it has changed, and the status."""
         self.send_acks()
-        step, rates = self._progress.step, self._steering.rates
-        if self._planned != (planned := self._steering.in_force[-1:]) and step < (total := rates.extent.total or 0):
-            self._planned, steps = planned, sorted({step + (total - 1 - step) * i // 400 for i in range(401)})
-            self.send("plan", total=total, steps=steps, lr=list(map(rates.lr, steps)))
+        self._send_plan_if_changed()
         if monotonic() >= self._status_due:
             self._loggers.poll()
             self._write_status()
 
+    def _send_plan_if_changed(self) -> None:
+        step = self._progress.step
+        rates = self._steering.rates
+        total = rates.extent.total or 0
+        latest_change = self._steering.in_force[-1:]
+        if self._plan_sent_after != latest_change and step < total:
+            self._plan_sent_after = latest_change
+            steps = sorted({step + (total - 1 - step) * i // PLAN_POINTS for i in range(PLAN_POINTS + 1)})
+            self.send("plan", total=total, steps=steps, lr=list(map(rates.lr, steps)))
+
     def enter(self, state: str, reason: str = "") -> None:
-        self.state, self.reason = state, reason
+        """Publish the run's new state, such as "paused"."""
+        self.state = state
+        self.reason = reason
         self.timer.forget()
         self._write_status()
         self.send("state", state=state, reason=reason)
@@ -201,8 +225,10 @@ class Reporter:
         if self._run_dir is None or self.server is None:
             return
         self._status_due = monotonic() + STATUS_SECONDS
-        step, rates = self._progress.step, self._steering.rates
-        total, (best_metric, best_mode) = rates.extent.total, self._goal()
+        step = self._progress.step
+        rates = self._steering.rates
+        total = rates.extent.total
+        best_metric, best_mode = self._goal()
         self.server.status = {
             "state": self.state,
             "reason": self.reason,
@@ -225,7 +251,7 @@ class Reporter:
             write_status(self._path, self.server.status)
 
     def failed(self, error: BaseException) -> None:
-        """Leave a last word, if the folder can still be written."""
+        """Publish the failure, if the folder can still be written."""
         interrupted = isinstance(error, KeyboardInterrupt)
         if not interrupted:
             log.std.error("The run failed.", exc_info=error)

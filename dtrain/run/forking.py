@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from dtrain import log
+from dtrain.checkpointing.capture import capture_in_memory
 from dtrain.checkpointing.model_file import shapes_of
 from dtrain.checkpointing.train_state import TrainState
-from dtrain.cluster.local import Cluster
 from dtrain.config.spec import StoredSettings
 from dtrain.errors import ConfigError, some_of
 from dtrain.progress import Scores
@@ -14,73 +14,84 @@ from dtrain.run import identity
 from dtrain.storage.checkpoints import Checkpoint, weights_in
 
 
-def adapted(
-    old: Checkpoint, parent: StoredSettings, state: TrainState, settings: Mapping[str, Any], cluster: Cluster
+def adapt_checkpoint(
+    checkpoint: Checkpoint, parent: StoredSettings, state: TrainState, settings: Mapping[str, Any]
 ) -> Checkpoint:
-    """The parent's checkpoint, with whatever no longer fits taken from the newly built `state`."""
-    new = cluster.broadcast(state.capture({}, list))
-    assert new
-    then, theirs, own = old["state"]["settings"], old["state"], new["state"]
-    different = identity.differences(parent, state.estimator)
+    """Return the parent's checkpoint, with whatever no longer fits taken from the fork's newly built `state`."""
+    fresh = state.cluster.broadcast(capture_in_memory(state))
+    assert fresh
+    saved = checkpoint["state"]
+    built = fresh["state"]
+    differences = identity.differences(parent, state.estimator)
 
     def changed(*keys: str) -> bool:
-        return any(then.get(key) != settings.get(key) for key in keys)
+        return any(saved["settings"].get(key) != settings.get(key) for key in keys)
 
-    old["model"]["model_params"]["data"] = new["model"]["model_params"]["data"]
-    modules, saved = weights_in(new), weights_in(old)
-    reshaped = own["built"] != theirs.get("built", shapes_of(saved))
+    checkpoint["model"]["model_params"]["data"] = fresh["model"]["model_params"]["data"]
+    saved_weights = weights_in(checkpoint)
+    reshaped = built["built"] != saved.get("built", shapes_of(saved_weights))
     if reshaped:
-        theirs |= {"modules": _fit(modules, saved), "average": own["average"], "restructured": False}
+        saved["modules"] = _merge_weights(weights_in(fresh), saved_weights)
+        saved["average"] = built["average"]
+        saved["restructured"] = False
     elif changed("average", "average_start"):
-        theirs["average"] |= {"count": 0, "mean": {}}
+        saved["average"] |= {"count": 0, "mean": {}}
     if reshaped or changed("freeze"):
-        theirs |= {key: own[key] for key in ("modes", "requires_grad")}
-    same_members = not theirs["restructured"]  # or else a hook may have changed them
-    if (
-        reshaped
-        or changed("optim", "lr_groups", "decay_norms")
-        or _kinds(old, same_members) != _kinds(new, same_members)
-    ):
+        saved["modes"] = built["modes"]
+        saved["requires_grad"] = built["requires_grad"]
+    if reshaped or changed("optim", "lr_groups", "decay_norms") or not _same_optimizers(checkpoint, fresh):
         log.std.info("The optimizer starts anew, since it or the model is not the parent's.")
-        old["optimizer"] = {"optimizer_state_dict": None}
-    if reshaped or changed("random_seed"):
-        theirs["ranks"] = [{"hooks": (own if reshaped else theirs)["ranks"][0]["hooks"]}]
-    if reshaped or different.keys() & {"model", "valid"}:
-        theirs["scores"] = Scores().state_dict()
-    _realign(theirs["progress"], parent, state)
-    return old
+        checkpoint["optimizer"] = {"optimizer_state_dict": None}
+    if reshaped or changed("random_seed"):  # a rank without the state of its RNGs is seeded anew
+        source = built if reshaped else saved
+        saved["ranks"] = [{"hooks": source["ranks"][0]["hooks"]}]
+    if reshaped or differences.keys() & {"model", "valid"}:
+        saved["scores"] = Scores().state_dict()
+    _realign_progress(saved["progress"], parent, state)
+    return checkpoint
 
 
-def _fit(modules: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
-    fitting = {place for place, _ in shapes_of(modules).items() & shapes_of(saved).items()}
+def _merge_weights(fresh: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The fresh state dicts, with the saved tensor wherever one has the same name and shape."""
+    fitting = {place for place, _ in shapes_of(fresh).items() & shapes_of(saved).items()}
     if not fitting:
         raise ConfigError("None of the parent's weights fits this model, so there is nothing to fork. Start a new run.")
-    if fresh := [key for name, key in shapes_of(modules) if (name, key) not in fitting]:
-        log.model.warning("These start anew, as the parent lacks them or has another shape: %s.", some_of(fresh))
+    if unfit := [key for name, key in shapes_of(fresh) if (name, key) not in fitting]:
+        log.model.warning("These start anew, as the parent lacks them or has another shape: %s.", some_of(unfit))
     return {
-        name: {key: saved[name][key] if (name, key) in fitting else value for key, value in module.items()}
-        for name, module in modules.items()
+        name: {key: saved[name][key] if (name, key) in fitting else value for key, value in weights.items()}
+        for name, weights in fresh.items()
     }
 
 
-def _kinds(checkpoint: Checkpoint, with_sizes: bool) -> Any:
-    """The class of each optimizer, and its groups."""
-    about, states = checkpoint["optimizer"]["optimizer_params"], checkpoint["optimizer"]["optimizer_state_dict"]
-    pairs = (
-        {"": (about, states)} if "param_groups" in states else {name: (about[name], states[name]) for name in states}
-    )
+def _same_optimizers(saved: Checkpoint, fresh: Checkpoint) -> bool:
+    """Whether the classes and the groups agree. After a hook has changed the layers, the groups' sizes do not count."""
+    with_sizes = not saved["state"]["restructured"]
+    return _optimizer_layout(saved, with_sizes) == _optimizer_layout(fresh, with_sizes)
+
+
+def _optimizer_layout(checkpoint: Checkpoint, with_sizes: bool) -> dict[str, tuple[str, list[int]]]:
+    """The class of each optimizer, and the size of each of its groups."""
+    params = checkpoint["optimizer"]["optimizer_params"]
+    states = checkpoint["optimizer"]["optimizer_state_dict"]
+    if "param_groups" in states:  # a single optimizer's is not nested under a name
+        params = {"": params}
+        states = {"": states}
     return {
-        name: (about["class"], [with_sizes and len(group["params"]) for group in state["param_groups"]])
-        for name, (about, state) in pairs.items()
+        name: (params[name]["class"], [len(group["params"]) if with_sizes else 0 for group in state["param_groups"]])
+        for name, state in states.items()
     }
 
 
-def _realign(progress: dict[str, Any], parent: StoredSettings, state: TrainState) -> None:
+def _realign_progress(progress: dict[str, Any], parent: StoredSettings, state: TrainState) -> None:
     """Go on from the same share of the epoch, and tell the curves that a step now covers another share."""
-    train, done = state.estimator.data.train, [knot[0] for knot in progress["rebatched"][-1:]] == [progress["step"]]
-    before, now = parent.steps_per_epoch, train.num_batch
-    if done or not (before and now and parent.samples) or (before, parent.samples) == (now, train.num_total):
+    train = state.estimator.data.train
+    old_steps = parent.steps_per_epoch
+    new_steps = train.num_batch
+    if progress["rebatched"] and progress["rebatched"][-1][0] == progress["step"]:  # an earlier start has done it
         return
-    steps = min(now - 1, round(now * progress["position"] / parent.samples))
-    progress["position"] = steps * train.batch_size
-    progress["rebatched"].append((progress["step"], progress["epoch"] + steps / now, before))
+    if not (old_steps and new_steps and parent.samples) or (old_steps, parent.samples) == (new_steps, train.num_total):
+        return
+    steps_done = min(new_steps - 1, round(new_steps * progress["position"] / parent.samples))
+    progress["position"] = steps_done * train.batch_size
+    progress["rebatched"].append((progress["step"], progress["epoch"] + steps_done / new_steps, old_steps))

@@ -19,17 +19,20 @@ from dtrain.estimator import Estimator
 from dtrain.link.messages import Command, Message
 from dtrain.steering.groups import KEYS, OptimizerGroups
 from dtrain.steering.rates import Rates
-from dtrain.storage.changes import ORIGINAL, SCHEDULE, Change, ChangeLog
+from dtrain.storage.changes import ORIGINAL, RESTART, SCHEDULE, USER, Change, ChangeLog
 
 _NO_CLIPPING = (
     "an optimizer like LBFGS estimates the curvature from its gradients, so they cannot be clipped; set it to None"
 )
 
+BeforeChange = Callable[[Command], None]
+
 
 class Steering:
-    """Owns the one live `ctx`, which is the estimator's, the changes and the curves. It is alike on every rank.
+    """Checks and applies changes, and so holds the live `ctx` and the curves. It is alike on every rank.
 
-    The settings at any step are those that the run began with, and the changes in force.
+    The settings at any step are those that the run began with, and the changes in force. `function` is what
+    `build_curve` returned, and `check_division` raises ConfigError for an `accumulate` that the run cannot take.
     """
 
     def __init__(
@@ -41,180 +44,223 @@ class Steering:
         changes: ChangeLog,
         check_division: Callable[[int], None],
     ) -> None:
-        self._check_division = check_division
         if function is not None and config.ctx.lr_curve:
             raise config.mistake(
                 "lr_curve", "the estimator's build_curve or a scheduler gives the rate, so this would be ignored"
             )
-        self.changes, self.groups = changes, OptimizerGroups(optimizers, config)
-        self.config, self._estimator, self.function = config, estimator, function
-        self._momenta = [setting for setting in ("momentum", "beta1") if setting in self.groups.settings]
-        if config.ctx.momentum_curve and not self._momenta:
+        self.config = config
+        self.function = function
+        self.changes = changes
+        self.groups = OptimizerGroups(optimizers, config)
+        self._estimator = estimator
+        self._progress = estimator.progress
+        self._check_division = check_division
+        self._momentum_settings = [setting for setting in ("momentum", "beta1") if setting in self.groups.settings]
+        if config.ctx.momentum_curve and not self._momentum_settings:
             raise config.mistake("momentum_curve", "the optimizer has no momentum")
         if config.ctx.clip_norm and not self.groups.can_clip:
             raise config.mistake("clip_norm", _NO_CLIPPING)
         self.load_state_dict([])
 
+    # The settings and the curves as they stand.
+
     @property
     def ctx(self) -> Frozen:
         return self._estimator.ctx
 
+    def builtin(self, key: str) -> Any:
+        """The value of one of dtrain's settings whose name an app may have taken."""
+        return self.config.builtin(key) if key in self.config.schema.taken else self.ctx[key]
+
+    def settings_as_json(self) -> dict[str, Any]:
+        return {key: to_jsonable_python(self._values[key]) for key in self.config.plain()}
+
     @cached_property
     def rates(self) -> Rates:
-        """Laid out when it is needed, since one of a pair of changes may leave the run without a length."""
-        rates = self._lay_out(self.ctx)
+        """The curves. They are made when needed, since one of a pair of changes may leave the run without a length."""
+        rates = self._rates_for(self.ctx)
         for change in self.in_force:
             rates.bend(change.step, change.command)
         return rates
 
-    def _lay_out(self, ctx: Frozen) -> Rates:
-        epochs = Extent(self._estimator.data.train.num_batch, None, self._estimator.progress.rebatched)
-        return Rates(ctx, epochs, self.function, self._momenta)
+    def _rates_for(self, ctx: Frozen) -> Rates:
+        epochs = Extent(self._estimator.data.train.num_batch, None, self._progress.rebatched)
+        return Rates(ctx, epochs, self.function, self._momentum_settings)
 
-    def _forget_rates(self) -> None:
+    def _invalidate_rates(self) -> None:
         vars(self).pop("rates", None)
 
     def follow(self, function: Callable[[int], float]) -> None:
         """Take the rate from a function of the step, whatever the settings say."""
         self.function = function
-        self._forget_rates()
+        self._invalidate_rates()
 
     def update_optimizers(self, step: int) -> None:
         """Give the optimizers their values for the step that follows `step` finished ones."""
-        values, rates = self._for_groups, self.rates
-        values["lr_initial"] = rates.lr(step)
-        for setting, curve in rates.momentum.items():
+        values = self._group_values
+        values["lr_initial"] = self.rates.lr(step)
+        for setting, curve in self.rates.momentum.items():
             values[setting] = curve(step)
         self.groups.write(values)
 
-    def builtin(self, key: str) -> Any:
-        """One of dtrain's settings whose name an app may have taken."""
-        return self.config.builtin(key) if key in self.config.schema.taken else self.ctx[key]
+    # Checking a change.
 
-    def plain(self) -> dict[str, Any]:
-        """The settings now, as JSON holds them."""
-        return {key: to_jsonable_python(self._values[key]) for key in self.config.plain()}
-
-    # Making changes.
-
-    def check(self, step: int, command: Command) -> Command:
-        """The change as it will be recorded. Raises ConfigError with the reason if it cannot be made."""
-        key, value, schema = command.key, command.val, self.config.schema
-        if key is not None and key != "lr":
-            key = "beta1" if key == "momentum" and self._momenta == ["beta1"] else key
-            if key not in schema or not schema[key].live or key in self.config.secrets:
-                live = ", ".join(["lr", *(name for name, declared in schema.items() if declared.live)])
-                problem = "cannot change while the run goes on" if key in self._values else "is not a setting"
-                raise ConfigError(f"{key} {problem}; these can be set: {live}")
-            if text_of(key, value) or log.masked(str(value)) != str(value):
-                raise ConfigError(f"{key} would hold a secret, and changes are recorded. Give it at a start")
-            if key in KEYS and key not in self.groups.settings:
-                raise ConfigError(f"the optimizer has no {key}")
-            if key == "clip_norm" and not self.groups.can_clip:
-                raise ConfigError(_NO_CLIPPING)
+    def check(self, command: Command, step: int | None = None) -> Command:
+        """Return a change as it will be recorded. Raises ConfigError if it cannot be made now, or at `step`."""
+        if command.key is not None and command.key != "lr":
+            key = "beta1" if command.key == "momentum" and self._momentum_settings == ["beta1"] else command.key
+            self._require_settable(key, command.val)
             try:
-                value = schema[key].check(schema[key].from_text(value) if isinstance(value, str) else value)
-                ctx = self.config.frozen(self._values | {key: value})
-                if key in LENGTHS and not (ctx.max_ep or ctx.max_steps):
-                    raise ValueError("the run needs a length")
-                if key in LENGTHS:
-                    self._lay_out(ctx)
-                if key == "accumulate":
-                    self._check_division(value)
+                value = self._checked_value(key, command.val)
             except ValueError as error:
                 raise ConfigError(f"{key} = {command.val}: {error}") from None
             command = Command.read({"a": "set", "key": key, "val": to_jsonable_python(value), "id": command.id})
-        self.rates.check(step, command)
+        self.rates.check(self._progress.step if step is None else step, command)
         return command
 
-    def record_and_apply(self, command: Command, by: str, step: int) -> None:
-        """Record a change that has been checked, and put it in force."""
-        self.apply(self.changes.answer(command, by, step))
+    def _require_settable(self, key: str, value: Any) -> None:
+        schema = self.config.schema
+        if key not in schema or not schema[key].live or key in self.config.secrets:
+            live = ", ".join(["lr", *(name for name, declared in schema.items() if declared.live)])
+            problem = "cannot change while the run goes on" if key in self._values else "is not a setting"
+            raise ConfigError(f"{key} {problem}; these can be set: {live}")
+        if text_of(key, value) or log.masked(str(value)) != str(value):
+            raise ConfigError(f"{key} would hold a secret, and changes are recorded. Give it at a start")
+        if key in KEYS and key not in self.groups.settings:
+            raise ConfigError(f"the optimizer has no {key}")
+        if key == "clip_norm" and not self.groups.can_clip:
+            raise ConfigError(_NO_CLIPPING)
 
-    def apply(self, change: Change) -> None:
+    def _checked_value(self, key: str, given: Any) -> Any:
+        """Parse a setting's new value. Raises ValueError if the run cannot go on with it."""
+        declared = self.config.schema[key]
+        value = declared.check(declared.from_text(given) if isinstance(given, str) else given)
+        ctx = self.config.frozen(self._values | {key: value})
+        if key in LENGTHS:
+            if not (ctx.max_ep or ctx.max_steps):
+                raise ValueError("the run needs a length")
+            self._rates_for(ctx)
+        if key == "accumulate":
+            self._check_division(value)
+        return value
+
+    def check_plan(self) -> None:
+        """Raise ConfigError if the curves or the schedule that this start gives cannot be followed."""
+        in_force = self.state_dict()
+        self._reset({})
+        if self.ctx.momentum_curve:
+            for setting in self._momentum_settings:
+                self.rates.check(0, Command(a="set", key=setting, val=self.ctx[setting]))
+        self.next_due(0)
+        self._check_division(self.ctx.accumulate)
+        self.load_state_dict(in_force)
+
+    # Applying changes. `before_manual_change` is called before each that was made by hand or by a restart.
+
+    def record_and_apply(self, command: Command, by: str) -> None:
+        """Record a change that has been checked, and put it in force from this step."""
+        self._apply(self.changes.answer(command, by, self._progress.step))
+
+    def replay_changes(self, before_manual_change: BeforeChange) -> None:
+        """Apply the changes of the step whose checkpoint has just been loaded, since that is from before them."""
+        if self._progress.settled:
+            for command in self.scheduled():
+                if command.is_change:  # it was added to the schedule after the checkpoint was written
+                    self.record_and_apply(command, SCHEDULE)
+        self.apply_due_changes(before_manual_change)
+
+    def apply_due_changes(self, before_manual_change: BeforeChange) -> None:
+        """Apply the recorded changes whose turn has come."""
+        due = list(filter(self._is_due, self._pending()))
+        for change in due:
+            if change.by in (USER, RESTART):
+                before_manual_change(change.command)
+        for change in due:
+            self._apply(change)
+
+    def _pending(self) -> list[Change]:
+        """The recorded changes that are not in force yet, in order."""
+        return sorted(
+            self.changes.surviving[number] for number in self.changes.surviving.keys() - self._numbers_in_force
+        )
+
+    def _is_due(self, change: Change) -> bool:
+        """Whether a recorded change's turn has come. At its own step, the hooks' and the schedule's go first."""
+        if change.step == self._progress.step:
+            return self._progress.settled or change.command.id == ORIGINAL
+        return change.step < self._progress.step
+
+    def _apply(self, change: Change) -> None:
         self.in_force.append(change)
-        self._enforced.add(change.number)
-        if change.command.a == "skip":
+        self._numbers_in_force.add(change.number)
+        command = change.command
+        if command.a == "skip":
             self.skipped.add(change.step)
-        if (key := change.command.key or "lr") != "lr" and key in self.config.schema:
-            self._set({key: change.command.val})
+        if command.key and command.key != "lr" and command.key in self.config.schema:
+            self._set({command.key: command.val})
         if "rates" in vars(self):
-            self.rates.bend(change.step, change.command)
+            self.rates.bend(change.step, command)
 
     def _set(self, values: dict[str, Any]) -> None:
         schema = self.config.schema
         self._values |= {key: schema[key].check(value) for key, value in values.items() if key in schema}
         self._estimator.ctx = self.config.frozen(self._values)
-        self._for_groups = {setting: self.ctx[setting] or 0.0 for setting in self.groups.settings}
+        self._group_values = {setting: self.ctx[setting] or 0.0 for setting in self.groups.settings}
         if values.keys() & SHAPING:
-            self._forget_rates()
+            self._invalidate_rates()
+
+    def _reset(self, originals: dict[str, Any]) -> None:
+        """Go back to no change in force: this start's settings, but with `originals` for those of a restart."""
+        self.in_force: list[Change] = []
+        self.skipped: set[int] = set()  # the steps done at which the next batch is passed over
+        self._numbers_in_force: set[int] = set()
+        self._values = dict(self.config.values)
+        self._invalidate_rates()
+        self._set(originals)
 
     def state_dict(self) -> list[Message]:
         return [change.to_ack() for change in self.in_force]
 
     def load_state_dict(self, acks: list[Message]) -> None:
-        self._start_from(self.changes.originals)
+        self._reset(self.changes.originals)
         self.groups.forget()
         for change in map(Change.from_ack, acks):
             self.changes.adopt(change)
-            self.apply(change)
+            self._apply(change)
 
-    def _start_from(self, originals: dict[str, Any]) -> None:
-        self.in_force: list[Change] = []
-        self.skipped: set[int] = set()  # the steps done at which the next batch is passed over
-        self._enforced: set[int] = set()  # the numbers of those in force
-        self._values = dict(self.config.values)
-        self._forget_rates()
-        self._set(originals)
-
-    # Changes that wait for their step: those that are recorded, and the schedule's.
-
-    def _pending(self) -> list[Change]:
-        return sorted(self.changes.surviving[number] for number in self.changes.surviving.keys() - self._enforced)
-
-    def due_changes(self, step: int, settled: bool) -> list[Change]:
-        """The recorded changes whose turn has come. At their own step, the hooks' and the schedule's go first."""
-        return [
-            c for c in self._pending() if c.step < step or (c.step == step and (settled or c.command.id == ORIGINAL))
-        ]
+    # The setting `schedule`.
 
     @cached_property
     def _schedule(self) -> list[tuple[Length, Command]]:
         entries = []
         for number, (when, command) in enumerate(read_schedule(self.ctx.schedule), 1):
             try:
-                command = self.check(0, command) if command.is_change else command
+                checked = self.check(command, step=0) if command.is_change else command
             except ConfigError as error:
                 raise ConfigError(f"schedule: {command}: {error}.") from None
-            entries.append((when, command.model_copy(update={"id": f"{number} at {when.amount:g} {when.unit}"})))
+            entries.append((when, checked.model_copy(update={"id": f"{number} at {when.amount:g} {when.unit}"})))
         return entries
 
-    def scheduled(self, step: int) -> list[Command]:
-        """Extending a run moves the percentages of its schedule, but makes no change twice."""
+    def scheduled(self) -> list[Command]:
+        """The schedule's commands for this step. Extending a run moves its percentages, but makes no change twice."""
+        step = self._progress.step
         due = [command for when, command in self._schedule if self.rates.extent.step_at(when, "schedule") == step]
-        made = [_unnumbered(change.command) for change in self.in_force if change.by == SCHEDULE] if due else []
-        return [command for command in due if _unnumbered(command) not in made]
+        if not due:
+            return []
+        made = [_schedule_key(change.command) for change in self.in_force if change.by == SCHEDULE]
+        return [command for command in due if _schedule_key(command) not in made]
 
     def planned_step(self, when: Length) -> int:
-        """By the settings of this start."""
-        return self._lay_out(self.config.ctx).extent.step_at(when, "schedule")
+        """The step of a time in the schedule, by the settings of this start."""
+        return self._rates_for(self.config.ctx).extent.step_at(when, "schedule")
 
     def next_due(self, step: int) -> float:
-        """The next step after this one at which a command is waiting."""
+        """The next step after this one at which a scheduled command or a recorded change is waiting."""
         steps = [self.rates.extent.step_at(when, "schedule") for when, _ in self._schedule]
-        return min((due for due in (*steps, *(c.step for c in self._pending())) if due > step), default=math.inf)
-
-    def check_plan(self) -> None:
-        """Raises ConfigError if the curves or the schedule that this start gives cannot be followed."""
-        in_force = self.state_dict()
-        self._start_from({})
-        for setting in self._momenta if self.ctx.momentum_curve else ():
-            self.rates.check(0, Command(a="set", key=setting, val=self.ctx[setting]))
-        self.next_due(0)
-        self._check_division(self.ctx.accumulate)
-        self.load_state_dict(in_force)
+        steps += [change.step for change in self._pending()]
+        return min((due for due in steps if due > step), default=math.inf)
 
 
-def _unnumbered(command: Command) -> tuple[str, str]:
+def _schedule_key(command: Command) -> tuple[str, str]:
     """A scheduled command and its time, whatever its place in the schedule."""
     return str(command), str(command.id).partition(" ")[2]

@@ -135,7 +135,7 @@ def _copy_checkpoints(fork: Fork, root: Path) -> Info | None:
         base = next(reversed(tree.along(tree.route(fork.line, fork.step))), None)
         if not base:
             return None
-        needed = [base, tree.before(base, base.best_step), tree.before(base, base.fallback_step)]
+        needed = [base, tree.ancestor(base, base.best_step), tree.ancestor(base, base.fallback_step)]
         try:
             for info in {info.name: info for info in needed if info}.values():
                 _copy_checkpoint(parent / CHECKPOINTS, root, info)

@@ -12,44 +12,69 @@ from dtrain.link.status import write_status
 from dtrain.storage import history
 from dtrain.storage.changes import USER, ChangeLog
 from dtrain.storage.checkpoints import CHECKPOINTS, read_tree, size_of
+from dtrain.storage.retention import describe_kept
 from dtrain.storage.run_dir import RunDir, read_stored
-from dtrain.storage.tree import FROZEN
+from dtrain.storage.tree import FROZEN, Info
 from dtrain.utils.files import writing
 
 
 def listing(folder: Path) -> tuple[str, list[dict[str, Any]]]:
     """The metric that picks the best, and the checkpoints that are kept. The run may be live."""
-    tree, stored = read_tree(folder), read_stored(folder)
-    return tree.metric, tree.listing(stored.values["keep"]) if stored else []
+    tree = read_tree(folder)
+    stored = read_stored(folder)
+    kept = describe_kept(tree, stored.values["keep"]) if stored else []
+    return tree.metric, kept
 
 
 def shared_bytes(folder: Path) -> int:
-    """Of the frozen weights that the checkpoints have in common."""
+    """The size of the frozen weights that the checkpoints have in common."""
     return size_of(folder / CHECKPOINTS / FROZEN)
 
 
 def rollback(folder: Path, command: Command) -> Message:
     """Have the run's next start go on from a checkpoint, and return the ack. Raises ConfigError to refuse."""
-    if (stored := read_stored(folder)) is None:
+    stored = read_stored(folder)
+    if stored is None:
         raise ConfigError(f"{folder} is not a run folder.")
     with closing(RunDir(folder, stored.values["keep"])) as run_dir:
-        changes, checkpoints, tree = ChangeLog(folder), run_dir.checkpoints, run_dir.checkpoints.tree
+        changes = ChangeLog(folder)
         run_dir.finish_rollbacks(changes)
-        now = latest.step if (latest := tree.latest()) else 0
-        target = tree.target(command.val, now)  # type: ignore[arg-type]
+        tree = run_dir.checkpoints.tree
+        latest = tree.latest()
+        now = latest.step if latest else 0
+        target = tree.rollback_target_for(command.val, now)  # type: ignore[arg-type]
         stored.refuse_before_fork(target.step)
-        changes.record_rollback(command, USER, move := tree.plan(target, now))
+        move = tree.plan(target, now)
+        changes.record_rollback(command, USER, move)
         acks = [{"t": "ack", **ack} for ack in changes.take_acks()]
         run_dir.append([*history.of_branch(folder, move), *acks], sync=True)
-        pins = (pin for pin in tree.pins_along() if tree.pinned(pin) is target)
-        run_dir.take_back(changes.restart_settings() | {key: was for pin in pins for key, was in pin.was.items()})
-        checkpoints.switch(move.parent, move.step)
-        checkpoints.publish(at_rest=True)
-        state = {"state": "stopped", "reason": "rollback"}
-        run_dir.append([{"t": "save", "s": move.step, **run_dir.kept()}, {"t": "state", "s": move.step, **state}])
-        best = tree.best()
-        status = {"step": move.step, "epoch": target.epoch, "valid": target.valid, "lr": None, "eta": None}
-        status |= {"best": best.valid if best else {}, "best_step": target.best_step, "ts": round(time(), 3)}
-        with writing(folder):
-            write_status(folder, status_of(folder) | status | state)
+
+        settings = changes.restart_settings()
+        for pin in tree.pins_along():
+            if tree.pinned(pin) is target:
+                settings |= pin.was
+        run_dir.revert_settings(settings)
+        run_dir.checkpoints.switch(move.parent, move.step)
+        run_dir.checkpoints.update_top_level_files(assemble=True)
+        _publish_stop(run_dir, target)
     return acks[0]
+
+
+def _publish_stop(run_dir: RunDir, target: Info) -> None:
+    """Say in the journal and in status.json that the run is stopped at a checkpoint."""
+    state = {"state": "stopped", "reason": "rollback"}
+    saved = {"t": "save", "s": target.step, **run_dir.describe_checkpoints()}
+    run_dir.append([saved, {"t": "state", "s": target.step, **state}])
+    best = run_dir.checkpoints.tree.best()
+    status = {
+        "step": target.step,
+        "epoch": target.epoch,
+        "valid": target.valid,
+        "lr": None,
+        "eta": None,
+        "best": best.valid if best else {},
+        "best_step": target.best_step,
+        "ts": round(time(), 3),
+    }
+    with writing(run_dir.shown):
+        write_status(run_dir.shown, status_of(run_dir.shown) | status | state)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from dtrain.config import ini
 from dtrain.config.opt import Opt
 from dtrain.config.sources import Given, from_ini
-from dtrain.config.spec import StoredSettings
+from dtrain.config.spec import FORMAT, RunSpec, StoredSettings
 from dtrain.errors import ConfigError, Error
 from dtrain.link.address import LINK
 from dtrain.link.journal import JOURNAL, Journal
@@ -21,24 +21,30 @@ from dtrain.link.messages import Message, encode
 from dtrain.link.status import LOCK, STATUS, is_our_lock
 from dtrain.log import MASK
 from dtrain.storage.changes import ChangeLog
-from dtrain.storage.checkpoints import CHECKPOINTS, TOP_LEVEL, TREE, Checkpoints, check_format
+from dtrain.storage.checkpoint_store import CheckpointStore
+from dtrain.storage.checkpoints import CHECKPOINTS, TREE, check_format
 from dtrain.storage.lock import Lock
+from dtrain.storage.retention import describe_kept
+from dtrain.storage.top_level_files import TOP_LEVEL
 from dtrain.storage.tree import FROZEN
 from dtrain.utils.files import replace_file, writing
 
-CONFIG, LOG = "config.ini", "log.txt"
+CONFIG = "config.ini"
+LOG = "log.txt"
 _SETTINGS = Path(CHECKPOINTS, "settings.json")  # beside the checkpoints, so that they suffice for a resume
 
 
 class RunDir:
-    """Owns a run's folder until it is closed: the lock, the stored settings, the journal and the checkpoints."""
+    """A run's folder, locked until it is closed, with its stored settings, its journal and its checkpoints."""
 
     def __init__(self, path: Path, keep: int) -> None:
-        self.path, self.shown = path.absolute(), path  # a hook may change the working folder
+        self.path = path.absolute()  # a hook may change the working folder
+        self.shown = path  # as messages name it
         with writing(path):
             self._lock = Lock(path)
         try:
-            self.stored, self.checkpoints = _read_as_written(path), Checkpoints(path, keep)
+            self.stored = _read_as_written(path)
+            self.checkpoints = CheckpointStore(path, keep)
         except BaseException:
             self._lock.release()
             raise
@@ -46,21 +52,23 @@ class RunDir:
 
     @classmethod
     def create(cls, path: Path | None, ctx: Opt) -> Self:
-        """For a new run: in the given folder, or else in a new one under `work_dir`."""
-        run_dir = cls(new_folder(ctx.work_dir, ctx.name, ctx.tag) if path is None else _given_folder(path), ctx.keep)
+        """Make the folder of a new run: the given one, or else a new one under `work_dir`."""
+        folder = new_folder(ctx.work_dir, ctx.name, ctx.tag) if path is None else _claim_folder(path)
+        run_dir = cls(folder, ctx.keep)
         if run_dir.stored:
             run_dir.close()
             raise ConfigError(f"Another process has started a run in {path} meanwhile. Start again to resume it.")
         return run_dir
 
     def store(self, stored: StoredSettings, text: str) -> None:
-        """`text` is config.ini's."""
-        paths = {key: (whole, os.path.relpath(whole, self.path.resolve())) for key, (whole, _) in stored.paths.items()}
+        """Write the run's settings, with `text` as its config.ini."""
+        here = self.path.resolve()
+        paths = {key: (absolute, os.path.relpath(absolute, here)) for key, (absolute, _) in stored.paths.items()}
         self.stored = stored.model_copy(update={"paths": paths})
         self._write_settings(text)
 
     def _write_settings(self, text: str) -> None:
-        """config.ini goes first: after a kill between the two, it reads as an edit, and is obeyed."""
+        """Write config.ini, then settings.json. After a kill between the two, the first reads as an edit."""
         assert self.stored
         with writing(self.shown):
             (self.path / CHECKPOINTS).mkdir(exist_ok=True)
@@ -73,25 +81,32 @@ class RunDir:
             self._journal.append(b"".join(encode(message["t"], **message) for message in messages), sync)
 
     def finish_rollbacks(self, changes: ChangeLog) -> None:
-        """Do any that a kill kept from reaching the checkpoints."""
-        if self.checkpoints.tree.finish(changes.rollbacks):
+        """Make the rollbacks that the journal has, and that a kill kept from reaching the tree."""
+        if self.checkpoints.tree.replay_rollbacks(changes.rollbacks):
             self.checkpoints.write_tree()
 
-    def take_back(self, values: dict[str, Any]) -> None:
-        """After a rollback, store the settings as they now hold, so that giving an undone one again is a change."""
+    def revert_settings(self, values: dict[str, Any]) -> None:
+        """Store the settings as they hold after a rollback, so that giving an undone one again is a change."""
         assert self.stored
-        if values := {key: value for key, value in values.items() if self.stored.values.get(key, value) != value}:
-            text = (self.path / CONFIG).read_text(encoding="utf-8") if (self.path / CONFIG).exists() else ""
-            for key, value in values.items():
-                text = ini.with_value(text, key, self.stored.values[key], value)
-            self.stored.values |= values
-            self._write_settings(text)
+        reverted = {key: value for key, value in values.items() if self.stored.values.get(key, value) != value}
+        if not reverted:
+            return
+        config = self.path / CONFIG
+        text = config.read_text(encoding="utf-8") if config.exists() else ""
+        for key, value in reverted.items():
+            text = ini.with_value(text, key, self.stored.values[key], value)
+        self.stored.values |= reverted
+        self._write_settings(text)
 
-    def kept(self) -> dict[str, Any]:
+    def describe_checkpoints(self) -> dict[str, Any]:
         """The fields of a `save` message."""
         tree = self.checkpoints.tree
-        steps, back = [info.step for info in tree.along()], tree.way_back()
-        return {"checkpoints": steps, "pinned": back and back.step, "kept": tree.listing(self.checkpoints.keep)}
+        pinned = tree.before_last_harm()
+        return {
+            "checkpoints": [info.step for info in tree.along()],
+            "pinned": pinned.step if pinned else None,
+            "kept": describe_kept(tree, self.checkpoints.keep),
+        }
 
     def close(self) -> None:
         self.checkpoints.close()
@@ -99,8 +114,22 @@ class RunDir:
         self._lock.release()
 
 
+def settings_fields(spec: RunSpec) -> dict[str, Any]:
+    """The fields of StoredSettings that follow from the settings alone."""
+    config = spec.config
+    relative = [key for key in config.paths() if not config.values[key].is_absolute()]
+    return {
+        "format": FORMAT,
+        "values": config.plain(),
+        "origins": config.origins(),
+        "secrets": config.given_secrets(),
+        "job": spec.job,
+        "paths": {key: (os.path.normpath(config.cwd / config.values[key]), "") for key in relative},
+    }
+
+
 def read_stored(folder: Path) -> StoredSettings | None:
-    """None if no run has started there. Relative paths are as seen from the present working folder."""
+    """A run's stored settings, or None if none has started there. Relative paths are as seen from here."""
     stored = _read_as_written(folder)
     return stored and stored.seen_from_here(folder)
 
@@ -111,7 +140,8 @@ def _read_as_written(folder: Path) -> StoredSettings | None:
 
     path = folder / _SETTINGS
     try:
-        check_format(Versioned.model_validate_json(text := path.read_bytes()).format, path)
+        text = path.read_bytes()
+        check_format(Versioned.model_validate_json(text).format, path)
         stored = StoredSettings.model_validate_json(text)
     except FileNotFoundError:
         if not any((folder / CHECKPOINTS).glob("step-*")):
@@ -128,7 +158,8 @@ def _read_as_written(folder: Path) -> StoredSettings | None:
 
 def edits(folder: Path) -> Iterator[Given]:
     """The entries of the run's config.ini that are not as its last start wrote them."""
-    if (stored := _read_as_written(folder)) and (folder / CONFIG).exists():
+    stored = _read_as_written(folder)
+    if stored and (folder / CONFIG).exists():
         for entry in from_ini(folder / CONFIG):
             if entry.value not in (ini.spelled(stored.values.get(entry.key, MASK)), ini.spelled(MASK)):
                 yield entry
@@ -142,11 +173,13 @@ def of_job(work_dir: Path, job: str) -> Path | None:
     return None
 
 
-def _given_folder(folder: Path) -> Path:
-    """Nothing of the user's is written over. Our own lock shows that a start was killed before it stored anything."""
+def _claim_folder(folder: Path) -> Path:
+    """Make the folder that the user has named. Raises ConfigError rather than write over a file of theirs."""
     names = (CONFIG, LOG, STATUS, JOURNAL, LINK, *TOP_LEVEL, f"{CHECKPOINTS}/{TREE}", f"{CHECKPOINTS}/{FROZEN}", LOCK)
     clashes = [name for name in names if os.path.lexists(folder / name)]
-    if clashes and not is_our_lock(folder) and (clashes != [LOCK] or (folder / LOCK).stat().st_size):
+    # Our own lock, or an empty one, shows that a start was killed before it stored anything.
+    only_empty_lock = clashes == [LOCK] and not (folder / LOCK).stat().st_size
+    if clashes and not is_our_lock(folder) and not only_empty_lock:
         raise ConfigError(f"model_dir = {folder}: it is not a run, and its {clashes[0]} would be lost. Choose another.")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -154,13 +187,15 @@ def _given_folder(folder: Path) -> Path:
 
 
 def new_folder(work_dir: Path, *labels: str) -> Path:
+    """Make a folder under `work_dir` that is named for the labels and the time."""
     words = [re.sub(r"[^\w.%+=-]+", "_", label)[:40].strip("._") for label in labels]
     stem = "-".join([*filter(None, words), time.strftime("%Y%m%d-%H%M%S")])
     with writing(work_dir):
         work_dir.mkdir(parents=True, exist_ok=True)
         for number in count(1):
+            folder = work_dir / (stem if number == 1 else f"{stem}-{number}")
             try:
-                (folder := work_dir / (stem if number == 1 else f"{stem}-{number}")).mkdir()
+                folder.mkdir()
                 return folder
             except FileExistsError:
                 continue

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dtrain.cluster.local import Cluster
 from dtrain.errors import WriteError
-from dtrain.storage.checkpoints import require_seen
+from dtrain.storage.checkpoints import require_visible
 from dtrain.utils import private
 from dtrain.utils.files import writing
 
@@ -48,7 +48,7 @@ def write(tensors: Mapping[str, Tensor], folder: Path, cluster: Cluster) -> None
             (folder / CHECKSUMS).write_text(json.dumps(merged))
 
     cluster.from_chief(make_folder)
-    require_seen(folder)
+    require_visible(folder)
     try:
         dcp.save(dict(tensors), storage_writer=_Writer(folder))
     except dcp.CheckpointException as error:

@@ -29,7 +29,7 @@ from dtrain.studies.trial import TrialRunner
 from dtrain.studies.workers import WorkerPool
 from dtrain.summaries.best_trial import BEST
 from dtrain.summaries.table import SEED
-from dtrain.trainer import CommandLine, FilePath, given_to
+from dtrain.trainer import CommandLine, FilePath, collect_settings
 from dtrain.utils.files import writing
 from dtrain.viz.launch import Dashboard
 
@@ -56,7 +56,7 @@ def sweep(
 
     After a change of the app's code, the trials are run again. With `keep_trials` the earlier ones still count.
     """
-    plan = StudyPlan(*given_to(estimator, config, command_line, settings), space)
+    plan = StudyPlan(*collect_settings(estimator, config, command_line, settings), space)
     ctx = plan.config.ctx
     secrets = list(plan.config.secrets.values())
     trials = _parse_count("trials", trials)

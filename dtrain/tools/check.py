@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from dtrain import optim
 from dtrain.checkpointing import state_roots, user_state
+from dtrain.checkpointing.capture import capture_in_memory
 from dtrain.cluster import batchnorm
 from dtrain.config.spec import RunSpec
 from dtrain.data.fingerprint.fingerprints import compare
@@ -27,13 +28,16 @@ from dtrain.probes.division import MOST_PASSES
 from dtrain.probes.outside_state import OutsideState
 from dtrain.progress import Progress
 from dtrain.state import walker
-from dtrain.storage.checkpoints import FILES, Checkpoint
+from dtrain.storage.checkpoints import Checkpoint
 
 STEPS = 3  # before the checkpoint, and after it. An epoch is cut to two.
 UNKNOWN_LENGTH = 100_000  # steps, of a run or an epoch that does not tell
 FIT_RATES = [1e-4] * 15 + [1e-3] * 60 + [1e-2] * 75
-FIT_GAIN, FIT_SECONDS = 0.3, 5.0
-TIMED_SECONDS, TIMED_STEPS, LEAST_WAIT = 1.0, 20, 0.01
+FIT_GAIN = 0.3  # the share by which the loss of one batch has to fall
+FIT_SECONDS = 5.0
+TIMED_SECONDS = 1.0
+TIMED_STEPS = 20
+MIN_WAIT = 0.01  # seconds for each batch, below which the data is not called slow
 
 # Opens a loop with the app's hooks, from its first weights or from a checkpoint, with some settings changed.
 Opener = Callable[[Checkpoint | None, dict[str, Any]], AbstractContextManager[Loop]]
@@ -49,7 +53,7 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Check:
-    """What `Trainer.check` returns: a Finding for each test. It is true if none failed. Printed, it is the report."""
+    """The result of `Trainer.check`: a Finding for each test. It is true if none failed. Printed, it is the report."""
 
     findings: list[Finding]
 
@@ -69,35 +73,42 @@ class Check:
 
 
 def check(spec: RunSpec, opened: Opener) -> Check:
-    ctx, taken = spec.config.ctx, spec.config.schema.taken
+    """Run every test, on loops that `opened` opens."""
     try:
         with opened(None, {}) as loop:
-            batch_size, late = loop.data.train.batch_size, _near_the_end(loop)
-            overfit, data = _overfit(loop), _data(loop)
-        short = {key: 2 * batch_size for key in ("limit_train", "limit_valid") if key not in taken}
-        findings = [*_across_an_epoch(opened, short | {"validate_ep": min(1, ctx.validate_ep)}, late), overfit, data]
+            batch_size = loop.data.train.batch_size
+            late = _progress_at_end(loop)
+            overfit = _check_overfit(loop)
+            data = _check_data_speed(loop)
+        short_epochs = {
+            key: 2 * batch_size for key in ("limit_train", "limit_valid") if key not in spec.config.schema.taken
+        }
+        short_epochs["validate_ep"] = min(1, spec.config.ctx.validate_ep)
+        findings = [*_check_across_an_epoch(opened, short_epochs, late), overfit, data]
     except Diverged as error:
         return Check([Finding("steps", False, str(error))])
     return Check(findings)
 
 
-def _near_the_end(loop: Loop) -> Progress:
+def _progress_at_end(loop: Loop) -> Progress:
     """The progress at the run's last step, as far as that can be told."""
     step = max(1, loop.steering.rates.extent.total or UNKNOWN_LENGTH) - 1
     return replace(loop.progress, step=step, epoch=step // (loop.data.train.num_batch or UNKNOWN_LENGTH))
 
 
-def _across_an_epoch(opened: Opener, settings: dict[str, Any], late: Progress) -> Iterator[Finding]:
+def _check_across_an_epoch(opened: Opener, settings: dict[str, Any], late: Progress) -> Iterator[Finding]:
     """Train across the end of an epoch, and again from a checkpoint in the middle of one."""
     with opened(None, settings) as loop, _noting_gradients(loop) as reached:
         loop.run(STEPS)
-        checkpoint = _through_a_file(loop.state.capture({"settings": {}}, list))
+        checkpoint = _through_a_file(capture_in_memory(loop.state))
         loop.run(STEPS)
         valid = loop.evaluator.validate() if loop.data.valid else {}
-        unbroken, fingerprint = _weights(loop), loop.data.train.fingerprint()
-        unsavable = loop.hooks.attributes.unsavable if loop.hooks.attributes else {}
+        unbroken = _weights(loop)
+        fingerprint = loop.data.train.fingerprint()
+        unsavable = loop.state.app.attributes.unsavable if loop.state.app.attributes else {}
         saved = list(checkpoint["state"]["ranks"][0]["hooks"]["attributes"]["places"])
-        gradients, division = _gradients(loop, reached), _division(loop, late)
+        gradients = _check_gradients(loop, reached)
+        division = _check_division(loop, late)
     yield Finding("steps", True, f"{2 * STEPS} steps and a validation ran." if valid else f"{2 * STEPS} steps ran.")
     with opened(checkpoint, settings) as loop:
         loop.run(STEPS)
@@ -122,7 +133,7 @@ def _across_an_epoch(opened: Opener, settings: dict[str, Any], late: Progress) -
 
 
 def _unsaved_state(loop: Loop) -> str:
-    """What some more steps change outside the objects that are saved."""
+    """Name what some more steps change outside the objects that are saved."""
     outside = OutsideState(loop.state.estimator, loop.hooks.hooks)
     loop.run(STEPS)
     if changed := outside.changed():
@@ -133,7 +144,8 @@ def _unsaved_state(loop: Loop) -> str:
 
 def _through_a_file(checkpoint: Checkpoint | None) -> Checkpoint:
     assert checkpoint
-    torch.save({name: checkpoint[name] for name in FILES}, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(checkpoint, file)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
@@ -155,15 +167,14 @@ def _noting_gradients(loop: Loop) -> Iterator[set[Tensor]]:
             handle.remove()
 
 
-def _gradients(loop: Loop, reached: set[Tensor]) -> Finding:
+def _check_gradients(loop: Loop, reached: set[Tensor]) -> Finding:
     copies = loop.evaluator.scored.copies().values()  # such as a running average, which needs no gradient
     averaged = {param for copy in copies for param in copy.parameters() if param not in reached}
     named = loop.state.estimator.named_parameters()
     trained = {name: param for name, param in named.items() if param.requires_grad and param not in averaged}
     groups = [set(optim.parameters(optimizer)) for optimizer in loop.state.optimizers.values()]
-    waiting = set[Tensor]().union(
-        *(group for group in groups if len(groups) > 1 and not group & reached)
-    )  # its turn may come later
+    # Of several optimizers, one that has had no gradient may have its turn later.
+    waiting = {param for group in groups if len(groups) > 1 and not group & reached for param in group}
     if orphans := [name for name, param in trained.items() if not any(param in group for group in groups)]:
         fix = "Give them to one, or freeze them with requires_grad_(False)."
         return Finding("gradients", False, f"No optimizer has {some_of(orphans)}. {fix}")
@@ -187,16 +198,16 @@ def _unregistered(loop: Loop) -> list[str]:
     return list(dict.fromkeys(graph.name(param).partition("[")[0] for param in hidden))
 
 
-def _division(loop: Loop, late: Progress) -> Finding:
+def _check_division(loop: Loop, late: Progress) -> Finding:
     """Test as things stand, and with the progress of the run's end, by when any term has warmed up."""
-    estimator, guard, passes = loop.state.estimator, loop.engine.runtime.division, loop.steering.ctx.accumulate
+    estimator = loop.state.estimator
     if loop.steering.builtin("allow_coupling"):
         return Finding("division", None, "The step may couple samples, so it cannot take accumulate and stay the same.")
     now = loop.progress.state_dict()
     for progress, when in ((now, ""), (late.state_dict(), f"As at step {late.step:,}: ")):
         loop.progress.load_state_dict(progress)
         try:
-            found = guard.examine(passes, MOST_PASSES)
+            found = loop.engine.runtime.division.examine(loop.steering.ctx.accumulate, MOST_PASSES)
         finally:
             loop.progress.load_state_dict(now)
         if found.gathers or found.carried:
@@ -221,30 +232,33 @@ def _first_batch(loop: Loop) -> Batch:
         return next(batches)
 
 
-def _overfit(loop: Loop) -> Finding:
-    """With an optimizer of its own, so that it tries the model and the loss, whatever the rate."""
+def _check_overfit(loop: Loop) -> Finding:
+    """Fit one batch, with an Adam of its own, so that the model and the loss are tried whatever the rate."""
     estimator = loop.state.estimator
     if step_names(estimator) != [""]:
         return Finding("overfit", None, "Named optimizers may work against each other.")
-    batch, meter = _first_batch(loop), Meter({})
+    batch = _first_batch(loop)
+    meter = Meter({})
     with torch.compiler.set_stance("force_eager"), _SoftmaxWatch() as softmax:
         loop.runner.compute_gradients(batch, "", Meter({}))
     if softmax.seen:
         return Finding("overfit", False, "Cross-entropy is given probabilities, not raw scores: remove the softmax.")
     adam = torch.optim.Adam([param for param in estimator.named_parameters().values() if param.requires_grad])
-    losses, deadline = list[float](), perf_counter() + FIT_SECONDS
+    losses: list[float] = []
+    deadline = perf_counter() + FIT_SECONDS
     for rate in FIT_RATES:
         loop.runner.compute_gradients(batch, "", meter)
         losses.append(meter.latest_values().get("loss", 0.0))
         meter.steps += 1
-        gain, late = (losses[0] - min(losses)) / (abs(losses[0]) or 1), perf_counter() > deadline
-        if gain >= (FIT_GAIN / 10 if late else FIT_GAIN) or not losses[0]:
+        gain = (losses[0] - min(losses)) / (abs(losses[0]) or 1)
+        out_of_time = perf_counter() > deadline
+        if gain >= (FIT_GAIN / 10 if out_of_time else FIT_GAIN) or not losses[0]:
             return Finding(
                 "overfit",
                 True,
                 f"The loss of one batch falls from {losses[0]:.4g} to {min(losses):.4g} in {len(losses)} steps.",
             )
-        if late and len(losses) < FIT_RATES.index(FIT_RATES[-1]):
+        if out_of_time and len(losses) < FIT_RATES.index(FIT_RATES[-1]):
             return Finding("overfit", None, f"{len(losses)} steps took {FIT_SECONDS:.0f} s, and are too few to tell.")
         for param in optim.parameters(adam):
             param.grad = None if param.grad is None else param.grad.to_dense()
@@ -269,23 +283,26 @@ class _SoftmaxWatch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _data(loop: Loop) -> Finding:
-    """With the loader as the run has it, but without the hooks or any update."""
+def _check_data_speed(loop: Loop) -> Finding:
+    """Time the wait for batches, with the loader as the run has it, but without the hooks or any update."""
     waited = worked = 0.0
     with closing(loop.data.train.read()) as batches:
-        asked, steps = perf_counter(), 0
+        steps = 0
+        asked = perf_counter()
         for steps, batch in enumerate(batches):
             got = perf_counter()
             for name in step_names(loop.state.estimator):
-                loop.runner.compute_gradients(batch, name, meter := Meter({}))
+                meter = Meter({})
+                loop.runner.compute_gradients(batch, name, meter)
                 meter.drain()  # which waits for the device
             if steps:  # the first has the cost of starting in it
-                waited, worked = waited + got - asked, worked + perf_counter() - got
+                waited += got - asked
+                worked += perf_counter() - got
             asked = perf_counter()
             if steps >= TIMED_STEPS or waited + worked > TIMED_SECONDS:
                 break
     if not steps:
         return Finding("data", None, "An epoch has only one step.")
     share = f"A step waits {waited / steps * 1e3:.1f} ms for data, {waited / (waited + worked):.0%} of its time."
-    slow = waited > 2 * worked and waited / steps > LEAST_WAIT
+    slow = waited > 2 * worked and waited / steps > MIN_WAIT
     return Finding("data", not slow, f"{share} {loop.data.advice()}".strip() if slow else share)

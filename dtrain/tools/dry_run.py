@@ -14,7 +14,7 @@ from dtrain.engine.loop import Loop
 from dtrain.errors import Diverged
 from dtrain.estimator import all_buffers
 from dtrain.reporting.profiling import Profile, Profiler
-from dtrain.run import lifecycle
+from dtrain.run import start
 from dtrain.run.signals import Signals
 from dtrain.storage.checkpoints import Checkpoint
 from dtrain.tools import find_lr, tune
@@ -50,7 +50,7 @@ def dry_loop(
     """
     spec = spec.for_dry_run(**{**_STEPS_ONLY, **settings})
     with build(spec, cluster, checkpoint, trainer=trainer, data=data) as engine, ExitStack() as stack:
-        lifecycle.check_trainable(spec, engine)
+        start.check_trainable(spec, engine)
         estimator = engine.state.estimator
         # An estimator may hand over a model that the user goes on to train.
         for tensor in (*estimator.named_parameters().values(), *all_buffers(estimator)):

@@ -1,4 +1,4 @@
-"""Every private name of another library that dtrain relies on. tests/test_private.py shows which one a release broke.
+"""Every private name of another library that dtrain relies on. tests/utils/test_private.py shows which one a release broke.
 
 No library is imported until a function needs it. Where a name is gone, the function takes the public way if there is
 one, or else raises `Unsupported`. A name that is only compared with others can fail nothing.

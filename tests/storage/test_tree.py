@@ -14,6 +14,7 @@ from support.run_folders import assert_same, checkpoints, events, kept, status, 
 
 import dtrain as dt
 from dtrain.link import journal
+from dtrain.storage.retention import reasons_to_keep
 from dtrain.storage.tree import Info, Tree
 from dtrain.viz.runs.timeline import Timeline
 
@@ -187,7 +188,7 @@ def test_older_checkpoints_are_kept_at_widening_distances():
     tree = Tree()
     for step in range(1, 2001):
         tree.infos.append(Info(step=step))
-        tree.infos = [info for info in tree.infos if info.name in tree.reasons(keep=5)]
+        tree.infos = [info for info in tree.infos if info.name in reasons_to_keep(tree, keep=5)]
     steps = [info.step for info in tree.infos]
     assert (len(steps), steps[-5]) == (9, 1996)
     assert steps[0] < 1500 and steps[3] > 1850
