@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from dtrain import log
+from dtrain.cluster import shards
 from dtrain.data import Data
 from dtrain.estimator import Estimator
 from dtrain.hooks import Hook
@@ -68,7 +69,8 @@ class ScoredWeights:
         if self._digest_before is None:
             return self._watch_copies(valid_step)
         model = self._estimator.model
-        if self._estimator.ctx.compile or isinstance(model, torch.jit.ScriptModule):  # which call no new hook
+        calls_no_new_hook = self._estimator.ctx.compile or isinstance(model, torch.jit.ScriptModule)
+        if calls_no_new_hook or any(map(shards.is_sharded, model.parameters())):  # FSDP swaps in gathered weights
             self._detect_swap()
             return self._watch_copies(valid_step)
         with ExitStack() as hooks:
