@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import dtrain as dt
 from benchmarks.feeds import feeds
 from benchmarks.works import DEVICE, MOMENTUM, RATE, VALID_BATCH, Pair, Work
-from dtrain.cluster.process import memory_kept
+from dtrain.cluster.process import retain_freed_memory
 from dtrain.hooks import Hook
 from dtrain.model import onednn_matmul
 
@@ -118,12 +118,12 @@ def loop(work: Work, turn: Turn, tuned: bool, metrics: bool = False, engine: str
 
 def with_shortcuts(work: Work, turn: Turn) -> None:
     model, shapes = work.model(), set[onednn_matmul.Shape]()
-    if onednn_matmul.preferred("auto"):
-        with onednn_matmul.noted(shapes):
+    if onednn_matmul.is_preferred("auto"):
+        with onednn_matmul.recording_shapes(shapes):
             copy, (x, y) = deepcopy(model), work.train
             work.loss(copy(work.scaled(x[: work.batch])), y[: work.batch]).backward()
             del copy
-    with memory_kept(DEVICE), onednn_matmul.through_onednn(shapes):
+    with retain_freed_memory(DEVICE), onednn_matmul.through_onednn(shapes):
         loop(replace(work, model=lambda: model), turn, tuned=True)
 
 

@@ -30,7 +30,7 @@ NEEDS = {"lightning": "lightning", "resnet18": "timm"}
 
 def write_digits(folder: Path) -> None:
     """The files of both sets."""
-    with np.load(mnist.SAMPLE) as sample:
+    with np.load(mnist.SAMPLE_FILE) as sample:
         arrays = [sample[name] for name in mnist.FILES]
     for name, array, count in zip(mnist.FILES, arrays, (60_000, 60_000, 10_000, 10_000), strict=True):
         whole = np.resize(array, (count, *array.shape[1:])).astype(np.uint8)
@@ -39,7 +39,9 @@ def write_digits(folder: Path) -> None:
     for name in cifar.FILES:
         images, labels = arrays[2:] if name.startswith("test") else arrays[:2]
         pixels = np.tile(np.pad(images, [(0, 0), (2, 2), (2, 2)]).reshape(len(images), -1), 3)
-        np.resize(np.column_stack([labels, pixels]).astype(np.uint8), (10_000, cifar.RECORD)).tofile(folder / name)
+        np.resize(np.column_stack([labels, pixels]).astype(np.uint8), (10_000, cifar.RECORD_BYTES)).tofile(
+            folder / name
+        )
 
 
 def installed(name: str) -> bool:

@@ -87,7 +87,7 @@ def contend(name: str, turn: Turn) -> None:
 def on_each_rank(settings: dict[str, Any]) -> None:
     began = perf_counter()
     (trainer := dt.Trainer(App, **settings)).train()
-    figures = {"peaks": trainer.cluster.exchange(turns.peak_memory()), "seconds": perf_counter() - began}
+    figures = {"peaks": trainer.cluster.all_gather(turns.peak_memory()), "seconds": perf_counter() - began}
     if dt.is_chief():
         Path("figures.json").write_text(json.dumps(figures))
 

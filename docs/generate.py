@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import dtrain as dt
-from dtrain.cli.flags import shown
+from dtrain.cli.flags import format_value
 from dtrain.config.schema import Schema
 
 NOTICE = "<!-- Written by `python docs/generate.py` from the code. Edit that, not this page. -->"
@@ -31,11 +31,14 @@ NAMES = {
 IMPORTED_NAMES = "link.client.Client link.journal.read viz.launch.Dashboard"
 # The classes that users get and never make, so only their fields and properties are listed.
 REPORTS = """tools.check.Check tools.check.Finding tools.summary.Summary tools.summary.Layer
-reporting.profiling.Profile tools.find_lr.RangeTest tools.tune.Tuning tools.answers.Predictions"""
+reporting.profiling.Profile tools.find_lr.RangeTest tools.tune.Tuning tools.inference.Predictions"""
 # The members that are public only to dtrain's other parts.
 INTERNAL_MEMBERS = {
     "dt.Step": "counted",
-    "dt.data.Data": "splits in_order connect limit use_cache advice speed_choices lay_out set_accumulate close",
+    "dt.data.Data": (
+        "splits prediction_split connect limit use_cache speed_advice tuning_candidates set_channels_last"
+        " set_accumulate close"
+    ),
 }
 # Texts in place of docstrings, which a type alias cannot have.
 TEXTS = {
@@ -60,7 +63,7 @@ def settings_page() -> str:
     for topic, members in Schema(dt.Settings).by_topic().items():
         lines.append(f"\n## {topic}\n\n| Setting | Default | Meaning |\n|---|---|---|")
         for name, declared in members.items():
-            default = "" if declared.default in (None, "", []) else f"`{shown(declared.default)}`"
+            default = "" if declared.default in (None, "", []) else f"`{format_value(declared.default)}`"
             meaning = declared.help
             if declared.choices:
                 meaning += f" One of {', '.join(f'`{choice}`' for choice in declared.choices)}."

@@ -32,12 +32,12 @@ class Diverged(Error):
         self.step = step
 
 
-def reason_of(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """An exception in one line, as a run's status gives it. Only those that are not dtrain's name their type."""
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
 
 
-def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+def closest_match(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known name that `name` most resembles, if any does."""
     matches = difflib.get_close_matches(name[:100], list(known), n=1, cutoff=cutoff)
     return matches[0] if matches else None
@@ -45,11 +45,11 @@ def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when no name is close."""
-    match = nearest(name, known)
+    match = closest_match(name, known)
     return f" Did you mean {match}?" if match else ""
 
 
-def some_of(names: Collection[str], most: int = 8) -> str:
+def join_names(names: Collection[str], most: int = 8) -> str:
     """Join names for a message, as in "a, b and 3 more" where there are more than `most`."""
     text = ", ".join(list(names)[:most])
     if len(names) > most:

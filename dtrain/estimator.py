@@ -20,7 +20,7 @@ from dtrain.metrics import criteria, named
 from dtrain.metrics.meter import Step
 from dtrain.progress import Progress
 from dtrain.state.modules import ModuleFinder
-from dtrain.storage.module_state import uncompiled
+from dtrain.storage.module_state import strip_compile_prefix
 
 # What dtrain sets on an estimator, and saves by itself where that is needed.
 OUR_ATTRIBUTES = frozenset({"ctx", "data", "optimizer", "progress", "device", "fresh", "_targets_checked"})
@@ -106,9 +106,9 @@ class Estimator:
         inputs, target = self.unpack(batch)
         output = self.forward(inputs)
         known = known_loss(self)
-        target = criteria.fitted(known, output, target, first=not self._targets_checked)
+        target = criteria.conform_target(known, output, target, first=not self._targets_checked)
         self._targets_checked = True
-        target, count = criteria.labelled(known, output, target)
+        target, count = criteria.prepare_labels(known, output, target)
         return Step(self.criterion(output, target), count, None, output, target)
 
     def valid_step(self, batch: Any) -> Tensor | Step | Mapping[str, Any] | None:
@@ -151,16 +151,16 @@ class Estimator:
         try:
             return self.loss_function(output, target)
         except IndexError as error:
-            if not isinstance(self.loss_function, criteria.BY_CLASS):
+            if not isinstance(self.loss_function, criteria.CLASS_LOSSES):
                 raise
-            raise criteria.out_of_range(error, output.shape[1]) from None
+            raise criteria.out_of_range_error(error, output.shape[1]) from None
 
     def pred(self, output: Tensor) -> Tensor:
         """Return the labels that an output stands for, which by default are the largest along dimension 1.
 
         A single score is read as a logit. Under a binary loss, each score is a label of its own.
         """
-        if output.ndim > 1 and output.shape[1] > 1 and not isinstance(self.loss_function, criteria.BINARY):
+        if output.ndim > 1 and output.shape[1] > 1 and not isinstance(self.loss_function, criteria.BINARY_LOSSES):
             return output.argmax(1)
         labels = (output > (0.5 if isinstance(self.loss_function, nn.BCELoss) else 0)).long()
         return labels.squeeze(1) if labels.ndim > 1 else labels
@@ -176,7 +176,7 @@ class Estimator:
         found: dict[nn.Parameter, str] = {}
         for owner, module in self.modules().items():
             for name, param in module.named_parameters("" if owner == "model" else owner):
-                found.setdefault(param, uncompiled(name))
+                found.setdefault(param, strip_compile_prefix(name))
         return optim.Parameters(((name, param) for param, name in found.items()), self.modules().values())
 
 
@@ -292,7 +292,9 @@ class ClassEstimator(Estimator):
         top1, top5 = (named.by_name(name, self.pred, self._ignored) for name in ("top1", "top5"))
 
         def over_five(output: Tensor, target: Tensor) -> Tensor:
-            applies = output.ndim > 1 and output.shape[1] > 5 and not isinstance(self.loss_function, criteria.BINARY)
+            applies = (
+                output.ndim > 1 and output.shape[1] > 5 and not isinstance(self.loss_function, criteria.BINARY_LOSSES)
+            )
             return top5.sums(output, target) if applies else torch.empty(0)
 
         return {"top1": top1, "top5": named.Additive(over_five)}
@@ -324,10 +326,10 @@ def ignored_label(estimator: Estimator) -> int:
 def classifies(estimator: Estimator, output: Tensor) -> bool:
     """Whether each sample has one label. Several outputs under binary cross-entropy are a label each."""
     loss = estimator.loss_function
-    if isinstance(loss, criteria.BINARY):
+    if isinstance(loss, criteria.BINARY_LOSSES):
         return output.shape[1:].numel() == 1
     has_classes = estimator.data.classes or {"top1", "accuracy"} & {*estimator.ctx.metrics}
-    return isinstance(loss, criteria.BY_CLASS) or bool(has_classes) or isinstance(estimator, ClassEstimator)
+    return isinstance(loss, criteria.CLASS_LOSSES) or bool(has_classes) or isinstance(estimator, ClassEstimator)
 
 
 def class_names(estimator: Estimator, count: int) -> list[str]:

@@ -49,11 +49,11 @@ def fit(
     _refuse_lightning(model)
     if isinstance(train_set, Data) and valid_set is not None:
         raise ConfigError("The training set is a Data, which has a valid split of its own. Put valid_set in there.")
-    loss = None if loss is F.cross_entropy else criteria.recognised(loss)
-    base: Any = ClassEstimator if loss is None or isinstance(loss, criteria.BY_CLASS) else Estimator
+    loss = None if loss is F.cross_entropy else criteria.as_module(loss)
+    base: Any = ClassEstimator if loss is None or isinstance(loss, criteria.CLASS_LOSSES) else Estimator
 
     optimizer = optimizer or (scheduler.optimizer if scheduler else None)
-    original_groups = {each: each.param_groups for each in optim.flat(optimizer or []).values()}
+    original_groups = {each: each.param_groups for each in optim.flatten(optimizer or []).values()}
 
     class Fit(base):
         def build_data(self) -> Data:
@@ -114,5 +114,5 @@ def _restore_param_groups(optimizer: Optimizer, original_groups: list[dict[str, 
     What else is in its groups, such as a count of steps, is its state, and stays as training has left it.
     """
     for trained, original in zip(optimizer.param_groups, original_groups, strict=True):
-        original.update({key: trained[key] for key in original if key not in optim.AS_BUILT})
+        original.update({key: trained[key] for key in original if key not in optim.CONFIGURED_KEYS})
     optimizer.param_groups = original_groups

@@ -10,13 +10,13 @@ import torch
 from dtrain.cluster import shards
 from dtrain.errors import ConfigError, did_you_mean
 from dtrain.metrics.named import direction
-from dtrain.optim import under
+from dtrain.optim import has_prefix
 
 if TYPE_CHECKING:
     from dtrain.trainer import Trainer
 
 EVENTS = ("begin", "pre_epoch", "pre_step", "post_step", "post_epoch", "end")
-ARGUMENTS = "_dtrain_arguments"  # the attribute in which a hook keeps its constructor's numeric arguments
+ARGUMENTS_ATTRIBUTE = "_dtrain_arguments"  # the attribute in which a hook keeps its constructor's numeric arguments
 
 
 class Hook:
@@ -32,7 +32,9 @@ class Hook:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         hook = super().__new__(cls)
-        vars(hook)[ARGUMENTS] = [repr(value) for value in (*args, *kwargs.values()) if isinstance(value, int | float)]
+        vars(hook)[ARGUMENTS_ATTRIBUTE] = [
+            repr(value) for value in (*args, *kwargs.values()) if isinstance(value, int | float)
+        ]
         return hook
 
     def __init__(self) -> None:
@@ -65,7 +67,7 @@ class Hook:
         vars(self).update(state)
 
 
-def listed(built: Any) -> list[Any]:
+def as_hook_list(built: Any) -> list[Any]:
     """The result of `build_hooks` as a list, since it may also be one hook or None."""
     return [built] if isinstance(built, Hook) else list(built or [])
 
@@ -139,7 +141,9 @@ class Monitor(Hook):
         """Find the parameters, and refuse a pattern that matches none or too many."""
         named = trainer.estimator.named_parameters()
         self.watched = {
-            name: param for name, param in named.items() if fnmatchcase(name, self.pattern) or under(name, self.pattern)
+            name: param
+            for name, param in named.items()
+            if fnmatchcase(name, self.pattern) or has_prefix(name, self.pattern)
         }
         if not 0 < len(self.watched) <= self.MAX_PARAMETERS:
             raise ConfigError(

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
-from dtrain.errors import reason_of
+from dtrain.errors import describe_error
 
 TRACE = 5
 MASK = "**********"  # stands for a secret
@@ -27,7 +27,7 @@ std, net, data, model, train, valid = _CHANNELS = [
 
 
 @contextmanager
-def levels(level: str, channels: Collection[str] | None) -> Iterator[None]:
+def use_levels(level: str, channels: Collection[str] | None) -> Iterator[None]:
     """Log the chosen channels from `level` up, and only warnings from the others. Entered once for each start."""
     _failed_displays.clear()
     logging.addLevelName(TRACE, "TRACE")
@@ -50,11 +50,11 @@ def display_only(what: str) -> Iterator[None]:
     except Exception as error:
         if what not in _failed_displays:
             _failed_displays.add(what)
-            std.warning("%s failed. It is only for display, so the run goes on. %s", what, reason_of(error))
+            std.warning("%s failed. It is only for display, so the run goes on. %s", what, describe_error(error))
 
 
 @contextmanager
-def hiding(secrets: Collection[str]) -> Iterator[None]:
+def masking_secrets(secrets: Collection[str]) -> Iterator[None]:
     """Have `masked` hide these secrets inside the block, also as a URL, a `repr` or JSON escapes them."""
     previous = _secrets.copy()
     spellings = {
@@ -97,7 +97,7 @@ def handled_by(handler: H) -> Iterator[H]:
         handler.close()
 
 
-class File(logging.Handler):
+class BufferedFileHandler(logging.Handler):
     """A handler that buffers records until `path` is set, and then appends them to that file.
 
     A failed write is ignored, because the run reports an unwritable folder itself.

@@ -20,7 +20,18 @@ _CLASSES = {
     if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
 }
 # These come from the settings or the code at each start, unless a hook has set them. A group's other keys are state.
-AS_BUILT = ("lr", "momentum", "nesterov", "betas", "eps", "alpha", "weight_decay", "fused", "foreach", "capturable")
+CONFIGURED_KEYS = (
+    "lr",
+    "momentum",
+    "nesterov",
+    "betas",
+    "eps",
+    "alpha",
+    "weight_decay",
+    "fused",
+    "foreach",
+    "capturable",
+)
 
 
 class Parameters(dict[str, nn.Parameter]):
@@ -98,22 +109,22 @@ def per_epoch(scheduler: S) -> S:
     return scheduler
 
 
-def by_step(built: Any) -> dict[str, list[Optimizer]]:
+def group_by_step(built: Any) -> dict[str, list[Optimizer]]:
     """Group what `build_optimizer` returned by the name that `step` is called with. A list shares one backward pass."""
     named = built if isinstance(built, Mapping) else {"": built}
     return {name: list(entry) if isinstance(entry, list | tuple) else [entry] for name, entry in named.items()}
 
 
-def flat(built: Any) -> dict[str, Optimizer]:
+def flatten(built: Any) -> dict[str, Optimizer]:
     """Each optimizer that `build_optimizer` returned, by the name that it is saved under."""
     return {
         f"{name}.{number}".lstrip(".") if len(optimizers) > 1 else name: optimizer
-        for name, optimizers in by_step(built).items()
+        for name, optimizers in group_by_step(built).items()
         for number, optimizer in enumerate(optimizers)
     }
 
 
-def has_own_zero_grad(optimizers: Iterable[Optimizer]) -> bool:
+def overrides_zero_grad(optimizers: Iterable[Optimizer]) -> bool:
     """Whether any of the optimizers overrides `zero_grad`.
 
     One that does keeps more than `grad` with its parameters, as Opacus's does.
@@ -121,12 +132,12 @@ def has_own_zero_grad(optimizers: Iterable[Optimizer]) -> bool:
     return any(type(optimizer).zero_grad is not Optimizer.zero_grad for optimizer in optimizers)
 
 
-def has_modes(optimizer: Optimizer) -> bool:
+def has_train_eval_modes(optimizer: Optimizer) -> bool:
     """Whether an optimizer has `train` and `eval`, to swap the weights for scoring, as a schedule-free one does."""
     return all(callable(getattr(optimizer, method, None)) for method in ("train", "eval"))
 
 
-def is_ours(optimizer: Optimizer) -> bool:
+def is_built_from_settings(optimizer: Optimizer) -> bool:
     """Whether `build` made the optimizer. The answer holds only before training begins."""
     return "lr_multiple" in optimizer.param_groups[0]
 
@@ -141,7 +152,7 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
-def under(name: str, prefix: str) -> bool:
+def has_prefix(name: str, prefix: str) -> bool:
     """Whether a name lies under a prefix of whole parts: `layer1.0.weight` under `layer1`, but not `layer10.bias`."""
     return f"{name}.".startswith(f"{prefix.rstrip('.')}.")
 
@@ -164,7 +175,7 @@ def _param_groups(named: Mapping[str, nn.Parameter], ctx: Opt, lr: float) -> lis
     multiples = ctx.lr_groups or {}
     grouped: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for name, param in named.items():
-        longest_prefix = max((prefix for prefix in multiples if under(name, prefix)), key=len, default=None)
+        longest_prefix = max((prefix for prefix in multiples if has_prefix(name, prefix)), key=len, default=None)
         multiple = multiples.get(longest_prefix, 1.0)
         decays = ctx.decay_norms or param.ndim > 1
         grouped.setdefault((multiple, decays), []).append(param)

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from dtrain.errors import Error
-from dtrain.reporting.terminal import scores_text
-from dtrain.state.walker import Graph
+from dtrain.reporting.terminal import format_scores
+from dtrain.state.walker import ObjectGraph
 from dtrain.storage import checkpoints
-from dtrain.storage.module_state import load_plain_state
+from dtrain.storage.module_state import load_unwrapped_state_dict
 
 MAX_METRICS_IN_REPR = 4
 
@@ -61,10 +61,10 @@ class Result:
 
     def _copy_with_weights(self, module: nn.Module, weights: dict[str, Any]) -> nn.Module:
         # deepcopy refuses a tensor that was computed, such as weight_norm leaves on its layer.
-        tensors = Graph({"": module}).instances(Tensor)
+        tensors = ObjectGraph({"": module}).instances(Tensor)
         copy = deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in tensors if not tensor.is_leaf})
         try:
-            load_plain_state(copy, weights)
+            load_unwrapped_state_dict(copy, weights)
         except RuntimeError:
             raise Error(
                 f"The model's layers have changed since the best checkpoint, {self.best_checkpoint}. Use"
@@ -74,5 +74,5 @@ class Result:
 
     def __repr__(self) -> str:
         scalars = [(name, value) for name, value in self.best.items() if isinstance(value, float)]
-        scores = f", best {scores_text(dict(scalars[:MAX_METRICS_IN_REPR]))}" if scalars else ""
+        scores = f", best {format_scores(dict(scalars[:MAX_METRICS_IN_REPR]))}" if scalars else ""
         return f"<Result: {self.state} at step {self.step:,} ({self.reason}){scores}, in {self.run_dir}>"

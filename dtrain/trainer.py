@@ -18,26 +18,26 @@ from dtrain.config.config import Config
 from dtrain.config.opt import Frozen
 from dtrain.config.paths import local_path
 from dtrain.config.schema import Schema
-from dtrain.config.secrets import masked_words
-from dtrain.config.sources import Given, all_given
+from dtrain.config.secrets import mask_argv
+from dtrain.config.sources import GivenValue, collect_given_values
 from dtrain.data import Data, Normalize
 from dtrain.engine.build import Engine, build
 from dtrain.engine.loop import Loop
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator, class_names
 from dtrain.link.messages import MAX_CLASSES, Command, Message
-from dtrain.reporting.exhibits import exhibit
+from dtrain.reporting.exhibits import exhibit_message
 from dtrain.reporting.profiling import Profile
-from dtrain.reporting.terminal import Terminal, matrix_text, scores_text
+from dtrain.reporting.terminal import Terminal, format_confusion_matrix, format_scores
 from dtrain.result import Result
 from dtrain.run import announce, identity, lifecycle, start
-from dtrain.run.job import JobRun
+from dtrain.run.job import JobTracker
 from dtrain.run.resolve import resolve
 from dtrain.run.signals import Interrupted, Signals
 from dtrain.storage import checkpoints
 from dtrain.storage.changes import HOOK
 from dtrain.storage.checkpoints import Checkpoint
-from dtrain.storage.module_state import load_plain_state
+from dtrain.storage.module_state import load_unwrapped_state_dict
 from dtrain.summaries.best_trial import best_trial
 from dtrain.tools import dry_run
 from dtrain.tools.check import Check, check
@@ -55,7 +55,7 @@ Which = str | int | Path  # a checkpoint: "best", "latest", a step or a path
 class CommandLine(NamedTuple):
     """The flags that `dt.main` was started with, and the words that they were typed as."""
 
-    flags: Sequence[Given]
+    flags: Sequence[GivenValue]
     words: Sequence[str]
 
 
@@ -97,22 +97,22 @@ class Trainer:
         """
         argv = None
         if self._command_line:
-            argv = masked_words(self._command_line.words, list(self.config.secrets.values()))
-        job = JobRun(self._spec, self._given, self.cluster)
-        self._folder = self._folder or job.folder(self.ctx.work_dir)
+            argv = mask_argv(self._command_line.words, list(self.config.secrets.values()))
+        job = JobTracker(self._spec, self._given, self.cluster)
+        self._folder = self._folder or job.previous_folder(self.ctx.work_dir)
         with self._attached() as terminal, ExitStack() as stack:
             self._training = True
             stack.callback(setattr, self, "_training", False)
             signals = stack.enter_context(Signals().installed())
             dashboard = None
-            for spec in lifecycle.segments(job.checked(self._spec), self.cluster):
-                with start.open_run(spec, self.cluster, self, signals, terminal.listen, argv) as loop:
+            for spec in lifecycle.segments(job.claim(self._spec), self.cluster):
+                with start.open_run(spec, self.cluster, self, signals, terminal.on_message, argv) as loop:
                     self._engine = loop.engine
                     self._folder = loop.reporter.folder
                     if self.ctx.dashboard and not dashboard and (server := loop.reporter.server):
                         dashboard = stack.enter_context(closing(Dashboard(self._folder.absolute(), server.token)))
                         print(f"page    {dashboard.url}", flush=True)  # not logged, because it holds the token
-                    with job.training(loop), self._steerable(loop):
+                    with job.tracking(loop), self._steerable(loop):
                         if not loop.end:
                             lifecycle.run(loop, spec)
                         elif loop.state.waits_for_begin:  # a finished run's model gets its layers from `begin`
@@ -121,7 +121,7 @@ class Trainer:
                     if loop.end:
                         history = self.cluster.from_chief(loop.reporter.history)
                         best = self.cluster.from_chief(lambda: checkpoints.choose(self.run_dir, "best").absolute())
-                        announce.closing(loop, argv)
+                        announce.log_run_end(loop, argv)
             if dashboard:
                 self._keep_dashboard_up(dashboard, signals)
         if signals.received:
@@ -149,7 +149,7 @@ class Trainer:
             self._loop = None
 
     def _keep_dashboard_up(self, dashboard: Dashboard, signals: Signals) -> None:
-        if self._command_line and sys.stdout.isatty() and not signals.received and not launch.launch().launcher:
+        if self._command_line and sys.stdout.isatty() and not signals.received and not launch.detect_launch().launcher:
             print(f"The dashboard stays up at {dashboard.url} until Ctrl-C.", flush=True)
             signals.defer(None)
             dashboard.wait()
@@ -172,15 +172,17 @@ class Trainer:
             evaluator = engine.evaluator
             if not getattr(data, name):
                 raise ConfigError(f"The data has no {name} split.")
-            if self._spec.stored and (sentence := identity.other_layers(self._spec.stored, self.estimator)):
+            if self._spec.stored and (sentence := identity.layer_mismatch(self._spec.stored, self.estimator)):
                 raise ConfigError(f"{sentence}. Restore that, or score these weights by init_from.")
             engine.hooks.muted = True
             with lifecycle.hooks_active(engine):
                 scores = evaluator.validate(sets={"": data.test} if name == "test" else None)
-            log.valid.info("step %d: %s %s", self.step, name, scores_text(scores))
+            log.valid.info("step %d: %s %s", self.step, name, format_scores(scores))
             for title, counts in evaluator.matrices.items():
                 if len(counts) <= MAX_CLASSES:
-                    log.valid.info("%s\n%s", title, matrix_text(class_names(self.estimator, len(counts)), counts))
+                    log.valid.info(
+                        "%s\n%s", title, format_confusion_matrix(class_names(self.estimator, len(counts)), counts)
+                    )
         return scores | evaluator.matrices
 
     def predict(
@@ -196,7 +198,7 @@ class Trainer:
         predictions.csv.
         """
         from dtrain.tools import samples
-        from dtrain.tools.answers import Answerer, packs_targets, predict_tensors
+        from dtrain.tools.inference import Predictor, packs_targets, predict_tensors
         from dtrain.tools.predict import predict
 
         if reason := self._spec.estimator.cannot_predict:
@@ -207,7 +209,7 @@ class Trainer:
             local_path(input, "input")
 
         def work() -> Any:
-            is_file = is_name and samples.is_file(input)
+            is_file = is_name and samples.is_path(input)
             split_name = input if is_name and not is_file else ""
             if input is None:
                 split_name = "test"
@@ -215,12 +217,12 @@ class Trainer:
             with self._loaded(checkpoint, Cluster(), without_data=is_file) as engine, engine.evaluator.eval_mode():
                 estimator = self.estimator
                 packed = bool(split_name or loss) and packs_targets(estimator, split_name)
-                answer = Answerer(estimator, engine.runtime.autocast, packed)
+                answer = Predictor(estimator, engine.runtime.autocast, packed)
                 if writes_file:
                     return predict(estimator, answer, split_name or Path(input), target)
                 if output:
                     raise ConfigError(f"output = {output}: for samples, predict returns tensors and writes no file.")
-                with closing(estimator.data.in_order(input, samples.pass_size(estimator))) as split:
+                with closing(estimator.data.prediction_split(input, samples.pass_size(estimator))) as split:
                     return predict_tensors(answer, split, loss)
 
         with self._attached():
@@ -234,10 +236,10 @@ class Trainer:
         If the estimator has a method `export(self, output)`, that writes the file or folder instead, on one rank and
         with the checkpoint's weights loaded. Then `output` must be new, and is by default `exported`.
         """
-        from dtrain.tools.export import export, export_by_own_method, has_own_export
+        from dtrain.tools.export import export, export_with_custom_method, has_custom_export
 
-        own = has_own_export(self._spec.estimator)
-        write = export_by_own_method if own else export
+        own = has_custom_export(self._spec.estimator)
+        write = export_with_custom_method if own else export
         target = local_path(output or ("exported" if own else "model.onnx"), "output")
 
         def work() -> Path:
@@ -299,16 +301,16 @@ class Trainer:
         It times threads, memory layout, precision and the like. To search for hyper-parameters, use `dt.sweep`.
         """
         with self._attached():
-            return _printed(dry_run.tuning(self._spec, self.cluster, local_path(output, "output")))
+            return _printed(dry_run.tune_settings(self._spec, self.cluster, local_path(output, "output")))
 
     @contextmanager
     def _attached(self) -> Iterator[Terminal]:
         """Resolve again, since the run may have been started meanwhile, and attach the terminal."""
-        with process.exclusive():
+        with process.trainer_lock():
             self._engine = None
             self._spec, _ = resolve(self._spec.estimator, self._given, self.config.schema, self.run_dir)
             attached = Terminal.attached(self.ctx, self.cluster.rank, self._quiet)
-            with attached as terminal, log.hiding(self.config.secrets.values()):
+            with attached as terminal, log.masking_secrets(self.config.secrets.values()):
                 for note in self.config.overridden_flags():
                     log.std.warning(note)
                 yield terminal
@@ -329,7 +331,7 @@ class Trainer:
                 f"{spec.folder} is a study. For its best trial, give model_dir = {shlex.quote(str(trial))}"
             )
         if spec.folder or which != "best" or not spec.config.ctx.init_from:
-            lazy = sharding.applies(spec.config, cluster)
+            lazy = sharding.is_enabled(spec.config, cluster)
             checkpoint = cluster.from_chief(lambda: checkpoints.read_chosen(spec.folder, which, lazy))
             about = checkpoint["model"]["model_params"]["data"]
             spec = spec.with_settings_of(checkpoint["state"]["settings"])
@@ -337,7 +339,7 @@ class Trainer:
                 data = Data(normalize=Normalize(about["mean"], about["std"]) if "mean" in about else None, about=about)
         with build(spec, cluster, checkpoint, trainer=self if hooked else None, data=data) as self._engine:
             if checkpoint and not hooked and "model" in checkpoint["model"].get("modules", {}):  # a copy was scored
-                load_plain_state(self.model, checkpoint["model"]["model_state_dict"])
+                load_unwrapped_state_dict(self.model, checkpoint["model"]["model_state_dict"])
             yield self._engine
 
     # What hooks may call and look at.
@@ -384,7 +386,7 @@ class Trainer:
         if self._loop and self.cluster.is_chief:
             messages = []
             with log.display_only(f"show({name!r})"):
-                messages.append(exhibit(name, content))
+                messages.append(exhibit_message(name, content))
             self._loop.reporter.show(messages)
 
     @property
@@ -474,14 +476,14 @@ def collect_settings(
     config: FilePath | Sequence[FilePath] | None,
     command_line: CommandLine | None,
     settings: Mapping[str, Any],
-) -> tuple[Schema, list[Given]]:
+) -> tuple[Schema, list[GivenValue]]:
     """Return an app's schema, and every value that files, flags and keywords give it."""
     if not (isinstance(estimator, type) and issubclass(estimator, Estimator)):
         raise ConfigError(f"Give a subclass of dt.Estimator itself, not {estimator!r:.60}.")
     names = [config] if isinstance(config, str | PathLike) else config or []
     files = [local_path(name, "config") for name in names]
     schema = Schema(estimator.Settings)
-    return schema, all_given(schema, files, command_line.flags if command_line else [], settings)
+    return schema, collect_given_values(schema, files, command_line.flags if command_line else [], settings)
 
 
 def _printed(report: T) -> T:

@@ -8,8 +8,8 @@ pytestmark = pytest.mark.quick
 
 
 def test_only_a_foreign_error_is_given_with_its_type():
-    assert errors.reason_of(errors.ConfigError("max_ep is negative")) == "max_ep is negative"
-    assert errors.reason_of(ValueError("max_ep is negative")) == "ValueError: max_ep is negative"
+    assert errors.describe_error(errors.ConfigError("max_ep is negative")) == "max_ep is negative"
+    assert errors.describe_error(ValueError("max_ep is negative")) == "ValueError: max_ep is negative"
 
 
 def test_a_name_is_suggested_only_if_it_is_close():
@@ -19,5 +19,5 @@ def test_a_name_is_suggested_only_if_it_is_close():
 
 
 def test_a_long_list_of_names_is_cut_and_the_rest_counted():
-    assert errors.some_of(["a", "b"], most=2) == "a, b"
-    assert errors.some_of(["a", "b", "c", "d", "e"], most=2) == "a, b and 3 more"
+    assert errors.join_names(["a", "b"], most=2) == "a, b"
+    assert errors.join_names(["a", "b", "c", "d", "e"], most=2) == "a, b and 3 more"

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.quick
 
 
 def test_other_channels_than_the_chosen_give_only_warnings(caplog):
-    with log.levels("DEBUG", ["data"]):
+    with log.use_levels("DEBUG", ["data"]):
         log.data.debug("chosen")
         log.net.info("not chosen")
         log.net.warning("a warning")
@@ -18,13 +18,13 @@ def test_other_channels_than_the_chosen_give_only_warnings(caplog):
 
 
 def test_a_secret_is_masked_in_any_spelling_for_as_long_as_it_is_hidden():
-    with log.hiding(["open/sesame"]):
+    with log.masking_secrets(["open/sesame"]):
         assert log.masked("open/sesame or open%2Fsesame") == f"{log.MASK} or {log.MASK}"
     assert log.masked("open/sesame") == "open/sesame"
 
 
 def test_lines_from_before_there_was_a_file_reach_it():
-    with log.handled_by(log.File()) as handler:
+    with log.handled_by(log.BufferedFileHandler()) as handler:
         log.std.warning("early")
         handler.path = Path("log.txt")
         log.std.warning("late")

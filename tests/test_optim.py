@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 
 import dtrain as dt
 from dtrain import optim
-from dtrain.model.optimizers import load_optimizer_state, mend_fused
+from dtrain.model.optimizers import load_optimizer_state, prepare_fused_step
 
 pytestmark = pytest.mark.quick
 
@@ -35,7 +35,7 @@ def stepped(kind, fused, prepare, **options):
         for param in params:
             param.grad = torch.randn_like(param)
         prepare(step, params, optimizer)
-        mend_fused(optimizer)
+        prepare_fused_step(optimizer)
         optimizer.step()
     return dict(enumerate(params))
 

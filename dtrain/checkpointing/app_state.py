@@ -10,7 +10,7 @@ from dtrain.cluster.local import Cluster
 from dtrain.estimator import Estimator
 from dtrain.hooks import Hook
 from dtrain.state.codec import records
-from dtrain.storage.serialization import revive, snapshot
+from dtrain.storage.serialization import decode_snapshot, snapshot
 from dtrain.utils import nests
 
 _FIRST_STATE = "_dtrain_first_state"  # a hook's attribute, once it has been in a run
@@ -41,7 +41,9 @@ class AppState:
         self._changed_by_reading: Any = {}
         self.names_changed_by_reading: list[str] = []  # the places in the data that are left out for that reason
         if self._tracks_data and trainer is not None:
-            self._changed_by_reading, self.names_changed_by_reading = state_roots.changed_by_reading(estimator)
+            self._changed_by_reading, self.names_changed_by_reading = state_roots.attributes_changed_by_reading(
+                estimator
+            )
         _remember_first_states(hook for hook in hooks if type(hook).begin is Hook.begin)  # which may raise now
 
     def before_begin(self) -> None:
@@ -95,7 +97,7 @@ class AppState:
         """Exempt on all ranks the hooks that are exempt on any, or the others would repeat alone what those did."""
         hooks = {(number, type(hook).__name__): hook for number, hook in enumerate(self._hooks)}
         exempt_here = [key for key, hook in hooks.items() if self._is_exempt(hook)]
-        exempt = set().union(*cluster.exchange(exempt_here))
+        exempt = set().union(*cluster.all_gather(exempt_here))
         self._exempt_hooks[:] = [hook for key, hook in hooks.items() if key in exempt]
 
     def clear_rollback_exemptions(self) -> None:
@@ -109,7 +111,7 @@ class AppState:
     def state_dict(self) -> dict[str, Any]:
         if self.attributes is None:
             return self._held_back
-        declared = self._map_strings(records.hidden, self._declared())
+        declared = self._map_strings(records.redact_secrets, self._declared())
         return {"declared": declared, "attributes": self.attributes.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -117,21 +119,23 @@ class AppState:
             self._held_back = state
         else:
             self._load_declared(state["declared"])
-            self.attributes.load_state_dict(state["attributes"], self._exempt_hooks, whole=self._trainer is not None)
+            self.attributes.load_state_dict(
+                state["attributes"], self._exempt_hooks, warn_missing=self._trainer is not None
+            )
 
     def _declared(self) -> Declared:
         return [(type(hook).__name__, _declared_state(hook)) for hook in self._hooks]
 
     def _load_declared(self, saved: Declared) -> None:
         """Load the hooks' states by class name and order, so that hooks can be added or removed between starts."""
-        unmatched = list(self._map_strings(records.revealed, saved))
+        unmatched = list(self._map_strings(records.restore_secrets, saved))
         for hook in self._hooks:
             names = [name for name, _ in unmatched]
             if type(hook).__name__ not in names:
                 continue
             _, state = unmatched.pop(names.index(type(hook).__name__))
             if state and not self._is_exempt(hook):
-                hook.load_state_dict(revive(snapshot(state)))
+                hook.load_state_dict(decode_snapshot(snapshot(state)))
 
     def _map_strings(self, convert: Callable[[str, Mapping[str, str]], str], declared: Declared) -> Declared:
         """Take the secrets out of every string, or put them back."""

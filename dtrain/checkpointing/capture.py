@@ -14,12 +14,12 @@ from dtrain.checkpointing.shard_saver import ShardSaver
 from dtrain.checkpointing.train_state import Stateful, TrainState
 from dtrain.errors import Diverged
 from dtrain.estimator import all_buffers
-from dtrain.model.weights import check_replicas, non_finite
+from dtrain.model.weights import check_replicas, non_finite_names
 from dtrain.storage import references
 from dtrain.storage.checkpoint_store import Capture
 from dtrain.storage.checkpoints import Checkpoint
-from dtrain.storage.module_state import plain_state
-from dtrain.storage.serialization import as_tensor, snapshot
+from dtrain.storage.module_state import unwrapped_state_dict
+from dtrain.storage.serialization import bytes_to_tensor, snapshot
 from dtrain.utils import nests, seeding
 
 Blocks = dict[str, bytes | None]  # of the user's state, by digest; None for one that the run folder has already
@@ -28,7 +28,7 @@ Blocks = dict[str, bytes | None]  # of the user's state, by digest; None for one
 def require_sound_weights(state: TrainState) -> None:
     """Raise Diverged if any rank's weights are not finite, and an Error if the ranks' weights differ."""
     step = state.progress.step
-    for fault in state.cluster.exchange(non_finite(state.estimator)):
+    for fault in state.cluster.all_gather(non_finite_names(state.estimator)):
         if fault:
             raise Diverged(f"The weights are not finite at step {step}: {fault}.", step)
     check_replicas(state.estimator, state.cluster)
@@ -67,7 +67,7 @@ class Capturer:
         """
         state = self._state
         self._shards.begin()
-        ranks, blocks_by_rank = zip(*self._cluster.exchange(self._capture_rank(shared_digests)), strict=True)
+        ranks, blocks_by_rank = zip(*self._cluster.all_gather(self._capture_rank(shared_digests)), strict=True)
         weights = self._capture_weights()
         optimizers = {name: _optimizer_state(optimizer) for name, optimizer in state.optimizers.items()}
         optimizers = self._shards.write_out("optimizer", optimizers)
@@ -78,13 +78,15 @@ class Capturer:
 
         blocks = {digest: block for own in blocks_by_rank for digest, block in own.items()}
         inline = {
-            digest: as_tensor(block) for digest, block in blocks.items() if block is not None and self._is_inline(block)
+            digest: bytes_to_tensor(block)
+            for digest, block in blocks.items()
+            if block is not None and self._is_inline(block)
         }
         shared = {digest: block for digest, block in blocks.items() if digest not in inline}
         state_file = snapshot(entries | self._describe_model() | {"settings": dict(settings or {})})
         state_file["modules"] = weights.unchanged_modules
         state_file["ranks"] = list(ranks)
-        state_file["blocks"] = inline | {digest: references.to_shared(digest) for digest in shared}
+        state_file["blocks"] = inline | {digest: references.shared_reference(digest) for digest in shared}
         checkpoint = {
             "model": weights.for_model_file | {"model_params": self._model_params(valid or {})},
             "optimizer": snapshot(self._optimizer_file(optimizers), "the optimizer's state"),
@@ -102,7 +104,7 @@ class Capturer:
 
     def _is_inline(self, block: bytes) -> bool:
         """Whether a block goes in state.pt, and not in a file of its own."""
-        return not self._can_share or len(block) < references.LEAST_SHARED
+        return not self._can_share or len(block) < references.MIN_SHARED_BYTES
 
     def _capture_rank(self, shared_digests: Collection[str]) -> tuple[Any, Blocks]:
         """Copy what each rank has for itself: its RNGs, some buffers, its place in the data, and the user's state."""
@@ -137,14 +139,14 @@ class Capturer:
         average = self._state.average
         modules = self._state.modules()
         with average.applied():
-            states = {name: plain_state(module) for name, module in modules.items()}
+            states = {name: unwrapped_state_dict(module) for name, module in modules.items()}
             if scored := self._state.scored.state():
                 states[SCORED] = scored
             states = self._shards.write_out("weights", states)
             if not self._cluster.is_chief:
                 return None
             unchanged = self._frozen.unchanged() if self._frozen else []
-            frozen = [(tensor, digest) for tensor, digest in unchanged if not average.covers(tensor)]
+            frozen = [(tensor, digest) for tensor, digest in unchanged if not average.replaces(tensor)]
             return snapshot_weights(modules, states, frozen)
 
     def _describe_model(self) -> dict[str, Any]:

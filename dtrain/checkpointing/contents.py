@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dtrain import log
 from dtrain.checkpointing.train_state import TrainState
-from dtrain.errors import some_of
+from dtrain.errors import join_names
 from dtrain.storage.checkpoints import Checkpoint
 from dtrain.utils import nests
 
@@ -44,10 +44,10 @@ class Contents:
         parts = [f"weights {decimal(_bytes(weights))}", f"optimizer {decimal(_bytes(optimizers))}", *_listed(sizes)]
         text = ", ".join(parts)
         if self._left_out:
-            text += f"; but not {some_of(self._left_out, 3)}, which reading a sample changes"
+            text += f"; but not {join_names(self._left_out, 3)}, which reading a sample changes"
         log.std.info("A checkpoint holds %s.", text)
         if beside := [f"self.{name}" for name in checkpoint["model"].get("modules", {}) if name != "model"]:
-            log.std.info("best_model lacks %s. The model files and best_modules have all.", some_of(beside))
+            log.std.info("best_model lacks %s. The model files and best_modules have all.", join_names(beside))
 
 
 def _listed(sizes: Counter[str]) -> list[str]:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from dtrain.estimator import Estimator, named_layers
-from dtrain.hooks import ARGUMENTS, Hook
-from dtrain.state.kinds import declares_state
+from dtrain.hooks import ARGUMENTS_ATTRIBUTE, Hook
+from dtrain.state.kinds import has_state_dict
 from dtrain.utils import seeding
 
 _BUILTIN_TYPES = defaultdict, Counter, OrderedDict, list, tuple, set, frozenset, deque, dict, int, float, str
@@ -31,7 +31,7 @@ def load(state: Mapping[str, Any], estimator: Estimator, hooks: Mapping[str, Hoo
         owner = owners[name] if name in owners else _find_in_data(estimator, name)
         if owner is not None:
             initial = vars(owner).get(key)
-            is_argument = repr(initial) in vars(owner).get(ARGUMENTS, ())
+            is_argument = repr(initial) in vars(owner).get(ARGUMENTS_ATTRIBUTE, ())
             is_new_argument = is_argument and repr(initial) not in state["arguments"].get(name, ())
             if not is_new_argument:  # a hook's new argument wins over the saved value
                 vars(owner)[key] = _decode(encoded, initial, estimator.device)
@@ -101,15 +101,15 @@ def _parts(value: Any) -> dict[Any, Any]:
     """Return what a value holds, by the keys that format 2 used for it."""
     if isinstance(value, dict | list | tuple | deque):
         return dict(value.items() if isinstance(value, dict) else enumerate(value))
-    if type(value) in seeding.GENERATORS:
-        return {"state": seeding.state_of(value)}
+    if type(value) in seeding.GENERATOR_TYPES:
+        return {"state": seeding.generator_state(value)}
     return {"state": value.state_dict()} if hasattr(value, "state_dict") else dict(getattr(value, "__dict__", {}))
 
 
 def _fill_object(current: Any, parts: dict[Any, Any]) -> Any:
-    if type(current) in seeding.GENERATORS:
-        seeding.restore(current, parts["state"])
-    elif declares_state(type(current)) or isinstance(current, torch.nn.Module):
+    if type(current) in seeding.GENERATOR_TYPES:
+        seeding.restore_generator(current, parts["state"])
+    elif has_state_dict(type(current)) or isinstance(current, torch.nn.Module):
         current.load_state_dict(parts["state"])
     elif hasattr(current, "__dict__"):
         vars(current).clear()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dtrain.state import digest
-from dtrain.storage.references import LEAST_SHARED
+from dtrain.storage.references import MIN_SHARED_BYTES
 
 
 class FrozenWeights:
@@ -27,4 +27,4 @@ class FrozenWeights:
 
 def _may_be_shared(tensor: Tensor) -> bool:
     is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_quantized
-    return is_dense and not tensor.requires_grad and tensor.nbytes >= LEAST_SHARED
+    return is_dense and not tensor.requires_grad and tensor.nbytes >= MIN_SHARED_BYTES

@@ -35,8 +35,8 @@ def snapshot_weights(
     whole = 2 * frozen_bytes <= sum(tensor.nbytes for tensor in in_file.values())
     inside = [] if whole else [pair for pair in frozen if id(pair[0]) in in_file]
     outside = [pair for pair in frozen if id(pair[0]) not in in_file]
-    others = snapshot({name: states.pop(name) for name in kept_apart}, copies=references.to_frozen(outside))
-    rest = snapshot(states, copies=references.to_frozen(inside))
+    others = snapshot({name: states.pop(name) for name in kept_apart}, copies=references.reference_memo(outside))
+    rest = snapshot(states, copies=references.reference_memo(inside))
     content = {"model_state_dict": rest.pop(SCORED if SCORED in rest else "model")}
     if rest:
         content["modules"] = rest
@@ -51,7 +51,7 @@ def _tensors(module: nn.Module) -> list[Tensor]:
 def _is_as_built(module: nn.Module, constant: Collection[int]) -> bool:
     """Whether a module has no parameters, or is frozen with all its large tensors unchanged."""
     params = list(module.parameters())
-    large = [tensor for tensor in _tensors(module) if tensor.nbytes >= references.LEAST_SHARED]
+    large = [tensor for tensor in _tensors(module) if tensor.nbytes >= references.MIN_SHARED_BYTES]
     is_frozen = not any(param.requires_grad for param in params)
     return not params or (is_frozen and bool(large) and all(id(t) in constant or shards.is_sharded(t) for t in large))
 

@@ -97,7 +97,7 @@ class Outcomes:
         found: dict[str, Any] = {
             "step": self._progress.step,
             "cut": cut,
-            "digests": self._cluster.exchange(self._digest(batch)),
+            "digests": self._cluster.all_gather(self._digest(batch)),
         }
         before = self._batch
         self._batch = None
@@ -111,8 +111,10 @@ class Outcomes:
 
     def _digest(self, batch: Batch) -> str | None:
         try:
-            return None if self._cannot_digest else digest.of([inputs for inputs, _ in batch.passes], name="batch")
-        except digest.CannotTell as why:
+            return (
+                None if self._cannot_digest else digest.of_object([inputs for inputs, _ in batch.passes], name="batch")
+            )
+        except digest.DigestError as why:
             self._cannot_digest = True
             log.data.info("A resume cannot be checked against the next batch, since %s.", why)
             return None

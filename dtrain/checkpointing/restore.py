@@ -9,12 +9,12 @@ from dtrain import log
 from dtrain.checkpointing.train_state import TrainState
 from dtrain.errors import ConfigError
 from dtrain.estimator import all_buffers, named_layers
-from dtrain.model.finetune import what_fits
+from dtrain.model.finetune import matching_weights
 from dtrain.model.optimizers import load_optimizer_state
 from dtrain.state.blocks import Block
 from dtrain.storage.checkpoints import Checkpoint, weights_in
-from dtrain.storage.module_state import load_plain_state, plain_state
-from dtrain.storage.serialization import revive, snapshot
+from dtrain.storage.module_state import load_unwrapped_state_dict, unwrapped_state_dict
+from dtrain.storage.serialization import decode_snapshot, snapshot
 from dtrain.utils import nests, seeding
 
 _DATA_DESCRIPTION = ("classes", "inputs", "target", "mean", "std")  # weights mean nothing without these of `data.about`
@@ -33,14 +33,14 @@ def restore_state(state: TrainState, checkpoint: Checkpoint) -> None:
     if saved["restructured"] and state.app.attributes is None:
         for name, module in state.modules().items():
             weights = weights_in(checkpoint).get(name, {})
-            load_plain_state(module, what_fits(weights, plain_state(module)), strict=False)
+            load_unwrapped_state_dict(module, matching_weights(weights, unwrapped_state_dict(module)), strict=False)
         state.app.deferred_restore = partial(_restore_tensors, state, checkpoint)
     else:
         _restore_tensors(state, checkpoint)
-    state.progress.load_state_dict(revive(saved["progress"]))
+    state.progress.load_state_dict(decode_snapshot(saved["progress"]))
     for name, entry in state.entries.items():
         if "optimizer" in checkpoint or name in _ENTRIES_FOR_SCORING:
-            entry.load_state_dict(revive(saved[name]))
+            entry.load_state_dict(decode_snapshot(saved[name]))
 
 
 def _require_same_data_description(then: Mapping[str, Any], about: Mapping[str, Any]) -> None:
@@ -67,7 +67,7 @@ def _nearly_equal(a: Any, b: Any) -> bool:
 def _restore_app(state: TrainState, saved: Mapping[str, Any]) -> None:
     """Load the state of the user's code. A rank that the run did not have takes another's."""
     ranks = saved["ranks"]
-    app = revive(ranks[state.cluster.rank % len(ranks)]["hooks"])
+    app = decode_snapshot(ranks[state.cluster.rank % len(ranks)]["hooks"])
     blocks = {name: Block(name, len(content), content.numpy().data) for name, content in saved["blocks"].items()}
     state.app.load_state_dict(app | {"attributes": app["attributes"] | {"blocks": blocks}})
 
@@ -80,7 +80,7 @@ def _restore_tensors(state: TrainState, checkpoint: Checkpoint) -> None:
     saved = checkpoint["state"]
     if optimizers := checkpoint["optimizer"]["optimizer_state_dict"]:  # a fork's may start anew
         _restore_optimizers(state, optimizers)
-    state.average.load_state_dict(revive(saved["average"]))
+    state.average.load_state_dict(decode_snapshot(saved["average"]))
     _restore_freezing_and_modes(state, saved)
     _restore_rank(state, saved["ranks"], saved["progress"]["step"])
 
@@ -88,7 +88,7 @@ def _restore_tensors(state: TrainState, checkpoint: Checkpoint) -> None:
 def _restore_weights(state: TrainState, weights: Mapping[str, Any]) -> None:
     try:
         for name, module in state.modules().items():
-            load_plain_state(module, weights.get(name, {}))
+            load_unwrapped_state_dict(module, weights.get(name, {}))
     except RuntimeError as error:
         cause = " ".join(str(error).splitlines()[1].split())[:300]
         raise ConfigError(
@@ -99,7 +99,7 @@ def _restore_weights(state: TrainState, weights: Mapping[str, Any]) -> None:
 def _restore_optimizers(state: TrainState, saved: dict[str, Any]) -> None:
     try:
         for name, optimizer in state.optimizers.items():
-            load_optimizer_state(optimizer, revive(saved[name] if name else saved))
+            load_optimizer_state(optimizer, decode_snapshot(saved[name] if name else saved))
     except (KeyError, ValueError):
         raise ConfigError(
             "The optimizers do not fit the run's checkpoint. Undo the change, or start a new run."
@@ -125,9 +125,9 @@ def _restore_rank(state: TrainState, ranks: list[Any], step: int) -> None:
     estimator = state.estimator
     rank = state.cluster.rank
     if rank >= len(ranks) or "random" not in ranks[rank]:  # the run has more ranks than it had, or a new seed
-        seeding.seed(seeding.derive(estimator.ctx.random_seed, rank, step), estimator.device)
+        seeding.seed(seeding.derive_seed(estimator.ctx.random_seed, rank, step), estimator.device)
         return
-    saved = revive(ranks[rank])
+    saved = decode_snapshot(ranks[rank])
     buffers = all_buffers(estimator)
     seeding.set_state(saved["random"], estimator.device)
     estimator.data.train.load_state_dict(saved["data"])

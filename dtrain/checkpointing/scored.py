@@ -20,7 +20,7 @@ from dtrain.metrics.meter import Step
 from dtrain.progress import Scores
 from dtrain.state import digest
 from dtrain.state.modules import ModuleFinder
-from dtrain.storage.module_state import plain_state
+from dtrain.storage.module_state import unwrapped_state_dict
 from dtrain.storage.serialization import snapshot
 
 MODEL = "self.model"
@@ -51,7 +51,7 @@ class ScoredWeights:
         """Return the weights that were scored in place of the model's own, or None if the model's were."""
         if self._swapped and self._swapped[0] == self._estimator.progress.step == self._scores.valid_step:
             return self._swapped[1]
-        return None if self.module is self._estimator.model else plain_state(self.module)
+        return None if self.module is self._estimator.model else unwrapped_state_dict(self.module)
 
     def begin(self) -> None:
         """Record the weights' digest, if the user's code may swap them. Call before a validation's hooks."""
@@ -62,7 +62,7 @@ class ScoredWeights:
 
     def _digest(self) -> str:
         params = self._estimator.model.parameters()
-        return digest.of([p.detach() for p in params if type(p) is nn.Parameter and p.requires_grad])
+        return digest.of_object([p.detach() for p in params if type(p) is nn.Parameter and p.requires_grad])
 
     def watch(self, valid_step: Callable[[], Step | None]) -> Step | None:
         """Run a validation's first pass, and detect which weights it uses."""
@@ -87,7 +87,7 @@ class ScoredWeights:
         before = self._digest_before
         self._digest_before = None
         if before is not None and self._digest() != before:
-            self._swapped = self._estimator.progress.step, snapshot(plain_state(self._estimator.model))
+            self._swapped = self._estimator.progress.step, snapshot(unwrapped_state_dict(self._estimator.model))
 
     def _watch_copies(self, valid_step: Callable[[], Step | None]) -> Step | None:
         """Run the pass with forward hooks, to detect whether it scores the model or one of its copies."""
@@ -147,4 +147,4 @@ class ScoredWeights:
 
 
 def _shapes(module: nn.Module) -> dict[str, Any]:
-    return {key: getattr(value, "shape", None) for key, value in plain_state(module).items()}
+    return {key: getattr(value, "shape", None) for key, value in unwrapped_state_dict(module).items()}

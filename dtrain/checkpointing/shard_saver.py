@@ -16,7 +16,7 @@ from dtrain.storage import references
 from dtrain.storage.checkpoints import CHECKPOINTS
 from dtrain.storage.tree import FROZEN
 from dtrain.utils import nests
-from dtrain.utils.files import DRAFT_PREFIX, atomic, writing
+from dtrain.utils.files import DRAFT_PREFIX, atomic_write, explain_write_errors
 
 
 class ShardSaver:
@@ -55,24 +55,26 @@ class ShardSaver:
             stand_ins = self._write_frozen(tensors, self._root) if name == "weights" else {}
             if changing := [tensor for tensor in tensors if tensor not in stand_ins]:
                 self.drafts[name] = self._write_draft(changing, self._root / f"{DRAFT_PREFIX}{name}")
-                stand_ins |= {tensor: references.to_shards(name, str(key)) for key, tensor in enumerate(changing)}
+                stand_ins |= {tensor: references.shard_reference(name, str(key)) for key, tensor in enumerate(changing)}
         return references.map_values(lambda value: stand_ins[value] if shards.is_sharded(value) else value, state)
 
     def _write_frozen(self, tensors: list[Tensor], root: Path) -> dict[Tensor, Any]:
         """Store once those tensors that are unchanged on every rank, and return a reference for each."""
         assert self._frozen
         digests_here = dict(self._frozen.unchanged())
-        by_rank = self._cluster.exchange([digests_here.get(shards.local(tensor)) for tensor in tensors])
+        by_rank = self._cluster.all_gather([digests_here.get(shards.local(tensor)) for tensor in tensors])
         unchanged = {tensor: digests for tensor, *digests in zip(tensors, *by_rank, strict=True) if all(digests)}
         if not unchanged:
             return {}
-        name = digest.of(list(unchanged.values())) + ".shards"
+        name = digest.of_object(list(unchanged.values())) + ".shards"
         path = root / FROZEN / name
         if not self._cluster.from_chief(path.exists):
             draft = self._write_draft(list(unchanged), root / f"{DRAFT_PREFIX}{FROZEN}")
             self._cluster.from_chief(lambda: _commit(draft, path, root.parent))
         self.shared_names.append(name)
-        return {tensor: references.to_shards(f"../{FROZEN}/{name}", str(key)) for key, tensor in enumerate(unchanged)}
+        return {
+            tensor: references.shard_reference(f"../{FROZEN}/{name}", str(key)) for key, tensor in enumerate(unchanged)
+        }
 
     def _write_draft(self, tensors: list[Tensor], draft: Path) -> Path:
         from dtrain.storage import sharded
@@ -83,7 +85,7 @@ class ShardSaver:
 
 
 def _commit(draft: Path, path: Path, run_folder: Path) -> None:
-    with writing(run_folder):
+    with explain_write_errors(run_folder):
         path.parent.mkdir(exist_ok=True)
-        with atomic(path, sync=True) as target:
+        with atomic_write(path, sync=True) as target:
             draft.rename(target)

@@ -15,14 +15,14 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from dtrain import log, optim
 from dtrain.data import Data
-from dtrain.data.fingerprint import holdings
+from dtrain.data.fingerprint import dataset_parts
 from dtrain.estimator import OUR_ATTRIBUTES, ClassEstimator, Estimator, all_layers, transient_names
 from dtrain.hooks import Hook
 from dtrain.state.blocks import BlockStore
 from dtrain.state.facets import Attributes
-from dtrain.state.kinds import Kind, declares_state, is_framework_code, kind_of
+from dtrain.state.kinds import Kind, has_state_dict, is_framework_code, kind_of
 from dtrain.state.snapshot import Snapshot
-from dtrain.state.walker import Rules
+from dtrain.state.walker import WalkRules
 from dtrain.utils import private, seeding
 
 Skipped = Mapping[int, tuple[Any, set[str]]]  # by id: an object, and names of its attributes
@@ -33,9 +33,9 @@ _SAVED_WITH_OPTIMIZER = {"param_groups", "defaults", "step", *private.OPTIMIZER_
 _SKIPPED_IN_LAYERS = "training", private.RNN_WEIGHT_REFERENCES
 
 
-def is_dtrains(cls: type) -> bool:
+def is_saved_by_dtrain(cls: type) -> bool:
     """Whether dtrain itself saves the state of a class's instances: its own classes, and streams with a position."""
-    if issubclass(cls, IterableDataset | DataLoader) and declares_state(cls):
+    if issubclass(cls, IterableDataset | DataLoader) and has_state_dict(cls):
         return True
     is_in_dtrain = str(cls.__module__).startswith("dtrain.") and not cls.__module__.startswith("dtrain.state")
     return is_in_dtrain and not (issubclass(cls, Dataset | nn.Module | Hook) or cls.__module__ == "dtrain.data.augment")
@@ -46,7 +46,7 @@ def is_saved_by_state_dict(cls: type) -> bool:
 
     A hook's is saved separately, and an optimizer's is not all of its state.
     """
-    return declares_state(cls) and not issubclass(cls, Hook | Estimator | Optimizer)
+    return has_state_dict(cls) and not issubclass(cls, Hook | Estimator | Optimizer)
 
 
 class OptimizerMembers:
@@ -71,7 +71,7 @@ def optimizer_roots(estimator: Estimator) -> dict[str, Optimizer]:
 
     What their `state_dict` leaves out, such as a level of noise, is in their attributes.
     """
-    optimizers = optim.flat(getattr(estimator, "optimizer", []))
+    optimizers = optim.flatten(getattr(estimator, "optimizer", []))
     found = {f"optimizer {name}".strip(): optimizer for name, optimizer in optimizers.items()}
     inner = ((f"{name}.{key}", value) for name, optimizer in found.items() for key, value in vars(optimizer).items())
     return found | {name: value for name, value in inner if isinstance(value, Optimizer)}
@@ -89,7 +89,7 @@ def data_roots(estimator: Estimator) -> dict[str, Any]:
     """Return the data's roots: the user's sets and transforms, and the Data itself, for a subclass's attributes."""
     transient = transient_names(estimator)
     given = estimator.data.roots.items()
-    roots = {name: root for name, root in given if name not in transient and not is_dtrains(type(root))}
+    roots = {name: root for name, root in given if name not in transient and not is_saved_by_dtrain(type(root))}
     return roots | {"data": estimator.data}
 
 
@@ -98,7 +98,7 @@ def skipped_attributes(estimator: Estimator, hooks: Sequence[Hook], read_by_data
     found = defaultdict(set, {key: set(names) for key, (_, names) in read_by_data.items()})
     found[id(estimator)] |= OUR_ATTRIBUTES
     found[id(estimator.data)] |= _base_data_attributes()
-    trained = list(optim.flat(getattr(estimator, "optimizer", [])).values())
+    trained = list(optim.flatten(getattr(estimator, "optimizer", [])).values())
     for optimizer in optimizer_roots(estimator).values():
         found[id(optimizer)] |= _SAVED_WITH_OPTIMIZER
         if any(optimizer.state is other.state for other in trained):
@@ -136,7 +136,7 @@ def may_change_data(estimator: Estimator, hooks: Sequence[Hook]) -> bool:
     return has_custom_step or has_custom_loss or not all(is_framework_code(type(hook)) for hook in hooks)
 
 
-def changed_by_reading(estimator: Estimator) -> tuple[Skipped, list[str]]:
+def attributes_changed_by_reading(estimator: Estimator) -> tuple[Skipped, list[str]]:
     """Return the attributes that reading a first batch of each split changes, such as a cache, and their names.
 
     Loader workers read copies of the data, so with workers there are none.
@@ -145,8 +145,9 @@ def changed_by_reading(estimator: Estimator) -> tuple[Skipped, list[str]]:
     if data.placement.workers:
         return {}, []
     roots = {name: root for name, root in data_roots(estimator).items() if root is not data}
-    rules = Rules(
-        lambda cls: is_dtrains(cls) or issubclass(cls, Estimator | Optimizer), declared=is_saved_by_state_dict
+    rules = WalkRules(
+        lambda cls: is_saved_by_dtrain(cls) or issubclass(cls, Estimator | Optimizer),
+        uses_state_dict=is_saved_by_state_dict,
     )
     snapshot = Snapshot(roots, rules, outside_objects(estimator, None), store=BlockStore(disk_limit=0))
     _read_first_batches(estimator)
@@ -161,7 +162,7 @@ def changed_by_reading(estimator: Estimator) -> tuple[Skipped, list[str]]:
 def _read_first_batches(estimator: Estimator) -> None:
     data = estimator.data
     try:
-        with seeding.undisturbed(estimator.device):
+        with seeding.fork_rng(estimator.device):
             for split in filter(None, (data.train, *data.valid_sets.values())):
                 split.peek()
     except Exception as error:  # training raises it in its place, if it meets it too
@@ -187,4 +188,4 @@ def _changed_attributes(snapshot: Snapshot) -> list[tuple[Any, str]]:
 
 def _is_loaded_data(value: Any) -> bool:
     """Whether a value looks like lazily loaded data. That stays loaded, and is saved only if something changes it."""
-    return kind_of(type(value)) in (Kind.ARRAY, Kind.CONTAINER) or holdings.is_table(type(value))
+    return kind_of(type(value)) in (Kind.ARRAY, Kind.CONTAINER) or dataset_parts.is_table(type(value))

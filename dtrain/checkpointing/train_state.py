@@ -11,9 +11,9 @@ from dtrain.checkpointing.model_file import shapes_of
 from dtrain.checkpointing.scored import ScoredWeights
 from dtrain.cluster.local import Cluster
 from dtrain.estimator import Estimator, named_buffers, named_layers
-from dtrain.model.average import Average
-from dtrain.model.modes import Modes
-from dtrain.storage.module_state import plain_state
+from dtrain.model.average import WeightAverage
+from dtrain.model.modes import TrainingModes
+from dtrain.storage.module_state import unwrapped_state_dict
 
 
 class Stateful(Protocol):
@@ -32,8 +32,8 @@ class TrainState:
         self,
         estimator: Estimator,
         optimizers: Mapping[str, Optimizer],
-        average: Average,
-        modes: Modes,
+        average: WeightAverage,
+        modes: TrainingModes,
         app: AppState,
         scored: ScoredWeights,
         entries: Mapping[str, Stateful],
@@ -48,7 +48,7 @@ class TrainState:
         self.scored = scored
         self.entries = entries
         self.cluster = cluster
-        self.built_shapes = shapes_of({name: plain_state(module) for name, module in self.modules().items()})
+        self.built_shapes = shapes_of({name: unwrapped_state_dict(module) for name, module in self.modules().items()})
         self._built_structure = _structure(estimator)
 
     def modules(self) -> dict[str, nn.Module]:

@@ -14,21 +14,21 @@ from dtrain import log, optim
 from dtrain.checkpointing import format2_state, state_roots
 from dtrain.checkpointing.state_roots import Skipped
 from dtrain.cluster import shards
-from dtrain.errors import some_of
+from dtrain.errors import join_names
 from dtrain.estimator import Estimator, all_layers
-from dtrain.hooks import ARGUMENTS, Hook
+from dtrain.hooks import ARGUMENTS_ATTRIBUTE, Hook
 from dtrain.state import digest
 from dtrain.state.codec.decoding import Decoder
 from dtrain.state.codec.encoding import Encoder
 from dtrain.state.facets import pairs
 from dtrain.state.kinds import Kind, describe_kind, kind_of
 from dtrain.state.snapshot import Changes, Snapshot, Version
-from dtrain.state.walker import Rules
+from dtrain.state.walker import WalkRules
 from dtrain.utils import private, seeding
 
 REOPEN_ADVICE = "Make it in a hook's begin, or make it again where it is missing and name it in `transient`."
 MAX_FULL_NAMES = 8  # further unsavable iterators are named by their container, so that one warning covers many
-FIX = "Give what holds it a state_dict, or if it is no state, name it in `transient`."
+UNSAVABLE_ADVICE = "Give what holds it a state_dict, or if it is no state, name it in `transient`."
 
 
 class UserState:
@@ -62,13 +62,16 @@ class UserState:
             roots |= state_roots.data_roots(estimator)
         roots |= state_roots.optimizer_roots(estimator)
         roots["optimizer.param_groups"] = state_roots.OptimizerMembers(
-            optim.flat(getattr(estimator, "optimizer", [])).values()
+            optim.flatten(getattr(estimator, "optimizer", [])).values()
         )
         outside = state_roots.outside_objects(estimator, trainer)
         outside |= {name: hook for name, hook in named_hooks.items() if name not in self._hooks}
         self._skipped = state_roots.skipped_attributes(estimator, hooks, read_by_data or {})
-        rules = Rules(
-            state_roots.is_dtrains, self._skipped, declared=state_roots.is_saved_by_state_dict, layer_classes=True
+        rules = WalkRules(
+            state_roots.is_saved_by_dtrain,
+            self._skipped,
+            uses_state_dict=state_roots.is_saved_by_state_dict,
+            layer_classes=True,
         )
         self.snapshot = Snapshot(roots, rules, outside, self._weights())
         self._encoder = Encoder(self.snapshot, self._secrets)
@@ -117,25 +120,25 @@ class UserState:
             log.std.warning(
                 "%s stays as it is, since what it held at first was too large to keep, or cannot be put back. Stop the"
                 " run and start it again to have it as it was.",
-                some_of(failed),
+                join_names(failed),
             )
 
     @contextmanager
     def generators_seeded(self, seed: int) -> Iterator[None]:
         """Seed the RNG objects that the estimator and its modules hold, and restore them when the context ends."""
-        states = [(generator, seeding.state_of(generator)) for generator in self._generators.values()]
+        states = [(generator, seeding.generator_state(generator)) for generator in self._generators.values()]
         try:
             for name, generator in self._generators.items():
-                seeding.reseed(generator, seeding.derive(seed, name))
+                seeding.seed_generator(generator, seeding.derive_seed(seed, name))
             yield
         finally:
             for generator, state in states:
-                seeding.restore(generator, state)
+                seeding.restore_generator(generator, state)
 
     @cached_property
     def _generators(self) -> dict[str, Any]:
         graph = self.snapshot.graph
-        groups = (group for group in graph.groups if group.root == "self" and group.cls in seeding.GENERATORS)
+        groups = (group for group in graph.groups if group.root == "self" and group.cls in seeding.GENERATOR_TYPES)
         return {graph.name(generator): generator for group in groups for generator in group.objects}
 
     # Saving and loading.
@@ -150,7 +153,7 @@ class UserState:
         encoded = self._encoder.encode(changes)
         self._warn_of_unsavable(encoded.unsavable, weights)
         hooks = {
-            name: {"arguments": vars(hook).get(ARGUMENTS, []), "first": self._initial_numbers(hook)}
+            name: {"arguments": vars(hook).get(ARGUMENTS_ATTRIBUTE, []), "first": self._initial_numbers(hook)}
             for name, hook in self._hooks.items()
         }
         saved = {"pages": encoded.pages, "blocks": encoded.blocks, "places": dict(encoded.sizes)}
@@ -183,10 +186,10 @@ class UserState:
         self.unsavable |= lost
         for name in self.unsavable.keys() - self._warned:
             message = "%s holds %s, which cannot be saved, so a resume may not be exact. %s"
-            log.std.warning(message, name, self.unsavable[name], FIX)
+            log.std.warning(message, name, self.unsavable[name], UNSAVABLE_ADVICE)
         for name in unreadable.keys() - self._warned:
             message = "dtrain cannot tell whether %s changes, since it holds %s. If so, a resume is not exact. %s"
-            log.std.warning(message, name, unreadable[name], FIX)
+            log.std.warning(message, name, unreadable[name], UNSAVABLE_ADVICE)
         self._warned |= {*self.unsavable, *unreadable}
 
     def note_copies_of_weights(self) -> None:
@@ -203,7 +206,7 @@ class UserState:
         digests: dict[Any, set[str]] = {}  # computed only for the shapes that occur
         for group in self.snapshot.graph.groups:
             # More tensors in one place than the model has are samples.
-            if not (group.has_memory and issubclass(group.cls, Tensor) and len(group.objects) <= len(weights)):
+            if not (group.has_bytes and issubclass(group.cls, Tensor) and len(group.objects) <= len(weights)):
                 continue
             for tensor in group.objects:
                 spec = tensor.shape, tensor.dtype
@@ -214,11 +217,12 @@ class UserState:
                 if digest.of_array(tensor) in digests[spec]:
                     self._copies_of_weights.append(tensor)
 
-    def load_state_dict(self, state: Mapping[str, Any], exempt: Collection[Hook] = (), whole: bool = True) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any], exempt: Collection[Hook] = (), warn_missing: bool = True
+    ) -> None:
         """Restore a saved state. Whatever it does not mention goes back to its initial value.
 
-        With `whole`, as in training, it warns of saved places that this program lacks. Otherwise they are skipped in
-        silence.
+        With `warn_missing`, as in training, it warns of saved places that this program lacks.
         """
         if "values" in state:  # format 2
             self.reset(exempt=exempt)
@@ -232,7 +236,7 @@ class UserState:
                 excluded[id(self._hooks[name])] |= self._overridden_by_arguments(self._hooks[name], saved)
         self.reset(decoder.decode(state.get("pages", []), excluded), exempt)
         _skip_used_hook_ids(self._estimator)
-        if whole:
+        if warn_missing:
             self._warn_of_unrestored(state, decoder.missed)
 
     def _warn_of_unrestored(self, state: Mapping[str, Any], missed: list[str]) -> None:
@@ -245,7 +249,7 @@ class UserState:
             log.std.warning(
                 "The checkpoint has state for %s, which this program does not have in the same form, so the run goes on"
                 " without it.",
-                some_of(dict.fromkeys(missed)),
+                join_names(dict.fromkeys(missed)),
             )
 
     def _initial_numbers(self, hook: Hook) -> dict[str, Any]:
@@ -258,7 +262,7 @@ class UserState:
 
         These keep their new value, as a new setting does.
         """
-        if vars(hook).get(ARGUMENTS, []) == saved["arguments"]:
+        if vars(hook).get(ARGUMENTS_ATTRIBUTE, []) == saved["arguments"]:
             return set()
         return {key for key, value in self._initial_numbers(hook).items() if saved["first"].get(key, value) != value}
 

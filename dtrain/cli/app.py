@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from dtrain.cli import flags
-from dtrain.cluster.join import give_up
+from dtrain.cluster.join import mark_failed
 from dtrain.cluster.launch import rank
 from dtrain.config.schema import Schema
 from dtrain.errors import ConfigError, Error
@@ -58,7 +58,7 @@ def main(estimator: type[Estimator], argv: Sequence[str] | None = None) -> NoRet
     except KeyboardInterrupt:
         status = EXIT_RESUMABLE
     except Error as error:
-        give_up()
+        mark_failed()
         if rank():
             time.sleep(1)  # if the chief has the same error, the launcher ends this rank before it repeats it
         label = f"error on rank {rank()}" if rank() else "error"

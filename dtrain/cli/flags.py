@@ -11,8 +11,8 @@ from rich.text import Text
 from dtrain.config import ini
 from dtrain.config.config import Config
 from dtrain.config.schema import Declaration, Schema
-from dtrain.config.secrets import text_of
-from dtrain.config.sources import FLAG, Given
+from dtrain.config.secrets import first_secret
+from dtrain.config.sources import FLAG, GivenValue
 from dtrain.errors import ConfigError, did_you_mean
 from dtrain.log import MASK
 from dtrain.utils.text_table import text_table
@@ -40,7 +40,7 @@ class _CollectSetting(argparse.Action):
         elif self.nargs == "?" and value in namespace.commands:  # as in `--dashboard train`
             namespace.command = value
             value = "true"
-        namespace.flags.append(Given(key, value.strip(), FLAG, "text"))
+        namespace.flags.append(GivenValue(key, value.strip(), FLAG, "text"))
 
 
 def parse(
@@ -104,7 +104,7 @@ def _add_settings(parser: _Parser, schema: Schema) -> None:
     for topic, members in schema.by_topic().items():
         group = parser.add_argument_group(topic)
         for name, declared in members.items():
-            extra: dict[str, Any] = {"nargs": "?", "const": "true"} if bool in declared.kinds else {}
+            extra: dict[str, Any] = {"nargs": "?", "const": "true"} if bool in declared.types else {}
             group.add_argument(
                 f"--{name}", action=_CollectSetting, metavar=_metavar(declared), help=_help(name, declared), **extra
             )
@@ -112,7 +112,7 @@ def _add_settings(parser: _Parser, schema: Schema) -> None:
 
 def _unknown_flag_error(word: str, schema: Schema) -> ConfigError:
     flag = word.partition("=")[0]
-    suggestion = schema.meant(ini.normalize_key(flag.lstrip("-")))
+    suggestion = schema.suggest(ini.normalize_key(flag.lstrip("-")))
     hint = f"Did you mean --{suggestion}?" if suggestion else "See --help."
     return ConfigError(f"{flag} is not a setting. {hint}")
 
@@ -126,20 +126,20 @@ def _normalize_flag(word: str, schema: Schema) -> str:
 
 def _help(name: str, declared: Declaration) -> str:
     empty = declared.default in (None, "", [], PydanticUndefined)
-    default = "" if empty else f" Default: {shown(declared.default, name)}."
+    default = "" if empty else f" Default: {format_value(declared.default, name)}."
     return f"{declared.help}{default}".strip().replace("%", "%%")
 
 
 def _metavar(declared: Declaration) -> str:
     if declared.choices:
         return "|".join(map(str, declared.choices))
-    type_names = (getattr(value_type, "__name__", "") for value_type in declared.kinds)
+    type_names = (getattr(value_type, "__name__", "") for value_type in declared.types)
     return next((_METAVARS[name] for name in type_names if name in _METAVARS), "TEXT")
 
 
-def shown(value: Any, key: str = "") -> str:
+def format_value(value: Any, key: str = "") -> str:
     """A setting's value for --help and --explain: masked if it holds a secret, and otherwise text or JSON."""
-    if text_of(key, value):
+    if first_secret(key, value):
         return MASK
     json_value = None if value is PydanticUndefined else to_jsonable_python(value)
     return json_value if isinstance(json_value, str) and json_value else json.dumps(json_value, ensure_ascii=False)
@@ -149,7 +149,7 @@ def explain(config: Config) -> None:
     """Print each setting's value, its origin, and the values that it overrides."""
 
     def show(key: str, value: Any) -> str:
-        return MASK if key in config.secrets else shown(value, key)
+        return MASK if key in config.secrets else format_value(value, key)
 
     rows = []
     for key, (*overridden, winner) in config.sources.items():

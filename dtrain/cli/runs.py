@@ -12,12 +12,12 @@ from typing import Any
 from rich.text import Text
 
 from dtrain.config.paths import local_path
-from dtrain.errors import ConfigError, did_you_mean, some_of
+from dtrain.errors import ConfigError, did_you_mean, join_names
 from dtrain.link import display
 from dtrain.link.folders import default_root, find_runs
 from dtrain.summaries.run import SummarizedRun
 from dtrain.summaries.table import SEED, RunRow, RunTable
-from dtrain.utils.spreadsheet import inert
+from dtrain.utils.spreadsheet import escape_csv_formula
 from dtrain.utils.text_table import text_table
 
 STATE_STYLES = {
@@ -51,11 +51,11 @@ def run(args: argparse.Namespace) -> None:
     for root in roots:
         if not local_path(root, "FOLDER").is_dir():
             raise ConfigError(f"{root} is not a folder. Give a run folder or a work_dir.")
-    found = (SummarizedRun.of_folder(folder) for root in roots for folder in find_runs(root))
+    found = (SummarizedRun.from_folder(folder) for root in roots for folder in find_runs(root))
     runs = {run.name: run for run in sorted(found, key=lambda run: run.status.get("ts", 0))}
     table = RunTable(list(runs.values()), mean_of_seeds=args.group)
     default_column = "best" if args.group else ""
-    rows = table.listed(_sort_key(table, args.sort or default_column), args.where)
+    rows = table.select(_sort_key(table, args.sort or default_column), args.where)
     settings = [name for name in table.columns if not (args.group and name == SEED)]
     records = [_record(row, runs, settings, args.group) for row in rows]
     if args.json:
@@ -74,7 +74,7 @@ def _sort_key(table: RunTable, column: str) -> str:
         return table.default_sort
     known = ("", "best", "run", "state", "step", *table.columns)
     if column not in known:
-        hint = did_you_mean(column, known) or f" Choose from: {some_of(known[1:])}."
+        hint = did_you_mean(column, known) or f" Choose from: {join_names(known[1:])}."
         raise ConfigError(f"--sort {column}: that is no column, nor a setting in which these runs differ.{hint}")
     return column
 
@@ -93,10 +93,10 @@ def _print_csv(records: list[dict[str, Any]]) -> None:
     if not records:
         return
     writer = csv.writer(sys.stdout)
-    writer.writerow(map(inert, records[0].keys()))
+    writer.writerow(map(escape_csv_formula, records[0].keys()))
     for record in records:
-        cells = ["" if value is None else display.spell(value) for value in record.values()]
-        writer.writerow(map(inert, cells))
+        cells = ["" if value is None else display.setting_in_full(value) for value in record.values()]
+        writer.writerow(map(escape_csv_formula, cells))
 
 
 def _print_table(rows: list[RunRow], runs: Runs, settings: list[str], grouped: bool) -> None:
@@ -119,7 +119,7 @@ def _print_table(rows: list[RunRow], runs: Runs, settings: list[str], grouped: b
     figure_titles = ("best", "spread", "count") if grouped else ("step", "epoch", "lr", "best", "left", "updated")
     print(text_table([*text_titles, *figure_titles], lines, left=len(text_titles), styled=True))
     if omitted := settings[MAX_SETTING_COLUMNS:]:
-        print(f"They also differ in {display.printable(some_of(omitted))}, which --csv and --json include.")
+        print(f"They also differ in {display.printable(join_names(omitted))}, which --csv and --json include.")
 
 
 def _truncate(cell: str) -> str:

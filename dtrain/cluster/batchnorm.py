@@ -14,11 +14,11 @@ from dtrain.cluster.gathering import AllReduce
 from dtrain.cluster.local import Cluster
 from dtrain.errors import ConfigError
 
-KINDS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
+LAYER_TYPES = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 CALLS_PER_COMPARISON = 32  # after so many calls of layers, the ranks compare which layers those were
 
 
-class SharedStatistics(TorchFunctionMode):
+class SyncBatchNormMode(TorchFunctionMode):
     """Replaces `F.batch_norm` with a version that all-reduces the batch statistics.
 
     A layer's `forward` still runs, since a subclass may have added an activation to it.
@@ -33,11 +33,11 @@ class SharedStatistics(TorchFunctionMode):
         self._record_call_eagerly = torch.compiler.disable(self._record_call)
 
     @contextmanager
-    def on(self, layers: Iterable[nn.Module]) -> Iterator["SharedStatistics"]:
+    def patching(self, layers: Iterable[nn.Module]) -> Iterator["SyncBatchNormMode"]:
         """Patch the `forward` of each BatchNorm among `layers`, unless something else has patched it."""
         with ExitStack() as undo:
             for index, layer in enumerate(layers):
-                if isinstance(layer, KINDS) and "forward" not in vars(layer):
+                if isinstance(layer, LAYER_TYPES) and "forward" not in vars(layer):
                     vars(layer)["forward"] = partial(self._forward, layer, index)
                     undo.callback(vars(layer).pop, "forward")
             yield self
@@ -56,7 +56,7 @@ class SharedStatistics(TorchFunctionMode):
             return
         called = self._called_layers
         self._called_layers = []
-        if any(other != called for other in self.cluster.exchange(called)):
+        if any(other != called for other in self.cluster.all_gather(called)):
             raise ConfigError(
                 "The ranks have called different BatchNorm layers, whose statistics they share. Call each layer on"
                 " every rank, with no rows if need be, or set sync_bn = false."
@@ -67,9 +67,9 @@ class SharedStatistics(TorchFunctionMode):
             function = self._batch_norm
         return function(*args, **(kwargs or {}))
 
-    def __deepcopy__(self, memo: Any) -> "SharedStatistics":
+    def __deepcopy__(self, memo: Any) -> "SyncBatchNormMode":
         """Give a copy of the model, such as a hook's average, local statistics: it is not in step with other ranks."""
-        return SharedStatistics(Cluster())
+        return SyncBatchNormMode(Cluster())
 
     def _batch_norm(
         self,

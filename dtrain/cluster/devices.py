@@ -42,7 +42,7 @@ def refuse_shared_gpu(device: torch.device, cluster: Cluster) -> None:
     GPUs are compared by UUID, as each rank may number them differently.
     """
     local_uuid = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-    uuids = cluster.exchange(local_uuid)
+    uuids = cluster.all_gather(local_uuid)
     for rank, uuid in enumerate(uuids):
         first_user = uuids.index(uuid)
         if uuid and first_user < rank:

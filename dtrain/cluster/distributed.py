@@ -22,7 +22,7 @@ SLOT_BYTES = 4096  # a value that fits a slot is all-gathered in one collective,
 HEADER_BYTES = 8  # at the start of a slot, for the length of the pickled value
 PAYLOAD_BYTES = SLOT_BYTES - HEADER_BYTES
 MAX_BROADCAST_BYTES = 1 << 28  # since the back ends count in 32 bits
-MEET_SECONDS = 3.0  # how long a rank that has failed waits for the others to fail too
+BARRIER_SECONDS = 3.0  # how long a rank that has failed waits for the others to fail too
 
 
 class Distributed(Cluster):
@@ -36,7 +36,7 @@ class Distributed(Cluster):
     def __init__(self) -> None:
         self.on_lost_contact: Callable[[], None] = lambda: None
 
-    def _gather(self, tensor: Tensor) -> Tensor:
+    def _all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, concatenated. All have the same length."""
         raise NotImplementedError
 
@@ -57,7 +57,7 @@ class Distributed(Cluster):
         logical_cores = os.cpu_count() or 1
         host = socket.gethostname()
         affinity = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(logical_cores))
-        host_affinities = [cores for name, cores in self.exchange((host, affinity)) if name == host]
+        host_affinities = [cores for name, cores in self.all_gather((host, affinity)) if name == host]
         self.local_size = len(host_affinities)
         physical_cores = len(affinity) * (psutil.cpu_count(logical=False) or logical_cores) // logical_cores
         competing_ranks = sum(bool(affinity & cores) for cores in host_affinities)
@@ -65,15 +65,15 @@ class Distributed(Cluster):
         if os.environ.get("OMP_NUM_THREADS", "1") != "1":  # 1 is only torchrun's default
             self.threads = torch.get_num_threads()
 
-    def exchange(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         pickled = pickle.dumps(value)
         with self._detect_lost_contact():
             local_slot = _zero_padded(len(pickled).to_bytes(HEADER_BYTES) + pickled[:PAYLOAD_BYTES], SLOT_BYTES)
-            slots = self._gather(local_slot).view(self.size, -1).numpy()
+            slots = self._all_gather(local_slot).view(self.size, -1).numpy()
             lengths = [int.from_bytes(slot[:HEADER_BYTES].tobytes()) for slot in slots]
             payloads = slots[:, HEADER_BYTES:]
             if max(lengths) > PAYLOAD_BYTES:
-                payloads = self._gather(_zero_padded(pickled, max(lengths))).view(self.size, -1).numpy()
+                payloads = self._all_gather(_zero_padded(pickled, max(lengths))).view(self.size, -1).numpy()
         values = [pickle.loads(payload[:length].data) for payload, length in zip(payloads, lengths, strict=True)]
         if failed_ranks := [rank for rank, value in enumerate(values) if value is PeerFailed]:
             raise PeerFailed(f"Rank {failed_ranks[0]} has failed. Its own output has the cause.")
@@ -81,10 +81,10 @@ class Distributed(Cluster):
 
     def announce_failure(self) -> None:
         with suppress(PeerFailed, LostContact):
-            self.exchange(PeerFailed)
+            self.all_gather(PeerFailed)
 
-    def meet(self, name: str) -> bool | None:
-        deadline = time.monotonic() + MEET_SECONDS
+    def try_barrier(self, name: str) -> bool | None:
+        deadline = time.monotonic() + BARRIER_SECONDS
         with suppress(RuntimeError):
             all_arrived = self._start_barrier(name)
             if all_arrived is None:
@@ -98,7 +98,7 @@ class Distributed(Cluster):
         pickled = io.BytesIO()
         if self.is_chief:
             pickle.dump(value, pickled)
-        length = self.exchange(pickled.tell())[0]
+        length = self.all_gather(pickled.tell())[0]
         buffer = pickled.getbuffer() if self.is_chief else bytearray(length)
         self.copy_from_chief([torch.frombuffer(buffer, dtype=torch.uint8)])
         return value if self.is_chief else pickle.loads(buffer)
@@ -115,7 +115,7 @@ class Distributed(Cluster):
                 for tensor, part in zip(group, flat.split([tensor.nbytes for tensor in group]), strict=True):
                     tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))
 
-    def start_sum(self, tensor: Tensor) -> Callable[[], Any]:
+    def start_all_reduce(self, tensor: Tensor) -> Callable[[], Any]:
         with self._detect_lost_contact():
             wait = self._start_all_reduce(tensor)
         return self._detect_lost_contact()(wait)  # as a decorator, since waiting can fail too

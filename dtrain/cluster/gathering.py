@@ -31,7 +31,7 @@ class AllReduce(torch.autograd.Function):
 
 def _sum_over_ranks(tensor: Tensor, cluster: Cluster) -> Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
-    wait = cluster.start_sum(total)
+    wait = cluster.start_all_reduce(total)
     wait()
     return total
 
@@ -48,7 +48,7 @@ _scopes = [_Scope(Cluster())]
 
 
 @contextmanager
-def over(cluster: Cluster) -> Iterator[_Scope]:
+def using_cluster(cluster: Cluster) -> Iterator[_Scope]:
     """Make `gather` take its rows from this cluster's ranks. Scopes can be nested."""
     _scopes.append(_Scope(cluster))
     try:
@@ -65,10 +65,10 @@ def gather(tensor: Tensor) -> Tensor:
     if cluster.size == 1:
         return tensor
     if not tensor.requires_grad:
-        parts = cluster.exchange(tensor.to("cpu", copy=True))
+        parts = cluster.all_gather(tensor.to("cpu", copy=True))
         return torch.cat([part for part in parts if part is not None]).to(tensor.device)
     # Each rank puts zeros in the place of the others' rows, so the sum is the concatenation.
-    row_counts = cluster.exchange(len(tensor))
+    row_counts = cluster.all_gather(len(tensor))
     rows_before = sum(row_counts[: cluster.rank])
     rows_after = sum(row_counts[cluster.rank + 1 :])
     padding = [0, 0] * (tensor.ndim - 1) + [rows_before, rows_after]
@@ -76,10 +76,10 @@ def gather(tensor: Tensor) -> Tensor:
     return AllReduce.apply(F.pad(upcast, padding), cluster).to(tensor.dtype)
 
 
-def stand_by(cluster: Cluster) -> None:
+def shadow_remaining_gathers(cluster: Cluster) -> None:
     """Take part, with no rows, in the gathers that other ranks have left.
 
     Call this after a validation's last batch, of which a rank may have had no part.
     """
-    while any(part is not None for part in cluster.exchange(None)):
+    while any(part is not None for part in cluster.all_gather(None)):
         pass

@@ -8,16 +8,16 @@ from functools import cache
 from dtrain.cluster.distributed import Distributed
 from dtrain.cluster.horovod.backend import Horovod
 from dtrain.cluster.horovod.elastic import ElasticWorker
-from dtrain.cluster.launch import is_elastic_horovod, launch
+from dtrain.cluster.launch import detect_launch, is_elastic_horovod
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.torch import Torch
 
 _joined: list[Distributed] = []  # at most one
 
 
-def join(timeout: float) -> Cluster:
+def join_cluster(timeout: float) -> Cluster:
     """Return the cluster. The first call connects to the other ranks, and all trainers of a process share it."""
-    launch_info = launch()
+    launch_info = detect_launch()
     worker = elastic_worker()
     if launch_info.size == 1:
         return Cluster()
@@ -40,7 +40,7 @@ def elastic_worker() -> ElasticWorker | None:
     return ElasticWorker() if is_elastic_horovod() else None
 
 
-def give_up() -> None:
+def mark_failed() -> None:
     """Record that this process is about to exit with a failure, so that it does not wait for the other ranks."""
     for cluster in _joined:
         cluster.failed = True

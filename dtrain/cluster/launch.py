@@ -23,7 +23,7 @@ _VARIABLES = [  # the launcher, a variable that it sets for each rank, and the o
 ]
 
 
-def launch() -> Launch:
+def detect_launch() -> Launch:
     """Read the launcher, the rank and the number of ranks from the environment."""
     for launcher, rank_variable, size_variable in _VARIABLES:
         if rank_variable not in os.environ or size_variable not in os.environ:
@@ -51,12 +51,12 @@ def _is_interactive_srun_command() -> bool:
 
 def rank() -> int:
     """The number of this process, from 0."""
-    return launch().rank
+    return detect_launch().rank
 
 
 def size() -> int:
     """How many processes train together."""
-    return launch().size
+    return detect_launch().size
 
 
 def is_chief() -> bool:
@@ -75,7 +75,7 @@ def is_requeued() -> bool:
 
 
 def is_elastic_horovod() -> bool:
-    return launch().launcher == "horovodrun" and os.environ.get("HOROVOD_ELASTIC") == "1"
+    return detect_launch().launcher == "horovodrun" and os.environ.get("HOROVOD_ELASTIC") == "1"
 
 
 def local_rank() -> int:
@@ -84,7 +84,7 @@ def local_rank() -> int:
     return next((int(os.environ[name]) for name in names if name in os.environ), 0)
 
 
-def leave() -> None:
+def forget_launcher() -> None:
     """Remove the launcher's rank variables, so that this process trains alone from now on."""
     for _, rank_variable, _ in _VARIABLES:
         os.environ.pop(rank_variable, None)

@@ -31,7 +31,7 @@ class Cluster:
     def check_device(self, device: torch.device) -> None:
         """Raise ConfigError if the back end cannot send tensors on this device. This method alone is no collective."""
 
-    def exchange(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's value, in the order of the ranks. It may be anything that can be pickled."""
         return [value]
 
@@ -42,14 +42,14 @@ class Cluster:
     def copy_from_chief(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite the tensors with the chief's."""
 
-    def start_sum(self, tensor: Tensor) -> Callable[[], Any]:
+    def start_all_reduce(self, tensor: Tensor) -> Callable[[], Any]:
         """Begin to sum a contiguous tensor over all ranks, in place. The function returned waits for the end."""
         return lambda: None
 
     def announce_failure(self) -> None:
-        """Take part in the other ranks' next `exchange`, and have it raise PeerFailed."""
+        """Take part in the other ranks' next `all_gather`, and have it raise PeerFailed."""
 
-    def meet(self, name: str) -> bool | None:
+    def try_barrier(self, name: str) -> bool | None:
         """Wait at a barrier for a few seconds. Returns whether all ranks came, or None if the back end cannot tell.
 
         It is safe to call while other ranks are in another collective.

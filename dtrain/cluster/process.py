@@ -42,7 +42,7 @@ def choose_threads(spec: RunSpec, cluster: Cluster) -> int:
 
 
 @contextmanager
-def exclusive() -> Iterator[None]:
+def trainer_lock() -> Iterator[None]:
     """Lock out other threads' trainers, since the RNGs, torch's flags and the log belong to the process."""
     if not _TRAINER_LOCK.acquire(blocking=False):
         raise ConfigError(
@@ -56,7 +56,7 @@ def exclusive() -> Iterator[None]:
 
 
 @contextmanager
-def claimed(spec: RunSpec, cluster: Cluster) -> Iterator[torch.device]:
+def configured_for_run(spec: RunSpec, cluster: Cluster) -> Iterator[torch.device]:
     """Set the process up for a run, and yield the run's device. torch's flags and the RNGs are restored on exit."""
     ctx = spec.config.ctx
     device = choose_device(ctx, cluster.local_rank, cluster.size)
@@ -70,14 +70,14 @@ def claimed(spec: RunSpec, cluster: Cluster) -> Iterator[torch.device]:
             torch.use_deterministic_algorithms(True)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-            undo.enter_context(cuda_switches(ctx.precision))
-        undo.enter_context(seeding.undisturbed(device))
-        undo.enter_context(memory_kept(device))
+            undo.enter_context(cuda_flags(ctx.precision))
+        undo.enter_context(seeding.fork_rng(device))
+        undo.enter_context(retain_freed_memory(device))
         yield device
 
 
 @contextmanager
-def cuda_switches(precision: str) -> Iterator[None]:
+def cuda_flags(precision: str) -> Iterator[None]:
     """Set the CUDA flags that determinism and `precision` need, and leave the rest as torch or the user has them.
 
     So under fp32, matrix products are exact and convolutions use TF32. And cuDNN does not benchmark its kernels,
@@ -120,7 +120,7 @@ def without_tf32() -> Iterator[None]:
 
 
 @contextmanager
-def memory_kept(device: torch.device, mmap_threshold: int = _MAX_DYNAMIC_MMAP_THRESHOLD) -> Iterator[None]:
+def retain_freed_memory(device: torch.device, mmap_threshold: int = _MAX_DYNAMIC_MMAP_THRESHOLD) -> Iterator[None]:
     """Make glibc's malloc keep freed allocations of up to `mmap_threshold` bytes for reuse.
 
     It otherwise returns a step's activations to the system, and the next step pays for each page again.

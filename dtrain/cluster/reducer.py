@@ -40,9 +40,9 @@ class _Bucket:
             else:
                 slot.copy_(param.grad.to_dense() if param.grad.is_sparse else param.grad)
         if self.comm_dtype is None:
-            return cluster.start_sum(self.flat)
+            return cluster.start_all_reduce(self.flat)
         cast = self.flat.to(self.comm_dtype)
-        wait = cluster.start_sum(cast)
+        wait = cluster.start_all_reduce(cast)
 
         def wait_and_copy_back() -> None:
             wait()
@@ -108,7 +108,7 @@ class Reducer:
         self._waits: list[Callable[[], Any]] = []  # one for each bucket that has been sent
         self._in_last_backward = False
 
-    def arm(self) -> None:
+    def prepare_for_backward(self) -> None:
         """Declare that the coming backward pass is this step's last, so that buckets are sent as they fill."""
         self._in_last_backward = True
         self.cluster.backward_all_reduces = 0

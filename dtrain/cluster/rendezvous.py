@@ -33,7 +33,7 @@ def set_master_from_slurm() -> None:
             raise ConfigError(f"scontrol could not name the job's first node ({error}). Set MASTER_ADDR.") from None
 
 
-def _unused_part(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
+def fresh_prefix_store(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
     """A view of the store under a prefix that all ranks agree on, and that no earlier start has used.
 
     torchrun's store may outlive a restart, with dead ranks' addresses in it, and its hosts count restarts separately.

@@ -20,7 +20,7 @@ def local(tensor: Any) -> Tensor:
     return private.local_tensor(tensor) if is_sharded(tensor) else tensor
 
 
-def own_rows(full: Tensor, like: Any) -> Tensor:
+def local_rows(full: Tensor, like: Any) -> Tensor:
     """The rows of `full` that this rank holds of the sharded tensor `like`."""
     rows_per_rank = -(-len(full) // like.device_mesh.size())  # rounded up
     start = like.device_mesh.get_local_rank() * rows_per_rank

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dtrain.cluster.distributed import Distributed
 from dtrain.cluster.launch import Launch
-from dtrain.cluster.rendezvous import _unused_part, avoid_loopback, set_master_from_slurm
+from dtrain.cluster.rendezvous import avoid_loopback, fresh_prefix_store, set_master_from_slurm
 from dtrain.errors import ConfigError, Error
 
 EXIT_SECONDS = 5  # how long a rank that has failed may take to exit
@@ -50,7 +50,7 @@ class Torch(Distributed):
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         try:
             shared_store, *_ = next(dist.rendezvous("env://", self.rank, self.size, timeout=timeout))
-            store = _unused_part(shared_store, self.rank, self.size, timeout)
+            store = fresh_prefix_store(shared_store, self.rank, self.size, timeout)
             self._store = store
             avoid_loopback(store, self.rank, self.size)
             dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
@@ -71,7 +71,7 @@ class Torch(Distributed):
         elif dist.is_initialized():
             dist.destroy_process_group()
 
-    def _gather(self, tensor: Tensor) -> Tensor:
+    def _all_gather(self, tensor: Tensor) -> Tensor:
         gathered = tensor.new_empty(self.size, len(tensor))
         self._keep_alive(dist.all_gather(list(gathered), tensor, self._cpu_group, async_op=True)).wait()
         return gathered

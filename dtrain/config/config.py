@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 from dtrain.config import ini, secrets
 from dtrain.config.opt import Frozen
 from dtrain.config.schema import validation_message
-from dtrain.config.sources import APP, CONTEXT, DEFAULT, FLAG, KEYWORD, OPTIMIZER, STORED, Given, Sources
+from dtrain.config.sources import APP, CONTEXT, DEFAULT, FLAG, KEYWORD, OPTIMIZER, STORED, GivenValue, Sources
 from dtrain.errors import ConfigError
 from dtrain.log import MASK
 from dtrain.utils import private
@@ -30,7 +30,7 @@ class Config:
         self.schema = sources.schema
         self.sources = sources
         self._stored_origins = stored_origins
-        self.values = {key: sources.winner(key) for key in sources}
+        self.values = {key: sources.winning_value(key) for key in sources}
         self.cwd = Path.cwd()
         self._absolute_paths = False
         # Each secret's text. A setting's first is under its key, and any others under "key#2" and so on.
@@ -38,13 +38,13 @@ class Config:
         for key in ("name", "tag"):
             if key in self.secrets:
                 raise ConfigError(f"{sources[key][-1]} holds a secret, and would put it in the name of a run's folder.")
-        self.ctx = self.frozen(self.values)
+        self.ctx = self.build_ctx(self.values)
         if self.ctx.max_steps and self.origin("max_ep") in (DEFAULT, APP):
-            self.adopt("max_ep", None, "max_steps")
+            self.set_derived("max_ep", None, "max_steps")
         if not self.ctx.max_steps and not self.ctx.max_ep:
-            raise self.mistake("max_ep", "the run needs a length; give max_ep or max_steps")
+            raise self.setting_error("max_ep", "the run needs a length; give max_ep or max_steps")
         if self.ctx.lr_minimal > self.ctx.lr_initial and self.origin("lr_initial") != DEFAULT:
-            raise self.mistake("lr_minimal", f"it is above lr_initial, {self.ctx.lr_initial}")
+            raise self.setting_error("lr_minimal", f"it is above lr_initial, {self.ctx.lr_initial}")
 
     def _find_secrets(self) -> dict[str, str]:
         """Find each setting's secrets, including those that it repeats from another setting."""
@@ -60,14 +60,14 @@ class Config:
             *overridden, winner = self.sources[key]
             if winner.origin != DEFAULT:
                 texts += [text for text in distinctive if secrets.contains(self.values[key], text)]
-            if texts and key in self.schema and SecretStr in self.schema[key].kinds:
+            if texts and key in self.schema and SecretStr in self.schema[key].types:
                 # An overridden flag is a secret too, because the command line is stored.
                 texts += [entry.value for entry in overridden if entry.origin == FLAG and entry.value]
             for number, text in enumerate(dict.fromkeys(texts), 1):
                 numbered[key if number == 1 else f"{key}#{number}"] = text
         return numbered
 
-    def frozen(self, values: Mapping[str, Any]) -> Frozen:
+    def build_ctx(self, values: Mapping[str, Any]) -> Frozen:
         """Build a frozen context of these values, once the app's pydantic validators have passed them."""
         if self._absolute_paths:
             values = {**values, **{key: self.cwd / values[key] for key in self._path_keys() if values[key]}}
@@ -80,7 +80,7 @@ class Config:
                 place = ".".join(map(str, error.errors()[0]["loc"])) or "The settings"
                 raise ConfigError(f"{place}: {validation_message(error)}") from None
             nested |= validated.model_dump(exclude_unset=True)
-        return Frozen({name: {} for name in self.schema.open} | nested)
+        return Frozen({name: {} for name in self.schema.open_sections} | nested)
 
     def paths(self) -> list[str]:
         """The names of the stored settings that are files and folders, apart from the run's folder."""
@@ -91,10 +91,10 @@ class Config:
             key for key, value in self.values.items() if isinstance(value, Path) and key not in _RUN_FOLDER_SETTINGS
         ]
 
-    def fix_paths(self) -> None:
+    def make_paths_absolute(self) -> None:
         """Make the context's paths absolute, so that they keep their meaning if the working folder changes."""
         self._absolute_paths = True
-        self.ctx = self.frozen(self.values)
+        self.ctx = self.build_ctx(self.values)
 
     def builtin(self, key: str) -> Any:
         """The value of one of dtrain's settings, which is its default where the app has shadowed the name."""
@@ -116,17 +116,17 @@ class Config:
         origin = self.sources[key][-1].origin
         return self._stored_origins.get(key, origin) if origin == STORED else origin
 
-    def mistake(self, key: str, why: object) -> ConfigError:
+    def setting_error(self, key: str, why: object) -> ConfigError:
         """An error to raise about a setting, which names its origin, its value and `why` that is wrong."""
-        return self.sources[key][-1].mistake(why)
+        return self.sources[key][-1].setting_error(why)
 
-    def adopt(self, key: str, value: Any, origin: str) -> None:
+    def set_derived(self, key: str, value: Any, origin: str) -> None:
         """Record a value that follows from the others or from what was built, so that the run keeps it."""
-        self.sources[key].append(Given(key, value, origin))
+        self.sources[key].append(GivenValue(key, value, origin))
         self.values[key] = value
-        self.ctx = self.frozen(self.values)
+        self.ctx = self.build_ctx(self.values)
 
-    def plain(self) -> dict[str, Any]:
+    def json_values(self) -> dict[str, Any]:
         """The values in JSON's types, without the secrets and `model_dir`."""
         return {
             key: to_jsonable_python(value)
@@ -139,7 +139,7 @@ class Config:
 
     def to_ini(self) -> str:
         """The text of the run's config.ini. Comments stand in for secrets and for what the optimizer decided."""
-        values = self.plain()
+        values = self.json_values()
         from_optimizer = {key: values.pop(key) for key in list(values) if self.origin(key) == OPTIMIZER}
         args = {key: value for key, value in values.items() if "." not in key}
         sections = _nest({key: value for key, value in values.items() if "." in key})

@@ -20,12 +20,12 @@ def ctx(**values: Any) -> Iterator[Opt]:
 
     The innermost value wins, and mappings merge. A Trainer made inside takes those that are settings.
     """
-    with replaced(get_ctx() * values):
+    with replace_ctx(get_ctx() * values):
         yield get_ctx()
 
 
 @contextmanager
-def replaced(context: Opt) -> Iterator[None]:
+def replace_ctx(context: Opt) -> Iterator[None]:
     """Replace the entire context inside the block, where `ctx` would merge into it."""
     token = _current.set(context)
     try:

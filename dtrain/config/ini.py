@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dtrain.config import values
-from dtrain.errors import ConfigError, nearest
+from dtrain.errors import ConfigError, closest_match
 
 MAX_BYTES = 1_000_000
 
@@ -89,7 +89,7 @@ def _check_section_name(section: str, place: str) -> None:
     if section in ("default", "arguments", "settings"):
         suggestion: str | None = "args"
     else:
-        suggestion = nearest(section, ("args", "debug"), _SECTION_TYPO_CUTOFF)
+        suggestion = closest_match(section, ("args", "debug"), _SECTION_TYPO_CUTOFF)
     if suggestion not in (None, section) and section != "tags":
         raise ConfigError(f"{place}: [{section}] would not be read as settings. Did you mean [{suggestion}]?")
 
@@ -118,7 +118,7 @@ def _bracket_balance(line: str) -> int:
     return sum(map(unquoted.count, "[({")) - sum(map(unquoted.count, "])}"))
 
 
-def spelled(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A value as `write` puts it in a file: JSON, with each $ escaped."""
     return json.dumps(value, ensure_ascii=False).replace("$", "$$")
 
@@ -131,7 +131,7 @@ def write(sections: Mapping[str, Mapping[str, Any]]) -> str:
     return "\n".join(lines)
 
 
-def with_value(text: str, name: str, old: Any, new: Any) -> str:
+def replace_value(text: str, name: str, old: Any, new: Any) -> str:
     """Replace the value of a setting, such as "seed" or "model.depth", in text that `write` made.
 
     The text is returned unchanged if the user has edited that line.
@@ -141,7 +141,7 @@ def with_value(text: str, name: str, old: Any, new: Any) -> str:
     return re.sub(entry, lambda found: found[1] + _format_entry(key, new), text, count=1, flags=re.MULTILINE)
 
 
-def without(text: str, names: Collection[str]) -> str:
+def remove_settings(text: str, names: Collection[str]) -> str:
     """Remove these settings from the section [args] of text that `write` made."""
     args = re.compile(r"^\[args\]\n(?:(?!\[).*\n)*", re.MULTILINE)
     entry = re.compile(rf"^({'|'.join(map(re.escape, names))}) = .*\n", re.MULTILINE)
@@ -151,4 +151,4 @@ def without(text: str, names: Collection[str]) -> str:
 def _format_entry(key: str, value: Any) -> str:
     if not re.fullmatch(r"[a-z0-9_.]+", key):
         key = json.dumps(key)  # quotes keep `normalize_key` from changing it
-    return f"{key} = {spelled(value)}"
+    return f"{key} = {format_value(value)}"

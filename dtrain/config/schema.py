@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 from dtrain.config import values
 from dtrain.config.paths import GIVE_A_LOCAL_PATH, url_scheme
 from dtrain.config.settings import SHADOWABLE_SETTINGS, TOPICS, Settings
-from dtrain.errors import ConfigError, nearest
+from dtrain.errors import ConfigError, closest_match
 
 # What other trainers call these settings.
 _ALIASES = {
@@ -55,7 +55,7 @@ class Declaration:
         return self.field.json_schema_extra if isinstance(self.field.json_schema_extra, dict) else {}
 
     @cached_property
-    def kinds(self) -> set[Any]:
+    def types(self) -> set[Any]:
         """The types that the setting may have, with a Literal's choices counted as their types."""
         return {type(item) if is_choice else item for item, is_choice in _alternatives(self.field.annotation)}
 
@@ -71,15 +71,15 @@ class Declaration:
 
     def from_text(self, source: str) -> Any:
         """Parse a value as a user typed it. A text setting keeps the text, so that `name = no` is a name."""
-        if not self.kinds <= _TEXT_TYPES:
+        if not self.types <= _TEXT_TYPES:
             return values.parse(source)
-        if NoneType in self.kinds and source.lower() in ("", "none", "null"):
+        if NoneType in self.types and source.lower() in ("", "none", "null"):
             return None
         return values.unquote(source)
 
-    def check(self, value: Any) -> Any:
+    def validate(self, value: Any) -> Any:
         """Validate a value and convert it to the declared type. Raises ValueError, saying what is allowed."""
-        if isinstance(value, bool) and self.kinds & {int, float} and bool not in self.kinds:
+        if isinstance(value, bool) and self.types & {int, float} and bool not in self.types:
             raise ValueError("it should be a number")
         if isinstance(value, str):  # a choice may be given in any letter case
             value = next((choice for choice in self.choices if str(choice).lower() == value.lower()), value)
@@ -135,10 +135,10 @@ def _only_changes_default(by_app: Declaration, builtin_field: FieldInfo) -> bool
     """Whether an app's declaration is the same as dtrain's, at most with another default."""
     builtin = Declaration(builtin_field, builtin_field.default, by_app=False)
     try:
-        builtin.check(by_app.default)
+        builtin.validate(by_app.default)
     except ValueError:
         return False
-    return by_app.help in ("", builtin.help) and by_app.kinds <= builtin.kinds
+    return by_app.help in ("", builtin.help) and by_app.types <= builtin.types
 
 
 class Schema(dict[str, Declaration]):
@@ -148,9 +148,11 @@ class Schema(dict[str, Declaration]):
         if not (isinstance(settings, type) and issubclass(settings, Settings)):
             raise ConfigError("An estimator's Settings must be a subclass: class Settings(dt.Settings).")
         self.settings = settings
-        self.closed: set[str] = set()  # sections that take only their declared keys
-        self.open: dict[str, Mapping[str, Any]] = {}  # declared sections that take any key, with their defaults
-        self.taken: set[str] = set()  # dtrain's names that the app uses for something else
+        self.closed_sections: set[str] = set()  # sections that take only their declared keys
+        self.open_sections: dict[
+            str, Mapping[str, Any]
+        ] = {}  # declared sections that take any key, with their defaults
+        self.shadowed: set[str] = set()  # dtrain's names that the app uses for something else
         for name, field in settings.model_fields.items():
             self._declare(name, field)
 
@@ -161,15 +163,15 @@ class Schema(dict[str, Declaration]):
         builtin = Settings.model_fields.get(name)
         may_be_shadowed = name in SHADOWABLE_SETTINGS
         if may_be_shadowed and builtin and not _only_changes_default(Declaration(field, default, by_app=True), builtin):
-            self.taken.add(name)
+            self.shadowed.add(name)
             builtin = None
         if isinstance(field_type, type) and issubclass(field_type, BaseModel):
-            self.closed.add(name)
+            self.closed_sections.add(name)
             for key, inner in field_type.model_fields.items():
                 inner_default = getattr(default, key, inner.get_default(call_default_factory=True))
                 self[f"{name}.{key}"] = Declaration(inner, inner_default, by_app=builtin is None)
         elif isinstance(field_type, type) and issubclass(field_type, Mapping):
-            self.open[name] = default if isinstance(default, Mapping) else {}
+            self.open_sections[name] = default if isinstance(default, Mapping) else {}
         else:
             # An app that gives one of dtrain's settings another default keeps its type, range and help.
             by_app = builtin is None or field.json_schema_extra is None or default != builtin.default
@@ -184,6 +186,6 @@ class Schema(dict[str, Declaration]):
             topics.setdefault(APP_TOPIC if declared.by_app else topic, {})[name] = declared
         return {topic: members for topic, members in topics.items() if members}
 
-    def meant(self, name: str, cutoff: float = 0.6) -> str | None:
+    def suggest(self, name: str, cutoff: float = 0.6) -> str | None:
         """The setting that an unknown name was probably meant for."""
-        return _ALIASES.get(name) or nearest(name.lower(), self, cutoff)
+        return _ALIASES.get(name) or closest_match(name.lower(), self, cutoff)

@@ -57,7 +57,7 @@ def find(key: str, value: Any) -> list[str]:
     return list(dict.fromkeys(filter(None, found)))
 
 
-def text_of(key: str, value: Any) -> str:
+def first_secret(key: str, value: Any) -> str:
     """The first secret that a setting's value holds, or "" if it holds none."""
     return next(iter(find(key, value)), "")
 
@@ -67,7 +67,7 @@ def contains(value: Any, secret: str) -> bool:
     return any(secret in _as_text(leaf) for _, leaf in leaves(value) if not isinstance(leaf, Number | None))
 
 
-def masked_words(words: Iterable[str], secrets: Collection[str]) -> list[str]:
+def mask_argv(words: Iterable[str], secrets: Collection[str]) -> list[str]:
     """Mask the values on a command line that are or that hold a secret: one of `secrets`, or any that is found."""
     masked = []
     previous_flag = ""

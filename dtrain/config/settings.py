@@ -28,7 +28,7 @@ def setting(default: Any, help: str = "", *, live: bool = False, fixed: str = ""
     return Field(default, description=help, json_schema_extra={"live": live, "fixed": fixed}, **limits)
 
 
-def read_schedule(schedule: list[Any]) -> list[tuple[curves.Length, Command]]:
+def parse_schedule(schedule: list[Any]) -> list[tuple[curves.Length, Command]]:
     """Parse the setting `schedule` into pairs of a time and a command. Raises ValueError."""
     entries = []
     for entry in schedule:
@@ -105,11 +105,11 @@ LoggerName = Literal["csv", "tensorboard", "wandb", "mlflow"]
 Channel = Literal["std", "net", "data", "model", "train", "valid"]
 
 # The length of a run.
-LENGTHS = ("max_ep", "max_steps")
+LENGTH_SETTINGS = ("max_ep", "max_steps")
 # The curves are laid out from these. Like the live settings, they are steered by recorded changes.
-SHAPING = ("lr_initial", "lr_minimal", "lr_curve", "momentum_curve", *LENGTHS)
+CURVE_SETTINGS = ("lr_initial", "lr_minimal", "lr_curve", "momentum_curve", *LENGTH_SETTINGS)
 # These say where and how a run is carried out and watched, and not what it is.
-INCIDENTAL = (
+OPERATIONAL_SETTINGS = (
     "name", "tag", "work_dir", "data_dir", "num_workers", "cache", "valid_size", "time_limit", "save_interval",
     "save_minutes", "keep", "device", "gpu0", "threads", "cluster_timeout", "host", "port", "dashboard", "tensorboard",
     "loggers", "monitor", "monitor_steps", "debug.level", "debug.channel", "shard", "shard_blocks",
@@ -247,7 +247,7 @@ class Settings(BaseModel):
         None, 'Where the fork begins: epochs, "500 steps", best or latest (the default).', fixed="it has begun already"
     )
 
-    schedule: Annotated[list[Any], _validated_by(read_schedule, [])] = setting(
+    schedule: Annotated[list[Any], _validated_by(parse_schedule, [])] = setting(
         [], 'Commands given in advance, as in [[2, "lr", 0.01]].'
     )
     replay: Path | None = setting(

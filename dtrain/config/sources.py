@@ -12,9 +12,9 @@ from pydantic_core import PydanticSerializationError, PydanticUndefined, to_json
 from dtrain.config import ini, values
 from dtrain.config.context import get_ctx
 from dtrain.config.schema import Schema
-from dtrain.config.secrets import text_of
+from dtrain.config.secrets import first_secret
 from dtrain.config.settings import SHADOWABLE_SETTINGS, Settings
-from dtrain.errors import ConfigError, nearest
+from dtrain.errors import ConfigError, closest_match
 from dtrain.log import MASK
 
 # The origins of values, lowest precedence first. Ini files rank between STORED and FLAG, with "file:line" as origin.
@@ -34,7 +34,7 @@ _DOLLAR = re.compile(r"\$\$|\$\{([^}$]*)\}|\$")  # an escaped $, a ${reference},
 
 
 @dataclass(frozen=True)
-class Given:
+class GivenValue:
     """One source's value for one setting."""
 
     key: str
@@ -49,42 +49,42 @@ class Given:
             return f"{self.origin}: [{section}] {key}" if key else f"{self.origin}: [args] {section}"
         return f"--{self.key}" if self.origin == FLAG else f"{self.origin}: {self.key}"
 
-    def mistake(self, why: object) -> ConfigError:
+    def setting_error(self, why: object) -> ConfigError:
         """An error to raise, which names the place, the value (masked if it is a secret) and `why` that is wrong."""
         text = repr(self.value) if self.form == "value" else self.value
-        shown = MASK if text_of(self.key, self.value) else " ".join(text[:200].split())
+        shown = MASK if first_secret(self.key, self.value) else " ".join(text[:200].split())
         full_stop = "" if str(why).endswith((".", "?")) else "."
         return ConfigError(f"{self} = {shown}: {why}{full_stop}")
 
 
-def from_ini(file: Path) -> Iterator[Given]:
+def from_ini(file: Path) -> Iterator[GivenValue]:
     """The values that an ini file gives."""
     for section, key, text, line in ini.read(file.expanduser()):
-        yield Given(key if section == "args" else f"{section}.{key}", text, f"{file}:{line}", "ini")
+        yield GivenValue(key if section == "args" else f"{section}.{key}", text, f"{file}:{line}", "ini")
 
 
-def all_given(
-    schema: Schema, files: Sequence[Path], flags: Sequence[Given], keywords: Mapping[str, Any]
-) -> list[Given]:
+def collect_given_values(
+    schema: Schema, files: Sequence[Path], flags: Sequence[GivenValue], keywords: Mapping[str, Any]
+) -> list[GivenValue]:
     """Every value that the user gives at this start, lowest precedence first."""
     given = [entry for file in files for entry in from_ini(file)]
     # The context may carry values for other purposes, but a near miss is more likely a typo.
     from_context = {
         name: value
         for name, value in get_ctx().items()
-        if name in schema or isinstance(value, Mapping) or schema.meant(name, _CONTEXT_TYPO_CUTOFF)
+        if name in schema or isinstance(value, Mapping) or schema.suggest(name, _CONTEXT_TYPO_CUTOFF)
     }
     return [*given, *flags, *_flatten(schema, from_context, CONTEXT), *_flatten(schema, keywords, KEYWORD)]
 
 
-def _flatten(schema: Schema, source: Mapping[str, Any], origin: str) -> Iterator[Given]:
+def _flatten(schema: Schema, source: Mapping[str, Any], origin: str) -> Iterator[GivenValue]:
     """One entry for each value, with a mapping that is a section split into `section.key` entries."""
     for name, value in source.items():
         if isinstance(value, Mapping) and (name not in schema or _can_be_shadowed(schema, name)):
             for key, inner in value.items():
-                yield Given(f"{name}.{key}", inner, origin)
+                yield GivenValue(f"{name}.{key}", inner, origin)
         else:
-            yield Given(name, value, origin)
+            yield GivenValue(name, value, origin)
 
 
 def _can_be_shadowed(schema: Schema, name: str) -> bool:
@@ -92,57 +92,59 @@ def _can_be_shadowed(schema: Schema, name: str) -> bool:
     return name in SHADOWABLE_SETTINGS and name in schema and not schema[name].by_app
 
 
-class Sources(dict[str, list[Given]]):
+class Sources(dict[str, list[GivenValue]]):
     """All the values given for each setting, lowest precedence first, so that the last one wins.
 
     `stored` are the values of the run being resumed.
     """
 
-    def __init__(self, schema: Schema, given: Sequence[Given], stored: Mapping[str, Any]) -> None:
+    def __init__(self, schema: Schema, given: Sequence[GivenValue], stored: Mapping[str, Any]) -> None:
         self.schema = schema
         self._interpolated_texts: dict[str, str] = {}  # what each ${key} has expanded to
         keys = (*stored, *(entry.key for entry in given))
         for section in {key.partition(".")[0] for key in keys if "." in key}:
             if _can_be_shadowed(schema, section):
-                schema.taken.add(section)
+                schema.shadowed.add(section)
                 del schema[section]
         defaults = [
-            Given(key, declared.default, APP if declared.by_app else DEFAULT) for key, declared in schema.items()
+            GivenValue(key, declared.default, APP if declared.by_app else DEFAULT) for key, declared in schema.items()
         ]
-        stored_entries = [Given(key, value, STORED) for key, value in stored.items() if key in schema or "." in key]
-        for entry in (*defaults, *_flatten(schema, schema.open, APP), *stored_entries):
+        stored_entries = [
+            GivenValue(key, value, STORED) for key, value in stored.items() if key in schema or "." in key
+        ]
+        for entry in (*defaults, *_flatten(schema, schema.open_sections, APP), *stored_entries):
             self.setdefault(entry.key, []).append(entry)
         for entry in given:
             for resolved in self._resolve_name(entry):
                 self.setdefault(resolved.key, []).append(resolved)
 
-    def winner(self, key: str) -> Any:
+    def winning_value(self, key: str) -> Any:
         """The validated value of a setting, from the source with the highest precedence."""
         return self.value(self[key][-1])
 
     def builtin(self, key: str) -> Any:
         """The value of one of dtrain's settings, which is its default where the app has shadowed the name."""
-        return Settings.model_fields[key].default if key in self.schema.taken else self.winner(key)
+        return Settings.model_fields[key].default if key in self.schema.shadowed else self.winning_value(key)
 
     def was_interpolated(self, key: str) -> bool:
         """Whether a value that has been read so far refers to this setting by ${key}."""
         return key in self._interpolated_texts
 
-    def _resolve_name(self, entry: Given) -> list[Given]:
+    def _resolve_name(self, entry: GivenValue) -> list[GivenValue]:
         """The entry under its declared name, or the entries of a section that was given as one mapping.
 
         Raises ConfigError if the name is no setting.
         """
         schema = self.schema
         if declared_key := next((key for key in schema if key.lower() == entry.key.lower()), None):
-            return [Given(declared_key, entry.value, entry.origin, entry.form)]
-        if entry.key in schema.open and entry.form != "value":
+            return [GivenValue(declared_key, entry.value, entry.origin, entry.form)]
+        if entry.key in schema.open_sections and entry.form != "value":
             mapping = self.value(entry)
             if isinstance(mapping, dict):
                 return list(_flatten(schema, {entry.key: mapping}, entry.origin))
         section, dot, _ = entry.key.partition(".")
-        if not dot or section in schema.closed:
-            suggestion = schema.meant(entry.key)
+        if not dot or section in schema.closed_sections:
+            suggestion = schema.suggest(entry.key)
         elif section in schema:
             raise ConfigError(f"{entry}: {section} is a setting, so it cannot be a section too. Rename the section.")
         else:
@@ -152,19 +154,19 @@ class Sources(dict[str, list[Given]]):
         hint = f" Did you mean {suggestion}?" if suggestion else ""
         raise ConfigError(f"{entry} is not a setting.{hint}")
 
-    def _mistyped_section_key(self, entry: Given) -> str | None:
+    def _mistyped_section_key(self, entry: GivenValue) -> str | None:
         """The key of an app's section that a flag nearly names, and so was meant to override.
 
         Keys that differ only in a final number, such as layer1 and layer2, are no typos of each other.
         """
         if entry.origin != FLAG:
             return None
-        match = nearest(entry.key, [key for key in self if "." in key], _SECTION_KEY_TYPO_CUTOFF)
+        match = closest_match(entry.key, [key for key in self if "." in key], _SECTION_KEY_TYPO_CUTOFF)
         if match is None or match.rstrip("0123456789") == entry.key.rstrip("0123456789"):
             return None
         return match
 
-    def value(self, entry: Given) -> Any:
+    def value(self, entry: GivenValue) -> Any:
         """Interpolate, parse and validate one entry's value. Raises ConfigError."""
         declared = self.schema.get(entry.key)
         if entry.value is PydanticUndefined:
@@ -175,12 +177,14 @@ class Sources(dict[str, list[Given]]):
                 value = declared.from_text(value) if declared else values.parse(value)
             is_trusted_default = entry.origin == DEFAULT or (entry.origin == APP and value is None)
             if declared and not is_trusted_default:
-                value = declared.check(value)
+                value = declared.validate(value)
             to_jsonable_python(value)
         except PydanticSerializationError:
-            raise entry.mistake("settings are stored with the run, so they must be numbers, text or lists") from None
+            raise entry.setting_error(
+                "settings are stored with the run, so they must be numbers, text or lists"
+            ) from None
         except ValueError as error:
-            raise entry.mistake(error) from None
+            raise entry.setting_error(error) from None
         return value
 
     def _interpolate(self, text: str, chain: tuple[str, ...]) -> str:

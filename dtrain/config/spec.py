@@ -10,8 +10,8 @@ from pydantic import BaseModel
 
 from dtrain.config.config import Config
 from dtrain.config.schema import Schema
-from dtrain.config.settings import INCIDENTAL, SHAPING
-from dtrain.config.sources import APP, DEFAULT, OPTIMIZER, STORED, Given, Sources
+from dtrain.config.settings import CURVE_SETTINGS, OPERATIONAL_SETTINGS
+from dtrain.config.sources import APP, DEFAULT, OPTIMIZER, STORED, GivenValue, Sources
 from dtrain.errors import ConfigError
 
 FORMAT = 3  # the version of what a run folder stores
@@ -56,7 +56,7 @@ class StoredSettings(BaseModel):
     fork: Fork | None = None
     provenance: dict[str, Any] = {}
 
-    def seen_from_here(self, folder: Path) -> "StoredSettings":
+    def with_relocated_paths(self, folder: Path) -> "StoredSettings":
         """A copy whose relative paths start at the current working folder.
 
         A file that has moved along with the run in `folder` is found at its new place.
@@ -71,7 +71,7 @@ class StoredSettings(BaseModel):
                 values[key] = os.path.relpath(location)
         return self.model_copy(update={"values": values})
 
-    def refuse_before_fork(self, step: int) -> None:
+    def check_not_before_fork(self, step: int) -> None:
         """Raise ConfigError if `step` lies before the run was forked, and so belongs to its parent."""
         if self.fork and step < self.fork.step:
             raise ConfigError(
@@ -84,7 +84,7 @@ class RunSpec:
     """A run's resolved settings and their origins, what it starts from, and the folder that it writes."""
 
     estimator: type[Any]
-    given: Sequence[Given]  # at this start
+    given: Sequence[GivenValue]  # at this start
     config: Config
     folder: Path | None  # None where a new one is to be made
     stored: StoredSettings | None  # by the run's last start, or for a new fork by its parent
@@ -92,7 +92,7 @@ class RunSpec:
     until: int | None = None  # on the way to a fork: the step up to which the parent's training is done again
 
     @staticmethod
-    def configure(schema: Schema, given: Sequence[Given], stored: StoredSettings | None) -> Config:
+    def configure(schema: Schema, given: Sequence[GivenValue], stored: StoredSettings | None) -> Config:
         """Resolve the given values on top of those that the run has stored, if any."""
         if stored is None:
             return Config(Sources(schema, given, {}), {})
@@ -112,35 +112,35 @@ class RunSpec:
         return self.stored.fork.legs if self.stored and self.stored.fork else []
 
     @property
-    def ways_on(self) -> str:
+    def new_run_hint(self) -> str:
         """The end of an error message, for a change that only a new run or a fork can take."""
         return f"start a new run in another model_dir; with fork_from = {self.folder}, it goes on from this one"
 
     def for_dry_run(self, **settings: Any) -> "RunSpec":
         """A copy with these settings on top of the run's, which neither resumes the run nor writes to it."""
-        given = [*self.given, *(Given(key, value, "dry run") for key, value in settings.items())]
+        given = [*self.given, *(GivenValue(key, value, "dry run") for key, value in settings.items())]
         return replace(self, config=self.configure(self.config.schema, given, self.stored), folder=None, stored=None)
 
     def with_settings_of(self, values: dict[str, Any]) -> "RunSpec":
         """A copy with the settings that were in force at a checkpoint, unless this start gives them new values."""
         config = self.config
-        current = config.plain()
+        current = config.json_values()
         if self.stored:
             newly_given = list(self.changed())
         else:
             newly_given = [key for key in current if config.origin(key) not in (DEFAULT, APP)]
-        kept = {*newly_given, *INCIDENTAL, *config.paths()}
+        kept = {*newly_given, *OPERATIONAL_SETTINGS, *config.paths()}
         from_checkpoint = [
-            Given(key, value, "checkpoint")
+            GivenValue(key, value, "checkpoint")
             for key, value in values.items()
             if current.get(key, value) != value and key not in kept
         ]
         return replace(self, config=self.configure(config.schema, [*self.given, *from_checkpoint], self.stored))
 
-    def legs(self) -> Iterator["RunSpec"]:
+    def replay_segments(self) -> Iterator["RunSpec"]:
         """A spec for each segment of the parent's training that leads up to a fork, with the parent's settings."""
         sources = self.config.sources
-        kept = {*INCIDENTAL, *self.config.secrets} - _NOT_KEPT_DURING_REPLAY
+        kept = {*OPERATIONAL_SETTINGS, *self.config.secrets} - _NOT_KEPT_DURING_REPLAY
         for until, values in self._pending_segments:
             assert self.stored
             stored = self.stored.model_copy(update={"values": values | {"time_limit": None}})
@@ -150,7 +150,7 @@ class RunSpec:
 
     def changed(self) -> dict[str, tuple[Any, Any]]:
         """The old and the new value of each setting that this start gives another value than the last did."""
-        new = self.config.plain()
+        new = self.config.json_values()
         if self.forking:
             _, old = self._pending_segments[-1]
             new = {key: value for key, value in new.items() if not key.startswith("fork_")}
@@ -161,13 +161,13 @@ class RunSpec:
     def restart_changes(self) -> dict[str, tuple[Any, Any]]:
         """The changed settings that count as commands. A live one given for the first time does, at any value."""
         changed = self.changed()
-        values = self.config.plain()
+        values = self.config.json_values()
         stored_origins = self.stored.origins if self.stored else {}
         for key, origin in stored_origins.items():
             had_default = origin in (DEFAULT, APP)
             if key in values and self._is_live(key) and had_default and self._is_given_now(key):
                 changed.setdefault(key, (values[key], values[key]))
-        return {key: pair for key, pair in changed.items() if key in SHAPING or self._is_live(key)}
+        return {key: pair for key, pair in changed.items() if key in CURVE_SETTINGS or self._is_live(key)}
 
     def _is_live(self, key: str) -> bool:
         return key in self.config.schema and self.config.schema[key].live

@@ -14,12 +14,12 @@ def connect(data: Data, config: Config, device: torch.device, cluster: Cluster) 
     """Make the data ready to be read by this run. Every rank calls this."""
     _adopt_data_settings(data, config)
     if config.ctx.batch_scaling == "linear" and config.ctx.scaled_for is None:
-        config.adopt("scaled_for", cluster.size, "batch_scaling")
+        config.set_derived("scaled_for", cluster.size, "batch_scaling")
     ctx = config.ctx
     batch_size = ctx.batch_size * (ctx.scaled_for or 1)
     placement = Placement(ctx.random_seed, ctx.accumulate, ctx.num_workers, device, cluster=cluster)
     data.connect(placement, batch_size, ctx.valid_size)
-    warnings = [warning for split in data.splits() for warning in split.examine()]
+    warnings = [warning for split in data.splits() for warning in split.check_repeatability()]
     for warning in dict.fromkeys(warnings):
         log.data.warning(warning)
     data.limit(config.builtin("limit_train"), config.builtin("limit_valid"))
@@ -32,4 +32,4 @@ def _adopt_data_settings(data: Data, config: Config) -> None:
         if value != config.ctx[key]:
             if config.origin(key) not in (DEFAULT, APP, "data"):
                 log.data.warning("%s has no effect: the data was made with %s.", config.sources[key][-1], value)
-            config.adopt(key, value, "data")
+            config.set_derived(key, value, "data")

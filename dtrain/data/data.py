@@ -112,7 +112,7 @@ class Data:
         """Iterate over the training split, each validation set and the test split, as far as they exist."""
         return (split for split in (self.train, *self.valid_sets.values(), self.test) if split is not None)
 
-    def in_order(self, source: Any, batch_size: int) -> Split:
+    def prediction_split(self, source: Any, batch_size: int) -> Split:
         """Make a split that gives every sample of `source` once, in its own order, prepared as for evaluation.
 
         `source` is anything that a split can be given as, or the name of one. `batch_size` is that of one rank.
@@ -178,21 +178,21 @@ class Data:
             if split is not None:
                 split.use_cache(name if enabled else None)
 
-    def advice(self) -> str:
+    def speed_advice(self) -> str:
         """Return one sentence on what would help a run that mostly waits for its data, or "" if nothing is known to."""
         sentence = ", or ".join(speedup.advice for speedup in self._speedups() if speedup.advice)
         if not sentence:
             return ""
         return f"{sentence[0].upper()}{sentence[1:]}."
 
-    def speed_choices(self) -> list[dict[str, Any]]:
+    def tuning_candidates(self) -> list[dict[str, Any]]:
         """Return the changes of settings that are worth timing. `cache` pays only when samples are read again."""
         return [speedup.settings for speedup in self._speedups() if speedup.settings]
 
     def _speedups(self) -> list[Speedup]:
         return self.train.speedups() if self.train else []
 
-    def lay_out(self, channels_last: bool) -> None:
+    def set_channels_last(self, channels_last: bool) -> None:
         """Choose the memory format of image batches."""
         self._set_placement(replace(self.placement, channels_last=channels_last))
 

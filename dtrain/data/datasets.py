@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, Subset
 
-from dtrain.data.order import Rows
+from dtrain.data.order import Indices
 
 _READ_METHODS = "__getitem__", "__getitems__", "set_epoch"
 
@@ -38,7 +38,7 @@ def file_listing(dataset: Any) -> Any:
     return dataset if type(dataset) is Listing else None
 
 
-def unwrap_subsets(dataset: Any) -> tuple[Any, Rows | None]:
+def unwrap_subsets(dataset: Any) -> tuple[Any, Indices | None]:
     """Return the dataset inside any Subsets, and the indices of it that they choose, or None without a Subset."""
     if type(dataset) is not Subset:
         return dataset, None

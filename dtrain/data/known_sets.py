@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from dtrain.data import datasets, transforms
-from dtrain.data.order import Rows
+from dtrain.data.order import Indices
 from dtrain.data.reading.pipeline import Pipeline
 from dtrain.data.transforms import Chain, Transform, flatten_transform, is_torchvision
 from dtrain.state import digest
@@ -29,7 +29,7 @@ class ArrayView(NamedTuple):
     """A dataset as the arrays that `Columns` takes."""
 
     arrays: Any
-    indices: Rows | None  # those in use, or None for all
+    indices: Indices | None  # those in use, or None for all
     decode: Callable[[Any], Any] | None  # turns a slice of the arrays into a batch
     transform: Transform | None  # what is left to be called on each sample
 
@@ -47,7 +47,7 @@ class KnownDataset:
         """Return the dataset as arrays, or None if it is not known. Ask for each epoch: a hook may have changed it."""
         inner, indices = datasets.unwrap_subsets(self._dataset)
         if datasets.is_hugging_face(inner) and inner.format["type"] == "torch":
-            key = inner, repr(inner.format), digest.of(indices)  # its format is all of it that can change
+            key = inner, repr(inner.format), digest.of_object(indices)  # its format is all of it that can change
             table = self._memoized(key, lambda: _table_as_tensors(inner, indices))
             return ArrayView(table, None, None, self._pipeline.transform) if table else None
         has_small_images = datasets.is_read_like(inner, _TORCHVISION, "MNIST", "CIFAR10", "SVHN", "STL10", "USPS")
@@ -61,7 +61,7 @@ class KnownDataset:
             self._copy_key = key
         return self._copy
 
-    def _images_as_arrays(self, inner: Any, indices: Rows | None) -> ArrayView | None:
+    def _images_as_arrays(self, inner: Any, indices: Indices | None) -> ArrayView | None:
         """View a torchvision dataset whose transform sizes images, makes them tensors, and then works on each pixel."""
         steps = flatten_transform(inner.transform) + flatten_transform(self._pipeline.transform)
         size_steps = list(takewhile(lambda step: is_torchvision(step, *transforms.SIZE_STEPS), steps))
@@ -80,7 +80,7 @@ class KnownDataset:
         if indices is None and len(inner) != len(pixels):
             indices = np.arange(len(inner))
         if size_steps:
-            key = digest.of(size_steps), digest.of_array(pixels), digest.of(indices)
+            key = digest.of_object(size_steps), digest.of_array(pixels), digest.of_object(indices)
             resized = self._memoized(key, lambda: _resize(pixels if indices is None else pixels[indices], size_steps))
             if resized is None:
                 return None
@@ -129,7 +129,7 @@ def _decode_images(scale_to_unit: bool, steps: Sequence[Transform], block: list[
     return [Chain(steps)(images), labels]
 
 
-def _table_as_tensors(dataset: Any, indices: Rows | None) -> dict[str, Tensor] | None:
+def _table_as_tensors(dataset: Any, indices: Indices | None) -> dict[str, Tensor] | None:
     """Copy a Hugging Face dataset into tensors, if its columns are all numbers of a fixed shape, and it is small."""
     if any(_needs_decoding(dataset.data.schema.field(name).type) for name in dataset.format["columns"]):
         return None

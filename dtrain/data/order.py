@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Rows = NDArray[np.int64]  # indices of samples in a dataset
+Indices = NDArray[np.int64]  # indices of samples in a dataset
 Limit = int | str | None  # a count, or a share such as "10%"
 
 _SUBSET_EPOCH = 1 << 32  # seeds `fixed_subset`; no run gets that far
 
 
-def permutation(total: int, seed: int, epoch: int) -> Rows:
+def permutation(total: int, seed: int, epoch: int) -> Indices:
     """Return the shuffled indices of an epoch."""
     return np.random.default_rng([seed, epoch]).permutation(total)
 
@@ -28,7 +28,7 @@ def apply_limit(total: int, limit: Limit) -> int:
     return min(total, count or total)
 
 
-def fixed_subset(total: int, count: int) -> Rows:
+def fixed_subset(total: int, count: int) -> Indices:
     """Choose `count` of `total` indices, the same for every `random_seed`, so that runs compare.
 
     A larger subset includes a smaller one.
@@ -50,18 +50,18 @@ def count_batches(total: int, size: int, merge_single: bool) -> int:
 class EpochPlan:
     """The indices of an epoch's samples, divided into steps. `plan[step]` has those of one step, over all ranks."""
 
-    indices: Rows  # in the order in which they are read
-    bounds: Rows  # where each step begins among them, and where the last ends
+    indices: Indices  # in the order in which they are read
+    bounds: Indices  # where each step begins among them, and where the last ends
     full_size: int  # the samples in a full step
 
     @classmethod
-    def from_indices(cls, indices: Rows, size: int, merge_single: bool) -> "EpochPlan":
+    def from_indices(cls, indices: Indices, size: int, merge_single: bool) -> "EpochPlan":
         """Divide the indices into steps of `size`. See `count_batches` for `merge_single`."""
         starts = np.arange(count_batches(len(indices), size, merge_single)) * size
         return cls(indices, np.append(starts, len(indices)), size)
 
     @classmethod
-    def from_batches(cls, batches: Sequence[Sequence[int] | Rows]) -> "EpochPlan":
+    def from_batches(cls, batches: Sequence[Sequence[int] | Indices]) -> "EpochPlan":
         """Make a step of each batch of indices."""
         sizes = [len(batch) for batch in batches]
         return cls(np.concatenate(batches).astype(np.int64), np.cumsum([0, *sizes]), max(sizes))
@@ -77,7 +77,7 @@ class EpochPlan:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def __getitem__(self, step: int) -> Rows:
+    def __getitem__(self, step: int) -> Indices:
         return self.indices[self.bounds[step] : self.bounds[step + 1]]
 
     def step_at(self, position: int) -> int:
@@ -98,7 +98,7 @@ def pass_ranges(samples: int, full_size: int, rank: int, ranks: int, passes: int
 
 
 @dataclass(frozen=True)
-class Share:
+class RankShare:
     """One rank's share of each step."""
 
     full_size: int  # the samples in a full step, over all ranks

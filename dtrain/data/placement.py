@@ -22,11 +22,11 @@ class Placement:
     channels_last: bool = False
     cluster: Cluster = field(default_factory=Cluster)
 
-    def move(self, batch: Any) -> Any:
+    def to_device(self, batch: Any) -> Any:
         """Return the batch on the device."""
         return batch if self.device.type == "cpu" else nests.to_device(batch, self.device)
 
-    def lay_out(self, batch: Any) -> Any:
+    def to_memory_format(self, batch: Any) -> Any:
         """Return the batch with its tensors contiguous, and its images channels-last if that is asked for."""
         return nests.map_tensors(self._format_tensor, batch)
 

@@ -10,7 +10,7 @@ import torch
 
 from dtrain.cluster.local import Cluster
 from dtrain.data.datasets import has_length, set_epoch
-from dtrain.data.order import EpochPlan, Rows
+from dtrain.data.order import EpochPlan, Indices
 from dtrain.errors import ConfigError
 from dtrain.state import digest
 from dtrain.utils import seeding
@@ -44,12 +44,12 @@ class SamplerOrder:
 
     def probe(self, seed: int, cluster: Cluster) -> bool:
         """List the first epoch twice, set `is_sharded`, and return whether both are equal. Every rank calls this."""
-        first = digest.of(self._list_batches(seed, 0))
-        second = digest.of(self._list_batches(seed, 0))
-        self.is_sharded = len(set(cluster.exchange(first))) > 1
+        first = digest.of_object(self._list_batches(seed, 0))
+        second = digest.of_object(self._list_batches(seed, 0))
+        self.is_sharded = len(set(cluster.all_gather(first))) > 1
         return first == second
 
-    def list_indices(self, seed: int, epoch: int) -> Rows:
+    def list_indices(self, seed: int, epoch: int) -> Indices:
         """Return an epoch's indices, for a sampler that does not make batches."""
         with self._seeded(seed, epoch):
             return np.fromiter(self._loader.sampler, np.int64)
@@ -58,13 +58,13 @@ class SamplerOrder:
         """Return an epoch's batches as steps. Where the ranks' samplers differ, a step has a batch from each."""
         batches = self._list_batches(seed, epoch)
         if self.is_sharded:
-            steps = zip_longest(*cluster.exchange(batches), fillvalue=np.empty(0, np.int64))
+            steps = zip_longest(*cluster.all_gather(batches), fillvalue=np.empty(0, np.int64))
             batches = [np.concatenate(step) for step in steps]
         if not batches:
             raise ConfigError("A loader's sampler gave no batch. It must start anew each time it is read.")
         return EpochPlan.from_batches(batches)
 
-    def _list_batches(self, seed: int, epoch: int) -> list[Rows]:
+    def _list_batches(self, seed: int, epoch: int) -> list[Indices]:
         with self._seeded(seed, epoch):
             return [np.fromiter(batch, np.int64) for batch in self._loader.batch_sampler if len(batch)]
 
@@ -74,11 +74,11 @@ class SamplerOrder:
         loader = self._loader
         samplers = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
         set_epoch(epoch, loader.dataset, *samplers)
-        with seeding.RngStream(seeding.derive(seed, "stream", epoch)), ExitStack() as undo:
+        with seeding.RngStream(seeding.derive_seed(seed, "stream", epoch)), ExitStack() as undo:
             for generator in {getattr(sampler, "generator", None) for sampler in samplers}:
                 if isinstance(generator, torch.Generator):
                     undo.callback(generator.set_state, generator.get_state())
-                    generator.manual_seed(seeding.derive(seed, generator.initial_seed(), epoch))
+                    generator.manual_seed(seeding.derive_seed(seed, generator.initial_seed(), epoch))
             if loader.generator is None:  # the loader would draw its workers' seed, before it asks the sampler
                 torch.empty((), dtype=torch.int64).random_()
             yield

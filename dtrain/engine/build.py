@@ -37,13 +37,13 @@ from dtrain.estimator import (
     metrics_by_name,
     takes,
 )
-from dtrain.hooks import Hook, Monitor, listed
+from dtrain.hooks import Hook, Monitor, as_hook_list
 from dtrain.metrics import criteria, named
 from dtrain.metrics.confusion import CONFUSION
 from dtrain.metrics.meter import Meter
 from dtrain.model import finetune, meta
-from dtrain.model.average import Average
-from dtrain.model.modes import Modes
+from dtrain.model.average import WeightAverage
+from dtrain.model.modes import TrainingModes
 from dtrain.model.optimizers import load_optimizer_state
 from dtrain.progress import Progress
 from dtrain.run import forking, identity
@@ -94,19 +94,19 @@ def build(
     there is a `trainer` to call them with. `data` stands in for `build_data`'s.
     """
     config = spec.config
-    config.fix_paths()
+    config.make_paths_absolute()
     with ExitStack() as undo:
-        device = undo.enter_context(process.claimed(spec, cluster))
+        device = undo.enter_context(process.configured_for_run(spec, cluster))
         built = _build_estimator(spec, cluster, device, checkpoint, data, undo)
-        identity.as_built(built.estimator)  # before a checkpoint or a hook changes it
+        identity.describe_as_built(built.estimator)  # before a checkpoint or a hook changes it
         engine = _build_engine(spec, cluster, built, changes or ChangeLog(), trainer, undo)
-        engine.state.modes.set()
+        engine.state.modes.apply()
         if not cluster.is_chief:
-            seeding.seed(seeding.derive(config.ctx.random_seed, cluster.rank), device)
+            seeding.seed(seeding.derive_seed(config.ctx.random_seed, cluster.rank), device)
 
         if changes and spec.stored and built.estimator.data.train:
             if checkpoint and spec.forking:
-                checkpoint = forking.adapt_checkpoint(checkpoint, spec.stored, engine.state, config.plain())
+                checkpoint = forking.adapt_checkpoint(checkpoint, spec.stored, engine.state, config.json_values())
             elif checkpoint or changes.surviving or spec.until is not None:
                 identity.refuse_another_run(spec, built.estimator)
         if checkpoint:
@@ -127,7 +127,7 @@ def _build_estimator(
     """Call the user's build methods in their order, and give every rank the chief's weights."""
     config = spec.config
     seeding.seed(config.ctx.random_seed, device)
-    sanity.method_names(spec.estimator, Estimator)
+    sanity.check_method_names(spec.estimator, Estimator)
     with context.ctx(**config.ctx):
         estimator = spec.estimator()
     estimator.device = device
@@ -149,8 +149,8 @@ def _build_estimator(
     cluster.copy_from_chief([*replicated, *all_buffers(estimator)])
     if sharded:
         sharded.finish_building()
-    sanity.optimizers(estimator, optimizers, isinstance(curve, SchedulerCurve))
-    sanity.unused_settings(config, estimator, optimizers)
+    sanity.check_optimizers(estimator, optimizers, isinstance(curve, SchedulerCurve))
+    sanity.warn_of_unused_settings(config, estimator, optimizers)
     estimator.ctx = config.ctx
     return _Built(estimator, optimizers, metrics, curve, hooks, sharded)
 
@@ -161,12 +161,12 @@ def _build_engine(
     config = spec.config
     estimator = built.estimator
     hook_list = built.hooks if trainer else []
-    modes = Modes(estimator)
+    modes = TrainingModes(estimator)
     app = AppState(estimator, hook_list, trainer, config.secrets)
     hooks = HookRunner(hook_list, trainer, app, modes)
     runtime = Runtime(config, cluster, estimator, _stored_layout(spec, estimator), built.sharding, undo)
     steering = Steering(config, estimator, built.optimizers.values(), built.curve, changes, runtime.check_division)
-    average = Average(estimator.model, built.optimizers.values(), config.ctx)
+    average = WeightAverage(estimator.model, built.optimizers.values(), config.ctx)
     evaluator = Evaluator(estimator, built.metrics, runtime, hooks, app, average)
     runner = StepRunner(estimator, runtime, Meter(evaluator.additive, runtime.cuda_graphs))
     losses = LossWatch()
@@ -185,7 +185,7 @@ def _stored_layout(spec: RunSpec, estimator: Estimator) -> bool | None:
     """Whether the run has chosen channels-last, or None if it has yet to choose for this model."""
     if not spec.stored or estimator.fresh:
         return None
-    if spec.forking and "model" in identity.differences(spec.stored, estimator):
+    if spec.forking and "model" in identity.find_differences(spec.stored, estimator):
         return None
     return spec.stored.channels_last
 
@@ -194,7 +194,7 @@ def _call(estimator: Estimator, config: Config, what: str, kind: Any = object) -
     """Call a `build_` method, with the settings as they stand: what an earlier one built may have added to them."""
     estimator.ctx = config.ctx
     with context.ctx(**config.ctx):
-        return sanity.expect(f"build_{what}", getattr(estimator, f"build_{what}")(), kind)
+        return sanity.check_return_type(f"build_{what}", getattr(estimator, f"build_{what}")(), kind)
 
 
 def _move_to_device(estimator: Estimator) -> None:
@@ -208,13 +208,13 @@ def _build_modules(
 ) -> Sharding | None:
     """Build the model and the criterion, and give them their first weights."""
     ctx = config.ctx
-    is_sharded = sharding.applies(config, cluster)
+    is_sharded = sharding.is_enabled(config, cluster)
     if is_sharded:
-        undo.enter_context(process.memory_kept(estimator.device, sharding.KEPT_IN_BUILDING))
+        undo.enter_context(process.retain_freed_memory(estimator.device, sharding.MMAP_THRESHOLD_IN_BUILD))
     seeding.seed(ctx.random_seed, estimator.device)  # again, so that the weights do not depend on what the data drew
     model = _call(estimator, config, "model", nn.Module | Mapping)
     estimator.model = nn.ModuleDict(model) if isinstance(model, dict) else model
-    estimator.loss_function = criteria.recognised(_call(estimator, config, "criterion"))
+    estimator.loss_function = criteria.as_module(_call(estimator, config, "criterion"))
     starts_from_weights = ctx.init_from and estimator.fresh
     if starts_from_weights and is_sharded:
         weights = finetune.read_weights(ctx.init_from, lazy=True)
@@ -222,7 +222,7 @@ def _build_modules(
         weights = cluster.from_chief(lambda: finetune.read_weights(ctx.init_from))
     else:
         weights = weights_in(checkpoint) if checkpoint else {}
-    fill = meta.filler(estimator, weights.get("model", {}))
+    fill = meta.make_materializer(estimator, weights.get("model", {}))
     sharded = Sharding(estimator, config, cluster, fill, undo) if is_sharded else None
     for module in estimator.modules().values():
         fill(module)
@@ -239,7 +239,7 @@ def _shape_lazy_layers(estimator: Estimator, config: Config) -> None:
     tensors = [*estimator.named_parameters().values(), *all_buffers(estimator)]
     if any(map(nn.parameter.is_lazy, tensors)) and estimator.data.train:
         # Only a first draft of the optimizers can tell the names that `step` takes.
-        names = [""] if takes(estimator.step, "batch") else optim.by_step(_call(estimator, config, "optimizer"))
+        names = [""] if takes(estimator.step, "batch") else optim.group_by_step(_call(estimator, config, "optimizer"))
         modes = {layer: layer.training for layer in all_layers(estimator)}
         with torch.no_grad():
             estimator.model.eval()
@@ -251,14 +251,14 @@ def _shape_lazy_layers(estimator: Estimator, config: Config) -> None:
 
 def _build_optimizers(estimator: Estimator, config: Config, sharded: Sharding | None) -> dict[str, Optimizer]:
     estimator.optimizer = _call(estimator, config, "optimizer", Optimizer | Mapping | list | tuple)
-    optimizers = optim.flat(estimator.optimizer)
+    optimizers = optim.flatten(estimator.optimizer)
     for optimizer in optimizers.values():
-        sanity.expect("build_optimizer", optimizer, Optimizer)
+        sanity.check_return_type("build_optimizer", optimizer, Optimizer)
         if sharded:
-            sharded.take_over(optimizer)
+            sharded.attach_optimizer(optimizer)
         if optimizer.state:  # from earlier training, perhaps elsewhere
             load_optimizer_state(optimizer, optimizer.state_dict())
-        if optim.has_modes(optimizer):
+        if optim.has_train_eval_modes(optimizer):
             optimizer.train()  # type: ignore[attr-defined]
     return optimizers
 
@@ -272,7 +272,7 @@ def _build_curve(estimator: Estimator, config: Config) -> Any:
                 " neither. The setting lr_curve has the usual curves, with a warm-up."
             )
         return curve
-    if len(optim.flat(estimator.optimizer)) > 1:
+    if len(optim.flatten(estimator.optimizer)) > 1:
         raise ConfigError("A scheduler has one optimizer, and the curve is that of all. Use lr_curve, or a function.")
     return SchedulerCurve(curve, estimator.data.train.num_batch if estimator.data.train else 1)
 
@@ -291,9 +291,9 @@ def _build_metrics(estimator: Estimator, config: Config) -> dict[str, Any]:
 
 
 def _build_hooks(estimator: Estimator, config: Config) -> list[Hook]:
-    hooks = listed(_call(estimator, config, "hooks"))
+    hooks = as_hook_list(_call(estimator, config, "hooks"))
     for hook in hooks:
-        sanity.method_names(type(sanity.expect("build_hooks", hook, Hook)), Hook)
+        sanity.check_method_names(type(sanity.check_return_type("build_hooks", hook, Hook)), Hook)
     if config.ctx.monitor:
         return [*hooks, Monitor(config.ctx.monitor, config.ctx.monitor_steps)]
     return hooks

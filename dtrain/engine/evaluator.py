@@ -16,19 +16,19 @@ from dtrain.checkpointing.scored import ScoredWeights
 from dtrain.cluster.local import Cluster
 from dtrain.data.splits.base import Split
 from dtrain.engine.hook_runner import HookRunner
-from dtrain.engine.misclassified import Findings, Misclassified, MisclassifiedMessages
+from dtrain.engine.misclassified import MisclassificationCollector, MisclassificationReporter, Misclassifications
 from dtrain.engine.runtime import Runtime
 from dtrain.errors import ConfigError, LostContact, PeerFailed, did_you_mean
 from dtrain.estimator import Estimator, all_buffers, as_step
 from dtrain.link.messages import RESERVED, Message
 from dtrain.metrics.confusion import CONFUSION
-from dtrain.metrics.meter import Meter, Step, Tally
+from dtrain.metrics.meter import Meter, MetricSums, Step
 from dtrain.metrics.named import Additive, direction
-from dtrain.metrics.whole import WholeSet
-from dtrain.model.average import Average
-from dtrain.model.preserving import preserved
+from dtrain.metrics.whole_set import WholeSetMetrics
+from dtrain.model.average import WeightAverage
+from dtrain.model.preserving import state_preserved
 from dtrain.progress import Scores
-from dtrain.reporting.timer import next_stride
+from dtrain.reporting.timer import next_steps_per_sync
 
 STATISTICS_STEPS = 200  # batches over which BatchNorm's statistics are measured for averaged weights
 # A validation can be taken back if noting the user's state before it takes no more than one of these.
@@ -50,7 +50,7 @@ class Evaluator:
         runtime: Runtime,
         hooks: HookRunner,
         app_state: AppState,
-        average: Average,
+        average: WeightAverage,
     ) -> None:
         self._estimator = estimator
         self._runtime = runtime
@@ -69,8 +69,8 @@ class Evaluator:
             name: metric for name, metric in metrics.items() if name not in (*self.additive, *self._matrix_names)
         }
         self.matrices: dict[str, list[list[int]]] = {}  # of the latest validation
-        self._findings: list[Findings] = []  # of the latest validation, for each set
-        self._messages = MisclassifiedMessages(estimator)
+        self._findings: list[Misclassifications] = []  # of the latest validation, for each set
+        self._messages = MisclassificationReporter(estimator)
         self._validated_at = perf_counter()
 
     # The best score.
@@ -148,7 +148,7 @@ class Evaluator:
         stand in for the validation sets.
         """
         hooks = self._hooks
-        can_undo = not regular or all(self._cluster.exchange(self._can_afford_undo()))
+        can_undo = not regular or all(self._cluster.all_gather(self._can_afford_undo()))
         undo = self._app_state.undo_point() if can_undo else _say_not_undone
         keep_changes = False
         was_muted = hooks.muted
@@ -157,7 +157,7 @@ class Evaluator:
         self.matrices = {}
         self._findings = []
         try:
-            wants_table = self._cluster.exchange(last or not regular or self._messages.table_due)[0]
+            wants_table = self._cluster.all_gather(last or not regular or self._messages.table_due)[0]
             with self.eval_mode():
                 self.scored.begin()
                 hooks.call("pre_epoch")
@@ -166,7 +166,7 @@ class Evaluator:
                 )
                 hooks.totals = dict(valid)
                 hooks.call("post_epoch")
-            self._cluster.exchange(None)  # so that a failure in the last hook is heard of too
+            self._cluster.all_gather(None)  # so that a failure in the last hook is heard of too
             keep_changes = regular
         except (Abandoned, PeerFailed, LostContact):
             raise
@@ -189,7 +189,7 @@ class Evaluator:
 
     def exhibits(self) -> list[Message]:
         """The messages that show what a classifier got wrong in the first set of the latest validation."""
-        return self._messages.of(self._findings[0]) if self._cluster.is_chief else []
+        return self._messages.to_messages(self._findings[0]) if self._cluster.is_chief else []
 
     def _score_sets(
         self, sets: Mapping[str, Split], stopping: Callable[[], object], wants_table: bool
@@ -197,7 +197,9 @@ class Evaluator:
         valid: dict[str, float] = {}
         for label, split in sets.items():
             is_first_set = not self._findings
-            misclassified = Misclassified(self._estimator, bool(self._matrix_names), wants_table and is_first_set)
+            misclassified = MisclassificationCollector(
+                self._estimator, bool(self._matrix_names), wants_table and is_first_set
+            )
             scores, findings = self._score_set(split, stopping, misclassified)
             self._findings.append(findings)
             for name, score in scores.items():
@@ -209,11 +211,11 @@ class Evaluator:
         return valid
 
     def _score_set(
-        self, split: Split, stopping: Callable[[], object], misclassified: Misclassified
-    ) -> tuple[dict[str, float], Findings]:
+        self, split: Split, stopping: Callable[[], object], misclassified: MisclassificationCollector
+    ) -> tuple[dict[str, float], Misclassifications]:
         hooks = self._hooks
         meter = Meter(self.additive, self._runtime.cuda_graphs)
-        whole_set = WholeSet(self._whole_set_metrics, self._cluster)
+        whole_set = WholeSetMetrics(self._whole_set_metrics, self._cluster)
         stop_poll = _StopPoll(self._cluster, stopping)
         with closing(split.read()) as batches:
             for number, batch in enumerate(batches, 1):
@@ -233,14 +235,14 @@ class Evaluator:
                 if number == stop_poll.due and not batch.last:
                     stop_poll.poll()
         tallies, findings_by_rank = zip(
-            *self._cluster.exchange((meter.drain()[0], misclassified.findings())), strict=True
+            *self._cluster.all_gather((meter.drain()[0], misclassified.result())), strict=True
         )
-        valid = Tally.of(tallies).values(self.additive) | whole_set.values()
-        findings = Findings.of(findings_by_rank)
+        valid = MetricSums.merge(tallies).values(self.additive) | whole_set.values()
+        findings = Misclassifications.merge(findings_by_rank)
         self._require_named_metrics(valid, findings)
         return valid, findings
 
-    def _require_named_metrics(self, valid: Mapping[str, float], findings: Findings) -> None:
+    def _require_named_metrics(self, valid: Mapping[str, float], findings: Misclassifications) -> None:
         missing = [name for name in self._estimator.ctx.metrics if name in self.additive and name not in valid]
         if not findings.confusion.classes:
             missing += self._matrix_names
@@ -261,7 +263,7 @@ class Evaluator:
         """
         assert self._app_state.attributes
         with (
-            preserved(self._estimator),
+            state_preserved(self._estimator),
             self._runtime.isolated_rng("valid"),
             self._app_state.attributes.generators_seeded(torch.initial_seed()),
             torch.no_grad(),
@@ -274,7 +276,7 @@ class Evaluator:
 
     def measure_statistics(self) -> None:
         """Measure BatchNorm's statistics anew for scored weights that no training batch has passed through."""
-        if not self._average.needs_statistics:
+        if not self._average.needs_norm_statistics:
             return
         layers: list[Any] = [layer for layer in self._estimator.model.modules() if layer.training]
         momenta = {layer: layer.momentum for layer in layers if getattr(layer, "track_running_stats", False)}
@@ -290,7 +292,7 @@ class Evaluator:
                         with self._runtime.autocast():
                             self._estimator.valid_step(inputs)
                     self._runtime.stand_by(batch)
-                self._average.keep_statistics()
+                self._average.store_norm_statistics()
             finally:
                 for layer, momentum in momenta.items():
                     layer.momentum = momentum
@@ -308,8 +310,8 @@ class _StopPoll:
 
     def poll(self) -> None:
         """Raise Abandoned if any rank is to stop, and else plan the next poll by the chief's clock."""
-        stride = next_stride(self._stride, perf_counter() - self._polled_at)
-        stops, strides = zip(*self._cluster.exchange((bool(self._stopping()), stride)), strict=True)
+        stride = next_steps_per_sync(self._stride, perf_counter() - self._polled_at)
+        stops, strides = zip(*self._cluster.all_gather((bool(self._stopping()), stride)), strict=True)
         if any(stops):
             raise Abandoned
         self._stride = strides[0]

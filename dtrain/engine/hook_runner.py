@@ -9,7 +9,7 @@ from dtrain.checkpointing.app_state import AppState
 from dtrain.data.splits.base import Batch
 from dtrain.hooks import EVENTS, Hook
 from dtrain.metrics.meter import Meter
-from dtrain.model.modes import Modes
+from dtrain.model.modes import TrainingModes
 
 _EVENTS_THAT_MAY_FREEZE = ("pre_epoch", "pre_step", "post_step")
 
@@ -17,7 +17,7 @@ _EVENTS_THAT_MAY_FREEZE = ("pre_epoch", "pre_step", "post_step")
 class HookRunner:
     """Calls the hooks at each event, and holds what the trainer's properties show them meanwhile."""
 
-    def __init__(self, hooks: Sequence[Hook], trainer: Any, app_state: AppState, modes: Modes) -> None:
+    def __init__(self, hooks: Sequence[Hook], trainer: Any, app_state: AppState, modes: TrainingModes) -> None:
         self.hooks = hooks
         self._trainer = trainer
         self._app_state = app_state
@@ -56,7 +56,7 @@ class HookRunner:
 
     def _follow_freezing(self) -> None:
         if self.phase == "train":
-            self._modes.follow_freezing()
+            self._modes.update_after_freezing()
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -68,7 +68,7 @@ class HookRunner:
         """Call `begin` on entry and `end` on exit. `begin` runs once per start, so its draws must not count."""
         try:
             self._app_state.before_begin()
-            with isolated_rng, self._modes.noting():
+            with isolated_rng, self._modes.recording_choices():
                 self.call("begin")
             self._app_state.start_tracking()
             yield

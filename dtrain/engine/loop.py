@@ -18,15 +18,15 @@ import numpy as np
 from dtrain import log
 from dtrain.checkpointing.checkpointer import Checkpointer
 from dtrain.data.splits.base import Batch
-from dtrain.engine.advice import DataWatch
 from dtrain.engine.build import Engine
+from dtrain.engine.data_stall import DataStallDetector
 from dtrain.engine.evaluator import Abandoned
-from dtrain.engine.rescue import StepUndo
+from dtrain.engine.step_undo import StepUndo
 from dtrain.errors import ConfigError, Diverged, LostContact, WriteError
 from dtrain.link.messages import Message
-from dtrain.metrics.meter import Tally
+from dtrain.metrics.meter import MetricSums
 from dtrain.metrics.named import Sums
-from dtrain.model.weights import check_replicas, non_finite
+from dtrain.model.weights import check_replicas, non_finite_names
 from dtrain.progress import limit_reached
 from dtrain.reporting.reporter import Reporter
 from dtrain.run import profile_requests
@@ -99,7 +99,7 @@ class Loop:
         )
         self._outcomes = checkpointer.outcomes
         self._undo = StepUndo(state.estimator, state.app)
-        self._data_watch = DataWatch(self.data)
+        self._data_watch = DataStallDetector(self.data)
 
         self.end: tuple[str, str] | None = None  # the run's last state, and the reason
         self.losses = np.zeros(0)  # of the steps before the latest sync point
@@ -163,7 +163,7 @@ class Loop:
             progress.step += 1
             progress.position += batch.samples
             progress.settled = False
-            if average.wanted:
+            if average.enabled:
                 average.update(progress.step, steering.rates.extent)
             self._in_step = False
             self.runner.updated = False
@@ -172,7 +172,7 @@ class Loop:
                 callback()
             if batch.last:
                 break
-            if progress.step >= until or self.inbox.urgent:
+            if progress.step >= until or self.inbox.sync_point_due:
                 return
             self._undo.before_step()
             self._in_step = True
@@ -181,7 +181,7 @@ class Loop:
     def _open_batches(self) -> Generator[Batch, None, None]:
         """Start to read the epoch from the run's position in it."""
         if self.progress.position == 0:
-            self.state.modes.set()
+            self.state.modes.apply()
             self.hooks.call("pre_epoch")
         self.data.set_accumulate(self.steering.ctx.accumulate)
         return self.data.train.read(self.progress.epoch, self.progress.position)
@@ -205,7 +205,7 @@ class Loop:
         self.hooks.call("post_epoch")
 
     def _epoch_metrics_so_far(self) -> dict[str, float]:
-        return Tally(self.progress.sums).values(self.evaluator.additive)
+        return MetricSums(self.progress.sums).values(self.evaluator.additive)
 
     def _retest_division(self) -> float:
         """Test the division of a batch if that is due, and return the step of the next test."""
@@ -236,9 +236,9 @@ class Loop:
         if not steps:
             return
         own = *self.runner.meter.drain(), self.reporter.timer.stop(steps, self.runner.take_waited())
-        tallies, sums_by_step, intervals = zip(*self.cluster.exchange(own), strict=True)
-        tally = Tally.of(tallies)
-        Tally(self.progress.sums).add(tally)
+        tallies, sums_by_step, intervals = zip(*self.cluster.all_gather(own), strict=True)
+        tally = MetricSums.merge(tallies)
+        MetricSums(self.progress.sums).add(tally)
         loss_sums, counts = np.sum(sums_by_step, 0)
         self.losses = np.divide(loss_sums, counts, out=np.full(steps, np.nan), where=counts > 0)
         metrics = tally.values(self.evaluator.additive)
@@ -264,7 +264,7 @@ class Loop:
         else:
             step = self.progress.step
             what = f"The {name} became {metrics[name]} by step {step}."
-        affected = non_finite(self.state.estimator)
+        affected = non_finite_names(self.state.estimator)
         weights = f"Parameters affected: {affected}." if affected else "The weights are still finite."
         return Diverged(f"{what} {weights}", step)
 
@@ -330,7 +330,7 @@ class Loop:
             self.end = end
         self.reporter.synced()
         self.checkpointer.poll()
-        self._next_sync = self._plan_next_sync(agreed.stride)
+        self._next_sync = self._plan_next_sync(agreed.steps_per_sync)
         return "rollback" in obeyed
 
     def _rank_message(self) -> RankMessage:
@@ -341,7 +341,7 @@ class Loop:
         return RankMessage(
             stop=self.signals.received or ("time_limit" if out_of_time else ""),
             changes=len(self.steering.in_force),
-            stride=self.reporter.timer.stride,
+            steps_per_sync=self.reporter.timer.steps_per_sync,
             save=now - self.checkpointer.saved_at > 60 * (ctx.save_minutes or math.inf),
             compare=now - self._replicas_checked_at > REPLICA_SECONDS,
         )
@@ -356,7 +356,10 @@ class Loop:
     def _plan_next_sync(self, stride: int) -> float:
         """The step of the next sync point: after `stride` steps, or sooner if something is due."""
         step = self.progress.step
-        steps = [step + (profile_requests.STEPS if self._profiles.waiting else stride), self.steering.next_due(step)]
+        steps = [
+            step + (profile_requests.PROFILED_STEPS if self._profiles.waiting else stride),
+            self.steering.next_due(step),
+        ]
         if interval := self.steering.ctx.validate_steps:
             steps.append((step // interval + 1) * interval)
         total = self.steering.rates.extent.total
@@ -369,16 +372,16 @@ class Loop:
     def _prepare_to_repeat_steps(self) -> None:
         """Drop the reader, and what hooks have asked for, since they will ask again after the run has gone back."""
         self.close()
-        self.inbox.drop_asked()
+        self.inbox.drop_internal_requests()
 
     def _save_after_error(self, error: Exception) -> None:
         """Save the last whole step, if the state is still that step's on every rank, and every rank has failed."""
         if isinstance(error, WriteError | LostContact) or not self.progress.step:
             return
         with suppress(Exception):  # it is the first error that the user needs
-            if self.runner.updated or (self._in_step and not self._undo.take_back()):
+            if self.runner.updated or (self._in_step and not self._undo.restore()):
                 log.std.warning("The failed step has changed the state, so the run stays at its last checkpoint.")
-            elif self.cluster.meet(f"{self.reporter.folder} {self.progress.step}"):
+            elif self.cluster.try_barrier(f"{self.reporter.folder} {self.progress.step}"):
                 self.runner.meter.drop_unfinished()
                 if self._epoch_end_pending:
                     self._end_epoch()

@@ -16,8 +16,8 @@ from dtrain.estimator import Estimator, class_names, classifies, ignored_label
 from dtrain.link.messages import MAX_CLASSES, Message, encode
 from dtrain.metrics import criteria
 from dtrain.metrics.confusion import Confusion, count_pairs
-from dtrain.metrics.meter import MAX_WAITING
-from dtrain.metrics.named import whole_labels
+from dtrain.metrics.meter import MAX_PENDING_ELEMENTS
+from dtrain.metrics.named import hard_labels
 from dtrain.reporting import exhibits
 from dtrain.utils import nests
 
@@ -45,22 +45,22 @@ class BadSample(NamedTuple):
     inputs: Tensor | None
 
 
-class Findings(NamedTuple):
+class Misclassifications(NamedTuple):
     """A confusion matrix and the worst samples, over some part of a validation set."""
 
     confusion: Confusion
     worst: list[BadSample]
 
     @classmethod
-    def of(cls, parts: Sequence["Findings"]) -> "Findings":
+    def merge(cls, parts: Sequence["Misclassifications"]) -> "Misclassifications":
         """Merge the results of several batches or ranks."""
-        confusion = Confusion.of(part.confusion for part in parts)
+        confusion = Confusion.merge(part.confusion for part in parts)
         samples = [sample for part in parts for sample in part.worst]
         samples.sort(key=lambda sample: (sample.probability, sample.label, sample.prediction))
         return cls(confusion, samples[:MAX_WORST_SAMPLES])
 
 
-class Misclassified:
+class MisclassificationCollector:
     """Collects one rank's confusion matrix and worst samples, over one validation set.
 
     Small batches are buffered and processed together, as the Meter does. Unless the matrix is `required` as a metric,
@@ -73,7 +73,7 @@ class Misclassified:
         self._with_samples = with_samples
         self._buffer: list[tuple[Tensor, Tensor, Tensor | None]] = []  # each batch's output, target and inputs
         self._buffered_numbers = 0
-        self._result = Findings(Confusion(Counter(), 0), [])
+        self._result = Misclassifications(Confusion(Counter(), 0), [])
 
     def add(self, batch: Any, samples: int, output: Any, target: Any) -> None:
         """Count a batch of so many `samples`, if its output is a classifier's."""
@@ -86,7 +86,7 @@ class Misclassified:
             self._buffered_numbers += output.numel()
             if inputs is not None:
                 self._buffered_numbers += inputs.numel() // INPUT_DISCOUNT
-            if self._buffered_numbers > MAX_WAITING:
+            if self._buffered_numbers > MAX_PENDING_ELEMENTS:
                 self._flush()
 
     def _flush(self) -> None:
@@ -106,7 +106,7 @@ class Misclassified:
         try:
             if columns > 1 and len(predictions) == output.numel():
                 raise ConfigError("metrics = confusion: it needs one label at a time, and the model gives several.")
-            labels = whole_labels(output, target, len(predictions)).flatten()
+            labels = hard_labels(output, target, len(predictions)).flatten()
         except ConfigError:  # a step of the user's may give targets of any meaning
             if self._required:
                 raise
@@ -122,7 +122,7 @@ class Misclassified:
                     sample = _copy_input_row(inputs, sizes, row)
                     worst.append(BadSample(float(probabilities[row]), int(labels[row]), int(predictions[row]), sample))
         confusion = Confusion(count_pairs(labels[counted], predictions[counted], classes), classes)
-        self._result = Findings.of([self._result, Findings(confusion, worst)])
+        self._result = Misclassifications.merge([self._result, Misclassifications(confusion, worst)])
 
     def _true_class_probabilities(self, output: Tensor, labels: Tensor, counted: Tensor) -> Tensor:
         """The probability of each sample's label. A sample that is not `counted` gets 2, so that it is never worst."""
@@ -131,7 +131,7 @@ class Misclassified:
         safe_labels = labels.masked_fill(~counted, 0)
         return by_class.gather(1, safe_labels[:, None])[:, 0].nan_to_num().masked_fill(~counted, 2)
 
-    def findings(self) -> Findings:
+    def result(self) -> Misclassifications:
         """The confusion matrix and the worst samples of all batches so far."""
         self._flush()
         return self._result
@@ -153,7 +153,7 @@ def _find_inputs(batch: Any, samples: int) -> Tensor | None:
     return max(candidates, key=Tensor.numel, default=None)
 
 
-class MisclassifiedMessages:
+class MisclassificationReporter:
     """Makes journal messages of a validation's mistakes. It throttles the tables, which are large."""
 
     def __init__(self, estimator: Estimator) -> None:
@@ -166,9 +166,9 @@ class MisclassifiedMessages:
         """Whether the next validation should collect its worst samples."""
         return self._tables_sent < UNTHROTTLED_TABLES or monotonic() >= self._next_table_time
 
-    def of(self, findings: Findings) -> list[Message]:
+    def to_messages(self, misclassifications: Misclassifications) -> list[Message]:
         """The messages with the confusion matrix and, if samples were collected, the table of the worst."""
-        confusion, worst = findings
+        confusion, worst = misclassifications
         if not confusion.pairs:
             return []
         messages: list[Message] = []
@@ -189,7 +189,7 @@ class MisclassifiedMessages:
             [self._sample_cell(inputs), names[label], names[prediction], float(f"{probability:.3g}")]
             for probability, label, prediction, inputs in worst
         )
-        table = exhibits.table("worst validation samples", ["sample", "true", "predicted", "p(true)"], rows)
+        table = exhibits.table_message("worst validation samples", ["sample", "true", "predicted", "p(true)"], rows)
         self._tables_sent += 1
         self._next_table_time = monotonic() + max(TABLE_SECONDS, len(encode("", **table)) / TABLE_BYTES_PER_SECOND)
         return table

@@ -20,7 +20,7 @@ from dtrain.model.compiling import compile_model
 from dtrain.probes import layout
 from dtrain.probes.division import DivisionGuard
 from dtrain.sharding import Sharding
-from dtrain.sharding.update import ReplicatedOnly
+from dtrain.sharding.update import ReplicatedReducer
 from dtrain.utils import seeding
 
 _AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -56,8 +56,8 @@ class Runtime:
         self.cuda_graphs = ctx.compile and self.device.type == "cuda" and wants_graphs
 
         self.channels_last = self._choose_layout(channels_last)
-        estimator.data.lay_out(self.channels_last)
-        undo.enter_context(gathering.over(cluster))
+        estimator.data.set_channels_last(self.channels_last)
+        undo.enter_context(gathering.using_cluster(cluster))
         self.division = DivisionGuard(
             estimator, cluster, self.autocast, bool(sharding), config.builtin("allow_coupling")
         )
@@ -66,7 +66,7 @@ class Runtime:
             self._checkpoint_activations(config)
         if ctx.compile:
             compile_model(estimator.model, ctx.compile_mode, undo)
-        onednn = onednn_matmul.applies(ctx, self.device) and onednn_matmul.preferred(ctx.matmul)
+        onednn = onednn_matmul.is_applicable(ctx, self.device) and onednn_matmul.is_preferred(ctx.matmul)
         self.matmul = undo.enter_context(closing(onednn_matmul.Router(onednn, cluster, lambda: estimator.ctx)))
 
     def _choose_layout(self, chosen_before: bool | None) -> bool:
@@ -77,18 +77,18 @@ class Runtime:
             return chosen_before
         if not self._estimator.data.train or self.sharding:  # FSDP cannot take a backward pass back
             return False
-        return all(self.cluster.exchange(layout.probe(self._estimator, self.autocast)))
+        return all(self.cluster.all_gather(layout.supports_channels_last(self._estimator, self.autocast)))
 
-    def _share_batchnorm_statistics(self) -> batchnorm.SharedStatistics | None:
+    def _share_batchnorm_statistics(self) -> batchnorm.SyncBatchNormMode | None:
         """Have the ranks share BatchNorm's statistics, if `sync_bn` says so or each has too few samples."""
-        norms = [layer for layer in all_layers(self._estimator) if isinstance(layer, batchnorm.KINDS)]
+        norms = [layer for layer in all_layers(self._estimator) if isinstance(layer, batchnorm.LAYER_TYPES)]
         train = self._estimator.data.train
         if not (norms and self.cluster.size > 1 and train):
             return None
         wanted = self._ctx.sync_bn
         if wanted is None:
             wanted = train.batch_size / self.cluster.size / self._ctx.accumulate < MIN_SAMPLES_FOR_LOCAL_BN
-        return self._undo.enter_context(batchnorm.SharedStatistics(self.cluster).on(norms)) if wanted else None
+        return self._undo.enter_context(batchnorm.SyncBatchNormMode(self.cluster).patching(norms)) if wanted else None
 
     def _checkpoint_activations(self, config: Config) -> None:
         if self.sharding:
@@ -96,7 +96,9 @@ class Runtime:
         else:
             found = blocks.find(self._estimator.modules(), config.builtin("shard_blocks"))
         if not found:
-            raise config.mistake("checkpoint_activations", "the model has no list of layers. Name its shard_blocks")
+            raise config.setting_error(
+                "checkpoint_activations", "the model has no list of layers. Name its shard_blocks"
+            )
         checkpoint_activations(found.values(), all_layers(self._estimator), self.device, self._undo)
 
     @property
@@ -122,9 +124,9 @@ class Runtime:
         return self.matmul.around_step() if self._sync_bn is None else self._with_sync_bn(batch, self._sync_bn)
 
     @contextmanager
-    def _with_sync_bn(self, batch: Batch, statistics: batchnorm.SharedStatistics) -> Iterator[None]:
+    def _with_sync_bn(self, batch: Batch, statistics: batchnorm.SyncBatchNormMode) -> Iterator[None]:
         """Share the statistics in this step, unless its batch is too short to give every rank every pass."""
-        statistics.enabled = len(set(self.cluster.exchange(len(batch.passes)))) == 1
+        statistics.enabled = len(set(self.cluster.all_gather(len(batch.passes)))) == 1
         try:
             with self.matmul.around_step():
                 yield
@@ -154,7 +156,7 @@ class Runtime:
         if reducer is None or list(map(id, trained)) != ids:
             if reducer is not None:
                 reducer.close()
-            reducer_class = ReplicatedOnly if self.sharding else Reducer
+            reducer_class = ReplicatedReducer if self.sharding else Reducer
             reducer = reducer_class(self.cluster, trained, self._ctx.fp16_allreduce)
             self._reducers[name] = list(map(id, trained)), reducer
             self._undo.callback(lambda: self._reducers[name][1].close())
@@ -163,13 +165,13 @@ class Runtime:
     def stand_by(self, batch: Batch) -> None:
         """Serve the collectives of ranks that have more passes, after this one's over a batch without gradients."""
         if self.sharding:
-            self.sharding.lockstep.stand_by()
+            self.sharding.lockstep.shadow_remaining_passes()
         elif batch.last:
-            gathering.stand_by(self.cluster)
+            gathering.shadow_remaining_gathers(self.cluster)
 
     @contextmanager
     def isolated_rng(self, label: str) -> Iterator[None]:
         """Seed the RNGs the same way each time, and give training's states back afterwards."""
-        with seeding.undisturbed(self.device):
-            seeding.seed(seeding.derive(self._ctx.random_seed, label, self.cluster.rank), self.device)
+        with seeding.fork_rng(self.device):
+            seeding.seed(seeding.derive_seed(self._ctx.random_seed, label, self.cluster.rank), self.device)
             yield

@@ -9,7 +9,7 @@ from dtrain import log, optim
 from dtrain.config.config import Config
 from dtrain.config.settings import Settings
 from dtrain.config.sources import DEFAULT, OPTIMIZER
-from dtrain.errors import ConfigError, nearest
+from dtrain.errors import ConfigError, closest_match
 from dtrain.estimator import Estimator, takes
 from dtrain.hooks import EVENTS, Hook
 
@@ -24,7 +24,7 @@ _LOSS_ATTRIBUTE_BY_SETTING = {"label_smoothing": "label_smoothing", "ignore_labe
 _MISSPELLING_SIMILARITY = 0.92  # from which a name counts as a misspelling of another
 
 
-def expect(method: str, value: Any, kind: Any) -> Any:
+def check_return_type(method: str, value: Any, kind: Any) -> Any:
     """Return the `value` that the user's `method` returned. Raises ConfigError if it is not of the type `kind`."""
     if not isinstance(value, kind):
         wanted = getattr(kind, "__args__", [kind])[0].__name__  # of a union, the first
@@ -32,7 +32,7 @@ def expect(method: str, value: Any, kind: Any) -> Any:
     return value
 
 
-def method_names(subclass: type, base: type) -> None:
+def check_method_names(subclass: type, base: type) -> None:
     """Raise ConfigError for a method that was meant to override one of `base`, and has a wrong name."""
     not_overridden = [
         name
@@ -44,7 +44,7 @@ def method_names(subclass: type, base: type) -> None:
     for name in dir(subclass):
         if name.startswith("_") or hasattr(base, name):
             continue
-        meant = _LIGHTNING_METHODS.get(name) or nearest(name, not_overridden, _MISSPELLING_SIMILARITY)
+        meant = _LIGHTNING_METHODS.get(name) or closest_match(name, not_overridden, _MISSPELLING_SIMILARITY)
         if meant in not_overridden:
             raise ConfigError(f"dtrain never calls {subclass.__name__}.{name}. Did you mean {meant}?")
         if is_idle_hook and name.startswith("on_"):
@@ -52,7 +52,7 @@ def method_names(subclass: type, base: type) -> None:
             raise ConfigError(f"dtrain never calls {subclass.__name__}.{name}. A hook has {events}.")
 
 
-def optimizers(estimator: Estimator, built: Mapping[str, Optimizer], scheduled: bool) -> None:
+def check_optimizers(estimator: Estimator, built: Mapping[str, Optimizer], scheduled: bool) -> None:
     """Raise ConfigError if the optimizers do not fit `step` or the model, or have a scheduler that is not known.
 
     `scheduled` is whether `build_curve` has returned a scheduler.
@@ -74,18 +74,18 @@ def optimizers(estimator: Estimator, built: Mapping[str, Optimizer], scheduled: 
             )
 
 
-def unused_settings(config: Config, estimator: Estimator, built: Mapping[str, Optimizer]) -> None:
+def warn_of_unused_settings(config: Config, estimator: Estimator, built: Mapping[str, Optimizer]) -> None:
     """Warn of each given setting that the user's own optimizer or loss leaves without effect.
 
     Unless it was given, the setting `optim` takes the class name of the user's optimizer.
     """
     ctx = config.ctx
     ignored_by = {}  # by setting: "optimizer" or "loss"
-    if not any(map(optim.is_ours, built.values())):
+    if not any(map(optim.is_built_from_settings, built.values())):
         class_name = type(next(iter(built.values()))).__name__
         ignored_by = {key: "optimizer" for key in _OPTIMIZER_SETTINGS if str(ctx[key]).lower() != class_name.lower()}
         if config.origin("optim") == DEFAULT:
-            config.adopt("optim", class_name, OPTIMIZER)
+            config.set_derived("optim", class_name, OPTIMIZER)
     for key, attribute in _LOSS_ATTRIBUTE_BY_SETTING.items():
         if getattr(estimator.loss_function, attribute, ctx[key]) != ctx[key]:
             ignored_by[key] = "loss"

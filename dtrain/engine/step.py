@@ -19,7 +19,7 @@ from dtrain.engine.runtime import Runtime
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, call_step
 from dtrain.metrics.meter import Meter, Step
-from dtrain.model.optimizers import mend_fused
+from dtrain.model.optimizers import prepare_fused_step
 from dtrain.utils import private
 from dtrain.utils.regions import region
 
@@ -37,13 +37,13 @@ class StepRunner:
         self._estimator = estimator
         self._runtime = runtime
         self.meter = meter
-        self._optimizers = by_step = optim.by_step(estimator.optimizer)
+        self._optimizers = by_step = optim.group_by_step(estimator.optimizer)
         self.loss_names = {name: f"{name}_loss" if i else "loss" for i, name in enumerate(by_step)}
         self._scalers = {name: scaler for name in by_step if (scaler := runtime.scaler())}
-        self._flat = list(optim.flat(estimator.optimizer).values())
+        self._flat = list(optim.flatten(estimator.optimizer).values())
         self._member_ids: list[int] = []
         self._note_members()
-        self._zeroing = {name: own for name, own in by_step.items() if optim.has_own_zero_grad(own)}
+        self._zeroing = {name: own for name, own in by_step.items() if optim.overrides_zero_grad(own)}
         self._by_closure = {name for name, own in by_step.items() if any(map(optim.needs_closure, own))}
         if self._by_closure and self._scalers:
             raise ConfigError(
@@ -128,7 +128,7 @@ class StepRunner:
                 loss = loss * (count / batch.samples)
                 total = total + count
             if reducer and number == len(batch.passes):
-                reducer.arm()
+                reducer.prepare_for_backward()
             with region("backward"):
                 (loss if scaler is None else scaler.scale(loss)).backward()
         return total
@@ -165,7 +165,7 @@ class StepRunner:
             if isinstance(optimizer, torch.optim.SparseAdam):  # the ranks exchange gradients as dense ones
                 for param in optim.parameters(optimizer):
                     param.grad = param.grad if param.grad is None or param.grad.is_sparse else param.grad.to_sparse(1)
-            mend_fused(optimizer)
+            prepare_fused_step(optimizer)
             if scaler is None:
                 optimizer.step()
             else:
@@ -179,7 +179,7 @@ class StepRunner:
         meter = Meter({})
         self.compute_gradients(batch, name, meter)
         loss, count = np.sum(
-            [tally.sums.get(self.loss_names[name], np.zeros(2)) for tally, _ in cluster.exchange(meter.drain())], 0
+            [tally.sums.get(self.loss_names[name], np.zeros(2)) for tally, _ in cluster.all_gather(meter.drain())], 0
         )
         if meters:
             meters.pop().add(Step(torch.tensor(loss / count)), count / cluster.size, self.loss_names[name])

@@ -64,6 +64,6 @@ def bind(host: str, port: int, preferred: int = 0) -> socket.socket:
     return socket.create_server((host, port), family=family)
 
 
-def same_token(given: object, token: str) -> bool:
+def tokens_match(given: object, token: str) -> bool:
     """Whether a client has given the right token. The comparison takes constant time."""
     return isinstance(given, str) and hmac.compare_digest(given.encode(errors="replace"), token.encode())

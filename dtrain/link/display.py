@@ -18,7 +18,7 @@ def number(value: Any) -> str:
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
-def spell(value: Any) -> str:
+def setting_in_full(value: Any) -> str:
     """Format a setting's value in full, as one would write it in a config."""
     if value is None:
         return "none"
@@ -27,7 +27,7 @@ def spell(value: Any) -> str:
 
 def setting(value: Any) -> str:
     """Format a setting's value for a table: floats are rounded, and control characters escaped."""
-    return f"{value:.6g}" if isinstance(value, float) else printable(spell(value))
+    return f"{value:.6g}" if isinstance(value, float) else printable(setting_in_full(value))
 
 
 def duration(seconds: Any) -> str:

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from dtrain.errors import ConfigError, Error
-from dtrain.link.address import LINK, Link, bind, same_token
+from dtrain.link.address import LINK, Link, bind, tokens_match
 from dtrain.link.journal import JOURNAL, Reader
 from dtrain.link.messages import Command, Message, decode, encode
 
 MAX_LINE = 4096  # bytes, from a client
 MAX_CLIENTS = 32
-MAX_STRANGERS = 32  # connections that have not shown the token yet; the oldest makes way
+MAX_UNAUTHENTICATED = 32  # connections that have not shown the token yet; the oldest makes way
 MAX_RATE = 20  # commands a second, over all clients
 SEND_BYTES = 1 << 16  # to one client, before the others have their turn
 HELLO_SECONDS = 5.0
@@ -120,7 +120,7 @@ class Server:
         Raises ValueError with the reason for a refusal.
         """
         self._unauthenticated.append(task)
-        if len(self._unauthenticated) > MAX_STRANGERS:
+        if len(self._unauthenticated) > MAX_UNAUTHENTICATED:
             self._unauthenticated.pop(0).cancel()
         try:
             async with asyncio.timeout(HELLO_SECONDS):
@@ -130,7 +130,7 @@ class Server:
                 self._unauthenticated.remove(task)
         if hello.get("t") != "hello":
             raise ValueError(f"the first line must be a hello with the token from the run's {LINK}")
-        if not same_token(hello.get("token"), self.token):
+        if not tokens_match(hello.get("token"), self.token):
             raise ValueError(f"the token is wrong. The right one is in {LINK}, in the run's folder")
         if len(self._clients) >= MAX_CLIENTS:
             raise ValueError(f"the run has {MAX_CLIENTS} clients already")

@@ -17,8 +17,8 @@ _LOCK_PREFIX = b'{"dtrain":'  # how the content of dtrain's lock files begins
 STATUS = "status.json"
 LOCK = ".lock"
 LIVE = ("running", "paused")  # the states in which a trainer holds the run
-BEAT_SECONDS = 2.0  # between two touches of the lock by its holder
-SILENT_SECONDS = 15.0  # without a touch, after which a holder counts as gone where flock cannot tell
+HEARTBEAT_SECONDS = 2.0  # between two touches of the lock by its holder
+HEARTBEAT_TIMEOUT_SECONDS = 15.0  # without a touch, after which a holder counts as gone where flock cannot tell
 
 
 def write_status(folder: Path, status: dict[str, Any]) -> None:
@@ -44,7 +44,7 @@ def is_live(folder: Path) -> bool:
     return held_without_flock(folder, flock_works=True)
 
 
-def holder_line(lock: BinaryIO, holding: bool) -> bytes:
+def lock_file_content(lock: BinaryIO, holding: bool) -> bytes:
     """The lock file's content. With its inode in it, a copy of a live run is not taken for live."""
     holder = [socket.gethostname(), os.getpid(), os.fstat(lock.fileno()).st_ino] if holding else None
     return to_json({"dtrain": holder})
@@ -70,4 +70,4 @@ def held_without_flock(folder: Path, flock_works: bool) -> bool:
                 os.kill(pid, 0)  # raises if the process is gone
     except (OSError, ValueError, LookupError, TypeError):
         return False
-    return inode == stat.st_ino and time.time() - stat.st_mtime < SILENT_SECONDS
+    return inode == stat.st_ino and time.time() - stat.st_mtime < HEARTBEAT_TIMEOUT_SECONDS

@@ -13,25 +13,25 @@ from dtrain.link.messages import Message
 
 T = TypeVar("T")
 
-MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)  # what a bad message raises
-REWINDING = ("start", "ack", "rewind")  # the kinds of message that can rewind
+MALFORMED_ERRORS = (LookupError, TypeError, ValueError, AttributeError, OverflowError)  # what a bad message raises
+REWINDING_KINDS = ("start", "ack", "rewind")  # the kinds of message that can rewind
 
 
 def rewinds(message: Message) -> bool:
     """Whether a message abandons all that came before it and lies beyond its step."""
     if message["t"] == "ack":
         return bool(message.get("ok")) and message.get("a") == "rollback"
-    return message["t"] in REWINDING
+    return message["t"] in REWINDING_KINDS
 
 
-def lines_joined(rewind: Message, current: int) -> tuple[int, int]:
+def parent_and_new_line(rewind: Message, current: int) -> tuple[int, int]:
     """The line that a rewind goes back into, and the line that goes on from there. A start stays on the `current`."""
     parent = rewind.get("parent") if rewind["t"] == "ack" else None
     parent_line = current if parent is None else int(parent)
     return parent_line, int(rewind.get("line", current))
 
 
-def abandon(items: MutableSequence[T], step: int, step_of: Callable[[Any], float] = itemgetter("s")) -> list[T]:
+def pop_after_step(items: MutableSequence[T], step: int, step_of: Callable[[Any], float] = itemgetter("s")) -> list[T]:
     """Remove the items beyond `step` from the end of a sequence, and return them, the latest first."""
     abandoned = []
     while items and step_of(items[-1]) > step:
@@ -62,12 +62,12 @@ class View(ABC):
             kind = message.get("t") if type(message) is dict else None
             if type(kind) is not str:
                 continue
-            if kind in REWINDING and rewinds(message):
+            if kind in REWINDING_KINDS and rewinds(message):
                 self._add(batch)
                 batch = []
                 try:
                     self._rewind(int(message["s"]), message)
-                except MALFORMED:
+                except MALFORMED_ERRORS:
                     continue
             batch.append(message)
         self._add(batch)

@@ -27,7 +27,7 @@ class Confusion(NamedTuple):
     classes: int
 
     @classmethod
-    def of(cls, parts: Iterable["Confusion"]) -> "Confusion":
+    def merge(cls, parts: Iterable["Confusion"]) -> "Confusion":
         """Add up the matrices of several batches or ranks."""
         parts = list(parts)
         return cls(sum((part.pairs for part in parts), Counter()), max(part.classes for part in parts))

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from dtrain.errors import ConfigError
 
-BY_CLASS = nn.CrossEntropyLoss | nn.NLLLoss
-BINARY = nn.BCELoss | nn.BCEWithLogitsLoss
-ELEMENTWISE_LOSSES = nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss | BINARY
+CLASS_LOSSES = nn.CrossEntropyLoss | nn.NLLLoss
+BINARY_LOSSES = nn.BCELoss | nn.BCEWithLogitsLoss
+ELEMENTWISE_LOSSES = nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss | BINARY_LOSSES
 
 _MODULE_OF_FUNCTION = {
     F.cross_entropy: nn.CrossEntropyLoss,
@@ -27,7 +27,7 @@ _MODULE_OF_FUNCTION = {
 _OTHER_LOSS_HINT = "Give another loss, such as F.mse_loss for amounts or nn.BCEWithLogitsLoss() for yes-or-no answers."
 
 
-def recognised(criterion: Any) -> Any:
+def as_module(criterion: Any) -> Any:
     """Replace one of torch's loss functions by the module that does the same, so that one check knows both.
 
     Any other loss is returned as it is. Raises ConfigError for something that is no loss.
@@ -39,13 +39,13 @@ def recognised(criterion: Any) -> Any:
     )
 
 
-def fitted(criterion: Any, output: Any, target: Any, first: bool) -> Any:
+def conform_target(criterion: Any, output: Any, target: Any, first: bool) -> Any:
     """Give the target the shape and type that the loss expects. Its values are checked only in the `first` call."""
     if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
         return target
-    if first and isinstance(criterion, BY_CLASS | ELEMENTWISE_LOSSES) and criterion.reduction != "mean":
+    if first and isinstance(criterion, CLASS_LOSSES | ELEMENTWISE_LOSSES) and criterion.reduction != "mean":
         raise ConfigError(f'The loss has reduction="{criterion.reduction}", and dtrain needs the mean.')
-    if isinstance(criterion, BY_CLASS):
+    if isinstance(criterion, CLASS_LOSSES):
         return _class_targets(output, target, first)
     if not isinstance(criterion, ELEMENTWISE_LOSSES):
         return target
@@ -95,14 +95,14 @@ class Labels(NamedTuple):
         return (self.target != self.ignored).sum() if self.total is None else self.total
 
 
-def labelled(criterion: Any, output: Any, target: Any) -> tuple[Any, Labels | None]:
+def prepare_labels(criterion: Any, output: Any, target: Any) -> tuple[Any, Labels | None]:
     """The target to give to the loss, and for a cross-entropy what that is a mean over.
 
     A label out of range would make a GPU useless to the process, and looking for one would wait for the GPU. So there
     it is brought into range, and `read_counts` finds it at the next sync point, before anything is saved.
     """
     are_tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
-    if not (are_tensors and isinstance(criterion, BY_CLASS) and target.dtype == torch.int64):
+    if not (are_tensors and isinstance(criterion, CLASS_LOSSES) and target.dtype == torch.int64):
         return target, None
     ignored = criterion.ignore_index
     classes = output.shape[1]
@@ -131,14 +131,14 @@ def read_counts(passes: Sequence[Labels]) -> list[float | Tensor]:
     classes = np.repeat([part.classes for part in passes], sizes)
     invalid = np.flatnonzero(counted & ((labels < 0) | (labels >= classes)))
     if invalid.size:
-        raise out_of_range(f"Target {labels[invalid[0]]} is out of bounds.", classes[invalid[0]])
+        raise out_of_range_error(f"Target {labels[invalid[0]]} is out of bounds.", classes[invalid[0]])
     running_count = np.append(0, counted.cumsum())
     boundaries = np.cumsum([0, *sizes])
     counts = np.diff(running_count[boundaries]).tolist()
     return [count if part.total is None else part.total for part, count in zip(passes, counts, strict=True)]
 
 
-def out_of_range(cause: object, classes: int) -> ConfigError:
+def out_of_range_error(cause: object, classes: int) -> ConfigError:
     return ConfigError(f"{cause} With {classes} outputs, labels go from 0 to {classes - 1}.")
 
 

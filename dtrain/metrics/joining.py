@@ -10,7 +10,7 @@ from torch import Tensor
 from dtrain.utils import nests
 
 
-def join(outputs: Sequence[Any], sizes: Sequence[int], count: int | None = None) -> Any:
+def join_outputs(outputs: Sequence[Any], sizes: Sequence[int], count: int | None = None) -> Any:
     """Concatenate the first `count` outputs, by default all. `sizes` has the number of samples in each.
 
     Batches of different sizes show where the samples lie, so any later outputs serve for that. Tensors that were padded
@@ -26,7 +26,7 @@ def join(outputs: Sequence[Any], sizes: Sequence[int], count: int | None = None)
         return type(first)(item for part in wanted for item in part)
     if nests.children_of(first):
         columns = zip(*map(nests.children_of, outputs), strict=True)
-        return nests.with_children(first, [join(column, sizes, count) for column in columns])
+        return nests.with_children(first, [join_outputs(column, sizes, count) for column in columns])
     return None if all(part is None for part in wanted) else list(wanted)
 
 

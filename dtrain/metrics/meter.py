@@ -16,7 +16,7 @@ from dtrain.metrics import criteria
 from dtrain.metrics.criteria import Labels
 from dtrain.metrics.named import Additive, Sums, ratio
 
-MAX_WAITING = 1 << 18  # elements of output that may wait to be scored together
+MAX_PENDING_ELEMENTS = 1 << 18  # elements of output that may wait to be scored together
 
 # One reported mean: the index of its step, its value, and what it is a mean over. A plain tuple is the cheapest.
 _Mean = tuple[int, Any, Any]
@@ -50,20 +50,20 @@ def select_output(name: str, output: Any, target: Any) -> tuple[Any, Any]:
 
 
 @dataclass
-class Tally:
+class MetricSums:
     """The sums that each metric is computed from. Those of several intervals or ranks add up."""
 
     sums: dict[str, Sums] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, tallies: Iterable["Tally"]) -> "Tally":
+    def merge(cls, tallies: Iterable["MetricSums"]) -> "MetricSums":
         """Add several tallies up into a new one."""
         total = cls()
         for tally in tallies:
             total.add(tally)
         return total
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "MetricSums") -> None:
         for name, sums in other.sums.items():
             self.sums[name] = self.sums[name] + sums if name in self.sums else sums
 
@@ -112,13 +112,13 @@ class Meter:
         if output is None or not self.metrics:
             return
         size = output.numel() if isinstance(output, Tensor) and isinstance(step.target, Tensor) else None
-        if size is not None and size <= MAX_WAITING:
+        if size is not None and size <= MAX_PENDING_ELEMENTS:
             # Scoring many small batches at once costs far less than scoring each.
             pair = (self._retain(output), step.target)
             self._pending.append(pair)
             self._latest.append(pair)
             self._pending_elements += size
-            if self._pending_elements > MAX_WAITING:
+            if self._pending_elements > MAX_PENDING_ELEMENTS:
                 self._score_pending()
         else:
             sums = self._sums_of(output, step.target)
@@ -127,13 +127,13 @@ class Meter:
 
     def latest_values(self) -> dict[str, float]:
         """The metrics of the latest step on this rank. Asking reads them from the device."""
-        tally = Tally()
+        tally = MetricSums()
         for name, entries in self._means.items():
             if of_latest_step := list(takewhile(lambda entry: entry[0] == self._latest_step, reversed(entries))):
                 tally.sums[name] = _weighted_rows(name, of_latest_step).sum(1)
         for scored in self._latest:
             sums = scored if isinstance(scored, dict) else self._sums_of(*scored)
-            tally.add(Tally({name: value.cpu().numpy().astype(np.float64) for name, value in sums.items()}))
+            tally.add(MetricSums({name: value.cpu().numpy().astype(np.float64) for name, value in sums.items()}))
         return tally.values(self.metrics) if self._latest_step >= self.steps - 1 else {}
 
     def drop_unfinished(self) -> None:
@@ -161,10 +161,10 @@ class Meter:
             wide = sums.double() if sums.is_floating_point() and not sums.is_mps else sums
             self._sums[name] = self._sums[name] + wide if name in self._sums else wide
 
-    def drain(self) -> tuple[Tally, Sums]:
+    def drain(self) -> tuple[MetricSums, Sums]:
         """Read and reset all that was added: the tally, and two rows with each step's summed loss and its count."""
         self._score_pending()
-        tally = Tally()
+        tally = MetricSums()
         by_step = np.zeros((2, self.steps))
         for name, entries in self._means.items():
             if not isinstance(name, str) or name in RESERVED or name in self._sums:

@@ -84,7 +84,7 @@ def _move_classes_to_dim_1(output: Tensor, target: Tensor) -> Tensor:
     return output.movedim(-1, 1) if classes_are_last else output
 
 
-def whole_labels(output: Tensor, target: Tensor, count: int) -> Tensor:
+def hard_labels(output: Tensor, target: Tensor, count: int) -> Tensor:
     """The target as `count` integer labels, also if it has the soft labels that mixup makes."""
     labels = target.argmax(1) if target.shape == output.shape and target.numel() != count else target
     if labels.numel() != count:
@@ -97,11 +97,11 @@ def _top_k_sums(k: int, pred: Predict, ignore: int, output: Tensor, target: Tens
     """The number of labels that are among the k highest scores, and the number of labels."""
     if k == 1:
         predictions = pred(output)
-        labels = whole_labels(output, target, predictions.numel())
+        labels = hard_labels(output, target, predictions.numel())
         counted = labels != ignore
         hits = predictions.reshape(labels.shape) == labels
     else:  # Counting the classes that score lower is much quicker than sorting them.
-        labels = whole_labels(output, target, output.numel() // output.shape[1])
+        labels = hard_labels(output, target, output.numel() // output.shape[1])
         counted = labels != ignore
         label_scores = output.gather(1, (labels * counted).unsqueeze(1))
         hits = (output < label_scores).sum(1) >= output.shape[1] - k
@@ -128,7 +128,7 @@ def _perplexity(sums: Sums) -> float:
 def _overlap_sums(pred: Predict, ignore: int, output: Tensor, target: Tensor) -> Tensor:
     """Three rows with a count for each class: its true positives, its predictions and its labels."""
     predictions = pred(output).long()
-    labels = whole_labels(output, target, predictions.numel())
+    labels = hard_labels(output, target, predictions.numel())
     if predictions.ndim > 1 and predictions.shape == output.shape:  # a yes or a no for each class
         counted = labels != ignore
         predictions = ((predictions == 1) & counted).transpose(0, 1).flatten(1)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from dtrain.model.patching import wrap_method
-from dtrain.model.preserving import SMALL_BUFFER, replace_contents
+from dtrain.model.preserving import SMALL_BUFFER_NUMEL, replace_contents
 from dtrain.state import walker
 from dtrain.state.kinds import is_framework_code
 from dtrain.utils import nests, private, seeding
@@ -34,8 +34,8 @@ def _find_generators(blocks: Collection[nn.Module]) -> list[Any]:
     """The RNGs among the blocks' attributes, and those that their layers' classes hold or name as globals."""
     classes = {type(layer) for block in blocks for layer in block.modules()}
     members = [list(vars(base).values()) for cls in classes for base in cls.__mro__ if not is_framework_code(base)]
-    rules = walker.Rules(stop=lambda cls: issubclass(cls, type), code=True)
-    return list(walker.Graph({"blocks": list(blocks), "code": members}, rules).instances(seeding.GENERATORS))
+    rules = walker.WalkRules(stop=lambda cls: issubclass(cls, type), code=True)
+    return list(walker.ObjectGraph({"blocks": list(blocks), "code": members}, rules).instances(seeding.GENERATOR_TYPES))
 
 
 class _CheckpointedForward:
@@ -82,7 +82,9 @@ class _RecomputeContext:
         self._attributes = [(vars(layer), dict(vars(layer))) for layer in block.modules()]
         self._buffers = [(table, _clone_small(table)) for table in map(private.buffer_table, block.modules())]
         values = [*extra_values, *(value for table, _ in self._attributes for value in table.values())]
-        self._rng_states = [(rng, seeding.state_of(rng)) for rng in values if isinstance(rng, seeding.GENERATORS)]
+        self._rng_states = [
+            (rng, seeding.generator_state(rng)) for rng in values if isinstance(rng, seeding.GENERATOR_TYPES)
+        ]
 
     def __enter__(self) -> None:
         undo = ExitStack()
@@ -92,9 +94,9 @@ class _RecomputeContext:
             undo.callback(replace_contents, table, dict(table.items()))
             replace_contents(table, saved)
         for rng, state in self._rng_states:
-            undo.callback(seeding.restore, rng, seeding.state_of(rng))
-            seeding.restore(rng, state)
-        undo.enter_context(seeding.undisturbed(self._device))
+            undo.callback(seeding.restore_generator, rng, seeding.generator_state(rng))
+            seeding.restore_generator(rng, state)
+        undo.enter_context(seeding.fork_rng(self._device))
         seeding.set_state(self._global_rng_state, self._device)
 
     def __exit__(self, *_: Any) -> None:
@@ -107,4 +109,4 @@ def _clone_small(buffers: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_small(buffer: Tensor | None) -> bool:
-    return buffer is not None and buffer.numel() <= SMALL_BUFFER and not buffer.requires_grad
+    return buffer is not None and buffer.numel() <= SMALL_BUFFER_NUMEL and not buffer.requires_grad

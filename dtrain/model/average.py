@@ -18,19 +18,19 @@ from dtrain.utils import private
 _EMA_WARM_UP = 9  # the decay of update n is at most (n - 1) / (n + 9)
 
 
-class Average:
+class WeightAverage:
     """The weights that are scored: the EMA or SWA's equal mean of what is trained, or a schedule-free optimizer's.
 
     With neither, it holds nothing.
     """
 
     def __init__(self, model: nn.Module, optimizers: Iterable[Optimizer], ctx: Opt) -> None:
-        self.wanted = ctx.average != "none"
+        self.enabled = ctx.average != "none"
         self._decay = ctx.average_decay if ctx.average == "ema" else None  # None for an equal mean
         default_start = "75%" if ctx.average == "swa" else "0 steps"
         self._start = Length.parse(ctx.average_start or default_start)
         self._count = 0  # of updates
-        self._schedule_free: list[Any] = list(filter(optim.has_modes, optimizers))
+        self._schedule_free: list[Any] = list(filter(optim.has_train_eval_modes, optimizers))
 
         norms = (layer for layer in model.modules() if getattr(layer, "track_running_stats", False))
         statistics = (buffer for layer in norms for buffer in layer.buffers(recurse=False))
@@ -43,7 +43,7 @@ class Average:
         self._means: dict[int, Tensor] = {}  # by index in `_live`
 
     @property
-    def needs_statistics(self) -> bool:
+    def needs_norm_statistics(self) -> bool:
         """Whether the scored weights are far from any that a training batch has passed through."""
         if self._count:
             return self._decay is None
@@ -53,7 +53,7 @@ class Average:
         """The indices in `_live` of the tensors that have another value for scoring."""
         return [*self._means, *range(self._num_averaged, len(self._live))]
 
-    def covers(self, tensor: Tensor) -> bool:
+    def replaces(self, tensor: Tensor) -> bool:
         """Whether this tensor has another value for scoring than for training."""
         return any(tensor is self._live[index] for index in self._replaced_indices())
 
@@ -83,21 +83,21 @@ class Average:
     def applied(self) -> Iterator[None]:
         """Give the model the averaged weights, and restore its training weights on exit."""
         raw = {index: self._live[index].detach().clone() for index in self._replaced_indices()}
-        self.adopt()
+        self.copy_to_model()
         try:
             yield
         finally:
             for optimizer in self._schedule_free:
                 optimizer.train()
-            self._copy_to_model(raw)  # also after `train`, since going to eval mode and back rounds
+            self._assign(raw)  # also after `train`, since going to eval mode and back rounds
 
-    def adopt(self) -> None:
+    def copy_to_model(self) -> None:
         """Give the model the averaged weights, and keep no copy of its training weights."""
         for optimizer in self._schedule_free:
             optimizer.eval()
-        self._copy_to_model(self._means)
+        self._assign(self._means)
 
-    def keep_statistics(self) -> None:
+    def store_norm_statistics(self) -> None:
         """Store norm statistics that were measured for the averaged weights. Call this inside `applied`."""
         buffer_indices = (index for index, tensor in enumerate(self._live) if not isinstance(tensor, nn.Parameter))
         self._means |= {index: _upcast_copy(self._live[index]) for index in buffer_indices}
@@ -111,14 +111,14 @@ class Average:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._count = state["count"]
-        self._copy_to_model({index: sharded_like(raw, self._live[index]) for index, raw in state["raw"].items()})
+        self._assign({index: sharded_like(raw, self._live[index]) for index, raw in state["raw"].items()})
         self._means = {
             index: sharded_like(mean, self._live[index], overwrite=False).to(self._live[index].device, copy=True)
             for index, mean in state["mean"].items()
         }
 
     @torch.no_grad()
-    def _copy_to_model(self, values: Mapping[int, Tensor]) -> None:
+    def _assign(self, values: Mapping[int, Tensor]) -> None:
         for index, value in values.items():
             self._live[index].copy_(value)
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dtrain.errors import ConfigError, some_of
+from dtrain.errors import ConfigError, join_names
 from dtrain.estimator import Estimator
 from dtrain.model import blocks, finetune
-from dtrain.storage.module_state import plain_state
+from dtrain.storage.module_state import unwrapped_state_dict
 from dtrain.utils import private, seeding
 
 _SENTINEL_BYTE = 0xA5  # marks a tensor that cannot hold NaN as uninitialised
@@ -26,14 +26,14 @@ class _Slot(NamedTuple):
     tensor: Tensor
 
 
-def filler(estimator: Estimator, weights: Mapping[str, Any]) -> Callable[[nn.Module], None]:
+def make_materializer(estimator: Estimator, weights: Mapping[str, Any]) -> Callable[[nn.Module], None]:
     """A function that replaces the tensors on `meta` in any part of the estimator's modules with real ones.
 
     `weights` are those that the model will load afterwards, and that so need no initial values.
     """
     meta_modules = [module for module in estimator.modules().values() if _has_meta_tensor(module)]
-    state = plain_state(estimator.model) if meta_modules else {}
-    to_be_loaded = {state[key] for key in finetune.what_fits(weights, state)}
+    state = unwrapped_state_dict(estimator.model) if meta_modules else {}
+    to_be_loaded = {state[key] for key in finetune.matching_weights(weights, state)}
     initializers = [
         _Initializer(module, estimator.ctx.random_seed + index, to_be_loaded)
         for index, module in enumerate(meta_modules)
@@ -99,8 +99,8 @@ class _Initializer:
         slots = [slot for slot in _slots(self._copy) if slot.tensor in allocated]
         for layer, key, tensor in slots:
             setattr(layer, key, allocated[tensor])
-        with seeding.undisturbed(), torch.no_grad():
-            seeding.seed(seeding.derive(self._seed, "meta", block))
+        with seeding.fork_rng(), torch.no_grad():
+            seeding.seed(seeding.derive_seed(self._seed, "meta", block))
             for layer in _reset_parameters(self._copy, {slot.layer for slot in slots}):
                 _reset_lora_adapters(layer)
         values = {name: tensor.detach() for name, tensor in _named_tensors(self._copy) if name in names}
@@ -108,7 +108,7 @@ class _Initializer:
             setattr(layer, key, tensor)
         if unset := [name for name, value in values.items() if _is_uninitialized(value)]:
             raise ConfigError(
-                f"The model is built on the meta device, and nothing gives {some_of(unset)} a value. Set that in a"
+                f"The model is built on the meta device, and nothing gives {join_names(unset)} a value. Set that in a"
                 " reset_parameters method of its module, or load it by init_from."
             )
         return values

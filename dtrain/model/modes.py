@@ -13,7 +13,7 @@ from dtrain.estimator import Estimator, named_layers
 _requires_grad = attrgetter("requires_grad")
 
 
-class Modes:
+class TrainingModes:
     """Puts the layers in training mode, except those that the user has chosen to keep in eval mode.
 
     Such a choice holds for a frozen part, and for a single layer. A part that is trained, and is in eval mode as a
@@ -34,13 +34,13 @@ class Modes:
         return {name for name, layer in named_layers(self._estimator).items() if not layer.training}
 
     @contextmanager
-    def noting(self) -> Iterator[None]:
+    def recording_choices(self) -> Iterator[None]:
         """Count the layers that are put in eval mode inside as chosen before training."""
         before = self._in_eval()
         yield
         self._chosen_at_start |= self._in_eval() - before
 
-    def set(self) -> None:
+    def apply(self) -> None:
         """Set training mode, except for the user's choices, frozen norm layers, and a frozen module like a teacher."""
         self._record_new_choices()
         for module in self._estimator.modules().values():
@@ -52,14 +52,14 @@ class Modes:
         self._applied_eval = self._in_eval()
         self._chosen_later &= self._applied_eval
 
-    def follow_freezing(self) -> None:
+    def update_after_freezing(self) -> None:
         """Give new modes to the layers that hooks have just frozen or unfrozen, and leave the rest as they are."""
         if list(map(_requires_grad, self._params)) == self._trainable or self._applied_eval is None:
             return
         layers = named_layers(self._estimator)
         in_eval_before = self._in_eval()
         applied_before = self._applied_eval
-        self.set()
+        self.apply()
         for name, layer in layers.items():
             is_unaffected = (name in applied_before) == (name in self._applied_eval)
             if is_unaffected:
@@ -76,11 +76,13 @@ class Modes:
         self._chosen_later &= in_eval
         switched = in_eval - self._applied_eval
         whole_modules = [f"self.{name}" for name in self._estimator.modules() if f"self.{name}" in switched]
-        self._chosen_later |= {name for name in switched if not any(optim.under(name, top) for top in whole_modules)}
+        self._chosen_later |= {
+            name for name in switched if not any(optim.has_prefix(name, top) for top in whole_modules)
+        }
 
     def _trained_ids(self) -> Collection[int]:
         """The ids of the parameters that an optimizer updates."""
-        optimizers = optim.flat(self._estimator.optimizer).values()
+        optimizers = optim.flatten(self._estimator.optimizer).values()
         return {id(param) for optimizer in optimizers for param in optim.parameters(optimizer) if param.requires_grad}
 
     def _is_trained(self, module: nn.Module) -> bool:

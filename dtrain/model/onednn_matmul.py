@@ -24,12 +24,12 @@ MIN_COLUMNS_TO_COPY = 256  # of the product, if its left matrix has to be made c
 _NO_CONTEXT = nullcontext()
 
 
-def applies(ctx: Opt, device: torch.device) -> bool:
+def is_applicable(ctx: Opt, device: torch.device) -> bool:
     """Whether the setting `matmul` has any effect with these settings, on this device."""
     return device.type == "cpu" and not ctx.compile and ctx.precision in ("fp32", "tf32")
 
 
-def preferred(matmul: str) -> bool:
+def is_preferred(matmul: str) -> bool:
     """Whether this value of the setting means oneDNN here. It never does if torch's private names are gone."""
     try:
         cpu = torch.cpu.get_capabilities()
@@ -37,7 +37,7 @@ def preferred(matmul: str) -> bool:
         requested = is_amd_with_avx512 if matmul == "auto" else matmul == "onednn"
         if not (torch.backends.mkldnn.is_available() and requested):
             return False
-        with noted(set()):  # raises if the kernels cannot be replaced
+        with recording_shapes(set()):  # raises if the kernels cannot be replaced
             return True
     except (private.Unsupported, AttributeError, RuntimeError, TypeError):
         return False
@@ -51,7 +51,7 @@ class Router:
     """
 
     def __init__(self, enabled: bool, cluster: Cluster, ctx: Callable[[], Opt]) -> None:
-        self._enabled = all(cluster.exchange(enabled))
+        self._enabled = all(cluster.all_gather(enabled))
         self._cluster = cluster
         self._ctx = ctx
         self._shapes: dict[str, list[Shape]] = {}  # by partition
@@ -75,9 +75,9 @@ class Router:
             yield
             return
         shapes: set[Shape] = set()
-        with noted(shapes):
+        with recording_shapes(shapes):
             yield
-        self._shapes = self._shapes | {self._partition(): sorted(shapes.union(*self._cluster.exchange(shapes)))}
+        self._shapes = self._shapes | {self._partition(): sorted(shapes.union(*self._cluster.all_gather(shapes)))}
         self._route()
 
     def _route(self) -> None:
@@ -101,7 +101,7 @@ class Router:
 
 
 @contextmanager
-def noted(shapes: set[Shape]) -> Iterator[None]:
+def recording_shapes(shapes: set[Shape]) -> Iterator[None]:
     """Add to `shapes` those of the products inside that oneDNN would gain on. torch's kernels still compute them."""
 
     def record(shape: Shape, left: Tensor) -> bool:

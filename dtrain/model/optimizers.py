@@ -12,7 +12,7 @@ from dtrain.steering.groups import restored_group
 from dtrain.storage.references import sharded_like
 
 
-def mend_fused(optimizer: Optimizer) -> None:
+def prepare_fused_step(optimizer: Optimizer) -> None:
     """Make a fused optimizer's next step correct, or switch fusing off. Call between backward and the update.
 
     A fused kernel walks raw memory, so a gradient in another layout than its parameter's is silently misread. And

@@ -7,16 +7,16 @@ from typing import Any
 from dtrain.estimator import Estimator, all_buffers, all_layers
 from dtrain.utils import private, seeding
 
-SMALL_BUFFER = 1 << 14  # up to this size a buffer is cheap to copy at each step, as BatchNorm's statistics are
+SMALL_BUFFER_NUMEL = 1 << 14  # up to this size a buffer is cheap to copy at each step, as BatchNorm's statistics are
 
 
 @contextmanager
-def preserved(estimator: Estimator) -> Iterator[None]:
+def state_preserved(estimator: Estimator) -> Iterator[None]:
     """Restore the layers' modes, the buffers and the global RNGs on exit."""
     buffers = [(buffer, buffer.detach().clone()) for buffer in all_buffers(estimator)]
     tables = [(table, dict(table.items())) for table in map(private.buffer_table, all_layers(estimator))]
     try:
-        with modes_preserved(estimator), seeding.undisturbed(estimator.device):
+        with modes_preserved(estimator), seeding.fork_rng(estimator.device):
             yield
     finally:
         for buffer, value in buffers:

@@ -5,7 +5,7 @@ from torch import nn
 
 from dtrain.cluster import shards
 from dtrain.cluster.local import Cluster
-from dtrain.errors import Error, some_of
+from dtrain.errors import Error, join_names
 from dtrain.estimator import Estimator
 
 REPLICA_TOLERANCE = 1e-4  # relative to the size of a parameter's checksums
@@ -19,7 +19,7 @@ def _trained_parameters(estimator: Estimator) -> dict[str, nn.Parameter]:
 
 
 @torch.no_grad()
-def non_finite(estimator: Estimator) -> str:
+def non_finite_names(estimator: Estimator) -> str:
     """The names, for a message, of the parameters that are not finite and the buffers that are NaN, or "" if none is.
 
     A buffer may be infinite, as a mask is.
@@ -31,7 +31,7 @@ def non_finite(estimator: Estimator) -> str:
         names += [
             name for name, buffer in module.named_buffers() if buffer.is_floating_point() and buffer.isnan().any()
         ]
-    return some_of(names)
+    return join_names(names)
 
 
 @torch.no_grad()
@@ -44,7 +44,7 @@ def check_replicas(estimator: Estimator, cluster: Cluster) -> None:
         return
     upcast = (param.to(torch.promote_types(param.dtype, torch.float32)) for param in params.values())
     checksums = torch.stack([torch.stack([param.norm(), param.sum().abs()]).double() for param in upcast])
-    on_chief, *on_others = cluster.exchange(checksums.cpu())
+    on_chief, *on_others = cluster.all_gather(checksums.cpu())
     tolerance = REPLICA_TOLERANCE * on_chief.sum(1, keepdim=True)
     for rank, on_rank in enumerate(on_others, 1):
         differs = ((on_rank - on_chief).abs() > tolerance).any(1).tolist()

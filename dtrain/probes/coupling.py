@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dtrain.data.order import Rows
-from dtrain.errors import some_of
+from dtrain.data.order import Indices
+from dtrain.errors import join_names
 from dtrain.estimator import step_names
 from dtrain.probes import counters
 from dtrain.probes.dispatch import CannotRehearse
@@ -18,7 +18,7 @@ from dtrain.probes.rehearsal import Outcome, Pass, Rehearsal
 MAX_SEEDS = 5  # with which a random loss is computed before a difference counts
 NOISE_DEVIATIONS = 6  # standard deviations by which random losses may differ by chance
 
-FIX = (
+COUPLING_ADVICE = (
     "If it is a mean over tokens or with class weights, return dt.Step(loss, count). If padding reaches it, mask that."
     " If it compares samples, take them through dt.gather and keep accumulate at 1. To train on the parts' losses all"
     " the same, set allow_coupling."
@@ -52,7 +52,9 @@ class Coupling(NamedTuple):
                 " dt.gather's samples, or set allow_coupling to let the ranks differ."
             )
         if self.coupled and ranks * passes > 1:
-            return f"{self.coupled}, so dividing the batch over ranks or by accumulate would change it. {FIX}"
+            return (
+                f"{self.coupled}, so dividing the batch over ranks or by accumulate would change it. {COUPLING_ADVICE}"
+            )
         return ""
 
 
@@ -79,8 +81,8 @@ class CouplingProbe:
     def __init__(
         self,
         rehearsal: Rehearsal,
-        groups: Sequence[Rows],
-        collate: Callable[[Rows, int], Any],
+        groups: Sequence[Indices],
+        collate: Callable[[Indices, int], Any],
         broadcast: Callable[[Any], Any],
     ) -> None:
         self._rehearsal = rehearsal
@@ -133,7 +135,7 @@ class CouplingProbe:
         return self._find_random_difference(pieces, [whole.means, reseeded.means], parts.means, tolerance)
 
     def _find_random_difference(
-        self, pieces: Sequence[Rows], wholes: list[torch.Tensor], parts: torch.Tensor, tolerance: Tolerance
+        self, pieces: Sequence[Indices], wholes: list[torch.Tensor], parts: torch.Tensor, tolerance: Tolerance
     ) -> str:
         """Compare a random loss with more and more seeds, and return the evidence if the difference stays, or "".
 
@@ -184,9 +186,9 @@ class CouplingProbe:
             together = self._run_trial(_split_unevenly(group), seed=0, backward=False)
             separately = self._run_pieces(_split_unevenly(group), backward=False)
             if not _agree(together, separately, self._tolerance()):
-                self.result = self.result._replace(carried=some_of(after_whole))
+                self.result = self.result._replace(carried=join_names(after_whole))
 
-    def _find_carried_state(self, group: Rows) -> str:
+    def _find_carried_state(self, group: Indices) -> str:
         """Return the names of what changes, if a later call on the same samples gives another loss, or else "".
 
         The first call is not compared, since it may only set things up.
@@ -210,7 +212,7 @@ class CouplingProbe:
                 differs = loss() != second or self._differs_much_later(numbers, lambda: loss() != second)
         finally:
             progress.position = position
-        return some_of(rehearsal.changed) if differs else ""
+        return join_names(rehearsal.changed) if differs else ""
 
     def _differs_much_later(self, before: dict[Any, counters.Number], differs: Callable[[], bool]) -> bool:
         """Whether the loss differs once the step's counters have been advanced far ahead.
@@ -228,23 +230,23 @@ class CouplingProbe:
 
     # Running the step.
 
-    def _run_pieces(self, pieces: Sequence[Rows], seed: int = 0, backward: bool = True) -> Outcome:
+    def _run_pieces(self, pieces: Sequence[Indices], seed: int = 0, backward: bool = True) -> Outcome:
         """Run each piece as a pass and sum the outcomes. Each starts from the same state, as on a rank of its own."""
         trials = [[piece] for piece in pieces] if self._stateful else [pieces]
         return reduce(Outcome.plus, (self._run_trial(trial_pieces, seed, backward) for trial_pieces in trials))
 
-    def _run_trial(self, pieces: Sequence[Rows], seed: int, backward: bool) -> Outcome:
+    def _run_trial(self, pieces: Sequence[Indices], seed: int, backward: bool) -> Outcome:
         passes = [self._make_pass(piece, seed) for piece in pieces]
         with self._rehearsal.trial(), self._rehearsal.batch_independent():
             outcome = self._rehearsal.step(passes, seed, backward)
         common_outcome: Outcome = self._broadcast(outcome)
         return common_outcome
 
-    def _make_pass(self, rows: Rows, seed: int) -> Pass:
+    def _make_pass(self, rows: Indices, seed: int) -> Pass:
         return self._collate(rows, seed), len(rows)
 
 
-def _split_unevenly(rows: Rows) -> list[Rows]:
+def _split_unevenly(rows: Indices) -> list[Indices]:
     """Split rows in two uneven parts, since halves often have the same mix of classes or lengths.
 
     If possible, neither part has just one sample.

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from dtrain.checkpointing import state_roots
 from dtrain.estimator import Estimator, all_layers
 from dtrain.state.snapshot import Snapshot
-from dtrain.state.walker import Graph, Rules
+from dtrain.state.walker import ObjectGraph, WalkRules
 
 _DATA_CLASSES = Dataset, Sampler, DataLoader
 
@@ -21,8 +21,12 @@ class DataSnapshot:
         self._estimator = estimator
         self._data = estimator.data
         self._snapshot: Snapshot | None = None
-        rules = Rules(lambda cls: issubclass(cls, (type, *_DATA_CLASSES)) or state_roots.is_dtrains(cls), code=True)
-        if list(Graph({"step": type(estimator).step}, rules).instances(_DATA_CLASSES)):  # through a global or a closure
+        rules = WalkRules(
+            lambda cls: issubclass(cls, (type, *_DATA_CLASSES)) or state_roots.is_saved_by_dtrain(cls), code=True
+        )
+        if list(
+            ObjectGraph({"step": type(estimator).step}, rules).instances(_DATA_CLASSES)
+        ):  # through a global or a closure
             self._take_snapshot()
 
     @contextmanager
@@ -50,7 +54,9 @@ class DataSnapshot:
         estimator.data = self._data
         if self._snapshot is None:
             skipped = state_roots.skipped_attributes(estimator, [], {})
-            rules = Rules(state_roots.is_dtrains, skipped, declared=state_roots.is_saved_by_state_dict)
+            rules = WalkRules(
+                state_roots.is_saved_by_dtrain, skipped, uses_state_dict=state_roots.is_saved_by_state_dict
+            )
             others = {"self": estimator} | {f"layer {n}": layer for n, layer in enumerate(all_layers(estimator))}
             outside = {
                 name: value

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from dtrain import log, optim
 from dtrain.cluster.local import Cluster
-from dtrain.data.order import Rows
-from dtrain.data.reading.samples import Samples
+from dtrain.data.order import Indices
+from dtrain.data.probe_batches import ProbeBatches
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
 from dtrain.probes.coupling import Coupling, CouplingProbe
@@ -19,7 +19,7 @@ from dtrain.probes.dispatch import CannotRehearse, FixedDraws
 from dtrain.probes.rehearsal import Autocast, Rehearsal, explain_failure
 from dtrain.utils import nests, seeding
 
-MOST_PASSES = 4  # that a rank tests in mid-run
+MAX_TESTED_PASSES = 4  # that a rank tests in mid-run
 
 
 class DivisionGuard:
@@ -79,7 +79,7 @@ class DivisionGuard:
             return math.inf
         needs_test = self._result is None or bool(self._result.untested and "untested" not in self._logged)
         if step.bit_count() == 1 or (needs_test and step != self._tested_at):
-            self._result = self.examine(passes, MOST_PASSES)
+            self._result = self.examine(passes, MAX_TESTED_PASSES)
             self._tested_at = step
             needs_test = False
             if refusal := self._result.refusal(ranks, passes):
@@ -94,7 +94,7 @@ class DivisionGuard:
         if result.untested and "untested" not in self._logged:
             self._logged.add("untested")
             log.std.warning("It is not tested whether dividing a batch changes the step, since %s", result.untested)
-        if optim.has_own_zero_grad(self._optimizers()) and "optimizer" not in self._logged:
+        if optim.overrides_zero_grad(self._optimizers()) and "optimizer" not in self._logged:
             self._logged.add("optimizer")
             log.std.info(
                 "The optimizer has a zero_grad of its own, so the test of dividing a batch compares only losses. If it"
@@ -108,7 +108,7 @@ class DivisionGuard:
             )
 
     def _optimizers(self) -> list[Optimizer]:
-        return list(optim.flat(self._estimator.optimizer).values())
+        return list(optim.flatten(self._estimator.optimizer).values())
 
     def _uses_opacus(self) -> bool:
         return any(type(optimizer).__module__.startswith("opacus") for optimizer in self._optimizers())
@@ -142,21 +142,21 @@ class DivisionGuard:
         A rank that has failed alone meets the others in the middle of their test, which ends their test too. It then
         repeats its exchange until all have a result, and its cause is the one that is reported.
         """
-        by_rank = self._cluster.exchange(result)
+        by_rank = self._cluster.all_gather(result)
         first_cause = ""
         while not all(isinstance(received, Coupling) for received in by_rank):
-            by_rank = self._cluster.exchange(result)
+            by_rank = self._cluster.all_gather(result)
             first_cause = result.untested
         merged = Coupling(*map(max, zip(*by_rank, strict=True)))
         if merged.untested:
-            return merged._replace(untested=max(self._cluster.exchange(first_cause)) or merged.untested)
+            return merged._replace(untested=max(self._cluster.all_gather(first_cause)) or merged.untested)
         return merged
 
     @cached_property
-    def _samples(self) -> Samples:
-        return Samples(self._estimator.data.train)
+    def _samples(self) -> ProbeBatches:
+        return ProbeBatches(self._estimator.data.train)
 
-    def _groups(self, passes: int) -> list[Rows]:
+    def _groups(self, passes: int) -> list[Indices]:
         """Return the samples of each of this rank's passes. If a pass has only one, two passes make a group."""
         ranks = self._cluster.size
         rows = self._broadcast(self._samples.read(self._estimator.progress.step.bit_length()))
@@ -166,12 +166,12 @@ class DivisionGuard:
         first = 0 if self._sharded else self._cluster.rank
         return groups[first::ranks]
 
-    def _collate(self, rows: Rows, seed: int) -> Any:
+    def _collate(self, rows: Indices, seed: int) -> Any:
         """Collate the rows with fixed draws. With a sharded model, every rank gets the chief's inputs."""
         inputs = None
         if self._cluster.is_chief or not self._sharded:
             with FixedDraws():
-                inputs = self._samples.collated(rows, seed)
+                inputs = self._samples.make_pass(rows, seed)
         if self._sharded:
             return nests.to_device(self._broadcast(nests.to_device(inputs, seeding.CPU)), self._estimator.device)
         return inputs
@@ -180,7 +180,7 @@ class DivisionGuard:
         """Return the chief's value if the ranks test together, and otherwise this rank's own."""
         if not self._sharded:
             return value
-        values = self._cluster.exchange(value)
+        values = self._cluster.all_gather(value)
         if any(isinstance(received, Coupling) for received in values):
             raise CannotRehearse("another rank's rehearsal has failed")
         return values[0]

@@ -13,16 +13,16 @@ from dtrain.probes.rehearsal import Autocast, Rehearsal, explain_failure
 from dtrain.utils import nests, seeding
 
 
-def probe(estimator: Estimator, autocast: Autocast) -> bool:
+def supports_channels_last(estimator: Estimator, autocast: Autocast) -> bool:
     """Whether channels-last applies to the model and the data, and the estimator can train and validate with it."""
     split = estimator.data.train
     if estimator.device.type == "mps" or not any(isinstance(layer, nn.Conv2d) for layer in all_layers(estimator)):
         return False
-    with seeding.undisturbed(estimator.device):
+    with seeding.fork_rng(estimator.device):
         batch = split.peek()
     if batch is None:
         return True  # this rank has no samples, so the others decide
-    batch = replace(split.placement, channels_last=True).lay_out(batch)
+    batch = replace(split.placement, channels_last=True).to_memory_format(batch)
     if not any(tensor.ndim == 4 and tensor.is_floating_point() for tensor in nests.tensors(batch)):
         return False
     try:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dtrain.checkpointing.state_roots import is_dtrains
+from dtrain.checkpointing.state_roots import is_saved_by_dtrain
 from dtrain.estimator import Estimator
 from dtrain.hooks import Hook
 from dtrain.state import digest, facets
 from dtrain.state.kinds import Kind, kind_of
-from dtrain.state.walker import Graph, Rules
+from dtrain.state.walker import ObjectGraph, WalkRules
 
 
 class OutsideState:
@@ -16,8 +16,8 @@ class OutsideState:
 
     def __init__(self, estimator: Estimator, hooks: Sequence[Hook]) -> None:
         roots = {"self": estimator, "hooks": list(hooks), **estimator.data.roots}
-        self._saved = Graph(roots, Rules(is_dtrains))
-        self._code = Graph(roots, Rules(is_dtrains, code=True))
+        self._saved = ObjectGraph(roots, WalkRules(is_saved_by_dtrain))
+        self._code = ObjectGraph(roots, WalkRules(is_saved_by_dtrain, code=True))
         self.unreadable: list[str] = []  # the variables that have no digest
         self._initial = self._digests()
 
@@ -36,9 +36,9 @@ class OutsideState:
                 continue
             try:
                 if id(value) not in by_id:
-                    by_id[id(value)] = digest.of([value], Rules(_is_dtrain_or_estimator))
+                    by_id[id(value)] = digest.of_object([value], WalkRules(_is_dtrain_or_estimator))
                 digests[id(owner), name] = by_id[id(value)]
-            except digest.CannotTell:
+            except digest.DigestError:
                 self.unreadable.append(name[0].lower() + name[1:])
         return digests
 
@@ -69,4 +69,4 @@ def _class_variables(cls: type) -> Iterator[tuple[Any, str, Any]]:
 
 
 def _is_dtrain_or_estimator(cls: type) -> bool:
-    return is_dtrains(cls) or issubclass(cls, Estimator)
+    return is_saved_by_dtrain(cls) or issubclass(cls, Estimator)

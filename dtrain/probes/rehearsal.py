@@ -18,7 +18,7 @@ from dtrain.estimator import Estimator, all_layers, call_step
 from dtrain.model.preserving import modes_preserved
 from dtrain.probes.data_snapshot import DataSnapshot
 from dtrain.probes.dispatch import CannotRehearse, FixedDraws, WriteGuard
-from dtrain.sharding.graph import Graph
+from dtrain.sharding.graph import AutogradGraph
 from dtrain.utils import nests, private, seeding
 
 GRADIENT_SAMPLE_SIZE = 4096  # roughly the elements of each parameter's gradient that are compared
@@ -64,7 +64,9 @@ class Rehearsal:
         self._params = list(estimator.named_parameters().values())
         self._sharded = any(map(shards.is_sharded, self._params))
         # FSDP would keep what a backward pass leaves, and so would an optimizer with hooks in the layers, as Opacus's.
-        self.has_backward = not (self._sharded or optim.has_own_zero_grad(optim.flat(estimator.optimizer).values()))
+        self.has_backward = not (
+            self._sharded or optim.overrides_zero_grad(optim.flatten(estimator.optimizer).values())
+        )
         self.changed: dict[str, list[Tensor]] = {}  # by the latest trial: the names, with the tensors that it left
         self.gathers = False  # whether any trial has called `dt.gather`
         graph = self.state.snapshot.graph
@@ -79,20 +81,20 @@ class Rehearsal:
             undo.callback(self._reset_objects)
             undo.enter_context(self._data.watch())
             undo.enter_context(modes_preserved(self.estimator))
-            undo.enter_context(seeding.undisturbed(self.estimator.device))
+            undo.enter_context(seeding.fork_rng(self.estimator.device))
             for param in self._params:
                 undo.enter_context(_gradient_set_aside(param))
                 undo.callback(
                     _restore_parameter, param, shards.local(param).data, param.requires_grad, dict(vars(param))
                 )
-            for optimizer in optim.flat(self.estimator.optimizer).values():
+            for optimizer in optim.flatten(self.estimator.optimizer).values():
                 for group in optimizer.param_groups:
                     undo.callback(group.update, dict(group))
             guard = WriteGuard(
                 (shards.local(param).data for param in self._params), forbid_collectives=not self._sharded
             )
             undo.callback(guard.undo)
-            gather = undo.enter_context(gathering.over(Cluster()))
+            gather = undo.enter_context(gathering.using_cluster(Cluster()))
             try:
                 with torch.enable_grad(), torch.compiler.set_stance("force_eager"), guard:
                     yield
@@ -114,7 +116,7 @@ class Rehearsal:
         """Fix torch's draws and put BatchNorm in eval mode, so that a batch gives the same as its parts."""
         with ExitStack() as stack:
             for layer in all_layers(self.estimator):
-                if isinstance(layer, batchnorm.KINDS):  # by a hook, since the step may call `train` itself
+                if isinstance(layer, batchnorm.LAYER_TYPES):  # by a hook, since the step may call `train` itself
                     stack.enter_context(layer.register_forward_pre_hook(_set_eval_mode))
             if self.estimator.device.type == "cuda":
                 stack.enter_context(without_tf32())
@@ -123,7 +125,7 @@ class Rehearsal:
 
     def step(self, passes: Sequence[Pass], seed: int = 0, backward: bool = True) -> Outcome:
         """Run a training step up to its update, within a `trial`. Each call of `step` starts from the same seed."""
-        by_name = optim.by_step(self.estimator.optimizer)
+        by_name = optim.group_by_step(self.estimator.optimizer)
         trained = [
             {param for optimizer in optimizers for param in optim.parameters(optimizer) if param.requires_grad}
             for optimizers in by_name.values()
@@ -171,7 +173,7 @@ class Rehearsal:
                 sampled[numbers[param]] = flat[::odd_stride].cpu().double().clone()
 
         with ExitStack() as undo:
-            for leaf in {*numbers, *Graph([loss]).leaves()}:
+            for leaf in {*numbers, *AutogradGraph([loss]).leaves()}:
                 undo.enter_context(_gradient_set_aside(leaf))
                 # A tensor's hooks may keep statistics, or step an optimizer, which the snapshot would not see.
                 for hooks in filter(None, (private.gradient_hooks(leaf), private.post_accumulate_hooks(leaf))):

@@ -17,7 +17,7 @@ MAX_COLUMNS = 50
 CELL_PIXELS = 64  # the longer side of an image in a table
 
 
-def exhibit(name: str, content: Any) -> Message:
+def exhibit_message(name: str, content: Any) -> Message:
     """The image, text or table message for what `Trainer.show` was given. Raises ConfigError for anything else."""
     name = _sanitize(name, MAX_CELL_CHARACTERS)
     if isinstance(content, Tensor):
@@ -30,13 +30,13 @@ def exhibit(name: str, content: Any) -> Message:
         rows = list(islice(content, MAX_ROWS))
         if all(isinstance(row, Mapping) for row in rows):
             columns = list(dict.fromkeys(key for row in rows for key in row))
-            return table(name, columns, [[row.get(key, "") for key in columns] for row in rows])
+            return table_message(name, columns, [[row.get(key, "") for key in columns] for row in rows])
         if all(isinstance(row, list | tuple | Tensor | np.ndarray) for row in rows):
-            return table(name, range(1, max(map(len, rows)) + 1), rows)
+            return table_message(name, range(1, max(map(len, rows)) + 1), rows)
     raise ConfigError(f"show takes images as a tensor, text, or a list of rows as dicts or lists; not {content!r:.60}.")
 
 
-def table(name: str, columns: Sequence[Any], rows: Iterable[Sequence[Any]]) -> Message:
+def table_message(name: str, columns: Sequence[Any], rows: Iterable[Sequence[Any]]) -> Message:
     """A table message, without the columns beyond MAX_COLUMNS."""
     cells = [list(map(_encode_cell, row[:MAX_COLUMNS])) for row in rows]
     headers = [_sanitize(column, MAX_CELL_CHARACTERS) for column in columns[:MAX_COLUMNS]]

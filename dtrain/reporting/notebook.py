@@ -9,7 +9,7 @@ from typing import Any
 
 from dtrain.link import display
 from dtrain.link.messages import RESERVED, Message
-from dtrain.link.view import View, abandon
+from dtrain.link.view import View, pop_after_step
 
 REDRAW_SECONDS = 1.0
 MAX_POINTS = 400  # of a curve. Beyond it, every other one is dropped.
@@ -57,7 +57,7 @@ class Curves(View):
     def _rewind(self, step: int, cause: Message) -> None:
         for phases in self.by_metric.values():
             for curve in phases.values():
-                abandon(curve, step, itemgetter(0))
+                pop_after_step(curve, step, itemgetter(0))
 
 
 class NotebookView:

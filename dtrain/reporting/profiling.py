@@ -19,8 +19,8 @@ from torch.profiler import ProfilerActivity, record_function
 from dtrain.cluster.local import Cluster
 from dtrain.estimator import Estimator
 from dtrain.utils import regions
-from dtrain.utils.files import refuse_foreign, writing
-from dtrain.utils.spreadsheet import inert
+from dtrain.utils.files import check_safe_to_overwrite, explain_write_errors
+from dtrain.utils.spreadsheet import escape_csv_formula
 from dtrain.utils.text_table import text_table
 
 PHASES = ("data", "forward", "backward", "exchange", "optimizer")
@@ -171,7 +171,7 @@ class Profiler:
         elapsed = self._now() - self._start_time
         self.close()
         local = self._summarize(elapsed, folder)
-        ranks = self._cluster.exchange((local, self._compressed_trace()))
+        ranks = self._cluster.all_gather((local, self._compressed_trace()))
         self._cluster.from_chief(lambda: _write_files(folder, ranks))
         profiles = [profile for profile, _ in ranks]
         work = tuple(sum(profile.phases.values()) - profile.phases["exchange"] for profile in profiles)
@@ -244,8 +244,8 @@ def _microseconds_by_layer(events: Any, gpu: bool) -> dict[str, float]:
 
 def _write_files(folder: Path, ranks: list[tuple[Profile, bytes]]) -> None:
     """Write profile.csv and the Chrome traces, from each rank's profile and compressed trace."""
-    refuse_foreign(folder / "profile.csv", rb"\Arank,kind,name")
-    with writing(folder):
+    check_safe_to_overwrite(folder / "profile.csv", rb"\Arank,kind,name")
+    with explain_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "profile.csv").open("w", newline="", encoding="utf-8") as file:
             table = csv.writer(file)
@@ -255,4 +255,4 @@ def _write_files(folder: Path, ranks: list[tuple[Profile, bytes]]) -> None:
                 for kind in ("phase", "region", "layer", "operator"):
                     for name, seconds in getattr(profile, f"{kind}s").items():
                         size = round(profile.memory.get(name, 0)) if kind == "operator" else ""
-                        table.writerow([rank, kind, inert(name), f"{seconds * 1e3:.4f}", size])
+                        table.writerow([rank, kind, escape_csv_formula(name), f"{seconds * 1e3:.4f}", size])

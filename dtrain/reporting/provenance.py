@@ -25,7 +25,7 @@ def describe(
     """The provenance to store of this start, with secrets masked. `argv` is given if dtrain has parsed it."""
     source = _source_file(estimator)
     return {
-        "command": [log.masked(word) for word in secrets.masked_words(argv or sys.argv, secret_values)],
+        "command": [log.masked(word) for word in secrets.mask_argv(argv or sys.argv, secret_values)],
         "source": source and {"file": str(source), "digest": _digest(source.read_bytes())},
         "git": _describe_git(source.parent if source else Path()),
         "packages": {"python": platform.python_version(), **dict(sorted(_package_versions()))},
@@ -84,7 +84,7 @@ def _package_versions() -> Iterator[tuple[str, str]]:
             yield name, str(version)
 
 
-def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def describe_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """A phrase for each difference between two starts' provenance. What only one has recorded is no difference."""
     phrases = []
     if (old_git := old.get("git")) and (new_git := new["git"]):

@@ -8,7 +8,7 @@ from typing import Any
 
 from dtrain import log
 from dtrain.config.spec import StoredSettings
-from dtrain.errors import Error, reason_of
+from dtrain.errors import Error, describe_error
 from dtrain.estimator import Estimator
 from dtrain.link.messages import Command, Message
 from dtrain.link.server import Server
@@ -16,14 +16,14 @@ from dtrain.link.status import write_status
 from dtrain.metrics.named import Sums
 from dtrain.progress import Scores
 from dtrain.reporting.loggers.processes import LoggerProcesses
-from dtrain.reporting.terminal import history_line, scores_text
+from dtrain.reporting.terminal import format_history_row, format_scores
 from dtrain.reporting.timer import Interval, StepTimer
 from dtrain.steering.steering import Steering
 from dtrain.storage import history
-from dtrain.storage.changes import ONE_OFF
+from dtrain.storage.changes import ONE_OFF_SOURCES
 from dtrain.storage.run_dir import RunDir
 from dtrain.storage.tree import Move
-from dtrain.utils.files import writing
+from dtrain.utils.files import explain_write_errors
 
 STATUS_SECONDS = 0.5  # between two writes of status.json, if only the step has changed
 PLAN_POINTS = 400  # at which the rest of the curve is sent
@@ -71,7 +71,7 @@ class Reporter:
         """Start the datalink and the loggers. `listener` is told each message."""
         ctx = self._steering.ctx
         self._listener = listener
-        with writing(self.folder):
+        with explain_write_errors(self.folder):
             self.server = Server(self._path, ctx.host, ctx.port, on_command)
             self._loggers = LoggerProcesses(self._path, loggers)
         log.net.debug("The datalink listens on %s", self.server.address)
@@ -128,9 +128,9 @@ class Reporter:
         """Report a start from a checkpoint, or a `move` to one, with any rows of the history that it has brought."""
         self._rows = rows
         self._plan_sent_after = None
-        self.send_acks(history.of_branch(self._path, move) if move and self.server else [])
+        self.send_acks(history.branch_return_messages(self._path, move) if move and self.server else [])
         self._send_all([{"t": "row", "s": row["step"], **row} for row in rows])
-        self.timer.forget()
+        self.timer.reset_eta()
 
     def trained(self, metrics: dict[str, float], losses: Sums, counts: Sums, intervals: list[Interval]) -> None:
         """Report the steps since the last call: their metrics, each one's loss and count, and each rank's timing."""
@@ -138,7 +138,7 @@ class Reporter:
         several = {"losses": each} if len(each) > 1 else {}
         self.send("tb", ep=self._epochs, lr=self._steering.groups.lr, **metrics, **several)
         step = self._progress.step
-        if system := self.timer.system(step, intervals):
+        if system := self.timer.system_stats(step, intervals):
             self.send("sys", eta=self.timer.eta(step, self._steering.rates.extent.total), **system)
         log.train.log(log.TRACE, "step %d: %s", step, metrics)
 
@@ -151,7 +151,7 @@ class Reporter:
         flags = {flag: True for flag, holds in (("best", best), ("by_hand", by_hand)) if holds}
         self.show([{"t": "tm", "ep": self._epochs, **valid, **flags}, *exhibits])
         if by_hand:
-            log.valid.info("step %d, on request: valid %s", self._progress.step, scores_text(valid))
+            log.valid.info("step %d, on request: valid %s", self._progress.step, format_scores(valid))
 
     def send_row(self, train: dict[str, float], valid: dict[str, float], best: bool) -> None:
         """Send a row of the history, for the end of an epoch or a validation."""
@@ -165,7 +165,7 @@ class Reporter:
         }
         self.send("row", **row)
         if self.server:
-            log.train.info(history_line(row, self._steering.ctx.max_ep, best, monotonic() - self._last_row_at))
+            log.train.info(format_history_row(row, self._steering.ctx.max_ep, best, monotonic() - self._last_row_at))
         self._last_row_at = monotonic()
 
     def history(self) -> list[Message]:
@@ -181,7 +181,7 @@ class Reporter:
     def send_acks(self, preceded_by: Sequence[Message] = ()) -> None:
         """Send the answers that are waiting. Those that a resume relies on reach the disk first."""
         if acks := [{"t": "ack", **ack} for ack in self._steering.changes.take_acks()]:
-            self._send_all([*preceded_by, *acks], sync=any(ack["ok"] and ack["by"] in ONE_OFF for ack in acks))
+            self._send_all([*preceded_by, *acks], sync=any(ack["ok"] and ack["by"] in ONE_OFF_SOURCES for ack in acks))
             self._status_due = 0
 
     def saved(self) -> None:
@@ -217,7 +217,7 @@ class Reporter:
         """Publish the run's new state, such as "paused"."""
         self.state = state
         self.reason = reason
-        self.timer.forget()
+        self.timer.reset_eta()
         self._write_status()
         self.send("state", state=state, reason=reason)
 
@@ -247,7 +247,7 @@ class Reporter:
             "workers": self._workers,
             "ts": round(time(), 3),
         }
-        with writing(self.folder):
+        with explain_write_errors(self.folder):
             write_status(self._path, self.server.status)
 
     def failed(self, error: BaseException) -> None:
@@ -256,4 +256,4 @@ class Reporter:
         if not interrupted:
             log.std.error("The run failed.", exc_info=error)
         with suppress(Error):
-            self.enter("stopped" if interrupted else "failed", log.masked(reason_of(error))[:1000])
+            self.enter("stopped" if interrupted else "failed", log.masked(describe_error(error))[:1000])

@@ -67,7 +67,7 @@ class Terminal(logging.Handler):
             terminal.setLevel(logging.ERROR)  # the chief says the same
         if quiet:
             terminal.setLevel(logging.CRITICAL)
-        with log.levels(ctx.debug.level, ctx.debug.channel), log.handled_by(terminal):
+        with log.use_levels(ctx.debug.level, ctx.debug.channel), log.handled_by(terminal):
             yield terminal
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -89,7 +89,7 @@ class Terminal(logging.Handler):
     def _shows_progress(self) -> bool:
         return self.level <= logging.INFO and log.train.isEnabledFor(logging.INFO)
 
-    def listen(self, kind: str, message: Message) -> None:
+    def on_message(self, kind: str, message: Message) -> None:
         """Log a command's answer, or update the progress display, from one of the run's messages."""
         if kind == "ack":
             _log_ack(message)
@@ -187,23 +187,23 @@ def _format_number(value: float) -> str:
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e3 else f"{value:.3e}"
 
 
-def scores_text(scores: Mapping[str, float]) -> str:
+def format_scores(scores: Mapping[str, float]) -> str:
     """Format metrics on one line, as in "loss 0.1234 top1 0.9800"."""
     return " ".join(f"{name} {_format_number(value)}" for name, value in scores.items())
 
 
-def matrix_text(classes: Sequence[str], counts: Sequence[Sequence[int]]) -> str:
+def format_confusion_matrix(classes: Sequence[str], counts: Sequence[Sequence[int]]) -> str:
     """Format a confusion matrix as a table, with a row for each true class."""
     rows = ([name, *map(str, row)] for name, row in zip(classes, counts, strict=False))
     return text_table(["true \\ predicted", *classes[: len(counts)]], rows)
 
 
-def history_line(row: Mapping[str, Any], max_ep: int | None, best: bool, seconds: float) -> str:
+def format_history_row(row: Mapping[str, Any], max_ep: int | None, best: bool, seconds: float) -> str:
     """Format a row of the history, with a star if it is the `best`. top5 is left out, so that the line fits."""
     epoch = f"{round(row['epoch'], 2):>{len(str(max_ep or 0))}g}"
     position = f"epoch {epoch}/{max_ep}" if max_ep else f"epoch {epoch} step {row['step']}"
     parts = [position, f"lr {row['lr']:<8.3g}"]
     for phase in ("train", "valid"):
         if scores := {name: value for name, value in row[phase].items() if not name.endswith("top5")}:
-            parts.append(f"{phase} {scores_text(scores)}")
+            parts.append(f"{phase} {format_scores(scores)}")
     return "  ".join(parts) + (" *  " if best else "    ") + _format_duration(seconds)

@@ -16,7 +16,7 @@ MAX_GROWTH = 8  # of the steps between them, from one to the next
 REPORT_SECONDS = 1.0  # between two `sys` messages
 
 
-def next_stride(steps: int, seconds: float) -> int:
+def next_steps_per_sync(steps: int, seconds: float) -> int:
     """The number of steps that should take SYNC_SECONDS, given that `steps` took `seconds`.
 
     It grows gradually, in case the last ones were unusually quick.
@@ -48,7 +48,7 @@ class StepTimer:
     """Measures the speed and the time left, and chooses how many steps lie between two sync points."""
 
     def __init__(self, device: torch.device) -> None:
-        self.stride = 1  # steps until the next sync point
+        self.steps_per_sync = 1  # steps until the next sync point
         self.speed: float | None = None  # samples a second
         self._device = device
         self._process = psutil.Process()
@@ -79,10 +79,12 @@ class StepTimer:
         """End an interval of so many steps, and choose the length of the next."""
         interval = Interval(steps, self._samples, perf_counter() - self._start_time, self._data_wait, sync_wait)
         # An interval that something cut short is scaled up to its planned length, which says more about the next.
-        self.stride = next_stride(max(steps, self.stride), interval.seconds * max(1, self.stride / steps))
+        self.steps_per_sync = next_steps_per_sync(
+            max(steps, self.steps_per_sync), interval.seconds * max(1, self.steps_per_sync / steps)
+        )
         return interval
 
-    def forget(self) -> None:
+    def reset_eta(self) -> None:
         """Measure the pace anew. After a pause or a rollback, the time so far says nothing of the time left."""
         self._eta_origin = None
 
@@ -93,7 +95,7 @@ class StepTimer:
             return None
         return round(max(total - step, 0) * (perf_counter() - origin.time) / (step - origin.step), 1)
 
-    def system(self, step: int, intervals: list[Interval]) -> dict[str, Any] | None:
+    def system_stats(self, step: int, intervals: list[Interval]) -> dict[str, Any] | None:
         """Add each rank's latest interval. About once a second, return the fields of a `sys` message."""
         if self._eta_origin is None:  # the first interval is dropped, since it has the cost of starting in it
             self._eta_origin = _EtaOrigin(step, perf_counter())

@@ -9,18 +9,18 @@ import torch
 
 from dtrain import curves, log, optim
 from dtrain.cluster import batchnorm
-from dtrain.cluster.launch import launch
+from dtrain.cluster.launch import detect_launch
 from dtrain.config.spec import RunSpec
 from dtrain.engine.build import Engine
 from dtrain.engine.loop import Loop
 from dtrain.engine.runtime import Runtime
 from dtrain.estimator import Estimator, all_layers
-from dtrain.link.words import as_keywords, with_flags
-from dtrain.reporting.terminal import scores_text
+from dtrain.link.command_line import as_keywords, with_flags
+from dtrain.reporting.terminal import format_scores
 from dtrain.steering.schedulers import SchedulerCurve
 
 
-def opening(spec: RunSpec, engine: Engine, folder: Path, differences: Sequence[str]) -> None:
+def log_run_start(spec: RunSpec, engine: Engine, folder: Path, differences: Sequence[str]) -> None:
     """Log a start's header: the model, data, device and folder, and what has changed since the last start.
 
     `differences` are those of the code, the packages and the machine.
@@ -45,7 +45,7 @@ def opening(spec: RunSpec, engine: Engine, folder: Path, differences: Sequence[s
         log.std.warning('The run ends before its warm-up does. A bare length is in epochs, unlike "500 steps".')
 
 
-def closing(loop: Loop, argv: Sequence[str] | None) -> None:
+def log_run_end(loop: Loop, argv: Sequence[str] | None) -> None:
     """Log how the run ended, and how to go on with it. `argv` is the command line, if there was one."""
     assert loop.end
     state, reason = loop.end
@@ -53,14 +53,14 @@ def closing(loop: Loop, argv: Sequence[str] | None) -> None:
     metric = loop.evaluator.metric
     line = f"{state.capitalize()} at step {loop.progress.step:,} ({reason})."
     if metric in scores.best:
-        line += f" Best {scores_text({metric: scores.best[metric]})} at step {scores.best_step:,}."
+        line += f" Best {format_scores({metric: scores.best[metric]})} at step {scores.best_step:,}."
     log.std.info(line)
 
     finished = state == "finished"
     settings = {"model_dir": str(loop.reporter.folder)}
     if finished:  # the reason is the setting whose limit was reached
         settings[reason] = 2 * loop.steering.ctx[reason]
-    launcher = launch().launcher if loop.cluster.size > 1 else ""
+    launcher = detect_launch().launcher if loop.cluster.size > 1 else ""
     interpreter = [] if launcher == "torchrun" else ["python"]
     command = as_keywords(settings) if argv is None else shlex.join([*interpreter, *with_flags(argv, settings)])
     under_launcher = f", under {launcher} as before" if launcher else ""
@@ -90,7 +90,7 @@ def _describe_model(estimator: Estimator, curve: object) -> str:
         text += f", {trained:,} trained"
     text += "; " + ", ".join(
         f"{name} {' with '.join(type(optimizer).__name__ for optimizer in optimizers)}".strip()
-        for name, optimizers in optim.by_step(estimator.optimizer).items()
+        for name, optimizers in optim.group_by_step(estimator.optimizer).items()
     )
     if isinstance(curve, SchedulerCurve):
         text += f"; {curve.name}, once {'an epoch' if curve.per_epoch else 'a step'}"
@@ -135,7 +135,7 @@ def _describe_device(estimator: Estimator, runtime: Runtime) -> str:
 
 def _describe_batchnorm(estimator: Estimator, runtime: Runtime) -> str:
     """Say which samples BatchNorm takes its statistics over, where a batch is divided among ranks or passes."""
-    if not any(isinstance(layer, batchnorm.KINDS) and layer.training for layer in all_layers(estimator)):
+    if not any(isinstance(layer, batchnorm.LAYER_TYPES) and layer.training for layer in all_layers(estimator)):
         return ""
     in_passes = estimator.ctx.accumulate > 1 or estimator.data.train.pipeline.length is not None
     if runtime.shares_statistics:

@@ -2,7 +2,7 @@
 
 from dtrain import log
 from dtrain.checkpointing.checkpointer import Checkpointer
-from dtrain.config.settings import LENGTHS
+from dtrain.config.settings import LENGTH_SETTINGS
 from dtrain.engine.build import Engine
 from dtrain.engine.evaluator import Abandoned
 from dtrain.errors import ConfigError
@@ -47,10 +47,10 @@ class CommandRunner:
     def submit(self, command: Command, by: str) -> None:
         """Take a command from a hook or the schedule. A change is made at once, on the rank that asks."""
         if not command.is_change:
-            self._inbox.ask(command, by)
+            self._inbox.request(command, by)
             return
         self._steering.record_and_apply(self._steering.check(command), by)
-        if command.key in (*LENGTHS, "accumulate"):  # these move the run's end or the cuts of its batches
+        if command.key in (*LENGTH_SETTINGS, "accumulate"):  # these move the run's end or the cuts of its batches
             self._inbox.force_sync_point()
             if by == HOOK:
                 self._report_if_other_ranks_differ(command)
@@ -58,7 +58,7 @@ class CommandRunner:
     def _report_if_other_ranks_differ(self, command: Command) -> None:
         """Say why this rank waits, if it has stopped for a change that the others have not made, or not yet."""
         step = self._progress.step
-        if self._cluster.meet(f"change {step} {len(self._steering.in_force)}") is False:
+        if self._cluster.try_barrier(f"change {step} {len(self._steering.in_force)}") is False:
             log.std.error(  # which is all that ranks other than the chief show
                 "A hook has given `%s` at step %d, and this rank waits for the others to do the same."
                 " A hook must make each change on every rank.",
@@ -109,7 +109,7 @@ class CommandRunner:
             self._answer(command, by)
 
     def _answer(self, command: Command, by: str, refusal: str = "") -> None:
-        self._steering.changes.answer(command, by, self._progress.step, refusal)
+        self._steering.changes.acknowledge(command, by, self._progress.step, refusal)
 
     def _set_paused(self, paused: bool) -> None:
         if self.paused == paused:

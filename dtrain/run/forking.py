@@ -8,7 +8,7 @@ from dtrain.checkpointing.capture import capture_in_memory
 from dtrain.checkpointing.model_file import shapes_of
 from dtrain.checkpointing.train_state import TrainState
 from dtrain.config.spec import StoredSettings
-from dtrain.errors import ConfigError, some_of
+from dtrain.errors import ConfigError, join_names
 from dtrain.progress import Scores
 from dtrain.run import identity
 from dtrain.storage.checkpoints import Checkpoint, weights_in
@@ -22,7 +22,7 @@ def adapt_checkpoint(
     assert fresh
     saved = checkpoint["state"]
     built = fresh["state"]
-    differences = identity.differences(parent, state.estimator)
+    differences = identity.find_differences(parent, state.estimator)
 
     def changed(*keys: str) -> bool:
         return any(saved["settings"].get(key) != settings.get(key) for key in keys)
@@ -57,7 +57,7 @@ def _merge_weights(fresh: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[s
     if not fitting:
         raise ConfigError("None of the parent's weights fits this model, so there is nothing to fork. Start a new run.")
     if unfit := [key for name, key in shapes_of(fresh) if (name, key) not in fitting]:
-        log.model.warning("These start anew, as the parent lacks them or has another shape: %s.", some_of(unfit))
+        log.model.warning("These start anew, as the parent lacks them or has another shape: %s.", join_names(unfit))
     return {
         name: {key: saved[name][key] if (name, key) in fitting else value for key, value in weights.items()}
         for name, weights in fresh.items()

@@ -19,12 +19,12 @@ from dtrain.config.spec import RunSpec, StoredSettings
 from dtrain.data import Data
 from dtrain.data.fingerprint import fingerprints
 from dtrain.data.splits.base import Split
-from dtrain.errors import ConfigError, some_of
+from dtrain.errors import ConfigError, join_names
 from dtrain.estimator import Estimator
 from dtrain.progress import Progress
 from dtrain.state import code
 from dtrain.state.code import CodeDigests
-from dtrain.state.kinds import PLAIN_VALUES, is_framework_code
+from dtrain.state.kinds import PRIMITIVE_TYPES, is_framework_code
 
 
 class CodeChanged(ConfigError):
@@ -46,7 +46,7 @@ _build_descriptions = WeakIdKeyDictionary()  # by estimator
 _used_losses = WeakIdKeyDictionary()  # a weak set of the loss functions that this process has trained with
 
 
-def as_built(estimator: Estimator) -> BuildDescription:
+def describe_as_built(estimator: Estimator) -> BuildDescription:
     """Describe an estimator as it was built. It is cached, so the first call must precede a checkpoint's restore."""
     if estimator not in _build_descriptions:
         names = [name for name in estimator.modules() if name != "loss_function"]
@@ -59,7 +59,7 @@ def as_built(estimator: Estimator) -> BuildDescription:
 
 def describe(estimator: Estimator, stored: StoredSettings | None) -> dict[str, Any]:
     """The fields of StoredSettings that identify the model, the loss and the data. `stored` is the last start's."""
-    built = as_built(estimator)
+    built = describe_as_built(estimator)
     described = {"layers": built.layers, "code": built.code, **_describe_data(estimator)}
     # `dt.fit` may be given the objects that the last start has trained, and a later one new objects again.
     if stored and stored.layers_at_end == built.layers:
@@ -71,7 +71,7 @@ def describe(estimator: Estimator, stored: StoredSettings | None) -> dict[str, A
 
 def describe_end(estimator: Estimator, stored: StoredSettings) -> dict[str, Any]:
     """The fields of StoredSettings that say what training has changed in the layers, the loss and the data."""
-    names = as_built(estimator).modules
+    names = describe_as_built(estimator).modules
     layers = _leaf_class_names(estimator, names)
     digests = _digest_code(estimator, names).digests
     supports_weak_references = type(estimator.loss_function).__weakrefoffset__
@@ -80,7 +80,7 @@ def describe_end(estimator: Estimator, stored: StoredSettings) -> dict[str, Any]
     split_fingerprints = dict(stored.fingerprints)
     if is_framework_code(type(estimator)):  # `dt.fit`'s, whose data is not built anew
         for name, split in _named_splits(estimator).items():
-            at_end = split.fingerprint(anew=True)
+            at_end = split.fingerprint(recompute=True)
             if at_end != split.fingerprint():
                 split_fingerprints[name + _AT_END_SUFFIX] = at_end
     return {
@@ -119,17 +119,17 @@ def _digest_code(estimator: Estimator, names: Collection[str]) -> CodeDigests:
     """
     loss = estimator.loss_function
     layers = _all_layers(estimator, names)
-    groups = [group for optimizer in optim.flat(estimator.optimizer).values() for group in optimizer.param_groups]
+    groups = [group for optimizer in optim.flatten(estimator.optimizer).values() for group in optimizer.param_groups]
     optimized = [param for group in groups for param in group["params"] if param.requires_grad]
     digests = CodeDigests(
-        own=[type(estimator), loss.func if isinstance(loss, partial) else loss],
+        user_objects=[type(estimator), loss.func if isinstance(loss, partial) else loss],
         stop=(Estimator, Data, Frozen, Optimizer, Progress),
         outside=estimator.model.modules(),
         trained=[*estimator.model.parameters(), *optimized],
     )
     digests.add_by_attribute("loss", loss)
     classes = dict.fromkeys(cls for layer in layers for cls in type(layer).__mro__)
-    digests.add("the model's classes", list(filter(digests.is_own, classes)))
+    digests.add("the model's classes", list(filter(digests.is_user_code, classes)))
     for name, values in _layer_options(layers).items():
         digests.add(name, values)
     return digests
@@ -149,7 +149,7 @@ def _layer_options(layers: Collection[nn.Module]) -> Mapping[str, list[Any]]:
 def _is_option(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return all(map(_is_option, value))
-    return type(value) in PLAIN_VALUES or isinstance(value, FunctionType)
+    return type(value) in PRIMITIVE_TYPES or isinstance(value, FunctionType)
 
 
 def _weight_norm(estimator: Estimator) -> float:
@@ -158,9 +158,9 @@ def _weight_norm(estimator: Estimator) -> float:
     return float(shards.norm(trained))
 
 
-def other_layers(stored: StoredSettings, estimator: Estimator) -> str:
+def layer_mismatch(stored: StoredSettings, estimator: Estimator) -> str:
     """A sentence that names the first layer that differs from the run's, or "" if none does."""
-    layers = as_built(estimator).layers
+    layers = describe_as_built(estimator).layers
     if not stored.layers or layers == stored.layers_at_end:
         return ""
     for present, expected in zip_longest(layers, stored.layers, fillvalue="no more layers"):
@@ -176,7 +176,7 @@ def changed_code(stored: StoredSettings, estimator: Estimator) -> list[str]:
 
 def _differing_code(stored: StoredSettings, estimator: Estimator) -> list[str]:
     """The parts whose digest is neither that of the run's start nor that of its end."""
-    digests = as_built(estimator).code
+    digests = describe_as_built(estimator).code
     return [name for name in code.changed(stored.code, digests) if digests[name] != stored.code_at_end.get(name)]
 
 
@@ -194,19 +194,19 @@ def refuse_changed_code(spec: RunSpec, estimator: Estimator, limit: str) -> None
     assert stored
     if parts := changed_code(stored, estimator):
         raise CodeChanged(
-            f"The run is finished, with another loss or other options in its layers (changed: {some_of(parts)})."
-            f" Raise {limit}, or {spec.ways_on}."
+            f"The run is finished, with another loss or other options in its layers (changed: {join_names(parts)})."
+            f" Raise {limit}, or {spec.new_run_hint}."
         )
     if doubts := _code_doubts(stored, estimator):
         message = "Whether the loss and the layers are still the run's cannot be told: %s. If they are not, %s."
-        log.std.warning(message, some_of(doubts), "start a new run in another model_dir")
+        log.std.warning(message, join_names(doubts), "start a new run in another model_dir")
 
 
 def _code_doubts(stored: StoredSettings, estimator: Estimator) -> list[str]:
     """The reasons why some parts of the code cannot be compared with the run's."""
     if not stored.code:
         return ["an earlier dtrain made the run"]
-    built = as_built(estimator)
+    built = describe_as_built(estimator)
     doubts = list(built.unknown.values())
     doubts += [f"{name} changes with use" for name in _differing_code(stored, estimator)]
     for name, digest in stored.code.items():
@@ -215,11 +215,11 @@ def _code_doubts(stored: StoredSettings, estimator: Estimator) -> list[str]:
     return doubts
 
 
-def differences(stored: StoredSettings, estimator: Estimator, run: str = "the run") -> dict[str, str]:
+def find_differences(stored: StoredSettings, estimator: Estimator, run: str = "the run") -> dict[str, str]:
     """A sentence for each of "model", "train" and "valid" that differs from the run's. `run` names it in them."""
     sentences = {}
     samples = _describe_data(estimator)["samples"]
-    if sentence := other_layers(stored, estimator):
+    if sentence := layer_mismatch(stored, estimator):
         sentences["model"] = sentence
     if stored.samples not in (None, samples):  # format 1 did not count a sampler's
         sentences["train"] = f"The training set has {samples} samples, and {run} had {stored.samples}"
@@ -266,17 +266,17 @@ def refuse_another_run(spec: RunSpec, estimator: Estimator) -> None:
     for key, (old, _) in spec.changed().items():
         why = spec.config.schema[key].fixed if key in spec.config.schema else ""
         if why:
-            raise spec.config.mistake(
-                key, f"the run in {spec.folder} has {old}, and {why}. Keep that, or {spec.ways_on}"
+            raise spec.config.setting_error(
+                key, f"the run in {spec.folder} has {old}, and {why}. Keep that, or {spec.new_run_hint}"
             )
-    for sentence in differences(spec.stored, estimator, f"the run in {spec.folder}").values():
+    for sentence in find_differences(spec.stored, estimator, f"the run in {spec.folder}").values():
         if spec.until is not None:
             raise ConfigError(
                 f"{sentence}, so the parent's steps up to {spec.until:,} cannot be taken again. Fork at one of its"
                 " checkpoints, which `dtrain ctl RUN checkpoints` lists."
             )
-        raise ConfigError(f"{sentence}. Restore that, or {spec.ways_on}.")
+        raise ConfigError(f"{sentence}. Restore that, or {spec.new_run_hint}.")
     doubts = [reason for same, reason in _compare_data(spec.stored, estimator).values() if same is None]
     if doubts:
         message = "Whether the data is still the run's cannot be told: %s. If it is not, %s."
-        log.data.info(message, some_of(list(dict.fromkeys(doubts))), "start a new run in another model_dir")
+        log.data.info(message, join_names(list(dict.fromkeys(doubts))), "start a new run in another model_dir")

@@ -18,7 +18,7 @@ class RankMessage(NamedTuple):
 
     stop: str  # a signal's name, or time_limit
     changes: int  # how many changes are in force, which must be equal on all ranks
-    stride: int  # steps until the next sync point
+    steps_per_sync: int  # until the next sync point
     save: bool  # whether the clock asks for a checkpoint
     compare: bool  # whether it asks for a comparison of the ranks' weights
 
@@ -28,49 +28,49 @@ class Inbox:
 
     def __init__(self, cluster: Cluster) -> None:
         self.agreed: deque[Request] = deque()  # the same on every rank
-        self._urgent = False
+        self._sync_point_due = False
         self._cluster = cluster
         self._internal_requests: list[Request] = []  # from hooks and the schedule
         self._external_commands: deque[Command] = deque()  # from outside, appended by other threads
 
     @property
-    def urgent(self) -> bool:
+    def sync_point_due(self) -> bool:
         """Whether to hold a sync point after this step. All ranks agree, even if only one has a command."""
-        return self._urgent
+        return self._sync_point_due
 
     def wake(self) -> None:
         """Ask for a sync point after this step. Several ranks cannot, and wait for the planned one."""
         if self._cluster.size == 1:
-            self._urgent = True
+            self._sync_point_due = True
 
     def force_sync_point(self) -> None:
         """Hold a sync point after this step. Every rank must call this at the same step."""
-        self._urgent = True
+        self._sync_point_due = True
 
     def receive(self, command: Command) -> None:
         """Queue a command from outside the run. Any thread may call this."""
         self._external_commands.append(command)
         self.wake()
 
-    def ask(self, command: Command, by: str) -> None:
+    def request(self, command: Command, by: str) -> None:
         """Queue a command from a hook or the schedule."""
         self._internal_requests.append((command, by))
         self.wake()
 
     def agree(self, local: RankMessage) -> RankMessage:
         """Exchange messages with all ranks, add their commands to `agreed`, and return the message that holds."""
-        self._urgent = False
+        self._sync_point_due = False
         internal = self._internal_requests
         self._internal_requests = []
-        gathered = self._cluster.exchange((local, internal, self._take_external_requests()))
+        gathered = self._cluster.all_gather((local, internal, self._take_external_requests()))
         messages, internal_by_rank, external_by_rank = zip(*gathered, strict=True)
         if len({message.changes for message in messages}) > 1:
             raise Error("A hook changed the rate or a setting on some ranks only. It must do the same on every rank.")
-        self.agreed += reduce(merged, internal_by_rank) + external_by_rank[0]
+        self.agreed += reduce(merge_requests, internal_by_rank) + external_by_rank[0]
         stop = next((message.stop for message in messages if message.stop), "")
         return messages[0]._replace(stop=stop)
 
-    def drop_asked(self) -> None:
+    def drop_internal_requests(self) -> None:
         """Drop the queued commands of hooks and the schedule, since a recovery takes their steps again."""
         self._internal_requests.clear()
 
@@ -85,7 +85,7 @@ class Inbox:
         return [(self._external_commands.popleft(), USER) for _ in range(len(self._external_commands))]
 
 
-def merged(ours: list[Request], theirs: list[Request]) -> list[Request]:
+def merge_requests(ours: list[Request], theirs: list[Request]) -> list[Request]:
     """Merge two ranks' requests, keeping each rank's order. A request that both have is kept once."""
     requests = []
     for tag, start, end, their_start, their_end in SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes():

@@ -14,9 +14,9 @@ from pathlib import Path
 from pydantic import BaseModel, TypeAdapter
 
 from dtrain import log
-from dtrain.cluster import join, launch, notes
+from dtrain.cluster import join, launch, restart_note
 from dtrain.cluster.local import Cluster
-from dtrain.config.sources import Given
+from dtrain.config.sources import GivenValue
 from dtrain.config.spec import RunSpec
 from dtrain.engine.loop import Loop
 from dtrain.errors import ConfigError, Error
@@ -34,27 +34,27 @@ class Call(BaseModel):
 
 
 _NOTES_FORMAT = TypeAdapter(dict[str, Call])  # the notes as JSON, by each call's key
-_made = Counter[str]()  # this process's calls, by their estimator and settings
+_call_counts = Counter[str]()  # this process's calls, by their estimator and settings
 
 
-class JobRun:
+class JobTracker:
     """Matches one call of `train` to the run that the same call had before the job restarted.
 
     Every rank makes one. Without a launcher it has no effect.
     """
 
-    def __init__(self, spec: RunSpec, given: Sequence[Given], cluster: Cluster) -> None:
+    def __init__(self, spec: RunSpec, given: Sequence[GivenValue], cluster: Cluster) -> None:
         self._cluster = cluster
-        self._number = _made.total()
+        self._number = _call_counts.total()
         signature = repr([spec.estimator.__qualname__, *((entry.key, entry.value) for entry in given)])
-        _made[signature] += 1
-        local_key = _digest(f"{signature} {_made[signature]}")
-        keys, notes_by_rank = zip(*cluster.exchange((local_key, notes.read())), strict=True)
+        _call_counts[signature] += 1
+        local_key = _digest(f"{signature} {_call_counts[signature]}")
+        keys, notes_by_rank = zip(*cluster.all_gather((local_key, restart_note.read())), strict=True)
         self._key: str = keys[0]  # the chief's
         self._calls = _merge_notes(notes_by_rank)
         self._slurm_key = cluster.broadcast(launch.slurm_job() and _digest(f"{launch.slurm_job()} {self._key}"))
 
-    def folder(self, work_dir: Path) -> Path | None:
+    def previous_folder(self, work_dir: Path) -> Path | None:
         """The folder that this call trained in before the restart, if there is one."""
         if call := self._calls.get(self._key):
             return call.folder
@@ -64,7 +64,7 @@ class JobRun:
 
         return self._cluster.from_chief(search_runs)
 
-    def checked(self, spec: RunSpec) -> RunSpec:
+    def claim(self, spec: RunSpec) -> RunSpec:
         """Return the spec, marked as this job's. Raises if it would begin anew what the job has trained already."""
         is_new_run = not spec.stored or (spec.forking and not self._chief_sees_run(spec.folder))
         if is_new_run:
@@ -90,7 +90,7 @@ class JobRun:
         return self._cluster.from_chief(lambda: bool(folder and run_dir.read_stored(folder)))
 
     @contextmanager
-    def training(self, loop: Loop) -> Iterator[None]:
+    def tracking(self, loop: Loop) -> Iterator[None]:
         """Note the run's folder on entry, and its end on exit. A call that has returned before ends so again."""
         call = self._calls.setdefault(self._key, Call(number=self._number, folder=loop.reporter.folder))
         self._write_notes()
@@ -104,7 +104,7 @@ class JobRun:
             self._write_notes()
 
     def _write_notes(self) -> None:
-        notes.write(_NOTES_FORMAT.dump_json(self._calls).decode())
+        restart_note.write(_NOTES_FORMAT.dump_json(self._calls).decode())
 
 
 def _merge_notes(notes_by_rank: Sequence[str]) -> dict[str, Call]:
@@ -130,7 +130,7 @@ def _stop_when_hosts_change(loop: Loop) -> Iterator[None]:
         signals.received = signals.received or HOSTS_CHANGED
 
     try:
-        with worker.watching(stop):
+        with worker.watching_hosts(stop):
             yield
         if signals.received in ("", HOSTS_CHANGED):  # only the chief is told, perhaps too late for this run
             signals.received = HOSTS_CHANGED if loop.end == ("stopped", HOSTS_CHANGED) else ""

@@ -20,7 +20,7 @@ def segments(spec: RunSpec, cluster: Cluster) -> Iterator[RunSpec]:
     if spec.forking:
         folder = cluster.from_chief(lambda: _create_fork_folder(spec))
         spec = replace(spec, folder=folder)
-        for segment in spec.legs():
+        for segment in spec.replay_segments():
             latest = cluster.from_chief(lambda: read_tree(folder).latest())
             if not latest or (latest.step, latest.settled) < (segment.until, True):
                 yield segment
@@ -64,7 +64,7 @@ def run(loop: Loop, spec: RunSpec) -> None:
     loop.commands.refuse_unanswered()
     state, reason = loop.end or ("running", "")
     loop.reporter.enter(state, reason)
-    loop.cluster.exchange(None)  # a launcher may kill the chief as soon as another rank exits
+    loop.cluster.all_gather(None)  # a launcher may kill the chief as soon as another rank exits
 
 
 def _replay_until(loop: Loop, step: int) -> None:

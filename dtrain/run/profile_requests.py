@@ -8,7 +8,7 @@ from dtrain.reporting.profiling import Profiler
 from dtrain.run.inbox import Request
 from dtrain.storage.changes import ChangeLog
 
-STEPS = 10  # that one command profiles
+PROFILED_STEPS = 10  # that one command profiles
 
 
 class ProfileRequests:
@@ -37,7 +37,7 @@ class ProfileRequests:
         report = str(profiler.finish(self._folder / "profiles" / f"step-{step}"))
         while self.waiting:
             command, by = self.waiting.pop()
-            self._changes.answer(command, by, step, report=report)
+            self._changes.acknowledge(command, by, step, report=report)
 
     def close(self) -> None:
         """Stop the profiler if it is running, without a report."""

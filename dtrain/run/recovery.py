@@ -2,7 +2,7 @@
 
 from dtrain import log
 from dtrain.checkpointing.checkpointer import Checkpointer
-from dtrain.config.settings import LENGTHS
+from dtrain.config.settings import LENGTH_SETTINGS
 from dtrain.engine.build import Engine
 from dtrain.errors import ConfigError, Diverged
 from dtrain.link.messages import Command
@@ -75,7 +75,7 @@ class Recovery:
 
     def _retry_at_lower_rate(self, error: Diverged, anchor: int) -> None:
         steering = self._steering
-        if steering.changes.recoveries >= MAX_RETRIES:
+        if steering.changes.nan_recoveries >= MAX_RETRIES:
             raise Diverged(f"{error} Lowering the rate {MAX_RETRIES} times has not helped.", error.step)
         step = self._progress.step
         lr_before = steering.rates.lr(step)
@@ -112,7 +112,7 @@ class Recovery:
     def _follows_manual_change(self, step: int) -> bool:
         return any(
             change.by in (USER, RESTART)
-            and change.command.key not in LENGTHS
+            and change.command.key not in LENGTH_SETTINGS
             and step - change.step <= STEPS_AFTER_CHANGE
             for change in self._steering.in_force
         )
@@ -137,6 +137,6 @@ class Recovery:
         except ConfigError:
             return False
         for step in to_skip:
-            self._steering.changes.answer(Command(a="skip"), ON_SPIKE, step)
+            self._steering.changes.acknowledge(Command(a="skip"), ON_SPIKE, step)
         self._reporter.send_acks()
         return True

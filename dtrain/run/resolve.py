@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dtrain.cluster.join import join
+from dtrain.cluster.join import join_cluster
 from dtrain.cluster.local import Cluster
 from dtrain.config.config import Config
 from dtrain.config.schema import Schema
-from dtrain.config.sources import Given, Sources
+from dtrain.config.sources import GivenValue, Sources
 from dtrain.config.spec import RunSpec, StoredSettings
 from dtrain.errors import ConfigError
 from dtrain.storage import forks, run_dir
@@ -21,11 +21,11 @@ class _FoundRun(NamedTuple):
 
     folder: Path | None
     stored: StoredSettings | None  # of the run to resume, or as planned for a new fork
-    edits: list[Given]  # that the user has made to the run's config.ini
+    edits: list[GivenValue]  # that the user has made to the run's config.ini
 
 
 def resolve(
-    estimator: type[Any], given: Sequence[Given], schema: Schema, folder: Path | None
+    estimator: type[Any], given: Sequence[GivenValue], schema: Schema, folder: Path | None
 ) -> tuple[RunSpec, Cluster]:
     """Join the cluster, and combine the given settings with those of the run that they resume or fork.
 
@@ -33,7 +33,7 @@ def resolve(
     """
     schema["name"] = replace(schema["name"], default=schema["name"].default or _default_run_name(estimator))
     early = Sources(schema, given, {})  # without the stored settings, which these have yet to find
-    cluster = join(early.winner("cluster_timeout"))
+    cluster = join_cluster(early.winning_value("cluster_timeout"))
     folder, stored, edits = cluster.from_chief(lambda: _find_run(early, folder))
     config = RunSpec.configure(schema, [*edits, *given], stored)
     _refuse_overridden_edits(config, edits)
@@ -46,13 +46,13 @@ def _default_run_name(estimator: type[Any]) -> str:
 
 
 def _find_run(early: Sources, known_folder: Path | None) -> _FoundRun:
-    folder = known_folder or early.winner("model_dir")
+    folder = known_folder or early.winning_value("model_dir")
     parent = early.builtin("fork_from")
     fork_at = early.builtin("fork_at")
     if folder and (stored := run_dir.read_stored(folder)) and not _is_replanned_fork(stored, parent, fork_at):
         return _FoundRun(folder, stored, list(run_dir.edits(folder)))
     if fork_at and not parent:
-        raise early["fork_at"][-1].mistake("which run is to be forked? Give fork_from too")
+        raise early["fork_at"][-1].setting_error("which run is to be forked? Give fork_from too")
     return _FoundRun(folder, forks.plan(parent, fork_at or "latest") if parent else None, [])
 
 
@@ -64,7 +64,7 @@ def _is_replanned_fork(stored: StoredSettings, parent: Path | None, fork_at: str
     return (stored.values["fork_from"], stored.values["fork_at"]) != (str(parent), fork_at)
 
 
-def _refuse_overridden_edits(config: Config, edits: Sequence[Given]) -> None:
+def _refuse_overridden_edits(config: Config, edits: Sequence[GivenValue]) -> None:
     """Raise ConfigError if a setting that was edited in config.ini is also given another value."""
     for edit in edits:
         key = next(key for key in config.sources if key.lower() == edit.key.lower())

@@ -79,7 +79,7 @@ class Rollbacks:
         store = self._run_dir.checkpoints
         store.wait()
         target = choose(store.tree)
-        self._run_dir.stored.refuse_before_fork(target.step)
+        self._run_dir.stored.check_not_before_fork(target.step)
         checkpoint = store.load(target, lazy=self._sharded)
         store.tree.rollback_target = target
         return target, checkpoint

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dtrain.checkpointing.checkpointer import Checkpointer
-from dtrain.config.settings import LENGTHS
+from dtrain.config.settings import LENGTH_SETTINGS
 from dtrain.engine.build import Engine
 from dtrain.engine.loss_watch import LEVEL_STEPS
 from dtrain.link.messages import Command
@@ -41,7 +41,7 @@ class Safeguard:
         """
         self._checkpointer.save()
         self._checkpointer.outcomes.forget()
-        could_harm = command.key not in (*LENGTHS, "patience")
+        could_harm = command.key not in (*LENGTH_SETTINGS, "patience")
         self._add_pin(
             self._progress.step,
             str(command).removeprefix("set "),

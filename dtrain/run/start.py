@@ -8,11 +8,11 @@ import torch
 
 from dtrain import log, sharding
 from dtrain.cluster.local import Cluster
-from dtrain.config.settings import INCIDENTAL, LENGTHS, read_schedule
+from dtrain.config.settings import LENGTH_SETTINGS, OPERATIONAL_SETTINGS, parse_schedule
 from dtrain.config.spec import RunSpec, StoredSettings
 from dtrain.engine.build import Engine, build
 from dtrain.engine.loop import Loop
-from dtrain.errors import ConfigError, Error, some_of
+from dtrain.errors import ConfigError, Error, join_names
 from dtrain.link.folders import status_of
 from dtrain.link.messages import Command
 from dtrain.progress import limit_reached
@@ -21,11 +21,11 @@ from dtrain.reporting.loggers.processes import check_installed
 from dtrain.reporting.reporter import Listener
 from dtrain.run import announce, identity
 from dtrain.run.signals import Signals
-from dtrain.storage.changes import ChangeLog, to_replay
+from dtrain.storage.changes import ChangeLog, changes_to_replay
 from dtrain.storage.checkpoints import Checkpoint
 from dtrain.storage.run_dir import CONFIG, LOG, RunDir, settings_fields
 
-_WITHOUT_EFFECT_ON_STEPS = (*INCIDENTAL, *LENGTHS, "patience")
+_WITHOUT_EFFECT_ON_STEPS = (*OPERATIONAL_SETTINGS, *LENGTH_SETTINGS, "patience")
 
 
 @contextmanager
@@ -39,11 +39,11 @@ def open_run(
     folder = spec.folder
     ctx = spec.config.ctx
     with ExitStack() as stack:
-        log_file = stack.enter_context(log.handled_by(log.File())) if cluster.is_chief else None
+        log_file = stack.enter_context(log.handled_by(log.BufferedFileHandler())) if cluster.is_chief else None
         run_dir = None
         if folder and spec.stored:
             run_dir = cluster.on_chief(lambda: stack.enter_context(closing(RunDir(folder, ctx.keep))))
-        lazy = sharding.applies(spec.config, cluster)
+        lazy = sharding.is_enabled(spec.config, cluster)
         checkpoint, changes, was_finished = cluster.from_chief(lambda: _read_run(run_dir, lazy))
         engine = stack.enter_context(build(spec, cluster, checkpoint, changes=changes, trainer=trainer))
         rows = checkpoint["history"] if checkpoint else []
@@ -72,9 +72,9 @@ def open_run(
         if trains and run_dir and spec.until is None:
             _store_final_identity(run_dir, engine)
         if loop.end and not signals.received:
-            engine.state.average.adopt()
+            engine.state.average.copy_to_model()
         if loop.end and engine.runtime.sharding:
-            engine.runtime.sharding.end_with(loop.checkpointer.folder / "model_latest.pt")
+            engine.runtime.sharding.set_final_weights(loop.checkpointer.folder / "model_latest.pt")
 
 
 def _read_run(run_dir: RunDir | None, lazy: bool) -> tuple[Checkpoint | None, ChangeLog, bool]:
@@ -93,12 +93,14 @@ def check_trainable(spec: RunSpec, engine: Engine) -> None:
     if not data.train:
         raise ConfigError("build_data gave no training samples.")
     engine.steering.check_plan()
-    if engine.state.average.wanted:
+    if engine.state.average.enabled:
         engine.state.average.first_step(engine.steering.rates.extent)  # raises now if the time cannot be told
     if config.ctx.best_metric and not engine.evaluator.mode:
-        raise config.mistake("best_metric", "dtrain cannot tell which way it improves. Give best_mode = min or max")
+        raise config.setting_error(
+            "best_metric", "dtrain cannot tell which way it improves. Give best_mode = min or max"
+        )
     if config.ctx.patience and not data.valid:
-        raise config.mistake("patience", "it counts validations, and the data has no valid split")
+        raise config.setting_error("patience", "it counts validations, and the data has no valid split")
 
 
 def _limit_still_reached(spec: RunSpec, engine: Engine) -> str:
@@ -110,7 +112,9 @@ def _limit_still_reached(spec: RunSpec, engine: Engine) -> str:
         return ""
     for key, (old, _) in changed.items():
         if key not in _WITHOUT_EFFECT_ON_STEPS:
-            raise spec.config.mistake(key, f"the run is finished, with {old}. Raise {limit} too, or {spec.ways_on}")
+            raise spec.config.setting_error(
+                key, f"the run is finished, with {old}. Raise {limit} too, or {spec.new_run_hint}"
+            )
     engine.runtime.cluster.from_chief(lambda: identity.refuse_changed_code(spec, engine.state.estimator, limit))
     return limit
 
@@ -120,13 +124,15 @@ def _record_changes(spec: RunSpec, engine: Engine, is_resume: bool) -> None:
     steering = engine.steering
     step = engine.state.progress.step
     if is_resume:
-        old, new = map(read_schedule, spec.changed().get("schedule", ([], [])))
+        old, new = map(parse_schedule, spec.changed().get("schedule", ([], [])))
         for when, command in new:
             if (when, command) not in old and (due := steering.planned_step(when)) < step:
-                raise spec.config.mistake("schedule", f"`{command}` falls at step {due:,}, and the run is at {step:,}")
+                raise spec.config.setting_error(
+                    "schedule", f"`{command}` falls at step {due:,}, and the run is at {step:,}"
+                )
         steering.changes.record_restart(step, spec.restart_changes())
     elif source := spec.config.ctx.replay:
-        steering.changes.record_replay(engine.runtime.cluster.from_chief(lambda: to_replay(source)))
+        steering.changes.record_replay(engine.runtime.cluster.from_chief(lambda: changes_to_replay(source)))
 
 
 def _begin(spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener, argv: Sequence[str] | None) -> None:
@@ -143,7 +149,7 @@ def _begin(spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener
     engine.steering.replay_changes(loop.safeguard.pin_before_change)
 
     differences = engine.runtime.cluster.from_chief(lambda: _publish(spec, loop, run_dir, run_identity, listener, argv))
-    announce.opening(spec, engine, loop.reporter.folder, differences)
+    announce.log_run_start(spec, engine, loop.reporter.folder, differences)
     if spec.stored:
         same_batches = not spec.changed().keys() - {*_WITHOUT_EFFECT_ON_STEPS, "fork_from", "fork_at"}
         loop.checkpointer.outcomes.after_restore(same_batches)
@@ -156,7 +162,7 @@ def _save_before_changes(spec: RunSpec, loop: Loop, run_dir: RunDir | None) -> N
             run_dir.checkpoints.tree.scored_after = loop.progress.step
         loop.checkpointer.save(anchor=True, again=True)
     changed = spec.changed()
-    for key in changed.keys() - {*INCIDENTAL, *spec.restart_changes()}:
+    for key in changed.keys() - {*OPERATIONAL_SETTINGS, *spec.restart_changes()}:
         old, new = changed[key]
         loop.safeguard.pin_before_change(Command(a="set", key=key, val=new), was={key: old})
 
@@ -194,9 +200,9 @@ def _publish(
 
     if not spec.stored:
         return []
-    differences = list(provenance.changes(spec.stored.provenance, stored.provenance))
+    differences = list(provenance.describe_differences(spec.stored.provenance, stored.provenance))
     if parts := identity.changed_code(spec.stored, loop.state.estimator):
-        differences.append(f"the loss or the layers ({some_of(parts)})")
+        differences.append(f"the loss or the layers ({join_names(parts)})")
     return differences
 
 

@@ -1,5 +1,5 @@
 """Training with the weights divided among the ranks."""
 
-from dtrain.sharding.fsdp import KEPT_IN_BUILDING, Sharding, applies
+from dtrain.sharding.fsdp import MMAP_THRESHOLD_IN_BUILD, Sharding, is_enabled
 
-__all__ = ["KEPT_IN_BUILDING", "Sharding", "applies"]
+__all__ = ["MMAP_THRESHOLD_IN_BUILD", "Sharding", "is_enabled"]

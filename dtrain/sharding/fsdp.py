@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from dtrain.cluster import gloo
 from dtrain.cluster.local import Cluster
-from dtrain.cluster.process import memory_kept
+from dtrain.cluster.process import retain_freed_memory
 from dtrain.cluster.shards import is_sharded
 from dtrain.config.config import Config
 from dtrain.data import Data
@@ -28,14 +28,14 @@ from dtrain.sharding import update
 from dtrain.sharding.guard import ReplacedParameter, guard_dtensors
 from dtrain.sharding.lockstep import Lockstep, Root
 from dtrain.sharding.removal import LayerSnapshot
-from dtrain.state.modules import held_in
+from dtrain.state.modules import walk_attribute
 from dtrain.storage import serialization
-from dtrain.storage.module_state import plain_state
+from dtrain.storage.module_state import unwrapped_state_dict
 from dtrain.utils import private, seeding
 
 # glibc's heap reuses the room of full weights so badly that it would grow by several models. So it gets only
 # allocations below these sizes.
-KEPT_IN_BUILDING = 1 << 18
+MMAP_THRESHOLD_IN_BUILD = 1 << 18
 MMAP_THRESHOLD_IN_STEPS = 8 << 20
 
 _INCOMPATIBLE_SETTINGS = {  # the value that is refused, and why
@@ -45,7 +45,7 @@ _INCOMPATIBLE_SETTINGS = {  # the value that is refused, and why
 }
 
 
-def applies(config: Config, cluster: Cluster) -> bool:
+def is_enabled(config: Config, cluster: Cluster) -> bool:
     """Whether the run shards its model, which takes `shard` and several ranks.
 
     Raises ConfigError for a back end or a setting that cannot be combined with sharding.
@@ -53,10 +53,10 @@ def applies(config: Config, cluster: Cluster) -> bool:
     if not config.builtin("shard") or cluster.size == 1:
         return False
     if cluster.name != "torch.distributed":
-        raise config.mistake("shard", "Horovod cannot shard. Launch with torchrun or srun, or set shard = false")
+        raise config.setting_error("shard", "Horovod cannot shard. Launch with torchrun or srun, or set shard = false")
     for key, (value, reason) in _INCOMPATIBLE_SETTINGS.items():
         if config.ctx[key] == value:
-            raise config.mistake(key, f"it cannot be combined with shard: {reason}")
+            raise config.setting_error(key, f"it cannot be combined with shard: {reason}")
     return True
 
 
@@ -146,7 +146,7 @@ class Sharding:
             original.data = original.new_empty(0)
             original.__class__ = ReplacedParameter
 
-    def take_over(self, optimizer: Optimizer) -> None:
+    def attach_optimizer(self, optimizer: Optimizer) -> None:
         """Point an optimizer at the sharded parameters. It may have been made, and used, before they were sharded."""
         update.prepare_optimizer(optimizer)
         self._optimizers.append(optimizer)
@@ -157,14 +157,14 @@ class Sharding:
 
         Call this once any scheduler has been made, which wraps an optimizer's `step` too.
         """
-        self._undo.enter_context(memory_kept(self._estimator.device, MMAP_THRESHOLD_IN_STEPS))
+        self._undo.enter_context(retain_freed_memory(self._estimator.device, MMAP_THRESHOLD_IN_STEPS))
         for optimizer in self._optimizers:
             wrap_method(optimizer, "step", partial(update.step_with_replication, optimizer), self._undo)
 
-    def end_with(self, model_file: Path) -> None:
+    def set_final_weights(self, model_file: Path) -> None:
         """Have the unsharded model take this file's weights at the end. They are mapped, which takes no memory."""
         saved = serialization.read(model_file, mmap=True, verify=False)["model_state_dict"]
-        state = plain_state(self._estimator.model)
+        state = unwrapped_state_dict(self._estimator.model)
         self._final_weights = {tensor: saved[key] for key, tensor in state.items() if is_sharded(tensor)}
 
     @torch.no_grad()
@@ -173,7 +173,7 @@ class Sharding:
 
         Gathering takes all ranks. So after an error the model stays sharded, unless all have raised a ConfigError.
         """
-        if error_type and not (issubclass(error_type, ConfigError) and self._cluster.meet("dissolve")):
+        if error_type and not (issubclass(error_type, ConfigError) and self._cluster.try_barrier("dissolve")):
             return
         full = {sharded: self._full_parameter(sharded) for sharded in self._originals}
         for remove in removers:
@@ -224,4 +224,4 @@ def _is_shardable_matrix(param: Tensor) -> bool:
 def _aliased_parameters(owners: Iterable[Any]) -> list[nn.Parameter]:
     """Parameters that are also kept in a list or under another name, where FSDP would not replace them."""
     values = [value for owner in owners for key, value in vars(owner).items() if key != private.PARAMETER_TABLE]
-    return list(held_in(values, (Estimator, Data)).instances(nn.Parameter))
+    return list(walk_attribute(values, (Estimator, Data)).instances(nn.Parameter))

@@ -14,7 +14,7 @@ def next_sequence_number() -> int:
     return private.next_node_number()
 
 
-class Graph:
+class AutogradGraph:
     """The autograd nodes that a backward pass from these losses would run."""
 
     def __init__(self, losses: Iterable[Tensor]) -> None:

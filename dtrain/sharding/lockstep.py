@@ -18,7 +18,7 @@ from dtrain.cluster.local import Cluster
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, as_step
 from dtrain.model.patching import wrap_method
-from dtrain.model.preserving import preserved
+from dtrain.model.preserving import state_preserved
 from dtrain.sharding import graph
 from dtrain.sharding.unit import Unit
 from dtrain.utils import nests, private, seeding
@@ -56,8 +56,8 @@ class _ShadowCluster(Cluster):
         self._cluster = cluster
         self.size = cluster.size
 
-    def exchange(self, value: Any) -> list[Any]:
-        return self._cluster.exchange(None)
+    def all_gather(self, value: Any) -> list[Any]:
+        return self._cluster.all_gather(None)
 
 
 class Lockstep:
@@ -111,15 +111,15 @@ class Lockstep:
         self._training = True
         try:
             yield
-            self.stand_by()
+            self.shadow_remaining_passes()
         finally:
             self._training = False
 
-    def stand_by(self) -> None:
+    def shadow_remaining_passes(self) -> None:
         """Take part, to no effect, in the passes that other ranks have left. Call after the last pass over a batch."""
         while call := self._start_pass(None):
             name, args = call
-            with preserved(self._estimator), gathering.over(_ShadowCluster(self._cluster)):
+            with state_preserved(self._estimator), gathering.using_cluster(_ShadowCluster(self._cluster)):
                 with self._autocast():
                     result = self._run_in_root(partial(self._step_methods[name], *args))
                 step = as_step(result) if self._training else None
@@ -146,7 +146,7 @@ class Lockstep:
         if all(has_call) or not any(has_call):
             return call
         source = has_call.index(True)
-        calls = self._cluster.exchange(nests.to_device(call, seeding.CPU) if self._cluster.rank == source else None)
+        calls = self._cluster.all_gather(nests.to_device(call, seeding.CPU) if self._cluster.rank == source else None)
         return call or nests.to_device(calls[source], self._estimator.device)
 
     def _run_in_root(self, work: Callable[[], Any]) -> Any:
@@ -164,7 +164,7 @@ class Lockstep:
                 step = as_step(result) if self._training else None
                 if step:
                     losses.append(step.loss)
-                self._prepare_backward(graph.Graph(losses), skipped=self._training and not losses)
+                self._prepare_backward(graph.AutogradGraph(losses), skipped=self._training and not losses)
             except Exception as error:  # FSDP must see the end of its pass, to be fit for a save or another
                 failure = error
                 return []
@@ -209,7 +209,7 @@ class Lockstep:
                 " gradient penalty. Set shard_blocks = root, which keeps all weights whole during a pass."
             )
 
-    def _prepare_backward(self, backward: graph.Graph, skipped: bool) -> None:
+    def _prepare_backward(self, backward: graph.AutogradGraph, skipped: bool) -> None:
         """Make sure that the backward pass takes the same collectives on every rank, or raise ConfigError.
 
         `skipped` says that a training step has returned no loss.
@@ -243,7 +243,7 @@ class Lockstep:
 
     def _synchronize(self, place: str, value: Any = None) -> list[Any]:
         """Every rank's value. Raises ConfigError unless all ranks are at this place."""
-        points = self._cluster.exchange(_SyncPoint(place, value))
+        points = self._cluster.all_gather(_SyncPoint(place, value))
         for rank, point in enumerate(points):
             other_place = point.place if isinstance(point, _SyncPoint) else "something else"
             if other_place != place:

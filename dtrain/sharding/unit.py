@@ -33,7 +33,7 @@ class Unit:
         for key, param in full.items():
             views = self._same_dtype if param.dtype == sharded[key].dtype else self._downcast
             views.local.append(shards.local(sharded[key]).detach())
-            views.gathered.append(shards.own_rows(param.detach(), sharded[key]))
+            views.gathered.append(shards.local_rows(param.detach(), sharded[key]))
         module.reshard()
 
     def write_back_edits(self) -> None:

@@ -15,7 +15,7 @@ from dtrain.cluster.shards import is_sharded
 from dtrain.errors import ConfigError
 
 
-class ReplicatedOnly(Reducer):
+class ReplicatedReducer(Reducer):
     """All-reduces the replicated parameters' gradients and the count. FSDP sums the sharded ones in each backward."""
 
     def __init__(self, cluster: Cluster, params: Sequence[Tensor], half: bool) -> None:
@@ -23,7 +23,7 @@ class ReplicatedOnly(Reducer):
         placeholder.grad = torch.zeros_like(placeholder)
         super().__init__(cluster, [*filterfalse(is_sharded, params), placeholder], half)
 
-    def arm(self) -> None:
+    def prepare_for_backward(self) -> None:
         """Send no bucket during backward, so that none falls between FSDP's collectives."""
 
 

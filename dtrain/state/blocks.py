@@ -7,8 +7,8 @@ from weakref import WeakValueDictionary, finalize
 
 from dtrain.state import arrays, digest
 
-IN_MEMORY = 1 << 25  # bytes of the objects' initial contents that stay in memory
-ON_DISK = 1 << 31  # further bytes of them that go to a temporary file
+MEMORY_LIMIT = 1 << 25  # bytes of the objects' initial contents that stay in memory
+DISK_LIMIT = 1 << 31  # further bytes of them that go to a temporary file
 
 
 class Block:
@@ -38,7 +38,7 @@ class BlockStore:
     """
 
     def __init__(self, disk_limit: int | None = None) -> None:
-        self._disk_limit = ON_DISK if disk_limit is None else disk_limit
+        self._disk_limit = DISK_LIMIT if disk_limit is None else disk_limit
         self._blocks: WeakValueDictionary[str, Block] = WeakValueDictionary()
         self._initial_in_memory = 0
         self._initial_on_disk = 0
@@ -51,12 +51,12 @@ class BlockStore:
     def add_in_blocks(self, content: arrays.Bytes, initial: bool = False) -> list[Block]:
         """Store the bytes as blocks of a fixed size. Only the blocks that are new are copied."""
         names = digest.of_blocks(content)
-        size = digest.BLOCK
+        size = digest.BLOCK_BYTES
         return [self._add(name, content[i * size : (i + 1) * size], initial) for i, name in enumerate(names)]
 
     def _add(self, name: str, content: arrays.Bytes, initial: bool) -> Block:
         if (block := self._blocks.get(name)) is None:
-            if initial and self._initial_in_memory + len(content) > IN_MEMORY:
+            if initial and self._initial_in_memory + len(content) > MEMORY_LIMIT:
                 block = self._spill_to_disk(name, content)
             else:
                 block = Block(name, len(content), bytes(arrays.to_host(content)))

@@ -18,7 +18,7 @@ from torch.jit import ScriptFunction, ScriptModule
 from dtrain.config.settings import Settings
 from dtrain.state import digest, facets, source
 from dtrain.state.kinds import Kind, is_framework_code, kind_of
-from dtrain.state.walker import Graph, Rules
+from dtrain.state.walker import ObjectGraph, WalkRules
 from dtrain.utils import private
 from dtrain.utils.libraries import is_library
 
@@ -29,25 +29,25 @@ _MODULE_BOOKKEEPING = vars(nn.Module()).keys() - private.MODULE_TABLES  # its mo
 class CodeDigests:
     """Digests of the values that were added and of all the code that they lead to, by names such as `App.step`.
 
-    Installed packages count as libraries, unless they define one of the objects in `own`. Instances of the classes in
+    Installed packages count as libraries, unless they define one of the `user_objects`. Instances of the classes in
     `stop`, and the attributes of the objects in `outside`, do not count. Of `trained` parameters only the shapes do.
     """
 
     def __init__(
         self,
-        own: Iterable[Any],
+        user_objects: Iterable[Any],
         stop: tuple[type, ...] = (),
         outside: Iterable[Any] = (),
         trained: Iterable[Any] = (),
     ) -> None:
         self.digests: dict[str, str] = {}
         self.unknown: dict[str, str] = {}  # the reason, for each name whose digest is UNKNOWN
-        codes = (value if isinstance(value, type | FunctionType) else type(value) for value in own)
+        codes = (value if isinstance(value, type | FunctionType) else type(value) for value in user_objects)
         self._packages = {str(code.__module__).partition(".")[0] for code in codes if not is_framework_code(code)}
         self._stop = (*stop, nn.Parameter)
         self._trained = set(map(id, trained))
         skipped = {id(value): set(vars(value)) for value in outside}
-        self._rules = Rules(stop=lambda cls: issubclass(cls, self._stop), skipped=skipped, closures=False)
+        self._rules = WalkRules(stop=lambda cls: issubclass(cls, self._stop), skipped=skipped, closures=False)
         self._seen: dict[int, Any] = {}  # by id
         self._files: set[str] = set()
         self._globals: set[tuple[int, str]] = set()  # with the id of their module's namespace
@@ -69,11 +69,11 @@ class CodeDigests:
             attributes = {key: attribute for key, attribute in attributes.items() if key not in _MODULE_BOOKKEEPING}
             for key in private.MODULE_TABLES:
                 attributes |= attributes.pop(key, {})
-        self.add(name, [type(value), sorted(attributes) if self.is_own(type(value)) else None])
+        self.add(name, [type(value), sorted(attributes) if self.is_user_code(type(value)) else None])
         for key, attribute in attributes.items():
             self.add(f"{name}.{key}", attribute)
 
-    def is_own(self, code: type | FunctionType | ModuleType) -> bool:
+    def is_user_code(self, code: type | FunctionType | ModuleType) -> bool:
         """Whether the code is the user's, and not a library's."""
         if isinstance(code, FunctionType):  # a decorator's wrapper claims the module of what it wraps
             return self._is_user_module(str(code.__globals__.get("__name__")), code.__code__.co_filename)
@@ -97,7 +97,7 @@ class CodeDigests:
     def _add_value(self, name: str, value: Any) -> None:
         """Record the digest of a value, and queue the classes and functions that it refers to."""
         root = [value] if isinstance(value, self._stop) else value  # the walker enters a root even if it is a `stop`
-        graph = Graph({name: root}, self._rules)
+        graph = ObjectGraph({name: root}, self._rules)
         for group in graph.groups:
             is_code = kind_of(group.cls) in (Kind.FUNCTION, Kind.NAMED)
             if not issubclass(group.cls, self._stop):
@@ -108,8 +108,8 @@ class CodeDigests:
         for script in graph.instances((ScriptFunction, ScriptModule)):  # which the walker does not enter
             self._record(f"the script in {name}", UNKNOWN, f"{graph.name(script)} is TorchScript")
         try:
-            self._record(name, digest.of([digest.of(root, rules, name), frozen], name=name))
-        except digest.CannotTell as error:
+            self._record(name, digest.of_object([digest.of_object(root, rules, name), frozen], name=name))
+        except digest.DigestError as error:
             self._record(name, UNKNOWN, str(error))
 
     def _enqueue(self, codes: Iterable[Any]) -> None:
@@ -125,7 +125,7 @@ class CodeDigests:
             self._add_class(code)
         elif isinstance(code, Enum):
             self._enqueue([type(code)])
-        elif isinstance(code, FunctionType) and self.is_own(code):
+        elif isinstance(code, FunctionType) and self.is_user_code(code):
             self._add_function(code)
         elif hasattr(code, "__wrapped__"):
             self._enqueue([code.__wrapped__])
@@ -133,11 +133,11 @@ class CodeDigests:
             self._add_closure(code)
 
     def _add_class(self, cls: type) -> None:
-        if not self.is_own(cls):
+        if not self.is_user_code(cls):
             return
         members = dict(facets.pairs(list(facets.Members().read(cls))))
         members = {name: member for name, member in members.items() if self._is_user_written(name, member)}
-        bases = [base for base in cls.__bases__ if self.is_own(base) or base.__module__ not in ("typing", "abc")]
+        bases = [base for base in cls.__bases__ if self.is_user_code(base) or base.__module__ not in ("typing", "abc")]
         factories = [(field.name, field.default_factory) for field in fields(cls)] if is_dataclass(cls) else []
         self._add_value(cls.__name__, [bases, sorted(members), factories])
         for name, member in sorted(members.items()):
@@ -150,7 +150,7 @@ class CodeDigests:
         """Whether a member is the user's code, and not Python's own addition. Settings count by their values."""
         if name.startswith("_") and name.endswith("_"):
             function = getattr(member, "__wrapped__", member)
-            return isinstance(function, FunctionType) and self.is_own(function) and not _is_generated(function)
+            return isinstance(function, FunctionType) and self.is_user_code(function) and not _is_generated(function)
         return not (isinstance(member, type) and issubclass(member, Settings))
 
     def _add_function(self, function: FunctionType) -> None:
@@ -177,7 +177,7 @@ class CodeDigests:
             name = names.popleft()
             while names:
                 module = namespace.get(name)
-                if not (isinstance(module, ModuleType) and self.is_own(module) and names[0] in vars(module)):
+                if not (isinstance(module, ModuleType) and self.is_user_code(module) and names[0] in vars(module)):
                     break
                 namespace = vars(module)
                 name = names.popleft()

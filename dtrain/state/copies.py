@@ -62,7 +62,7 @@ def _write_blocks(array: Array, spec: ArraySpec, blocks: list[Block]) -> None:
     in_place = isinstance(array, np.ndarray) and live.flags.writeable and np.may_share_memory(live, array)
     content = live if in_place else np.array(arrays.to_host(live))
     for i in stale:
-        content[i * digest.BLOCK : (i + 1) * digest.BLOCK] = np.frombuffer(blocks[i].read(), np.uint8)
+        content[i * digest.BLOCK_BYTES : (i + 1) * digest.BLOCK_BYTES] = np.frombuffer(blocks[i].read(), np.uint8)
     if not in_place:
         arrays.write(array, spec, content)
 
@@ -75,7 +75,7 @@ class Pack:
         self._specs = _specs(members)
         self._metadata = _metadata(members)
         self._shapes = set(self._metadata[0])
-        self._is_large = members[0].nbytes > digest.SMALL
+        self._is_large = members[0].nbytes > digest.SMALL_ARRAY_BYTES
         if self._is_large:
             self._blocks = store.add_in_blocks(arrays.bytes_of(members[0], self._specs[0]), initial)
         else:
@@ -121,12 +121,12 @@ def split_into_packs(group: Sequence[Array]) -> Iterator[list[Array]]:
     pack: list[Array] = []
     size = 0
     for array, nbytes in zip(group, map(attrgetter("nbytes"), group), strict=True):
-        if nbytes > digest.SMALL:
+        if nbytes > digest.SMALL_ARRAY_BYTES:
             yield [array]
             continue
         pack.append(array)
         size += nbytes
-        if size >= digest.BLOCK:
+        if size >= digest.BLOCK_BYTES:
             yield pack
             pack = []
             size = 0

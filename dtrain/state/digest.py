@@ -18,18 +18,18 @@ import xxhash
 from torch import Tensor
 
 from dtrain.state import arrays
-from dtrain.state.kinds import PLAIN_VALUES, Kind, describe_kind, kind_of
-from dtrain.state.walker import Graph, Group, Rules, Table
+from dtrain.state.kinds import PRIMITIVE_TYPES, Kind, describe_kind, kind_of
+from dtrain.state.walker import Group, ObjectGraph, Table, WalkRules
 from dtrain.utils import private
 
-BLOCK = 1 << 21  # bytes that have one digest, and that are stored again if any of them changes
-SMALL = 1 << 18  # bytes up to which arrays are joined, and hashed together
+BLOCK_BYTES = 1 << 21  # bytes that have one digest, and that are stored again if any of them changes
+SMALL_ARRAY_BYTES = 1 << 18  # bytes up to which arrays are joined, and hashed together
 _MIN_BLOCKS_FOR_THREADS = 32  # with fewer, threads cost more than they save
 _BLOCKS_PER_CHUNK = 16  # blocks that a device works on at once
 _LANES = 4  # independent sums in a digest that is computed on a device
 
 
-class CannotTell(Exception):
+class DigestError(Exception):
     """An object has no digest, because it holds something that cannot be read. The message names that."""
 
 
@@ -38,10 +38,10 @@ def of_bytes(content: Any) -> str:
 
 
 def of_blocks(content: arrays.Bytes) -> list[str]:
-    """Return a digest for each `BLOCK` of the bytes."""
+    """Return a digest for each `BLOCK_BYTES` of the bytes."""
     if isinstance(content, Tensor):
         return on_device(content)
-    blocks = [content[start : start + BLOCK] for start in range(0, len(content), BLOCK)]
+    blocks = [content[start : start + BLOCK_BYTES] for start in range(0, len(content), BLOCK_BYTES)]
     if len(blocks) < _MIN_BLOCKS_FOR_THREADS or torch.get_num_threads() == 1:
         return list(map(of_bytes, blocks))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -56,26 +56,28 @@ def _of_bytes_without_gil(block: Any) -> str:
 
 
 def on_device(content: Tensor) -> list[str]:
-    """Return a digest for each `BLOCK`, computed on the tensor's device. Only the sums are read back.
+    """Return a digest for each `BLOCK_BYTES`, computed on the tensor's device. Only the sums are read back.
 
     This is multilinear hashing: each lane sums a block's 32-bit words times random 64-bit keys, modulo 2**64. Two
     blocks that differ agree in a lane with a chance of 2**-33 at most.
     """
     keys = _lane_keys().to(content.device)
     sums = []
-    for chunk in content.split(_BLOCKS_PER_CHUNK * BLOCK):
-        padded = chunk.new_zeros(math.ceil(len(chunk) / BLOCK) * BLOCK)
+    for chunk in content.split(_BLOCKS_PER_CHUNK * BLOCK_BYTES):
+        padded = chunk.new_zeros(math.ceil(len(chunk) / BLOCK_BYTES) * BLOCK_BYTES)
         padded[: len(chunk)] = chunk
-        words = padded.view(torch.int32).view(-1, BLOCK // 4).long()
+        words = padded.view(torch.int32).view(-1, BLOCK_BYTES // 4).long()
         sums.append(torch.stack([(words * lane).sum(1) for lane in keys], 1))
     rows = torch.cat(sums).tolist() if len(content) else []
-    return [of_bytes(repr((row, min(BLOCK, len(content) - i * BLOCK))).encode()) for i, row in enumerate(rows)]
+    return [
+        of_bytes(repr((row, min(BLOCK_BYTES, len(content) - i * BLOCK_BYTES))).encode()) for i, row in enumerate(rows)
+    ]
 
 
 @cache
 def _lane_keys() -> Tensor:
     """Return the hash's random keys. They are stable, since numpy never changes a bit generator's raw stream."""
-    return torch.from_numpy(np.random.PCG64(0).random_raw((_LANES, BLOCK // 4)).view(np.int64))
+    return torch.from_numpy(np.random.PCG64(0).random_raw((_LANES, BLOCK_BYTES // 4)).view(np.int64))
 
 
 def of_array(array: arrays.Array) -> str:
@@ -85,16 +87,16 @@ def of_array(array: arrays.Array) -> str:
     return of_bytes(repr((str(spec.dtype), spec.shape, blocks)).encode())
 
 
-def of(value: Any, rules: Rules | None = None, name: str = "it") -> str:
+def of_object(value: Any, rules: WalkRules | None = None, name: str = "it") -> str:
     """Return the digest of everything that an object holds. It is the same in every process.
 
-    Functions and classes count by their names. Files, locks and the like do not count. Raises CannotTell, whose
+    Functions and classes count by their names. Files, locks and the like do not count. Raises DigestError, whose
     message calls the object `name`.
     """
-    graph = Graph({name: value}, rules)
+    graph = ObjectGraph({name: value}, rules)
     if graph.opaque:
         unreadable, what = graph.opaque[0]
-        raise CannotTell(f"{graph.name(unreadable)} is {what}")
+        raise DigestError(f"{graph.name(unreadable)} is {what}")
     hasher = xxhash.xxh3_128()
     hasher.update(_pickle_by_value(_replace_objects_by_numbers([value], graph)))
     for group in graph.groups:
@@ -105,10 +107,10 @@ def of(value: Any, rules: Rules | None = None, name: str = "it") -> str:
 
 def _identities(group: Group) -> list[Any]:
     """Return what distinguishes a group's objects, apart from the objects that they hold."""
-    if group.has_memory:
+    if group.has_bytes:
         shapes = [str(group.objects[0].dtype), *(tuple(array.shape) for array in group.objects)]
-        small = [array for array in group.objects if array.nbytes <= SMALL]
-        large = [of_array(array) for array in group.objects if array.nbytes > SMALL]
+        small = [array for array in group.objects if array.nbytes <= SMALL_ARRAY_BYTES]
+        large = [of_array(array) for array in group.objects if array.nbytes > SMALL_ARRAY_BYTES]
         small_digest = of_bytes(arrays.joined_bytes(small)) if small else small
         return [shapes, small_digest, large]
     if kind_of(group.cls) in (Kind.NAMED, Kind.FUNCTION, Kind.METHOD):
@@ -126,7 +128,7 @@ def _of_constant(constant: Any) -> list[str]:
     try:
         pickled = pickle.dumps(constant, 5, buffer_callback=buffers.append)
     except TypeError:
-        raise CannotTell(f"{describe_kind(constant)} cannot be read") from None
+        raise DigestError(f"{describe_kind(constant)} cannot be read") from None
     return [of_bytes(part) for part in (pickled, *(buffer.raw() for buffer in buffers))]
 
 
@@ -138,22 +140,24 @@ def _qualified_name(named: Any) -> str:
     return str(getattr(named, "__qualname__", named.__name__))
 
 
-def _table_contents(table: Table, graph: Graph) -> Any:
+def _table_contents(table: Table, graph: ObjectGraph) -> Any:
     """Return a table's contents in a form that can be pickled. A set's members are sorted, since they have no order."""
     if table.facet.name != "member":
         return table.sizes, _replace_objects_by_numbers(table.items, graph)
     rows = map(table.row, range(len(table.sizes)))
-    return [sorted(of(member, graph.rules) if member in graph else repr(member) for member in row) for row in rows]
+    return [
+        sorted(of_object(member, graph.rules) if member in graph else repr(member) for member in row) for row in rows
+    ]
 
 
-def _replace_objects_by_numbers(items: list[Any], graph: Graph) -> list[Any]:
+def _replace_objects_by_numbers(items: list[Any], graph: ObjectGraph) -> list[Any]:
     """Replace each object by `(its number in the graph,)`. Primitives stay, and other values become `(text,)`."""
-    if PLAIN_VALUES.issuperset(map(type, items)):
+    if PRIMITIVE_TYPES.issuperset(map(type, items)):
         return items
     numbers = graph.numbers
     replaced = []
     for item in items:
-        if type(item) in PLAIN_VALUES:
+        if type(item) in PRIMITIVE_TYPES:
             replaced.append(item)
         elif id(item) in numbers:
             replaced.append((numbers[id(item)],))

@@ -54,7 +54,7 @@ class Kind(Enum):
     CONSTANT = auto()  # a library's object that training does not change, and that is too large to look at
 
 
-PLAIN_VALUES = frozenset({type(None), bool, int, float, complex, str, bytes})
+PRIMITIVE_TYPES = frozenset({type(None), bool, int, float, complex, str, bytes})
 _OTHER_VALUE_TYPES = {
     range,
     Decimal,
@@ -91,7 +91,7 @@ def _cached_by_class(function: Callable[[type], T]) -> Callable[[type], T]:
 @_cached_by_class
 def kind_of(cls: type) -> Kind:
     """Classify a class. The order of the tests matters: the first that matches decides."""
-    if cls in PLAIN_VALUES or cls in _OTHER_VALUE_TYPES or issubclass(cls, np.dtype):
+    if cls in PRIMITIVE_TYPES or cls in _OTHER_VALUE_TYPES or issubclass(cls, np.dtype):
         return Kind.VALUE
     if issubclass(cls, np.generic) and not issubclass(cls, np.void):
         return Kind.VALUE
@@ -147,7 +147,7 @@ def compiled_base(cls: type) -> Any:
     return object
 
 
-def declares_state(cls: type) -> bool:
+def has_state_dict(cls: type) -> bool:
     """Whether a class has `state_dict` and `load_state_dict`. Modules do not count: theirs has only the weights."""
     has_both = callable(getattr(cls, "state_dict", None)) and callable(getattr(cls, "load_state_dict", None))
     return has_both and not issubclass(cls, nn.Module)

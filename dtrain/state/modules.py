@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from dtrain.errors import ConfigError
 from dtrain.state.kinds import Kind, kind_of
-from dtrain.state.walker import Graph, Rules
+from dtrain.state.walker import ObjectGraph, WalkRules
 
 MAX_UNCACHED_ITEMS = 1000  # an attribute that holds more is searched only once
 
@@ -20,13 +20,13 @@ _NOT_SEARCHED = nn.Module, Tensor, Optimizer, LRScheduler, Dataset, DataLoader, 
 Matches = list[tuple[list[str], Any]]  # modules and parameters, each after the keys that lead to it
 
 
-def held_in(value: Any, not_searched: tuple[type, ...]) -> Graph:
+def walk_attribute(value: Any, not_searched: tuple[type, ...]) -> ObjectGraph:
     """Walk a value without entering instances of `not_searched` or of dtrain's classes. The root is `[value]`."""
 
     def stop(cls: type) -> bool:
         return issubclass(cls, _NOT_SEARCHED + not_searched) or str(cls.__module__).startswith("dtrain.")
 
-    return Graph({"": [value]}, Rules(stop, closures=False))
+    return ObjectGraph({"": [value]}, WalkRules(stop, closures=False))
 
 
 class ModuleFinder:
@@ -62,7 +62,7 @@ class ModuleFinder:
             return []
         if name in self._cache and self._cache[name][0] is value:
             return self._cache[name][1]
-        graph = held_in(value, self._not_searched)
+        graph = walk_attribute(value, self._not_searched)
         found = []
         for item in sorted(graph.instances(nn.Module | nn.Parameter), key=graph.order):
             steps = graph.path(item)[2:]  # after the root's name, and the step into the list around the value

@@ -16,7 +16,7 @@ from dtrain.state.copies import ArrayCopy, ContentNotStored, Pack, split_into_pa
 from dtrain.state.facets import Attributes, Contents, Facet, NotInPlace, flatten_pairs, pairs
 from dtrain.state.garbage_collection import gc_paused
 from dtrain.state.kinds import Kind, kind_of
-from dtrain.state.walker import Graph, Path, Rules, Table, format_path
+from dtrain.state.walker import ObjectGraph, Path, Table, WalkRules, format_path
 from dtrain.utils import private
 
 ABSENT: Any = object()  # in place of the value of an attribute that is not there
@@ -50,7 +50,7 @@ class Changes(Version):
     A place is the name of an attribute or a container, such as `self.history`.
     """
 
-    new_objects: Graph = field(default_factory=lambda: Graph({}))
+    new_objects: ObjectGraph = field(default_factory=lambda: ObjectGraph({}))
     new_copies: list[ArrayCopy] = field(default_factory=list)
     places: dict[str, Any] = field(default_factory=dict)  # the names of what has changed, with the present values
 
@@ -65,12 +65,12 @@ class Snapshot:
     def __init__(
         self,
         roots: Mapping[str, Any],
-        rules: Rules | None = None,
+        rules: WalkRules | None = None,
         outside: Mapping[str, Any] | None = None,
         weights: Container[int] = (),
         store: BlockStore | None = None,
     ) -> None:
-        self.graph = Graph(roots, rules, outside)
+        self.graph = ObjectGraph(roots, rules, outside)
         self.store = store or BlockStore()
         self._weights, packs = _split_arrays(self.graph, weights)
         # Smallest first: if not all can be stored, the largest are the likeliest to be data that never changes.
@@ -94,9 +94,13 @@ class Snapshot:
         places, contents = self._changed_places(edits, undo.edits)
         places |= {self.place_name(copy.array): copy.array for copy in copies}
         rules = replace(
-            self.graph.rules, declared=Rules().declared, closures=False, layer_classes=False, constants=True
+            self.graph.rules,
+            uses_state_dict=WalkRules().uses_state_dict,
+            closures=False,
+            layer_classes=False,
+            constants=True,
         )
-        new_objects = Graph(contents, rules, known=self.graph.numbers)
+        new_objects = ObjectGraph(contents, rules, known=self.graph.numbers)
         new_weights, packs = _split_arrays(new_objects, weights)
         new_copies = [*new_weights, *(copy for members in packs for copy in Pack(members, self.store).copies())]
         self.cost = self._initial_cost + _cost(new_objects, weights)
@@ -307,7 +311,7 @@ def _version_of_new_objects(changes: Changes) -> Version:
     return Version(edits, changes.new_copies)
 
 
-def _replace_objects(graph: Graph, replacements: Mapping[int, Any]) -> Iterator[Any]:
+def _replace_objects(graph: ObjectGraph, replacements: Mapping[int, Any]) -> Iterator[Any]:
     """Replace objects, given by id, wherever they are held. Yield the holders that cannot be changed."""
     for table in (table for group in graph.groups for table in group.tables if not table.facet.computed):
         for owner in table.group.objects:
@@ -319,12 +323,12 @@ def _replace_objects(graph: Graph, replacements: Mapping[int, Any]) -> Iterator[
                     yield owner
 
 
-def _split_arrays(graph: Graph, weights: Container[int]) -> tuple[list[ArrayCopy], list[list[arrays.Array]]]:
+def _split_arrays(graph: ObjectGraph, weights: Container[int]) -> tuple[list[ArrayCopy], list[list[arrays.Array]]]:
     """Return copies without content for a graph's weights, and its other arrays as the members of each Pack."""
     weight_copies: list[ArrayCopy] = []
     packs: list[list[arrays.Array]] = []
     for group in graph.groups:
-        if group.has_memory:
+        if group.has_bytes:
             weight_copies += [
                 ArrayCopy(array, arrays.spec_of(array), None) for array in group.objects if id(array) in weights
             ]
@@ -332,10 +336,10 @@ def _split_arrays(graph: Graph, weights: Container[int]) -> tuple[list[ArrayCopy
     return weight_copies, packs
 
 
-def _cost(graph: Graph, weights: Container[int]) -> float:
+def _cost(graph: ObjectGraph, weights: Container[int]) -> float:
     """Estimate the seconds that finding changes takes. It uses counts and no clock, to be the same on any machine."""
     items = sum(len(table.items) for group in graph.groups for table in group.tables)
-    sizes = [a.nbytes for group in graph.groups if group.has_memory for a in group.objects if id(a) not in weights]
+    sizes = [a.nbytes for group in graph.groups if group.has_bytes for a in group.objects if id(a) not in weights]
     return _SECONDS_PER_ITEM * items + _SECONDS_PER_ARRAY * len(sizes) + _SECONDS_PER_BYTE * sum(sizes)
 
 

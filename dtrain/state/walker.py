@@ -21,8 +21,8 @@ from dtrain.state.facets import Contents, Facet
 from dtrain.state.kinds import (
     Kind,
     compiled_base,
-    declares_state,
     describe_kind,
+    has_state_dict,
     is_framework_code,
     is_iterator_with_getstate,
     kind_of,
@@ -36,12 +36,12 @@ Path = tuple[Any, ...]  # a root's name, and the steps from there
 
 
 @dataclass(frozen=True)
-class Rules:
+class WalkRules:
     """Options that say which objects a walk enters, and how."""
 
     stop: Callable[[type], bool] = lambda cls: False  # instances of such classes are found, and not entered
     skipped: Mapping[int, Collection[str]] = field(default_factory=dict)  # attributes, by their owner's id
-    declared: Callable[[type], bool] = lambda cls: False  # whether their own `state_dict` stands for their attributes
+    uses_state_dict: Callable[[type], bool] = lambda cls: False  # whether `state_dict` stands for the attributes
     closures: bool = True
     layer_classes: bool = False  # whether a module holds its class, which may be replaced
     constants: bool = False  # whether to enter such things as Arrow tables, which may copy them
@@ -131,10 +131,10 @@ class Group:
             origin.facet.computed or origin.group.is_under_computed
         )
         self.tables: list[Table] = []
-        self.has_memory = False  # whether they are arrays of numbers
+        self.has_bytes = False  # whether they are arrays of numbers
 
 
-class Graph:
+class ObjectGraph:
     """The objects that can be reached from some roots, and what each of them held at the time of the walk.
 
     The roots are walked in turn, so an object's path starts at the first root that reaches it. The objects in `outside`
@@ -144,11 +144,11 @@ class Graph:
     def __init__(
         self,
         roots: Mapping[str, Any],
-        rules: Rules | None = None,
+        rules: WalkRules | None = None,
         outside: Mapping[str, Any] | None = None,
         known: Container[int] = (),
     ) -> None:
-        self.rules = rules or Rules()
+        self.rules = rules or WalkRules()
         self._known = known
         self.roots = {**(outside or {}), **roots}
         self.groups: list[Group] = []
@@ -215,7 +215,7 @@ class Graph:
         kind = kind_of(cls)
         found: list[Facet] = []
         if kind is Kind.ARRAY:
-            found, group.has_memory = arrays.facets_of(example)
+            found, group.has_bytes = arrays.facets_of(example)
         elif kind is Kind.FUNCTION and is_framework_code(example):
             return [facets.Wrapped()]
         elif kind is Kind.FUNCTION:
@@ -233,7 +233,7 @@ class Graph:
             return [facets.Referent()]
         elif kind is Kind.RESOURCE or (kind is Kind.CONSTANT and not rules.constants):
             return []
-        elif rules.declared(cls):
+        elif rules.uses_state_dict(cls):
             return [facets.StateDict()]
         elif kind in (Kind.COMPILED, Kind.CONSTANT):
             return [facets.Reduced()]
@@ -314,7 +314,7 @@ class Graph:
 def _split_by_facets(cls: type, instances: list[Any]) -> Iterable[list[Any]]:
     """Split instances of one class into lists whose members have the same facets."""
     kind = kind_of(cls)
-    if kind is Kind.COMPILED or (kind is Kind.INSTANCE and declares_state(cls)):
+    if kind is Kind.COMPILED or (kind is Kind.INSTANCE and has_state_dict(cls)):
         return ([value] for value in instances)  # reading one may raise, and must not make the others opaque
     key_functions: dict[Kind, Callable[[Any], Hashable]] = {
         Kind.ARRAY: arrays.group_key(cls),
@@ -373,9 +373,9 @@ def format_path(path: Path) -> str:
     return "".join(words)
 
 
-def find(roots: Mapping[str, Any], kinds: Any, rules: Rules | None = None) -> dict[str, Any]:
+def find_instances(roots: Mapping[str, Any], kinds: Any, rules: WalkRules | None = None) -> dict[str, Any]:
     """Return the reachable instances of these classes, by names that are the same at each start."""
-    graph = Graph(roots, rules)
+    graph = ObjectGraph(roots, rules)
     found: dict[str, Any] = {}
     for value in graph.instances(kinds):
         name = graph.name(value)

@@ -16,9 +16,9 @@ from dtrain.config.sources import DEFAULT, OPTIMIZER
 from dtrain.errors import ConfigError
 
 # The key in a parameter group that each live setting is written to.
-KEYS = {"lr_initial": "lr", "momentum": "momentum", "beta1": "betas", "weight_decay": "weight_decay"}
+GROUP_KEY_BY_SETTING = {"lr_initial": "lr", "momentum": "momentum", "beta1": "betas", "weight_decay": "weight_decay"}
 # The options that no live setting gives. Of "betas", that is the second.
-_UNSTEERED_KEYS = [key for key in optim.AS_BUILT if key not in ("lr", "momentum", "weight_decay")]
+_UNSTEERED_KEYS = [key for key in optim.CONFIGURED_KEYS if key not in ("lr", "momentum", "weight_decay")]
 
 ParamGroup = dict[str, Any]
 
@@ -32,7 +32,7 @@ class OptimizerGroups:
     def __init__(self, optimizers: Iterable[Optimizer], config: Config) -> None:
         self._group_counts = {optimizer: len(optimizer.param_groups) for optimizer in optimizers}
         self._optimizers_by_setting: dict[str, list[Optimizer]] = {}
-        for setting, key in KEYS.items():
+        for setting, key in GROUP_KEY_BY_SETTING.items():
             if with_key := [optimizer for optimizer in self._group_counts if key in optimizer.param_groups[0]]:
                 self._optimizers_by_setting[setting] = with_key
         self.settings = list(self._optimizers_by_setting)  # those that some optimizer has
@@ -40,7 +40,7 @@ class OptimizerGroups:
         self._written: dict[str, float] = {}  # by setting
         self._written_lrs: list[tuple[ParamGroup, float]] = []
 
-        built_by_dtrain = any(map(optim.is_ours, self._group_counts))
+        built_by_dtrain = any(map(optim.is_built_from_settings, self._group_counts))
         for setting in self.settings:
             self._store_multiples(setting, config, built_by_dtrain)
         for optimizer in self._group_counts:
@@ -49,7 +49,7 @@ class OptimizerGroups:
 
     def _store_multiples(self, setting: str, config: Config, built_by_dtrain: bool) -> None:
         """Note in each group how its option relates to the setting, which may take the optimizer's own value."""
-        key = KEYS[setting]
+        key = GROUP_KEY_BY_SETTING[setting]
         configured = config.ctx[setting]
         is_given = config.origin(setting) != DEFAULT and configured is not None
         defaults = self._optimizers_by_setting[setting][0].defaults
@@ -63,7 +63,7 @@ class OptimizerGroups:
         else:
             base = default if default and default in built_values else next(filter(None, built_values), 0.0)
             if not is_given:  # the value in the user's optimizer holds unless the setting is given
-                config.adopt(setting, base, OPTIMIZER)
+                config.set_derived(setting, base, OPTIMIZER)
 
         for group, value in zip(self._groups(setting), built_values, strict=True):
             group[f"{key}_multiple"] = value / base if base else group.get(f"{key}_multiple", 1.0)
@@ -78,7 +78,7 @@ class OptimizerGroups:
         """The learning rate that was last written, before each group's multiple."""
         return self._written.get("lr_initial", math.nan)
 
-    def forget(self) -> None:
+    def invalidate_cache(self) -> None:
         """Make the next `write` write everything. Call it after the optimizers load a state, which makes new groups."""
         self._written = {}
         self._written_lrs = []
@@ -100,7 +100,7 @@ class OptimizerGroups:
         if values == self._written:
             return
         for setting, value in values.items() - self._written.items():
-            key = KEYS[setting]
+            key = GROUP_KEY_BY_SETTING[setting]
             for group in self._groups(setting):
                 scaled = value * group[f"{key}_multiple"]
                 if key == "lr":

@@ -51,7 +51,7 @@ class Rates:
         """The learning rate of the step that follows `step` finished ones."""
         return max(self._curve(step) * self._scale, self._min_lr)
 
-    def bend(self, step: int, command: Command) -> None:
+    def apply_command(self, step: int, command: Command) -> None:
         """Change the curves from `step` on, as a command says. A command that concerns neither has no effect."""
         value: Any = command.val
         if command.a == "reset" or command.key in ("lr_initial", "lr_curve"):
@@ -63,7 +63,7 @@ class Rates:
         elif command.key in self.momentum:
             self.momentum[command.key] = self._momentum_curve(step, value)
 
-    def check(self, step: int, command: Command) -> None:
+    def validate_command(self, step: int, command: Command) -> None:
         """Raise ConfigError if a command cannot be applied to the curves at `step`."""
         value: Any = command.val
         if command.key == "lr":

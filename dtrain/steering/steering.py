@@ -11,15 +11,15 @@ from torch.optim import Optimizer
 from dtrain import log
 from dtrain.config.config import Config
 from dtrain.config.opt import Frozen
-from dtrain.config.secrets import text_of
-from dtrain.config.settings import LENGTHS, SHAPING, read_schedule
+from dtrain.config.secrets import first_secret
+from dtrain.config.settings import CURVE_SETTINGS, LENGTH_SETTINGS, parse_schedule
 from dtrain.curves import Extent, Length
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
 from dtrain.link.messages import Command, Message
-from dtrain.steering.groups import KEYS, OptimizerGroups
+from dtrain.steering.groups import GROUP_KEY_BY_SETTING, OptimizerGroups
 from dtrain.steering.rates import Rates
-from dtrain.storage.changes import ORIGINAL, RESTART, SCHEDULE, USER, Change, ChangeLog
+from dtrain.storage.changes import ORIGINAL_SETTINGS_ID, RESTART, SCHEDULE, USER, Change, ChangeLog
 
 _NO_CLIPPING = (
     "an optimizer like LBFGS estimates the curvature from its gradients, so they cannot be clipped; set it to None"
@@ -45,7 +45,7 @@ class Steering:
         check_division: Callable[[int], None],
     ) -> None:
         if function is not None and config.ctx.lr_curve:
-            raise config.mistake(
+            raise config.setting_error(
                 "lr_curve", "the estimator's build_curve or a scheduler gives the rate, so this would be ignored"
             )
         self.config = config
@@ -57,9 +57,9 @@ class Steering:
         self._check_division = check_division
         self._momentum_settings = [setting for setting in ("momentum", "beta1") if setting in self.groups.settings]
         if config.ctx.momentum_curve and not self._momentum_settings:
-            raise config.mistake("momentum_curve", "the optimizer has no momentum")
+            raise config.setting_error("momentum_curve", "the optimizer has no momentum")
         if config.ctx.clip_norm and not self.groups.can_clip:
-            raise config.mistake("clip_norm", _NO_CLIPPING)
+            raise config.setting_error("clip_norm", _NO_CLIPPING)
         self.load_state_dict([])
 
     # The settings and the curves as they stand.
@@ -70,17 +70,17 @@ class Steering:
 
     def builtin(self, key: str) -> Any:
         """The value of one of dtrain's settings whose name an app may have taken."""
-        return self.config.builtin(key) if key in self.config.schema.taken else self.ctx[key]
+        return self.config.builtin(key) if key in self.config.schema.shadowed else self.ctx[key]
 
     def settings_as_json(self) -> dict[str, Any]:
-        return {key: to_jsonable_python(self._values[key]) for key in self.config.plain()}
+        return {key: to_jsonable_python(self._values[key]) for key in self.config.json_values()}
 
     @cached_property
     def rates(self) -> Rates:
         """The curves. They are made when needed, since one of a pair of changes may leave the run without a length."""
         rates = self._rates_for(self.ctx)
         for change in self.in_force:
-            rates.bend(change.step, change.command)
+            rates.apply_command(change.step, change.command)
         return rates
 
     def _rates_for(self, ctx: Frozen) -> Rates:
@@ -115,7 +115,7 @@ class Steering:
             except ValueError as error:
                 raise ConfigError(f"{key} = {command.val}: {error}") from None
             command = Command.read({"a": "set", "key": key, "val": to_jsonable_python(value), "id": command.id})
-        self.rates.check(self._progress.step if step is None else step, command)
+        self.rates.validate_command(self._progress.step if step is None else step, command)
         return command
 
     def _require_settable(self, key: str, value: Any) -> None:
@@ -124,9 +124,9 @@ class Steering:
             live = ", ".join(["lr", *(name for name, declared in schema.items() if declared.live)])
             problem = "cannot change while the run goes on" if key in self._values else "is not a setting"
             raise ConfigError(f"{key} {problem}; these can be set: {live}")
-        if text_of(key, value) or log.masked(str(value)) != str(value):
+        if first_secret(key, value) or log.masked(str(value)) != str(value):
             raise ConfigError(f"{key} would hold a secret, and changes are recorded. Give it at a start")
-        if key in KEYS and key not in self.groups.settings:
+        if key in GROUP_KEY_BY_SETTING and key not in self.groups.settings:
             raise ConfigError(f"the optimizer has no {key}")
         if key == "clip_norm" and not self.groups.can_clip:
             raise ConfigError(_NO_CLIPPING)
@@ -134,9 +134,9 @@ class Steering:
     def _checked_value(self, key: str, given: Any) -> Any:
         """Parse a setting's new value. Raises ValueError if the run cannot go on with it."""
         declared = self.config.schema[key]
-        value = declared.check(declared.from_text(given) if isinstance(given, str) else given)
-        ctx = self.config.frozen(self._values | {key: value})
-        if key in LENGTHS:
+        value = declared.validate(declared.from_text(given) if isinstance(given, str) else given)
+        ctx = self.config.build_ctx(self._values | {key: value})
+        if key in LENGTH_SETTINGS:
             if not (ctx.max_ep or ctx.max_steps):
                 raise ValueError("the run needs a length")
             self._rates_for(ctx)
@@ -150,7 +150,7 @@ class Steering:
         self._reset({})
         if self.ctx.momentum_curve:
             for setting in self._momentum_settings:
-                self.rates.check(0, Command(a="set", key=setting, val=self.ctx[setting]))
+                self.rates.validate_command(0, Command(a="set", key=setting, val=self.ctx[setting]))
         self.next_due(0)
         self._check_division(self.ctx.accumulate)
         self.load_state_dict(in_force)
@@ -159,7 +159,7 @@ class Steering:
 
     def record_and_apply(self, command: Command, by: str) -> None:
         """Record a change that has been checked, and put it in force from this step."""
-        self._apply(self.changes.answer(command, by, self._progress.step))
+        self._apply(self.changes.acknowledge(command, by, self._progress.step))
 
     def replay_changes(self, before_manual_change: BeforeChange) -> None:
         """Apply the changes of the step whose checkpoint has just been loaded, since that is from before them."""
@@ -187,7 +187,7 @@ class Steering:
     def _is_due(self, change: Change) -> bool:
         """Whether a recorded change's turn has come. At its own step, the hooks' and the schedule's go first."""
         if change.step == self._progress.step:
-            return self._progress.settled or change.command.id == ORIGINAL
+            return self._progress.settled or change.command.id == ORIGINAL_SETTINGS_ID
         return change.step < self._progress.step
 
     def _apply(self, change: Change) -> None:
@@ -199,14 +199,14 @@ class Steering:
         if command.key and command.key != "lr" and command.key in self.config.schema:
             self._set({command.key: command.val})
         if "rates" in vars(self):
-            self.rates.bend(change.step, command)
+            self.rates.apply_command(change.step, command)
 
     def _set(self, values: dict[str, Any]) -> None:
         schema = self.config.schema
-        self._values |= {key: schema[key].check(value) for key, value in values.items() if key in schema}
-        self._estimator.ctx = self.config.frozen(self._values)
+        self._values |= {key: schema[key].validate(value) for key, value in values.items() if key in schema}
+        self._estimator.ctx = self.config.build_ctx(self._values)
         self._group_values = {setting: self.ctx[setting] or 0.0 for setting in self.groups.settings}
-        if values.keys() & SHAPING:
+        if values.keys() & CURVE_SETTINGS:
             self._invalidate_rates()
 
     def _reset(self, originals: dict[str, Any]) -> None:
@@ -222,8 +222,8 @@ class Steering:
         return [change.to_ack() for change in self.in_force]
 
     def load_state_dict(self, acks: list[Message]) -> None:
-        self._reset(self.changes.originals)
-        self.groups.forget()
+        self._reset(self.changes.original_settings)
+        self.groups.invalidate_cache()
         for change in map(Change.from_ack, acks):
             self.changes.adopt(change)
             self._apply(change)
@@ -233,7 +233,7 @@ class Steering:
     @cached_property
     def _schedule(self) -> list[tuple[Length, Command]]:
         entries = []
-        for number, (when, command) in enumerate(read_schedule(self.ctx.schedule), 1):
+        for number, (when, command) in enumerate(parse_schedule(self.ctx.schedule), 1):
             try:
                 checked = self.check(command, step=0) if command.is_change else command
             except ConfigError as error:

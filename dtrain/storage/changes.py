@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dtrain.config.secrets import text_of
-from dtrain.config.settings import LENGTHS
+from dtrain.config.secrets import first_secret
+from dtrain.config.settings import LENGTH_SETTINGS
 from dtrain.errors import ConfigError
 from dtrain.link import journal
 from dtrain.link.messages import Command, Message
@@ -25,10 +25,10 @@ ON_SPIKE = "on_spike"
 HOOK = "hook"
 SCHEDULE = "schedule"
 # Hooks and the schedule issue their commands again whenever the run passes their step. These sources do not.
-ONE_OFF = (USER, RESTART, REPLAY, ON_NAN, ON_SPIKE)
+ONE_OFF_SOURCES = (USER, RESTART, REPLAY, ON_NAN, ON_SPIKE)
 
 # The id of the commands that give a replay the first settings of the run that it follows.
-ORIGINAL = "as it began"
+ORIGINAL_SETTINGS_ID = "as it began"
 
 # The keys of the commands that bend the rate's curve: `scale` and `reset` have none.
 _RATE_COMMAND_KEYS = (None, "lr")
@@ -55,8 +55,8 @@ class ChangeLog:
 
     def __init__(self, folder: Path | None = None) -> None:
         self.surviving: dict[int, Change] = {}  # by number: the one-off changes that nothing has abandoned
-        self.originals: dict[str, Any] = {}  # the first value of each setting that a restart has changed
-        self.recoveries = 0  # from a non-finite loss
+        self.original_settings: dict[str, Any] = {}  # the first value of each setting that a restart has changed
+        self.nan_recoveries = 0  # from a non-finite loss
         self.rollbacks: list[Message] = []  # the acks of those that began a line
         self._surviving_by_line: dict[int | None, list[Change]] = {}  # as they stood when the run left each line
         self._next_number = 1
@@ -75,14 +75,14 @@ class ChangeLog:
             self._surviving_by_line[ack["line"] - 1] = list(self.surviving.values())
         for number in ack.get("dropped", ()):
             self.surviving.pop(number, None)
-        if change.command.is_change and change.by in ONE_OFF:
+        if change.command.is_change and change.by in ONE_OFF_SOURCES:
             self.surviving[change.number] = change
         if "was" in ack:
-            self.originals.setdefault(ack["key"], ack["was"])
+            self.original_settings.setdefault(ack["key"], ack["was"])
         if change.by == ON_NAN and change.command.a == "scale":
-            self.recoveries += 1
+            self.nan_recoveries += 1
 
-    def answer(self, command: Command, by: str, step: int, why: str = "", **fields: Any) -> Change:
+    def acknowledge(self, command: Command, by: str, step: int, why: str = "", **fields: Any) -> Change:
         """Record an ack that accepts a command, or with `why` refuses it. `fields` are added to the ack."""
         change = Change(step, self._next_number, by, command)
         if why:
@@ -99,10 +99,10 @@ class ChangeLog:
     def adopt(self, change: Change) -> None:
         """Record a change that is in force, if the journal lacks it or has abandoned it."""
         self._next_number = max(self._next_number, change.number + 1)
-        if change.by in ONE_OFF and change.number not in self.surviving:
+        if change.by in ONE_OFF_SOURCES and change.number not in self.surviving:
             self._record(change.to_ack())
 
-    def of_line(self, line: int | None, before: float) -> list[Change]:
+    def changes_on_line(self, line: int | None, before: float) -> list[Change]:
         """The one-off changes before a step, as they stood when the run left `line`, or else as they stand now."""
         changes = self._surviving_by_line.get(line, self.surviving.values())
         return sorted(change for change in changes if change.step < before)
@@ -110,7 +110,7 @@ class ChangeLog:
     def restart_settings(self) -> dict[str, Any]:
         """The present value of each setting that a restart has ever changed, leaving commands aside."""
         restarts = (change.command for change in sorted(self.surviving.values()) if change.by == RESTART)
-        return self.originals | {command.key or "": command.val for command in restarts}
+        return self.original_settings | {command.key or "": command.val for command in restarts}
 
     def take_acks(self) -> list[Message]:
         """Return the acks recorded since the last call, for the journal."""
@@ -130,12 +130,12 @@ class ChangeLog:
                 for change in self.surviving.values()
                 if change.step > step and change.command.key in conflicting_keys
             ]
-            self.answer(Command(a="set", key=key, val=new), RESTART, step, was=old, dropped=overridden)
+            self.acknowledge(Command(a="set", key=key, val=new), RESTART, step, was=old, dropped=overridden)
 
     def record_replay(self, changes: Iterable[tuple[int, Command]]) -> None:
         """Record another run's commands, each with its step, as this run's."""
         for step, command in changes:
-            self.answer(command, REPLAY, step)
+            self.acknowledge(command, REPLAY, step)
 
     def record_rollback(self, command: Command, by: str, move: Move, recovering: bool = False) -> None:
         """Abandon the changes that did not lead to a rollback's checkpoint, and restore those that did.
@@ -146,10 +146,10 @@ class ChangeLog:
         """
         step = move.step
         returns_to_branch = move.common < move.step
-        kept = self.of_line(move.parent if returns_to_branch else None, step + 1 if recovering else step)
+        kept = self.changes_on_line(move.parent if returns_to_branch else None, step + 1 if recovering else step)
         dropped = [] if by == ON_SPIKE else self._abandoned_by_rollback(kept)
         fields: Message = {"left": move.left, "undo": move.undo, "line": move.line, "parent": move.parent}
-        self.answer(command, by, step, **fields, dropped=[change.number for change in dropped])
+        self.acknowledge(command, by, step, **fields, dropped=[change.number for change in dropped])
         for change in kept:
             self.adopt(change)
 
@@ -160,7 +160,7 @@ class ChangeLog:
             else:
                 reissue = recovering and change.command.key not in _RATE_COMMAND_KEYS
             if reissue:
-                self.answer(change.command, change.by, step)
+                self.acknowledge(change.command, change.by, step)
 
     def _abandoned_by_rollback(self, kept: list[Change]) -> list[Change]:
         """The surviving changes that are neither `kept` nor a replay's, in order."""
@@ -171,7 +171,7 @@ class ChangeLog:
 
 def _holds_secret(command: Command) -> bool:
     """Whether a command sets a secret setting, or has a known secret in its value."""
-    return bool(text_of(command.key or "", command.val)) or masked(str(command.val)) != str(command.val)
+    return bool(first_secret(command.key or "", command.val)) or masked(str(command.val)) != str(command.val)
 
 
 def _restarts_to_reissue(dropped: list[Change], kept: list[Change], undone_step: int | None) -> list[Change]:
@@ -182,16 +182,19 @@ def _restarts_to_reissue(dropped: list[Change], kept: list[Change], undone_step:
     in_force = {change.command.key: change.command for change in kept if change.by == RESTART}
     latest = {}
     for change in dropped:
-        is_undone = change.step == undone_step and change.command.key not in LENGTHS
+        is_undone = change.step == undone_step and change.command.key not in LENGTH_SETTINGS
         if change.by == RESTART and not is_undone:
             latest[change.command.key] = change
     return [change for key, change in latest.items() if change.command != in_force.get(key)]
 
 
-def to_replay(source: Path) -> list[tuple[int, Command]]:
+def changes_to_replay(source: Path) -> list[tuple[int, Command]]:
     """The commands, with their steps, that make a run follow the one in `source`, from its first settings or last."""
     if not (source / journal.JOURNAL).is_file():
         raise ConfigError(f"replay = {source}: that is not a run folder; it has no {journal.JOURNAL}.")
     changes = ChangeLog(source)
-    initial = [(0, Command(a="set", key=key, val=value, id=ORIGINAL)) for key, value in changes.originals.items()]
+    initial = [
+        (0, Command(a="set", key=key, val=value, id=ORIGINAL_SETTINGS_ID))
+        for key, value in changes.original_settings.items()
+    ]
     return initial + [(change.step, change.command) for change in sorted(changes.surviving.values())]

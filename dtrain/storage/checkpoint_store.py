@@ -19,7 +19,7 @@ from dtrain.storage.checkpoints import CHECKPOINTS, FILES, INFO, TREE, Checkpoin
 from dtrain.storage.retention import reasons_to_keep
 from dtrain.storage.top_level_files import TopLevelFiles
 from dtrain.storage.tree import FROZEN, Info, frozen_name
-from dtrain.utils.files import DRAFT_PREFIX, atomic, replace_file, writing
+from dtrain.utils.files import DRAFT_PREFIX, atomic_write, explain_write_errors, replace_file
 
 NEXT_BATCH = "next_batch.json"
 
@@ -118,9 +118,9 @@ class CheckpointStore:
 
         while capture.new_blocks:  # each part is let go once it is written
             digest, block = capture.new_blocks.popitem()
-            self._write_shared(digest, serialization.as_tensor(block))
-        with writing(self._shown_folder):
-            with atomic(self._root / info.name, sync=True) as draft:
+            self._write_shared(digest, serialization.bytes_to_tensor(block))
+        with explain_write_errors(self._shown_folder):
+            with atomic_write(self._root / info.name, sync=True) as draft:
                 draft.mkdir()
                 for name, shards in capture.shard_folders.items():
                     shards.rename(draft / name)
@@ -138,9 +138,9 @@ class CheckpointStore:
 
         path = self._root / FROZEN / frozen_name(digest)
         if not path.exists():
-            with writing(self._shown_folder):
+            with explain_write_errors(self._shown_folder):
                 path.parent.mkdir(exist_ok=True)
-                with atomic(path, sync=True) as draft:
+                with atomic_write(path, sync=True) as draft:
                     serialization.write(tensor, draft)
 
     @property
@@ -180,7 +180,7 @@ class CheckpointStore:
     # The tree and the folder.
 
     def write_tree(self) -> None:
-        with writing(self._shown_folder):
+        with explain_write_errors(self._shown_folder):
             self._root.mkdir(exist_ok=True)
             replace_file(self._root / TREE, self.tree.model_dump_json().encode(), sync=True)
 
@@ -195,7 +195,7 @@ class CheckpointStore:
     def update_top_level_files(self, assemble: bool = False) -> None:
         """Bring model_latest.pt and the like up to date. See `TopLevelFiles.update`."""
         self.wait()
-        with writing(self._shown_folder):
+        with explain_write_errors(self._shown_folder):
             self._top_level.update(self.tree.latest(), self.tree.best(), assemble)
 
     def remove_drafts(self) -> None:
@@ -212,7 +212,7 @@ class CheckpointStore:
         unused = [path for path in (self._root / FROZEN).glob("[!.]*") if path.name not in needed]
         if not (unwanted or unused):
             return
-        with writing(self._shown_folder):
+        with explain_write_errors(self._shown_folder):
             trash = Path(mkdtemp(prefix=DRAFT_PREFIX, dir=self._root))
             for info in unwanted:
                 self._move_out(info, trash / info.name)
@@ -223,5 +223,5 @@ class CheckpointStore:
     def _move_out(self, info: Info, target: Path) -> None:
         """Take a checkpoint out of the tree and the folder, in one move, so that no one finds half of it."""
         self.tree.infos = [other for other in self.tree.infos if other is not info]
-        with writing(self._shown_folder), suppress(FileNotFoundError):
+        with explain_write_errors(self._shown_folder), suppress(FileNotFoundError):
             (self._root / info.name).rename(target)

@@ -43,7 +43,7 @@ def read_tree(folder: Path) -> Tree:
     try:
         tree = Tree.model_validate_json((root / TREE).read_bytes())
     except FileNotFoundError:
-        tree = upgrade.first_tree(folder) if any(info.format == 1 for info in infos) else Tree()
+        tree = upgrade.tree_from_format1(folder) if any(info.format == 1 for info in infos) else Tree()
         tree.infos = infos
         tree.replay_rollbacks(ChangeLog(folder).rollbacks)
         tree.add_missing_lines()
@@ -54,7 +54,7 @@ def read_tree(folder: Path) -> Tree:
         raise Error(
             f"{root / unplaced[0] / INFO} is damaged, and says which branch that is on. Restore or delete it all."
         )
-    tree.infos = upgrade.scored(infos, folder)
+    tree.infos = upgrade.fill_format1_scores(infos, folder)
     return tree
 
 
@@ -91,7 +91,7 @@ def read(path: Path, files: Collection[str] = FILES, lazy: bool = False, verify:
         if not isinstance(content, dict) or expected_key not in content:
             raise ValueError(f"{name}.pt is not a checkpoint's")
     if "state" in files:
-        checkpoint = upgrade.checkpoint(checkpoint)
+        checkpoint = upgrade.convert_checkpoint(checkpoint)
     return _LazyCheckpoint(checkpoint, path.absolute()) if lazy else checkpoint
 
 
@@ -155,7 +155,7 @@ def _checkpoint_of(file: Path, run: Path | None) -> Path:
                 path = folder / CHECKPOINTS / info.name
                 if info.step != content["model_params"]["step"]:
                     continue
-                if references.same(content, read(path, ["model"], lazy=True)["model"]):
+                if references.bitwise_equal(content, read(path, ["model"], lazy=True)["model"]):
                     return path
         why = "no checkpoint of the run has these weights, and a model file lacks the rest of what was scored"
     except ValueError as error:

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dtrain.config.settings import INCIDENTAL, LENGTHS
+from dtrain.config.settings import LENGTH_SETTINGS, OPERATIONAL_SETTINGS
 from dtrain.config.spec import Fork, StoredSettings
 from dtrain.curves import Extent, Length
 from dtrain.errors import ConfigError
@@ -17,8 +17,8 @@ from dtrain.storage.changes import REPLAY, RESTART, ChangeLog
 from dtrain.storage.checkpoints import CHECKPOINTS, INFO, read_tree
 from dtrain.storage.run_dir import RunDir, read_stored
 from dtrain.storage.tree import FROZEN, Info, Tree, frozen_name
-from dtrain.summaries.summary import finite
-from dtrain.utils.files import atomic, replace_file, writing
+from dtrain.summaries.summary import finite_or_none
+from dtrain.utils.files import atomic_write, explain_write_errors, replace_file
 
 _COPY_ATTEMPTS = 5  # a live parent may prune a checkpoint while it is being copied
 _NOT_INHERITED = ("name", "tag", "replay", "fork_from", "fork_at", "port", "dashboard", "time_limit")
@@ -44,13 +44,15 @@ def plan(parent: Path, at: str, point: ForkPoint | None = None) -> StoredSetting
         line, step = point
         if stored.fork and step < stored.fork.step and read_stored(Path(stored.fork.run)):
             return plan(Path(stored.fork.run), at, ForkPoint(stored.fork.line, step))
-        stored.refuse_before_fork(step)
+        stored.check_not_before_fork(step)
     except ConfigError as error:
         raise ConfigError(f"fork_at = {at}: {error}.") from None
 
     starts = [start for start in history.surviving(parent, ("start",), line) if start["s"] < max(step, 1)]
     segments = _settings_by_segment(stored, ChangeLog(parent), starts, point)
-    fork = Fork(run=str(parent.absolute()), line=line, step=step, loss=finite(_loss_at(parent, point)), legs=segments)
+    fork = Fork(
+        run=str(parent.absolute()), line=line, step=step, loss=finite_or_none(_loss_at(parent, point)), legs=segments
+    )
     _, last_settings = segments[-1]
     steps_per_epoch = stored.steps_per_epoch or (starts[-1]["steps_per_epoch"] if starts else None)
     return stored.model_copy(update={"values": last_settings, "fork": fork, "steps_per_epoch": steps_per_epoch})
@@ -66,14 +68,18 @@ def _settings_by_segment(
     latest = {key: value for key, value in stored.values.items() if key not in _NOT_INHERITED}
     if not starts:
         return [(point.step, latest)]
-    overrides = {key: value for key, value in latest.items() if key in (*INCIDENTAL, *LENGTHS, *stored.paths)}
+    overrides = {
+        key: value for key, value in latest.items() if key in (*OPERATIONAL_SETTINGS, *LENGTH_SETTINGS, *stored.paths)
+    }
     # A rollback may have undone what a start was given.
     restarts = {
         change.command.key or "": change.command.val
-        for change in changes.of_line(point.line, point.step)
+        for change in changes.changes_on_line(point.line, point.step)
         if change.by == RESTART
     }
-    overrides |= {key: value for key, value in (changes.originals | restarts).items() if key not in LENGTHS}
+    overrides |= {
+        key: value for key, value in (changes.original_settings | restarts).items() if key not in LENGTH_SETTINGS
+    }
     last_steps = [start["s"] for start in starts[1:]] + [point.step]
     return [
         (last_step, {key: value for key, value in start["settings"].items() if key in latest} | overrides)
@@ -116,7 +122,7 @@ def copy_parent(run_dir: RunDir, fork: Fork) -> None:
     """Give a new folder the last checkpoint up to the fork's step, the best before it, and the history and changes."""
     parent = Path(fork.run)
     root = run_dir.path / CHECKPOINTS
-    with writing(run_dir.path):
+    with explain_write_errors(run_dir.path):
         for leftover in root.glob("step-*"):  # of a fork into this folder that never began
             shutil.rmtree(leftover)
         base = _copy_checkpoints(fork, root)
@@ -152,11 +158,11 @@ def _copy_checkpoint(source: Path, root: Path, info: Info) -> None:
     for entry in info.frozen:
         name = Path(FROZEN, frozen_name(entry))
         if not (root / name).exists():
-            with atomic(root / name, sync=True) as draft:
+            with atomic_write(root / name, sync=True) as draft:
                 _copy_file_or_folder(source / name, draft)
     copied = info.model_copy(update={"line": 0, "letter": "a"})
     if not (root / copied.name).exists():
-        with atomic(root / copied.name, sync=True) as draft:
+        with atomic_write(root / copied.name, sync=True) as draft:
             _copy_file_or_folder(source / info.name, draft)
             (draft / INFO).write_text(copied.model_dump_json())
 
@@ -173,14 +179,14 @@ def _inherited_acks(changes: ChangeLog, fork: Fork) -> list[Message]:
     extensions = [
         change
         for change in changes.surviving.values()
-        if change.command.key in LENGTHS and change.by in (RESTART, REPLAY)
+        if change.command.key in LENGTH_SETTINGS and change.by in (RESTART, REPLAY)
     ]
-    inherited = {change.number: change for change in (*changes.of_line(fork.line, fork.step), *extensions)}
+    inherited = {change.number: change for change in (*changes.changes_on_line(fork.line, fork.step), *extensions)}
     acks = []
     for change in inherited.values():
         ack: Message = {"t": "ack", **change.to_ack()}
         key = change.command.key
-        if key and change.by == RESTART and key in changes.originals:
-            ack["was"] = changes.originals[key]
+        if key and change.by == RESTART and key in changes.original_settings:
+            ack["was"] = changes.original_settings[key]
         acks.append(ack)
     return acks

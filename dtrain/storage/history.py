@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dtrain.link import journal
 from dtrain.link.messages import Message
-from dtrain.link.view import REWINDING, View, abandon
+from dtrain.link.view import REWINDING_KINDS, View, pop_after_step
 from dtrain.storage.tree import Move
 
 # The kinds of message that describe one step: training and validation metrics, history rows, plots and exhibits.
@@ -29,7 +29,7 @@ class _SurvivingMessages(View):
         self.messages += (message for message in messages if message["t"] in self._kinds)
 
     def _rewind(self, step: int, cause: Message) -> None:
-        abandoned_starts = [message for message in abandon(self.messages, step) if message["t"] == "start"]
+        abandoned_starts = [message for message in pop_after_step(self.messages, step) if message["t"] == "start"]
         if abandoned_starts:
             self.messages.append(abandoned_starts[0] | {"s": step})  # the latest one's settings still hold
 
@@ -41,9 +41,9 @@ def surviving(folder: Path, kinds: tuple[str, ...], line: float = math.inf) -> l
     """
 
     def is_within_line(message: Message) -> bool:
-        return message["t"] not in REWINDING or message.get("line", 0) <= line
+        return message["t"] not in REWINDING_KINDS or message.get("line", 0) <= line
 
-    messages = journal.read(folder, (*kinds, *REWINDING))
+    messages = journal.read(folder, (*kinds, *REWINDING_KINDS))
     return filter_surviving(takewhile(is_within_line, messages), kinds)
 
 
@@ -54,7 +54,7 @@ def filter_surviving(messages: Iterable[Message], kinds: tuple[str, ...]) -> lis
     return survivors.messages
 
 
-def of_branch(folder: Path, move: Move) -> list[Message]:
+def branch_return_messages(folder: Path, move: Move) -> list[Message]:
     """The messages to append before a rollback that returns to a branch: a rewind, then the branch's history again.
 
     So a reader of the journal has only ever to rewind and go on. An ordinary rollback needs none.

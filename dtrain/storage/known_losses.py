@@ -4,13 +4,13 @@ import math
 from pathlib import Path
 from typing import Any
 
-from dtrain.config.settings import INCIDENTAL
+from dtrain.config.settings import OPERATIONAL_SETTINGS
 from dtrain.link import journal
 from dtrain.link.messages import Message, is_change, step_losses
-from dtrain.link.view import REWINDING, View, lines_joined
+from dtrain.link.view import REWINDING_KINDS, View, parent_and_new_line
 
 # The settings that cannot affect a step's loss. What a replay changes is recorded as commands.
-_IRRELEVANT_SETTINGS = (*INCIDENTAL, "fork_from", "fork_at", "replay")
+_IRRELEVANT_SETTINGS = (*OPERATIONAL_SETTINGS, "fork_from", "fork_at", "replay")
 
 
 def losses_after(folder: Path, step: int) -> dict[int, float]:
@@ -58,7 +58,7 @@ class _Attempts(View):
     @classmethod
     def read(cls, folder: Path, step: int, conditions: dict[str, Any]) -> "_Attempts":
         attempts = cls(step, conditions)
-        attempts.add(journal.read(folder, ("tb", *REWINDING)))
+        attempts.add(journal.read(folder, ("tb", *REWINDING_KINDS)))
         return attempts
 
     def clear(self) -> None:
@@ -76,7 +76,7 @@ class _Attempts(View):
         return {step: loss for step, loss in continuation.losses.items() if step <= last_step}
 
     def _rewind(self, step: int, cause: Message) -> None:
-        parent, self.line = lines_joined(cause, self.line)
+        parent, self.line = parent_and_new_line(cause, self.line)
         same_state = step >= self._step and parent in self._continuation_by_line
         self._continuation_by_line[self.line] = self._continuation_by_line[parent] if same_state else _Continuation()
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dtrain.errors import ConfigError
-from dtrain.link.status import BEAT_SECONDS, LOCK, held_without_flock, holder_line
+from dtrain.link.status import HEARTBEAT_SECONDS, LOCK, held_without_flock, lock_file_content
 
 _FLOCK_TIMEOUT_SECONDS = 1.0  # long enough to outlast a reader that only tests the lock
 _FLOCK_POLL_SECONDS = 0.02
@@ -27,7 +27,7 @@ class Lock:
         os.register_at_fork(after_in_child=self._file.close)  # or a loader worker would keep the lock
         try:
             self._acquire(folder)
-            self._write_holder(holder_line(self._file, holding=True))
+            self._write_holder(lock_file_content(self._file, holding=True))
         except BaseException:
             self._file.close()
             raise
@@ -65,7 +65,7 @@ class Lock:
         self._file.write(line)
 
     def _run_heartbeat(self) -> None:
-        while not self._released.wait(BEAT_SECONDS):
+        while not self._released.wait(HEARTBEAT_SECONDS):
             with suppress(OSError):
                 os.utime(self._file.fileno())
 
@@ -73,4 +73,4 @@ class Lock:
         self._released.set()
         self._heartbeat_thread.join()
         with suppress(OSError), self._file:
-            self._write_holder(holder_line(self._file, holding=False))
+            self._write_holder(lock_file_content(self._file, holding=False))

@@ -11,7 +11,7 @@ from dtrain.storage.references import sharded_like
 from dtrain.utils import private
 
 
-def uncompiled(name: str) -> str:
+def strip_compile_prefix(name: str) -> str:
     """A parameter's name without the level that torch.compile adds."""
     return name.replace(private.COMPILED_PREFIX, "")
 
@@ -29,17 +29,17 @@ def _unwrapped_keys(module: nn.Module, keys: Iterable[str]) -> dict[str, str]:
     for key in keys:
         parts = key.split(".")
         kept = (part for depth, part in enumerate(parts, 1) if ".".join(parts[:depth]) not in wrapper_levels)
-        unwrapped[key] = uncompiled(".".join(kept))
+        unwrapped[key] = strip_compile_prefix(".".join(kept))
     return unwrapped
 
 
-def plain_state(module: nn.Module) -> dict[str, Any]:
+def unwrapped_state_dict(module: nn.Module) -> dict[str, Any]:
     """The module's state dict without wrappers' levels in its keys. The values are the live tensors, not copies."""
     state = module.state_dict(keep_vars=True)
     return {unwrapped: state[key] for key, unwrapped in _unwrapped_keys(module, state).items()}
 
 
-def load_plain_state(module: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:
+def load_unwrapped_state_dict(module: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:
     """Load a state dict with unwrapped keys into a module that may be compiled, wrapped or sharded."""
     live_state = module.state_dict()
     live_keys = {unwrapped: key for key, unwrapped in _unwrapped_keys(module, live_state).items()}

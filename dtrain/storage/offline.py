@@ -15,7 +15,7 @@ from dtrain.storage.checkpoints import CHECKPOINTS, read_tree, size_of
 from dtrain.storage.retention import describe_kept
 from dtrain.storage.run_dir import RunDir, read_stored
 from dtrain.storage.tree import FROZEN, Info
-from dtrain.utils.files import writing
+from dtrain.utils.files import explain_write_errors
 
 
 def listing(folder: Path) -> tuple[str, list[dict[str, Any]]]:
@@ -43,11 +43,11 @@ def rollback(folder: Path, command: Command) -> Message:
         latest = tree.latest()
         now = latest.step if latest else 0
         target = tree.rollback_target_for(command.val, now)  # type: ignore[arg-type]
-        stored.refuse_before_fork(target.step)
+        stored.check_not_before_fork(target.step)
         move = tree.plan(target, now)
         changes.record_rollback(command, USER, move)
         acks = [{"t": "ack", **ack} for ack in changes.take_acks()]
-        run_dir.append([*history.of_branch(folder, move), *acks], sync=True)
+        run_dir.append([*history.branch_return_messages(folder, move), *acks], sync=True)
 
         settings = changes.restart_settings()
         for pin in tree.pins_along():
@@ -76,5 +76,5 @@ def _publish_stop(run_dir: RunDir, target: Info) -> None:
         "best_step": target.best_step,
         "ts": round(time(), 3),
     }
-    with writing(run_dir.shown):
+    with explain_write_errors(run_dir.shown):
         write_status(run_dir.shown, status_of(run_dir.shown) | status | state)

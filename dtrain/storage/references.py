@@ -18,23 +18,23 @@ from dtrain.state import digest
 from dtrain.storage import serialization
 from dtrain.storage.tree import FROZEN, frozen_name
 
-LEAST_SHARED = 1 << 14  # a smaller tensor is not worth a file of its own; in bytes
+MIN_SHARED_BYTES = 1 << 14  # a smaller tensor is not worth a file of its own; in bytes
 # A reference is a dict with one of these keys.
 _SHARED_KEY = "__frozen__"
 _SHARDS_KEY = "__shards__"
 
 
-def to_frozen(shared: Iterable[tuple[Tensor, str]]) -> dict[Any, Any]:
+def reference_memo(shared: Iterable[tuple[Tensor, str]]) -> dict[Any, Any]:
     """The `copies` for `snapshot` that replace each (tensor, digest) with a reference, so that it is not copied."""
-    return {serialization.tensor_key(tensor): (to_shared(name), tensor) for tensor, name in shared}
+    return {serialization.tensor_key(tensor): (shared_reference(name), tensor) for tensor, name in shared}
 
 
-def to_shared(name: str) -> dict[str, str]:
+def shared_reference(name: str) -> dict[str, str]:
     """A reference to the tensor that is stored once, under the digest `name`."""
     return {_SHARED_KEY: name}
 
 
-def to_shards(folder: str, key: str) -> dict[str, Any]:
+def shard_reference(folder: str, key: str) -> dict[str, Any]:
     """A reference to the sharded tensor `key` in `folder`, which is relative to the checkpoint's folder."""
     return {_SHARDS_KEY: (folder, key)}
 
@@ -94,16 +94,16 @@ def _is_lazy_tensor(value: Any) -> bool:
     return hasattr(value, "read")
 
 
-def same(first: Any, second: Any) -> bool:
+def bitwise_equal(first: Any, second: Any) -> bool:
     """Whether two lazily read states are equal to the bit. One sharded tensor is in memory at a time."""
 
     def digest_of(value: Any) -> Any:
-        return digest.of(value.read() if _is_lazy_tensor(value) else value)
+        return digest.of_object(value.read() if _is_lazy_tensor(value) else value)
 
     return bool(map_values(digest_of, first) == map_values(digest_of, second))
 
 
-def write_whole(state: Any, path: Path) -> None:
+def write_consolidated(state: Any, path: Path) -> None:
     """Write a lazily read state as one file without references.
 
     One sharded tensor is in memory at a time. The others wait in a temporary spool file, which is memory-mapped.
@@ -141,7 +141,7 @@ def sharded_like(saved: Any, live: Any, overwrite: bool = True) -> Any:
     if _is_lazy_tensor(saved):
         saved.read(target)
     else:
-        shards.local(target).detach().copy_(shards.own_rows(saved, live))
+        shards.local(target).detach().copy_(shards.local_rows(saved, live))
     return target
 
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from dtrain.config import ini
 from dtrain.config.opt import Opt
-from dtrain.config.sources import Given, from_ini
+from dtrain.config.sources import GivenValue, from_ini
 from dtrain.config.spec import FORMAT, RunSpec, StoredSettings
 from dtrain.errors import ConfigError, Error
 from dtrain.link.address import LINK
@@ -27,7 +27,7 @@ from dtrain.storage.lock import Lock
 from dtrain.storage.retention import describe_kept
 from dtrain.storage.top_level_files import TOP_LEVEL
 from dtrain.storage.tree import FROZEN
-from dtrain.utils.files import replace_file, writing
+from dtrain.utils.files import explain_write_errors, replace_file
 
 CONFIG = "config.ini"
 LOG = "log.txt"
@@ -40,7 +40,7 @@ class RunDir:
     def __init__(self, path: Path, keep: int) -> None:
         self.path = path.absolute()  # a hook may change the working folder
         self.shown = path  # as messages name it
-        with writing(path):
+        with explain_write_errors(path):
             self._lock = Lock(path)
         try:
             self.stored = _read_as_written(path)
@@ -70,14 +70,14 @@ class RunDir:
     def _write_settings(self, text: str) -> None:
         """Write config.ini, then settings.json. After a kill between the two, the first reads as an edit."""
         assert self.stored
-        with writing(self.shown):
+        with explain_write_errors(self.shown):
             (self.path / CHECKPOINTS).mkdir(exist_ok=True)
             replace_file(self.path / CONFIG, text.encode())
             replace_file(self.path / _SETTINGS, self.stored.model_dump_json(indent=1).encode(), sync=True)
 
     def append(self, messages: Sequence[Message], sync: bool = False) -> None:
         """Add messages, each with its kind in "t", to the journal in one write."""
-        with writing(self.shown):
+        with explain_write_errors(self.shown):
             self._journal.append(b"".join(encode(message["t"], **message) for message in messages), sync)
 
     def finish_rollbacks(self, changes: ChangeLog) -> None:
@@ -94,7 +94,7 @@ class RunDir:
         config = self.path / CONFIG
         text = config.read_text(encoding="utf-8") if config.exists() else ""
         for key, value in reverted.items():
-            text = ini.with_value(text, key, self.stored.values[key], value)
+            text = ini.replace_value(text, key, self.stored.values[key], value)
         self.stored.values |= reverted
         self._write_settings(text)
 
@@ -120,7 +120,7 @@ def settings_fields(spec: RunSpec) -> dict[str, Any]:
     relative = [key for key in config.paths() if not config.values[key].is_absolute()]
     return {
         "format": FORMAT,
-        "values": config.plain(),
+        "values": config.json_values(),
         "origins": config.origins(),
         "secrets": config.given_secrets(),
         "job": spec.job,
@@ -131,7 +131,7 @@ def settings_fields(spec: RunSpec) -> dict[str, Any]:
 def read_stored(folder: Path) -> StoredSettings | None:
     """A run's stored settings, or None if none has started there. Relative paths are as seen from here."""
     stored = _read_as_written(folder)
-    return stored and stored.seen_from_here(folder)
+    return stored and stored.with_relocated_paths(folder)
 
 
 def _read_as_written(folder: Path) -> StoredSettings | None:
@@ -156,12 +156,12 @@ def _read_as_written(folder: Path) -> StoredSettings | None:
     return stored
 
 
-def edits(folder: Path) -> Iterator[Given]:
+def edits(folder: Path) -> Iterator[GivenValue]:
     """The entries of the run's config.ini that are not as its last start wrote them."""
     stored = _read_as_written(folder)
     if stored and (folder / CONFIG).exists():
         for entry in from_ini(folder / CONFIG):
-            if entry.value not in (ini.spelled(stored.values.get(entry.key, MASK)), ini.spelled(MASK)):
+            if entry.value not in (ini.format_value(stored.values.get(entry.key, MASK)), ini.format_value(MASK)):
                 yield entry
 
 
@@ -181,7 +181,7 @@ def _claim_folder(folder: Path) -> Path:
     only_empty_lock = clashes == [LOCK] and not (folder / LOCK).stat().st_size
     if clashes and not is_our_lock(folder) and not only_empty_lock:
         raise ConfigError(f"model_dir = {folder}: it is not a run, and its {clashes[0]} would be lost. Choose another.")
-    with writing(folder):
+    with explain_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -190,7 +190,7 @@ def new_folder(work_dir: Path, *labels: str) -> Path:
     """Make a folder under `work_dir` that is named for the labels and the time."""
     words = [re.sub(r"[^\w.%+=-]+", "_", label)[:40].strip("._") for label in labels]
     stem = "-".join([*filter(None, words), time.strftime("%Y%m%d-%H%M%S")])
-    with writing(work_dir):
+    with explain_write_errors(work_dir):
         work_dir.mkdir(parents=True, exist_ok=True)
         for number in count(1):
             folder = work_dir / (stem if number == 1 else f"{stem}-{number}")

@@ -64,19 +64,19 @@ def tensor_key(tensor: Tensor) -> Any:
     return (tensor.device, address, tensor.dtype, tensor.shape, tensor.stride()) if address else id(tensor)
 
 
-def revive(state: Any) -> Any:
+def decode_snapshot(state: Any) -> Any:
     """Turn the numpy arrays and deques that `snapshot` has encoded back into themselves."""
     if isinstance(state, dict):
         if _ARRAY_KEY in state:
             content, dtype, shape = state[_ARRAY_KEY]
             return content.numpy().view(dtype).reshape(shape).copy()
         if _DEQUE_KEY in state:
-            return deque(*revive(state[_DEQUE_KEY]))
-        return {key: revive(value) for key, value in state.items()}
-    return type(state)(map(revive, state)) if type(state) in (list, tuple) else state
+            return deque(*decode_snapshot(state[_DEQUE_KEY]))
+        return {key: decode_snapshot(value) for key, value in state.items()}
+    return type(state)(map(decode_snapshot, state)) if type(state) in (list, tuple) else state
 
 
-def as_tensor(content: bytes) -> Tensor:
+def bytes_to_tensor(content: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(content, np.uint8).copy())
 
 

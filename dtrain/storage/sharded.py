@@ -17,7 +17,7 @@ from dtrain.cluster.local import Cluster
 from dtrain.errors import WriteError
 from dtrain.storage.checkpoints import require_visible
 from dtrain.utils import private
-from dtrain.utils.files import writing
+from dtrain.utils.files import explain_write_errors
 
 CHECKSUMS = "checksums.json"
 _METADATA = ".metadata"
@@ -39,12 +39,12 @@ def write(tensors: Mapping[str, Tensor], folder: Path, cluster: Cluster) -> None
     """Write sharded tensors into a new folder. Every rank calls this, and its rows are on the disk on return."""
 
     def make_folder() -> None:
-        with writing(folder.parent):
+        with explain_write_errors(folder.parent):
             folder.mkdir(parents=True)
 
     def write_checksums() -> None:
         merged = {name: checksum for checksums in checksums_by_rank for name, checksum in checksums.items()}
-        with writing(folder.parent):
+        with explain_write_errors(folder.parent):
             (folder / CHECKSUMS).write_text(json.dumps(merged))
 
     cluster.from_chief(make_folder)
@@ -57,7 +57,7 @@ def write(tensors: Mapping[str, Tensor], folder: Path, cluster: Cluster) -> None
     written = list(folder.glob(f"__{cluster.rank}_*"))
     if cluster.is_chief:
         written.append(folder / _METADATA)
-    checksums_by_rank = cluster.exchange({path.name: _checksum(path) for path in written})
+    checksums_by_rank = cluster.all_gather({path.name: _checksum(path) for path in written})
     cluster.from_chief(write_checksums)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from dtrain.storage import checkpoints
 from dtrain.storage.checkpoints import CHECKPOINTS
 from dtrain.storage.tree import Info
-from dtrain.utils.files import atomic, link_or_copy
+from dtrain.utils.files import atomic_write, link_or_copy
 
 _PARTS = ("model", "optimizer")
 TOP_LEVEL = [f"{part}_{which}.pt" for which in ("latest", "best") for part in _PARTS]
@@ -43,11 +43,11 @@ class TopLevelFiles:
         self._sources[path.name] = info
 
     def _assemble_model(self, info: Info, path: Path) -> None:
-        from dtrain.storage.references import write_whole
+        from dtrain.storage.references import write_consolidated
 
-        with atomic(path) as draft:
+        with atomic_write(path) as draft:
             if self._sources.get("model_latest.pt") is info:
                 shutil.copyfile(self._folder / "model_latest.pt", draft)
             else:
                 content = checkpoints.read(self._folder / CHECKPOINTS / info.name, ["model"], lazy=True)
-                write_whole(content["model"], draft)
+                write_consolidated(content["model"], draft)

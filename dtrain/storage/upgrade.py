@@ -14,7 +14,7 @@ from dtrain.storage.changes import USER, ChangeLog
 from dtrain.storage.tree import Info, Pin, Tree
 
 
-def checkpoint(old: dict[str, Any]) -> dict[str, Any]:
+def convert_checkpoint(old: dict[str, Any]) -> dict[str, Any]:
     """Convert a checkpoint of any format to the present one, with the rows that format 1 kept in it as "history"."""
     is_format1 = "history" in old["state"]["progress"]
     converted = _format1_to_2(old) if is_format1 else old | {"history": []}
@@ -50,7 +50,7 @@ def _format1_to_2(old: dict[str, Any]) -> dict[str, Any]:
     return old | {"history": progress.pop("history")}
 
 
-def first_tree(folder: Path) -> Tree:
+def tree_from_format1(folder: Path) -> Tree:
     """Make the checkpoint tree of a run of format 1, which had no tree.json."""
     tree = Tree()
     if user_changes := [change for change in ChangeLog(folder).surviving.values() if change.by == USER]:
@@ -64,7 +64,7 @@ def first_tree(folder: Path) -> Tree:
     return tree
 
 
-def scored(infos: list[Info], folder: Path) -> list[Info]:
+def fill_format1_scores(infos: list[Info], folder: Path) -> list[Info]:
     """Fill in the scores of checkpoints of format 1, which are in the journal alone, and return `infos`."""
     format1_by_step = {info.step: info for info in infos if info.format == 1}
     if not format1_by_step:

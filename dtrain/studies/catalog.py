@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from dtrain import log
 from dtrain.config.config import Config
-from dtrain.config.settings import INCIDENTAL
+from dtrain.config.settings import OPERATIONAL_SETTINGS
 from dtrain.config.sources import OPTIMIZER
 from dtrain.errors import ConfigError, Error
 from dtrain.storage import forks, history
@@ -21,7 +21,7 @@ from dtrain.studies.plan import StudyPlan, format_settings
 from dtrain.studies.space import Point
 from dtrain.studies.starting_point import StartingPoint
 from dtrain.studies.versions import CodeVersion
-from dtrain.utils.files import replace_file, writing
+from dtrain.utils.files import explain_write_errors, replace_file
 
 RECORD_FILE = "trial.json"
 MAX_LABEL_LENGTH = 80  # of the swept settings in a folder's name
@@ -47,7 +47,7 @@ class Trial(NamedTuple):
     def write_record(self) -> None:
         """Create the folder and store the record in it, unless it has one."""
         if not (self.folder / RECORD_FILE).exists():
-            with writing(self.folder):
+            with explain_write_errors(self.folder):
                 self.folder.mkdir(exist_ok=True)
                 replace_file(self.folder / RECORD_FILE, self.record.model_dump_json().encode(), sync=True)
 
@@ -98,18 +98,22 @@ class Catalog:
 
     def _drop_incidental(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Leave out the settings that do not affect a result, such as `num_workers`, unless they are swept."""
-        return {key: value for key, value in settings.items() if key not in INCIDENTAL or key in self._plan.space.keys}
+        return {
+            key: value
+            for key, value in settings.items()
+            if key not in OPERATIONAL_SETTINGS or key in self._plan.space.keys
+        }
 
     def _find_trial(self, settings: dict[str, Any]) -> Trial:
         """The existing trial with these swept settings, or else a new one."""
         try:
             config = self._plan.config_with(settings)
         except ConfigError:  # the trial will fail with this error, and the others go on
-            values = self._drop_incidental(self._plan.config.plain() | settings)
+            values = self._drop_incidental(self._plan.config.json_values() | settings)
             return self._new_trial(settings, TrialRecord(settings=values, start=None, code=self.version.name))
         starting_point = StartingPoint.from_config(config)
         wanted = TrialRecord(
-            settings=self._drop_incidental(config.plain()),
+            settings=self._drop_incidental(config.json_values()),
             start=self._start_digest(starting_point),
             code=self.version.name,
         )
@@ -139,7 +143,7 @@ class Catalog:
         Its folder is named by the settings that were not at their defaults.
         """
         defaults = self._plan.defaults
-        values = self._drop_incidental(self._plan.config.plain()) | settings
+        values = self._drop_incidental(self._plan.config.json_values()) | settings
         non_default = {key: value for key, value in values.items() if key not in defaults or defaults[key] != value}
         folder = self._legacy_folders.get(_digest(non_default))
         if not folder or not _run_matches_record(folder, wanted, StartingPoint.from_config(config)):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from dtrain.link.status import LOCK, SILENT_SECONDS, is_live
+from dtrain.link.status import HEARTBEAT_TIMEOUT_SECONDS, LOCK, is_live
 from dtrain.storage.lock import Lock
 
 CLAIMS_FOLDER = ".claims"
@@ -61,4 +61,4 @@ class Claims:
         if owner := claim.read_text():
             return is_live(self._root / owner)
         # An empty claim is still being written, unless it has been empty for too long.
-        return time.time() - claim.stat().st_mtime < SILENT_SECONDS
+        return time.time() - claim.stat().st_mtime < HEARTBEAT_TIMEOUT_SECONDS

@@ -14,10 +14,10 @@ from dtrain import log
 from dtrain.config import context
 from dtrain.config.opt import Frozen, Opt
 from dtrain.data import Data
-from dtrain.errors import reason_of, some_of
+from dtrain.errors import describe_error, join_names
 from dtrain.estimator import Estimator
 from dtrain.state import digest
-from dtrain.state.walker import Graph, Rules
+from dtrain.state.walker import ObjectGraph, WalkRules
 
 # Persistent ids in a snapshot's pickle. Each of the others is the `id` of a shared object.
 _ESTIMATOR_ID = 0
@@ -109,7 +109,7 @@ class DataCache:
         self._settings_read: dict[str, Any] = {}  # the settings that the data depends on, with their values
         self._snapshot: _Snapshot | None = None
         self._arrays: list[Any] = []  # the data's tensors and arrays
-        self._arrays_digest: str | None = digest.of([])  # as they were built, or None if they cannot be digested
+        self._arrays_digest: str | None = digest.of_object([])  # as they were built, or None if they cannot be digested
 
     def get_or_build(self, estimator: Estimator, build: Callable[[], Data]) -> Data:
         """Return a copy of the cached data if that suits the estimator's settings, or else call `build`."""
@@ -119,7 +119,7 @@ class DataCache:
             try:
                 data, attributes = self._snapshot.restore(estimator)
             except Exception as error:  # whatever the user's `__setstate__` raises
-                miss_reason = f"the copy cannot be made ({reason_of(error)})"
+                miss_reason = f"the copy cannot be made ({describe_error(error)})"
             else:
                 vars(estimator).update(attributes)
                 return data
@@ -140,13 +140,13 @@ class DataCache:
         if not self._snapshot:
             return "this process has no copy of it"
         changed = [key for key, value in self._settings_read.items() if estimator.ctx.get(key) != value]
-        return f"{some_of(changed)} has changed" if changed else ""
+        return f"{join_names(changed)} has changed" if changed else ""
 
     def _build_and_cache(self, estimator: Estimator, build: Callable[[], Data]) -> Data:
         attributes_before = dict(vars(estimator))
         self._snapshot = None
         self._arrays = []
-        self._arrays_digest = digest.of([])
+        self._arrays_digest = digest.of_object([])
 
         data, self._settings_read = _build_with_tracking(estimator, build)
         new_attributes = {
@@ -158,7 +158,7 @@ class DataCache:
             try:
                 self._snapshot = _Snapshot((data, new_attributes), estimator)
             except Exception as error:  # whatever pickling the user's objects raises
-                log.data.debug("The next trial cannot have a copy of the data: %s.", reason_of(error))
+                log.data.debug("The next trial cannot have a copy of the data: %s.", describe_error(error))
 
         outlives_trial = list(self._snapshot.shared.values()) if self._snapshot else data
         self._arrays = _find_arrays(outlives_trial, estimator)
@@ -175,7 +175,7 @@ def _build_with_tracking(estimator: Estimator, build: Callable[[], Data]) -> tup
     ctx = estimator.ctx
     _keys_read.clear()
     estimator.ctx = _TrackedFrozenOpt(ctx)
-    with context.replaced(_TrackedOpt(context.get_ctx())):
+    with context.replace_ctx(_TrackedOpt(context.get_ctx())):
         data = build()
     estimator.ctx = ctx
     return data, {key: ctx.get(key) for key in {*_keys_read, "random_seed"}}
@@ -186,13 +186,15 @@ def _find_arrays(content: Any, estimator: Estimator) -> list[Any]:
 
     A module's weights are left out, since they are meant to change. So are mapped files, which are not the process's.
     """
-    graph = Graph({"data": content}, Rules(stop=lambda cls: issubclass(cls, nn.Module)), outside={"self": estimator})
-    return [array for group in graph.groups if group.has_memory for array in group.objects]
+    graph = ObjectGraph(
+        {"data": content}, WalkRules(stop=lambda cls: issubclass(cls, nn.Module)), outside={"self": estimator}
+    )
+    return [array for group in graph.groups if group.has_bytes for array in group.objects]
 
 
 def _digest_arrays(arrays: list[Any]) -> str | None:
     try:
-        return digest.of(arrays, name="the data")
-    except digest.CannotTell as error:
+        return digest.of_object(arrays, name="the data")
+    except digest.DigestError as error:
         log.data.debug("The next trial gets a new process, since %s.", error)
         return None

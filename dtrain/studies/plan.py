@@ -7,7 +7,7 @@ from pydantic_core import PydanticUndefined, to_jsonable_python
 
 from dtrain.config.config import Config
 from dtrain.config.schema import Schema
-from dtrain.config.sources import FLAG, KEYWORD, Given, Sources
+from dtrain.config.sources import FLAG, KEYWORD, GivenValue, Sources
 from dtrain.config.spec import RunSpec
 from dtrain.errors import ConfigError
 from dtrain.link import display
@@ -24,13 +24,13 @@ class StudyPlan:
     Without a `space`, the section [sweep] gives it. `config` is the resolved settings of the first trial.
     """
 
-    def __init__(self, schema: Schema, given: Sequence[Given], space: Mapping[str, Any] | None) -> None:
+    def __init__(self, schema: Schema, given: Sequence[GivenValue], space: Mapping[str, Any] | None) -> None:
         sources = Sources(schema, given, {})
         if space is None:
             swept = _read_sweep_section(schema, sources)
             given = [entry for entry in given if not entry.key.startswith(SWEEP_PREFIX)]
         elif isinstance(space, Mapping):
-            swept = [Given(str(key), value, SWEEP) for key, value in space.items()]
+            swept = [GivenValue(str(key), value, SWEEP) for key, value in space.items()]
         else:
             raise ConfigError(f'The space is {space!r:.60}. Give a dict, as in {{"lr_initial": [0.01, 0.1]}}.')
         self.space = Space(swept, sources)
@@ -44,9 +44,9 @@ class StudyPlan:
             if declared.default is not PydanticUndefined
         }
 
-    def entries_with(self, settings: Mapping[str, Any]) -> list[Given]:
+    def entries_with(self, settings: Mapping[str, Any]) -> list[GivenValue]:
         """The shared settings as they were given, with `settings` on top."""
-        return [*self._shared_entries, *(Given(key, value, SWEEP) for key, value in settings.items())]
+        return [*self._shared_entries, *(GivenValue(key, value, SWEEP) for key, value in settings.items())]
 
     def config_with(self, settings: Mapping[str, Any]) -> Config:
         """Resolve the shared settings with `settings` on top."""
@@ -63,12 +63,14 @@ class StudyPlan:
                 raise ConfigError("A swept value has a secret in it, and a study stores the values that it sweeps.")
 
 
-def _read_sweep_section(schema: Schema, sources: Sources) -> list[Given]:
+def _read_sweep_section(schema: Schema, sources: Sources) -> list[GivenValue]:
     """The last entry for each key of [sweep], without the section's prefix."""
-    if SWEEP in (*schema, *schema.open, *schema.closed):
+    if SWEEP in (*schema, *schema.open_sections, *schema.closed_sections):
         raise ConfigError("This app has a sweep of its own, so give the space in Python: dt.sweep(App, space).")
     last_entries = [entries[-1] for key, entries in sources.items() if key.startswith(SWEEP_PREFIX)]
-    return [Given(entry.key.removeprefix(SWEEP_PREFIX), sources.value(entry), entry.origin) for entry in last_entries]
+    return [
+        GivenValue(entry.key.removeprefix(SWEEP_PREFIX), sources.value(entry), entry.origin) for entry in last_entries
+    ]
 
 
 def format_settings(settings: Mapping[str, Any], separator: str = " ") -> str:

@@ -15,9 +15,9 @@ from dtrain.link.status import STATUS
 from dtrain.storage.run_dir import CONFIG
 from dtrain.studies.catalog import Trial
 from dtrain.studies.scores import Score, is_steered
-from dtrain.summaries.best_trial import BEST, HEADER, best_trial, first_line
+from dtrain.summaries.best_trial import BEST_INI, HEADER, best_trial, first_line
 from dtrain.summaries.table import SEED, mean_and_spread
-from dtrain.utils.files import refuse_foreign, replace_file, writing
+from dtrain.utils.files import check_safe_to_overwrite, explain_write_errors, replace_file
 from dtrain.utils.text_table import text_table
 
 _STATES_BY_RANK = ("finished", "steered", "pruned", "stopped", "running", "paused", "dead", "waiting", "failed")
@@ -151,7 +151,7 @@ def _mean_columns(scores: Sequence[Score]) -> Row:
 
 def check_best_file_is_ours(folder: Path) -> None:
     """Raise if the winner's ini file would overwrite a file that no study wrote."""
-    refuse_foreign(folder / BEST, rb"\A" + HEADER.encode())
+    check_safe_to_overwrite(folder / BEST_INI, rb"\A" + HEADER.encode())
 
 
 def write_best_file(study: Study) -> None:
@@ -159,9 +159,9 @@ def write_best_file(study: Study) -> None:
     if best := study.best:
         check_best_file_is_ours(study.folder)
         header = first_line(f"{study.metric} {display.number(best['score'])}", best["run_dir"])
-        text = ini.without((best["run_dir"] / CONFIG).read_text("utf-8"), ("work_dir", "host", "port"))
-        with writing(study.folder):
-            replace_file(study.folder / BEST, (header + text).encode())
+        text = ini.remove_settings((best["run_dir"] / CONFIG).read_text("utf-8"), ("work_dir", "host", "port"))
+        with explain_write_errors(study.folder):
+            replace_file(study.folder / BEST_INI, (header + text).encode())
     elif best_trial(study.folder):  # the file is stale: it names the winner among other trials
-        with writing(study.folder):
-            (study.folder / BEST).unlink(missing_ok=True)
+        with explain_write_errors(study.folder):
+            (study.folder / BEST_INI).unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from dtrain import log
-from dtrain.config.sources import Given
+from dtrain.config.sources import GivenValue
 from dtrain.errors import ConfigError
 from dtrain.link import display
 from dtrain.link.folders import status_of
@@ -146,7 +146,7 @@ class Scheduler:
     def _submit(self, task: Task, slot: int) -> None:
         self._workers.submit(slot, task, self._trial_entries(task.trial, slot), task)
 
-    def _trial_entries(self, trial: Trial, slot: int) -> list[Given]:
+    def _trial_entries(self, trial: Trial, slot: int) -> list[GivenValue]:
         """All the settings that a trial is given."""
         overrides = {"model_dir": trial.folder, "dashboard": False, "port": 0, "time_limit": None}
         overrides |= self._resources.trial_settings(slot, is_new=not (trial.folder / CONFIG).exists())

@@ -7,14 +7,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dtrain.config.settings import INCIDENTAL
+from dtrain.config.settings import OPERATIONAL_SETTINGS
 from dtrain.link.folders import status_of
 from dtrain.link.messages import Message
 from dtrain.link.status import write_status
 from dtrain.storage.changes import RESTART
 from dtrain.storage.run_dir import RunDir
-from dtrain.summaries.run import UNATTENDED, SummarizedRun
-from dtrain.utils.files import replace_file, writing
+from dtrain.summaries.run import AUTOMATIC_SENDERS, SummarizedRun
+from dtrain.utils.files import explain_write_errors, replace_file
 
 RUNG_SCORES_FILE = "rungs.json"
 EARLY_STOPPING = "early stopping"  # the reason in the status of a trial that has finished by stopping itself
@@ -55,7 +55,7 @@ def read_score(folder: Path, rung: float) -> Score | None:
 
 
 def write_score(folder: Path, rung: float, score: Score) -> None:
-    with writing(folder):
+    with explain_write_errors(folder):
         rung_scores = _read_rung_scores(folder) | {str(rung): score._asdict()}
         replace_file(folder / RUNG_SCORES_FILE, json.dumps(rung_scores).encode())
 
@@ -69,7 +69,7 @@ def is_steered(folder: Path) -> bool:
     """Whether a trial has finished with manual changes, so that its score is not that of its settings."""
     if status_of(folder)["state"] != "finished":
         return False
-    run = SummarizedRun.of_folder(folder)
+    run = SummarizedRun.from_folder(folder)
     parent = run.summary.start.parent
 
     def came_with_fork(change: Message) -> bool:
@@ -78,18 +78,18 @@ def is_steered(folder: Path) -> bool:
             return False
         return bool(change["s"] < parent.step or (change["s"], change["by"]) == (parent.step, RESTART))
 
-    return any(change.get("key") not in INCIDENTAL and not came_with_fork(change) for change in run.steering)
+    return any(change.get("key") not in OPERATIONAL_SETTINGS and not came_with_fork(change) for change in run.steering)
 
 
 def has_stopped_itself(folder: Path, step: int) -> bool:
     """Whether a trial's own hook or schedule has stopped it at `step`, rather than a user or the study."""
-    acks = SummarizedRun.of_folder(folder).summary.acks
-    return any(ack["ok"] and (ack["a"], ack["s"]) == ("stop", step) and ack["by"] in UNATTENDED for ack in acks)
+    acks = SummarizedRun.from_folder(folder).summary.acks
+    return any(ack["ok"] and (ack["a"], ack["s"]) == ("stop", step) and ack["by"] in AUTOMATIC_SENDERS for ack in acks)
 
 
 def write_final_state(folder: Path, state: str, reason: str, score: Score | None = None) -> None:
     """Record how a trial has ended, in its journal and its status. Raises ConfigError if the trial is live."""
-    with writing(folder):
+    with explain_write_errors(folder):
         folder.mkdir(exist_ok=True)
         with closing(RunDir(folder, keep=1)) as run_dir:
             status = status_of(folder) | {"state": state, "reason": reason, "ts": round(time.time(), 3)}

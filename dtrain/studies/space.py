@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
-from dtrain.config.secrets import text_of
-from dtrain.config.sources import Given, Sources
+from dtrain.config.secrets import first_secret
+from dtrain.config.sources import GivenValue, Sources
 from dtrain.errors import ConfigError, did_you_mean
 from dtrain.summaries.table import SEED
 
@@ -39,7 +39,7 @@ class Space:
     `keys` names them all. `axes` leaves out the seed, which is averaged over and has its values in `seeds`.
     """
 
-    def __init__(self, entries: Iterable[Given], sources: Sources) -> None:
+    def __init__(self, entries: Iterable[GivenValue], sources: Sources) -> None:
         self.axes: dict[str, Axis] = {}
         self._sources = sources
         for entry in entries:
@@ -73,12 +73,12 @@ class Space:
             )
         return [dict(zip(self.axes, values, strict=True)) for values in product(*self.axes.values())]
 
-    def _resolve_key(self, entry: Given) -> str:
+    def _resolve_key(self, entry: GivenValue) -> str:
         """Find the setting that an entry names, whatever its case, and check that it may be swept."""
         known = {name.lower(): name for name in self._sources}
         key = known.get(entry.key.lower())
         if not key:
-            suggestion = self._sources.schema.meant(entry.key)
+            suggestion = self._sources.schema.suggest(entry.key)
             hint = f" Did you mean {suggestion}?" if suggestion else did_you_mean(entry.key, known)
             raise ConfigError(f"{entry.origin}: {entry.key} is not a setting.{hint}")
         if key in _STUDY_WIDE_SETTINGS:
@@ -89,19 +89,19 @@ class Space:
             )
         return key
 
-    def _validate_value(self, key: str, entry: Given, value: Any) -> Any:
+    def _validate_value(self, key: str, entry: GivenValue, value: Any) -> Any:
         """Validate one of an entry's values as the setting `key`, and return it in JSON's types."""
-        validated = self._sources.value(Given(key, value, entry.origin))
-        if text_of(key, validated):
+        validated = self._sources.value(GivenValue(key, value, entry.origin))
+        if first_secret(key, validated):
             raise ConfigError(f"{entry.origin}: {key} is a secret, and a study stores the values that it sweeps.")
         return to_jsonable_python(validated)
 
-    def _parse_choices(self, key: str, entry: Given) -> list[Any]:
+    def _parse_choices(self, key: str, entry: GivenValue) -> list[Any]:
         """Validate a list of choices, and drop its duplicates."""
         is_collection = isinstance(entry.value, Iterable) and not isinstance(entry.value, str)
         values = list(entry.value) if is_collection else []
         if not values:
-            raise entry.mistake(_USAGE)
+            raise entry.setting_error(_USAGE)
         choices = []
         for value in values:
             if hasattr(value, "item"):  # an element of an array or a tensor
@@ -111,22 +111,22 @@ class Space:
                 choices.append(choice)
         return choices
 
-    def _parse_range(self, key: str, entry: Given) -> Range:
+    def _parse_range(self, key: str, entry: GivenValue) -> Range:
         match list(entry.value.items()):
             case [("log" | "linear" | "int" as kind, [int() | float() as low, int() | float() as high])]:
                 pass
             case _:
-                raise entry.mistake(_USAGE)
+                raise entry.setting_error(_USAGE)
         if key == SEED:
-            raise entry.mistake("seeds are averaged over and never searched, so list them, as in [0, 1, 2]")
+            raise entry.setting_error("seeds are averaged over and never searched, so list them, as in [0, 1, 2]")
         if not low < high or (kind == "log" and low <= 0):
-            raise entry.mistake("a range goes from its least value to its greatest, and a log one starts above 0")
+            raise entry.setting_error("a range goes from its least value to its greatest, and a log one starts above 0")
         ends = [self._validate_value(key, entry, end) for end in (low, high)]
         integer = kind == "int" or self._is_integer_setting(key)
         if not all(isinstance(end, int | float) and (not integer or end == int(end)) for end in ends):
-            raise entry.mistake("its ends should be whole numbers" if integer else "its ends should be numbers")
+            raise entry.setting_error("its ends should be whole numbers" if integer else "its ends should be numbers")
         return Range(low, high, log=kind == "log", integer=integer)
 
     def _is_integer_setting(self, key: str) -> bool:
         declared = self._sources.schema.get(key)
-        return bool(declared and int in declared.kinds and float not in declared.kinds)
+        return bool(declared and int in declared.types and float not in declared.types)

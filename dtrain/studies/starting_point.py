@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dtrain.config.config import Config
-from dtrain.config.settings import INCIDENTAL
+from dtrain.config.settings import OPERATIONAL_SETTINGS
 from dtrain.config.sources import APP, DEFAULT
 from dtrain.errors import ConfigError
 from dtrain.model.finetune import read_weights
 from dtrain.state import digest
 from dtrain.storage import checkpoints, forks, history
-from dtrain.storage.changes import ChangeLog, to_replay
+from dtrain.storage.changes import ChangeLog, changes_to_replay
 
 
 class StartingPoint(NamedTuple):
@@ -30,7 +30,9 @@ class StartingPoint(NamedTuple):
         overridden_keys: tuple[str, ...] = ()
         if fork_from:
             given_keys = sorted(key for key in config.values if config.origin(key) not in (DEFAULT, APP))
-            overridden_keys = tuple(key for key in given_keys if key not in (*INCIDENTAL, "model_dir", *config.secrets))
+            overridden_keys = tuple(
+                key for key in given_keys if key not in (*OPERATIONAL_SETTINGS, "model_dir", *config.secrets)
+            )
         return cls(config.ctx.init_from, fork_from, fork_at, config.ctx.replay, overridden_keys)
 
     def digest(self) -> str:
@@ -43,11 +45,11 @@ class StartingPoint(NamedTuple):
             if self.fork_from:
                 parts["parent"] = self._describe_parent(self.fork_from)
             elif self.init_from:
-                parts["weights"] = digest.of(read_weights(self.init_from), name="init_from")
-        except (digest.CannotTell, OSError) as error:
+                parts["weights"] = digest.of_object(read_weights(self.init_from), name="init_from")
+        except (digest.DigestError, OSError) as error:
             raise ConfigError(str(error)) from error
         if self.replay:
-            parts["replay"] = [(step, str(command)) for step, command in to_replay(self.replay)]
+            parts["replay"] = [(step, str(command)) for step, command in changes_to_replay(self.replay)]
         return digest.of_bytes(json.dumps(parts, sort_keys=True).encode()) if parts else ""
 
     def _describe_parent(self, folder: Path) -> Any:
@@ -63,8 +65,10 @@ class StartingPoint(NamedTuple):
             loss_by_step |= dict(zip(range(message["s"], 0, -1), reversed(message.get("losses", [])), strict=False))
         losses = [loss_by_step.get(step) for step in range(1, fork.step + 1)]
 
-        changes = [(change.step, str(change.command)) for change in ChangeLog(parent).of_line(fork.line, fork.step)]
-        not_inherited = (*INCIDENTAL, *self.overridden_keys)
+        changes = [
+            (change.step, str(change.command)) for change in ChangeLog(parent).changes_on_line(fork.line, fork.step)
+        ]
+        not_inherited = (*OPERATIONAL_SETTINGS, *self.overridden_keys)
         inherited = {key: value for key, value in stored.values.items() if key not in not_inherited}
 
         tree = checkpoints.read_tree(parent)
@@ -72,6 +76,6 @@ class StartingPoint(NamedTuple):
         if None in losses:  # the journal has gaps, so the last checkpoint up to the fork has to identify it
             last_checkpoint = tree.along(tree.route(fork.line, fork.step))[-1:]
             weight_digests = [
-                digest.of(read_weights(parent / checkpoints.CHECKPOINTS / info.name)) for info in last_checkpoint
+                digest.of_object(read_weights(parent / checkpoints.CHECKPOINTS / info.name)) for info in last_checkpoint
             ]
         return losses, changes, inherited, weight_digests

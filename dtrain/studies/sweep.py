@@ -27,10 +27,10 @@ from dtrain.studies.scheduler import Scheduler
 from dtrain.studies.search import Search
 from dtrain.studies.trial import TrialRunner
 from dtrain.studies.workers import WorkerPool
-from dtrain.summaries.best_trial import BEST
+from dtrain.summaries.best_trial import BEST_INI
 from dtrain.summaries.table import SEED
 from dtrain.trainer import CommandLine, FilePath, collect_settings
-from dtrain.utils.files import writing
+from dtrain.utils.files import explain_write_errors
 from dtrain.viz.launch import Dashboard
 
 
@@ -69,10 +69,10 @@ def sweep(
     if ctx.model_dir is None:
         resume_hint += f" with model_dir = {root}"
 
-    with Terminal.attached(ctx, launch.rank()), log.hiding(secrets):
+    with Terminal.attached(ctx, launch.rank()), log.masking_secrets(secrets):
         with ExitStack() as stack:
             signals = stack.enter_context(Signals().installed())
-            with writing(root):
+            with explain_write_errors(root):
                 claims = stack.enter_context(closing(Claims(root)))
             _log_start(root, bool(grid), point_count, seed_count, resources)
             catalog = Catalog(plan, root, versions.register(estimator, root, keep_trials))
@@ -146,7 +146,7 @@ def _log_results(study: Study, resume_hint: str) -> None:
         result = f"{study.metric} {display.number(best['score'])}"
         if point := format_settings({key: best[key] for key in study.swept if key != SEED}):
             result += f" with {point}"
-        log.std.info("Best %s. Its settings are in %s", result, study.folder / BEST)
+        log.std.info("Best %s. Its settings are in %s", result, study.folder / BEST_INI)
 
     next_step = "resume the study," if study.state == "stopped" else "extend the study, add values or trials and"
     log.std.info("To %s %s", next_step, resume_hint)

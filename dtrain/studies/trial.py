@@ -7,12 +7,12 @@ from typing import Any
 
 from dtrain import log
 from dtrain.config.schema import Schema
-from dtrain.config.sources import Given
+from dtrain.config.sources import GivenValue
 from dtrain.config.spec import RunSpec
 from dtrain.data import Data
-from dtrain.errors import ConfigError, reason_of
+from dtrain.errors import ConfigError, describe_error
 from dtrain.estimator import Estimator
-from dtrain.hooks import Hook, listed
+from dtrain.hooks import Hook, as_hook_list
 from dtrain.link.messages import Command
 from dtrain.run.identity import CodeChanged
 from dtrain.storage.run_dir import CONFIG
@@ -100,7 +100,7 @@ class TrialRunner:
         self._data_cache = DataCache()
         self._initial_code: dict[str, str] | None = None  # the digests before the worker's first trial
 
-    def __call__(self, given: Sequence[Given], task: Task) -> Outcome:
+    def __call__(self, given: Sequence[GivenValue], task: Task) -> Outcome:
         """Run a task. The worker is not reused if the trial changed the app's globals, or data that may outlive it."""
         if not self._initial_code:
             self._initial_code = digest_app_code(self._estimator).digests
@@ -111,12 +111,12 @@ class TrialRunner:
             # A restarted trial of an earlier version is bound to find that the code has changed.
             is_expected = isinstance(error, CodeChanged) and task.trial.record.code != self._version_name
             if not is_expected:
-                with log.hiding(self._secrets):
-                    failure = log.masked(reason_of(error))[:MAX_FAILURE_LENGTH]
+                with log.masking_secrets(self._secrets):
+                    failure = log.masked(describe_error(error))[:MAX_FAILURE_LENGTH]
         reusable = self._data_cache.is_unmodified() and digest_app_code(self._estimator).digests == self._initial_code
         return Outcome(failure, reusable)
 
-    def _train(self, given: Sequence[Given], task: Task) -> None:
+    def _train(self, given: Sequence[GivenValue], task: Task) -> None:
         folder = task.trial.folder
         command_line = CommandLine(given, [sys.argv[0], "--model_dir", str(folder)])
         if not (folder / CONFIG).exists():
@@ -130,7 +130,7 @@ class TrialRunner:
         if stop_hook.valid is not None:
             scores.write_score(folder, task.rung, trainer.best_score(stop_hook.valid))
 
-    def _check_starting_point(self, given: Sequence[Given], expected_digest: str | None) -> None:
+    def _check_starting_point(self, given: Sequence[GivenValue], expected_digest: str | None) -> None:
         if not expected_digest:
             return
         config = RunSpec.configure(Schema(self._estimator.Settings), given, None)
@@ -151,7 +151,7 @@ class TrialRunner:
             return data
 
         def build_hooks(estimator: Estimator) -> list[Hook]:
-            return [*listed(app.build_hooks(estimator)), *extra_hooks]
+            return [*as_hook_list(app.build_hooks(estimator)), *extra_hooks]
 
         members = {"build_data": build_data, "build_hooks": build_hooks, "__module__": app.__module__}
         return type(app.__name__, (app,), members)

@@ -5,12 +5,12 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from dtrain import log
-from dtrain.errors import Error, some_of
+from dtrain.errors import Error, join_names
 from dtrain.estimator import Estimator
 from dtrain.state import code, digest
 from dtrain.state.code import CodeDigests
 from dtrain.utils import private
-from dtrain.utils.files import replace_file, writing
+from dtrain.utils.files import explain_write_errors, replace_file
 
 VERSIONS_FOLDER = ".code"
 NAME_LENGTH = 10
@@ -32,7 +32,7 @@ class CodeVersion(BaseModel):
 
 def digest_app_code(estimator: type[Estimator]) -> CodeDigests:
     """Digest the code of an estimator class, and of its settings' validators."""
-    digests = CodeDigests(own=[estimator])
+    digests = CodeDigests(user_objects=[estimator])
     digests.add("the estimator", estimator)
     validators = private.validators(estimator.Settings)
     digests.add("the settings' validators", [getattr(validator, "__func__", validator) for validator in validators])
@@ -43,7 +43,7 @@ def register(estimator: type[Estimator], root: Path, keep_trials: bool) -> CodeV
     """Record the app's present code in the study's folder, and warn if it differs from that of the last start."""
     digests = digest_app_code(estimator)
     known = _read_versions(root)
-    name = digest.of(digests.digests)[:NAME_LENGTH]
+    name = digest.of_object(digests.digests)[:NAME_LENGTH]
     last = next(reversed(known.values()), None)
     version = known.get(name) or CodeVersion(name=name, parts=digests.digests, previous=last.name if last else "")
     if keep_trials and version.previous in known:
@@ -53,9 +53,9 @@ def register(estimator: type[Estimator], root: Path, keep_trials: bool) -> CodeV
         _warn_of_change(last, version, is_new=name not in known)
     elif last and digests.unknown:
         message = "Whether the app's code has changed cannot be told: %s. If it has, use another model_dir."
-        log.std.warning(message, some_of(list(digests.unknown.values())))
+        log.std.warning(message, join_names(list(digests.unknown.values())))
 
-    with writing(root):
+    with explain_write_errors(root):
         (root / VERSIONS_FOLDER).mkdir(exist_ok=True)
         replace_file(root / VERSIONS_FOLDER / f"{name}.json", version.model_dump_json().encode())
     return version
@@ -67,7 +67,7 @@ def _warn_of_change(last: CodeVersion, version: CodeVersion, is_new: bool) -> No
     hint = " If no result depends on that, give keep_trials to rank them together." if is_new else ""
     log.std.warning(
         "The app's code has changed since the study's last start (%s), so the trials of that code are left out.%s",
-        some_of(changed),
+        join_names(changed),
         hint,
     )
 

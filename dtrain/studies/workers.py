@@ -178,7 +178,7 @@ def _worker_loop(function: TaskFunction, pipe: Connection, parent_start_method: 
         signal.signal(signum, _exit_worker)
     threading.Thread(target=_terminate_with_parent, daemon=True).start()
     logging.getLogger("dtrain").handlers.clear()
-    launch.leave()
+    launch.forget_launcher()
     with suppress(Interrupted, EOFError, OSError):
         reusable = True
         while reusable:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-BEST = "best.ini"
+BEST_INI = "best.ini"
 HEADER = "# The best settings of a dtrain study"
 
 
@@ -14,7 +14,7 @@ def first_line(score: str, trial: Path) -> str:
 
 def best_trial(folder: Path | None) -> Path | None:
     """The run folder of the winning trial, if `folder` is a study that has one."""
-    if not (folder and (folder / BEST).is_file()):
+    if not (folder and (folder / BEST_INI).is_file()):
         return None
-    found = re.match(f"{HEADER}: .*?, as in (.+)", (folder / BEST).read_text("utf-8", "replace"))
+    found = re.match(f"{HEADER}: .*?, as in (.+)", (folder / BEST_INI).read_text("utf-8", "replace"))
     return folder / found[1] if found else None

@@ -8,10 +8,10 @@ from dtrain.link import journal
 from dtrain.link.folders import status_of
 from dtrain.link.messages import Message
 from dtrain.link.status import LIVE
-from dtrain.link.view import REWINDING
-from dtrain.summaries.summary import RunSummary, finite
+from dtrain.link.view import REWINDING_KINDS
+from dtrain.summaries.summary import RunSummary, finite_or_none
 
-UNATTENDED = ("hook", "schedule")  # their changes follow from the settings, so they are no steering
+AUTOMATIC_SENDERS = ("hook", "schedule")  # their changes follow from the settings, so they are no steering
 
 
 class SummarizedRun:
@@ -23,11 +23,11 @@ class SummarizedRun:
         self.status: Message = {"state": "running", "ts": time.time()}  # with the fields of status.json
 
     @classmethod
-    def of_folder(cls, folder: Path) -> Self:
+    def from_folder(cls, folder: Path) -> Self:
         """Read a run as it stands now. The result does not follow the run."""
         run = cls(str(folder))
         run.status = status_of(folder)
-        run.summary.add(journal.read(folder, (*REWINDING, "state", "tm", "row")))
+        run.summary.add(journal.read(folder, (*REWINDING_KINDS, "state", "tm", "row")))
         return run
 
     @property
@@ -41,12 +41,12 @@ class SummarizedRun:
     @property
     def steering(self) -> list[Message]:
         """The acks of the changes that the run was given by hand or at a restart."""
-        return [ack for ack in self.summary.changes if ack.get("by") not in UNATTENDED]
+        return [ack for ack in self.summary.changes if ack.get("by") not in AUTOMATIC_SENDERS]
 
     @property
     def score(self) -> float | None:
         """The run's best score. It comes from the status if the journal has none, as after a resume without it."""
         best = self.status.get("best")
         if self.summary.score is None and isinstance(best, dict):
-            return finite(best.get(self.status.get("best_metric")))
+            return finite_or_none(best.get(self.status.get("best_metric")))
         return self.summary.score

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from dtrain.link import display
 from dtrain.link.messages import RESERVED, Message, is_change
-from dtrain.link.view import MALFORMED, View, abandon, lines_joined, rewinds
+from dtrain.link.view import MALFORMED_ERRORS, View, parent_and_new_line, pop_after_step, rewinds
 
 MAX_ACKS = 1000
 MAX_ALERTS = 100
@@ -124,7 +124,7 @@ class RunSummary(View):
         """
         if self._is_unvalidated:
             return self._train_loss
-        return finite(self.state.get("score", self.best.get(self.metric or "")))
+        return finite_or_none(self.state.get("score", self.best.get(self.metric or "")))
 
     @property
     def changes(self) -> list[Message]:
@@ -137,7 +137,7 @@ class RunSummary(View):
         return self._alerts_by_line[self._line]
 
     @property
-    def foremost_alerts(self) -> list[AlertMessage]:
+    def top_alerts(self) -> list[AlertMessage]:
         """The alerts to show, out of those since the best score.
 
         There is one for each checkpoint to go back to: the latest that blames a change, or else the latest.
@@ -159,7 +159,7 @@ class RunSummary(View):
 
     def _add(self, messages: list[Message]) -> None:
         for message in messages:
-            with suppress(*MALFORMED):
+            with suppress(*MALFORMED_ERRORS):
                 self._add_message(message["t"], message)
 
     def _add_message(self, kind: str, message: Message) -> None:
@@ -176,7 +176,7 @@ class RunSummary(View):
             if message.get("best"):
                 self._bests.append(message | {"s": int(message["s"])})
         elif kind == "row":
-            self._train_loss = finite(message["train"].get("loss"))
+            self._train_loss = finite_or_none(message["train"].get("loss"))
         elif kind == "alert":
             self.alerts.append(AlertMessage.model_validate(message))
         elif kind == "save":
@@ -188,7 +188,7 @@ class RunSummary(View):
         known_parent = self.start.parent
         self.start = StartMessage.model_validate(message)
         self.start.parent = self.start.parent or known_parent
-        self.settings = {name: display.spell(value) for name, value in self.start.settings.items()}
+        self.settings = {name: display.setting_in_full(value) for name, value in self.start.settings.items()}
         self.state = {"state": "running"}
 
     def _add_ack(self, ack: Message) -> None:
@@ -216,16 +216,16 @@ class RunSummary(View):
     def _rewind(self, step: int, cause: Message) -> None:
         self.rewound_at = float(cause["ts"])
         self._train_loss = None
-        abandon(self._bests, step)
+        pop_after_step(self._bests, step)
         # The journal does not repeat a branch's alerts on a return to it, but the ack names the line.
-        parent, line = lines_joined(cause, self._line)
+        parent, line = parent_and_new_line(cause, self._line)
         alerts = self._alerts_by_line.get(parent, self.alerts).copy()
-        abandon(alerts, step, attrgetter("step"))
+        pop_after_step(alerts, step, attrgetter("step"))
         self._line = line
         self._alerts_by_line[line] = alerts
 
 
-def finite(value: Any) -> float | None:
+def finite_or_none(value: Any) -> float | None:
     """The finite number that `value` is or spells, if any."""
     with suppress(TypeError, ValueError, OverflowError):
         return float(value) if math.isfinite(float(value)) else None

@@ -7,16 +7,16 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from dtrain.config.settings import INCIDENTAL, LENGTHS
+from dtrain.config.settings import LENGTH_SETTINGS, OPERATIONAL_SETTINGS
 from dtrain.config.sources import DEFAULT
 from dtrain.link import display
 from dtrain.link.messages import Message
 from dtrain.summaries.run import SummarizedRun
-from dtrain.summaries.summary import TRAIN_LOSS, finite
+from dtrain.summaries.summary import TRAIN_LOSS, finite_or_none
 
 SEED = "random_seed"
 HIDDEN_SETTINGS = ("model_dir", "work_dir", "port", "dashboard", "gpu0")  # they say nothing in a comparison
-MAY_DIFFER_AMONG_SEEDS = {SEED, *INCIDENTAL} - {"name", "tag", "data_dir"}
+MAY_DIFFER_AMONG_SEEDS = {SEED, *OPERATIONAL_SETTINGS} - {"name", "tag", "data_dir"}
 COMPARISONS = {
     "<=": operator.le, ">=": operator.ge, "!=": operator.ne, "<": operator.lt, ">": operator.gt, "=": operator.eq,
 }  # fmt: skip
@@ -61,14 +61,14 @@ class RunTable:
         self.has_seeds = SEED in self.columns and len(seed_groups) < len(runs)
         groups = seed_groups if mean_of_seeds and self.has_seeds else [[run] for run in runs]
         self.rows = [self._make_row(group) for group in groups]
-        self.ranked = _sort_rows(filter(self.competes, self.rows), "score", descending=not self.lower_is_better)
+        self.ranked = _sort_rows(filter(self.is_comparable, self.rows), "score", descending=not self.lower_is_better)
         self.default_sort = "score" if self.lower_is_better else "-score"
 
-    def competes(self, row: RunRow) -> bool:
+    def is_comparable(self, row: RunRow) -> bool:
         """Whether a row has a score that can be compared with the others."""
         return row.score is not None and row.metric == self.metric
 
-    def listed(self, sort: str, terms: str) -> list[RunRow]:
+    def select(self, sort: str, terms: str) -> list[RunRow]:
         """The rows that match every term, such as `adam` or `lr_initial<0.1`.
 
         They are in order of the column `sort`, and descending if it begins with "-".
@@ -78,7 +78,7 @@ class RunTable:
         column = sort.removeprefix("-")
         rows = _sort_rows(rows, column, descending=sort.startswith("-"))
         if column == "score":  # scores of another metric go last
-            rows.sort(key=lambda row: not self.competes(row))
+            rows.sort(key=lambda row: not self.is_comparable(row))
         return rows
 
     def _matches(self, row: RunRow, term: str) -> bool:
@@ -107,7 +107,7 @@ class RunTable:
         return RunRow(
             names=tuple(run.name for run in runs),
             state=least_finished.state,
-            step=min(finite(run.status.get("step")) or 0 for run in runs),
+            step=min(finite_or_none(run.status.get("step")) or 0 for run in runs),
             total=first.summary.start.total,
             metric=first.summary.metric,
             score=score,
@@ -170,7 +170,7 @@ def _is_shown_as_setting(ack: Message, run: SummarizedRun) -> bool:
     if ack.get("by") != "restart":
         return False
     parent = run.summary.start.parent
-    return ack.get("key") in LENGTHS or (parent is not None and ack["s"] == parent.step)
+    return ack.get("key") in LENGTH_SETTINGS or (parent is not None and ack["s"] == parent.step)
 
 
 def _overridden_setting(ack: Message) -> str:
@@ -194,7 +194,7 @@ class _NaturalKey(NamedTuple):
 
 def _natural_key(value: Any) -> _NaturalKey:
     """A sort key that puts numbers first, by size, and then text, in which trial9 comes before trial10."""
-    number = finite(value)
+    number = finite_or_none(value)
     if number is not None:
         return _NaturalKey(False, number)
     return _NaturalKey(True, re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(value).lower()))

@@ -20,11 +20,11 @@ from dtrain.config.spec import RunSpec
 from dtrain.data.fingerprint.fingerprints import compare
 from dtrain.data.splits.base import Batch
 from dtrain.engine.loop import Loop
-from dtrain.errors import Diverged, some_of
+from dtrain.errors import Diverged, join_names
 from dtrain.estimator import all_layers, step_names
 from dtrain.metrics.meter import Meter
 from dtrain.probes import coupling
-from dtrain.probes.division import MOST_PASSES
+from dtrain.probes.division import MAX_TESTED_PASSES
 from dtrain.probes.outside_state import OutsideState
 from dtrain.progress import Progress
 from dtrain.state import walker
@@ -81,7 +81,7 @@ def check(spec: RunSpec, opened: Opener) -> Check:
             overfit = _check_overfit(loop)
             data = _check_data_speed(loop)
         short_epochs = {
-            key: 2 * batch_size for key in ("limit_train", "limit_valid") if key not in spec.config.schema.taken
+            key: 2 * batch_size for key in ("limit_train", "limit_valid") if key not in spec.config.schema.shadowed
         }
         short_epochs["validate_ep"] = min(1, spec.config.ctx.validate_ep)
         findings = [*_check_across_an_epoch(opened, short_epochs, late), overfit, data]
@@ -118,15 +118,15 @@ def _check_across_an_epoch(opened: Opener, settings: dict[str, Any], late: Progr
         if other_data:
             cause = "build_data gives other samples each time. Seed what splits or shuffles them."
         elif unsavable:
-            what = some_of([f"{name} is {kind}" for name, kind in unsavable.items()])
-            cause = f"{what}, which cannot be saved. {user_state.FIX}"
+            what = join_names([f"{name} is {kind}" for name, kind in unsavable.items()])
+            cause = f"{what}, which cannot be saved. {user_state.UNSAVABLE_ADVICE}"
         elif apart:
             cause = _unsaved_state(loop)
     if cause:
         lead = f"A resume gives other weights, first in {apart[0]}. " if apart else ""
         yield Finding("resume", False, lead + cause)
     else:
-        restored = f" It restores {some_of(saved)}." if saved else ""
+        restored = f" It restores {join_names(saved)}." if saved else ""
         yield Finding("resume", True, f"A resume gives the same bits.{restored}")
     yield gradients
     yield division
@@ -137,8 +137,8 @@ def _unsaved_state(loop: Loop) -> str:
     outside = OutsideState(loop.state.estimator, loop.hooks.hooks)
     loop.run(STEPS)
     if changed := outside.changed():
-        return f"{some_of(changed)} changed, and is not saved. Keep it on the estimator or a hook."
-    unread = f" dtrain cannot look into {some_of(outside.unreadable)}." if outside.unreadable else ""
+        return f"{join_names(changed)} changed, and is not saved. Keep it on the estimator or a hook."
+    unread = f" dtrain cannot look into {join_names(outside.unreadable)}." if outside.unreadable else ""
     return f"Look for state in a file, a clock, or an unseeded generator. On a GPU, set deterministic.{unread}"
 
 
@@ -177,13 +177,13 @@ def _check_gradients(loop: Loop, reached: set[Tensor]) -> Finding:
     waiting = {param for group in groups if len(groups) > 1 and not group & reached for param in group}
     if orphans := [name for name, param in trained.items() if not any(param in group for group in groups)]:
         fix = "Give them to one, or freeze them with requires_grad_(False)."
-        return Finding("gradients", False, f"No optimizer has {some_of(orphans)}. {fix}")
+        return Finding("gradients", False, f"No optimizer has {join_names(orphans)}. {fix}")
     if idle := [name for name, p in trained.items() if p not in reached and p.grad is None and p not in waiting]:
         fix = "Look for a layer that is never called, a detach or a no_grad; if that is meant, name them in freeze."
-        return Finding("gradients", False, f"No gradient reaches {some_of(idle)}. {fix}")
+        return Finding("gradients", False, f"No gradient reaches {join_names(idle)}. {fix}")
     if hidden := _unregistered(loop):
         fix = "Keep them in an nn.ModuleList or nn.ModuleDict."
-        return Finding("gradients", False, f"The layers in {some_of(hidden)} are never trained or saved. {fix}")
+        return Finding("gradients", False, f"The layers in {join_names(hidden)} are never trained or saved. {fix}")
     return Finding("gradients", True, f"All {len(trained)} trainable parameters get one.")
 
 
@@ -191,8 +191,10 @@ def _unregistered(loop: Loop) -> list[str]:
     """The places within the model's layers that hold trainable parameters which torch does not know of."""
     estimator = loop.state.estimator
     known = set(estimator.named_parameters().values())
-    graph = walker.Graph(
-        {"model": estimator.model}, walker.Rules(state_roots.is_dtrains, closures=False), {"self": estimator}
+    graph = walker.ObjectGraph(
+        {"model": estimator.model},
+        walker.WalkRules(state_roots.is_saved_by_dtrain, closures=False),
+        {"self": estimator},
     )
     hidden = [param for param in graph.instances(nn.Parameter) if param.requires_grad and param not in known]
     return list(dict.fromkeys(graph.name(param).partition("[")[0] for param in hidden))
@@ -207,22 +209,22 @@ def _check_division(loop: Loop, late: Progress) -> Finding:
     for progress, when in ((now, ""), (late.state_dict(), f"As at step {late.step:,}: ")):
         loop.progress.load_state_dict(progress)
         try:
-            found = loop.engine.runtime.division.examine(loop.steering.ctx.accumulate, MOST_PASSES)
+            found = loop.engine.runtime.division.examine(loop.steering.ctx.accumulate, MAX_TESTED_PASSES)
         finally:
             loop.progress.load_state_dict(now)
         if found.gathers or found.carried:
             why = "uses dt.gather" if found.gathers else f"carries {found.carried}"
             return Finding("division", None, f"The step {why}, so it cannot take accumulate and stay the same.")
         if found.coupled:
-            return Finding("division", False, f"{when}{found.coupled}. {coupling.FIX}")
+            return Finding("division", False, f"{when}{found.coupled}. {coupling.COUPLING_ADVICE}")
         if found.untested:
             return Finding("division", None, f"{when}It is not tested, since {found.untested}")
-    if optim.has_own_zero_grad(loop.state.optimizers.values()):
+    if optim.overrides_zero_grad(loop.state.optimizers.values()):
         return Finding("division", None, "The optimizer works on more than the batch's gradient.")
     detail = "Dividing a batch gives the same gradient."
     if found.random:
         detail = "The step is random, and its loss is alike for a batch and for its parts."
-    if any(isinstance(layer, batchnorm.KINDS) and layer.training for layer in all_layers(estimator)):
+    if any(isinstance(layer, batchnorm.LAYER_TYPES) and layer.training for layer in all_layers(estimator)):
         detail += " BatchNorm's statistics are those of each pass, though."
     return Finding("division", True, detail)
 
@@ -265,7 +267,7 @@ def _check_overfit(loop: Loop) -> Finding:
         adam.param_groups[0]["lr"] = rate
         adam.step()
     dead = [name for name, p in estimator.named_parameters().items() if p.grad is not None and not p.grad.any()]
-    where = f"The gradient of {some_of(dead)} is zero. " if dead else ""
+    where = f"The gradient of {join_names(dead)} is zero. " if dead else ""
     fix = "Check that the inputs are scaled and reach the model, and that its last activation can give the targets."
     return Finding(
         "overfit", False, f"The loss of one batch only falls from {losses[0]:.4g} to {min(losses):.4g}. {where}{fix}"
@@ -305,4 +307,4 @@ def _check_data_speed(loop: Loop) -> Finding:
         return Finding("data", None, "An epoch has only one step.")
     share = f"A step waits {waited / steps * 1e3:.1f} ms for data, {waited / (waited + worked):.0%} of its time."
     slow = waited > 2 * worked and waited / steps > MIN_WAIT
-    return Finding("data", not slow, f"{share} {loop.data.advice()}".strip() if slow else share)
+    return Finding("data", not slow, f"{share} {loop.data.speed_advice()}".strip() if slow else share)

@@ -18,7 +18,7 @@ from dtrain.run import start
 from dtrain.run.signals import Signals
 from dtrain.storage.checkpoints import Checkpoint
 from dtrain.tools import find_lr, tune
-from dtrain.utils.files import refuse_foreign
+from dtrain.utils.files import check_safe_to_overwrite
 
 WARM_UP_STEPS = 5
 CACHE_WARM_UP_STEPS = 20
@@ -75,7 +75,7 @@ def profile(spec: RunSpec, cluster: Cluster, steps: int, folder: Path) -> Profil
 
 def range_test(spec: RunSpec, cluster: Cluster, plot: Path) -> find_lr.RangeTest:
     """Run the learning-rate range test, and write its plot."""
-    cluster.from_chief(lambda: refuse_foreign(plot, find_lr.SIGNATURE))  # before the work, not after it
+    cluster.from_chief(lambda: check_safe_to_overwrite(plot, find_lr.SIGNATURE))  # before the work, not after it
     losses: list[float] = []
     with dry_loop(spec, cluster, {"lr_minimal": 0, "momentum_curve": []}) as loop, suppress(Diverged):
         loop.steering.follow(find_lr.rate_at)
@@ -87,9 +87,9 @@ def range_test(spec: RunSpec, cluster: Cluster, plot: Path) -> find_lr.RangeTest
     return result
 
 
-def tuning(spec: RunSpec, cluster: Cluster, file: Path) -> tune.Tuning:
+def tune_settings(spec: RunSpec, cluster: Cluster, file: Path) -> tune.Tuning:
     """Time the candidate settings, and write the fastest to an ini file."""
-    cluster.from_chief(lambda: refuse_foreign(file, tune.SIGNATURE))
+    cluster.from_chief(lambda: check_safe_to_overwrite(file, tune.SIGNATURE))
     with dry_loop(spec, cluster, {}) as loop:
         data = loop.data
         choices = list(tune.candidates(loop.state.estimator))

@@ -17,7 +17,7 @@ from dtrain import log
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator
 from dtrain.extras import require
-from dtrain.tools.answers import packs_targets, unpack_batch
+from dtrain.tools.inference import packs_targets, unpack_batch
 from dtrain.tools.output import drafted, drafted_anew
 from dtrain.utils import nests, private, seeding
 
@@ -59,13 +59,13 @@ class _Served(nn.Module):
         return self.run(input if self.normalize is None else self.normalize(input))
 
 
-def has_own_export(cls: type[Estimator]) -> bool:
+def has_custom_export(cls: type[Estimator]) -> bool:
     """Whether the class has a method `export(self, output)`. An app may use the name for anything else."""
     method = getattr(cls, "export", None)
     return inspect.isfunction(method) and list(inspect.signature(method).parameters)[1:2] == ["output"]
 
 
-def export_by_own_method(estimator: Any, output: Path) -> Path:
+def export_with_custom_method(estimator: Any, output: Path) -> Path:
     """Export with the estimator's `export` method. What that writes appears at `output` whole or not at all."""
     output = output.expanduser()
     with drafted_anew(output) as draft:

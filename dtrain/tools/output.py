@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from dtrain.errors import ConfigError, Error
-from dtrain.utils.files import atomic, refuse_foreign
+from dtrain.utils.files import atomic_write, check_safe_to_overwrite
 
 
 @contextmanager
@@ -16,7 +16,7 @@ def drafted(output: Path, signature: bytes) -> Iterator[Path]:
     """
     if output.exists() and not output.is_file():
         raise ConfigError(f"output = {output}: that is a folder or a device. Give a file's name.")
-    refuse_foreign(output, signature)
+    check_safe_to_overwrite(output, signature)
     with _atomic_output(output) as draft:
         yield draft
 
@@ -28,7 +28,7 @@ def _atomic_output(output: Path, sync: bool = False) -> Iterator[Path]:
     with ExitStack() as stack:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            draft = stack.enter_context(atomic(target, sync))
+            draft = stack.enter_context(atomic_write(target, sync))
         except OSError as error:
             raise ConfigError(f"output = {output}: {error.strerror}. Choose a folder that can be written to.") from None
         try:

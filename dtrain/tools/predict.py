@@ -15,9 +15,9 @@ from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, class_names, classifies
 from dtrain.metrics import criteria
 from dtrain.tools import samples
-from dtrain.tools.answers import Answerer, Predictions
+from dtrain.tools.inference import Predictions, Predictor
 from dtrain.tools.output import drafted
-from dtrain.utils.spreadsheet import inert
+from dtrain.utils.spreadsheet import escape_csv_formula
 
 MAX_CLASS_COLUMNS = 100  # with more classes than this, they get no column each
 MAX_FLATTENED_COLUMNS = 1000  # for an output of several dimensions
@@ -31,7 +31,7 @@ _TENSORS_ADVICE = (
 CellsByColumn = dict[str, list[str]]
 
 
-def predict(estimator: Estimator, predictor: Answerer, source: Path | str, output: Path) -> Path:
+def predict(estimator: Estimator, predictor: Predictor, source: Path | str, output: Path) -> Path:
     """Write a row for each sample of a file, a folder or a split given by name, in order and a batch at a time."""
     input_path = None if isinstance(source, str) else source.expanduser()
     output = output.expanduser()
@@ -54,11 +54,15 @@ def predict(estimator: Estimator, predictor: Answerer, source: Path | str, outpu
             columns = _predict_columns(estimator, predictor, batch, count, decimal_mark)
             if not written:  # the first batch decides the columns
                 names = list(columns)
-                writer.writerow(map(inert, [*inputs.column_names, *_unique_names(names, inputs.column_names)]))
+                writer.writerow(
+                    map(escape_csv_formula, [*inputs.column_names, *_unique_names(names, inputs.column_names)])
+                )
             if unexpected := columns.keys() - {*names, "target", "loss"}:
                 raise ConfigError(f"The model gives {min(unexpected)} for some samples only. {_TENSORS_ADVICE}")
             new_rows = zip(*(columns.get(name, [""] * count) for name in names), strict=True)
-            writer.writerows([*map(inert, row), *cells] for row, cells in zip(input_rows, new_rows, strict=True))
+            writer.writerows(
+                [*map(escape_csv_formula, row), *cells] for row, cells in zip(input_rows, new_rows, strict=True)
+            )
             written += count
         if not written:
             raise ConfigError(f"input = {source}: it holds no rows or images to predict from.")
@@ -80,7 +84,7 @@ def _unique_names(names: list[str], taken: Sequence[str]) -> list[str]:
 
 
 def _predict_columns(
-    estimator: Estimator, predictor: Answerer, batch: Any, count: int, decimal_mark: str
+    estimator: Estimator, predictor: Predictor, batch: Any, count: int, decimal_mark: str
 ) -> CellsByColumn:
     """Run the model on a batch of `count` samples, and return the columns that are added to their rows."""
     predictions = predictor(batch, count)
@@ -97,10 +101,10 @@ def _target_column(estimator: Estimator, target: Any, count: int) -> CellsByColu
         return {}
     classes = estimator.data.classes or []
     labels = [classes[int(value)] if value in range(len(classes)) else value for value in target.flatten().tolist()]
-    return {"target": [inert(str(label)) for label in labels]}
+    return {"target": [escape_csv_formula(str(label)) for label in labels]}
 
 
-def _loss_cells(predictor: Answerer, predictions: Predictions, decimal_mark: str) -> list[str]:
+def _loss_cells(predictor: Predictor, predictions: Predictions, decimal_mark: str) -> list[str]:
     count = len(predictions.target)
     try:
         losses = predictor.criterion_losses(predictions.output, predictions.target, count)
@@ -120,7 +124,7 @@ def _output_columns(estimator: Estimator, output: Any, count: int, decimal_mark:
     classes = class_names(estimator, scores.shape[1])
     labels = estimator.pred(output).long().reshape(count)
     columns = {
-        "label": [inert(classes[label]) for label in labels.tolist()],
+        "label": [escape_csv_formula(classes[label]) for label in labels.tolist()],
         "score": _format_numbers(scores.gather(1, labels[:, None])[:, 0], decimal_mark),
     }
     if len(classes) <= MAX_CLASS_COLUMNS:

@@ -16,7 +16,7 @@ from dtrain.data.sets.csv_file import Block, CsvFile
 from dtrain.data.sets.table import Csv
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
-from dtrain.tools.answers import read_passes
+from dtrain.tools.inference import read_passes
 
 PATH_COLUMNS = ("path", "image", "file", "filename", "image_path", "file_name")
 
@@ -60,7 +60,7 @@ def _from_table_of_paths(estimator: Estimator, source: Path) -> Samples:
     """The images that a CSV file names in one of the PATH_COLUMNS."""
     about = estimator.data.about
     csv_file = CsvFile(source, PATH_COLUMNS, estimator.ctx.get("encoding"))
-    path_column = next(filter(csv_file.has, PATH_COLUMNS), PATH_COLUMNS[0])
+    path_column = next(filter(csv_file.has_column, PATH_COLUMNS), PATH_COLUMNS[0])
 
     def load(block: Block) -> Tensor:
         cells = block.column(path_column)
@@ -81,7 +81,7 @@ def from_split(estimator: Estimator, name: str) -> Samples:
 
     def batches() -> BatchesWithCells:
         start = 0
-        with closing(data.in_order(name, pass_size(estimator))) as split:
+        with closing(data.prediction_split(name, pass_size(estimator))) as split:
             for batch, count in read_passes(split):
                 yield [[str(index)] for index in range(start, start + count)], batch
                 start += count
@@ -129,12 +129,12 @@ def pass_size(estimator: Estimator) -> int:
 
 def _prepare_inputs(estimator: Estimator, inputs: Tensor) -> Tensor:
     """The inputs as the model takes them: on its device, normalized, and in its memory layout."""
-    moved = estimator.data.placement.move(inputs)
+    moved = estimator.data.placement.to_device(inputs)
     normalize = estimator.data.normalize
-    return estimator.data.placement.lay_out(moved if normalize is None else normalize(moved))
+    return estimator.data.placement.to_memory_format(moved if normalize is None else normalize(moved))
 
 
-def is_file(source: str | PathLike[str]) -> bool:
+def is_path(source: str | PathLike[str]) -> bool:
     """Whether `source` means a file or folder. A bare word names a split, unless there is something to read by it."""
     if not (isinstance(source, str) and source.isidentifier()):
         return True

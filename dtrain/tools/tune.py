@@ -30,11 +30,11 @@ def candidates(estimator: Estimator) -> Iterator[Choice]:
     threads = torch.get_num_threads()
     if any(isinstance(layer, nn.Conv2d) for layer in all_layers(estimator)):
         yield {"data_format": "channels_first" if estimator.data.placement.channels_last else "channels_last"}
-    if onednn_matmul.applies(ctx, estimator.device):
-        yield {"matmul": "torch" if onednn_matmul.preferred(ctx.matmul) else "onednn"}
+    if onednn_matmul.is_applicable(ctx, estimator.device):
+        yield {"matmul": "torch" if onednn_matmul.is_preferred(ctx.matmul) else "onednn"}
     if device == "cpu":
         yield from ({"threads": count} for count in sorted({1, threads // 2} - {0, threads}))
-    yield from estimator.data.speed_choices()
+    yield from estimator.data.tuning_candidates()
     if ctx.precision == "fp32" and device == "cuda" and torch.cuda.is_tf32_supported():
         yield {"precision": "tf32"}
     if ctx.precision in ("fp32", "tf32"):

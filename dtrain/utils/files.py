@@ -16,7 +16,7 @@ DRAFT_PREFIX = ".draft-"
 
 
 @contextmanager
-def atomic(path: Path, sync: bool = False) -> Iterator[Path]:
+def atomic_write(path: Path, sync: bool = False) -> Iterator[Path]:
     """Yield a temporary path for a file, link or folder, and move that to `path` if the context ends without an error.
 
     Any files that were written beside it move first. With `sync`, everything is on the disk when the context has ended.
@@ -35,7 +35,7 @@ def atomic(path: Path, sync: bool = False) -> Iterator[Path]:
 
 def replace_file(path: Path, content: bytes, mode: int = 0o666, sync: bool = False) -> None:
     """Write a file atomically."""
-    with atomic(path, sync) as draft:
+    with atomic_write(path, sync) as draft:
         draft.touch(mode)
         draft.write_bytes(content)
 
@@ -45,7 +45,7 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dtrain", name).expanduser()
 
 
-def refuse_foreign(path: Path, signature: bytes) -> None:
+def check_safe_to_overwrite(path: Path, signature: bytes) -> None:
     """Raise ConfigError if `path` is a file that dtrain did not write. dtrain's files match the regex `signature`."""
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -60,7 +60,7 @@ def link_or_copy(target: Path, path: Path) -> None:
 
     Some file systems, such as exFAT and mounted buckets, have no links.
     """
-    with atomic(path) as draft:
+    with atomic_write(path) as draft:
         try:
             draft.symlink_to(target)
         except OSError:
@@ -68,7 +68,7 @@ def link_or_copy(target: Path, path: Path) -> None:
 
 
 @contextmanager
-def writing(folder: Path) -> Iterator[None]:
+def explain_write_errors(folder: Path) -> Iterator[None]:
     """Turn an OSError inside the context into a WriteError with a clear message about the folder."""
     try:
         yield

@@ -1,4 +1,4 @@
-"""Every private name of another library that dtrain relies on. tests/utils/test_private.py shows which one a release broke.
+"""Every private name of another library that dtrain relies on. tests/utils/test_private.py has a test for each.
 
 No library is imported until a function needs it. Where a name is gone, the function takes the public way if there is
 one, or else raises `Unsupported`. A name that is only compared with others can fail nothing.
@@ -271,8 +271,8 @@ CONSTANT_MODULES = rf"_regex|{ABC_MODULE}"
 RESOURCE_MODULES = (
     r"_(thread|queue|socket|ssl|multiprocessing|asyncio|weakref(set)?|contextvars|csv)|torch\._(dynamo|inductor|C)"
 )
-HARMLESS_NAMES = r"(_random|_decimal):[\w.]+|re:_compile|pathlib\._local:(Pure)?PosixPath"
-MAKER_NAMES = (
+SAFE_STDLIB_NAMES = r"(_random|_decimal):[\w.]+|re:_compile|pathlib\._local:(Pure)?PosixPath"
+SAFE_CONSTRUCTOR_NAMES = (
     r"torch\._C:(Generator|Size|device)|numpy\._?core\.multiarray:scalar|pyarrow\.lib:_restore_array"
     r"|pandas[\w.]*:(_?_?(pyx_)?unpickle\w*|_\w+_unpickle|_new_\w+)"
 )

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 CPU = torch.device("cpu")
-GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
+GENERATOR_TYPES = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
 _NUMPY: Any = np.random  # its stubs lack the functions for its bit generator
 _NO_CACHED_NORMAL: Any = {"has_gauss": 0, "gauss": 0.0}  # a RandomState caches the second normal of each pair
 _PCG64_STATE: Any = {**np.random.PCG64(0).state, **_NO_CACHED_NORMAL}
 
-Seed = Callable[[int], Any]
+SeedFunction = Callable[[int], Any]
 
 
-def derive(*parts: int | str) -> int:
+def derive_seed(*parts: int | str) -> int:
     """Return a 63-bit seed that depends only on these parts."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
@@ -56,7 +56,7 @@ def set_state(state: dict[str, Any], device: torch.device = CPU) -> None:
 
 
 @contextmanager
-def undisturbed(device: torch.device = CPU) -> Iterator[None]:
+def fork_rng(device: torch.device = CPU) -> Iterator[None]:
     """Restore the global RNGs when the context ends, whatever was drawn or seeded inside it."""
     state = get_state(device)
     try:
@@ -65,8 +65,8 @@ def undisturbed(device: torch.device = CPU) -> Iterator[None]:
         set_state(state, device)
 
 
-def state_of(generator: Any) -> Any:
-    """Return the state of an instance of `GENERATORS`. It holds no tensor, so equal states have equal pickles."""
+def generator_state(generator: Any) -> Any:
+    """Return the state of an instance of `GENERATOR_TYPES`. It holds no tensor, so equal states have equal pickles."""
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.Generator):
@@ -76,8 +76,8 @@ def state_of(generator: Any) -> Any:
     return generator.get_state().numpy()
 
 
-def restore(generator: Any, state: Any) -> None:
-    """Give a generator a state from `state_of`."""
+def restore_generator(generator: Any, state: Any) -> None:
+    """Give a generator a state from `generator_state`."""
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.Generator):
@@ -88,28 +88,28 @@ def restore(generator: Any, state: Any) -> None:
         generator.set_state(torch.from_numpy(np.frombuffer(state, np.uint8).copy()))
 
 
-def reseed(generator: Any, value: int) -> None:
+def seed_generator(generator: Any, value: int) -> None:
     _seed_function(generator)(value)
 
 
-def _seed_function(generator: Any) -> Seed:
+def _seed_function(generator: Any) -> SeedFunction:
     """Return a quick function that seeds this generator in place."""
     if isinstance(generator, random.Random):
         return generator.seed
     if isinstance(generator, torch.Generator):
         return generator.manual_seed
-    kind = state_of(generator)["bit_generator"]
+    kind = generator_state(generator)["bit_generator"]
     if kind == "MT19937" and isinstance(generator, np.random.RandomState):
         return lambda value: generator.seed(value % 2**32)
     if kind == "PCG64":  # numpy's default. Making a new one would take ten times as long.
         increment = _PCG64_STATE["state"]["inc"]
-        return lambda value: restore(
+        return lambda value: restore_generator(
             generator, _PCG64_STATE | {"state": {"state": value << 64 | value, "inc": increment}}
         )
     bit_generator = (
         type(generator.bit_generator) if isinstance(generator, np.random.Generator) else getattr(np.random, kind)
     )
-    return lambda value: restore(generator, bit_generator(value).state | _NO_CACHED_NORMAL)
+    return lambda value: restore_generator(generator, bit_generator(value).state | _NO_CACHED_NORMAL)
 
 
 def is_global(generator: Any) -> bool:
@@ -131,7 +131,7 @@ class Rng:
         """Whether the RNG is in this state."""
         return bool(self.get() == state)
 
-    def seed_functions(self) -> dict[str, Seed]:
+    def seed_functions(self) -> dict[str, SeedFunction]:
         """Return a function that seeds each generator, by a name that is the same in every process."""
         raise NotImplementedError
 
@@ -197,7 +197,7 @@ class _PythonRng(_MersenneTwister):
     def set(self, state: Any) -> None:
         random.setstate(state)
 
-    def seed_functions(self) -> dict[str, Seed]:
+    def seed_functions(self) -> dict[str, SeedFunction]:
         return {"python": random.seed}
 
 
@@ -221,7 +221,7 @@ class _NumpyRng(_MersenneTwister):
     def set(self, state: Any) -> None:
         np.random.set_state(state)
 
-    def seed_functions(self) -> dict[str, Seed]:
+    def seed_functions(self) -> dict[str, SeedFunction]:
         return {"numpy": _seed_numpy}
 
 
@@ -242,24 +242,24 @@ class _TorchRng(Rng):
     def has(self, state: Any) -> bool:
         return torch.equal(self.get(), state)
 
-    def seed_functions(self) -> dict[str, Seed]:
+    def seed_functions(self) -> dict[str, SeedFunction]:
         return {"torch": torch.default_generator.manual_seed}
 
 
 class _GeneratorInstances(Rng):
-    """The user's instances of `GENERATORS`, by name."""
+    """The user's instances of `GENERATOR_TYPES`, by name."""
 
     def __init__(self, generators: Mapping[str, Any]) -> None:
         self._generators = generators
 
     def get(self) -> Any:
-        return {name: _to_comparable(state_of(generator)) for name, generator in self._generators.items()}
+        return {name: _to_comparable(generator_state(generator)) for name, generator in self._generators.items()}
 
     def set(self, state: Any) -> None:
         for name in state.keys() & self._generators.keys():
-            restore(self._generators[name], state[name])
+            restore_generator(self._generators[name], state[name])
 
-    def seed_functions(self) -> dict[str, Seed]:
+    def seed_functions(self) -> dict[str, SeedFunction]:
         return {name: _seed_function(generator) for name, generator in self._generators.items()}
 
 
@@ -280,7 +280,7 @@ class _SeedSequences(Rng):
         for name in state.keys() & self._sequences.keys():
             self._sequences[name].__init__(**state[name])  # its attributes are read-only
 
-    def seed_functions(self) -> dict[str, Seed]:
+    def seed_functions(self) -> dict[str, SeedFunction]:
         return {f"{name} spawning": sequence.__init__ for name, sequence in self._sequences.items()}
 
 
@@ -292,11 +292,11 @@ def global_rngs() -> list[Rng]:
     return [_PythonRng(), _NumpyRng(), _TorchRng()]
 
 
-def own_rngs(found: Mapping[str, Any]) -> list[Rng]:
-    """Return Rngs for the user's instances of `GENERATORS` and of numpy's SeedSequence, given by name."""
+def instance_rngs(found: Mapping[str, Any]) -> list[Rng]:
+    """Return Rngs for the user's instances of `GENERATOR_TYPES` and of numpy's SeedSequence, given by name."""
     if not found:
         return []
-    generators = {name: value for name, value in found.items() if isinstance(value, GENERATORS)}
+    generators = {name: value for name, value in found.items() if isinstance(value, GENERATOR_TYPES)}
     of_generators = {
         name: value.bit_generator.seed_seq for name, value in found.items() if isinstance(value, np.random.Generator)
     }
@@ -310,7 +310,7 @@ def seed_rngs(rngs: Sequence[Rng], value: int) -> None:
     """Seed each generator with a different seed, derived from `value` and its name."""
     for rng in rngs:
         for name, seed_function in rng.seed_functions().items():
-            seed_function(derive(value, name))
+            seed_function(derive_seed(value, name))
 
 
 class RngUseDetector:

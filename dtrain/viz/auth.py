@@ -13,7 +13,7 @@ from tornado.httputil import HTTPServerRequest
 from tornado.web import HTTPError, RequestHandler
 from tornado.websocket import WebSocketHandler
 
-from dtrain.link.address import same_token
+from dtrain.link.address import tokens_match
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 PROXY_HEADERS = ("X-Forwarded-Host", "X-Forwarded-Prefix", "X-Forwarded-For")
@@ -66,7 +66,7 @@ class TokenAuth(AuthProvider):
 
     def _has_token(self, handler: RequestHandler) -> bool:
         if not isinstance(handler, WebSocketHandler):
-            return same_token(handler.get_argument("token", ""), self._token)
+            return tokens_match(handler.get_argument("token", ""), self._token)
         # A websocket shows its page's signed session instead, which only a request with the token was given.
         session = handler.request.headers.get("Sec-WebSocket-Protocol", "").rpartition(",")[2].strip()
         with suppress(ValueError, LookupError, TypeError):

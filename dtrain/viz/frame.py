@@ -129,7 +129,7 @@ class FrameBuilder:
         Each row is a part of its own, so that a sort, or one live run, does not send them all again.
         """
         sort = view.sort or table.default_sort
-        listed_rows = table.listed(sort, view.filter)
+        listed_rows = table.select(sort, view.filter)
         colors = {group.label: group.color for group in groups}
         best_row = table.ranked[0] if table.ranked else None
         any_steered = any(row.steering for row in table.rows)

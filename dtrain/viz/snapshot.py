@@ -12,7 +12,7 @@ from bokeh.resources import INLINE
 
 from dtrain.errors import ConfigError
 from dtrain.summaries.table import RunTable
-from dtrain.utils.files import refuse_foreign
+from dtrain.utils.files import check_safe_to_overwrite
 from dtrain.viz import templates
 from dtrain.viz.frame import MAX_PICKED, FrameBuilder, PartChanges, Parts, diff_parts
 from dtrain.viz.page import Mailbox
@@ -29,7 +29,7 @@ def write_html(index: RunIndex, path: Path) -> None:
     """Write the page for all the runs in `index` to a file. Raises ConfigError if that cannot be done."""
     if not 0 < len(index.by_name) <= MAX_PICKED:
         raise ConfigError(f"--html takes 1 to {MAX_PICKED} runs, and found {len(index.by_name)}. Name their folders.")
-    refuse_foreign(path, SIGNATURE)
+    check_safe_to_overwrite(path, SIGNATURE)
     gc.freeze()  # decoding a journal sets off many collections, which need not look through Bokeh's modules
     document = Document()
     mailbox = Mailbox()

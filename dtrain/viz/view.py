@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 from urllib.parse import parse_qs
 
-from dtrain.summaries.summary import finite
+from dtrain.summaries.summary import finite_or_none
 
 DEFAULT_SMOOTHING = 0.6
 EXHIBIT_STEP_PREFIX = "at."  # `at.NAME=STEP` chooses the step of an exhibit
@@ -52,10 +52,10 @@ class View:
 
 
 def _parse_chart_options(fields: dict[str, str]) -> ChartOptions:
-    smoothing = finite(fields.get("smoothing"))
+    smoothing = finite_or_none(fields.get("smoothing"))
     if smoothing is None or not 0 <= smoothing < 1:
         smoothing = DEFAULT_SMOOTHING
-    start = finite(fields.get("from"))
-    end = finite(fields.get("to"))
+    start = finite_or_none(fields.get("from"))
+    end = finite_or_none(fields.get("to"))
     zoom = (start, end) if start is not None and end is not None and start < end else None
     return ChartOptions(by_time=fields.get("axis") == "time", smoothing=smoothing, zoom=zoom)

@@ -37,7 +37,7 @@ def test_a_hosts_ranks_take_the_gpus_that_they_see_in_turn(monkeypatch, seen, se
 
 def test_two_ranks_on_one_gpu_are_refused(monkeypatch):
     def join(*others):
-        cluster = SimpleNamespace(exchange=lambda own: [own, *others])
+        cluster = SimpleNamespace(all_gather=lambda own: [own, *others])
         refuse_shared_gpu(torch.device("cuda", 0), cluster)
 
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="a"))
@@ -64,9 +64,9 @@ def own(request):
 
 def test_tf32_lasts_for_the_run_and_fp32_leaves_the_users_switches_alone(own):
     before = switches()
-    with process.cuda_switches("fp32"):
+    with process.cuda_flags("fp32"):
         assert switches() == before
-    with process.cuda_switches("tf32"):
+    with process.cuda_flags("tf32"):
         assert switches() == (True, "tf32", own)
     assert switches() == before
 

@@ -11,12 +11,12 @@ from dtrain.errors import LostContact
 
 STUCK = """
 import time, torch, dtrain as dt
-from dtrain.cluster.join import join
+from dtrain.cluster.join import join_cluster
 
-cluster = join(600)
+cluster = join_cluster(600)
 if dt.is_chief():
     time.sleep(600)
-cluster.start_sum(torch.ones(1))
+cluster.start_all_reduce(torch.ones(1))
 1 / 0
 """
 
@@ -38,8 +38,8 @@ def test_a_rank_that_fails_exits_though_its_collective_never_ends():
 
 def test_lost_contact_gives_the_engines_whole_cause():
     class Broken(Distributed):
-        def _gather(self, tensor):
+        def _all_gather(self, tensor):
             raise RuntimeError("NCCL error in: NCCLUtils.cpp\nLast error:\nDuplicate GPU detected")
 
     with pytest.raises(LostContact, match=r"Last error:\nDuplicate GPU detected"):
-        Broken().exchange(None)
+        Broken().all_gather(None)

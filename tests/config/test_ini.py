@@ -152,6 +152,6 @@ def test_a_value_is_replaced_in_its_own_section_only():
     def text(top, inner):
         return ini.write({"args": {"size": top}, "model": {"depth": 1, "size": inner}, "other": {"size": 1}})
 
-    assert ini.with_value(text(1, 1), "model.size", 1, 2) == text(1, 2)
-    assert ini.with_value(text(1, 1), "size", 1, 2) == text(2, 1)
-    assert ini.with_value(text(1, 10), "model.size", 1, 2) == text(1, 10)
+    assert ini.replace_value(text(1, 1), "model.size", 1, 2) == text(1, 2)
+    assert ini.replace_value(text(1, 1), "size", 1, 2) == text(2, 1)
+    assert ini.replace_value(text(1, 10), "model.size", 1, 2) == text(1, 10)

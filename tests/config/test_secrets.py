@@ -149,7 +149,7 @@ def test_each_secret_has_a_name_that_does_not_depend_on_its_text():
     ],
 )
 def test_a_command_line_loses_its_secrets_and_nothing_else(words, masked):
-    assert secrets.masked_words(words.split(), ["known-one"]) == masked.replace("*", MASK).split()
+    assert secrets.mask_argv(words.split(), ["known-one"]) == masked.replace("*", MASK).split()
 
 
 class Fetching(Noisy):
@@ -200,7 +200,7 @@ def test_a_secret_never_names_a_folder():
 
 
 def test_the_log_hides_a_secret_however_it_is_spelled():
-    with dt.log.hiding(["a%2Fb%20c", "x\\y/z"]):
+    with dt.log.masking_secrets(["a%2Fb%20c", "x\\y/z"]):
         assert dt.log.masked("a/b c, x\\\\y/z, x%5Cy%2Fz") == ", ".join([MASK] * 3)
 
 

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 import dtrain as dt
 from dtrain.cluster.local import Cluster
 from dtrain.data import Crop, Cutout, Data, Draws, Flip, Mixup
+from dtrain.data.placement import Placement
 from dtrain.data.rng.draws import sample_keys
-from dtrain.data.splits.base import Placement
 
 pytestmark = pytest.mark.quick
 

@@ -107,7 +107,7 @@ def test_a_plain_loader_is_read_in_dtrains_order_with_its_own_collate_and_drop_l
     loader = DataLoader(list(range(23)), 5, shuffle=True, drop_last=True, collate_fn=lambda s: torch.tensor(s) * 2)
     data = dt.data.Data(loader)
     seen = torch.cat(list(data.train))
-    assert (data.settings, data.train.num_batch, data.train.examine()) == ({"batch_size": 5}, 4, [])
+    assert (data.settings, data.train.num_batch, data.train.check_repeatability()) == ({"batch_size": 5}, 4, [])
     assert len(seen.unique()) == 20
     assert (seen % 2 == 0).all()
 

@@ -106,5 +106,5 @@ def test_an_endless_sampler_is_a_stream_and_one_with_a_memory_is_named():
             return ((row + self.laps) % 9 for row in range(9))
 
     assert next(iter(dt.data.Data(tud.DataLoader(range(9), 2, sampler=Endless())).train)).tolist() == [1, 1]
-    (caveat,) = dt.data.Data(tud.DataLoader(range(9), 2, sampler=Counting(range(9)))).train.examine()
+    (caveat,) = dt.data.Data(tud.DataLoader(range(9), 2, sampler=Counting(range(9)))).train.check_repeatability()
     assert "the training sampler differs each time" in caveat

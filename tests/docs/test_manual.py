@@ -56,7 +56,7 @@ WITH_EXAMPLES = [
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES)
 def test_the_examples_run_and_their_own_assertions_hold(page):
-    with seeding.undisturbed():
+    with seeding.fork_rng():
         seeding.seed(0)
         names = run(page)
     assert names.keys() > {"dt"}

@@ -83,7 +83,7 @@ class Reader:
 def test_the_tutorial(monkeypatch, capfd):
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    with ExitStack() as stack, seeding.undisturbed():
+    with ExitStack() as stack, seeding.fork_rng():
         reader = Reader(monkeypatch, capfd, stack)
         for language, block in BLOCKS:
             reader.follow(language, block)

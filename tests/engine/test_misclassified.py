@@ -31,7 +31,7 @@ def assert_mistakes_reported(run, model):
 
 def test_each_validation_of_a_classifier_reports_its_mistakes(monkeypatch):
     monkeypatch.setattr(misclassified, "TABLE_SECONDS", 1e9)
-    monkeypatch.setattr(misclassified, "MAX_WAITING", 20)
+    monkeypatch.setattr(misclassified, "MAX_PENDING_ELEMENTS", 20)
     run = dt.train(Plain, max_ep=14, valid_size=4)
     assert [message["s"] for message in events(run, "confusion")] == list(range(6, 85, 6))
     assert [message["s"] for message in events(run, "table")] == [*range(6, 61, 6), 84]

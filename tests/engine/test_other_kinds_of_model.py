@@ -11,7 +11,7 @@ each = pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.
 
 @each
 def test_it_equals_its_plain_loop_and_resumes_to_the_same_bits(program):
-    with seeding.undisturbed():
+    with seeding.fork_rng():
         seeding.seed(0)
         expected = PROGRAMS[program]().state_dict()
     assert_same(dt.train(program), expected)

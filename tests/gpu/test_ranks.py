@@ -57,7 +57,7 @@ def exchange():
         for count in counts:
             model.zero_grad()
             torch.cuda.set_sync_debug_mode("error")
-            reducer.arm()
+            reducer.prepare_for_backward()
             model(inputs).sum().backward()
             total = reducer.finish(count)
             torch.cuda.set_sync_debug_mode("default")

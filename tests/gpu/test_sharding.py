@@ -18,7 +18,7 @@ from support.tiny_gpt import Text  # noqa: E402
 @pytest.fixture(autouse=True)
 def sharded_on_one_gpu(tmp_path, monkeypatch):
     dist.init_process_group("cpu:gloo,cuda:nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
-    monkeypatch.setattr(sharding, "applies", lambda config, cluster: config.ctx.shard)
+    monkeypatch.setattr(sharding, "is_enabled", lambda config, cluster: config.ctx.shard)
     with dt.ctx(device="cuda"):
         yield
     dist.destroy_process_group()

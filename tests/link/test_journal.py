@@ -8,7 +8,7 @@ import pytest
 from dtrain.link import journal
 from dtrain.link.journal import JOURNAL, Journal, Reader
 from dtrain.link.messages import encode
-from dtrain.link.view import View, abandon
+from dtrain.link.view import View, pop_after_step
 
 pytestmark = pytest.mark.quick
 
@@ -26,7 +26,7 @@ class Steps(View):
         self.steps += [message["s"] for message in messages if message["t"] in ("tb", "sys")]
 
     def _rewind(self, step, cause):
-        abandon(self.steps, step, int)
+        pop_after_step(self.steps, step, int)
 
 
 def lines(*steps, kind="tb"):

@@ -153,7 +153,7 @@ def test_commands_beyond_the_rate_are_refused(run):
 def test_silent_connections_do_not_lock_a_client_out(run, monkeypatch):
     monkeypatch.setattr(server, "HELLO_SECONDS", 600)
     with ExitStack() as stack:
-        wires = [stack.enter_context(Wire(run)) for _ in range(server.MAX_STRANGERS + server.MAX_CLIENTS)]
+        wires = [stack.enter_context(Wire(run)) for _ in range(server.MAX_UNAUTHENTICATED + server.MAX_CLIENTS)]
         assert wires[0].receive() is None
         with Client(run.folder) as client:
             assert client.send("save")["ok"]

@@ -24,7 +24,9 @@ def test_the_meter_names_the_label_each_time_it_is_drained(label, weight, shape)
     criterion, output, meter = nn.CrossEntropyLoss(weight), torch.zeros(shape[0], 3, *shape[1:]), Meter({})
 
     def add(*labels):
-        meter.add(dt.Step(torch.ones(()), criteria.labelled(criterion, output, torch.tensor(labels).view(shape))[1]), 4)
+        meter.add(
+            dt.Step(torch.ones(()), criteria.prepare_labels(criterion, output, torch.tensor(labels).view(shape))[1]), 4
+        )
         meter.steps += 1
 
     add(0, 2, -100, 1)
@@ -38,6 +40,6 @@ def test_the_meter_names_the_label_each_time_it_is_drained(label, weight, shape)
 @pytest.mark.parametrize("weight", [None, torch.ones(3, device="meta")])
 def test_a_step_reads_no_label(weight):
     output, target = torch.empty(4, 3, device="meta"), torch.empty(4, dtype=torch.int64, device="meta")
-    safe, count = criteria.labelled(nn.CrossEntropyLoss(weight), output, target)
+    safe, count = criteria.prepare_labels(nn.CrossEntropyLoss(weight), output, target)
     assert safe is not target
     assert count.counted().is_meta

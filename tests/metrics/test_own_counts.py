@@ -5,7 +5,7 @@ import torch
 from support.estimators import Tokens, points
 
 import dtrain as dt
-from dtrain.metrics.meter import Meter, Tally
+from dtrain.metrics.meter import Meter, MetricSums
 
 pytestmark = pytest.mark.quick
 
@@ -49,7 +49,7 @@ def test_the_tallies_of_ranks_add_up():
         meter.add(dt.Step(torch.tensor(matched), tokens, {"match": (matched, 1)}), samples=1)
         meter.steps += 1
         tallies.append(meter.drain()[0])
-    assert Tally.of(tallies).values({}) == {"loss": 0.1, "match": 0.5}
+    assert MetricSums.merge(tallies).values({}) == {"loss": 0.1, "match": 0.5}
 
 
 @pytest.mark.parametrize("count", [-1, "all", torch.ones(2)])

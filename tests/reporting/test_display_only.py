@@ -19,7 +19,11 @@ def test_the_worst_samples_are_shown_as_they_were_before_any_form_of_normalize(m
 
 @pytest.mark.parametrize(
     ("place", "name"),
-    [(misclassified.exhibits, "table"), (misclassified.criteria, "probabilities"), (misclassified, "count_pairs")],
+    [
+        (misclassified.exhibits, "table_message"),
+        (misclassified.criteria, "probabilities"),
+        (misclassified, "count_pairs"),
+    ],
 )
 def test_a_failure_is_said_once_and_training_goes_on(place, name, monkeypatch):
     unbroken = dt.train(Plain)

@@ -238,7 +238,7 @@ def digests(monkeypatch):
         for name, text in FILES.items():
             (folder / f"{name}.py").write_text(text.replace(old, new))
         monkeypatch.syspath_prepend(folder.absolute())
-        found = CodeDigests(own=[])
+        found = CodeDigests(user_objects=[])
         found.add_by_attribute("loss", importlib.import_module("program").Loss())
         assert "lazy" not in sys.modules and not found.unknown
         del sys.modules["program"], sys.modules["helpers"]
@@ -276,5 +276,5 @@ def test_the_digest_of_source_is_the_same_in_every_python_and_process():
     def loss(a, b, *rest):
         return [f"{c!r} {b:>4}" for c in a if c in {"x", "y", None}], 1.5
 
-    (found := CodeDigests(own=[])).add("root", loss)
+    (found := CodeDigests(user_objects=[])).add("root", loss)
     assert found.digests["loss"] == "889f6294f30135d111c2f6814f0646f3"

@@ -3,7 +3,7 @@
 import pytest
 
 from dtrain.link.messages import Command
-from dtrain.run.inbox import merged
+from dtrain.run.inbox import merge_requests
 
 pytestmark = pytest.mark.quick
 
@@ -23,4 +23,4 @@ def requests(words):
     ],
 )
 def test_each_ranks_commands_keep_their_order_and_shared_ones_are_done_once(ours, theirs, both):
-    assert merged(requests(ours), requests(theirs)) == requests(both)
+    assert merge_requests(requests(ours), requests(theirs)) == requests(both)

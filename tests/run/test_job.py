@@ -12,7 +12,7 @@ from support.estimators import Plain
 from support.run_folders import assert_same, events
 
 import dtrain as dt
-from dtrain.cluster.torch import _unused_part
+from dtrain.cluster.rendezvous import fresh_prefix_store
 from dtrain.run import job
 
 
@@ -37,7 +37,7 @@ def worker(monkeypatch):
 
     def start(agent="first", **variables):
         Path(agent).mkdir(exist_ok=True)
-        monkeypatch.setattr(job, "_made", Counter())
+        monkeypatch.setattr(job, "_call_counts", Counter())
         variables |= {"RANK": "0", "WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "same"}
         variables["TORCHELASTIC_ERROR_FILE"] = str(Path(agent, "attempt_0/0/error.json").absolute())
         for name, value in variables.items():
@@ -101,7 +101,7 @@ def test_ranks_meet_in_an_unused_part_of_a_store_that_outlives_them():
     store = dist.HashStore()
 
     def meet(rank, start):
-        part = _unused_part(store, rank, 3, timedelta(seconds=60))
+        part = fresh_prefix_store(store, rank, 3, timedelta(seconds=60))
         return part.add(f"visits of {rank}", 1), part.compare_set("start", "", start)
 
     for start, order in [(b"first", [0, 1, 2]), (b"second", [2, 1, 0])]:

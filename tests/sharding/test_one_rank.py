@@ -16,7 +16,7 @@ pytestmark = pytest.mark.quick
 @pytest.fixture(autouse=True)
 def sharded_on_one_rank(tmp_path, monkeypatch):
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    monkeypatch.setattr(sharding, "applies", lambda config, cluster: config.ctx.shard)
+    monkeypatch.setattr(sharding, "is_enabled", lambda config, cluster: config.ctx.shard)
     yield
     dist.destroy_process_group()
 

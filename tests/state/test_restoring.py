@@ -16,9 +16,9 @@ from dtrain.state import blocks
 from dtrain.state.codec import records
 from dtrain.state.codec.decoding import Decoder
 from dtrain.state.codec.encoding import Encoder
-from dtrain.state.kinds import declares_state
+from dtrain.state.kinds import has_state_dict
 from dtrain.state.snapshot import Snapshot
-from dtrain.state.walker import Rules
+from dtrain.state.walker import WalkRules
 
 pytestmark = pytest.mark.quick
 
@@ -36,7 +36,7 @@ def counter():
 
 
 FIRST_ONLY = {"closure": (counter, lambda it: it()), "state_dict": (Declaring, lambda it: it.history.append(1))}
-RULES = Rules(declared=declares_state)
+RULES = WalkRules(uses_state_dict=has_state_dict)
 
 
 def saved(snapshot, secrets=None):
@@ -144,8 +144,8 @@ def test_what_has_not_changed_is_stored_once():
 
 
 def test_a_large_first_content_goes_to_disk_and_one_beyond_the_limit_is_named(monkeypatch):
-    monkeypatch.setattr(blocks, "IN_MEMORY", 0)
-    monkeypatch.setattr(blocks, "ON_DISK", 3 << 20)
+    monkeypatch.setattr(blocks, "MEMORY_LIMIT", 0)
+    monkeypatch.setattr(blocks, "DISK_LIMIT", 3 << 20)
     box = Box(small=np.arange(1 << 18), large=np.arange(1 << 19) + 1)
     snapshot = Snapshot({"self": box})
     box.small[5] = box.large[5] = -1

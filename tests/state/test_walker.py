@@ -15,7 +15,7 @@ import pytest
 import torch
 from torch import nn
 
-from dtrain.state.walker import Graph, Rules, find
+from dtrain.state.walker import ObjectGraph, WalkRules, find_instances
 
 pytestmark = pytest.mark.quick
 
@@ -72,7 +72,7 @@ HOLDERS = {
 @pytest.mark.parametrize("kind", HOLDERS)
 def test_a_module_is_found_and_its_path_leads_to_it(kind):
     module = nn.Identity()
-    graph = Graph({"self": HOLDERS[kind](module)})
+    graph = ObjectGraph({"self": HOLDERS[kind](module)})
     assert list(graph.instances(nn.Module)) == [module]
     assert graph.follow(graph.path(module)) is module
     assert not graph.opaque
@@ -81,21 +81,21 @@ def test_a_module_is_found_and_its_path_leads_to_it(kind):
 def test_names_read_as_the_user_would_write_them():
     model = nn.Sequential(nn.Identity())
     model[0].noise = {"train": [None, random.Random()]}
-    assert list(find({"self.model": model}, random.Random)) == ["self.model.0.noise['train'][1]"]
+    assert list(find_instances({"self.model": model}, random.Random)) == ["self.model.0.noise['train'][1]"]
 
 
 def test_cycles_and_shared_parts_are_walked_once():
     shared = [random.Random()]
     holder = Proxy([shared, shared])
     holder.held.append(holder)
-    assert list(find({"it": holder}, random.Random)) == ["it.held[0][0]"]
+    assert list(find_instances({"it": holder}, random.Random)) == ["it.held[0][0]"]
 
 
 def test_what_cannot_be_entered_is_reported_but_a_resource_is_not():
     loader = torch.utils.data.DataLoader(range(4))
     with open(__file__) as file:  # noqa: PTH123
         held = {"numbers": (n for n in range(3)), "batches": iter(loader), "lock": threading.Lock(), "file": file}
-        graph = Graph({"self": held})
+        graph = ObjectGraph({"self": held})
     assert {graph.name(value): what for value, what in graph.opaque} == {
         "self['numbers']": "an iterator",
         "self['batches']": "an iterator",
@@ -110,11 +110,11 @@ def test_code_leads_to_globals_and_class_attributes_only_when_asked():
             return [SHARED.normal() for _ in rows]
 
     kinds = random.Random, np.random.Generator
-    assert not find({"it": Jitter()}, kinds)
-    assert {*find({"it": Jitter()}, kinds, Rules(code=True)).values()} == {Jitter.own, SHARED}
+    assert not find_instances({"it": Jitter()}, kinds)
+    assert {*find_instances({"it": Jitter()}, kinds, WalkRules(code=True)).values()} == {Jitter.own, SHARED}
 
 
 def test_rules_stop_at_classes_and_skip_attributes():
     outer = Proxy(Slotted(nn.Identity()))
-    assert not find({"it": outer}, nn.Module, Rules(stop=lambda cls: cls is Slotted))
-    assert not find({"it": outer}, nn.Module, Rules(skipped={id(outer): ["held"]}))
+    assert not find_instances({"it": outer}, nn.Module, WalkRules(stop=lambda cls: cls is Slotted))
+    assert not find_instances({"it": outer}, nn.Module, WalkRules(skipped={id(outer): ["held"]}))

@@ -11,7 +11,7 @@ from dtrain.data.sets import cifar, mnist
 @cache
 def digits():
     """Grey images of 32 by 32, and their labels."""
-    with np.load(mnist.SAMPLE) as sample:
+    with np.load(mnist.SAMPLE_FILE) as sample:
         images, labels = (sample[name] for name in list(mnist.FILES)[:2])
     return np.pad(images, [(0, 0), (2, 2), (2, 2)]), labels
 

@@ -145,4 +145,4 @@ def content(value):
         return value.get_state().tolist()
     if isinstance(value, np.random.Generator | np.random.RandomState | random.Random | Image.Image):
         return pickle.dumps(copy.deepcopy(value))
-    return digest.of(value)
+    return digest.of_object(value)

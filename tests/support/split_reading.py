@@ -1,7 +1,7 @@
 """Reading a split as one of several ranks would."""
 
 from dtrain.cluster.local import Cluster
-from dtrain.data.splits.base import Placement
+from dtrain.data.placement import Placement
 
 
 def as_rank(rank, size):

@@ -15,7 +15,7 @@ from torch import nn
 
 import dtrain as dt
 from dtrain.data.sets import csv_file
-from dtrain.utils.spreadsheet import inert
+from dtrain.utils.spreadsheet import escape_csv_formula
 
 pytestmark = pytest.mark.quick
 
@@ -100,9 +100,9 @@ def test_added_columns_do_not_clash_and_formulas_stay_text(species):
 
 @given(st.floats(allow_nan=False, allow_infinity=False), st.sampled_from("=+-@"), st.sampled_from(["A1", "1+1", "f()"]))
 def test_numbers_stay_numbers(number, sign, formula):
-    assert inert(str(number)) == str(number)
-    assert inert(sign + formula) == f"'{sign}{formula}"
-    assert inert(f"-{abs(number)}*{formula}").startswith("'")
+    assert escape_csv_formula(str(number)) == str(number)
+    assert escape_csv_formula(sign + formula) == f"'{sign}{formula}"
+    assert escape_csv_formula(f"-{abs(number)}*{formula}").startswith("'")
 
 
 def test_a_late_fault_leaves_the_old_output(species, monkeypatch):

@@ -255,10 +255,10 @@ def pickled_maker(value):
 def test_the_patterns_match_what_python_and_numpy_call_their_objects():
     assert re.fullmatch(private.RESOURCE_MODULES, type(threading.Lock()).__module__)
     assert type(abc.ABC._abc_impl).__module__ == private.ABC_MODULE
-    assert re.fullmatch(private.HARMLESS_NAMES, pickled_maker(re.compile("a")))
-    assert re.fullmatch(private.HARMLESS_NAMES, f"{random.Random.__base__.__module__}:Random")
-    assert re.fullmatch(private.MAKER_NAMES, pickled_maker(np.float32(1)))
-    assert re.fullmatch(private.MAKER_NAMES, f"{torch.Generator.__module__}:Generator")
+    assert re.fullmatch(private.SAFE_STDLIB_NAMES, pickled_maker(re.compile("a")))
+    assert re.fullmatch(private.SAFE_STDLIB_NAMES, f"{random.Random.__base__.__module__}:Random")
+    assert re.fullmatch(private.SAFE_CONSTRUCTOR_NAMES, pickled_maker(np.float32(1)))
+    assert re.fullmatch(private.SAFE_CONSTRUCTOR_NAMES, f"{torch.Generator.__module__}:Generator")
 
 
 def test_optional_pandas_and_arrow_are_pickled_by_the_listed_makers():
@@ -266,7 +266,7 @@ def test_optional_pandas_and_arrow_are_pickled_by_the_listed_makers():
     import pyarrow
 
     for value in pandas.Index([1]), pyarrow.array([1]):
-        assert re.fullmatch(private.MAKER_NAMES, pickled_maker(value))
+        assert re.fullmatch(private.SAFE_CONSTRUCTOR_NAMES, pickled_maker(value))
 
 
 def test_optional_datasets_has_the_listed_stages():

@@ -74,7 +74,7 @@ def test_an_own_generator_is_seeded_saved_and_restored(make, draw):
         seeding.seed_rngs(rngs, seed)
         return draw(own)
 
-    rngs = seeding.own_rngs({"own": (own := make())})
+    rngs = seeding.instance_rngs({"own": (own := make())})
     assert first(1) == first(1) != first(2)
     with seeding.RngUseDetector(rngs) as used:
         number = draw(own)

@@ -8,7 +8,7 @@ from support.waiting import wait_for
 
 from dtrain.link.address import Link
 from dtrain.link.messages import Command
-from dtrain.viz.runs.index import FOREMOST, RunIndex
+from dtrain.viz.runs.index import DEFAULT_RUN_COUNT, RunIndex
 from dtrain.viz.runs.sources import RemoteRun
 
 pytestmark = pytest.mark.quick
@@ -56,7 +56,7 @@ def test_runs_come_and_go_and_are_named_by_their_paths(tmp_path):
 
 
 def test_an_old_run_is_in_memory_only_while_somebody_looks(tmp_path):
-    for index in range(FOREMOST + 1):
+    for index in range(DEFAULT_RUN_COUNT + 1):
         with ScriptedRun(tmp_path / str(index)) as run:
             run.train([index])
     oldest = RunIndex([tmp_path]).by_name["0"]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dtrain.viz.runs.series import SMOOTHING_SPANS, Series, between, mean_and_band, outline, smooth
+from dtrain.viz.runs.series import SMOOTHING_SPANS, Series, downsample, mean_and_band, slice_steps, smooth
 
 pytestmark = pytest.mark.quick
 
@@ -14,14 +14,14 @@ def noisy():
 
 
 def test_an_outline_is_small_and_keeps_ends_spikes_and_gaps(noisy):
-    steps, values = outline(noisy, 100)
+    steps, values = downsample(noisy, 100)
     assert len(steps) <= 205 and (np.diff(steps) > 0).all()
     assert {1, 12_346, 50_001, 77_778, 100_000} <= set(steps)
     np.testing.assert_array_equal(values, noisy[1, steps.astype(int) - 1])
 
 
 def test_a_narrow_window_has_every_point_and_reaches_its_edges(noisy):
-    np.testing.assert_array_equal(outline(between(noisy, 10.5, 19.5), 100), noisy[:, 9:20])
+    np.testing.assert_array_equal(downsample(slice_steps(noisy, 10.5, 19.5), 100), noisy[:, 9:20])
 
 
 def test_smoothing_is_an_unbiased_moving_average_that_steps_over_gaps():

@@ -51,7 +51,7 @@ class Horovod(Distributed):
 
     # Horovod skips its negotiation for a name that it has seen with the same shape, so names recur.
 
-    def _gather(self, tensor: Tensor) -> Tensor:
+    def _all_gather(self, tensor: Tensor) -> Tensor:
         return self._hvd.allgather(tensor, name=f"gather.{len(tensor)}")
 
     def _broadcast(self, tensor: Tensor) -> None:

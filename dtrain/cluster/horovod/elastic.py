@@ -19,8 +19,8 @@ from urllib.request import urlopen
 
 import psutil
 
-from dtrain.cluster import notes
-from dtrain.cluster.launch import launch
+from dtrain.cluster import restart_note
+from dtrain.cluster.launch import detect_launch
 from dtrain.errors import LostContact
 from dtrain.utils import private
 
@@ -56,7 +56,7 @@ class ElasticWorker:
         self._on_change()
 
     @contextmanager
-    def watching(self, on_change: Callable[[], None]) -> Iterator[None]:
+    def watching_hosts(self, on_change: Callable[[], None]) -> Iterator[None]:
         """Have the chief call `on_change` when the hosts change, or at once if they already have."""
         self._on_change = on_change
         if self._hosts_changed:
@@ -77,7 +77,7 @@ class ElasticWorker:
         """
         from horovod.runner.http.http_client import put_data_into_kvstore, read_data_from_kvstore
 
-        launch_info = launch()
+        launch_info = detect_launch()
         deadline = time.monotonic() + timeout
         put_data_into_kvstore(*self._driver_address, "dtrain", launch_info.rank, True)
         for rank in range(launch_info.size):
@@ -107,7 +107,7 @@ class ElasticWorker:
         print(f"The hosts have changed. Starting again as rank {rank} of {size}.", flush=True)
         self._listener.set_inheritable(True)
         environment = psutil.Process().environ() | {f"HOROVOD_{name}": value for name, value in assignment.items()}
-        environment |= {_LISTENER_VARIABLE: str(self._listener.fileno()), notes.VARIABLE: notes.read()}
+        environment |= {_LISTENER_VARIABLE: str(self._listener.fileno()), restart_note.VARIABLE: restart_note.read()}
         os.chdir(self._working_directory)
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from dtrain import log
 from dtrain.data import datasets
 from dtrain.data.cache.stages import Stages, dataset_steps
-from dtrain.data.fingerprint import holdings
+from dtrain.data.fingerprint import dataset_parts
 from dtrain.data.reading.packing import is_dense_cpu_tensor
-from dtrain.data.rng.own_generators import OwnGenerators
+from dtrain.data.rng.generator_finder import GeneratorFinder
 from dtrain.state import digest
-from dtrain.state.walker import Rules
+from dtrain.state.walker import WalkRules
 from dtrain.utils import seeding
 
 _DATASET_TRANSFORM = re.compile(r"^dataset(\.dataset)*\.transforms?(\W|$)")
@@ -29,7 +29,7 @@ class ChangeDetector:
     does not hold, such as a file.
     """
 
-    def __init__(self, dataset: Any, probed: list[int], generators: OwnGenerators) -> None:
+    def __init__(self, dataset: Any, probed: list[int], generators: GeneratorFinder) -> None:
         self._dataset = dataset
         self._probed = probed
         self._generators = generators
@@ -47,7 +47,7 @@ class ChangeDetector:
         if self._baseline is None:
             self._record_baseline(stages)
             return True
-        if holdings.exclude(self._memo_names, self._change_tokens(stages)) != self._baseline:
+        if dataset_parts.exclude(self._memo_names, self._change_tokens(stages)) != self._baseline:
             return False
         choice = epoch % len(self._probed)
         return self._digest_samples(stages, [self._probed[choice]]) == [self._sample_digests[choice]]
@@ -55,15 +55,15 @@ class ChangeDetector:
     def _record_baseline(self, stages: Stages) -> None:
         before = self._change_tokens(stages)
         # A memo has the probed samples by now, so only others can show that it grows.
-        others = [seeding.derive("memo", number) % len(self._dataset) for number in range(_MEMO_PROBES)]
+        others = [seeding.derive_seed("memo", number) % len(self._dataset) for number in range(_MEMO_PROBES)]
         self._sample_digests = self._digest_samples(stages, self._probed + others)
         after = self._change_tokens(stages)
-        self._memo_names = holdings.changed_names(before, after)
-        self._baseline = holdings.exclude(self._memo_names, after)
+        self._memo_names = dataset_parts.changed_names(before, after)
+        self._baseline = dataset_parts.exclude(self._memo_names, after)
 
     def _change_tokens(self, stages: Stages) -> dict[str, Any]:
         """Return, by name, a value for each part of the dataset that stays equal as long as the part does."""
-        contents = holdings.collect(
+        contents = dataset_parts.collect(
             "dataset", self._dataset, len(self._dataset), _DATASET_TRANSFORM, enter_callables=True
         )
         cached_steps = dataset_steps(self._dataset) if stages.outer is None else []
@@ -72,7 +72,7 @@ class ChangeDetector:
         for name, part in parts.items():
             try:
                 tokens[name] = _change_token(name, part)
-            except digest.CannotTell as why:
+            except digest.DigestError as why:
                 tokens[name] = str(why)
                 if name not in self._warned_names:
                     log.data.warning(
@@ -84,16 +84,16 @@ class ChangeDetector:
     def _digest_samples(self, stages: Stages, indices: list[int]) -> list[str]:
         on_copy = stages.bind_copy(self._dataset)
         with seeding.RngStream(0, self._generators.rngs):
-            return [digest.of(on_copy.cached_stage(index)) for index in indices]
+            return [digest.of_object(on_copy.cached_stage(index)) for index in indices]
 
 
 def _change_token(name: str, part: Any) -> Any:
-    """Return a value that changes when the part does. Raises CannotTell."""
+    """Return a value that changes when the part does. Raises DigestError."""
     if datasets.is_hugging_face(part):  # it cannot be edited
         return id(part), repr(part.format)
     if _is_list_of_small_vectors(part):  # such as encoded files. Joined, they are read in a fifth of the time.
         part = [list(map(Tensor.numel, part)), torch.cat(part).detach()]
-    return digest.of(part, Rules(stop=holdings.is_dtrain_class), name)
+    return digest.of_object(part, WalkRules(stop=dataset_parts.is_dtrain_class), name)
 
 
 def _is_list_of_small_vectors(part: Any) -> bool:

@@ -33,7 +33,7 @@ def recipe_digest(dataset: Any, stages: Stages) -> str:
     if not all(is_deterministic(step) or type(step) is Shrink for step in steps):
         return ""
     versions = [getattr(sys.modules.get(name), "__version__", "") for name in ("dtrain", "torch", "torchvision", "PIL")]
-    return digest.of([_CACHE_VERSION, steps, str(torch.get_default_dtype()), *map(str, versions)])
+    return digest.of_object([_CACHE_VERSION, steps, str(torch.get_default_dtype()), *map(str, versions)])
 
 
 class ImageFiles:
@@ -51,8 +51,8 @@ class ImageFiles:
         """
         first_and_last = [Path(self._listing[index][0]).absolute() for index in (0, len(self._listing) - 1)]
         image_folder = os.path.commonpath(first_and_last)
-        dataset_key = digest.of([socket.gethostname(), image_folder, self._indices, split_name, self.recipe])
-        return cache_folder("samples") / f"{dataset_key[:16]}-{digest.of(layout)[:16]}"
+        dataset_key = digest.of_object([socket.gethostname(), image_folder, self._indices, split_name, self.recipe])
+        return cache_folder("samples") / f"{dataset_key[:16]}-{digest.of_object(layout)[:16]}"
 
     def stamp(self, index: int) -> int:
         """Return a number that changes with the sample's file and its label, and is never 0."""
@@ -62,4 +62,4 @@ class ImageFiles:
             stat = path.stat()
         except OSError:  # reading the file will name the fault
             return -1
-        return seeding.derive(path.name, label, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) | 1
+        return seeding.derive_seed(path.name, label, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) | 1

@@ -25,11 +25,11 @@ from dtrain.data.cache.pickling import pickle_sample
 from dtrain.data.cache.recipe import ImageFiles, recipe_digest
 from dtrain.data.cache.slots import SlotFile
 from dtrain.data.cache.stages import Stages, dataset_steps, probe_indices
-from dtrain.data.order import Rows, Share
+from dtrain.data.order import Indices, RankShare
 from dtrain.data.reading.collate import stack_samples
 from dtrain.data.reading.packing import is_dense_cpu_tensor
 from dtrain.data.reading.pipeline import Pass, Pipeline
-from dtrain.data.rng.own_generators import OwnGenerators
+from dtrain.data.rng.generator_finder import GeneratorFinder
 from dtrain.data.transforms import flatten_transform
 from dtrain.errors import ConfigError
 from dtrain.state import digest
@@ -59,7 +59,7 @@ class SampleCache:
         self._stages = stages.optimized()
         self._initial_steps = self._current_steps()
         probed = probe_indices(dataset)
-        self._generators = OwnGenerators({"dataset": dataset})
+        self._generators = GeneratorFinder({"dataset": dataset})
         self._global_rngs = seeding.global_rngs()
         self._changes = ChangeDetector(dataset, probed, self._generators)
 
@@ -72,7 +72,7 @@ class SampleCache:
 
         recipe = recipe_digest(dataset, self._stages)
         self._files = ImageFiles(dataset, recipe) if recipe else None
-        layout = len(self), widths, _describe_batch(self._template), None if self._files else digest.of(samples)
+        layout = len(self), widths, _describe_batch(self._template), None if self._files else digest.of_object(samples)
         if self._files:
             self._slots = self._open_persistent(self._files.cache_path(name, layout), widths, sample_bytes)
         else:
@@ -97,10 +97,10 @@ class SampleCache:
         return self._open(path, widths, sample_bytes, "XDG_CACHE_HOME", "for later runs too")
 
     def _open_temporary(self, layout: Any, widths: list[int], sample_bytes: int, cluster: Cluster) -> SlotFile:
-        token = digest.of([cluster.broadcast(uuid.uuid4().hex), socket.gethostname(), layout])
+        token = digest.of_object([cluster.broadcast(uuid.uuid4().hex), socket.gethostname(), layout])
         path = Path(tempfile.gettempdir(), f"dtrain-{token}")
         slots = self._open(path, widths, sample_bytes, "TMPDIR", "until the run ends")
-        cluster.exchange(None)  # all ranks have it open, and without a name it goes when they do
+        cluster.all_gather(None)  # all ranks have it open, and without a name it goes when they do
         path.unlink(missing_ok=True)
         return slots
 
@@ -162,11 +162,11 @@ class SampleCache:
 
     # Whole batches, stored as raw tensors
 
-    def has_batches(self, indices: Rows) -> bool:
+    def has_batches(self, indices: Indices) -> bool:
         """Whether `read_passes` has next to nothing left to compute for these indices."""
         return self._template is not None and bool((self._slots.stamps[indices] != 0).mean() >= _NEARLY_FULL)
 
-    def read_passes(self, indices: list[int], share: Share) -> list[Pass] | None:
+    def read_passes(self, indices: list[int], share: RankShare) -> list[Pass] | None:
         """Return one rank's collated passes of a step, or None if they have to be made from single samples."""
         if self._template is None:
             return None

@@ -9,7 +9,7 @@ from typing import Any
 
 from dtrain.data import datasets
 from dtrain.data.cache.image_steps import Shrink, fuse_steps
-from dtrain.data.rng.own_generators import OwnGenerators
+from dtrain.data.rng.generator_finder import GeneratorFinder
 from dtrain.data.transforms import (
     Chain,
     Transform,
@@ -127,7 +127,7 @@ def probe_indices(dataset: Any) -> list[int]:
 def _check_deterministic(stages: Stages, dataset: Any) -> None:
     """Raise if the cached stage is random. A sample that draws is never stored, so this only says so early."""
     on_copy = stages.bind_copy(dataset)
-    generators = OwnGenerators({"dataset": dataset})
+    generators = GeneratorFinder({"dataset": dataset})
     digests = set()
     for seed in range(2):
         with (
@@ -146,7 +146,7 @@ def _check_transform_can_be_deferred(stages: Stages, dataset: Any) -> None:
     reference = datasets.shallow_copy(dataset)
     if datasets.unwrap_subsets(staged.dataset)[0] is datasets.unwrap_subsets(dataset)[0]:
         raise NotCacheable(f"it cannot be copied, to be read without its transform. {advice}")
-    generators = OwnGenerators({"dataset": dataset})
+    generators = GeneratorFinder({"dataset": dataset})
     indices = probe_indices(dataset)[:2]
     with seeding.RngStream(0, generators.rngs):
         expected = [datasets.fetch_sample(reference, index) for index in indices]
@@ -163,6 +163,6 @@ def _check_transform_can_be_deferred(stages: Stages, dataset: Any) -> None:
 
 def _digest_samples(samples: list[Any]) -> str:
     try:
-        return digest.of(samples, name="samples")
-    except digest.CannotTell as why:
+        return digest.of_object(samples, name="samples")
+    except digest.DigestError as why:
         raise NotCacheable(str(why)) from None

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from dtrain.data.fingerprint import holdings
+from dtrain.data.fingerprint import dataset_parts
 from dtrain.data.fingerprint.summary import Summary
-from dtrain.data.order import Rows
+from dtrain.data.order import Indices
 from dtrain.state import digest
 from dtrain.utils import nests
 
@@ -58,7 +58,7 @@ class Fingerprint:
         """Add any object as a part, or else the reason why it cannot be summarized."""
         try:
             self.add_summary(name, Summary(value, name))
-        except digest.CannotTell as why:
+        except digest.DigestError as why:
             self.unseen.append(str(why))
 
     def add_summary(self, name: str, summary: Summary, tolerance: float = 0) -> None:
@@ -105,7 +105,7 @@ def compare(stored: str, present: str) -> Verdict:
     return Verdict(None, doubts[0]) if doubts else Verdict(True)
 
 
-def from_arrays(arrays: Any, indices: Rows | None) -> Fingerprint:
+def from_arrays(arrays: Any, indices: Indices | None) -> Fingerprint:
     """Fingerprint a nest of arrays, or the rows of them that `indices` choose."""
     fingerprint = Fingerprint()
     for number, array in enumerate(nests.leaves(arrays)):
@@ -139,16 +139,16 @@ def from_dataset(
                 trials.append(read_samples(trial))
             except Exception as error:  # training raises it, if it meets it too
                 fingerprint.unseen.append(f"reading a sample of {name} raised {type(error).__name__}")
-        contents = holdings.collect(name, dataset, length, _TRANSFORM_NAMES)
+        contents = dataset_parts.collect(name, dataset, length, _TRANSFORM_NAMES)
         summaries, failures = _summarize(contents.bulk)
         tokens.append(contents.details | {path: summary.exact_digest() for path, summary in summaries.items()})
 
     memo_names = _known_memo_names(dataset if original is None else original)
-    memo_names.update(holdings.changed_names(tokens[0], tokens[-1]))
-    stable = holdings.exclude(memo_names, summaries)
+    memo_names.update(dataset_parts.changed_names(tokens[0], tokens[-1]))
+    stable = dataset_parts.exclude(memo_names, summaries)
     for path, summary in stable.items():
         fingerprint.add_summary(path, summary)
-    fingerprint.unseen += [*holdings.exclude(memo_names, failures).values(), *contents.opaque_parts]
+    fingerprint.unseen += [*dataset_parts.exclude(memo_names, failures).values(), *contents.opaque_parts]
     fingerprint.unseen += [f"the files that {path} names are not read" for path in stable if stable[path].names_files]
     if not any(_could_hold_samples(contents.bulk[path], length) for path in stable):
         fingerprint.unseen.append(f"{name} keeps its samples in no array, list or table that reading leaves as it is")
@@ -160,7 +160,7 @@ def from_dataset(
 def _could_hold_samples(part: Any, length: int | None) -> bool:
     """Whether a part has an element for each sample, or at least more than a list of options would."""
     elements = math.prod(part.shape) if hasattr(part, "shape") else len(part)
-    return elements >= min(length or 1, holdings.MAX_SMALL_SEQUENCE + 1)
+    return elements >= min(length or 1, dataset_parts.MAX_SMALL_SEQUENCE + 1)
 
 
 def _summarize(parts: Mapping[str, Any]) -> tuple[dict[str, Summary], dict[str, str]]:
@@ -170,7 +170,7 @@ def _summarize(parts: Mapping[str, Any]) -> tuple[dict[str, Summary], dict[str, 
     for name, value in parts.items():
         try:
             summaries[name] = Summary(value, name)
-        except digest.CannotTell as why:
+        except digest.DigestError as why:
             failures[name] = str(why)
     return summaries, failures
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dtrain.data.fingerprint import holdings
+from dtrain.data.fingerprint import dataset_parts
 from dtrain.state import digest
-from dtrain.state.kinds import PLAIN_VALUES
-from dtrain.state.walker import Graph, Rules
+from dtrain.state.kinds import PRIMITIVE_TYPES
+from dtrain.state.walker import ObjectGraph, WalkRules
 from dtrain.utils import seeding
 
 MAX_BYTES = 1 << 29  # the most that is read of a memory-mapped file
@@ -29,17 +29,19 @@ _HALF_PRECISION_TOLERANCE = 1e-2
 
 
 def _stops_walk(cls: type) -> bool:
-    is_array = issubclass(cls, Tensor | np.ndarray) or holdings.is_table(cls)
-    return is_array or holdings.is_dtrain_class(cls) or issubclass(cls, seeding.GENERATORS) or _is_transform(cls)
+    is_array = issubclass(cls, Tensor | np.ndarray) or dataset_parts.is_table(cls)
+    return (
+        is_array or dataset_parts.is_dtrain_class(cls) or issubclass(cls, seeding.GENERATOR_TYPES) or _is_transform(cls)
+    )
 
 
 def _is_transform(cls: type) -> bool:
     """Whether instances are callable and hold no data. A graph of PyTorch Geometric can be called too."""
-    return holdings.is_callable_object(cls) and not hasattr(cls, "__getitem__")
+    return dataset_parts.is_callable_object(cls) and not hasattr(cls, "__getitem__")
 
 
 class Summary:
-    """Summarizes any object, without the folder that its paths share. Raises CannotTell, which calls it `name`."""
+    """Summarizes any object, without the folder that its paths share. Raises DigestError, which calls it `name`."""
 
     def __init__(self, value: Any, name: str) -> None:
         self.names_files = False  # whether it holds paths of existing files
@@ -68,21 +70,21 @@ class Summary:
         return _HALF_PRECISION_TOLERANCE if any(floats.itemsize <= 2 for floats in self._floats) else _TOLERANCE
 
     def _add(self, value: Any) -> None:
-        graph = Graph({self._name: [value]}, Rules(stop=_stops_walk, closures=False))
+        graph = ObjectGraph({self._name: [value]}, WalkRules(stop=_stops_walk, closures=False))
         for unreadable, what in graph.opaque:
             verb = "is" if unreadable is value else "holds"
-            raise digest.CannotTell(f"{self._name} {verb} {what}")
+            raise digest.DigestError(f"{self._name} {verb} {what}")
         for group in graph.groups:
             if issubclass(group.cls, Tensor | np.ndarray):
                 self._add_arrays(group.objects)
-            elif holdings.is_table(group.cls):
+            elif dataset_parts.is_table(group.cls):
                 for table in group.objects:
                     self._add(self._table_values(table))
             for table in group.tables:
                 items = sorted(table.items, key=repr) if table.facet.name == "member" else table.items
                 self._add_items(table.sizes, items, graph)
 
-    def _add_items(self, sizes: list[int], items: list[Any], graph: Graph) -> None:
+    def _add_items(self, sizes: list[int], items: list[Any], graph: ObjectGraph) -> None:
         """Add the items of several containers, which have these sizes."""
         kinds = set(map(type, items))
         if any(issubclass(kind, PurePath) for kind in kinds):
@@ -95,8 +97,8 @@ class Summary:
             items = [None if type(item) in _FLOAT_TYPES else item for item in items]
         if str in kinds:
             items = self._strip_common_folder(items)
-        if not kinds <= PLAIN_VALUES:
-            items = [item if type(item) in PLAIN_VALUES else _marshallable(item, graph) for item in items]
+        if not kinds <= PRIMITIVE_TYPES:
+            items = [item if type(item) in PRIMITIVE_TYPES else _marshallable(item, graph) for item in items]
         self._discrete.append(digest.of_bytes(marshal.dumps((sizes, items), _MARSHAL_VERSION)))
 
     def _strip_common_folder(self, items: list[Any]) -> list[Any]:
@@ -112,13 +114,13 @@ class Summary:
         """Add arrays of one class and dtype. Small ones are concatenated first."""
         self._discrete.append(digest.of_bytes(repr([tuple(array.shape) for array in arrays]).encode()))
         if isinstance(arrays[0], np.memmap) and sum(array.nbytes for array in arrays) > MAX_BYTES:
-            raise digest.CannotTell(f"{self._name} is a file that is too large to read at each start")
+            raise digest.DigestError(f"{self._name} is a file that is too large to read at each start")
         if isinstance(arrays[0], np.ndarray) and arrays[0].dtype.kind in "OUT":
             self._add([array.ravel().tolist() for array in arrays])
         elif isinstance(arrays[0], Tensor) and not _is_dense(arrays[0]):
-            self._discrete.append(digest.of(arrays, name=self._name))
+            self._discrete.append(digest.of_object(arrays, name=self._name))
         else:
-            if len(arrays) > 1 and all(array.nbytes <= digest.SMALL for array in arrays):
+            if len(arrays) > 1 and all(array.nbytes <= digest.SMALL_ARRAY_BYTES for array in arrays):
                 arrays = [_concatenate(arrays)]
             for array in arrays:
                 self._add_numbers(array)
@@ -138,7 +140,7 @@ class Summary:
         if hasattr(table, "to_numpy"):
             return [(str(name), column.to_numpy()) for name, column in table.items()] if table.ndim > 1 else [*table]
         if table.data.nbytes > MAX_BYTES:
-            raise digest.CannotTell(f"{self._name} is a table that is too large to read at each start")
+            raise digest.DigestError(f"{self._name} is a table that is too large to read at each start")
         arrow = table.with_format("arrow")[:]
         return [(name, _arrow_to_numpy(arrow[name])) for name in arrow.column_names]
 
@@ -161,7 +163,7 @@ def _arrow_to_numpy(column: Any) -> Any:
     return column.to_numpy(zero_copy_only=False)
 
 
-def _marshallable(item: Any, graph: Graph) -> Any:
+def _marshallable(item: Any, graph: ObjectGraph) -> Any:
     """Return a stand-in that marshal can write: the item's number in the graph, or else its text."""
     number = graph.numbers.get(id(item))
     return str(item) if number is None else (number,)
@@ -196,7 +198,7 @@ def _sketch(rows: Tensor, label: int) -> list[float]:
 
 def _bit_generator(label: int | str) -> np.random.PCG64:
     # numpy promises that a bit generator's raw stream never changes.
-    return np.random.PCG64(seeding.derive("sketch", label))
+    return np.random.PCG64(seeding.derive_seed("sketch", label))
 
 
 def _random_weights(count: int, bits: np.random.PCG64) -> Tensor:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dtrain.data.order import Share
+from dtrain.data.order import RankShare
 
 # The fraction of a step's padded size that one more pass has to save. Starting a pass costs a GPU more than a CPU.
 MIN_SAVING_ON_CPU = 0.04
 MIN_SAVING_ON_GPU = 0.2
 
 
-def passes_by_length(lengths: Sequence[float], share: Share) -> list[list[int]]:
+def passes_by_length(lengths: Sequence[float], share: RankShare) -> list[list[int]]:
     """Return one rank's passes, each as a list of positions among a step's samples.
 
     The sorted samples are cut into as many groups as passes are asked for, and then further wherever that saves

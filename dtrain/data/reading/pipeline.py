@@ -13,12 +13,12 @@ from torch import Tensor
 
 from dtrain import log
 from dtrain.data.datasets import fetch_sample, has_getitems
-from dtrain.data.order import Share
+from dtrain.data.order import RankShare
 from dtrain.data.placement import Placement
 from dtrain.data.reading.collate import stack_samples
 from dtrain.data.reading.lengths import passes_by_length
 from dtrain.data.rng.draws import Augment, apply_augmentations, sample_keys
-from dtrain.data.rng.own_generators import OwnGenerators
+from dtrain.data.rng.generator_finder import GeneratorFinder
 from dtrain.data.rng.seeder import Seeder
 from dtrain.data.rng.seeds import Seeds
 from dtrain.errors import ConfigError
@@ -38,7 +38,7 @@ class SampleReader:
     With `read_once`, as for a stream, all are seeded, and the source is a dict of samples by index.
     """
 
-    def __init__(self, pipeline: "Pipeline", generators: OwnGenerators, read_once: bool = False) -> None:
+    def __init__(self, pipeline: "Pipeline", generators: GeneratorFinder, read_once: bool = False) -> None:
         self.seeder = Seeder(generators, seed_all=read_once)
         self._transform = pipeline.transform
         self._collate = pipeline.collate or stack_samples
@@ -48,7 +48,7 @@ class SampleReader:
         self._use_getitems: bool | None = None  # whether the dataset may be asked for many samples at once
         self._warned_of_random_batch = False
 
-    def read_passes(self, source: Any, indices: list[int], seeds: Seeds, share: Share) -> list[Pass]:
+    def read_passes(self, source: Any, indices: list[int], seeds: Seeds, share: RankShare) -> list[Pass]:
         """Return one rank's collated passes of the step with these `indices`. `source[index]` is a sample."""
         if not self._runs_user_code:
             return self._read_and_collate(source, indices, seeds, share)
@@ -60,7 +60,7 @@ class SampleReader:
             if not self.seeder.must_retry:
                 return passes
 
-    def _read_and_collate(self, source: Any, indices: list[int], seeds: Seeds, share: Share) -> list[Pass]:
+    def _read_and_collate(self, source: Any, indices: list[int], seeds: Seeds, share: RankShare) -> list[Pass]:
         if self._length is not None:
             return self._read_and_collate_by_length(source, indices, seeds, share)
         passes = []
@@ -95,7 +95,9 @@ class SampleReader:
 
     # Passes of like length
 
-    def _read_and_collate_by_length(self, source: Any, indices: list[int], seeds: Seeds, share: Share) -> list[Pass]:
+    def _read_and_collate_by_length(
+        self, source: Any, indices: list[int], seeds: Seeds, share: RankShare
+    ) -> list[Pass]:
         samples = self._read_samples(source, indices, seeds)
         passes = []
         for positions in passes_by_length(self._measure(samples), share):
@@ -171,7 +173,7 @@ class SampleReader:
         try:
             as_seeded_now = self._digest_samples(source, indices, self.seeder)
             with_all_seeded = self._digest_samples(source, indices, seeder_of_all)
-        except digest.CannotTell:  # seeding all is always right
+        except digest.DigestError:  # seeding all is always right
             return True
         return as_seeded_now != with_all_seeded
 
@@ -182,7 +184,7 @@ class SampleReader:
                 for index in seeder.seed_before_each(indices, Seeds(0, 0, len(indices))):
                     sample = fetch_sample(source, index)
                     samples.append(sample if self._transform is None else nests.map_input(self._transform, sample))
-                result = digest.of(samples)
+                result = digest.of_object(samples)
             if not seeder.must_retry:
                 return result
 
@@ -199,18 +201,18 @@ class Pipeline:
 
     def finish_pass(self, collated: Any, indices: Sequence[int], epoch: int, placement: Placement) -> Any:
         """Turn collated samples into what `step` is given: on the device, normalized, and then augmented."""
-        inputs = placement.move(collated)
+        inputs = placement.to_device(collated)
         inputs = self.apply_normalize(inputs)
         if self.augment:
-            keys = sample_keys(placement.move(torch.tensor(indices)), placement.seed, epoch)
+            keys = sample_keys(placement.to_device(torch.tensor(indices)), placement.seed, epoch)
             inputs = apply_augmentations(inputs, self.augment, keys)
-        return placement.lay_out(inputs)
+        return placement.to_memory_format(inputs)
 
     def apply_normalize(self, batch: Any) -> Any:
         return batch if self.normalize is None else nests.map_input(self.normalize, batch)
 
-    def generator_finder(self, dataset: Any = None) -> OwnGenerators:
+    def generator_finder(self, dataset: Any = None) -> GeneratorFinder:
         """Return a finder of the random generators that reading `dataset` through this pipeline may draw from."""
-        return OwnGenerators(
+        return GeneratorFinder(
             {"dataset": dataset, "transform": self.transform, "collate": self.collate, "length": self.length}
         )

@@ -24,7 +24,7 @@ def _mix(x: Tensor) -> Tensor:
 
 def sample_keys(indices: Tensor, seed: int, epoch: int) -> Tensor:
     """Return the key of each sample, from which all of its draws in this epoch are computed."""
-    return _mix(indices * _GOLDEN_GAMMA + seeding.derive(seed, epoch))
+    return _mix(indices * _GOLDEN_GAMMA + seeding.derive_seed(seed, epoch))
 
 
 class Draws:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from dtrain.data.rng.own_generators import OwnGenerators
+from dtrain.data.rng.generator_finder import GeneratorFinder
 from dtrain.data.rng.seeds import Seeds
 from dtrain.utils import seeding
 from dtrain.utils.seeding import Rng, RngUseDetector
@@ -19,14 +19,14 @@ class Seeder:
     were seeded for it. With `seed_all` they are, and nothing is ever read twice.
     """
 
-    def __init__(self, generators: OwnGenerators, seed_all: bool = False) -> None:
+    def __init__(self, generators: GeneratorFinder, seed_all: bool = False) -> None:
         self.generators = generators
         self.seed_all = seed_all
         self.must_retry = False  # whether the last attempt may have drawn from an RNG that was not seeded
         self._global_rngs = seeding.global_rngs()
         self._used_types: set[type] = set()  # RNGs are noted by class, since a new search makes new instances
         self._has_searched = False
-        self._seed_functions: dict[str, seeding.Seed] = {}
+        self._seed_functions: dict[str, seeding.SeedFunction] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the seed functions, since a spawned worker has other global generators."""
@@ -68,14 +68,14 @@ class Seeder:
     def seed_before_each(self, items: Iterable[T], seeds: Seeds) -> Iterable[T]:
         """Iterate over the items, and seed the RNGs for each just before it comes. Call this inside `attempt`."""
         for name, seed_function in self._seed_functions.items():
-            items = _call_before_each(seed_function, seeds.each(name), items)
+            items = _call_before_each(seed_function, seeds.for_rng(name), items)
         return items
 
     def seed_for(self, seeds: Seeds, position: int) -> None:
         """Seed the RNGs for the one sample at this position among the `seeds`. Call this inside `attempt`."""
         sample_seeds = seeds.slice(position, position + 1)
         for name, seed_function in self._seed_functions.items():
-            seed_function(sample_seeds.each(name)[0])
+            seed_function(sample_seeds.for_rng(name)[0])
 
     def invalidate_search(self) -> None:
         """Have the next attempt search for generators again, since the data may have been given others."""
@@ -90,7 +90,7 @@ class Seeder:
         return self.seed_all or type(rng) in self._used_types
 
 
-def _call_before_each(seed_function: seeding.Seed, seeds: list[int], items: Iterable[T]) -> Iterator[T]:
+def _call_before_each(seed_function: seeding.SeedFunction, seeds: list[int], items: Iterable[T]) -> Iterator[T]:
     for item, seed in zip(items, seeds, strict=True):
         seed_function(seed)
         yield item

@@ -24,7 +24,7 @@ class Seeds(NamedTuple):
         """Return the seeds from `start` to `end`, both counted from this range's start."""
         return Seeds(self.epoch_key, self.start + start, end - start)
 
-    def each(self, rng_name: str) -> list[int]:
+    def for_rng(self, rng_name: str) -> list[int]:
         """Return a 64-bit seed for each position. The seeds for different RNGs have nothing in common."""
         seeds: list[int] = []
         while len(seeds) < self.size:
@@ -37,5 +37,5 @@ class Seeds(NamedTuple):
 @lru_cache(maxsize=64)
 def _seed_block(epoch_key: int, rng_name: str, block: int) -> list[int]:
     # numpy promises that a bit generator's raw stream never changes.
-    bit_generator = np.random.PCG64(seeding.derive(epoch_key, rng_name, block))
+    bit_generator = np.random.PCG64(seeding.derive_seed(epoch_key, rng_name, block))
     return list(bit_generator.random_raw(_BLOCK_SIZE).tolist())

@@ -23,7 +23,7 @@ MD5 = "c32a1d4ab5d03f1284b67883e8d87530"
 FILES = [*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin"]
 CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 SHAPE = [3, 32, 32]
-RECORD = 1 + 3 * 32 * 32  # a label, then the pixels
+RECORD_BYTES = 1 + 3 * 32 * 32  # a label, then the pixels
 
 
 class Cifar10(Data):
@@ -86,11 +86,12 @@ def _unpack(archive: Path) -> dict[str, bytes]:
 def _parse_records(content: bytes, path: Path) -> NDArray[np.uint8]:
     """Return a file's bytes with a row for each record. The `path` is for the error message."""
     array = np.frombuffer(content, np.uint8)
-    if not content or len(content) % RECORD or array[::RECORD].max() >= len(CLASSES):
+    if not content or len(content) % RECORD_BYTES or array[::RECORD_BYTES].max() >= len(CLASSES):
         raise ConfigError(
-            f"{path} does not hold whole records of a label from 0 to 9 and {RECORD - 1:,} bytes. Replace or delete it."
+            f"{path} does not hold whole records of a label from 0 to 9 and {RECORD_BYTES - 1:,} bytes."
+            " Replace or delete it."
         )
-    return array.reshape(-1, RECORD)
+    return array.reshape(-1, RECORD_BYTES)
 
 
 def _images_and_labels(files: list[NDArray[np.uint8]]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:

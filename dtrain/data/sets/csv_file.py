@@ -65,7 +65,7 @@ class CsvFile:
             raise self._not_text_error(str(self.path))
         return head
 
-    def has(self, name: str) -> bool:
+    def has_column(self, name: str) -> bool:
         return _column_key(name) in self._keys
 
     def index(self, name: str) -> int:
@@ -142,7 +142,7 @@ class CsvFile:
             )
         return ConfigError(f"{self.path} has no rows that can be read ({arrow_message}).")
 
-    def whole(self) -> "Block":
+    def read_all(self) -> "Block":
         """Return all rows as one block."""
         blocks = list(self.blocks())
         if not blocks:

@@ -152,7 +152,7 @@ def _hold_out_files(files: FilesByClass, share: float) -> tuple[FilesByClass, Fi
     for name, paths in files.items():
         count = min(max(round(share * len(paths)), min_count), len(paths) - 1)
         # Ranked by a hash of the name, few images change sides when others are added.
-        held_out = set(sorted(paths, key=lambda path: seeding.derive(name, path.rpartition(os.sep)[2]))[:count])
+        held_out = set(sorted(paths, key=lambda path: seeding.derive_seed(name, path.rpartition(os.sep)[2]))[:count])
         train[name] = [path for path in paths if path not in held_out]
         valid[name] = [path for path in paths if path in held_out]
     return train, valid

@@ -27,7 +27,7 @@ FILES = {
     "t10k-images-idx3-ubyte": "2646ac647ad5339dbf082846283269ea",
     "t10k-labels-idx1-ubyte": "27ae3e4e09519cfbb04c329615203637",
 }
-SAMPLE = Path(__file__).with_name("mnist_sample.npz")  # the first 10,000 training and 2,000 test digits
+SAMPLE_FILE = Path(__file__).with_name("mnist_sample.npz")  # the first 10,000 training and 2,000 test digits
 MAX_BYTES = 1 << 32
 _IDX_BYTES_MAGIC = 0x800  # an IDX file of bytes begins with this plus its number of dimensions
 
@@ -49,7 +49,7 @@ class Mnist(Data):
         default = "mnist" if data_dir else "mnist-sample"
         dataset = (dataset or default).lower()
         if dataset == "mnist-sample":
-            with np.load(SAMPLE) as sample:
+            with np.load(SAMPLE_FILE) as sample:
                 arrays = [sample[name] for name in FILES]
         else:
             paths = _locate_files(dataset, local_path(data_dir or DOWNLOAD_FOLDER / dataset, "data_dir").expanduser())

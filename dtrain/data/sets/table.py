@@ -145,7 +145,7 @@ def _read_usable_rows(csv_file: CsvFile, target: str, names: Sequence[str]) -> B
     size = csv_file.path.stat().st_size
     if size > MAX_BYTES:
         raise ConfigError(f"{csv_file.path} has {size:,} bytes, over the limit of {MAX_BYTES:,}. Use fewer rows.")
-    block = csv_file.whole()
+    block = csv_file.read_all()
     _refuse_totals_row(block)
     lacks_target = block.column(target).is_missing()
     lacks_features = np.all([block.column(name).is_missing() for name in names], 0)

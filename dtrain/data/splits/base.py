@@ -66,12 +66,15 @@ class Split:
         self.placement = placement
         self._first_fingerprint = None
 
-    def examine(self) -> list[str]:
+    def check_repeatability(self) -> list[str]:
         """Return a warning for each way in which the split is not reproducible. Every rank calls this first."""
         return []
 
     def limit(self, limit: order.Limit) -> None:
-        """Use only a fixed part of the samples, or with None all of them. Every rank calls this, after `examine`."""
+        """Use only a fixed part of the samples, or with None all of them.
+
+        Every rank calls this, after `check_repeatability`.
+        """
         raise NotImplementedError
 
     def use_cache(self, name: str | None) -> None:
@@ -81,13 +84,13 @@ class Split:
         """Return the ways that may make reading quicker, the likeliest first."""
         return []
 
-    def fingerprint(self, anew: bool = False) -> str:
+    def fingerprint(self, recompute: bool = False) -> str:
         """Return a text that identifies the data, whatever the machine, the ranks, the folder and the augmentation.
 
-        Unless `anew`, it is that of the first call since `connect`, before hooks and checkpoints changed the data.
-        Compare two with `fingerprints.compare`.
+        Unless `recompute`, it is that of the first call since `connect`, before hooks and checkpoints changed the
+        data. Compare two with `fingerprints.compare`.
         """
-        if anew:
+        if recompute:
             return self._compute_fingerprint().to_text()
         if self._first_fingerprint is None:
             self._first_fingerprint = self._compute_fingerprint().to_text()
@@ -135,14 +138,14 @@ class Split:
         """The number of passes that each rank makes in a step."""
         return self.placement.accumulate if self.training else 1
 
-    def rank_share(self, full_size: int) -> order.Share:
+    def rank_share(self, full_size: int) -> order.RankShare:
         """Return this rank's share of steps that have `full_size` samples when they are full."""
         cluster = self.placement.cluster
-        return order.Share(full_size, cluster.rank, cluster.size, self.passes, self.placement.device.type == "cpu")
+        return order.RankShare(full_size, cluster.rank, cluster.size, self.passes, self.placement.device.type == "cpu")
 
     def epoch_seeds(self, epoch: int, shard: int = 0) -> Seeds:
         """Return the seeds at the start of an epoch, of which `slice` gives any. Evaluation has the same each time."""
-        return Seeds(seeding.derive(self.placement.seed, epoch if self.training else "evaluation", shard), 0, 0)
+        return Seeds(seeding.derive_seed(self.placement.seed, epoch if self.training else "evaluation", shard), 0, 0)
 
     def require_samples_in_every_pass(self, setting: str) -> None:
         """Raise ConfigError, in the name of `setting`, if any rank would have a pass without samples."""

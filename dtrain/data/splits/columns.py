@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
 from dtrain.data.datasets import unwrap_subsets
-from dtrain.data.order import Rows
+from dtrain.data.order import Indices
 from dtrain.errors import ConfigError
 from dtrain.state import digest
 from dtrain.utils import nests, seeding
 
-COPIED_BYTES = 1 << 24  # an array up to this size is always copied, so that an edit waits for the next epoch
+MAX_COPIED_BYTES = 1 << 24  # an array up to this size is always copied, so that an edit waits for the next epoch
 _MAX_GPU_FRACTION = 0.25  # of a GPU's free memory, that the arrays may take
 _ARRAY_TYPES: Any = Tensor, np.ndarray
 
@@ -25,7 +25,7 @@ def is_array(value: Any) -> bool:
     return isinstance(value, Tensor | np.ndarray) or hasattr(value, "to_numpy")
 
 
-def extract_arrays(source: Any) -> tuple[Any, Rows | None]:
+def extract_arrays(source: Any) -> tuple[Any, Indices | None]:
     """Return a source's nest of tensors and numpy arrays, and the indices that are in use, or None for all.
 
     The nest is None for a source that has to be read sample by sample.
@@ -85,7 +85,7 @@ class _Column:
         return block if block.dtype == self.dtype else block.to(self.dtype)
 
 
-def _make_column(array: Any, indices: Rows | None, device: torch.device, previous: _Column | None) -> _Column:
+def _make_column(array: Any, indices: Indices | None, device: torch.device, previous: _Column | None) -> _Column:
     dtype = _batch_dtype(array)
     if _is_read_in_place(array, device):
         return _Column(_as_tensor(array), dtype, None if indices is None else torch.from_numpy(indices).to(device))
@@ -115,7 +115,7 @@ def _is_read_in_place(array: Any, device: torch.device) -> bool:
         is_usable = array.device.type == device.type and device.index in (None, array.device.index)
     else:
         is_usable = device.type == "cpu" and array.flags.c_contiguous and array.flags.writeable
-    return is_usable and array.nbytes > COPIED_BYTES
+    return is_usable and array.nbytes > MAX_COPIED_BYTES
 
 
 class Columns:
@@ -132,7 +132,7 @@ class Columns:
     def __init__(
         self,
         arrays: Any,
-        indices: Rows | None = None,
+        indices: Indices | None = None,
         device: torch.device = seeding.CPU,
         decode: Callable[[Any], Any] | None = None,
         previous: "Columns | None" = None,
@@ -197,7 +197,7 @@ class Columns:
             stale["copies"] = copies
         if self._last_block is not None:
             indices, block = self._last_block
-            if digest.of(block) != digest.of(self[indices]):
+            if digest.of_object(block) != digest.of_object(self[indices]):
                 stale["block"] = self._last_block
         return stale
 

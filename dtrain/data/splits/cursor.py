@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from dtrain.data.datasets import set_epoch
 from dtrain.data.packages import package_of
 from dtrain.data.reading.workers import WorkerProcesses
-from dtrain.data.rng.own_generators import OwnGenerators, stops_search
+from dtrain.data.rng.generator_finder import GeneratorFinder, stops_search
 from dtrain.state import digest
-from dtrain.state.walker import Graph, Rules
+from dtrain.state.walker import ObjectGraph, WalkRules
 from dtrain.utils import nests, private, seeding
 from dtrain.utils.seeding import RngStream
 
@@ -39,7 +39,7 @@ class Stream:
         self.can_seek = False  # whether a loaded state has been seen to restore the position
         self.finished_epoch: int | None = None  # the epoch that was last read, if that was to its end
         self._training = training
-        self._generators = OwnGenerators({"stream": source})
+        self._generators = GeneratorFinder({"stream": source})
         self._initial_state: Any = None
         self._state_is_sticky = False  # whether a loaded state also holds for later reads
         self._draws_while_reading = True  # and not only at its start, as for a shuffle
@@ -86,7 +86,7 @@ class Stream:
         self.finished_epoch = None
         self._generators.search()
         source_rngs = self._generators.rngs
-        epoch_seed = seeding.derive(seed, "stream", epoch if self._training else "evaluation")
+        epoch_seed = seeding.derive_seed(seed, "stream", epoch if self._training else "evaluation")
         rng_stream = RngStream(epoch_seed, source_rngs)
         owners = self.source, *(getattr(self.source, part, None) for part in ("dataset", "sampler", "batch_sampler"))
         with rng_stream:
@@ -168,8 +168,8 @@ class Cursor:
 
 
 def digest_items(items: list[Item]) -> str:
-    """Return a digest of the items, without their indices. Raises CannotTell."""
-    return digest.of([item for _, item in items], name="items")
+    """Return a digest of the items, without their indices. Raises DigestError."""
+    return digest.of_object([item for _, item in items], name="items")
 
 
 def _find_stateful(source: Any) -> Any:
@@ -192,7 +192,7 @@ def _find_lossy_stage(source: Any) -> str:
     """Return why the state of a Hugging Face stream, which the source may wrap, cannot be relied on, or else ""."""
     if "datasets" not in sys.modules:
         return ""
-    for group in Graph({"stream": source}, Rules(stop=stops_search)).groups:
+    for group in ObjectGraph({"stream": source}, WalkRules(stop=stops_search)).groups:
         name = group.cls.__name__
         is_stage = package_of(group.cls) == "datasets" and "Iterable" in name
         if is_stage and name not in private.STREAM_STAGES_SAVED_IN_FULL:

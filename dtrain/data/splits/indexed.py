@@ -12,7 +12,7 @@ from torch import Tensor
 from dtrain.cluster.local import Cluster
 from dtrain.data import order
 from dtrain.data.fingerprint import fingerprints
-from dtrain.data.order import EpochPlan, Rows
+from dtrain.data.order import EpochPlan, Indices
 from dtrain.data.placement import Placement
 from dtrain.data.reading.pipeline import Pipeline
 from dtrain.data.sampler import SamplerOrder
@@ -40,7 +40,9 @@ class IndexedSplit(Split):
         self.size = size  # of the dataset; with a sampler or a limit, an epoch has another
         self.drop_last = False
         self.sampler: SamplerOrder | None = None
-        self._subset: Rows | list[Rows] | None = None  # the indices, or the sampler's batches, that a limit leaves
+        self._subset: Indices | list[Indices] | None = (
+            None  # the indices, or the sampler's batches, that a limit leaves
+        )
         self._first_plan: EpochPlan | None = None  # a sampler's first epoch, whose sizes stand for all
         self._columns: Columns | None = None  # the arrays that the samples come from, if they do
         self._active_epoch: _ActiveEpoch | None = None
@@ -77,7 +79,7 @@ class IndexedSplit(Split):
             return EpochPlan.from_batches([self._subset[step] for step in ordering])
         return self._divide_into_steps(self._subset[ordering])
 
-    def _divide_into_steps(self, indices: Rows) -> EpochPlan:
+    def _divide_into_steps(self, indices: Indices) -> EpochPlan:
         kept = self._count_after_drop_last(len(indices), self.step_size)
         return EpochPlan.from_indices(indices[:kept], self.step_size, merge_single=self.training)
 
@@ -122,7 +124,7 @@ class IndexedSplit(Split):
         indices = np.asarray(self._subset) if self.sampler is None else self._get_first_plan().indices
         return torch.from_numpy(indices).to(keys.device)[keys % len(indices)]
 
-    def examine(self) -> list[str]:
+    def check_repeatability(self) -> list[str]:
         if self.sampler is None:
             return []
         warnings = []
@@ -210,7 +212,7 @@ class IndexedSplit(Split):
             self._columns.restore_stale_contents(state.get("columns", {}))
             self.size = self._columns.size
         if self.sampler is not None:
-            chief_state = self.placement.cluster.exchange({key: state.get(key) for key in ("epoch", "plan")})[0]
+            chief_state = self.placement.cluster.all_gather({key: state.get(key) for key in ("epoch", "plan")})[0]
             if chief_state["epoch"] == epoch and chief_state["plan"]:
                 if self._sampler_makes_batches:
                     return EpochPlan.from_state(chief_state["plan"])

@@ -17,11 +17,11 @@ from dtrain.data.cache.sample_cache import SampleCache
 from dtrain.data.cache.stages import NotCacheable, Stages, dataset_steps, divide_into_stages
 from dtrain.data.fingerprint import fingerprints
 from dtrain.data.known_sets import ArrayView, KnownDataset
-from dtrain.data.order import EpochPlan, Rows, Share
+from dtrain.data.order import EpochPlan, Indices, RankShare
 from dtrain.data.placement import Placement, prefetch_to_cuda
 from dtrain.data.reading.pipeline import Pass, Pipeline, SampleReader
 from dtrain.data.reading.worker_pool import WorkerPool
-from dtrain.data.rng.own_generators import OwnGenerators
+from dtrain.data.rng.generator_finder import GeneratorFinder
 from dtrain.data.rng.seeds import Seeds
 from dtrain.data.splits.base import Batch, Speedup
 from dtrain.data.splits.columns import Columns, ColumnsDataset, extract_arrays
@@ -38,7 +38,7 @@ class StepRequest(NamedTuple):
     epoch: int
     indices: list[int]  # of the step's samples, over all ranks
     seeds: Seeds  # one for each index
-    share: Share
+    share: RankShare
 
 
 class MapStyleSplit(IndexedSplit):
@@ -181,10 +181,10 @@ class MapStyleSplit(IndexedSplit):
         cluster = self.placement.cluster
         if name is None or not self.size:
             return
-        if all(cluster.exchange(self._current_array_view() is not None)):  # the samples are in memory already
+        if all(cluster.all_gather(self._current_array_view() is not None)):  # the samples are in memory already
             return
         stages, reason = self._cacheable_stages()
-        if all(cluster.exchange(stages is not None)) and stages:
+        if all(cluster.all_gather(stages is not None)) and stages:
             self._cache = SampleCache(self.dataset, stages, self.pipeline, name, cluster)
         else:
             log.data.warning("cache has no effect on the %s split: %s.", name, reason or "another rank's is random")
@@ -254,7 +254,7 @@ class MapStyleSplit(IndexedSplit):
         fingerprint.add("the Subset's list of indices", indices)
         return fingerprint
 
-    def _fingerprint_samples(self, dataset: Any, indices: Rows | None, trial: int) -> list[Any]:
+    def _fingerprint_samples(self, dataset: Any, indices: Indices | None, trial: int) -> list[Any]:
         """Read three samples in trial 0, and two more in trial 1. Inputs that the dataset transforms are left out."""
         in_use = np.arange(len(dataset)) if indices is None else indices
         spaced = datasets.evenly_spaced_indices(len(in_use), 5)
@@ -284,7 +284,7 @@ class StepLoader:
     Samples come from `source`, which is the user's `dataset`, or a cache or arrays that stand in for it.
     """
 
-    def __init__(self, source: Any, dataset: Any, pipeline: Pipeline, generators: OwnGenerators) -> None:
+    def __init__(self, source: Any, dataset: Any, pipeline: Pipeline, generators: GeneratorFinder) -> None:
         self.dataset = dataset
         self._pipeline = pipeline
         self._generators = generators

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dtrain.data.fingerprint import fingerprints
-from dtrain.data.order import EpochPlan, Rows
+from dtrain.data.order import EpochPlan, Indices
 from dtrain.data.placement import Placement
 from dtrain.data.reading.pipeline import Pipeline
 from dtrain.data.rng.draws import apply_augmentations, sample_keys
@@ -89,7 +89,7 @@ def _steps_per_block(placement: Placement, step_elements: int) -> int:
     return min(max(1, budget * placement.cluster.size // step_elements), MAX_BLOCK_STEPS)
 
 
-def _prepare_block(split: IndexedSplit, columns: Columns, pieces: list[Rows], epoch: int) -> list[tuple[Any, int]]:
+def _prepare_block(split: IndexedSplit, columns: Columns, pieces: list[Indices], epoch: int) -> list[tuple[Any, int]]:
     """Return a finished pass, and its number of samples, for each piece of indices."""
     if not pieces:
         return []
@@ -97,17 +97,17 @@ def _prepare_block(split: IndexedSplit, columns: Columns, pieces: list[Rows], ep
     placement = split.placement
     indices = torch.from_numpy(np.concatenate(pieces)).to(columns.device, non_blocking=True)
     block = columns.read_block(indices, for_editing=bool(pipeline.augment))
-    block = pipeline.apply_normalize(placement.move(block))
+    block = pipeline.apply_normalize(placement.to_device(block))
     if pipeline.augment:
-        keys = sample_keys(placement.move(indices), placement.seed, epoch)
+        keys = sample_keys(placement.to_device(indices), placement.seed, epoch)
         block = apply_augmentations(block, pipeline.augment, keys, partial(_fetch_random_samples, split, columns))
     sizes = [len(piece) for piece in pieces]
-    return list(zip(nests.split(placement.lay_out(block), sizes), sizes, strict=True))
+    return list(zip(nests.split(placement.to_memory_format(block), sizes), sizes, strict=True))
 
 
 def _fetch_random_samples(split: IndexedSplit, columns: Columns, num_augmentations: int, keys: Tensor) -> Any:
     """Return a random sample for each key, through the first so many augmentations. This serves `Draws.others`."""
     block = columns[split.random_indices(keys).to(columns.device)]
-    block = split.pipeline.apply_normalize(split.placement.move(block))
+    block = split.pipeline.apply_normalize(split.placement.to_device(block))
     augmentations = split.pipeline.augment[:num_augmentations]
     return apply_augmentations(block, augmentations, keys, partial(_fetch_random_samples, split, columns))

@@ -155,7 +155,7 @@ class StreamSplit(Split):
         while not all_ended:
             local_steps = list(islice(steps, READ_AHEAD_STEPS))
             has_ended = not local_steps or local_steps[-1].last
-            reports = self.placement.cluster.exchange(([step.samples for step in local_steps], has_ended))
+            reports = self.placement.cluster.all_gather(([step.samples for step in local_steps], has_ended))
             sizes_by_rank, ended_by_rank = zip(*reports, strict=True)
             all_ended = all(ended_by_rank)
             count = max(map(len, sizes_by_rank))
@@ -173,7 +173,7 @@ class StreamSplit(Split):
         shard, shards = self._shard
         per_step = self._items_per_step(shard)
         if single_pass:
-            share = order.Share(per_step)
+            share = order.RankShare(per_step)
         elif self._is_sharded:
             share = replace(self.rank_share(per_step), rank=0, ranks=1)
         else:
@@ -221,7 +221,7 @@ class StreamSplit(Split):
         state = self.state_dict()
         matches = [state.get(key) for key in ("epoch", "position", "place")] == [epoch, position, list(self._shard)]
         if self._is_sharded and position:
-            matches = all(self.placement.cluster.exchange(matches))
+            matches = all(self.placement.cluster.all_gather(matches))
         return state if matches else {}
 
     def _seek(self, epoch: int, state: Mapping[str, Any]) -> tuple[Cursor, list[Item]]:
@@ -318,7 +318,7 @@ class StreamSplit(Split):
 
     # The rest of Split's interface
 
-    def examine(self) -> list[str]:
+    def check_repeatability(self) -> list[str]:
         cluster = self.placement.cluster
         count = 1 if self.batched else _PROBED_SAMPLES
         why_no_seek = self._stream.probe_seeking(self.placement.seed, count)
@@ -326,7 +326,7 @@ class StreamSplit(Split):
             log.data.info("The stream's state_dict %s, so a resume reads up to its place.", why_no_seek)
 
         start_digest, warnings = self._probe_repeatability(count)
-        digests, lengths = zip(*cluster.exchange((start_digest, self._local_length())), strict=True)
+        digests, lengths = zip(*cluster.all_gather((start_digest, self._local_length())), strict=True)
         self._is_sharded = len(set(digests)) > 1
         self._shard_lengths = [length for (length,) in lengths[: self._shard.total]] if all(lengths) else []
         if self._is_sharded:
@@ -345,7 +345,7 @@ class StreamSplit(Split):
         try:
             first = digest_items(self.first_items(count))
             second = digest_items(self.first_items(count))
-        except digest.CannotTell as why:
+        except digest.DigestError as why:
             warning = (
                 f"dtrain cannot tell whether {self.name} is the same each time and on each rank, as it assumes: {why}."
                 " Have the stream give tensors, numbers and texts."
@@ -363,7 +363,7 @@ class StreamSplit(Split):
             self._shard_limits = [order.apply_limit(length, limit) for length in self._shard_lengths]
         elif limit:
             samples_per_item = max(1, self._count_samples(self.first_items(1)))
-            items = math.ceil(limit / max(self.placement.cluster.exchange(samples_per_item)))
+            items = math.ceil(limit / max(self.placement.cluster.all_gather(samples_per_item)))
             shards = self._shard.total
             self._shard_limits = [_shard_portion(items, shard, shards) for shard in range(shards)]
 

@@ -8,8 +8,8 @@ from typing import Any
 from dtrain.link.messages import Message
 from dtrain.reporting.loggers.base import Logger
 from dtrain.reporting.loggers.processes import LOGGERS
-from dtrain.utils.files import atomic, refuse_foreign
-from dtrain.utils.spreadsheet import inert
+from dtrain.utils.files import atomic_write, check_safe_to_overwrite
+from dtrain.utils.spreadsheet import escape_csv_formula
 
 Row = dict[str, Any]
 
@@ -25,7 +25,7 @@ class CsvLogger(Logger):
         self._pending_offset = 0  # where the first of those begins in the file
 
     def open(self, record: str | None, start: Message) -> str:
-        refuse_foreign(self._path, rb"\Astep,epoch[,\r]")
+        check_safe_to_overwrite(self._path, rb"\Astep,epoch[,\r]")
         self._columns = []
         self._pending_rows = self._read_rows() if record and self._path.exists() else []
         self._pending_offset = 0
@@ -38,7 +38,7 @@ class CsvLogger(Logger):
     def scalars(self, step: int, values: dict[str, float]) -> None:
         if not self._pending_rows or int(self._pending_rows[-1]["step"]) != step:
             self._pending_rows.append({"step": step})
-        self._pending_rows[-1] |= {inert(name): value for name, value in values.items()}
+        self._pending_rows[-1] |= {escape_csv_formula(name): value for name, value in values.items()}
 
     def image(self, step: int, name: str, png: bytes) -> None:
         """Ignore an image, for which a CSV file has no place."""
@@ -57,7 +57,7 @@ class CsvLogger(Logger):
         header = {column: column for column in columns}
         self._columns = columns
         self._pending_offset = 0
-        with atomic(self._path) as draft:
+        with atomic_write(self._path) as draft:
             draft.touch()
             self._write_rows(draft, [header, *earlier_rows, *self._pending_rows])
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import BaseModel
 
-from dtrain.config.settings import INCIDENTAL
+from dtrain.config.settings import OPERATIONAL_SETTINGS
 from dtrain.link.journal import Reader
 from dtrain.link.messages import RESERVED, Message, is_change
 from dtrain.reporting.loggers.base import Logger
@@ -110,7 +110,7 @@ def _alters_history(message: Message) -> bool:
     if message["t"] == "ack" and message["ok"]:
         return message["a"] == "rollback" or (message["by"] in (USER, RESTART) and is_change(message))
     if message["t"] == "start":
-        return any(key not in INCIDENTAL for key in message["changed"])
+        return any(key not in OPERATIONAL_SETTINGS for key in message["changed"])
     return message["t"] == "rewind"
 
 

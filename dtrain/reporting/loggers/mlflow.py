@@ -31,7 +31,8 @@ class MlflowLogger(Logger):
         self._run_id = str(record)
         client.update_run(self._run_id, "RUNNING")
         settings = {
-            _sanitize_key(key): display.spell(value)[:MAX_PARAM_LENGTH] for key, value in start["settings"].items()
+            _sanitize_key(key): display.setting_in_full(value)[:MAX_PARAM_LENGTH]
+            for key, value in start["settings"].items()
         }
         logged = client.get_run(self._run_id).data.params  # a parameter cannot be changed, so a new value is a tag
         params = [Param(key, value) for key, value in settings.items() if key not in logged]

@@ -31,7 +31,7 @@ from dtrain.state.codec import names, records
 from dtrain.state.copies import ArrayCopy
 from dtrain.state.facets import Attributes, Contents, Recipe, flatten_pairs, pairs
 from dtrain.state.garbage_collection import gc_paused
-from dtrain.state.kinds import PLAIN_VALUES, Kind, describe_kind, kind_of
+from dtrain.state.kinds import PRIMITIVE_TYPES, Kind, describe_kind, kind_of
 from dtrain.state.snapshot import ABSENT, Changes, Edit, Snapshot
 from dtrain.state.walker import Group, is_bound
 
@@ -112,12 +112,12 @@ class Encoder:
     def _encode_contents(self, contents: Contents) -> Contents:
         """Replace each object in the contents by `(its number,)`."""
         self._result.sizes[self._place] += BYTES_PER_ITEM * len(contents)
-        if all(cls in PLAIN_VALUES or issubclass(cls, np.number | np.bool_) for cls in set(map(type, contents))):
+        if all(cls in PRIMITIVE_TYPES or issubclass(cls, np.number | np.bool_) for cls in set(map(type, contents))):
             return contents
         numbers = self._numbers
         encoded = []
         for item in contents:
-            if type(item) in PLAIN_VALUES:
+            if type(item) in PRIMITIVE_TYPES:
                 encoded.append(item)
             elif id(item) in numbers:
                 encoded.append((numbers[id(item)],))
@@ -218,7 +218,7 @@ class Encoder:
         groups = [group for group in changes.new_objects.groups if group.origin != group.root]
         for group in groups:
             for value in group.objects:
-                self._assign_number(value, min(value.nbytes, MAX_INLINE_BYTES) if group.has_memory else 0)
+                self._assign_number(value, min(value.nbytes, MAX_INLINE_BYTES) if group.has_bytes else 0)
         views_by_id = self._find_views([copy.array for copy in changes.new_copies if copy.content is not None])
         opaque = {id(value): what for value, what in changes.new_objects.opaque}
         for group in groups:
@@ -240,10 +240,10 @@ class Encoder:
                 self._named_record(value) or self._mark_unsavable(f"{describe_kind(value)}, made in mid-run")
                 for value in objects
             ]
-        if not (group.tables or group.has_memory) or kind in (Kind.CELL, Kind.READ_ONLY_MAPPING):
+        if not (group.tables or group.has_bytes) or kind in (Kind.CELL, Kind.READ_ONLY_MAPPING):
             return [self._mark_unsavable(describe_kind(value)) for value in objects]
         rows = self._rows(group)
-        if not group.has_memory and group.tables[0].facet.name in ("part", "sparse", "bound", "referent"):
+        if not group.has_bytes and group.tables[0].facet.name in ("part", "sparse", "bound", "referent"):
             return [
                 ("made", None, object_rows)
                 if self._has_safe_constructor(group, index)
@@ -256,7 +256,7 @@ class Encoder:
                 self._mark_unsavable(f"{describe_kind(value)}, whose class has no name to be found by")
                 for value in objects
             ]
-        if group.has_memory:
+        if group.has_bytes:
             details = (self._array_detail(copies[id(array)], views_by_id.get(id(array))) for array in objects)
             return [("array", (cls, *detail), object_rows) for detail, object_rows in zip(details, rows, strict=True)]
         if group.cls is Recipe and not all(names.is_safe_constructor(recipe.constructor) for recipe in objects):
@@ -311,5 +311,5 @@ class Encoder:
 
     @cached_property
     def _initial_bases(self) -> views.BaseIndex:
-        groups = (group for group in self._snapshot.graph.groups if group.has_memory and not group.is_under_computed)
+        groups = (group for group in self._snapshot.graph.groups if group.has_bytes and not group.is_under_computed)
         return views.BaseIndex(array for group in groups for array in group.objects)

@@ -23,12 +23,12 @@ _SAFE_STDLIB_NAMES = re.compile(
     r"builtins:(list|tuple|dict|set|frozenset|int|float|complex|str|bool|bytes|bytearray|slice|range|object|Ellipsis"
     r"|iter|reversed|enumerate|zip)|(math|collections|itertools|random|datetime|decimal|fractions|array):[\w.]+"
     r"|functools:partial|types:SimpleNamespace|argparse:Namespace|copyreg:__newobj__|re:RegexFlag"
-    rf"|pathlib:(Pure)?PosixPath|{private.HARMLESS_NAMES}"
+    rf"|pathlib:(Pure)?PosixPath|{private.SAFE_STDLIB_NAMES}"
 )
 _SAFE_CONSTRUCTORS = re.compile(
     r"torch:(Generator|Size|device)|numpy:dtype|numpy\.random\.[\w.]+:\w+"
     r"|pandas[\w.]*:\w*(Index|Array|Dtype|Manager|Placement|Categorical)"
-    rf"|pyarrow\.lib:(py_buffer|type_for_alias|chunked_array)|{private.MAKER_NAMES}"
+    rf"|pyarrow\.lib:(py_buffer|type_for_alias|chunked_array)|{private.SAFE_CONSTRUCTOR_NAMES}"
 )
 
 

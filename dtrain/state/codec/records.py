@@ -32,14 +32,14 @@ def can_round_trip(value: Any) -> bool:
     return True
 
 
-def hidden(text: str, secrets: Mapping[str, str]) -> str:
+def redact_secrets(text: str, secrets: Mapping[str, str]) -> str:
     """Replace each secret by a placeholder with its name. The longest goes first, since it may contain another."""
     for name, secret in sorted(secrets.items(), key=lambda entry: -len(entry[1])):
         text = text.replace(secret, f"<the secret {name}>")
     return text
 
 
-def revealed(text: str, secrets: Mapping[str, str]) -> str:
+def restore_secrets(text: str, secrets: Mapping[str, str]) -> str:
     """Replace each placeholder by the secret of that name."""
     for name, secret in secrets.items():
         text = text.replace(f"<the secret {name}>", secret)
@@ -59,7 +59,7 @@ class _RedactingPickler(pickle.Pickler):
         text = value if type(value) is str else value.decode(errors="surrogateescape")
         if not any(secret in text for secret in self._secrets.values()):
             return None
-        return type(value) is bytes, hidden(text, self._secrets)
+        return type(value) is bytes, redact_secrets(text, self._secrets)
 
 
 class _RestrictedUnpickler(pickle.Unpickler):
@@ -76,5 +76,5 @@ class _RestrictedUnpickler(pickle.Unpickler):
 
     def persistent_load(self, key: Any) -> Any:
         is_bytes, stored = key
-        text = revealed(stored, self._secrets)
+        text = restore_secrets(stored, self._secrets)
         return text.encode(errors="surrogateescape") if is_bytes else text

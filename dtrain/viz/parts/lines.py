@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from dtrain.link import display
 from dtrain.link.messages import is_change
 from dtrain.viz.parts.charts import GREY, PALETTE, RED, RunGroup, Trace
-from dtrain.viz.runs.series import Array, Points, between, mean_and_band, outline, smooth
+from dtrain.viz.runs.series import Array, Points, downsample, mean_and_band, slice_steps, smooth
 from dtrain.viz.runs.timeline import Timeline
 from dtrain.viz.view import ChartOptions
 
@@ -82,14 +82,14 @@ def _lines_of_run(
     if trace.kind != "sys":
         for branch in series.abandoned:
             if branch[0, 0] <= last_step and branch[0, -1] >= first_step:
-                visible = between(branch, first_step, last_step)
-                yield Line("abandoned", to_chart_units(outline(visible, buckets)), GREY)
+                visible = slice_steps(branch, first_step, last_step)
+                yield Line("abandoned", to_chart_units(downsample(visible, buckets)), GREY)
 
-    points = between(series.points, first_step, last_step)
+    points = slice_steps(series.points, first_step, last_step)
     point_count = points.shape[1]
     if not point_count:
         return
-    unsmoothed = to_chart_units(outline(points, buckets))
+    unsmoothed = to_chart_units(downsample(points, buckets))
     is_validation = trace.kind == "tm"
     if options.smoothing and not is_validation and trace.name != "lr" and point_count > 2:
         label = f"{trace.label}, unsmoothed" if single_group and trace.kind == "tb" else ""
@@ -112,7 +112,7 @@ def _visible_steps(timeline: Timeline, options: ChartOptions) -> tuple[float, fl
 
 def _remaining_lr_plan(timeline: Timeline, first_step: float, last_step: float) -> Points:
     """The planned learning rates between two steps, beginning no earlier than the run's present step."""
-    plan = between(timeline.lr_plan, max(timeline.step, first_step), last_step).copy()
+    plan = slice_steps(timeline.lr_plan, max(timeline.step, first_step), last_step).copy()
     if plan.shape[1] > 1 and plan[0, 0] < timeline.step:
         plan[:, 0] = (timeline.step, np.interp(timeline.step, *timeline.lr_plan))
     return plan

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from dtrain.config.settings import INCIDENTAL
-from dtrain.link.display import spell
+from dtrain.config.settings import OPERATIONAL_SETTINGS
+from dtrain.link.display import setting_in_full
 from dtrain.summaries.summary import RunSummary
 from dtrain.viz import templates
 from dtrain.viz.parts import tree
@@ -41,11 +41,11 @@ def render_settings(summary: RunSummary, step: int, title: str, served: bool) ->
     rows = {
         name: SettingRow(name, value, str(summary.start.origins.get(name, "")))
         for name, value in summary.settings.items()
-        if served or name not in (*INCIDENTAL, "model_dir")
+        if served or name not in (*OPERATIONAL_SETTINGS, "model_dir")
     }
     for ack in summary.changes:
         if ack.get("key") in rows and ack["s"] <= step:  # a replay's changes are written ahead of their steps
-            rows[ack["key"]] = SettingRow(ack["key"], spell(ack.get("val")), f"command at step {ack['s']:,}")
+            rows[ack["key"]] = SettingRow(ack["key"], setting_in_full(ack.get("val")), f"command at step {ack['s']:,}")
     return templates.render("run.settings", title, sorted(rows.values(), key=lambda row: "default" in row.origin))
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dtrain.link import display
-from dtrain.summaries.summary import finite
+from dtrain.summaries.summary import finite_or_none
 from dtrain.summaries.table import SEED, RunRow
 from dtrain.viz import templates
 
@@ -60,7 +60,7 @@ def render(metric: str, trials: tuple[StudyTrial, ...]) -> str:
 
 def _setting_axis(name: str, values: Sequence[str]) -> StudyAxis:
     """A numeric axis for a setting with many different numbers, and a categorical one for any other."""
-    numbers = [number for number in map(finite, values) if number is not None]
+    numbers = [number for number in map(finite_or_none, values) if number is not None]
     if len(numbers) == len(values) and len(set(numbers)) > MAX_TICKS:
         return _numeric_axis(name, numbers, log=min(numbers) > 0 and max(numbers) / min(numbers) > LOG_RATIO)
     return _categorical_axis(name, values)
@@ -68,7 +68,7 @@ def _setting_axis(name: str, values: Sequence[str]) -> StudyAxis:
 
 def _categorical_axis(name: str, values: Sequence[str]) -> StudyAxis:
     """Space the distinct values evenly: numbers first and by size, then the rest as text."""
-    choices = sorted(set(values), key=lambda value: (finite(value) is None, finite(value) or 0, value))
+    choices = sorted(set(values), key=lambda value: (finite_or_none(value) is None, finite_or_none(value) or 0, value))
     positions = {choice: (index + 0.5) / len(choices) for index, choice in enumerate(choices)}
     ticks = [(position, choice or '""') for choice, position in positions.items()]
     stride = math.ceil(len(ticks) / MAX_TICKS)

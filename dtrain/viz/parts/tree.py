@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dtrain.link import display
-from dtrain.link.words import as_keywords, with_flags
+from dtrain.link.command_line import as_keywords, with_flags
 from dtrain.storage.tree import Tree
-from dtrain.summaries.summary import KeptCheckpoint, Parent, RunSummary, finite
+from dtrain.summaries.summary import KeptCheckpoint, Parent, RunSummary, finite_or_none
 from dtrain.viz import templates
 from dtrain.viz.runs.sources import RunSource
 
@@ -46,7 +46,7 @@ def render(run: RunSource, step: int, runs: Iterable[RunSource], served: bool) -
     for other in runs_by_folder.values():
         fork_point = other.summary.start.parent
         if fork_point and Path(fork_point.run).resolve() == run.folder:
-            last_step = max(finite(other.status.get("step")) or 0, fork_point.step)
+            last_step = max(finite_or_none(other.status.get("step")) or 0, fork_point.step)
             parent_lane = _find_lane(fork_point, summary, list(by_branch))
             lanes.append(Lane("fork", other.name, fork_point.step, last_step, parent_lane=parent_lane))
             forks.append((other, fork_point.step))

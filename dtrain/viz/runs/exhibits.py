@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, JsonValue, NonNegativeInt, StringConstraints, TypeAdapter
 
 from dtrain.link.messages import MAX_CLASSES, MAX_ROWS, MAX_TEXT, Message
-from dtrain.link.view import abandon
+from dtrain.link.view import pop_after_step
 
 KINDS = ("image", "text", "table", "confusion")
 MAX_NAMES = 12
@@ -89,7 +89,7 @@ class Gallery:
     def rewind(self, step: int) -> None:
         """Drop the exhibits beyond `step`."""
         for name, exhibits in list(self.by_name.items()):
-            abandon(exhibits, step, attrgetter("step"))
+            pop_after_step(exhibits, step, attrgetter("step"))
             self._replace(name, exhibits)
 
     def _evict_to_fit(self) -> None:

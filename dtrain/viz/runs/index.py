@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dtrain.link.folders import find_runs
-from dtrain.summaries.summary import finite
+from dtrain.summaries.summary import finite_or_none
 from dtrain.summaries.table import ranking
 from dtrain.viz.runs.sources import LocalRun, RunSource
 from dtrain.viz.runs.timeline import Timeline
 
-FOREMOST = 5  # how many runs a page draws until the user picks
+DEFAULT_RUN_COUNT = 5  # how many runs a page draws until the user picks
 POLL_SECONDS = 0.2
 BUSY_POLL_SECONDS = 0.001  # while there is more to read
 SCAN_SECONDS = 1.0
@@ -35,7 +35,7 @@ class RunIndex:
         runs = list(self.by_name.values())
         latest = sorted(runs, key=_live_then_newest)
         best = ranking(runs)[:1]
-        return list(dict.fromkeys([*latest[: FOREMOST - 1], *best, *latest]))[:FOREMOST]
+        return list(dict.fromkeys([*latest[: DEFAULT_RUN_COUNT - 1], *best, *latest]))[:DEFAULT_RUN_COUNT]
 
     def scan(self) -> None:
         """Look for runs that have appeared or gone, and `read` once."""
@@ -81,7 +81,7 @@ def _live_then_newest(run: RunSource) -> tuple[bool, float]:
     """Sort key. Live runs keep their order, since their times change all the while."""
     if run.live:
         return False, 0
-    return True, -(finite(run.status.get("ts")) or 0)
+    return True, -(finite_or_none(run.status.get("ts")) or 0)
 
 
 def _display_path(folder: Path) -> str:

@@ -46,22 +46,22 @@ class Series:
         """Move the points beyond `step` to an abandoned branch, which starts at the last point that survives."""
         keep = int(np.searchsorted(self.points[0], step, side="right"))
         if keep < self._size:
-            self.abandoned.append(outline(self.points[:, max(keep - 1, 0) :], BRANCH_BUCKETS).copy())
+            self.abandoned.append(downsample(self.points[:, max(keep - 1, 0) :], BRANCH_BUCKETS).copy())
             self._size = keep
 
     def thin(self) -> None:
         """Drop at least a quarter of the points, but no spike."""
-        self._buffer = outline(self.points, self._size // 5).copy()
+        self._buffer = downsample(self.points, self._size // 5).copy()
         self._size = self._buffer.shape[1]
 
 
-def between(points: Points, first: float, last: float) -> Points:
+def slice_steps(points: Points, first: float, last: float) -> Points:
     """The points from step `first` to `last`, and a neighbour on each side, so that a line reaches its plot's edges."""
     start, end = np.searchsorted(points[0], [first, last])
     return points[:, max(start - 1, 0) : end + 1]
 
 
-def outline(points: Points, buckets: int) -> Points:
+def downsample(points: Points, buckets: int) -> Points:
     """Downsample to the two ends, and the lowest, the highest and the first non-finite point of each bucket."""
     steps, values = points
     if len(steps) <= 2 * buckets:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dtrain.link.messages import RESERVED, Message
-from dtrain.link.view import MALFORMED, View
+from dtrain.link.view import MALFORMED_ERRORS, View
 from dtrain.viz.runs import exhibits
 from dtrain.viz.runs.series import Array, Series
 
@@ -66,7 +66,7 @@ class Timeline(View):
             if kind in MEASUREMENTS:
                 pending[kind].append(message)
                 continue
-            with suppress(*MALFORMED):
+            with suppress(*MALFORMED_ERRORS):
                 if kind in exhibits.KINDS:
                     self.gallery.add(message)
                 elif kind in ("plan", "state"):
@@ -117,7 +117,7 @@ class Timeline(View):
             if not np.isfinite(steps + times).all():
                 raise ValueError
             rows = _value_rows(kind, batch)
-        except MALFORMED:
+        except MALFORMED_ERRORS:
             if len(batch) > 1:
                 for message in batch:
                     self._add_measurements(kind, [message])
@@ -130,12 +130,12 @@ class Timeline(View):
             self.loss = batch[-1].get("loss")
             if "losses" in names:
                 names.discard("loss")
-                with suppress(*MALFORMED):
+                with suppress(*MALFORMED_ERRORS):
                     self._extend(kind, "loss", *_step_losses(batch, steps))
         if kind != "mon":
             names -= NON_SERIES_FIELDS
         for name in sorted(names):
-            with suppress(*MALFORMED):
+            with suppress(*MALFORMED_ERRORS):
                 self._add_column(kind, name, steps, rows)
 
     def _add_column(self, kind: str, name: str, steps: Array, rows: list[Message]) -> None:

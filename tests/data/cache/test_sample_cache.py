@@ -18,8 +18,8 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 import dtrain as dt
+from dtrain.data.placement import Placement
 from dtrain.data.sets.imagenet import MEAN, STD
-from dtrain.data.splits.base import Placement
 from dtrain.state import digest
 
 
@@ -68,14 +68,14 @@ SETS = {
 def test_the_batches_are_the_same_and_the_second_epoch_reads_one_sample(name, caplog):
     dataset, options = SETS[name]()
     data = dt.data.Data(Subset(dataset, range(52, 0, -1)), **options)
-    expected = digest.of(epochs(data, False))
-    assert digest.of(epochs(data, True, workers=2)) == expected
+    expected = digest.of_object(epochs(data, False))
+    assert digest.of_object(epochs(data, True, workers=2)) == expected
     counts = []
     for numbers in ([0], [0, 1]):
         dataset.reads.clear()
         found = epochs(data, True, numbers)
         counts.append(dataset.reads.total())
-    assert digest.of(found) == expected
+    assert digest.of_object(found) == expected
     assert counts[1] - counts[0] == 1
     assert not caplog.text
 
@@ -88,7 +88,7 @@ def test_a_sample_that_alone_is_random_stays_so(form):
             return form(noise(self.x[row]) if row == 3 else self.x[row], None)
 
     data = dt.data.Data(Seldom())
-    assert digest.of(epochs(data, True)) == digest.of(epochs(data, False))
+    assert digest.of_object(epochs(data, True)) == digest.of_object(epochs(data, False))
 
 
 def test_a_transform_with_a_generator_of_its_own_stays_random():
@@ -100,18 +100,18 @@ def test_a_transform_with_a_generator_of_its_own_stays_random():
             return x + (self.generator.random() < 0.05)
 
     data = dt.data.Data(DataLoader(Costly(T.Compose([torch.sin, Seldom()])), 10))
-    found = list(map(digest.of, epochs(data, True, range(4))))
-    assert found == list(map(digest.of, epochs(data, False, range(4))))
+    found = list(map(digest.of_object, epochs(data, True, range(4))))
+    assert found == list(map(digest.of_object, epochs(data, False, range(4))))
     assert len(set(found)) == 4
 
 
 @pytest.mark.quick
 def test_what_cannot_be_cached_is_named(caplog):
     data = dt.data.Data(Costly(form=lambda x, y: noise(x)), iter_only := {1, 2})
-    assert digest.of(epochs(data, True)) == digest.of(epochs(data, False))
+    assert digest.of_object(epochs(data, True)) == digest.of_object(epochs(data, False))
     assert "no effect on the train split: its __getitem__ is random" in caplog.text
     assert "no effect on the valid split, which is a stream" in caplog.text
-    assert "cache" not in data.advice() + dt.data.Data(iter_only).advice()
+    assert "cache" not in data.speed_advice() + dt.data.Data(iter_only).speed_advice()
 
 
 @pytest.mark.quick
@@ -131,7 +131,7 @@ def test_what_the_set_itself_draws_rarely_from_its_own_generator_does_not_freeze
             return self.x[row] + (row == 5 and generator.random())
 
     generator, data = np.random.default_rng(), dt.data.Data(Seldom())
-    assert digest.of(epochs(data, True)) == digest.of(epochs(data, False))
+    assert digest.of_object(epochs(data, True)) == digest.of_object(epochs(data, False))
 
 
 @pytest.mark.parametrize("place", ["the set's", "Data's"])
@@ -206,9 +206,9 @@ def test_a_run_resumes_exactly_with_or_without_it_and_advice_names_it():
     dt.train(hooked(Loaded, stop_at(8)), model_dir="run", cache=True, num_workers=1)
     assert_same(dt.train(Loaded, model_dir="run"), dt.train(Loaded))
     data = dt.data.Data(Costly())
-    assert data.advice().startswith("Set cache = true")
-    assert data.speed_choices() == [{"cache": True}, {"num_workers": 1}]
-    assert dt.data.Data(points(9)).advice() == ""
+    assert data.speed_advice().startswith("Set cache = true")
+    assert data.tuning_candidates() == [{"cache": True}, {"num_workers": 1}]
+    assert dt.data.Data(points(9)).speed_advice() == ""
 
 
 def paint(path, seed, size=(24, 18)):
@@ -238,12 +238,12 @@ FOLDERS = {
 @pytest.mark.parametrize("name", FOLDERS)
 def test_later_runs_share_a_folders_cache_and_see_every_change(name, opened, cache_folder):
     def decoded(size=16):
-        expected = digest.of(epochs(FOLDERS[name](size), False, [0]))
+        expected = digest.of_object(epochs(FOLDERS[name](size), False, [0]))
         data = FOLDERS[name](size)
         data.connect(Placement(3, 2), 10, 10)
         data.use_cache(True)
         opened.clear()
-        assert digest.of([[step.passes for split in data.splits() for step in split.read()]]) == expected
+        assert digest.of_object([[step.passes for split in data.splits() for step in split.read()]]) == expected
         return {Path(name).name for name in opened}
 
     assert len(decoded()) == 40
@@ -270,13 +270,13 @@ def test_a_folders_new_labels_arrive(opened):
 
 @pytest.mark.parametrize("name", FOLDERS)
 def test_damage_to_any_page_is_found(name, opened, cache_folder, caplog):
-    expected = digest.of(epochs(FOLDERS[name](), True, [0]))
+    expected = digest.of_object(epochs(FOLDERS[name](), True, [0]))
     for path in cache_folder.iterdir():
         content = path.read_bytes()
         written = [start for start in range(0, len(content), 4096) if any(content[start : start + 4096])]
         for start in written[:3] + written[-2:]:
             path.write_bytes(content[:start] + bytes(4096) + content[start + 4096 :])
-            assert digest.of(epochs(FOLDERS[name](), True, [0])) == expected
+            assert digest.of_object(epochs(FOLDERS[name](), True, [0])) == expected
     assert "The cache's file is damaged" in caplog.text
 
 

@@ -127,7 +127,7 @@ def test_it_does_not_depend_on_how_the_data_is_read_or_has_been_and_draws_nothin
     for ranks in (3, 1):
         read(data, size=ranks, batch=7, accumulate=2)
         assert fingerprints.compare(first, data.train.fingerprint()).same
-    assert digest.of(seeding.get_state()) == digest.of(before)
+    assert digest.of_object(seeding.get_state()) == digest.of_object(before)
 
 
 def test_a_memo_that_was_filled_beforehand_is_no_difference():

@@ -11,7 +11,7 @@ from torch_geometric.data import Data as Graph
 from torch_geometric.loader import DataLoader as GraphLoader
 
 import dtrain as dt
-from dtrain.data.splits.base import Placement
+from dtrain.data.placement import Placement
 from dtrain.utils import nests
 
 pytestmark = pytest.mark.quick
@@ -73,8 +73,8 @@ def test_a_batch_arrives_on_the_device_in_its_own_form_and_its_samples_are_count
 def test_an_apple_gpu_gets_float32_for_float64(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: tensor)
     batch = torch.ones(2, dtype=torch.float64), torch.ones(2, dtype=torch.int64)
-    assert [t.dtype for t in Placement(device=torch.device("mps")).move(batch)] == [torch.float32, torch.int64]
-    assert META.move(batch)[0].dtype == torch.float64
+    assert [t.dtype for t in Placement(device=torch.device("mps")).to_device(batch)] == [torch.float32, torch.int64]
+    assert META.to_device(batch)[0].dtype == torch.float64
 
 
 def varied(row):

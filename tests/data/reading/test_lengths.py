@@ -9,14 +9,14 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 import dtrain as dt
-from dtrain.data.order import Share
+from dtrain.data.order import RankShare
 from dtrain.data.reading.lengths import passes_by_length
 
 
 @given(st.lists(st.integers(0, 300), min_size=1, max_size=70), st.integers(1, 4), st.integers(1, 3), st.integers(0, 30))
 def test_the_ranks_get_each_sample_once_in_like_passes(lengths, ranks, passes, short_by):
     usual = len(lengths) + short_by
-    shares = [passes_by_length(lengths, Share(usual, rank, ranks, passes)) for rank in range(ranks)]
+    shares = [passes_by_length(lengths, RankShare(usual, rank, ranks, passes)) for rank in range(ranks)]
     assert sorted(place for share in shares for one in share for place in one) == list(range(len(lengths)))
     assert all(one for share in shares for one in share)
     if len(lengths) >= 2 * ranks * passes:

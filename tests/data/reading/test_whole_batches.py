@@ -50,7 +50,7 @@ def assert_as_the_loader_gives(dataset, whole, **options):
     for ours, theirs in zip(data.valid, DataLoader(dataset, 16, collate_fn=options.get("collate")), strict=True):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
         assert type(ours) is type(theirs)
-    assert (dt.data.Data(dataset, **options).speed_choices() == []) == whole
+    assert (dt.data.Data(dataset, **options).tuning_candidates() == []) == whole
 
 
 FIXED = {

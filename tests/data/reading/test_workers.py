@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset, get_worker_info
 from torch.utils.data._utils import signal_handling
 
 import dtrain as dt
+from dtrain.data.placement import Placement
 from dtrain.data.reading import workers
-from dtrain.data.splits.base import Placement
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])

@@ -35,11 +35,11 @@ class DrawingAtOnce(Drawing):
 def test_each_sample_draws_as_if_all_generators_were_seeded_for_it_and_training_is_not_disturbed(
     kind, starts, batch, spare_normal
 ):
-    dataset, seeds, expected = kind(starts), Seeds(seeding.derive(3, "evaluation", 0), 0, 30), []
+    dataset, seeds, expected = kind(starts), Seeds(seeding.derive_seed(3, "evaluation", 0), 0, 30), []
     for row in range(30):
-        random.seed(seeds.each("python")[row])
-        np.random.seed(seeds.each("numpy")[row] % 2**32)
-        torch.default_generator.manual_seed(seeds.each("torch")[row])
+        random.seed(seeds.for_rng("python")[row])
+        np.random.seed(seeds.for_rng("numpy")[row] % 2**32)
+        torch.default_generator.manual_seed(seeds.for_rng("torch")[row])
         expected.append(dataset[row])
 
     def next_draws(between):

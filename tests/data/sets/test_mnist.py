@@ -24,7 +24,7 @@ def idx(array):
 
 @pytest.fixture
 def files():
-    with np.load(mnist.SAMPLE) as sample:
+    with np.load(mnist.SAMPLE_FILE) as sample:
         return {name: idx(sample[name][:50]) for name in mnist.FILES}
 
 

@@ -133,7 +133,7 @@ def test_an_ambiguous_number_needs_the_decimal_mark(cell, as_point, as_comma):
 def test_rows_keep_their_numbers_across_blocks(monkeypatch):
     monkeypatch.setattr(csv_file, "BLOCK_BYTES", 64)
     lines = ["x,y", *("" if row % 7 < 2 else f"{row},0" for row in range(2, 200))]
-    block = CsvFile(written("\n".join(lines)), ["x"]).whole()
+    block = CsvFile(written("\n".join(lines)), ["x"]).read_all()
     assert block.rows.tolist() == block.column("x").numbers().tolist() == [r for r in range(2, 200) if r % 7 > 1]
 
 
@@ -205,7 +205,7 @@ def test_every_class_gives_its_share_and_keeps_a_training_row(labels, fraction, 
 def test_numbers_read_back_in_any_convention(values, marks, delimiter):
     texts = [f"{value:,.2f}".translate(str.maketrans(",.", marks)) for value in [0.5, *values]]
     csv.writer(file := io.StringIO(), delimiter=delimiter).writerows([["x", "y"], *([text, "a"] for text in texts)])
-    found = CsvFile(written(file.getvalue()), ["x"]).whole().column("x").numbers()
+    found = CsvFile(written(file.getvalue()), ["x"]).read_all().column("x").numbers()
     assert found.tolist() == [float(f"{value:.2f}") for value in [0.5, *values]]
 
 
@@ -240,7 +240,7 @@ def test_large_numbers_that_differ_little_keep_their_differences(base, unit):
     expected = torch.tensor([*(steps - steps.mean()) / steps.std(), 0], dtype=torch.float32)
     torch.testing.assert_close(data.normalize(data.train.tensors[0])[:, 0], expected, atol=1e-4, rtol=0)
     # What predict does, from what the run has stored.
-    again = features.encode(CsvFile("t.csv", ["x"]).whole(), json.loads(json.dumps(data.about.columns)), set())
+    again = features.encode(CsvFile("t.csv", ["x"]).read_all(), json.loads(json.dumps(data.about.columns)), set())
     assert torch.equal(torch.from_numpy(again), data.train.tensors[0])
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 import dtrain as dt
-from dtrain.data.reading.samples import Samples
+from dtrain.data.probe_batches import ProbeBatches
 from dtrain.data.splits import columns, memory
 
 pytestmark = pytest.mark.quick
@@ -53,7 +53,7 @@ def labels_of(steps):
 @pytest.mark.parametrize("name", SOURCES)
 def test_an_edit_reaches_the_next_epoch(name, large, options, monkeypatch):
     if large:
-        monkeypatch.setattr(columns, "COPIED_BYTES", 0)
+        monkeypatch.setattr(columns, "MAX_COPIED_BYTES", 0)
     split, edit = made(name, options)
     assert sorted(labels_of(split.read(0))) == list(range(40))
     edit()
@@ -84,7 +84,7 @@ def test_an_epoch_goes_on_with_what_it_began_with_also_after_a_resume_or_a_rollb
     "augment", [(), lambda batch, draws: (batch[0], batch[1].add_(1000))], ids=["plain", "in place"]
 )
 def test_an_edit_to_an_array_that_is_too_large_to_copy_resumes_exactly(augment, monkeypatch):
-    monkeypatch.setattr(columns, "COPIED_BYTES", 0)
+    monkeypatch.setattr(columns, "MAX_COPIED_BYTES", 0)
     monkeypatch.setattr(memory, "MAX_BLOCK_STEPS", 3)
     split, edit = made(".numpy()", {"augment": augment})
     steps = split.read(0)
@@ -101,5 +101,5 @@ def test_an_edit_to_an_array_that_is_too_large_to_copy_resumes_exactly(augment, 
 @OPTIONS
 def test_chosen_samples_of_arrays_are_read_beside_the_epoch(options):
     split, _ = made("float64", options)
-    rows = (samples := Samples(split)).read(0)
-    assert samples.collated(rows[:3], 0)[1].tolist() == rows[:3].tolist()
+    rows = (samples := ProbeBatches(split)).read(0)
+    assert samples.make_pass(rows[:3], 0)[1].tolist() == rows[:3].tolist()

@@ -128,7 +128,7 @@ class OffByOne(Seeking):
 
 def examined(source):
     data = dt.data.Data(source, batch_size=10)
-    assert data.train.examine() == []
+    assert data.train.check_repeatability() == []
     return data.train
 
 
@@ -224,7 +224,7 @@ def test_a_stream_with_hugging_faces_shuffle_buffer_gives_each_sample_once_acros
     def split():
         stream = datasets.Dataset.from_dict({"x": range(4000)}).to_iterable_dataset(2).shuffle(0)
         data = dt.data.Data(wrap(stream), batch_size=100)
-        data.train.examine()
+        data.train.check_repeatability()
         return data.train
 
     first, second = split(), split()
@@ -294,7 +294,7 @@ def test_ready_batches_go_on_where_they_were_when_the_passes_change():
 
 def test_a_limit_keeps_the_same_beginning_of_a_stream_in_each_epoch():
     data = dt.data.Data(Seeking(), dt.data.Batches(list(torch.arange(40).split(4))))
-    data.train.examine()
+    data.train.check_repeatability()
     data.limit(25, "50%")
     first, second = (list(map(rows, read(data, epoch=epoch))) for epoch in range(2))
     assert (list(map(len, first)), first) == ([10, 10, 5], second)

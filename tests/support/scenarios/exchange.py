@@ -17,7 +17,7 @@ from support.scenarios.equality import Adversarial, Normed
 def overlap(estimator=Plain):
     """With small buckets: had the last layer's gradients left before the first layer's were made?"""
     early, cluster = [], dt.Trainer(Plain).cluster
-    send, size, sent = cluster.start_sum, reducer.BUCKET_BYTES, []
+    send, size, sent = cluster.start_all_reduce, reducer.BUCKET_BYTES, []
 
     class Watch(dt.Hook):
         def begin(self, trainer):
@@ -26,11 +26,11 @@ def overlap(estimator=Plain):
         def pre_step(self, trainer):
             sent.clear()
 
-    cluster.start_sum, reducer.BUCKET_BYTES = lambda tensor: sent.append(tensor) or send(tensor), 1
+    cluster.start_all_reduce, reducer.BUCKET_BYTES = lambda tensor: sent.append(tensor) or send(tensor), 1
     try:
         dt.train(hooked(estimator, Watch()), samples=60)
     finally:
-        cluster.start_sum, reducer.BUCKET_BYTES = send, size
+        cluster.start_all_reduce, reducer.BUCKET_BYTES = send, size
     return early
 
 

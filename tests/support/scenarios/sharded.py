@@ -135,7 +135,7 @@ def unbroken():
 
 def killed():
     def die(trainer):
-        trainer.cluster.exchange(None)
+        trainer.cluster.all_gather(None)
         os.kill(os.getpid(), signal.SIGKILL)
 
     dt.train(hooked(Text, At(5, die)), model_dir="resumed", **NOISY)

@@ -67,7 +67,7 @@ def late_change():
         time.sleep(0.2 * dt.is_chief())
         trainer.command("set", "max_steps", 4)
 
-    with mock.patch.object(distributed, "MEET_SECONDS", 0):
+    with mock.patch.object(distributed, "BARRIER_SECONDS", 0):
         return dt.train(hooked(Plain, At(3, command))).step
 
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from dtrain.data.packages import is_installed, package_of
 from dtrain.state import facets
 from dtrain.state.kinds import is_framework_code
-from dtrain.state.walker import Graph, Rules
+from dtrain.state.walker import ObjectGraph, WalkRules
 from dtrain.utils import seeding
 
 LARGE_CONTAINER = 256  # a container with more items is taken to hold samples
 
-_GENERATOR_TYPES = *seeding.GENERATORS, np.random.SeedSequence
+_GENERATOR_TYPES = *seeding.GENERATOR_TYPES, np.random.SeedSequence
 _CONTAINERS = list, tuple, dict, set, deque
 _WITHOUT_GLOBAL_GENERATORS = {"torchvision", "datasets", "transformers", "pandas", "PIL", "pyarrow", "torch_geometric"}
 
@@ -30,7 +30,7 @@ def stops_search(cls: type) -> bool:
     return package_of(cls) == "pandas" or issubclass(cls, (*_GENERATOR_TYPES, Tensor, Image.Image))
 
 
-class OwnGenerators:
+class GeneratorFinder:
     """Finds the generators that some root objects lead to, under names that are the same in every process.
 
     The user's code is followed, and that of the installed packages whose objects the roots hold. A later search
@@ -46,7 +46,7 @@ class OwnGenerators:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the roots. A spawned worker searches anew, since its globals are other objects."""
-        return OwnGenerators, (self._roots,)
+        return GeneratorFinder, (self._roots,)
 
     @property
     def rngs(self) -> list[seeding.Rng]:
@@ -70,16 +70,16 @@ class OwnGenerators:
         found = earlier | found
         has_changed = found != self.found
         if has_changed or self._rngs is None:
-            self._rngs = seeding.own_rngs(found)
+            self._rngs = seeding.instance_rngs(found)
             self.found = found
         return has_changed
 
-    def _walk(self) -> Iterator[Graph]:
+    def _walk(self) -> Iterator[ObjectGraph]:
         """Yield the object graph of the roots, then of what their code names, then of what that code names, etc."""
         self._large_containers = [(items, length) for items, length in self._large_containers if len(items) == length]
         known = {id(items) for items, _ in self._large_containers}
         followed: set[Any] = set()
-        graph = Graph(self._roots, Rules(stop=stops_search), known=known)
+        graph = ObjectGraph(self._roots, WalkRules(stop=stops_search), known=known)
         graphs = [graph]  # kept alive, so that no id in `known` is used again
         new_packages = set(map(package_of, _code_in(graph))) - self._searched_packages
         self._searched_packages |= new_packages
@@ -91,7 +91,7 @@ class OwnGenerators:
                 if code not in followed and (package_of(code) in new_packages or not is_installed(code)):
                     followed.add(code)
                     add_under_unique_name(named, code.__qualname__, _objects_named_by(code))
-            graph = Graph(named, Rules(stop=stops_search), known=known)
+            graph = ObjectGraph(named, WalkRules(stop=stops_search), known=known)
             graphs.append(graph)
 
 
@@ -109,7 +109,7 @@ def _objects_named_by(code: Any) -> dict[str, Any]:
     return {name: value for name, value in facets.pairs(list(facet.read(code))) if name != "__init__"}
 
 
-def _code_in(graph: Graph) -> list[Any]:
+def _code_in(graph: ObjectGraph) -> list[Any]:
     """Return the classes and functions of a graph that may name a generator."""
     found = dict.fromkeys([*(group.cls for group in graph.groups), *graph.instances((type, FunctionType))])
     return [
@@ -117,7 +117,7 @@ def _code_in(graph: Graph) -> list[Any]:
     ]
 
 
-def _needs_seeding(generator: Any, graph: Graph) -> bool:
+def _needs_seeding(generator: Any, graph: ObjectGraph) -> bool:
     # A Hugging Face stream draws from copies of its generators, which keep the seed that the user gave.
     holder, _ = next(graph.holders(generator), (None, None))
     is_copied = package_of(type(holder)) == "datasets"

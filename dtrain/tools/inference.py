@@ -13,8 +13,8 @@ from dtrain.data.splits.base import Split
 from dtrain.errors import ConfigError
 from dtrain.estimator import ClassEstimator, Estimator, as_step, known_loss
 from dtrain.metrics import criteria
-from dtrain.metrics.joining import join
-from dtrain.metrics.whole import on_host
+from dtrain.metrics.joining import join_outputs
+from dtrain.metrics.whole_set import copy_to_host
 from dtrain.utils import nests
 
 
@@ -89,7 +89,7 @@ def _input_without_target(estimator: Estimator, batch: Mapping[Any, Any], missin
     ) from missing
 
 
-class Answerer:
+class Predictor:
     """Calls an estimator's model on a batch of any form. Use it in eval mode.
 
     With `packed`, a batch that is a single tensor holds its target too.
@@ -159,8 +159,8 @@ class Answerer:
         """Each sample's loss by the criterion. It is NaN for a label that is no class, such as a test set's -1."""
         estimator = self._estimator
         known = known_loss(estimator)
-        target = criteria.fitted(known, output, target, first=False)
-        if isinstance(known, criteria.BY_CLASS) and not target.is_floating_point():
+        target = criteria.conform_target(known, output, target, first=False)
+        if isinstance(known, criteria.CLASS_LOSSES) and not target.is_floating_point():
             is_no_class = (target < 0) | (target >= output.shape[1])
             target = target.masked_fill(is_no_class, known.ignore_index)
         with self._autocast():
@@ -182,14 +182,14 @@ def read_passes(split: Split) -> Generator[tuple[Any, int], None, None]:
             yield from batch.passes
 
 
-def predict_tensors(predictor: Answerer, split: Split, with_loss: bool) -> Any:
+def predict_tensors(predictor: Predictor, split: Split, with_loss: bool) -> Any:
     """The outputs for a whole split on the CPU, or `with_loss` its Predictions."""
 
     def predict_batch(batch: Any, samples: int) -> tuple[Any, int]:
         predictions = predictor(batch, samples, with_loss)
         if with_loss and predictions.loss is None:
             raise ConfigError("The samples have no targets, so they have no loss. Give them as (inputs, targets).")
-        return nests.map_tensors(on_host, predictions if with_loss else predictions.output), samples
+        return nests.map_tensors(copy_to_host, predictions if with_loss else predictions.output), samples
 
     parts = [predict_batch(batch, samples) for batch, samples in read_passes(split)]
     count = len(parts)
@@ -202,4 +202,4 @@ def predict_tensors(predictor: Answerer, split: Split, with_loss: bool) -> Any:
         with suppress(Exception), closing(read_passes(split)) as small:  # the model may take batches of one size only
             parts.append(predict_batch(*next(small)))
     outputs, sizes = zip(*parts, strict=True)
-    return join(outputs, sizes, count)
+    return join_outputs(outputs, sizes, count)

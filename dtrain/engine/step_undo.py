@@ -7,7 +7,7 @@ import torch
 
 from dtrain.checkpointing.app_state import AppState
 from dtrain.estimator import Estimator, all_buffers
-from dtrain.model.preserving import SMALL_BUFFER
+from dtrain.model.preserving import SMALL_BUFFER_NUMEL
 from dtrain.state import digest
 from dtrain.utils import private
 
@@ -32,7 +32,9 @@ class StepUndo:
 
     def after_sync(self) -> None:
         """Find the buffers anew, since anything may have changed at a sync point, and prepare for the next step."""
-        self._small_buffers = [buffer for buffer in all_buffers(self._estimator) if buffer.numel() <= SMALL_BUFFER]
+        self._small_buffers = [
+            buffer for buffer in all_buffers(self._estimator) if buffer.numel() <= SMALL_BUFFER_NUMEL
+        ]
         self._clone_buffers()
         self._uncopied_state = self._observe_uncopied_state()
         self.before_step()
@@ -53,7 +55,7 @@ class StepUndo:
         self._buffer_copies = [buffer.detach().clone() for buffer in self._small_buffers]
 
     @torch.no_grad()
-    def take_back(self) -> bool:
+    def restore(self) -> bool:
         """Restore the state from before the step if that is possible, and return whether it was."""
         if not self._can_restore():
             return False
@@ -75,7 +77,9 @@ class StepUndo:
         return [buffer.shape for buffer in self._small_buffers] == [copy.shape for copy in self._buffer_copies]
 
     def _digest_large_buffers(self) -> list[str]:
-        return [digest.of(buffer) for buffer in all_buffers(self._estimator) if buffer.numel() > SMALL_BUFFER]
+        return [
+            digest.of_object(buffer) for buffer in all_buffers(self._estimator) if buffer.numel() > SMALL_BUFFER_NUMEL
+        ]
 
     def _observe_uncopied_state(self) -> object:
         """A value that changes if a buffer is replaced, or if Python's or numpy's RNG is used."""

@@ -7,7 +7,7 @@ from dtrain.reporting.timer import Interval
 WINDOW_SECONDS = 10.0  # of training, before the waiting is held to be typical
 
 
-class DataWatch:
+class DataStallDetector:
     """Warns, once in each start, if over half of the time goes to waiting for batches, and says what would help."""
 
     def __init__(self, data: Data) -> None:
@@ -24,7 +24,7 @@ class DataWatch:
         self._window = Interval()
         if self._has_warned or window.data_wait <= window.seconds / 2:
             return
-        if advice := self._data.advice():
+        if advice := self._data.speed_advice():
             self._has_warned = True
             percent = 100 * window.data_wait / window.seconds
             log.data.warning("The run waits for its data %.0f%% of the time. %s", percent, advice)

@@ -13,7 +13,7 @@ from torch.utils.data import Subset
 from torchvision import transforms as T
 
 import dtrain as dt
-from dtrain.data.rng.own_generators import OwnGenerators
+from dtrain.data.rng.generator_finder import GeneratorFinder
 from dtrain.utils import nests
 
 
@@ -135,7 +135,7 @@ def test_a_generator_that_only_made_the_data_is_not_the_sets_own():
         def __getitem__(self, row):
             return self.numbers[row]
 
-    assert not OwnGenerators({"set": Made()}).search() and OwnGenerators({"set": Helped(None)}).search()
+    assert not GeneratorFinder({"set": Made()}).search() and GeneratorFinder({"set": Helped(None)}).search()
 
 
 def test_generators_are_found_at_any_depth_and_in_containers_of_any_size():

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from dtrain.cluster.local import Cluster
-from dtrain.metrics.joining import join
+from dtrain.metrics.joining import join_outputs
 from dtrain.metrics.meter import select_output
 from dtrain.utils import nests
 
 
-class WholeSet:
+class WholeSetMetrics:
     """Computes the metrics that are not sums, over one validation.
 
     A torchmetrics object is updated with each batch. A function is called once, with the outputs of all ranks.
@@ -33,7 +33,7 @@ class WholeSet:
         for name, metric in self.objects.items():
             metric.update(*select_output(name, output, target))
         if self.functions:
-            self._batches.append(nests.map_tensors(on_host, (number, samples, output, target)))
+            self._batches.append(nests.map_tensors(copy_to_host, (number, samples, output, target)))
 
     def values(self) -> dict[str, float]:
         """The value of each metric over all ranks, each of which must call this."""
@@ -43,7 +43,7 @@ class WholeSet:
         return dict(pair for name, score in scores.items() for pair in _flatten_score(name, score))
 
     def _call_functions(self) -> dict[str, Any]:
-        batches = [batch for of_rank in self.cluster.exchange(self._batches) for batch in of_rank]
+        batches = [batch for of_rank in self.cluster.all_gather(self._batches) for batch in of_rank]
         if not batches:
             return {}
         batches.sort(key=lambda batch: batch[0])
@@ -52,14 +52,14 @@ class WholeSet:
         for name, function in self.functions.items():
             pairs = [select_output(name, output, target) for _, _, output, target in batches]
             outputs, targets = zip(*pairs, strict=True)
-            scores[name] = function(join(outputs, sizes), join(targets, sizes))
+            scores[name] = function(join_outputs(outputs, sizes), join_outputs(targets, sizes))
         return scores
 
     def _compute(self, metric: nn.Module) -> Any:
         """Compute a torchmetrics object. It merges the ranks itself, once shown how to gather on this cluster."""
 
         def gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
-            parts = self.cluster.exchange(tensor.cpu())
+            parts = self.cluster.all_gather(tensor.cpu())
             non_empty = [part for part in parts if part.numel()]
             return [part.to(tensor.device) for part in non_empty or parts]
 
@@ -81,7 +81,7 @@ class WholeSet:
                 vars(member).update(original)
 
 
-def on_host(tensor: Tensor) -> Tensor:
+def copy_to_host(tensor: Tensor) -> Tensor:
     """Copy a tensor to the CPU, with 16-bit floats widened to float32."""
     return (tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor).to("cpu", copy=True)
 

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from dtrain.cluster.local import Cluster
-from dtrain.data.order import EpochPlan, Rows
+from dtrain.data.order import EpochPlan, Indices
 from dtrain.data.placement import Placement
 from dtrain.data.reading.collate import stack_samples
 from dtrain.data.reading.pipeline import Pipeline
@@ -31,7 +31,7 @@ class _Uncollated:
 
 
 @dataclass
-class Samples:
+class ProbeBatches:
     """Reads a batch's samples once, and collates any of them. No other rank is needed, and no later read affected."""
 
     split: Split
@@ -41,7 +41,7 @@ class Samples:
         """Whether a batch can be taken apart into samples. That of a source that makes its own batches cannot."""
         return not (isinstance(self.split, StreamSplit) and self.split.batched)
 
-    def read(self, number: int) -> Rows:
+    def read(self, number: int) -> Indices:
         """Read a batch of the first epoch, and return its indices. Of a stream it is always the first batch."""
         if not self.is_divisible:
             return np.arange(nests.count_samples(self._stream_start))
@@ -56,7 +56,7 @@ class Samples:
             self._samples_by_index = dict(zip(indices.tolist(), samples, strict=True))
         return indices
 
-    def collated(self, indices: Rows, seed: int) -> Any:
+    def make_pass(self, indices: Indices, seed: int) -> Any:
         """Make a pass of some of the samples that were last read. The `seed` is for what the collate function draws."""
         split = self.split
         if not self.is_divisible:
@@ -66,16 +66,18 @@ class Samples:
             single_rank.placement = replace(split.placement, cluster=Cluster(), accumulate=1)
             single_rank.refresh()  # or it would read ahead in the arrays of the epoch that is under way
             return _load_one_pass(single_rank, indices)
-        with seeding.undisturbed(split.placement.device), ExitStack() as undo:
+        with seeding.fork_rng(split.placement.device), ExitStack() as undo:
             seeding.seed(seed)
-            for name, generator in walker.find({"collate": split.pipeline.collate}, seeding.GENERATORS).items():
-                undo.callback(seeding.restore, generator, seeding.state_of(generator))
-                seeding.reseed(generator, seeding.derive(seed, name))
+            for name, generator in walker.find_instances(
+                {"collate": split.pipeline.collate}, seeding.GENERATOR_TYPES
+            ).items():
+                undo.callback(seeding.restore_generator, generator, seeding.generator_state(generator))
+                seeding.seed_generator(generator, seeding.derive_seed(seed, name))
             samples = _clone([self._samples_by_index[index] for index in indices.tolist()])
             collate = split.pipeline.collate or stack_samples
             return split.pipeline.finish_pass(collate(samples), indices.tolist(), 0, split.placement)
 
-    def _batch_indices(self, number: int) -> Rows:
+    def _batch_indices(self, number: int) -> Indices:
         """Return the indices of a batch, counting round and round the first epoch without a short last batch."""
         plan = self._plan
         steps = len(plan)
@@ -96,7 +98,7 @@ class Samples:
             return self.split.peek()
         return [item for _, item in self.split.first_items(self.split.batch_size)]
 
-    def _read_transformed(self, source: Any, indices: Rows) -> Any:
+    def _read_transformed(self, source: Any, indices: Indices) -> Any:
         """Read samples through a temporary split. It has a worker only where the dataset may need one to set it up."""
         split = self.split
         from_arrays = isinstance(split, MapStyleSplit) and split.from_arrays
@@ -109,7 +111,7 @@ class Samples:
             return _load_one_pass(temporary, indices).samples
 
 
-def _load_one_pass(split: IndexedSplit, indices: Rows) -> Any:
+def _load_one_pass(split: IndexedSplit, indices: Indices) -> Any:
     with closing(split.load_batches(EpochPlan.from_batches([indices]), 0, 0, peeking=True)) as batches:
         inputs, _ = next(batches).passes[0]
         return inputs

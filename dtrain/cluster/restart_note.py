@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from dtrain.cluster import launch
-from dtrain.utils.files import replace_file, writing
+from dtrain.utils.files import explain_write_errors, replace_file
 
 VARIABLE = "DTRAIN_NOTES"  # a worker of an elastic horovodrun passes it on as it restarts itself
 
@@ -24,7 +24,7 @@ def read() -> str:
 def write(text: str) -> None:
     """Replace the text. This does nothing under a launcher that restarts no workers."""
     if file := _torchrun_file():
-        with writing(file.parent):
+        with explain_write_errors(file.parent):
             replace_file(file, text.encode())
     elif launch.is_elastic_horovod():
         os.environ[VARIABLE] = text
@@ -36,6 +36,6 @@ def _torchrun_file() -> Path | None:
     Each torchrun makes a new one, and names FOLDER/attempt_N/LOCAL_RANK/error.json to its workers.
     """
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", os.devnull)
-    if launch.launch().launcher != "torchrun" or error_file in ("", os.devnull):
+    if launch.detect_launch().launcher != "torchrun" or error_file in ("", os.devnull):
         return None
     return Path(error_file).parents[2] / f"dtrain-{launch.local_rank()}.json"

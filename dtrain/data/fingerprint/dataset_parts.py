@@ -12,10 +12,10 @@ import numpy as np
 from torch import Tensor
 
 from dtrain.data.packages import is_installed, package_of
-from dtrain.data.rng.own_generators import LARGE_CONTAINER, add_under_unique_name
+from dtrain.data.rng.generator_finder import LARGE_CONTAINER, add_under_unique_name
 from dtrain.state import facets
 from dtrain.state.kinds import Kind, kind_of
-from dtrain.state.walker import Graph, Rules
+from dtrain.state.walker import ObjectGraph, WalkRules
 from dtrain.utils import seeding
 
 MAX_SMALL_SEQUENCE = 16  # items of a sequence that holds options or other datasets, not samples
@@ -42,14 +42,14 @@ def collect(
     """
     contents = Contents()
     known: set[int] = set()
-    graphs: list[Graph] = []  # kept alive, so that no id in `known` is used again
+    graphs: list[ObjectGraph] = []  # kept alive, so that no id in `known` is used again
     pending = {name: dataset}
     while pending:
         pending = {path: value for path, value in pending.items() if not skipped.search(path)}
         contents.bulk |= {path: value for path, value in pending.items() if _is_bulk(value, length)}
         roots = {path: value for path, value in pending.items() if path not in contents.bulk}
         known -= set(map(id, roots.values()))
-        graph = Graph(roots, Rules(stop=_stops_walk), known=known)
+        graph = ObjectGraph(roots, WalkRules(stop=_stops_walk), known=known)
         graphs.append(graph)
         known.update(graph.numbers)
         contents.opaque_parts += [f"{graph.name(value)} is {what}" for value, what in graph.opaque]
@@ -100,7 +100,7 @@ def _holds_data(cls: type) -> bool:
 
 
 def _stops_walk(cls: type) -> bool:
-    if _holds_data(cls) or issubclass(cls, seeding.GENERATORS):
+    if _holds_data(cls) or issubclass(cls, seeding.GENERATOR_TYPES):
         return True
     return is_dtrain_class(cls) or is_callable_object(cls) or package_of(cls) == "datasets"
 
@@ -113,7 +113,7 @@ def _is_bulk(value: Any, length: int | None) -> bool:
     return isinstance(value, Tensor | np.ndarray) or is_table(type(value))
 
 
-def _unentered_objects(graph: Graph, enter_callables: bool) -> dict[str, Any]:
+def _unentered_objects(graph: ObjectGraph, enter_callables: bool) -> dict[str, Any]:
     """Return, by path, the objects at which the walk stopped and that the next round has to look at."""
     root_ids = set(map(id, graph.roots.values()))
     objects: dict[str, Any] = {}
@@ -127,7 +127,7 @@ def _unentered_objects(graph: Graph, enter_callables: bool) -> dict[str, Any]:
     return objects
 
 
-def _simple_values(graph: Graph) -> Iterator[tuple[str, Any]]:
+def _simple_values(graph: ObjectGraph) -> Iterator[tuple[str, Any]]:
     """Yield, with their paths, the plain values and functions of the entered objects, and each container's length."""
     for path, root in graph.roots.items():
         if kind_of(type(root)) is Kind.VALUE:
@@ -144,7 +144,7 @@ def _simple_values(graph: Graph) -> Iterator[tuple[str, Any]]:
                     yield f"{name}.{key}" if facet.name == "attribute" else f"{name}[{key!r}]", value
 
 
-def _named_globals(graph: Graph) -> Iterator[tuple[str, Any]]:
+def _named_globals(graph: ObjectGraph) -> Iterator[tuple[str, Any]]:
     """Yield the variables in the scope of the user's reading methods and functions, as far as they may be data."""
     methods = [getattr(group.cls, name, None) for group in graph.groups for name in _READING_METHODS]
     for function in dict.fromkeys([*methods, *graph.instances(FunctionType)]):
@@ -155,6 +155,6 @@ def _named_globals(graph: Graph) -> Iterator[tuple[str, Any]]:
 
 
 def _may_be_data(value: Any) -> bool:
-    if value is None or isinstance(value, (type, ModuleType, *seeding.GENERATORS)):
+    if value is None or isinstance(value, (type, ModuleType, *seeding.GENERATOR_TYPES)):
         return False
     return not (is_dtrain_class(type(value)) or is_callable_object(type(value)))
