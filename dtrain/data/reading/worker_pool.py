@@ -95,7 +95,7 @@ class _BundleDataset(Dataset[Any]):
     def __getitem__(self, requests: list[Any]) -> tuple[list[list[Pass]], int] | Error:
         start = perf_counter()
         try:
-            steps = [self.loader.load(request) for request in requests]
+            steps = list(self._load(requests))
         except Error as error:  # raised in a worker, it would reach the user inside a traceback
             return error
         tensors = (tensor for collated, _ in steps[0] for tensor in nests.tensors(collated))
@@ -103,6 +103,11 @@ class _BundleDataset(Dataset[Any]):
         step_seconds = (perf_counter() - start) / len(steps)
         bundle_size = min(BUNDLE_SECONDS / step_seconds, BUNDLE_BYTES / (step_bytes + 1), BUNDLE_STEPS)
         return steps, max(1, int(bundle_size))
+
+    def _load(self, requests: list[Any]) -> Iterator[list[Pass]]:
+        """Load the steps in a generator, where a user's StopIteration becomes an error, and so ends no epoch."""
+        for request in requests:
+            yield self.loader.load(request)
 
 
 def _init_worker(worker_init_fn: Callable[[int], Any] | None, worker_id: int) -> None:
