@@ -15,6 +15,7 @@ from dtrain.checkpointing.train_state import Stateful, TrainState
 from dtrain.errors import Diverged
 from dtrain.estimator import all_buffers
 from dtrain.model.weights import check_replicas, non_finite_names
+from dtrain.steering.groups import mark_added_groups
 from dtrain.storage import references
 from dtrain.storage.checkpoint_store import Capture
 from dtrain.storage.checkpoints import Checkpoint
@@ -66,6 +67,8 @@ class Capturer:
         folder has already.
         """
         state = self._state
+        for optimizer in state.optimizers.values():
+            mark_added_groups(optimizer)
         self._shards.begin()
         ranks, blocks_by_rank = zip(*self._cluster.all_gather(self._capture_rank(shared_digests)), strict=True)
         weights = self._capture_weights()
@@ -151,9 +154,11 @@ class Capturer:
 
     def _describe_model(self) -> dict[str, Any]:
         """Describe the model for a restore, apart from its tensors."""
+        groups = [group for optimizer in self._state.optimizers.values() for group in optimizer.param_groups]
         return {
             "built": self._state.built_shapes,
             "restructured": self._state.is_restructured(),
+            "has_added_groups": any(group.get("added") for group in groups),
             "modes": self._state.modes.state_dict(),
             "requires_grad": [param.requires_grad for param in self._estimator.named_parameters().values()],
         }

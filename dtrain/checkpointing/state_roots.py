@@ -23,6 +23,7 @@ from dtrain.state.facets import Attributes
 from dtrain.state.kinds import Kind, has_state_dict, is_framework_code, kind_of
 from dtrain.state.snapshot import Snapshot
 from dtrain.state.walker import WalkRules
+from dtrain.steering.groups import mark_added_groups
 from dtrain.utils import private, seeding
 
 Skipped = Mapping[int, tuple[Any, set[str]]]  # by id: an object, and names of its attributes
@@ -53,10 +54,10 @@ class OptimizerMembers:
     """Exposes the parameters of each param group as state, since a hook that swaps a layer changes them too."""
 
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
-        self._optimizers = list(optimizers)
+        self._counts = {optimizer: len(optimizer.param_groups) for optimizer in optimizers}
 
     def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        return [group for optimizer, count in self._counts.items() for group in optimizer.param_groups[:count]]
 
     def state_dict(self) -> list[list[Any]]:
         return [list(group["params"]) for group in self._groups()]
@@ -64,6 +65,41 @@ class OptimizerMembers:
     def load_state_dict(self, members: list[list[Any]]) -> None:
         for group, params in zip(self._groups(), members, strict=False):
             group["params"][:] = params
+
+
+class AddedGroups:
+    """Exposes as state the param groups that each optimizer gains from now on.
+
+    It has their parameters, and the options that hold even for a fork whose optimizer starts anew. The optimizer's own
+    state has the rest.
+    """
+
+    _KEYS = "lr", "lr_multiple", "weight_decay", "weight_decay_multiple", "weight_decay_written"
+
+    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
+        self._counts = {optimizer: len(optimizer.param_groups) for optimizer in optimizers}
+
+    def state_dict(self) -> list[list[dict[str, Any]]]:
+        return [
+            [self._describe(group) for group in optimizer.param_groups[count:]]
+            for optimizer, count in self._counts.items()
+        ]
+
+    def _describe(self, group: dict[str, Any]) -> dict[str, Any]:
+        return {"params": list(group["params"])} | {key: group[key] for key in self._KEYS if key in group}
+
+    def load_state_dict(self, added: list[list[dict[str, Any]]]) -> None:
+        for (optimizer, count), groups in zip(self._counts.items(), added, strict=False):
+            for group in optimizer.param_groups[count + len(groups) :]:
+                for param in group["params"]:
+                    optimizer.state.pop(param, None)
+            del optimizer.param_groups[count + len(groups) :]
+            present = optimizer.param_groups[count:]
+            for live, group in zip(present, groups, strict=False):
+                live["params"][:] = group["params"]
+            for group in groups[len(present) :]:
+                optimizer.param_groups.append(optimizer.defaults | group | {"params": list(group["params"])})
+            mark_added_groups(optimizer)
 
 
 def optimizer_roots(estimator: Estimator) -> dict[str, Optimizer]:

@@ -61,9 +61,9 @@ class UserState:
         if read_by_data is not None:
             roots |= state_roots.data_roots(estimator)
         roots |= state_roots.optimizer_roots(estimator)
-        roots["optimizer.param_groups"] = state_roots.OptimizerMembers(
-            optim.flatten(getattr(estimator, "optimizer", [])).values()
-        )
+        optimizers = optim.flatten(getattr(estimator, "optimizer", [])).values()
+        roots["optimizer.param_groups"] = state_roots.OptimizerMembers(optimizers)
+        roots["added parameter groups"] = state_roots.AddedGroups(optimizers)
         outside = state_roots.outside_objects(estimator, trainer)
         outside |= {name: hook for name, hook in named_hooks.items() if name not in self._hooks}
         self._skipped = state_roots.skipped_attributes(estimator, hooks, read_by_data or {})

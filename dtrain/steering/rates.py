@@ -26,6 +26,7 @@ class Rates:
     ) -> None:
         self.extent = replace(epochs, total=_total_steps(ctx, epochs))
         self._ctx = ctx
+        self._scheduler = function if isinstance(function, SchedulerCurve) else None
         self._min_lr = ctx.lr_minimal
         self._configured_curve = self._build_lr_curve(function)
         self._reset_lr()
@@ -38,7 +39,7 @@ class Rates:
     def _build_lr_curve(self, function: Callable[[int], float] | None) -> curves.Curve:
         ctx = self._ctx
         if isinstance(function, SchedulerCurve):
-            return curves.Function(function, ctx.lr_initial / function.first_rate)
+            return curves.Function(function, ctx.lr_initial / function.initial_lrs[function.lead])
         if function:
             return curves.Function(function, 1)
         return curves.Segments(curves.parse(ctx.lr_curve), ctx.lr_initial, self.extent)
@@ -50,6 +51,27 @@ class Rates:
     def lr(self, step: int) -> float:
         """The learning rate of the step that follows `step` finished ones."""
         return max(self._curve(step) * self._scale, self._min_lr)
+
+    def values(self, step: int) -> dict[str, float]:
+        """The value at `step` of each setting that follows a curve."""
+        values = {"lr_initial": self.lr(step)}
+        for setting, curve in self.momentum.items():
+            values[setting] = curve(step)
+        return values
+
+    def values_by_group(self, step: int) -> dict[str, Sequence[float]]:
+        """Likewise for each of a scheduler's groups. Steering multiplies all their rates by one factor."""
+        scheduler = self._scheduler
+        if scheduler is None:
+            return {}
+        assert isinstance(self._curve, curves.Function)
+        lead_lr = scheduler.initial_lrs[scheduler.lead]
+        lrs = [
+            max(lr * self._curve.factor * self._scale, self._min_lr * (initial / lead_lr))
+            for lr, initial in zip(scheduler.lrs(step), scheduler.initial_lrs, strict=True)
+        ]
+        momenta = dict.fromkeys(self.momentum, scheduler.momenta(step)) if scheduler.cycles_momentum else {}
+        return {"lr_initial": lrs, **momenta}
 
     def apply_command(self, step: int, command: Command) -> None:
         """Change the curves from `step` on, as a command says. A command that concerns neither has no effect."""

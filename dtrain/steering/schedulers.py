@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from array import array
+from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any, NamedTuple
@@ -16,10 +18,10 @@ _LOOKAHEAD = 100  # scheduler steps that are computed beyond the one that is ask
 
 
 class _Values(NamedTuple):
-    """The first parameter group's options after some number of scheduler steps."""
+    """Each parameter group's options after some number of scheduler steps."""
 
-    lr: float
-    momentum: float
+    lrs: Sequence[float]
+    momenta: Sequence[float]
 
 
 def is_scheduler(curve: object) -> bool:
@@ -32,7 +34,7 @@ def _is_timm_scheduler(scheduler: object) -> bool:
 
 
 class SchedulerCurve:
-    """A scheduler's learning rate for its first parameter group, as a function of the step.
+    """A scheduler's learning rates, as a function of the step. Calling it gives that of the `lead` group.
 
     It steps a copy of the scheduler, on an optimizer without parameters, and caches the values. The real optimizer
     gets back the rates that it was built with.
@@ -51,24 +53,35 @@ class SchedulerCurve:
         self._dummy_optimizer = torch.optim.SGD([torch.zeros(1)])
         self._dummy_optimizer.param_groups = [group | {"params": []} for group in groups]
         self._scheduler = deepcopy(scheduler, {id(scheduler.optimizer): self._dummy_optimizer})
-        self._initial_lrs = [group["initial_lr"] * (group.get("lr_scale", 1) if is_timm else 1) for group in groups]
-        for group, initial in zip(groups, self._initial_lrs, strict=True):
+        self.initial_lrs = [group["initial_lr"] * (group.get("lr_scale", 1) if is_timm else 1) for group in groups]
+        for group, initial in zip(groups, self.initial_lrs, strict=True):
             group["lr"] = initial
-        self.first_rate = self._initial_lrs[0]
+        if not any(self.initial_lrs):
+            raise ConfigError(f"{self.name} starts from a rate of 0 in every group. Give the optimizer a rate above 0.")
+        self.lead = 0  # the group whose rate is the run's, which OptimizerGroups chooses
         self.cycles_momentum = "base_momentum" in groups[0] or bool(getattr(scheduler, "cycle_momentum", False))
         self._cache = [self._current_values()]
 
     def __call__(self, step: int) -> float:
-        if type(self._scheduler) is LambdaLR:  # as all of transformers' are
-            count = step // self._steps_per_update + self._scheduler.last_epoch
-            factors = self._scheduler.lr_lambdas
-            lrs = [initial * factor(count) for initial, factor in zip(self._initial_lrs, factors, strict=True)]
-            return self._first_group_lr(lrs)
-        return self._values_at(step).lr
+        return self.lrs(step)[self.lead]
 
     def momentum(self, step: int) -> float:
-        """The first group's momentum or beta1, for a scheduler that cycles it."""
-        return self._values_at(step).momentum
+        return self.momenta(step)[self.lead]
+
+    def lrs(self, step: int) -> Sequence[float]:
+        """Each group's rate for the step that follows `step` finished ones."""
+        if type(self._scheduler) is not LambdaLR:  # which, like all of transformers', needs no stepping
+            return self._values_at(step).lrs
+        count = step // self._steps_per_update + self._scheduler.last_epoch
+        factors = self._scheduler.lr_lambdas
+        lrs = [float(initial * factor(count)) for initial, factor in zip(self.initial_lrs, factors, strict=True)]
+        if not all(0 <= lr < math.inf for lr in lrs):
+            raise ConfigError(f"{self.name} gave the rates {lrs} at step {step}; a rate is 0 or more.")
+        return lrs
+
+    def momenta(self, step: int) -> Sequence[float]:
+        """Each group's momentum or beta1, for a scheduler that cycles it."""
+        return self._values_at(step).momenta
 
     def _values_at(self, step: int) -> _Values:
         count = step // self._steps_per_update
@@ -91,16 +104,6 @@ class SchedulerCurve:
 
     def _current_values(self) -> _Values:
         groups: list[dict[str, Any]] = self._dummy_optimizer.param_groups
-        momentum = groups[0]["betas"][0] if "betas" in groups[0] else groups[0].get("momentum", 0.0)
-        lr = self._first_group_lr([float(group["lr"]) for group in groups])
-        return _Values(max(0.0, lr), momentum)
-
-    def _first_group_lr(self, rates: list[float]) -> float:
-        """Return the first of the groups' rates. Raises ConfigError if the others are out of proportion to it."""
-        for rate, initial in zip(rates[1:], self._initial_lrs[1:], strict=True):
-            if not math.isclose(rate * self.first_rate, rates[0] * initial, rel_tol=1e-6, abs_tol=1e-20):
-                raise ConfigError(
-                    f"{self.name} gives the optimizer's groups curves of different shapes, and dtrain keeps their rates"
-                    " in proportion. Give it one shape for all, with no floor in absolute terms."
-                )
-        return rates[0]
+        lrs = (max(0.0, float(group["lr"])) for group in groups)
+        momenta = (group["betas"][0] if "betas" in group else group.get("momentum", 0.0) for group in groups)
+        return _Values(array("d", lrs), array("d", momenta) if self.cycles_momentum else ())

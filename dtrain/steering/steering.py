@@ -51,7 +51,7 @@ class Steering:
         self.config = config
         self.function = function
         self.changes = changes
-        self.groups = OptimizerGroups(optimizers, config)
+        self.groups = OptimizerGroups(optimizers, config, function)
         self._estimator = estimator
         self._progress = estimator.progress
         self._check_division = check_division
@@ -97,11 +97,7 @@ class Steering:
 
     def update_optimizers(self, step: int) -> None:
         """Give the optimizers their values for the step that follows `step` finished ones."""
-        values = self._group_values
-        values["lr_initial"] = self.rates.lr(step)
-        for setting, curve in self.rates.momentum.items():
-            values[setting] = curve(step)
-        self.groups.write(values)
+        self.groups.write(self._group_values | self.rates.values(step), self.rates.values_by_group(step))
 
     # Checking a change.
 

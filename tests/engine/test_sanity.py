@@ -19,8 +19,8 @@ class Callback(dt.Hook):
         pass
 
 
-def add_group(trainer):
-    trainer.optimizer.add_param_group({"params": nn.Parameter(torch.ones(1))})
+def remove_group(trainer):
+    trainer.optimizer.param_groups.pop()
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def add_group(trainer):
         ({"step": lambda self, batch: torch.ones(())}, "has no gradient"),
         ({"step": lambda s, b: dt.Step(loss := Plain.step(s, b).loss, metrics={"loss": loss})}, "'loss' is taken"),
         ({"step": lambda self, batch: Plain.step(self, batch).loss}, "metrics = f1: it needs a step that returns"),
-        ({"build_hooks": lambda _: [At(2, add_group)]}, "added in mid-run"),
+        ({"build_hooks": lambda _: [At(2, remove_group)]}, "removed in mid-run"),
         ({"build_model": lambda _: None}, "build_model must return Module, not NoneType"),
         ({"Settings": type("Settings", (), {})}, "must be a subclass"),
     ],

@@ -76,7 +76,7 @@ def test_a_scheduler_of_timm_gives_the_rates_of_its_own_loop_with_layer_decay(in
     ("schedule", "cause"),
     [
         (lr_scheduler.ReduceLROnPlateau, "Use the hook dt.Plateau"),
-        (lambda optimizer: lr_scheduler.LambdaLR(optimizer, [lambda _: 1, lambda step: 0.9**step]), "different shapes"),
+        (lambda optimizer: lr_scheduler.LambdaLR(optimizer, [lambda _: 1, lambda step: 1 - step]), "0 or more"),
     ],
 )
 def test_a_scheduler_that_cannot_be_a_curve_is_refused(schedule, cause):
