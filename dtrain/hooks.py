@@ -53,7 +53,10 @@ class Hook:
         """Called after the update, with the gradients still in place. `trainer.step` and `metrics` include it."""
 
     def post_epoch(self, trainer: "Trainer") -> None:
-        """Called after an epoch or a validation. `trainer.metrics` holds its metrics over all ranks."""
+        """Called after an epoch or a validation. `trainer.metrics` holds its metrics over all ranks.
+
+        After a validation, `trainer.score` adds to them.
+        """
 
     def end(self, trainer: "Trainer") -> None:
         """Called once per start, however it ends."""
@@ -107,7 +110,8 @@ class Plateau(Hook):
         if trainer.phase != "valid":
             return
         if self.metric not in trainer.metrics:
-            raise ConfigError(f"Plateau: no metric is named {self.metric}.{did_you_mean(self.metric, trainer.metrics)}")
+            hint = did_you_mean(self.metric, trainer.metrics) or " If a hook scores it, put that hook before Plateau."
+            raise ConfigError(f"Plateau: no metric is named {self.metric}.{hint}")
         score = self.sign * trainer.metrics[self.metric]
         if score + abs(score) * self.threshold < self.best:
             self.best = score

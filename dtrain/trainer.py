@@ -66,7 +66,7 @@ class Trainer:
     keywords are settings, which win over the files. `command_line` is for `dt.main`.
 
     The settings are checked at once, and nothing is built until a method needs it. Only `train` changes a run. Hooks
-    are given the trainer, to read its properties and to call `command`, `plot` and `show`.
+    are given the trainer, to read its properties and to call `command`, `score`, `plot` and `show`.
     """
 
     _quiet = False  # whether it leaves the terminal to others
@@ -89,6 +89,7 @@ class Trainer:
         self._loop: Loop | None = None  # while it trains
         self._thread = threading.current_thread()
         self._training = False
+        self._split = "valid"
 
     def train(self) -> Result:
         """Start the run, or resume the one in `model_dir`, and return its `dt.Result`.
@@ -158,7 +159,8 @@ class Trainer:
     def validate(self, checkpoint: Which = "best") -> dict[str, Any]:
         """Score a checkpoint on the validation data, and return the metrics by name.
 
-        `checkpoint` is "best", "latest", a step or a path, here and in the methods that follow.
+        `checkpoint` is "best", "latest", a step or a path, here and in the methods that follow. With no run and no
+        `init_from`, this and `test` score the model as it is built, which may be pretrained.
         """
         return self._score("valid", checkpoint)
 
@@ -167,7 +169,7 @@ class Trainer:
         return self._score("test", checkpoint)
 
     def _score(self, name: str, checkpoint: Which) -> dict[str, Any]:
-        with self._attached(), self._loaded(checkpoint, self.cluster, hooked=True) as engine:
+        with self._attached(), self._loaded(checkpoint, self.cluster, scoring=True) as engine:
             data = self.estimator.data
             evaluator = engine.evaluator
             if not getattr(data, name):
@@ -175,8 +177,10 @@ class Trainer:
             if self._spec.stored and (sentence := identity.layer_mismatch(self._spec.stored, self.estimator)):
                 raise ConfigError(f"{sentence}. Restore that, or score these weights by init_from.")
             engine.hooks.muted = True
-            with lifecycle.hooks_active(engine):
+            with lifecycle.hooks_active(engine), self._scoring(name):
                 scores = evaluator.validate(sets={"": data.test} if name == "test" else None)
+            if not (scores or getattr(data, name)):
+                raise ConfigError("The data has no valid split, and no hook has called trainer.score.")
             log.valid.info("step %d: %s %s", self.step, name, format_scores(scores))
             for title, counts in evaluator.matrices.items():
                 if len(counts) <= MAX_CLASSES:
@@ -184,6 +188,14 @@ class Trainer:
                         "%s\n%s", title, format_confusion_matrix(class_names(self.estimator, len(counts)), counts)
                     )
         return scores | evaluator.matrices
+
+    @contextmanager
+    def _scoring(self, split: str) -> Iterator[None]:
+        self._split = split
+        try:
+            yield
+        finally:
+            self._split = "valid"
 
     def predict(
         self, input: Any = None, output: FilePath | None = None, checkpoint: Which = "best", *, loss: bool = False
@@ -317,10 +329,11 @@ class Trainer:
 
     @contextmanager
     def _loaded(
-        self, which: Which, cluster: Cluster, hooked: bool = False, without_data: bool = False
+        self, which: Which, cluster: Cluster, scoring: bool = False, without_data: bool = False
     ) -> Iterator[Engine]:
         """Build with a checkpoint's weights and live settings, or with those of `init_from` if there is no run.
 
+        In `scoring` the hooks run, and with neither of those the weights are as `build_model` makes them.
         With `without_data`, what the run stored of its data stands in for the data, where that is enough.
         """
         spec = self._spec
@@ -330,15 +343,19 @@ class Trainer:
             raise ConfigError(
                 f"{spec.folder} is a study. For its best trial, give model_dir = {shlex.quote(str(trial))}"
             )
-        if spec.folder or which != "best" or not spec.config.ctx.init_from:
+        names_a_run = spec.folder or which != "best"
+        has_other_weights = spec.config.ctx.init_from
+        if scoring and not (names_a_run or has_other_weights or spec.stored):
+            log.valid.info("No model_dir or init_from is given, so this scores the model as build_model makes it.")
+        elif names_a_run or not has_other_weights:
             lazy = sharding.is_enabled(spec.config, cluster)
             checkpoint = cluster.from_chief(lambda: checkpoints.read_chosen(spec.folder, which, lazy))
             about = checkpoint["model"]["model_params"]["data"]
             spec = spec.with_settings_of(checkpoint["state"]["settings"])
             if without_data and about.get("kind"):
                 data = Data(normalize=Normalize(about["mean"], about["std"]) if "mean" in about else None, about=about)
-        with build(spec, cluster, checkpoint, trainer=self if hooked else None, data=data) as self._engine:
-            if checkpoint and not hooked and "model" in checkpoint["model"].get("modules", {}):  # a copy was scored
+        with build(spec, cluster, checkpoint, trainer=self if scoring else None, data=data) as self._engine:
+            if checkpoint and not scoring and "model" in checkpoint["model"].get("modules", {}):  # a copy was scored
                 load_unwrapped_state_dict(self.model, checkpoint["model"]["model_state_dict"])
             yield self._engine
 
@@ -362,6 +379,14 @@ class Trainer:
             loop.commands.submit(command, HOOK)
         else:
             raise Error("The trainer takes commands only while it trains.")
+
+    def score(self, values: Mapping[str, Any]) -> None:
+        """Add metrics to the validation that is ending: `score({"bleu": 0.31})`, in `post_epoch` of the phase "valid".
+
+        They are reported like any other, can be `best_metric`, and are in `metrics` for the hooks that follow. Each is
+        the mean over the ranks that give it. To weigh the ranks, give a pair of a mean and its count.
+        """
+        self._built.hooks.score(values)
 
     def plot(self, values: Mapping[str, float | Tensor]) -> None:
         """Add a point at this step to each named series: `plot({"temperature": 0.7})`.
@@ -449,6 +474,11 @@ class Trainer:
     def phase(self) -> str:
         """Whether a hook is being called in training, "train", or in validation, "valid"."""
         return self._built.hooks.phase
+
+    @property
+    def split(self) -> str:
+        """The split that the phase "valid" scores: "test" under `test`, and otherwise "valid"."""
+        return self._split
 
     @property
     def metrics(self) -> dict[str, float]:

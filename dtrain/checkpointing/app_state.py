@@ -27,7 +27,7 @@ class AppState:
     """
 
     def __init__(self, estimator: Estimator, hooks: Sequence[Hook], trainer: Any, secrets: Mapping[str, str]) -> None:
-        self._estimator = estimator
+        self.estimator = estimator
         self._hooks = hooks
         self._trainer = trainer
         self._secrets = {name: text for name, text in secrets.items() if len(text) >= _MIN_SECRET_LENGTH}
@@ -61,7 +61,7 @@ class AppState:
         self._held_back = {}
         had_data = any(place.startswith("data.") for place in held_back["attributes"].get("places", ()))
         self.attributes = UserState(
-            self._estimator,
+            self.estimator,
             self._hooks,
             self._trainer,
             modules=self.built_modules,

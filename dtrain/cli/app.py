@@ -25,7 +25,7 @@ COMMANDS = {
     "train": "Start or resume a run. This is the default.",
     "sweep": "Start, resume or join a study of the settings in the section [sweep].",
     "check": "Test in a dry run that this app resumes exactly, and can learn.",
-    "validate": "Score a checkpoint of the run in --model_dir.",
+    "validate": "Score a checkpoint of the run in --model_dir, or without one the model as it is built.",
     "test": "Score it on the test split.",
     "predict": "Write its predictions for the test split, or for --input, as a CSV.",
     "export": "Write its model as ONNX (.onnx), for torch.export (.pt2), or in the app's own form.",

@@ -120,6 +120,8 @@ class Evaluator:
         name = self.metric
         if name not in valid:
             hint = did_you_mean(name, valid) or f" There are: {', '.join(valid) or 'none'}."
+            if not self._estimator.ctx.best_metric:
+                hint += " Choose one as best_metric, with best_mode = min or max."
             raise ConfigError(f"best_metric = {name!r}: validation gave no {name}.{hint}")
         best = scores.best.get(name, -sign * math.inf)
         improved = math.isfinite(valid[name]) and (math.isnan(best) or sign * valid[name] > sign * best)
@@ -145,7 +147,7 @@ class Evaluator:
 
         Hooks see every validation, but only a whole, regular one may change users' state or take their commands.
         Raises Abandoned once `stopping` says so on any rank, unless the validation could not be taken back. `sets`
-        stand in for the validation sets.
+        stand in for the validation sets. With no set at all, the metrics are only those of `Trainer.score`.
         """
         hooks = self._hooks
         can_undo = not regular or all(self._cluster.all_gather(self._can_afford_undo()))
@@ -164,9 +166,7 @@ class Evaluator:
                 valid = self._score_sets(
                     sets or self._estimator.data.valid_sets, lambda: can_undo and stopping(), wants_table
                 )
-                hooks.totals = dict(valid)
-                hooks.call("post_epoch")
-            self._cluster.all_gather(None)  # so that a failure in the last hook is heard of too
+                valid = hooks.end_validation(valid, taken=self.matrices)
             keep_changes = regular
         except (Abandoned, PeerFailed, LostContact):
             raise
@@ -189,7 +189,7 @@ class Evaluator:
 
     def exhibits(self) -> list[Message]:
         """The messages that show what a classifier got wrong in the first set of the latest validation."""
-        return self._messages.to_messages(self._findings[0]) if self._cluster.is_chief else []
+        return self._messages.to_messages(self._findings[0]) if self._cluster.is_chief and self._findings else []
 
     def _score_sets(
         self, sets: Mapping[str, Split], stopping: Callable[[], object], wants_table: bool

@@ -1,15 +1,22 @@
 """Calling the user's hooks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+from torch.optim import Optimizer
+
+from dtrain import optim
 from dtrain.checkpointing.app_state import AppState
+from dtrain.cluster.local import Cluster
 from dtrain.data.splits.base import Batch
+from dtrain.engine.hook_scores import HookScores
+from dtrain.errors import ConfigError
 from dtrain.hooks import EVENTS, Hook
 from dtrain.metrics.meter import Meter
 from dtrain.model.modes import TrainingModes
+from dtrain.model.optimizers import admit_added_groups
 
 _EVENTS_THAT_MAY_FREEZE = ("pre_epoch", "pre_step", "post_step")
 
@@ -30,6 +37,7 @@ class HookRunner:
         self.muted = False  # whether the hooks' commands are dropped
         self.running_hook: Hook | None = None
         self._running_event = ""
+        self._scores: HookScores | None = None  # while a validation ends
         self.callbacks = {event: self._callbacks_for(event) for event in EVENTS}
 
     def _callbacks_for(self, event: str) -> list[Callable[[], None]]:
@@ -37,8 +45,8 @@ class HookRunner:
         callbacks: list[Callable[[], None]] = [
             partial(self._call, event, hook) for hook in self.hooks if _overrides(hook, event)
         ]
-        if callbacks and event in _EVENTS_THAT_MAY_FREEZE:
-            callbacks.append(self._follow_freezing)
+        if callbacks and event != "end":
+            callbacks.append(partial(self._follow_changes, event))
         return callbacks
 
     def call(self, event: str) -> None:
@@ -54,9 +62,54 @@ class HookRunner:
             self._running_event = ""
             self.running_hook = None
 
-    def _follow_freezing(self) -> None:
-        if self.phase == "train":
-            self._modes.update_after_freezing()
+    @cached_property
+    def _optimizers(self) -> list[Optimizer]:
+        return list(optim.flatten(self._app_state.estimator.optimizer).values())
+
+    @property
+    def _cluster(self) -> Cluster:
+        return self._app_state.estimator.data.placement.cluster
+
+    def _follow_changes(self, event: str) -> None:
+        """Take up the groups that an event's hooks have added, and the layers that they have frozen or unfrozen."""
+        has_new_groups = admit_added_groups(self._optimizers, self._cluster)
+        if self.phase == "train" and event in _EVENTS_THAT_MAY_FREEZE:
+            self._modes.update_after_freezing(has_new_groups)
+
+    def end_validation(self, metrics: Mapping[str, float], taken: Collection[str]) -> dict[str, float]:
+        """Call `post_epoch`, and return the metrics with the hooks' scores, which may not have a `taken` name.
+
+        The ranks combine their scores after each hook, so that a later one sees the same metrics on all of them.
+        """
+        self.totals = dict(metrics)
+        waiting = [hook for hook in self.hooks if _overrides(hook, "post_epoch")]
+        chiefs_order = self._cluster.all_gather(_class_names(waiting))[0]  # another rank may lack some, or have more
+        self._scores = scores = HookScores(self._cluster, {*metrics, *taken})
+        try:
+            for name in chiefs_order:
+                while name in _class_names(waiting):
+                    hook = waiting.pop(0)
+                    self._call("post_epoch", hook)
+                    if type(hook).__name__ == name:
+                        break
+                self.totals |= scores.exchange()
+            for hook in waiting:
+                self._call("post_epoch", hook)
+            self.totals |= scores.exchange()
+        finally:
+            self._scores = None
+        self._follow_changes("post_epoch")
+        return {**metrics, **scores.values}
+
+    def score(self, values: Mapping[str, Any]) -> None:
+        """Do what `Trainer.score` promises."""
+        if self._scores is None:
+            now = f"in {self._running_event} of {self.phase!r}" if self._running_event else "outside a hook"
+            raise ConfigError(
+                f"trainer.score was called {now}. Call it in a hook's post_epoch, if trainer.phase is 'valid'. To draw"
+                " a curve at other times, use trainer.plot."
+            )
+        self._scores.add(values)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -78,3 +131,7 @@ class HookRunner:
 
 def _overrides(hook: Hook, event: str) -> bool:
     return getattr(getattr(hook, event), "__func__", None) is not getattr(Hook, event)
+
+
+def _class_names(hooks: Sequence[Hook]) -> list[str]:
+    return [type(hook).__name__ for hook in hooks]

@@ -52,9 +52,10 @@ class TrainingModes:
         self._applied_eval = self._in_eval()
         self._chosen_later &= self._applied_eval
 
-    def update_after_freezing(self) -> None:
-        """Give new modes to the layers that hooks have just frozen or unfrozen, and leave the rest as they are."""
-        if list(map(_requires_grad, self._params)) == self._trainable or self._applied_eval is None:
+    def update_after_freezing(self, has_new_groups: bool = False) -> None:
+        """Give new modes to the layers that hooks have just frozen, unfrozen or added, and leave the rest as it is."""
+        is_unchanged = not has_new_groups and list(map(_requires_grad, self._params)) == self._trainable
+        if is_unchanged or self._applied_eval is None:
             return
         layers = named_layers(self._estimator)
         in_eval_before = self._in_eval()

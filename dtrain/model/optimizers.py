@@ -1,14 +1,16 @@
-"""Loading an optimizer's state, and keeping its tensors laid out as fused kernels silently assume."""
+"""Loading an optimizer's state, admitting its new groups, and laying out its tensors as fused kernels assume."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
+from dtrain.cluster.local import Cluster
 from dtrain.cluster.shards import is_sharded
 from dtrain.optim import parameters
-from dtrain.steering.groups import restored_group
+from dtrain.steering.groups import mark_added_groups, restored_group
 from dtrain.storage.references import sharded_like
 
 
@@ -35,6 +37,21 @@ def prepare_fused_step(optimizer: Optimizer) -> None:
                     group["fused"] = False
             if has_momentum and optimizer.state[param].get("momentum_buffer") is None:
                 optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
+
+
+def admit_added_groups(optimizers: Iterable[Optimizer], cluster: Cluster) -> bool:
+    """Give every rank the chief's weights for the groups that have just been added, and return whether there are any.
+
+    Each rank has drawn the weights of a new layer for itself.
+    """
+    found = False
+    for optimizer in optimizers:
+        for group in mark_added_groups(optimizer):
+            found = True
+            cluster.copy_from_chief([param for param in group["params"] if not is_sharded(param)])
+            if group.get("fused") and any(map(is_sharded, group["params"])):
+                group["fused"] = optimizer.param_groups[0]["fused"]  # as sharding has chosen
+    return found
 
 
 def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> None:

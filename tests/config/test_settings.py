@@ -71,7 +71,7 @@ def test_flags_take_either_spelling_and_reach_sections(capsys):
         ("-c absent.ini", "absent.ini: cannot read"),
         ("a.ini", "Did you mean -c a.ini?"),
         ("trian", "Did you mean train?"),
-        ("validate", "Which run?"),
+        ("predict", "Which run?"),
         ("--output x", "does not apply to the command train"),
         ("--optim adamww", "Did you mean Adam"),
         ("--device cuda:99", "needs GPU 99"),
