@@ -26,8 +26,11 @@ def dtrain(work: OwnWork, turn: Turn, name: str) -> None:
         def build_hooks(self) -> list[dt.Hook]:
             return [TurnHook(turn)]
 
-        def step(self, batch: Any) -> Tensor:
-            return work.loss(self.model, batch)
+        def build_criterion(self) -> Any:
+            return work.criterion
+
+        def step(self, batch: Any) -> Any:
+            return (work.step or work.loss)(self.model, batch)
 
     os.environ["XDG_CACHE_HOME"] = str(Path.cwd())
     settings: dict[str, Any] = {"lr_initial": RATE, "max_ep": FOREVER}

@@ -7,6 +7,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +33,12 @@ def classified(model: nn.Module, batch: Any) -> Tensor:
 @dataclass
 class OwnWork:
     model: Callable[[], nn.Module]
-    loader: tud.DataLoader[Any]
+    loader: Any  # a DataLoader, or whatever else the plain loop iterates over
     loss: Callable[[Any, Any], Tensor] = classified
     settings: dict[str, Any] = field(default_factory=dict)  # dtrain's, beyond the optimizer's
     data: Mapping[str, Callable[[], dt.data.Data]] = field(default_factory=dict)  # by contender, if not Data(loader)
+    step: Callable[[Any, Any], Any] | None = None  # what dtrain's step returns, if that is more than the `loss`
+    criterion: nn.Module | None = None
 
 
 def mlp() -> nn.Module:
@@ -268,6 +271,48 @@ def ratings(folders: dict[str, str], size: float) -> OwnWork:
     return OwnWork(lambda: nn.ModuleList([nn.Embedding(2000, 32), nn.Embedding(2000, 32)]), loader, loss)
 
 
+class Zipped:
+    """The batches of a plain loop over two loaders, of which the first is the shorter and starts again."""
+
+    def __init__(self, short: tud.DataLoader[Any], long: tud.DataLoader[Any]) -> None:
+        self.short, self.long = short, long
+
+    def __iter__(self) -> Iterator[Any]:
+        return zip(chain.from_iterable(repeat(self.short)), self.long, strict=False)
+
+
+def zipped(folders: dict[str, str], size: float, workers: int) -> OwnWork:
+    def loss(model: nn.Module, batch: Any) -> Tensor:
+        return classified(model, batch[0]) + classified(model, batch[1])
+
+    options: Any = {"shuffle": True, "drop_last": True, "num_workers": workers, "persistent_workers": workers > 0}
+    short = tud.DataLoader(Pairs(scaled_digits(folders, 2000 * size)), BATCH // 2, **options)
+    long = tud.DataLoader(Pairs(scaled_digits(folders, 20_000 * size), jitter), BATCH, **options)
+    return OwnWork(mlp, Zipped(short, long), loss, data={"dtrain": lambda: dt.data.Data([short, long])})
+
+
+def mixed(folders: dict[str, str], size: float, workers: int) -> OwnWork:
+    sources = [Pairs(scaled_digits(folders, 4000 * size)), Pairs(scaled_digits(folders, 16_000 * size), jitter)]
+    weights = [1, 2]
+
+    def draw(row: int) -> Any:
+        (source,) = random.choices(sources, weights)
+        return source[random.randrange(len(source))]
+
+    def loss(model: nn.Module, batch: Any) -> Any:
+        """With the output and target, so that the time includes that of each source's loss."""
+        output = model(batch[0])
+        return dt.Step(F.cross_entropy(output, batch[1]), output=output, target=batch[1])
+
+    def data() -> dt.data.Data:
+        loaders = [tud.DataLoader(source, BATCH, shuffle=True, **options) for source in sources]
+        return dt.data.Data(dt.data.Mix(loaders, weights))
+
+    options: Any = {"num_workers": workers, "persistent_workers": workers > 0}
+    loader = tud.DataLoader(Made(sum(map(len, sources)), draw), BATCH, **options)
+    return OwnWork(mlp, loader, data={"dtrain": data}, step=loss, criterion=nn.CrossEntropyLoss())
+
+
 Builder = Callable[[dict[str, str], float], OwnWork]
 _PAIR = ["dtrain", "plain"]
 
@@ -285,6 +330,11 @@ BENCHMARKS: dict[str, dict[str, tuple[Builder, list[str]]]] = {
         for suffix, transform in (("", None), ("-random", jitter))
     }
     | {"three-generators": (partial(loaders, kind="dataset", workers=0, transform=shake), _PAIR)},
+    "mixtures": {
+        f"{name}-{workers}": (partial(build, workers=workers), _PAIR)
+        for name, build in (("zip", zipped), ("mix", mixed))
+        for workers in (0, 2)
+    },
     "hugging-face": {"hugging-face": (hub, [*_PAIR, "lightning"])},
     "torchvision": {
         "torchvision": (partial(vision, divided=False), _PAIR),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -11,10 +12,13 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from dtrain import optim
 from dtrain.data import Data
+from dtrain.data.mixtures.declared import Zip, as_mixture
+from dtrain.data.mixtures.zipped import ZipSplit
 from dtrain.errors import ConfigError
 from dtrain.estimator import ClassEstimator, Estimator, metrics_by_name
 from dtrain.hooks import Hook
 from dtrain.metrics import criteria
+from dtrain.metrics.meter import Step
 from dtrain.result import Result
 from dtrain.trainer import train
 
@@ -36,7 +40,7 @@ def fit(
     Args:
         model: Any module. It is called with a batch's input.
         train_set: (input, target) samples, as tensors, a Dataset, a DataLoader or whatever else `dt.data.Data` takes.
-            It may also be a whole `Data`.
+            It may also be a whole `Data`. For a `Zip`, the loss is the sum of its sources' losses.
         valid_set: The samples to validate on, likewise.
         loss: A function of (output, target) that gives a mean. Without one, or with a cross-entropy, the model is a
             classifier and reports top1.
@@ -81,13 +85,44 @@ def fit(
         def build_hooks(self) -> Sequence[Hook]:
             return hooks
 
-    Fit.__name__ = type(model).__name__
+    is_zip = (
+        isinstance(train_set.train, ZipSplit) if isinstance(train_set, Data) else isinstance(as_mixture(train_set), Zip)
+    )
+    estimator = _summing_sources(Fit) if is_zip else Fit
+    estimator.__name__ = type(model).__name__
     with ExitStack() as undo:  # so that this fit's curve and `freeze` do not carry over into the next
         for param in model.parameters():
             undo.callback(setattr, param, "requires_grad", param.requires_grad)
         for each, groups in original_groups.items():
             undo.callback(_restore_param_groups, each, groups)
-        return train(Fit, **settings)
+        return train(estimator, **settings)
+
+
+def _summing_sources(supervised: Any) -> type[Estimator]:
+    """Subclass an estimator for the batches of a Zip: the loss is the sum of each source's mean loss."""
+
+    class FitZip(supervised):
+        def step(self, batch: Any) -> Step:
+            steps = {}
+            for name, part in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
+                steps[name] = super().step(part)
+            metrics = {f"{name}/loss": step.loss for name, step in steps.items()}
+            total = Step(sum(step.loss for step in steps.values()), metrics=metrics)
+            outputs = [step.output for step in steps.values()]
+            targets = [step.target for step in steps.values()]
+            if _can_be_concatenated(outputs) and _can_be_concatenated(targets):
+                total.output = torch.cat([output.detach() for output in outputs])
+                total.target = torch.cat(targets)
+            return total
+
+        def valid_step(self, batch: Any) -> Any:
+            return super().step(batch)
+
+    return FitZip
+
+
+def _can_be_concatenated(values: list[Any]) -> bool:
+    return all(isinstance(value, Tensor) and value.shape[1:] == values[0].shape[1:] for value in values)
 
 
 def _refuse_lightning(model: nn.Module) -> None:

@@ -134,6 +134,8 @@ def _alternatives(annotation: Any) -> Iterator[_Alternative]:
 def _only_changes_default(by_app: Declaration, builtin_field: FieldInfo) -> bool:
     """Whether an app's declaration is the same as dtrain's, at most with another default."""
     builtin = Declaration(builtin_field, builtin_field.default, by_app=False)
+    if builtin.live:  # dtrain would steer by the app's values
+        return by_app.help == builtin.help
     try:
         builtin.validate(by_app.default)
     except ValueError:

@@ -118,7 +118,7 @@ OPERATIONAL_SETTINGS = (
 # An app may have had a setting or a section of one of these names before dtrain did, and then keeps it.
 SHADOWABLE_SETTINGS = (
     "fork_from", "fork_at", "on_spike", "allow_coupling", "cache", "limit_train", "limit_valid", "loggers", "shard",
-    "shard_blocks", "checkpoint_activations",
+    "shard_blocks", "checkpoint_activations", "mix",
 )  # fmt: skip
 # The headings of --help and of the manual's table, each under the name of the setting that it begins with.
 TOPICS = {
@@ -191,6 +191,9 @@ class Settings(BaseModel):
     )
     limit_valid: LimitSetting = setting(
         None, 'Validate on a fixed, seeded part of each set: a count, or "10%".', fixed="its scores would not compare"
+    )
+    mix: dict[str, int | float] | list[float] | None = setting(
+        None, "The weights of a dt.data.Mix, as in {web: 3, books: 1} (default: its own).", live=True
     )
 
     lr_initial: float = setting(0.001, "The learning rate that the curve starts from.", ge=0)

@@ -80,11 +80,18 @@ def collect_given_values(
 def _flatten(schema: Schema, source: Mapping[str, Any], origin: str) -> Iterator[GivenValue]:
     """One entry for each value, with a mapping that is a section split into `section.key` entries."""
     for name, value in source.items():
-        if isinstance(value, Mapping) and (name not in schema or _can_be_shadowed(schema, name)):
+        if isinstance(value, Mapping) and _is_section(schema, name, value):
             for key, inner in value.items():
                 yield GivenValue(f"{name}.{key}", inner, origin)
         else:
             yield GivenValue(name, value, origin)
+
+
+def _is_section(schema: Schema, name: str, value: Mapping[str, Any]) -> bool:
+    """Whether a mapping is a section. It is not if it can be the value of the setting of its name."""
+    if not _can_be_shadowed(schema, name):
+        return name not in schema
+    return dict not in schema[name].types or not all(type(item) in (int, float) for item in value.values())
 
 
 def _can_be_shadowed(schema: Schema, name: str) -> bool:
@@ -138,7 +145,8 @@ class Sources(dict[str, list[GivenValue]]):
         schema = self.schema
         if declared_key := next((key for key in schema if key.lower() == entry.key.lower()), None):
             return [GivenValue(declared_key, entry.value, entry.origin, entry.form)]
-        if entry.key in schema.open_sections and entry.form != "value":
+        is_section = entry.key in schema.open_sections and entry.form != "value"
+        if is_section or (entry.key in schema.shadowed and isinstance(entry.value, Mapping)):
             mapping = self.value(entry)
             if isinstance(mapping, dict):
                 return list(_flatten(schema, {entry.key: mapping}, entry.origin))

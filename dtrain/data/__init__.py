@@ -11,6 +11,8 @@ A sample's way from a map-style Dataset to `step` goes through three files. Star
 A pass is a micro-batch: what one call of `step` is given. Two other kinds of split have a `read` of their own:
 splits/memory.py slices tensors without reading single samples, and splits/stream.py reads an iterable in order.
 
+mixtures/ makes one training split of several, for `Zip` and `Mix`.
+
 To add a kind of data source, add a branch to `make_split` in sources.py. To add a built-in dataset, subclass `Data`
 in sets/.
 
@@ -20,6 +22,7 @@ of a resumed run is the same.
 
 from dtrain.data.augment import Crop, Cutout, Flip, Mixup
 from dtrain.data.data import Data
+from dtrain.data.mixtures.declared import Mix, Zip
 from dtrain.data.normalize import Normalize
 from dtrain.data.rng.draws import Augment, Draws
 from dtrain.data.sets.cifar import Cifar10
@@ -30,6 +33,6 @@ from dtrain.data.sets.text import Text
 from dtrain.data.sources import Batches
 
 __all__ = [
-    "Augment", "Batches", "Cifar10", "Crop", "Csv", "Cutout", "Data", "Draws", "Flip", "ImageNet", "Mixup", "Mnist",
-    "Normalize", "Text",
+    "Augment", "Batches", "Cifar10", "Crop", "Csv", "Cutout", "Data", "Draws", "Flip", "ImageNet", "Mix", "Mixup",
+    "Mnist", "Normalize", "Text", "Zip",
 ]  # fmt: skip

@@ -8,6 +8,7 @@ from dtrain.config.config import Config
 from dtrain.config.sources import APP, DEFAULT
 from dtrain.data.data import Data
 from dtrain.data.placement import Placement
+from dtrain.data.splits.base import Split
 
 
 def connect(data: Data, config: Config, device: torch.device, cluster: Cluster) -> None:
@@ -16,14 +17,31 @@ def connect(data: Data, config: Config, device: torch.device, cluster: Cluster) 
     if config.ctx.batch_scaling == "linear" and config.ctx.scaled_for is None:
         config.set_derived("scaled_for", cluster.size, "batch_scaling")
     ctx = config.ctx
-    batch_size = ctx.batch_size * (ctx.scaled_for or 1)
-    placement = Placement(ctx.random_seed, ctx.accumulate, ctx.num_workers, device, cluster=cluster)
-    data.connect(placement, batch_size, ctx.valid_size)
+    scale = ctx.scaled_for or 1
+    placement = Placement(ctx.random_seed, ctx.accumulate, ctx.num_workers, device, cluster=cluster, batch_scale=scale)
+    data.connect(placement, ctx.batch_size * scale, ctx.valid_size)
     warnings = [warning for split in data.splits() for warning in split.check_repeatability()]
     for warning in dict.fromkeys(warnings):
         log.data.warning(warning)
     data.limit(config.builtin("limit_train"), config.builtin("limit_valid"))
     data.use_cache(config.builtin("cache"))
+    if data.train is not None:
+        _adopt_weights(data.train, config)
+
+
+def _adopt_weights(train: Split, config: Config) -> None:
+    """Give a Mix the weights of the setting `mix`."""
+    weights = config.builtin("mix")
+    if train.source_names and "mix" in config.schema.shadowed:
+        log.data.warning("mix is the app's own setting or section here, so it does not give the weights of the Mix.")
+    if isinstance(weights, dict) and not train.source_names:  # it may be meant as a section of the app's
+        log.data.warning("The training data is no dt.data.Mix, so dtrain does not use mix.")
+        return
+    try:
+        train.check_weights(weights)
+    except ValueError as error:
+        raise config.setting_error("mix", error) from None
+    train.set_weights(weights)
 
 
 def _adopt_data_settings(data: Data, config: Config) -> None:

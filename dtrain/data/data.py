@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader, Subset
 
 from dtrain.config.context import get_ctx
 from dtrain.config.opt import Opt
+from dtrain.data.mixtures.building import Source, make_mixture, mixture_settings
+from dtrain.data.mixtures.declared import as_mixture
 from dtrain.data.normalize import Normalize
 from dtrain.data.order import Limit
 from dtrain.data.placement import Placement
@@ -31,6 +33,7 @@ class Data:
 
     Args:
         train: What is trained on. It is shuffled each epoch, unless it is a stream or a DataLoader says otherwise.
+            It may also be a `Zip` or a `Mix` of several sources. A dict or list of DataLoaders is a `Zip`.
         valid: What is scored during training, each sample once. A Mapping of names to sets has each scored under its
             name, and is kept as `valid_sets`.
         test: What `Trainer.test` scores and `predict` reads by default, in its own order. Training never reads it.
@@ -75,7 +78,12 @@ class Data:
         valid_pipeline = Pipeline(valid_transform, collate, normalize, length=length)
         self._test_pipeline = replace(valid_pipeline, length=None)  # predictions keep their order
         valid_sources = valid if _is_named_sets(valid) else {"": valid}
-        self.train: Any = make_split("train", train, train_pipeline)
+        mixture = as_mixture(train)
+        given = mixture.sources if mixture else {}
+        sources = {name: _as_source(name, source) for name, source in given.items()}
+        self.train: Any = (
+            make_mixture(mixture, sources, train_pipeline) if mixture else make_split("train", train, train_pipeline)
+        )
         self.test: Any = make_split("test", test, self._test_pipeline)
         valid_splits = {name: make_split("valid", source, valid_pipeline) for name, source in valid_sources.items()}
         self.valid_sets = {name: split for name, split in valid_splits.items() if split}
@@ -85,7 +93,8 @@ class Data:
 
         # The user's own objects, as they were given, by the names that messages and checkpoints call them.
         roots = {
-            "train": train,
+            "train": None if mixture else train,
+            **{key: root for name, source in given.items() for key, root in _source_roots(name, source).items()},
             "valid": valid,
             "transform": transform,
             "valid_transform": valid_transform,
@@ -97,8 +106,10 @@ class Data:
 
         # The trainer takes these over as the run's settings.
         self.settings = loader_settings(train, first_valid_source, self.train)
+        self.settings |= mixture_settings(mixture, sources) if mixture else {}
         overrides = {"batch_size": batch_size, "valid_size": valid_size, "num_workers": num_workers}
         self.settings |= {key: value for key, value in overrides.items() if value is not None}
+        self.as_source = Source(train, train_pipeline, self.settings)  # for a Zip or a Mix
         ctx = get_ctx() * self.settings
         size = ctx.batch_size or DEFAULT_BATCH_SIZE
         self.connect(Placement(ctx.random_seed or 0, workers=ctx.num_workers or 0), size, ctx.valid_size or size)
@@ -209,6 +220,23 @@ class Data:
         """End the loader workers and release the cache. The splits can still be read afterwards."""
         for split in self.splits():
             split.close()
+
+
+def _as_source(name: str, source: Any) -> Source:
+    """Describe a source of a mixture. Of a Data, that is its training split."""
+    if not isinstance(source, Data):
+        return Source(source, Pipeline(), {})
+    if as_mixture(source.as_source.samples):
+        raise ConfigError(f"The source {name} has several sources itself, and Zip and Mix do not nest.")
+    return source.as_source
+
+
+def _source_roots(name: str, source: Any) -> dict[str, Any]:
+    """The user's objects in a source of a mixture, by their names within the Data around it."""
+    if not isinstance(source, Data):
+        return {f"train.{name}": source}
+    own = {key.removeprefix("data."): root for key, root in source.roots.items() if not key.startswith("data.valid")}
+    return {f"train.{name}" if key == "train" else f"train.{name}.{key}": root for key, root in own.items()}
 
 
 def _is_named_sets(valid: Any) -> bool:

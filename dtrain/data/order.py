@@ -6,7 +6,7 @@ All of it is arithmetic on a position, so that reading can begin anywhere.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,17 @@ Indices = NDArray[np.int64]  # indices of samples in a dataset
 Limit = int | str | None  # a count, or a share such as "10%"
 
 _SUBSET_EPOCH = 1 << 32  # seeds `fixed_subset`; no run gets that far
+
+
+class Piece(NamedTuple):
+    """Samples that are loaded as one pass, for a mixture. Their random draws depend on their positions."""
+
+    start: int  # the position of the first
+    indices: Indices
+
+    @property
+    def positions(self) -> range:
+        return range(self.start, self.start + len(self.indices))
 
 
 def permutation(total: int, seed: int, epoch: int) -> Indices:

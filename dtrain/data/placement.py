@@ -21,6 +21,7 @@ class Placement:
     device: torch.device = seeding.CPU
     channels_last: bool = False
     cluster: Cluster = field(default_factory=Cluster)
+    batch_scale: int = 1  # by which batch_scaling has multiplied the batch size
 
     def to_device(self, batch: Any) -> Any:
         """Return the batch on the device."""

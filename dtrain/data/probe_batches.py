@@ -3,16 +3,17 @@
 from contextlib import ExitStack, closing
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from dtrain.cluster.local import Cluster
+from dtrain.data.mixtures.base import MixtureSplit
 from dtrain.data.order import EpochPlan, Indices
 from dtrain.data.placement import Placement
-from dtrain.data.reading.collate import stack_samples
+from dtrain.data.reading.collate import Uncollated, stack_samples
 from dtrain.data.reading.pipeline import Pipeline
 from dtrain.data.splits.base import Split
 from dtrain.data.splits.indexed import IndexedSplit
@@ -21,13 +22,6 @@ from dtrain.data.splits.memory import TensorSplit
 from dtrain.data.splits.stream import StreamSplit
 from dtrain.state import walker
 from dtrain.utils import nests, seeding
-
-
-class _Uncollated:
-    """Serves as a collate function that carries samples through a split as they are."""
-
-    def __init__(self, samples: Any) -> None:
-        self.samples = samples
 
 
 @dataclass
@@ -39,10 +33,15 @@ class ProbeBatches:
     @property
     def is_divisible(self) -> bool:
         """Whether a batch can be taken apart into samples. That of a source that makes its own batches cannot."""
+        if isinstance(self.split, MixtureSplit):
+            return all(source.is_divisible for source in self._sources)
         return not (isinstance(self.split, StreamSplit) and self.split.batched)
 
     def read(self, number: int) -> Indices:
         """Read a batch of the first epoch, and return its indices. Of a stream it is always the first batch."""
+        if isinstance(self.split, MixtureSplit):
+            self._source_indices = [source.read(number) for source in self._sources]
+            return np.arange(self.split.probe_rows())
         if not self.is_divisible:
             return np.arange(nests.count_samples(self._stream_start))
         if isinstance(self.split, StreamSplit):
@@ -59,6 +58,8 @@ class ProbeBatches:
     def make_pass(self, indices: Indices, seed: int) -> Any:
         """Make a pass of some of the samples that were last read. The `seed` is for what the collate function draws."""
         split = self.split
+        if isinstance(split, MixtureSplit):
+            return split.probe_pass(indices, seed, partial(self._make_source_pass, seed))
         if not self.is_divisible:
             return _clone(self._stream_start)
         if isinstance(split, TensorSplit):
@@ -76,6 +77,17 @@ class ProbeBatches:
             samples = _clone([self._samples_by_index[index] for index in indices.tolist()])
             collate = split.pipeline.collate or stack_samples
             return split.pipeline.finish_pass(collate(samples), indices.tolist(), 0, split.placement)
+
+    @cached_property
+    def _sources(self) -> list["ProbeBatches"]:
+        assert isinstance(self.split, MixtureSplit)
+        for feed in self.split.feeds:
+            feed.release()  # a stream is about to be read, once
+        return [ProbeBatches(feed.split) for feed in self.split.feeds]
+
+    def _make_source_pass(self, seed: int, number: int, positions: Indices) -> Any:
+        """Make a pass of the samples at these positions in one source's batch, which repeats if it is short."""
+        return self._sources[number].make_pass(self._source_indices[number].take(positions, mode="wrap"), seed)
 
     def _batch_indices(self, number: int) -> Indices:
         """Return the indices of a batch, counting round and round the first epoch without a short last batch."""
@@ -102,7 +114,7 @@ class ProbeBatches:
         """Read samples through a temporary split. It has a worker only where the dataset may need one to set it up."""
         split = self.split
         from_arrays = isinstance(split, MapStyleSplit) and split.from_arrays
-        temporary = MapStyleSplit(source, True, Pipeline(split.pipeline.transform, _Uncollated), from_arrays)
+        temporary = MapStyleSplit(source, True, Pipeline(split.pipeline.transform, Uncollated), from_arrays)
         if isinstance(split, MapStyleSplit):
             temporary.worker_options = split.worker_options
             temporary.required_workers = min(1, split.required_workers)

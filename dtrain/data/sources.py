@@ -15,6 +15,7 @@ from torch.utils.data import (
 )
 
 from dtrain.data.datasets import has_length
+from dtrain.data.mixtures.declared import Mixture
 from dtrain.data.reading import workers
 from dtrain.data.reading.collate import stack_samples
 from dtrain.data.reading.packing import PackingCollate
@@ -52,6 +53,8 @@ def make_split(name: str, source: Any, pipeline: Pipeline) -> Split | None:
     training = name == "train"
     if source is None:
         return None
+    if isinstance(source, Mixture):
+        raise ConfigError(f"A {type(source).__name__} is for training only. To score several sets, give valid a dict.")
     if isinstance(source, Batches):
         return _from_batches(name, source.source, pipeline)
     if isinstance(source, DataLoader):
@@ -102,7 +105,7 @@ def _from_batches(name: str, source: Iterable[Any], pipeline: Pipeline) -> Split
 def _from_loader(name: str, loader: Any, pipeline: Pipeline) -> Split:
     """Read a DataLoader's dataset with the loader's options, or if that cannot be done, the loader as a stream."""
     if not _only_fetches_indices(loader):
-        return _from_batches(name, _copy_for_streaming(loader), pipeline)
+        return _from_batches(name, copy_for_streaming(loader), pipeline)
 
     loader_collate = None if loader.collate_fn is default_collate else loader.collate_fn
     pipeline = replace(pipeline, collate=pipeline.collate or loader_collate)
@@ -142,12 +145,12 @@ def _has_standard_order(loader: Any) -> bool:
     return gives_each_sample_once and loader.worker_init_fn is None and loader.batch_size is not None
 
 
-def _copy_for_streaming(loader: Any) -> Any:
-    """Return a copy of a DataLoader that gives the same batches, repeatably and sooner."""
+def copy_for_streaming(loader: Any, collate: Any = None) -> Any:
+    """Return a copy of a DataLoader that gives the same batches, repeatably and sooner, or those of `collate`."""
     loader = copy(loader)
     vars(loader)["persistent_workers"] = False  # their random streams would carry over from epoch to epoch
-    if loader.collate_fn is default_collate:
-        loader.collate_fn = stack_samples
+    if collate or loader.collate_fn is default_collate:
+        loader.collate_fn = collate or stack_samples
     if loader.num_workers:
         loader.collate_fn = PackingCollate(loader.collate_fn)
         loader.multiprocessing_context = workers.start_method(loader.multiprocessing_context)

@@ -23,6 +23,7 @@ from dtrain.engine.data_stall import DataStallDetector
 from dtrain.engine.evaluator import Abandoned
 from dtrain.engine.step_undo import StepUndo
 from dtrain.errors import ConfigError, Diverged, LostContact, WriteError
+from dtrain.estimator import known_loss
 from dtrain.link.messages import Message
 from dtrain.metrics.meter import MetricSums
 from dtrain.metrics.named import Sums
@@ -100,6 +101,8 @@ class Loop:
         self._outcomes = checkpointer.outcomes
         self._undo = StepUndo(state.estimator, state.app)
         self._data_watch = DataStallDetector(self.data)
+        if self.data.train:
+            self.runner.meter.track_sources(self.data.train.source_names, known_loss(state.estimator))
 
         self.end: tuple[str, str] | None = None  # the run's last state, and the reason
         self.losses = np.zeros(0)  # of the steps before the latest sync point
@@ -158,6 +161,9 @@ class Loop:
             self.hooks.batch = batch
             for callback in pre_step:
                 callback()
+            if pre_step:  # which may have changed the weights of a Mix
+                self.hooks.batch = batch = self.data.train.revise(batch)
+            self.runner.meter.expect_sources(batch.sources)
             steering.update_optimizers(progress.step)
             self.runner.run(batch._replace(passes=[]) if progress.step in steering.skipped else batch)
             progress.step += 1
@@ -184,7 +190,7 @@ class Loop:
             self.state.modes.apply()
             self.hooks.call("pre_epoch")
         self.data.set_accumulate(self.steering.ctx.accumulate)
-        return self.data.train.read(self.progress.epoch, self.progress.position)
+        return self.data.train.read_for_training(self.progress.epoch, self.progress.position)
 
     def _close_batches(self) -> None:
         if self._batches is not None:

@@ -1,7 +1,7 @@
 """Accumulates what steps report, without reading from the device until it is drained."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, takewhile
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor
 from dtrain.errors import ConfigError
 from dtrain.link.messages import RESERVED
 from dtrain.metrics import criteria
+from dtrain.metrics.by_source import SourceMeter
 from dtrain.metrics.criteria import Labels
 from dtrain.metrics.named import Additive, Sums, ratio
 
@@ -31,6 +32,7 @@ class Step:
     metrics: Mapping[str, Any] | None = None  # more means over that count, or pairs of (mean, its own count)
     output: Any = None  # with `target`, what the metrics of `build_metrics` are computed from
     target: Any = None
+    sample_losses: Any = None  # for each source's loss in a Mix: each sample's loss, or a pair of (losses, counts)
 
     def counted(self, samples: int) -> float | Tensor:
         """The count that the loss is a mean over, in a pass of so many samples."""
@@ -89,6 +91,7 @@ class Meter:
         self.latest_output: Any = None  # of the latest pass
         self._latest: list[Any] = []  # the latest step's outputs with their targets, or their sums
         self._latest_step = -1
+        self.by_source: SourceMeter | None = None  # in training on a Mix
 
     def add(self, step: Step, samples: float, loss_name: str = "loss") -> None:
         """Record the result of one pass over so many samples."""
@@ -100,6 +103,8 @@ class Meter:
         self.latest_output = output
         if step.loss is not None:
             self._means[loss_name].append((self.steps, self._retain(step.loss), count))
+            if self.by_source is not None and loss_name == "loss":
+                self.by_source.add(step)
         if step.metrics:
             if loss_name in step.metrics:
                 raise ConfigError(f"{loss_name!r} is taken, so it cannot name a metric. Rename it.")
@@ -124,6 +129,15 @@ class Meter:
             sums = self._sums_of(output, step.target)
             self._latest.append(sums)
             self._add_sums(sums)
+
+    def track_sources(self, names: Sequence[str], criterion: Any) -> None:
+        """Also report the share and the loss of each of these sources of a Mix, if there are any."""
+        self.by_source = SourceMeter(names, criterion, self._retain) if names else None
+
+    def expect_sources(self, sources: Sequence[np.ndarray]) -> None:
+        """Before a step: take note of the source of each sample in each of its passes, if the data is a Mix."""
+        if self.by_source is not None:
+            self.by_source.begin_step(sources)
 
     def latest_values(self) -> dict[str, float]:
         """The metrics of the latest step on this rank. Asking reads them from the device."""
@@ -176,6 +190,8 @@ class Meter:
                 step_indices = [entry[0] for entry in entries]
                 by_step = np.stack([np.bincount(step_indices, weights=row, minlength=self.steps) for row in rows])
         tally.sums |= {name: sums.cpu().numpy().astype(np.float64) for name, sums in self._sums.items()}
+        if self.by_source is not None:
+            tally.sums |= {name: sums for name, sums in self.by_source.drain().items() if name not in tally.sums}
         self._means.clear()
         self._sums.clear()
         self.steps = 0

@@ -11,6 +11,7 @@ from dtrain import curves, log, optim
 from dtrain.cluster import batchnorm
 from dtrain.cluster.launch import detect_launch
 from dtrain.config.spec import RunSpec
+from dtrain.data.mixtures.base import MixtureSplit
 from dtrain.engine.build import Engine
 from dtrain.engine.loop import Loop
 from dtrain.engine.runtime import Runtime
@@ -105,6 +106,8 @@ def _describe_data(estimator: Estimator) -> str:
         for label, split in splits.items()
     )
     text = f"{sizes} samples; batch {data.train.batch_size}"
+    if isinstance(data.train, MixtureSplit):
+        text += f" ({data.train.describe()})"
     if estimator.ctx.accumulate > 1:
         text += f" in {estimator.ctx.accumulate} passes"
     if data.train.num_batch:

@@ -137,8 +137,14 @@ class Steering:
                 raise ValueError("the run needs a length")
             self._rates_for(ctx)
         if key == "accumulate":
-            self._check_division(value)
+            self._check_accumulate(value)
+        if key == "mix" and key not in self.config.schema.shadowed:
+            self._estimator.data.train.check_weights(value)
         return value
+
+    def _check_accumulate(self, passes: int) -> None:
+        self._estimator.data.train.check_passes(passes)
+        self._check_division(passes)
 
     def check_plan(self) -> None:
         """Raise ConfigError if the curves or the schedule that this start gives cannot be followed."""
@@ -148,7 +154,7 @@ class Steering:
             for setting in self._momentum_settings:
                 self.rates.validate_command(0, Command(a="set", key=setting, val=self.ctx[setting]))
         self.next_due(0)
-        self._check_division(self.ctx.accumulate)
+        self._check_accumulate(self.ctx.accumulate)
         self.load_state_dict(in_force)
 
     # Applying changes. `before_manual_change` is called before each that was made by hand or by a restart.
@@ -202,6 +208,8 @@ class Steering:
         self._values |= {key: schema[key].validate(value) for key, value in values.items() if key in schema}
         self._estimator.ctx = self.config.build_ctx(self._values)
         self._group_values = {setting: self.ctx[setting] or 0.0 for setting in self.groups.settings}
+        if self._estimator.data.train is not None:
+            self._estimator.data.train.set_weights(self.builtin("mix"))
         if values.keys() & CURVE_SETTINGS:
             self._invalidate_rates()
 

@@ -11,6 +11,13 @@ from dtrain.errors import ConfigError
 from dtrain.utils import private
 
 
+class Uncollated:
+    """Serves as a collate function that carries samples through a split as they are."""
+
+    def __init__(self, samples: Any) -> None:
+        self.samples = samples
+
+
 def stack_samples(samples: list[Any]) -> Any:
     """Stack samples into the batch that torch's `default_collate` gives. Raises ConfigError if they do not fit."""
     try:

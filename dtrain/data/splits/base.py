@@ -1,6 +1,6 @@
 """Split: the interface through which the trainer reads any kind of data."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dtrain.data import order
@@ -20,6 +20,7 @@ class Batch(NamedTuple):
     passes: list[tuple[Any, int]]  # what `step` is given, and how many samples that is
     samples: int  # in the step, over all ranks
     last: bool  # whether the step ends its epoch
+    sources: Sequence[order.Indices] = ()  # of a Mix: for each pass, the number of each sample's source
 
 
 class Speedup(NamedTuple):
@@ -44,6 +45,7 @@ class Split:
         self.batch_size = DEFAULT_BATCH_SIZE
         self.fixed_step_size: int | None = None  # samples in a step, where that does not depend on the number of ranks
         self.placement = Placement()
+        self.source_names: list[str] = []  # of a Mix
         self._first_fingerprint: str | None = None
 
     @property
@@ -69,6 +71,22 @@ class Split:
     def check_repeatability(self) -> list[str]:
         """Return a warning for each way in which the split is not reproducible. Every rank calls this first."""
         return []
+
+    @property
+    def differs_by_rank(self) -> bool:
+        """Whether `check_repeatability` has found that each rank has other samples."""
+        return False
+
+    def check_passes(self, passes: int) -> None:
+        """Raise ConfigError if a rank's share of a step cannot be cut into so many passes."""
+
+    def check_weights(self, weights: Any) -> None:
+        """Raise ValueError unless this can be the value of the setting `mix`."""
+        if weights is not None:
+            raise ValueError("the training data is no dt.data.Mix, so there is nothing to weigh")
+
+    def set_weights(self, weights: Any) -> None:
+        """Follow the setting `mix`, from the next batch on."""
 
     def limit(self, limit: order.Limit) -> None:
         """Use only a fixed part of the samples, or with None all of them.
@@ -102,6 +120,14 @@ class Split:
     def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
         """Yield the batches of an epoch that follow its first `position` samples."""
         raise NotImplementedError
+
+    def read_for_training(self, epoch: int, position: int) -> Generator[Batch, None, None]:
+        """Read as the training loop does, whose place `state_dict` tells. Every rank calls this."""
+        return self.read(epoch, position)
+
+    def revise(self, batch: Batch) -> Batch:
+        """Return training's latest batch, which is made anew if `set_weights` has changed it since it was read."""
+        return batch
 
     def peek(self) -> Any:
         """Return this rank's first pass, or None if it has none. No later read is affected, no other rank needed."""

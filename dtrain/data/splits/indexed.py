@@ -1,6 +1,6 @@
 """IndexedSplit: which indices make up each step, for splits that can fetch any sample by its index."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 from dtrain.cluster.local import Cluster
 from dtrain.data import order
 from dtrain.data.fingerprint import fingerprints
-from dtrain.data.order import EpochPlan, Indices
+from dtrain.data.order import EpochPlan, Indices, Piece
 from dtrain.data.placement import Placement
 from dtrain.data.reading.pipeline import Pipeline
 from dtrain.data.sampler import SamplerOrder
@@ -61,6 +61,10 @@ class IndexedSplit(Split):
         """Return the indices of an epoch's steps. Every rank of the `cluster`, by default the run's, calls this."""
         self.refresh()
         return self._make_plan(epoch, cluster)
+
+    def ordering(self, epoch: int) -> Indices:
+        """Return the indices of an epoch, for the dataset as `refresh` last saw it. No other rank is needed."""
+        return self._make_plan(epoch, Cluster()).indices
 
     def _make_plan(self, epoch: int, cluster: Cluster | None = None) -> EpochPlan:
         seed = self.placement.seed
@@ -135,7 +139,16 @@ class IndexedSplit(Split):
             warnings.append(self._differs_by_rank_warning("sampler"))
         return warnings
 
+    @property
+    def differs_by_rank(self) -> bool:
+        return self.sampler is not None and self.sampler.is_sharded
+
     # The size of an epoch
+
+    @property
+    def num_kept(self) -> int:
+        """The number of samples in an epoch, without those that `drop_last` drops."""
+        return self._count_after_drop_last(self.num_total, self.batch_size)
 
     @property
     def num_total(self) -> int:
@@ -149,8 +162,7 @@ class IndexedSplit(Split):
     def num_batch(self) -> int:
         if self._sampler_makes_batches:
             return len(self._get_first_plan())
-        kept = self._count_after_drop_last(self.num_total, self.batch_size)
-        return order.count_batches(kept, self.batch_size, merge_single=self.training)
+        return order.count_batches(self.num_kept, self.batch_size, merge_single=self.training)
 
     @property
     def _sampler_makes_batches(self) -> bool:
@@ -185,6 +197,12 @@ class IndexedSplit(Split):
             self._open_reads -= 1
             if interrupted and self._open_reads:
                 self._active_epoch = interrupted
+
+    def hold_epoch(self, epoch: int, position: int) -> None:
+        """Start or resume an epoch that `load_pieces` is to read, and keep note of it for `state_dict`."""
+        plan = self.start_epoch(epoch, position)
+        self._active_epoch = _ActiveEpoch(epoch, plan, self._columns)
+        self._loaded_state = {}
 
     def state_dict(self) -> dict[str, Any]:
         """Return what the active epoch could not compute again: a sampler's order, and arrays edited since it began."""
@@ -246,6 +264,10 @@ class IndexedSplit(Split):
         self, plan: EpochPlan, first_step: int, epoch: int, peeking: bool = False
     ) -> Generator[Batch, None, None]:
         """Yield a plan's steps from `first_step` on. When `peeking` only one is wanted, so no set-up is worthwhile."""
+        raise NotImplementedError
+
+    def load_pieces(self, pieces: Iterator[Piece], epoch: int, peeking: bool) -> Generator[Any, None, None]:
+        """Yield a finished pass for each piece. Workers take pieces from the iterator ahead of time."""
         raise NotImplementedError
 
     def _current_columns(self) -> Columns | None:

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, tee
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from dtrain.data.cache.sample_cache import SampleCache
 from dtrain.data.cache.stages import NotCacheable, Stages, dataset_steps, divide_into_stages
 from dtrain.data.fingerprint import fingerprints
 from dtrain.data.known_sets import ArrayView, KnownDataset
-from dtrain.data.order import EpochPlan, Indices, RankShare
+from dtrain.data.order import EpochPlan, Indices, Piece, RankShare
 from dtrain.data.placement import Placement, prefetch_to_cuda
 from dtrain.data.reading.pipeline import Pass, Pipeline, SampleReader
 from dtrain.data.reading.worker_pool import WorkerPool
@@ -26,7 +26,7 @@ from dtrain.data.rng.seeds import Seeds
 from dtrain.data.splits.base import Batch, Speedup
 from dtrain.data.splits.columns import Columns, ColumnsDataset, extract_arrays
 from dtrain.data.splits.indexed import IndexedSplit
-from dtrain.data.splits.memory import slice_batches
+from dtrain.data.splits.memory import slice_batches, slice_pieces
 from dtrain.utils import nests, seeding
 
 _MAX_ADVISED_WORKERS = 16
@@ -82,7 +82,7 @@ class MapStyleSplit(IndexedSplit):
         requests = self._step_requests(plan, first_step, epoch)
 
         # 2. Read, transform and collate the samples. A worker calls the same `loader.load`.
-        if self._should_use_workers(plan, peeking):
+        if self._should_use_workers(plan.indices, peeking):
             steps = self._load_in_workers(requests)
         else:
             steps = (loader.load(request) for request in requests)
@@ -96,6 +96,25 @@ class MapStyleSplit(IndexedSplit):
                     for collated, indices in collated_passes
                 ]
                 yield Batch(passes, samples=end - start, last=end == len(plan.indices))
+
+    def load_pieces(self, pieces: Iterator[Piece], epoch: int, peeking: bool) -> Generator[Any, None, None]:
+        if self._columns is not None and self._can_slice_batches(self._array_view):
+            yield from slice_pieces(self, self._columns, pieces, epoch)
+            return
+        loader = self._prepare_loader(epoch, peeking)
+        pieces, ahead = tee(pieces)
+        seeds = self.epoch_seeds(epoch)
+        requests = (
+            StepRequest(epoch, indices.tolist(), seeds.slice(start, start + len(indices)), RankShare(len(indices)))
+            for start, indices in ahead
+        )
+        if self._worker_count and self._should_use_workers(self.ordering(0), peeking):
+            steps = self._load_in_workers(requests)
+        else:
+            steps = (loader.load(request) for request in requests)
+        with closing(prefetch_to_cuda(steps, self.placement.device)) as prefetched:
+            for piece, ((collated, _),) in zip(pieces, prefetched, strict=True):
+                yield self.pipeline.finish_pass(collated, piece.positions, epoch, self.placement)
 
     def _step_requests(self, plan: EpochPlan, first_step: int, epoch: int) -> Iterator[StepRequest]:
         seeds = self.epoch_seeds(epoch)
@@ -139,11 +158,11 @@ class MapStyleSplit(IndexedSplit):
         """Whether samples are read in workers that the user's function sets up. It may do anything to the dataset."""
         return bool(self._worker_count and self.worker_options.get("worker_init_fn"))
 
-    def _should_use_workers(self, plan: EpochPlan, peeking: bool) -> bool:
+    def _should_use_workers(self, indices: Indices, peeking: bool) -> bool:
         if not self._worker_count or (peeking and not self._uses_worker_init):
             return False
         source = self._loader.source
-        return not (isinstance(source, SampleCache) and source.has_batches(plan.indices))
+        return not (isinstance(source, SampleCache) and source.has_batches(indices))
 
     def _load_in_workers(self, requests: Iterator[StepRequest]) -> Iterator[list[Pass]]:
         """Load the steps in new workers, which see the dataset as it is now, unless the user's DataLoader keeps its."""

@@ -1,6 +1,6 @@
 """TensorSplit: the split for samples that are held as tensors, and batched and augmented by whole-tensor operations."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dtrain.data.fingerprint import fingerprints
-from dtrain.data.order import EpochPlan, Indices
+from dtrain.data.order import EpochPlan, Indices, Piece
 from dtrain.data.placement import Placement
 from dtrain.data.reading.pipeline import Pipeline
 from dtrain.data.rng.draws import apply_augmentations, sample_keys
@@ -43,6 +43,10 @@ class TensorSplit(IndexedSplit):
     ) -> Generator[Batch, None, None]:
         assert self._columns is not None
         return slice_batches(self, self._columns, plan, first_step, epoch)
+
+    def load_pieces(self, pieces: Iterator[Piece], epoch: int, peeking: bool) -> Generator[Any, None, None]:
+        assert self._columns is not None
+        return slice_pieces(self, self._columns, pieces, epoch)
 
     @property
     def tensors(self) -> Any:
@@ -84,6 +88,15 @@ def slice_batches(
         skipped = 0
 
 
+def slice_pieces(
+    split: IndexedSplit, columns: Columns, pieces: Iterator[Piece], epoch: int
+) -> Generator[Any, None, None]:
+    """Yield a finished pass for each piece, sliced from the columns."""
+    for start, indices in pieces:
+        block = columns[torch.from_numpy(indices).to(columns.device, non_blocking=True)]
+        yield _finish_block(split, columns, block, torch.arange(start, start + len(indices)), epoch)
+
+
 def _steps_per_block(placement: Placement, step_elements: int) -> int:
     budget = BLOCK_ELEMENTS_ON_CPU if placement.device.type == "cpu" else BLOCK_ELEMENTS_ON_GPU
     return min(max(1, budget * placement.cluster.size // step_elements), MAX_BLOCK_STEPS)
@@ -93,16 +106,21 @@ def _prepare_block(split: IndexedSplit, columns: Columns, pieces: list[Indices],
     """Return a finished pass, and its number of samples, for each piece of indices."""
     if not pieces:
         return []
+    indices = torch.from_numpy(np.concatenate(pieces)).to(columns.device, non_blocking=True)
+    block = columns.read_block(indices, for_editing=bool(split.pipeline.augment))
+    sizes = [len(piece) for piece in pieces]
+    return list(zip(nests.split(_finish_block(split, columns, block, indices, epoch), sizes), sizes, strict=True))
+
+
+def _finish_block(split: IndexedSplit, columns: Columns, block: Any, indices: Tensor, epoch: int) -> Any:
+    """Move samples to the device, normalize them, and augment them with the draws that their `indices` have."""
     pipeline = split.pipeline
     placement = split.placement
-    indices = torch.from_numpy(np.concatenate(pieces)).to(columns.device, non_blocking=True)
-    block = columns.read_block(indices, for_editing=bool(pipeline.augment))
     block = pipeline.apply_normalize(placement.to_device(block))
     if pipeline.augment:
         keys = sample_keys(placement.to_device(indices), placement.seed, epoch)
         block = apply_augmentations(block, pipeline.augment, keys, partial(_fetch_random_samples, split, columns))
-    sizes = [len(piece) for piece in pieces]
-    return list(zip(nests.split(placement.to_memory_format(block), sizes), sizes, strict=True))
+    return placement.to_memory_format(block)
 
 
 def _fetch_random_samples(split: IndexedSplit, columns: Columns, num_augmentations: int, keys: Tensor) -> Any:

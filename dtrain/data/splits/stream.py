@@ -203,6 +203,40 @@ class StreamSplit(Split):
         with closing(self._stream.open(self.placement.seed, 0)) as cursor:
             return cursor.take(count)
 
+    # As a source of a mixture
+
+    def open_anew(self, epoch: int, bookmark: Bookmark | None) -> Cursor:
+        """Open an epoch at a bookmark, or from the stream's first state, whatever an earlier read has left."""
+        self._stream.finished_epoch = None
+        start = bookmark if self._stream.can_seek else None
+        return self._stream.open(self.placement.seed, 0 if self._shard_limits else epoch, start)
+
+    def make_piece(self, items: dict[int, Any], positions: range, seeds: Seeds, epoch: int) -> Any:
+        """Return a finished pass of the items at these positions, or None if there are no positions."""
+        if not positions:
+            return None
+        if self.batched:
+            collated, positions = _ready_batch_as_pass(positions.start, items[positions.start])
+        else:
+            own_seeds = seeds.slice(positions.start, positions.stop)
+            share = order.RankShare(len(positions))
+            ((collated, _),) = self._reader.read_passes(items, list(positions), own_seeds, share)
+        return self.pipeline.finish_pass(collated, positions, epoch, self.placement)
+
+    @property
+    def num_items(self) -> int | None:
+        """The number of samples or ready batches in an epoch, if it is known."""
+        return sum(self._epoch_items) if self._shard_lengths else None
+
+    @property
+    def item_limit(self) -> int:
+        """The most items that a limit leaves, or 0 without one."""
+        return sum(self._shard_limits)
+
+    @property
+    def differs_by_rank(self) -> bool:
+        return self._is_sharded
+
     # Resuming in mid-epoch
 
     def state_dict(self) -> dict[str, Any]:
@@ -279,7 +313,7 @@ class StreamSplit(Split):
 
     @property
     def num_total(self) -> int | None:
-        return sum(self._epoch_items) if self._shard_lengths and not self.batched else None
+        return None if self.batched else self.num_items
 
     @property
     def num_batch(self) -> int | None:

@@ -106,7 +106,12 @@ def _drop_empty(section: Section) -> Section:
 def _metric_charts(groups: Sequence[RunGroup]) -> Section:
     """One group has training and validation on one chart. Several have a colour each, and a chart for each phase."""
     charts: Section = {}
-    for name in _metric_names(groups):
+    names = _metric_names(groups)
+    by_source = _source_charts(groups[0], names) if len(groups) == 1 else {}
+    drawn_by_source = {trace.name for traces in by_source.values() for trace in traces}
+    for name in names:
+        if name in drawn_by_source and not Trace(groups[0], "tm", name, "", "").has_data:
+            continue
         scale = "loss" if name == "loss" else "linear"
         if len(groups) == 1:
             charts[ChartSpec(name, scale)] = [
@@ -117,7 +122,21 @@ def _metric_charts(groups: Sequence[RunGroup]) -> Section:
                 charts[ChartSpec(f"{phase} {name}", scale)] = _trace_per_group(groups, kind, name)
         if name == "loss":
             charts[ChartSpec("learning rate", "log", planned=True)] = _trace_per_group(groups, "tb", "lr")
+            charts |= by_source
     return charts
+
+
+def _source_charts(group: RunGroup, names: Sequence[str]) -> Section:
+    """The losses and the shares of a mixture's sources, whose series are named as in web/loss and web/share."""
+    ordered = sorted(names, key=lambda name: not name.endswith("/share"))  # a source may lack a loss, but no share
+    series = [name.rpartition("/") for name in ordered if Trace(group, "tb", name, "", "").has_data]
+    sources = dict.fromkeys(source for source, _, metric in series if source and metric in ("loss", "share"))
+    return {
+        ChartSpec(f"{metric} by source", scale): [
+            Trace(group, "tb", f"{source}/{metric}", source, color_at(index)) for index, source in enumerate(sources)
+        ]
+        for metric, scale in (("loss", "loss"), ("share", "from-zero"))
+    }
 
 
 def _metric_names(groups: Sequence[RunGroup]) -> list[str]:

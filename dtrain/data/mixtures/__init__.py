@@ -1,0 +1,1 @@
+"""Training on several sources at once: `Zip` and `Mix`."""
