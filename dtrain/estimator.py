@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -19,12 +20,14 @@ from dtrain.hooks import Hook
 from dtrain.metrics import criteria, named
 from dtrain.metrics.meter import Step
 from dtrain.progress import Progress
+from dtrain.state import source
 from dtrain.state.modules import ModuleFinder
 from dtrain.storage.module_state import strip_compile_prefix
+from dtrain.update import SERVICES, Provided, StepFunction, services
 
 # What dtrain sets on an estimator, and saves by itself where that is needed.
 OUR_ATTRIBUTES = frozenset({"ctx", "data", "optimizer", "progress", "device", "fresh", "_targets_checked"})
-OUR_ATTRIBUTES |= {"step", "valid_step"}
+OUR_ATTRIBUTES |= {"step", "valid_step", SERVICES}
 _FINDER = "_dtrain_module_finder"
 
 
@@ -50,13 +53,23 @@ class Estimator:
     loss_function: Any  # from `build_criterion`
     optimizer: Any  # from `build_optimizer`
 
+    total_steps = Provided[int | None](
+        "The run's length in steps, for `build_curve` and later. It is None if the data is a stream that does not tell."
+    )
+    averaged_model = Provided[Any](
+        "The model with the weights of the setting `average`, to call as a teacher: in eval mode, with no gradients."
+    )
+
     _targets_checked = False
 
     def __init__(self) -> None:
         self.ctx = Frozen(get_ctx())
 
-    def build_data(self) -> Data:
-        """Return the `dt.data.Data` to train and validate on. It is called first, and kept as `self.data`."""
+    def build_data(self) -> Data | None:
+        """Return the `dt.data.Data` to train and validate on. It is called first, and kept as `self.data`.
+
+        Return None if the step makes its own data, as in reinforcement learning. Then every batch is None.
+        """
         raise ConfigError(f"{type(self).__name__} needs a build_data method that returns a dt.data.Data.")
 
     def build_model(self) -> nn.Module | Mapping[str, nn.Module]:
@@ -92,6 +105,31 @@ class Estimator:
     def build_hooks(self) -> Sequence[Hook]:
         """Return the `dt.Hook` objects of the run, in the order in which they are to be called."""
         return []
+
+    def optimize(self, batch: Any) -> None:
+        """Make one update. Override it for a method that is more than a loss, such as SAM or gradient surgery.
+
+        By default it calls `compute_gradients` and `apply_gradients`, with named optimizers for each in turn. `batch`
+        stands for the samples of all ranks and passes: pass it on, and read them in `step`.
+        """
+        for name in step_names(self):  # through the class, since an app may have helpers of these names
+            Estimator.compute_gradients(self, batch, optimizer=name)
+            Estimator.apply_gradients(self)
+
+    def compute_gradients(self, batch: Any, step: StepFunction | None = None, *, optimizer: str = "") -> Tensor:
+        """Leave the whole batch's gradient in each parameter's `.grad`, and return the whole batch's mean loss.
+
+        It runs `step`, or the function given, on every pass and rank. The gradient is unscaled and not clipped, and
+        replaces any earlier one. Call it inside `optimize`, as often as you like, and on every rank alike.
+
+        `batch` may also be one of your own, such as a sample of a replay buffer, which is not divided. With named
+        optimizers, `optimizer` says whose parameters get the gradient.
+        """
+        return services(self).updater.compute_gradients(batch, step, optimizer)
+
+    def apply_gradients(self) -> None:
+        """Clip what is in `.grad` to `clip_norm`, and step the optimizers whose gradients have been computed."""
+        services(self).updater.apply_gradients()
 
     def step(self, batch: Any, *args: Any, **kwargs: Any) -> Tensor | Step | None:
         """Return the mean loss of a batch, or a `dt.Step` that also has metrics, or None to skip the update.
@@ -180,6 +218,21 @@ class Estimator:
         return optim.Parameters(((name, param) for param, name in found.items()), self.modules().values())
 
 
+def has_own_optimize(estimator: Estimator) -> bool:
+    """Whether the app overrides `optimize`. One that it calls itself, or that takes no batch, is only its helper."""
+    return is_override(estimator, "optimize") and takes(estimator.optimize, "batch")
+
+
+def is_override(estimator: Estimator, name: str) -> bool:
+    """Whether the app has a method of this name that none of its other methods calls, and so leaves to dtrain."""
+    method = getattr(type(estimator), name)
+    if not callable(method) or method is getattr(Estimator, name):
+        return False
+    members = (member for cls in type(estimator).__mro__ for key, member in vars(cls).items() if key != name)
+    functions = (inspect.unwrap(member) for member in members if isinstance(member, FunctionType))
+    return not any(f"self.{name}" in source.dotted_names(function.__code__) for function in functions)
+
+
 def forget_found_modules(estimator: Estimator) -> None:
     """Have `modules` look into large attributes anew, which it otherwise does only when they are replaced."""
     vars(estimator).pop(_FINDER, None)
@@ -227,8 +280,10 @@ def step_names(estimator: Estimator) -> list[str]:
     return list(estimator.optimizer) if isinstance(estimator.optimizer, Mapping) else [""]
 
 
-def call_step(estimator: Estimator, batch: Any, name: str) -> Step | None:
-    """The one place where dtrain calls `step`. `name` is the optimizer's, or empty if it has none."""
+def call_step(estimator: Estimator, batch: Any, name: str, function: StepFunction | None = None) -> Step | None:
+    """The one place where dtrain calls `step`, or a `function` in its place. `name` is the optimizer's, if any."""
+    if function is not None:
+        return as_step(function(batch))
     return as_step(estimator.step(batch, name) if name else estimator.step(batch))
 
 

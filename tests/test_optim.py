@@ -174,7 +174,11 @@ def test_an_optimizers_hooks_are_called_at_each_step(scope, when):
     assert len(calls) == 3
 
 
-def test_an_optimizer_that_evaluates_the_loss_for_itself_refuses_a_loss_scale():
-    with pytest.raises(dt.ConfigError, match=r"fp16: an optimizer like LBFGS .* Use bf16"):
-        dt.train(Noisy, optim="LBFGS", precision="fp16")
-    assert dt.train(Noisy, optim="LBFGS", precision="bf16", max_steps=1).state == "finished"
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_an_optimizer_that_evaluates_the_loss_for_itself_takes_mixed_precision(precision):
+    class Linear(Noisy):
+        def build_model(self):
+            return nn.Linear(6, 3)
+
+    settings = {"optim": "LBFGS", "batch_size": 53, "max_steps": 2, "precision": precision}
+    assert dt.train(Linear, **settings).valid["loss"] < 0.8 * dt.train(Linear, lr_initial=1e-9, **settings).valid["loss"]

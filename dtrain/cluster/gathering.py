@@ -1,6 +1,6 @@
 """`dt.gather`, for losses that compare the samples of a batch with each other."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -42,15 +42,16 @@ class _Scope:
 
     cluster: Cluster
     used: bool = False
+    interceptor: Callable[[Tensor], Tensor] | None = None  # what answers in place of the ranks
 
 
 _scopes = [_Scope(Cluster())]
 
 
 @contextmanager
-def using_cluster(cluster: Cluster) -> Iterator[_Scope]:
-    """Make `gather` take its rows from this cluster's ranks. Scopes can be nested."""
-    _scopes.append(_Scope(cluster))
+def using_cluster(cluster: Cluster, interceptor: Callable[[Tensor], Tensor] | None = None) -> Iterator[_Scope]:
+    """Make `gather` take its rows from this cluster's ranks, or from an `interceptor`. Scopes can be nested."""
+    _scopes.append(_Scope(cluster, interceptor=interceptor))
     try:
         yield _scopes[-1]
     finally:
@@ -58,9 +59,11 @@ def using_cluster(cluster: Cluster) -> Iterator[_Scope]:
 
 
 def gather(tensor: Tensor) -> Tensor:
-    """Every rank's rows, in the order of the batch, with gradients. All ranks must make the same calls of it."""
+    """The rows of every rank and pass, in the order of the batch, with gradients. All must make the same calls."""
     scope = _scopes[-1]
     scope.used = True
+    if scope.interceptor:
+        return scope.interceptor(tensor)
     cluster = scope.cluster
     if cluster.size == 1:
         return tensor

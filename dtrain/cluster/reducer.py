@@ -11,6 +11,7 @@ from dtrain.cluster.local import Cluster
 from dtrain.errors import ConfigError
 
 BUCKET_BYTES = 16 << 20
+_FIRST_FLAG = 2  # in the last bucket's extra elements, after the count and the loss
 
 
 class _Bucket:
@@ -72,7 +73,7 @@ def _comm_dtype(dtype: torch.dtype, fp16_allreduce: bool) -> torch.dtype | None:
 
 
 def _make_buckets(params: list[Tensor], fp16_allreduce: bool) -> list[_Bucket]:
-    """The buckets in the order of sending. The last one's `extra` holds the count, then a flag for each parameter."""
+    """The buckets in the order of sending. The last also has the count, the loss, and a flag for each parameter."""
     groups = _group_by_bucket(params)
     like = params[0]
     # 16 bits cannot hold a count, so with those the last bucket has no gradients.
@@ -82,14 +83,14 @@ def _make_buckets(params: list[Tensor], fp16_allreduce: bool) -> list[_Bucket]:
     else:
         last_group = groups.pop()
     buckets = [_Bucket(group, group[0], 0, _comm_dtype(group[0].dtype, fp16_allreduce)) for group in groups]
-    return [*buckets, _Bucket(last_group, like, 1 + len(params), None)]
+    return [*buckets, _Bucket(last_group, like, _FIRST_FLAG + len(params), None)]
 
 
 class Reducer:
     """All-reduces the gradients of one optimizer's parameters.
 
-    The last bucket also carries each rank's count and which parameters got a gradient. So a step makes no other
-    collective call, a rank with no samples takes part with zeros, and a parameter that no rank used keeps no gradient.
+    The last bucket also carries each rank's count and loss, and which parameters got a gradient. So a step makes no
+    other collective, a rank with no samples takes part with zeros, and a parameter that no rank used keeps no gradient.
 
     When a bucket is full depends on which parameters a rank has used. So that all ranks make their collective calls in
     one order, none is sent until the backward pass has passed every all-reduce that the step made, such as BatchNorm's.
@@ -134,15 +135,15 @@ class Reducer:
             next_bucket = self.buckets[len(self._waits)]
 
     @torch.no_grad()
-    def finish(self, count: float | Tensor) -> Tensor:
-        """Leave the summed gradients in the parameters, and return the sum of `count`."""
+    def finish(self, count: float | Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
+        """Leave the summed gradients in the parameters, and return the sums of `count` and `loss`."""
         self._in_last_backward = False
         self.cluster.forward_all_reduces = 0
-        # Element 0 is the count. Element i is 1 if parameter i - 1 has a gradient here.
         extra = self.buckets[-1].extra
-        unused = [i for i, param in enumerate(self.params, 1) if param.grad is None]
+        unused = [i for i, param in enumerate(self.params, _FIRST_FLAG) if param.grad is None]
         extra.fill_(1)
         extra[0].fill_(count.squeeze() if isinstance(count, Tensor) else count)  # assigning would wait for a GPU
+        extra[1].fill_(loss)
         if unused:
             extra[unused] = 0
 
@@ -157,8 +158,8 @@ class Reducer:
         if unused:  # the only case that reads from the device
             for i, ranks_with_gradient in zip(unused, extra[unused].tolist(), strict=True):
                 if not ranks_with_gradient:
-                    self.params[i - 1].grad = None
-        return extra[0]
+                    self.params[i - _FIRST_FLAG].grad = None
+        return extra[0], extra[1]
 
     def close(self) -> None:
         """Remove the hooks from the parameters."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
@@ -18,8 +19,10 @@ from dtrain.cluster.local import Cluster
 from dtrain.config import context
 from dtrain.config.config import Config
 from dtrain.config.spec import RunSpec
+from dtrain.curves import Extent
 from dtrain.data import Data
 from dtrain.data.connect import connect
+from dtrain.data.splits.steps_only import NoData
 from dtrain.engine import sanity
 from dtrain.engine.evaluator import Evaluator
 from dtrain.engine.hook_runner import HookRunner
@@ -43,15 +46,18 @@ from dtrain.metrics.confusion import CONFUSION
 from dtrain.metrics.meter import Meter
 from dtrain.model import finetune, meta
 from dtrain.model.average import WeightAverage
+from dtrain.model.averaged_view import AveragedView
 from dtrain.model.modes import TrainingModes
 from dtrain.model.optimizers import load_optimizer_state
 from dtrain.progress import Progress
 from dtrain.run import forking, identity
 from dtrain.sharding import Sharding
+from dtrain.steering.rates import _total_steps as total_steps
 from dtrain.steering.schedulers import SchedulerCurve, is_scheduler
 from dtrain.steering.steering import Steering
 from dtrain.storage.changes import ChangeLog
 from dtrain.storage.checkpoints import Checkpoint, weights_in
+from dtrain.update import Unavailable, services
 from dtrain.utils import seeding
 
 
@@ -134,9 +140,10 @@ def _build_estimator(
     estimator.progress = Progress()
     estimator.fresh = checkpoint is None
 
-    estimator.data = data or _call(estimator, config, "data", Data)
+    estimator.data = data or _build_data(estimator, config)
     undo.callback(estimator.data.close)
     connect(estimator.data, config, device, cluster)
+    services(estimator).providers["total_steps"] = partial(_total_steps, estimator)
     sharded = _build_modules(estimator, config, cluster, checkpoint, undo)
     optimizers = _build_optimizers(estimator, config, sharded)
     metrics = _build_metrics(estimator, config)
@@ -151,6 +158,7 @@ def _build_estimator(
         sharded.finish_building()
     sanity.check_optimizers(estimator, optimizers, isinstance(curve, SchedulerCurve))
     sanity.warn_of_unused_settings(config, estimator, optimizers)
+    sanity.check_update_methods(estimator)
     estimator.ctx = config.ctx
     return _Built(estimator, optimizers, metrics, curve, hooks, sharded)
 
@@ -164,9 +172,10 @@ def _build_engine(
     modes = TrainingModes(estimator)
     app = AppState(estimator, hook_list, trainer, config.secrets)
     hooks = HookRunner(hook_list, trainer, app, modes)
+    average = WeightAverage(estimator.model, built.optimizers.values(), config.ctx)
+    services(estimator).providers["averaged_model"] = partial(_averaged_model, estimator, average, bool(built.sharding))
     runtime = Runtime(config, cluster, estimator, _stored_layout(spec, estimator), built.sharding, undo)
     steering = Steering(config, estimator, built.optimizers.values(), built.curve, changes, runtime.check_division)
-    average = WeightAverage(estimator.model, built.optimizers.values(), config.ctx)
     evaluator = Evaluator(estimator, built.metrics, runtime, hooks, app, average)
     runner = StepRunner(estimator, runtime, Meter(evaluator.additive, runtime.cuda_graphs))
     losses = LossWatch()
@@ -195,6 +204,32 @@ def _call(estimator: Estimator, config: Config, what: str, kind: Any = object) -
     estimator.ctx = config.ctx
     with context.ctx(**config.ctx):
         return sanity.check_return_type(f"build_{what}", getattr(estimator, f"build_{what}")(), kind)
+
+
+def _build_data(estimator: Estimator, config: Config) -> Data:
+    data = _call(estimator, config, "data", Data | None)
+    if data is not None:
+        return data
+    if not config.ctx.max_steps:
+        raise ConfigError(
+            "build_data has returned None. It must return a dt.data.Data, or if the step makes its own data, the run"
+            " needs max_steps."
+        )
+    with context.ctx(**config.ctx):
+        return NoData()
+
+
+def _total_steps(estimator: Estimator) -> int | None:
+    steps_per_epoch = estimator.data.train.num_batch if estimator.data.train else None
+    return total_steps(estimator.ctx, Extent(steps_per_epoch, None, estimator.progress.rebatched))
+
+
+def _averaged_model(estimator: Estimator, average: WeightAverage, is_sharded: bool) -> AveragedView:
+    if not average.enabled:
+        raise Unavailable("self.averaged_model needs the setting average, such as average = ema.")
+    if is_sharded:
+        raise Unavailable("self.averaged_model cannot be combined with shard.")
+    return AveragedView(estimator.model, average.means)
 
 
 def _move_to_device(estimator: Estimator) -> None:

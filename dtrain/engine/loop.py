@@ -7,23 +7,25 @@ alone unless a command says otherwise.
 """
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
 from time import monotonic, sleep
+from typing import Any
 
 import numpy as np
 
 from dtrain import log
 from dtrain.checkpointing.checkpointer import Checkpointer
 from dtrain.data.splits.base import Batch
+from dtrain.data.splits.steps_only import NoData, can_validate
 from dtrain.engine.build import Engine
 from dtrain.engine.data_stall import DataStallDetector
 from dtrain.engine.evaluator import Abandoned
 from dtrain.engine.step_undo import StepUndo
 from dtrain.errors import ConfigError, Diverged, LostContact, WriteError
-from dtrain.estimator import known_loss
+from dtrain.estimator import has_own_optimize, known_loss
 from dtrain.link.messages import Message
 from dtrain.metrics.meter import MetricSums
 from dtrain.metrics.named import Sums
@@ -165,7 +167,10 @@ class Loop:
                 self.hooks.batch = batch = self.data.train.revise(batch)
             self.runner.meter.expect_sources(batch.sources)
             steering.update_optimizers(progress.step)
-            self.runner.run(batch._replace(passes=[]) if progress.step in steering.skipped else batch)
+            if progress.step in steering.skipped:
+                self.runner.skip()
+            else:
+                self.runner.run(batch)
             progress.step += 1
             progress.position += batch.samples
             progress.settled = False
@@ -241,7 +246,7 @@ class Loop:
         steps = self.runner.meter.steps
         if not steps:
             return
-        own = *self.runner.meter.drain(), self.reporter.timer.stop(steps, self.runner.take_waited())
+        own = *self.runner.meter.drain(), self.reporter.timer.stop(steps, self.runner.passes.take_waited())
         tallies, sums_by_step, intervals = zip(*self.cluster.all_gather(own), strict=True)
         tally = MetricSums.merge(tallies)
         MetricSums(self.progress.sums).add(tally)
@@ -252,7 +257,7 @@ class Loop:
         self._data_watch.add(intervals[0])
 
         first_step = self.progress.step - steps + 1
-        for name in self.runner.loss_names.values():
+        for name in self.runner.passes.loss_names.values():
             if not np.isfinite(tally.sums.get(name, 0)).all():
                 raise self._divergence(name, metrics, loss_sums, first_step)
         self._outcomes.compare_losses(first_step, self.losses.tolist())
@@ -286,9 +291,8 @@ class Loop:
         step = progress.step
         epoch_ended = step > 0 and progress.position == 0
         finished = bool(self._limit_reached())
-        has_losses = progress.train if epoch_ended else progress.sums
-        if step and (epoch_ended or finished) and not has_losses and step - 1 not in self.steering.skipped:
-            raise ConfigError("step has returned None for every batch. It must return the loss.")
+        if step and (epoch_ended or finished):
+            self._require_losses(progress.train if epoch_ended else progress.sums)
 
         regular = (epoch_ended and _is_due(ctx.validate_ep, progress.epoch)) or _is_due(ctx.validate_steps, step)
         try:
@@ -306,10 +310,18 @@ class Loop:
         if is_anchor or is_best:
             self.checkpointer.save(is_anchor)
 
+    def _require_losses(self, epoch_metrics: Mapping[str, Any]) -> None:
+        """Raise ConfigError after an epoch in which nothing was learnt. One with no data set may only have explored."""
+        if epoch_metrics or self.progress.step - 1 in self.steering.skipped or isinstance(self.data, NoData):
+            return
+        if has_own_optimize(self.state.estimator):
+            raise ConfigError("optimize has computed no loss in a whole epoch. It must call compute_gradients.")
+        raise ConfigError("step has returned None for every batch. It must return the loss.")
+
     def _validate(self, regular: bool, last: bool) -> tuple[dict[str, float], bool]:
         """Validate, if there is data for it, and return the metrics and whether they are the best so far."""
         self.evaluator.measure_statistics()
-        if not self.data.valid:
+        if not can_validate(self.data):
             return {}, False
         valid = self.evaluator.validate(regular, lambda: self.signals.received, last)
         is_best = bool(valid) and self.evaluator.update_best(valid, self.progress.step, regular)
@@ -386,7 +398,7 @@ class Loop:
             return
         with suppress(Exception):  # it is the first error that the user needs
             if self.runner.updated or (self._in_step and not self._undo.restore()):
-                log.std.warning("The failed step has changed the state, so the run stays at its last checkpoint.")
+                log.std.warning("The failed step may have changed the state, so the run stays at its last checkpoint.")
             elif self.cluster.try_barrier(f"{self.reporter.folder} {self.progress.step}"):
                 self.runner.meter.drop_unfinished()
                 if self._epoch_end_pending:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,15 +13,17 @@ from dtrain.cluster.local import Cluster
 from dtrain.cluster.reducer import Reducer
 from dtrain.config.config import Config
 from dtrain.data.splits.base import Batch
+from dtrain.engine.division_guards import DivisionGuards
 from dtrain.errors import ConfigError
-from dtrain.estimator import Estimator, all_layers
+from dtrain.estimator import Estimator, all_layers, has_own_optimize
 from dtrain.model import blocks, onednn_matmul
 from dtrain.model.activation_checkpointing import checkpoint_activations
 from dtrain.model.compiling import compile_model
 from dtrain.probes import layout
-from dtrain.probes.division import DivisionGuard
+from dtrain.probes.division import DivisionGuard, require_samples_in_every_pass
 from dtrain.sharding import Sharding
 from dtrain.sharding.update import ReplicatedReducer
+from dtrain.update import Objective
 from dtrain.utils import seeding
 
 _AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -57,9 +60,10 @@ class Runtime:
 
         self.channels_last = self._choose_layout(channels_last)
         estimator.data.set_channels_last(self.channels_last)
-        undo.enter_context(gathering.using_cluster(cluster))
-        self.division = DivisionGuard(
-            estimator, cluster, self.autocast, bool(sharding), config.builtin("allow_coupling")
+        self.gather_scope = undo.enter_context(gathering.using_cluster(cluster))
+        allowed = config.builtin("allow_coupling")
+        self.division = DivisionGuards(
+            estimator, partial(DivisionGuard, estimator, cluster, self.autocast, bool(sharding), allowed)
         )
         self._sync_bn = self._share_batchnorm_statistics()
         if config.builtin("checkpoint_activations"):
@@ -76,6 +80,8 @@ class Runtime:
         if chosen_before is not None:
             return chosen_before
         if not self._estimator.data.train or self.sharding:  # FSDP cannot take a backward pass back
+            return False
+        if has_own_optimize(self._estimator):  # whose functions are not known before it runs
             return False
         return all(self.cluster.all_gather(layout.supports_channels_last(self._estimator, self.autocast)))
 
@@ -109,15 +115,9 @@ class Runtime:
         """Raise ConfigError unless the ranks can each cut their share of a step into so many passes."""
         if self.cuda_graphs and passes > 1:
             raise ConfigError("The CUDA graphs of this compile_mode overwrite the gradients that accumulate adds up.")
-        gathers = self.division.check(passes).gathers
-        if self.cluster.size > 1 and (gathers or (self.shares_statistics and self._ctx.sync_bn)):
-            data = self._estimator.data
-            present = data.placement.accumulate
-            data.set_accumulate(passes)
-            try:
-                data.train.require_samples_in_every_pass("dt.gather" if gathers else "sync_bn")
-            finally:
-                data.set_accumulate(present)
+        self.division.check(passes)
+        if self.shares_statistics and self._ctx.sync_bn:
+            require_samples_in_every_pass(self._estimator.data, passes, "sync_bn")
 
     def around_step(self, batch: Batch) -> AbstractContextManager[None]:
         """The context of a whole training step."""
@@ -146,6 +146,20 @@ class Runtime:
     def around_passes(self) -> AbstractContextManager[None]:
         """The context of the forward and backward passes that a rank makes for one update."""
         return self.sharding.lockstep.training() if self.sharding else _NO_CONTEXT
+
+    def around_optimize(self) -> AbstractContextManager[None]:
+        """The context of an own `optimize`, in which sharded gradients can be mixed with plain ones."""
+        if not self.sharding:
+            return _NO_CONTEXT
+        from torch.distributed.tensor.experimental import implicit_replication
+
+        return implicit_replication()
+
+    def runnable(self, objective: Objective) -> Objective:
+        """An objective whose function can be called on a sharded model, as `step` can."""
+        if self.sharding and objective.function:
+            return objective._replace(function=self.sharding.lockstep.as_step_method(objective.function))
+        return objective
 
     def reducer(self, name: str, params: Sequence[Tensor]) -> Reducer | None:
         """The Reducer that sums the gradients of one optimizer over the ranks, if there are several."""

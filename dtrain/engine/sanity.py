@@ -10,7 +10,7 @@ from dtrain.config.config import Config
 from dtrain.config.settings import Settings
 from dtrain.config.sources import DEFAULT, OPTIMIZER
 from dtrain.errors import ConfigError, closest_match
-from dtrain.estimator import Estimator, takes
+from dtrain.estimator import Estimator, has_own_optimize, is_override, takes
 from dtrain.hooks import EVENTS, Hook
 
 # The methods of a LightningModule, and what an estimator calls them.
@@ -21,6 +21,8 @@ _LIGHTNING_METHODS = {
 }
 _OPTIMIZER_SETTINGS = ("optim", "nesterov", "alpha", "beta2", "opt_eps", "lr_groups", "decay_norms")
 _LOSS_ATTRIBUTE_BY_SETTING = {"label_smoothing": "label_smoothing", "ignore_label": "ignore_index"}
+# An app may well have a name like one of these, such as `optimizer`, for something else.
+_COMMON_WORDS = ("transient", "optimize", "compute_gradients", "apply_gradients", "averaged_model", "total_steps")
 _MISSPELLING_SIMILARITY = 0.92  # from which a name counts as a misspelling of another
 
 
@@ -37,8 +39,7 @@ def check_method_names(subclass: type, base: type) -> None:
     not_overridden = [
         name
         for name, value in vars(base).items()
-        # An app may well have a word like "transient".
-        if not name.startswith("_") and getattr(subclass, name) is value and name != "transient"
+        if not name.startswith("_") and getattr(subclass, name) is value and name not in _COMMON_WORDS
     ]
     is_idle_hook = base is Hook and {"begin", "post_step", "post_epoch", "end"} <= set(not_overridden)
     for name in dir(subclass):
@@ -52,6 +53,18 @@ def check_method_names(subclass: type, base: type) -> None:
             raise ConfigError(f"dtrain never calls {subclass.__name__}.{name}. A hook has {events}.")
 
 
+def check_update_methods(estimator: Estimator) -> None:
+    """Warn of a method that has the name of a part of the update, and that neither dtrain nor the app will call."""
+    if has_own_optimize(estimator):
+        return
+    app = type(estimator).__name__
+    if is_override(estimator, "optimize"):
+        log.std.warning("dtrain does not call %s.optimize, since it does not take (self, batch).", app)
+    for name in ("compute_gradients", "apply_gradients"):
+        if is_override(estimator, name):
+            log.std.warning("dtrain does not call %s.%s. To change the update, override optimize.", app, name)
+
+
 def check_optimizers(estimator: Estimator, built: Mapping[str, Optimizer], scheduled: bool) -> None:
     """Raise ConfigError if the optimizers do not fit `step` or the model, or have a scheduler that is not known.
 
@@ -59,7 +72,7 @@ def check_optimizers(estimator: Estimator, built: Mapping[str, Optimizer], sched
     """
     are_named = isinstance(estimator.optimizer, Mapping)
     arguments = ("batch", "name") if are_named else ("batch",)
-    if not takes(estimator.step, *arguments):
+    if not takes(estimator.step, *arguments) and not has_own_optimize(estimator):
         why = ", since build_optimizer returns named optimizers" if are_named else ""
         raise ConfigError(f"{type(estimator).__name__}.step must take (self, {', '.join(arguments)}){why}.")
     known_params = set(estimator.named_parameters().values())

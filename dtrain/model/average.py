@@ -57,6 +57,10 @@ class WeightAverage:
         """Whether this tensor has another value for scoring than for training."""
         return any(tensor is self._live[index] for index in self._replaced_indices())
 
+    def means(self) -> dict[Tensor, Tensor]:
+        """The average of each of the model's tensors that has one so far."""
+        return {self._live[index]: mean for index, mean in self._means.items()}
+
     def first_step(self, extent: Extent) -> int:
         """The first step whose weights enter the average."""
         return extent.step_at(self._start, "average_start") + 1

@@ -10,7 +10,6 @@ import torch
 
 from dtrain.data.order import Indices
 from dtrain.errors import join_names
-from dtrain.estimator import step_names
 from dtrain.probes import counters
 from dtrain.probes.dispatch import CannotRehearse
 from dtrain.probes.rehearsal import Outcome, Pass, Rehearsal
@@ -20,8 +19,12 @@ NOISE_DEVIATIONS = 6  # standard deviations by which random losses may differ by
 
 COUPLING_ADVICE = (
     "If it is a mean over tokens or with class weights, return dt.Step(loss, count). If padding reaches it, mask that."
-    " If it compares samples, take them through dt.gather and keep accumulate at 1. To train on the parts' losses all"
+    " If it compares samples, take them through dt.gather. To train on the parts' losses all"
     " the same, set allow_coupling."
+)
+GATHER_ADVICE = (
+    "Gather all that the loss compares, labels too, and compute it over all the gathered rows. A pass does not know"
+    " where its own rows lie among them."
 )
 
 
@@ -37,15 +40,15 @@ class Coupling(NamedTuple):
 
     def refusal(self, ranks: int, passes: int) -> str:
         """Return why a batch cannot be divided over so many ranks and passes, or "" if it can."""
-        if self.gathers and passes > 1:
-            return "A loss that uses dt.gather needs all its samples in one pass. Keep accumulate at 1, without length."
-        if self.gathers:
+        if self.gathers and passes == 1:
             return ""
         if self.carried and passes > 1:
             return (
                 f"Each call of step depends on the one before, through {self.pooled or self.carried}, so accumulate"
                 " would change the result. Keep accumulate at 1, or count steps by self.progress.step."
             )
+        if self.gathers and self.coupled:
+            return f"{self.coupled}, so accumulate would change it. {GATHER_ADVICE}"
         if self.pooled and ranks > 1:
             return (
                 f"The step updates {self.pooled} from its samples, so each rank would keep another. Update it from"
@@ -98,6 +101,9 @@ class CouplingProbe:
         whole = self._run_pieces(self._groups[:1])
         self._stateful = self._broadcast(bool(self._rehearsal.changed))
         if self._broadcast(self._rehearsal.gathers):
+            self._rehearsal.gathers = True
+            if self._rehearsal.has_backward and divisible:  # or else such a step is never run in several passes
+                self._test_gathering(whole)
             return
         if not whole.means.isfinite().all():
             raise CannotRehearse("the loss of its rehearsal is not finite. Later batches are still tried")
@@ -114,6 +120,20 @@ class CouplingProbe:
             self._rehearsal.autocast = nullcontext
             evidence = self._find_difference(self._run_pieces(self._groups))
         self.result = self.result._replace(coupled=evidence)
+
+    def _test_gathering(self, whole: Outcome) -> None:
+        """Test whether passes that gather each other's rows give the loss of the first group, which is `whole`."""
+        pieces = _split_unevenly(self._groups[0])
+        if self._stateful:
+            self.result = self.result._replace(carried=self._find_carried_state(self._groups[0]))
+        parts = self._run_trial(pieces, seed=0, backward=False)
+        if parts.means.allclose(whole.means, self._tolerance().loss, 1e-6):
+            return
+        reseeded = self._run_trial(self._groups[:1], seed=1, backward=False)
+        if reseeded.means.allclose(whole.means, AT_START.loss, 1e-6):
+            self.result = self.result._replace(coupled=self._describe_losses(whole.means, parts.means))
+        else:
+            self.result = self.result._replace(untested="its loss is random, and it uses dt.gather.")
 
     # Whether a sample's loss depends on the others.
 
@@ -152,7 +172,7 @@ class CouplingProbe:
 
     def _describe_losses(self, whole: torch.Tensor, parts: torch.Tensor) -> str:
         worst = int((whole - parts).abs().nan_to_num(math.inf).argmax())
-        loss = f"{step_names(self._estimator)[worst]} loss".strip()
+        loss = f"{self._rehearsal.objectives[worst].optimizer} loss".strip()
         return (
             f"The {loss} of {len(self._groups[0])} samples is {whole[worst]:.4g}, and of their parts {parts[worst]:.4g}"
         )
@@ -181,7 +201,7 @@ class CouplingProbe:
                 self.result = self.result._replace(
                     pooled=self._broadcast(_find_pooled_state(after_whole, self._rehearsal.changed))
                 )
-        elif divisible and len(step_names(self._estimator)) > 1:
+        elif divisible and len(self._rehearsal.objectives) > 1:
             # One optimizer's call may leave something for the next one's, which would get only the last pass's.
             together = self._run_trial(_split_unevenly(group), seed=0, backward=False)
             separately = self._run_pieces(_split_unevenly(group), backward=False)

@@ -1,7 +1,8 @@
 """Decides when and on which samples the division of a batch is tested, and refuses a division that is unsafe."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 
 from dtrain import log, optim
 from dtrain.cluster.local import Cluster
+from dtrain.data import Data
 from dtrain.data.order import Indices
 from dtrain.data.probe_batches import ProbeBatches
 from dtrain.errors import ConfigError
@@ -17,9 +19,11 @@ from dtrain.estimator import Estimator
 from dtrain.probes.coupling import Coupling, CouplingProbe
 from dtrain.probes.dispatch import CannotRehearse, FixedDraws
 from dtrain.probes.rehearsal import Autocast, Rehearsal, explain_failure
+from dtrain.update import Objective
 from dtrain.utils import nests, seeding
 
 MAX_TESTED_PASSES = 4  # that a rank tests in mid-run
+_FUNCTION_ATTRIBUTE = "<step function>"
 
 
 class DivisionGuard:
@@ -42,28 +46,50 @@ class DivisionGuard:
         self._autocast = autocast
         self._sharded = sharded
         self._allowed = allowed
+        self.objective: Objective | None = None  # what is tested in place of `step`
         self._result: Coupling | None = None
         self._tested_at = -1  # the step of the latest test
+        self._retested_at = -1
         self._logged: set[str] = set()
 
-    def check(self, accumulate: int) -> Coupling:
+    @property
+    def caches_gradients(self) -> bool:
+        """Whether the step uses `dt.gather` across passes, which takes gradient caching."""
+        gathers = self._result is not None and self._result.gathers
+        return gathers and self._has_several_passes() and not self._allowed
+
+    @property
+    def forbids_gathering(self) -> bool:
+        """Whether a call of `dt.gather` would get only its own pass's rows, since no test has seen it coming."""
+        return not self._allowed and not (self._result and self._result.gathers) and self._has_several_passes()
+
+    def _has_several_passes(self) -> bool:
+        return self._passes(self._estimator.data.placement.accumulate) > 1
+
+    def check(self, accumulate: int) -> None:
         """Raise ConfigError if this division changes the result. Call before a start or a new `accumulate`."""
         ranks = self._cluster.size
         passes = self._passes(accumulate)
         step = self._estimator.progress.step
         if ranks * passes == 1 or (self._allowed and ranks == 1):  # several ranks still have to know of dt.gather
-            return Coupling()
+            return
         if not self._allowed and self._uses_opacus():
             raise ConfigError(
                 "Opacus clips and averages the gradients of one whole batch, so it takes neither accumulate nor several"
                 " ranks."
             )
         if self._result is None or (ranks == 1 and self._tested_at != step):
-            self._result = self.examine(passes, 1)
+            self._result = self._test(passes, 1)
             self._tested_at = step
-        if not self._allowed and (refusal := self._result.refusal(ranks, passes)):
+        if not self._allowed and (refusal := self._refusal(self._result, passes)):
             raise ConfigError(refusal)
-        return self._result
+        if self._result.gathers and ranks > 1:
+            require_samples_in_every_pass(self._estimator.data, accumulate, "dt.gather")
+
+    def _refusal(self, result: Coupling, passes: int) -> str:
+        if result.gathers and passes > 1 and self._sharded:
+            return "With shard, a loss that uses dt.gather needs each rank's samples in one pass. Keep accumulate at 1."
+        return result.refusal(self._cluster.size, passes)
 
     def retest(self, accumulate: int) -> float:
         """Test again if a test is due, and return the step at which the next is. Call between two steps.
@@ -78,16 +104,24 @@ class DivisionGuard:
         if ranks * passes == 1 or self._allowed:
             return math.inf
         needs_test = self._result is None or bool(self._result.untested and "untested" not in self._logged)
-        if step.bit_count() == 1 or (needs_test and step != self._tested_at):
-            self._result = self.examine(passes, MAX_TESTED_PASSES)
+        is_due = step.bit_count() == 1 and step != self._retested_at
+        if is_due or (needs_test and step != self._tested_at):
+            self._retested_at = step
+            self._result = self._test(passes, MAX_TESTED_PASSES)
             self._tested_at = step
             needs_test = False
-            if refusal := self._result.refusal(ranks, passes):
+            if refusal := self._refusal(self._result, passes):
                 raise ConfigError(
                     f"A test after step {step:,} has failed, and earlier steps may be affected. {refusal}"
                 )
             self._log_limitations(self._result)
         return step + 1 if needs_test else 1 << step.bit_length()
+
+    def _test(self, passes: int, max_passes: int) -> Coupling:
+        result = self.examine(passes, max_passes)
+        if result.gathers and passes == 1:  # only a division into passes would need the rest of the test
+            return result._replace(untested="")
+        return result
 
     def _log_limitations(self, result: Coupling) -> None:
         """Log what the test cannot show, once for each cause."""
@@ -124,9 +158,10 @@ class DivisionGuard:
         untested = ""
         try:
             if groups := self._groups(passes)[:max_passes]:
-                rehearsal = Rehearsal(self._estimator, self._autocast)
-                probe = CouplingProbe(rehearsal, groups, self._collate, self._broadcast)
-                probe.run(self._samples.is_divisible)
+                with _held_by(self._estimator, self.objective):
+                    rehearsal = Rehearsal(self._estimator, self._autocast, self.objective)
+                    probe = CouplingProbe(rehearsal, groups, self._collate, self._broadcast)
+                    probe.run(self._samples.is_divisible)
         except Exception as error:
             log.model.debug("The rehearsal of dividing a batch failed.", exc_info=True)
             untested = explain_failure(error)
@@ -184,3 +219,26 @@ class DivisionGuard:
         if any(isinstance(received, Coupling) for received in values):
             raise CannotRehearse("another rank's rehearsal has failed")
         return values[0]
+
+
+def require_samples_in_every_pass(data: Data, accumulate: int, setting: str) -> None:
+    """Raise ConfigError, in the name of `setting`, if this `accumulate` would leave any rank a pass without samples."""
+    present = data.placement.accumulate
+    data.set_accumulate(accumulate)
+    try:
+        data.train.require_samples_in_every_pass(setting)
+    finally:
+        data.set_accumulate(present)
+
+
+@contextmanager
+def _held_by(estimator: Estimator, objective: Objective | None) -> Iterator[None]:
+    """Make an objective's function an attribute for a while, so that a rehearsal undoes what its closure collects."""
+    if objective is None or objective.function is None:
+        yield
+        return
+    vars(estimator)[_FUNCTION_ATTRIBUTE] = objective.function
+    try:
+        yield
+    finally:
+        del vars(estimator)[_FUNCTION_ATTRIBUTE]

@@ -14,11 +14,14 @@ from dtrain.cluster import batchnorm, gathering, shards
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.process import without_tf32
 from dtrain.errors import ConfigError
-from dtrain.estimator import Estimator, all_layers, call_step
+from dtrain.estimator import Estimator, all_layers, call_step, step_names
+from dtrain.metrics.meter import Step
+from dtrain.model.gradient_cache import GradientCache
 from dtrain.model.preserving import modes_preserved
 from dtrain.probes.data_snapshot import DataSnapshot
 from dtrain.probes.dispatch import CannotRehearse, FixedDraws, WriteGuard
 from dtrain.sharding.graph import AutogradGraph
+from dtrain.update import Objective
 from dtrain.utils import nests, private, seeding
 
 GRADIENT_SAMPLE_SIZE = 4096  # roughly the elements of each parameter's gradient that are compared
@@ -53,12 +56,16 @@ class Outcome(NamedTuple):
 class Rehearsal:
     """Runs trials of the user's step, and restores a snapshot of the user's objects after each `trial`.
 
-    Raises CannotRehearse if the objects include an iterator that a step may consume.
+    `objective` stands in for `step` under each optimizer's name. Raises CannotRehearse if the objects include an
+    iterator that a step may consume.
     """
 
-    def __init__(self, estimator: Estimator, autocast: Autocast = nullcontext) -> None:
+    def __init__(
+        self, estimator: Estimator, autocast: Autocast = nullcontext, objective: Objective | None = None
+    ) -> None:
         self.estimator = estimator
         self.autocast = autocast
+        self.objectives = [objective] if objective else [Objective(None, name) for name in step_names(estimator)]
         self.state = UserState(estimator, buffers=True)
         self._data = DataSnapshot(estimator)
         self._params = list(estimator.named_parameters().values())
@@ -126,23 +133,37 @@ class Rehearsal:
     def step(self, passes: Sequence[Pass], seed: int = 0, backward: bool = True) -> Outcome:
         """Run a training step up to its update, within a `trial`. Each call of `step` starts from the same seed."""
         by_name = optim.group_by_step(self.estimator.optimizer)
-        trained = [
-            {param for optimizer in optimizers for param in optim.parameters(optimizer) if param.requires_grad}
-            for optimizers in by_name.values()
-        ]
-        all_trained = set[Tensor]().union(*trained)
-        zeros = torch.zeros(len(by_name), dtype=torch.float64, device="cpu")
+        trained = {
+            name: {param for optimizer in optimizers for param in optim.parameters(optimizer) if param.requires_grad}
+            for name, optimizers in by_name.items()
+        }
+        all_trained = set[Tensor]().union(*trained.values())
+        zeros = torch.zeros(len(self.objectives), dtype=torch.float64, device="cpu")
         outcome = Outcome(zeros, zeros.clone(), {})
-        for number, name in enumerate(by_name):
-            with _frozen(all_trained - trained[number]):
+        for number, objective in enumerate(self.objectives):
+            with _frozen(all_trained - trained[objective.optimizer]):
+                cache = self._gather_across(passes, objective, seed) if self.gathers else None
                 for inputs, samples in passes:
-                    seeding.seed(seed, self.estimator.device)
-                    with self.state.generators_seeded(seed), self.autocast():
-                        step = call_step(self.estimator, inputs, name)
+                    with cache.replaying() if cache else nullcontext():
+                        step = self._call(objective, inputs, seed)
                     if step is not None:
                         self._accumulate(outcome, number, step.loss, float(step.counted(samples)), backward)
                     del step  # and with it the pass's activations
         return outcome
+
+    def _gather_across(self, passes: Sequence[Pass], objective: Objective, seed: int) -> GradientCache:
+        """Collect the rows that some passes give to `dt.gather`."""
+        cache = GradientCache(Cluster())
+        for inputs, _ in passes:
+            with cache.collecting():
+                self._call(objective, inputs, seed)
+        cache.join_rows()
+        return cache
+
+    def _call(self, objective: Objective, inputs: Any, seed: int) -> Step | None:
+        seeding.seed(seed, self.estimator.device)
+        with self.state.generators_seeded(seed), self.autocast():
+            return call_step(self.estimator, inputs, objective.optimizer, objective.function)
 
     def _accumulate(self, outcome: Outcome, number: int, loss: Tensor, count: float, backward: bool) -> None:
         """Add one pass to the outcome's sums for the name with this index."""

@@ -115,6 +115,11 @@ class Lockstep:
         finally:
             self._training = False
 
+    def as_step_method(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Wrap a function that the coming passes call in place of `step`. Every rank must give the same."""
+        self._step_methods["function"] = function
+        return partial(self._around_step, "function", function)
+
     def shadow_remaining_passes(self) -> None:
         """Take part, to no effect, in the passes that other ranks have left. Call after the last pass over a batch."""
         while call := self._start_pass(None):

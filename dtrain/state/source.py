@@ -37,6 +37,13 @@ def of_function(code: CodeType, file: str) -> Source | None:
     return Source(_digest(definition), sorted(used), list(_imports(definition)))
 
 
+def dotted_names(code: CodeType) -> set[str]:
+    """Return the names in a function's source, each with its attributes, as in "self.model.fc". It may have none."""
+    tree = _parse_file(code.co_filename)
+    definition = _find_definition(tree, code) if tree else None
+    return set(_dotted_names(definition)) if definition else set()
+
+
 def of_file(file: str) -> Source | None:
     tree = _parse_file(file)
     return Source(_digest(tree), [], list(_imports(tree))) if tree else None

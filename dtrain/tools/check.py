@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
+from itertools import product
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -19,9 +20,10 @@ from dtrain.cluster import batchnorm
 from dtrain.config.spec import RunSpec
 from dtrain.data.fingerprint.fingerprints import compare
 from dtrain.data.splits.base import Batch
+from dtrain.data.splits.steps_only import NoData
 from dtrain.engine.loop import Loop
 from dtrain.errors import Diverged, join_names
-from dtrain.estimator import all_layers, step_names
+from dtrain.estimator import all_layers, has_own_optimize, step_names
 from dtrain.metrics.meter import Meter
 from dtrain.probes import coupling
 from dtrain.probes.division import MAX_TESTED_PASSES
@@ -29,6 +31,7 @@ from dtrain.probes.outside_state import OutsideState
 from dtrain.progress import Progress
 from dtrain.state import walker
 from dtrain.storage.checkpoints import Checkpoint
+from dtrain.update import Objective
 
 STEPS = 3  # before the checkpoint, and after it. An epoch is cut to two.
 UNKNOWN_LENGTH = 100_000  # steps, of a run or an epoch that does not tell
@@ -205,16 +208,27 @@ def _check_division(loop: Loop, late: Progress) -> Finding:
     estimator = loop.state.estimator
     if loop.steering.builtin("allow_coupling"):
         return Finding("division", None, "The step may couple samples, so it cannot take accumulate and stay the same.")
+    objectives = loop.runner.objectives if has_own_optimize(estimator) else [None]
+    if isinstance(loop.data, NoData) or not objectives:
+        return Finding("division", None, "The step makes its own batches, which are not divided.")
+    guard = loop.engine.runtime.division.new_guard()
     now = loop.progress.state_dict()
-    for progress, when in ((now, ""), (late.state_dict(), f"As at step {late.step:,}: ")):
+    times = [(now, ""), (late.state_dict(), f"As at step {late.step:,}: ")]
+    for (progress, when), objective in product(times, dict.fromkeys(objectives)):
+        guard.objective = objective
         loop.progress.load_state_dict(progress)
         try:
-            found = loop.engine.runtime.division.examine(loop.steering.ctx.accumulate, MAX_TESTED_PASSES)
+            found = guard.examine(loop.steering.ctx.accumulate, MAX_TESTED_PASSES)
         finally:
             loop.progress.load_state_dict(now)
-        if found.gathers or found.carried:
-            why = "uses dt.gather" if found.gathers else f"carries {found.carried}"
-            return Finding("division", None, f"The step {why}, so it cannot take accumulate and stay the same.")
+        if found.carried:
+            return Finding(
+                "division", None, f"The step carries {found.carried}, so it cannot take accumulate and stay the same."
+            )
+        if found.gathers and found.coupled:
+            return Finding(
+                "division", None, f"The step uses dt.gather, and cannot take accumulate. {coupling.GATHER_ADVICE}"
+            )
         if found.coupled:
             return Finding("division", False, f"{when}{found.coupled}. {coupling.COUPLING_ADVICE}")
         if found.untested:
@@ -239,17 +253,19 @@ def _check_overfit(loop: Loop) -> Finding:
     estimator = loop.state.estimator
     if step_names(estimator) != [""]:
         return Finding("overfit", None, "Named optimizers may work against each other.")
+    if has_own_optimize(estimator) or isinstance(loop.data, NoData):
+        return Finding("overfit", None, "The estimator makes its own updates or batches.")
     batch = _first_batch(loop)
     meter = Meter({})
     with torch.compiler.set_stance("force_eager"), _SoftmaxWatch() as softmax:
-        loop.runner.compute_gradients(batch, "", Meter({}))
+        loop.runner.passes.run(Objective(), batch)
     if softmax.seen:
         return Finding("overfit", False, "Cross-entropy is given probabilities, not raw scores: remove the softmax.")
     adam = torch.optim.Adam([param for param in estimator.named_parameters().values() if param.requires_grad])
     losses: list[float] = []
     deadline = perf_counter() + FIT_SECONDS
     for rate in FIT_RATES:
-        loop.runner.compute_gradients(batch, "", meter)
+        loop.runner.passes.run(Objective(), batch, meter)
         losses.append(meter.latest_values().get("loss", 0.0))
         meter.steps += 1
         gain = (losses[0] - min(losses)) / (abs(losses[0]) or 1)
@@ -287,6 +303,8 @@ class _SoftmaxWatch(TorchFunctionMode):
 
 def _check_data_speed(loop: Loop) -> Finding:
     """Time the wait for batches, with the loader as the run has it, but without the hooks or any update."""
+    if has_own_optimize(loop.state.estimator) or isinstance(loop.data, NoData):
+        return Finding("data", None, "The estimator makes its own updates or batches. `profile` times its steps.")
     waited = worked = 0.0
     with closing(loop.data.train.read()) as batches:
         steps = 0
@@ -295,7 +313,7 @@ def _check_data_speed(loop: Loop) -> Finding:
             got = perf_counter()
             for name in step_names(loop.state.estimator):
                 meter = Meter({})
-                loop.runner.compute_gradients(batch, name, meter)
+                loop.runner.passes.run(Objective(None, name), batch, meter)
                 meter.drain()  # which waits for the device
             if steps:  # the first has the cost of starting in it
                 waited += got - asked

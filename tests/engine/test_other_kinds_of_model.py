@@ -42,15 +42,19 @@ class Ungathered(Contrastive):
         return torch.nn.functional.cross_entropy(left @ right.T + 1e-3 * torch.randn(1), torch.arange(len(left)))
 
 
-@pytest.mark.parametrize(
-    ("program", "cause"),
-    [(Ungathered, "and of their parts"), (Contrastive, "uses dt.gather needs all its samples in one pass")],
-)
-def test_accumulate_is_refused_where_it_would_change_the_loss_also_as_a_command(program, cause):
-    for settings in ({"accumulate": 2}, {"schedule": [[1, "set", "accumulate", 2]]}):
-        with pytest.raises(dt.ConfigError, match=cause):
-            dt.train(program, **settings)
-    assert dt.train(program, accumulate=2, allow_coupling=True).state == "finished"
+ACCUMULATING = [{"accumulate": 2}, {"schedule": [[1, "set", "accumulate", 2]]}]
+
+
+def test_accumulate_is_refused_where_it_would_change_the_loss_also_as_a_command():
+    for settings in ACCUMULATING:
+        with pytest.raises(dt.ConfigError, match="and of their parts"):
+            dt.train(Ungathered, **settings)
+    assert dt.train(Ungathered, accumulate=2, allow_coupling=True).state == "finished"
+
+
+@pytest.mark.parametrize("settings", ACCUMULATING)
+def test_a_gathered_loss_takes_accumulate_also_as_a_command(settings):
+    assert_same(dt.train(Contrastive, **settings), dt.train(Contrastive), 1e-9)
 
 
 def test_accumulate_is_refused_for_a_carried_state_and_not_for_a_random_step():

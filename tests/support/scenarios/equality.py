@@ -6,6 +6,7 @@ from torch.utils.data import IterableDataset
 
 import dtrain as dt
 from support.estimators import Plain, Tokens, Weighted, points
+from support.methods import CachedContrast, MeanTeacher, PackagedSam, PcGrad, Sam
 from support.programs import Contrastive
 
 
@@ -161,6 +162,11 @@ EQUAL = {
     "metrics": (Scored, {"valid_samples": 101, "valid_size": 8}),
     "metrics_of_few_samples": (Scored, {"valid_samples": 3, "best_metric": "loss"}),
     "averaged": (Plain, {"average": "ema", "schedule": [[1.5, "scale", 0.5]]}),
+    "sam": (Sam, {"accumulate": 2, "clip_norm": 0.2}),
+    "packaged_sam": (PackagedSam, {}),
+    "pcgrad": (PcGrad, {}),
+    "cached_contrast": (CachedContrast, {"accumulate": 2}),
+    "mean_teacher": (MeanTeacher, {}),
     "lbfgs": (Plain, {"optim": "LBFGS", "lr_initial": 0.01, "max_steps": 2}),
 }
 

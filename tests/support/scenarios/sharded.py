@@ -105,7 +105,8 @@ class Taught(Plain):
         return F.mse_loss(self.model(batch[0]), self.teacher(batch[0]))
 
 
-EQUAL = {name: entry for name, entry in equality.EQUAL.items() if name not in ("lbfgs", "metrics", "class_weights")}
+NOT_SHARDED = ("lbfgs", "metrics", "class_weights", "cached_contrast", "mean_teacher")
+EQUAL = {name: entry for name, entry in equality.EQUAL.items() if name not in NOT_SHARDED}
 EQUAL |= {
     "text": (Text, {"accumulate": 2}),
     "on_meta": (Text, {"on_meta": True}),

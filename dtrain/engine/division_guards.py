@@ -1,0 +1,65 @@
+"""Seeing to it that each loss which is computed on a divided batch has been tested for that."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from dtrain.data.splits.steps_only import NoData
+from dtrain.errors import ConfigError
+from dtrain.estimator import Estimator, has_own_optimize
+from dtrain.probes.division import DivisionGuard
+from dtrain.update import Objective
+
+
+class DivisionGuards:
+    """Keeps a DivisionGuard for the default update, or one for each function that an own `optimize` computes.
+
+    The default update's tests before a start and between steps. The others test as their function is computed, since
+    only then is it known. Every rank makes the same calls.
+    """
+
+    def __init__(self, estimator: Estimator, new_guard: Callable[[], DivisionGuard]) -> None:
+        self._estimator = estimator
+        self.new_guard = new_guard
+        self._has_data = not isinstance(estimator.data, NoData)
+        self._default = new_guard() if self._has_data and not has_own_optimize(estimator) else None
+        self._by_function: dict[tuple[Any, str, int], DivisionGuard] = {}
+
+    def check(self, accumulate: int) -> None:
+        """Raise ConfigError if the run cannot take this `accumulate`, as far as can be told before a step."""
+        if not self._has_data and accumulate > 1:
+            raise ConfigError("accumulate divides the data's batches, and build_data has returned None. Keep it at 1.")
+        if self._default:
+            self._default.check(accumulate)
+
+    def retest(self, accumulate: int) -> float:
+        """Test the default update again if that is due, and return the step of the next test."""
+        return self._default.retest(accumulate) if self._default else math.inf
+
+    def guard_for(self, objective: Objective, runnable: Objective) -> DivisionGuard | None:
+        """Return the guard of an objective that is to be computed on the data's batch, after any test that is due.
+
+        `runnable` is the same objective, as the runtime has wrapped it.
+        """
+        if self._default or not self._has_data:
+            return self._default
+        accumulate = self._estimator.data.placement.accumulate
+        key = _code_of(objective.function), objective.optimizer, accumulate
+        is_new = key not in self._by_function
+        if is_new:
+            self._by_function[key] = self.new_guard()
+        guard = self._by_function[key]
+        guard.objective = runnable
+        if is_new:
+            guard.check(accumulate)
+        guard.retest(accumulate)
+        guard.objective = None  # whose closure may hold a step's tensors
+        return guard
+
+
+def _code_of(function: Any) -> Any:
+    """What a function has in common with itself in the next step, where it may be a new closure."""
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__code__", type(function))

@@ -1,0 +1,250 @@
+"""The gradient of a whole batch, from the forward and backward passes of every rank."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtrain import optim
+from dtrain.checkpointing.user_state import UserState
+from dtrain.cluster import shards
+from dtrain.cluster.reducer import Reducer
+from dtrain.data.splits.base import Batch
+from dtrain.engine.runtime import Runtime
+from dtrain.errors import ConfigError
+from dtrain.estimator import Estimator, call_step
+from dtrain.metrics.meter import Meter, Step
+from dtrain.model.gradient_cache import GradientCache
+from dtrain.model.preserving import state_preserved
+from dtrain.probes.division import DivisionGuard
+from dtrain.update import Objective
+from dtrain.utils import private, seeding
+from dtrain.utils.regions import region
+
+_INNER_BACKWARD = (
+    "step has called backward, and left gradients in the weights. dtrain makes the backward pass, of the loss that step"
+    " returns: add up all terms in that. For the gradient of an input use torch.autograd.grad(loss, input), or call"
+    " zero_grad on the model after backward."
+)
+_UNFORESEEN_GATHER = (
+    "step has called dt.gather, which it did not do when it was rehearsed. With accumulate or length, it must call"
+    " dt.gather from its first step on, in every pass."
+)
+_NO_CONTEXT: nullcontext[Any] = nullcontext()
+
+
+class PassRunner:
+    """Runs a batch's passes for one name's optimizers, and sums their gradients over the passes and the ranks."""
+
+    def __init__(self, estimator: Estimator, runtime: Runtime, scalers: Mapping[str, torch.amp.GradScaler]) -> None:
+        self._estimator = estimator
+        self._runtime = runtime
+        self._scalers = scalers
+        self._optimizers = optim.group_by_step(estimator.optimizer)
+        self._all_optimizers = list(optim.flatten(estimator.optimizer).values())
+        self._with_own_zero_grad = {
+            name: own for name, own in self._optimizers.items() if optim.overrides_zero_grad(own)
+        }
+        self.loss_names = {name: f"{name}_loss" if number else "loss" for number, name in enumerate(self._optimizers)}
+        self.parameters: dict[str, list[Tensor]] = {}  # by name
+        self._other_parameters: dict[str, list[Tensor]] = {}
+        self._parameter_ids: list[int] = []
+        self._waited = 0.0
+        self._user_state: UserState | None = None  # for undoing the first rounds of gradient caching
+        self.note_parameters()
+
+    def note_parameters(self) -> None:
+        """Find each name's parameters anew if they have changed, as when a hook swaps a layer or adds a group."""
+        groups = (group for optimizer in self._all_optimizers for group in optimizer.param_groups)
+        ids = [id(param) for group in groups for param in group["params"]]
+        if ids == self._parameter_ids:
+            return
+        self._parameter_ids = ids
+        for name, optimizers in self._optimizers.items():
+            self.parameters[name] = [param for optimizer in optimizers for param in optim.parameters(optimizer)]
+        every = {param for params in self.parameters.values() for param in params}
+        self._other_parameters = {name: list(every - set(params)) for name, params in self.parameters.items()}
+
+    def run(
+        self, objective: Objective, batch: Batch, meter: Meter | None = None, guard: DivisionGuard | None = None
+    ) -> Tensor:
+        """Leave the gradient of the batch's mean loss in the parameters, and return that loss, or NaN if it has none.
+
+        The other names' parameters are frozen meanwhile. In fp16 the gradient has the loss scale in it. `guard` has
+        tested the objective's division.
+        """
+        name = objective.optimizer
+        params = self.parameters[name]
+        for optimizer in self._with_own_zero_grad.get(name, ()):
+            optimizer.zero_grad()
+        for param in params:
+            param.grad = None
+        reducer = self._runtime.reducer(name, params)
+        is_undivided = reducer is None and len(batch.passes) == 1
+        frozen = [param.requires_grad_(False) for param in self._other_parameters[name] if param.requires_grad]
+        try:
+            with self._runtime.around_passes():
+                if is_undivided:
+                    return self._run_only_pass(objective, batch, meter)
+                count, loss = self._run_passes(objective, batch, meter, reducer, guard)
+        finally:
+            for param in frozen:
+                param.requires_grad = True
+        if reducer:
+            count, loss = self._all_reduce(reducer, count, loss)
+        _rescale(params, batch.samples, count)
+        return (loss * batch.samples / count).reshape(())
+
+    def _run_only_pass(self, objective: Objective, batch: Batch, meter: Meter | None) -> Tensor:
+        """Run a pass that has the whole batch, whose loss needs no weight."""
+        inputs, samples = batch.passes[0]
+        step = self._forward(objective, inputs, is_first=True)
+        if step is None:
+            return torch.tensor(torch.nan)
+        self._check_and_report(objective, step, samples, meter)
+        with region("backward"):
+            self._scaled(objective, step.loss).backward()
+        return step.loss.detach()
+
+    def _run_passes(
+        self,
+        objective: Objective,
+        batch: Batch,
+        meter: Meter | None,
+        reducer: Reducer | None,
+        guard: DivisionGuard | None,
+    ) -> tuple[Any, Tensor]:
+        """Run this rank's passes. Returns the sum of their counts, and of their losses as they were weighted."""
+        cache, rewind_rngs = self._fill_cache(objective, batch) if guard and guard.caches_gradients else (None, [])
+        self._runtime.gather_scope.used = False
+        total_count: Any = 0.0
+        total_loss = torch.zeros(())
+        for number, (inputs, samples) in enumerate(batch.passes):
+            if cache:
+                rewind_rngs[number]()
+            with cache.replaying() if cache else _NO_CONTEXT as gather_calls:
+                step = self._forward(objective, inputs, is_first=number == 0)
+            if step is None:
+                continue
+            self._check_and_report(objective, step, samples, meter)
+            loss, count = _weighted(step, samples, batch.samples)
+            total_count = total_count + count
+            total_loss = total_loss + _unless_empty(loss.detach(), count)
+            if reducer and number == len(batch.passes) - 1:
+                reducer.prepare_for_backward()
+            with region("backward"):
+                if cache:
+                    cache.backward(number, gather_calls, self._scaled(objective, loss))
+                else:
+                    self._scaled(objective, loss).backward()
+        if self._runtime.gather_scope.used and guard and guard.forbids_gathering:
+            raise ConfigError(_UNFORESEEN_GATHER)
+        return total_count, total_loss
+
+    def _fill_cache(self, objective: Objective, batch: Batch) -> tuple[GradientCache, list[Callable[[], None]]]:
+        """Run the first two rounds of gradient caching, and undo them. Also returns what rewinds each pass's RNGs."""
+        cache = GradientCache(self._runtime.cluster)
+        device = self._runtime.device
+        rewind_rngs: list[Callable[[], None]] = []
+        with self._undone():
+            for inputs, _ in batch.passes:
+                rewind_rngs.append(partial(seeding.set_state, seeding.get_state(device), device))
+                with cache.collecting():
+                    self._forward(objective, inputs, is_first=True)
+        cache.join_rows()
+        with self._undone():
+            for number, (inputs, samples) in enumerate(batch.passes):
+                rewind_rngs[number]()
+                with cache.replaying() as gather_calls:
+                    step = self._forward(objective, inputs, is_first=True)
+                if step is not None:
+                    loss, _ = _weighted(step, samples, batch.samples)
+                    cache.add_gradients(number, gather_calls, self._scaled(objective, loss))
+                step = loss = None  # type: ignore[assignment]
+                gather_calls.clear()  # so that this pass's activations are gone before the next one's are made
+        cache.sum_gradients()
+        return cache, rewind_rngs
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        """Put the estimator's attributes, the buffers and the RNGs back on exit."""
+        self._user_state = self._user_state or UserState(self._estimator)
+        before = self._user_state.changes()
+        with state_preserved(self._estimator):
+            yield
+        self._user_state.reset(before)
+
+    def _forward(self, objective: Objective, inputs: Any, is_first: bool) -> Step | None:
+        """Call the step, with the earlier passes' gradients out of its reach, since it may call `zero_grad`."""
+        params = self.parameters[objective.optimizer]
+        earlier = [] if is_first else [(param, param.grad) for param in params]
+        for param, _ in earlier:
+            param.grad = None
+        with region("forward"), self._runtime.autocast():
+            step = call_step(self._estimator, inputs, objective.optimizer, objective.function)
+        for param in params:
+            if param.grad is not None and shards.local(param.grad).any():
+                raise ConfigError(_INNER_BACKWARD)
+        for param, grad in earlier:
+            param.grad = grad
+        return step
+
+    def _check_and_report(self, objective: Objective, step: Step, samples: int, meter: Meter | None) -> None:
+        if not step.loss.requires_grad:
+            raise ConfigError("The loss of step has no gradient. Is it detached, or every layer frozen?")
+        if meter is not None:
+            meter.add(step, samples, self.loss_names[objective.optimizer])
+
+    def _scaled(self, objective: Objective, loss: Tensor) -> Tensor:
+        scaler = self._scalers.get(objective.optimizer)
+        return loss if scaler is None else scaler.scale(loss)
+
+    def _all_reduce(self, reducer: Reducer, count: Any, loss: Tensor) -> tuple[Any, Tensor]:
+        """Sum the gradients, the counts and the losses over the ranks."""
+        start = perf_counter()
+        with region("exchange"):
+            count, loss = reducer.finish(count, loss)
+        if count.is_cpu:
+            count = count.item()  # which spares most steps the rescaling
+        self._waited += perf_counter() - start
+        return count, loss
+
+    def take_waited(self) -> float:
+        """The seconds spent waiting for the other ranks' gradients, since the last call."""
+        waited = self._waited
+        self._waited = 0.0
+        return waited
+
+
+def _weighted(step: Step, samples: int, batch_samples: int) -> tuple[Tensor, Any]:
+    """A pass's loss, weighted as if the counts added up to the batch's samples, and its count."""
+    count: Any = step.counted(samples)
+    if isinstance(count, Tensor):
+        count = count.detach().to(torch.promote_types(step.loss.dtype, torch.float32))
+    # The divisor is provisional: `_rescale` corrects it once the counts of all passes and ranks are known.
+    return step.loss * (count / batch_samples), count
+
+
+def _unless_empty(loss: Tensor, count: Any) -> Any:
+    """A pass's loss as one number of at least 32 bits, or 0 for a mean of nothing, which is NaN."""
+    loss = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
+    if isinstance(count, Tensor):
+        return torch.where(count.reshape(()) > 0, loss, 0)
+    return loss if count else 0
+
+
+def _rescale(params: list[Tensor], samples: int, count: float | Tensor) -> None:
+    """Correct the gradients if the passes' counts, such as tokens, do not add up to the batch's samples."""
+    if isinstance(count, Tensor):
+        scale_gradients(params, torch.where(count > 0, samples / count, 0))
+    elif count not in (0, samples):
+        scale_gradients(params, samples / count)
+
+
+def scale_gradients(params: list[Tensor], factor: Any) -> None:
+    if grads := [shards.local(param.grad) for param in params if param.grad is not None]:
+        private.foreach("mul_")(grads, factor)

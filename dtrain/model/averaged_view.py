@@ -1,0 +1,79 @@
+"""`Estimator.averaged_model`: the model with its averaged weights, and no second copy of it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Means = Callable[[], Mapping[Tensor, Tensor]]  # the average of each of the model's tensors that has one
+
+
+class AveragedView:
+    """Stands for a module. Calling it, a layer or a method of it uses the averaged weights, in eval mode.
+
+    No gradient is recorded.
+    """
+
+    def __init__(self, module: nn.Module, means: Means) -> None:
+        self._module = module
+        self._means = means
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._module, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # such as what `copy` looks for on an object that it has yet to fill
+            raise AttributeError(name)
+        return self._view_of(getattr(self._module, name))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._view_of(self._module[key])  # type: ignore[index]
+
+    def parameters(self) -> Iterator[Tensor]:
+        """The averaged parameters."""
+        return map(self._view_of, self._module.parameters())
+
+    def _view_of(self, value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return AveragedView(value, self._means)
+        if isinstance(value, Tensor):
+            return self._means().get(value, value).detach().to(value.dtype)
+        if getattr(value, "__self__", None) is self._module:
+            return partial(self._call, value)
+        return value
+
+    def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad(), _in_eval_mode(self._module), _swapped_in(self._means()):
+            result = function(*args, **kwargs)
+        return self if result is self._module else result  # as `eval` gives, which must not hand out the live model
+
+
+@contextmanager
+def _in_eval_mode(module: nn.Module) -> Iterator[None]:
+    modes = [(layer, layer.training) for layer in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, mode in modes:
+            layer.training = mode
+
+
+@contextmanager
+def _swapped_in(means: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Point each tensor at its mean's memory. That copies nothing, and leaves the student's graph valid."""
+    originals = [(tensor, tensor.data) for tensor in means]
+    # Autocast keeps its casts of parameters, so it would give the student's to the teacher, and the other way round.
+    caches_casts = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        for tensor, mean in means.items():
+            tensor.data = mean.to(tensor.dtype)
+        yield
+    finally:
+        for tensor, original in originals:
+            tensor.data = original
+        torch.set_autocast_cache_enabled(caches_casts)
