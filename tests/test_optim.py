@@ -181,4 +181,6 @@ def test_an_optimizer_that_evaluates_the_loss_for_itself_takes_mixed_precision(p
             return nn.Linear(6, 3)
 
     settings = {"optim": "LBFGS", "batch_size": 53, "max_steps": 2, "precision": precision}
-    assert dt.train(Linear, **settings).valid["loss"] < 0.8 * dt.train(Linear, lr_initial=1e-9, **settings).valid["loss"]
+    assert (
+        dt.train(Linear, **settings).valid["loss"] < 0.8 * dt.train(Linear, lr_initial=1e-9, **settings).valid["loss"]
+    )

@@ -28,7 +28,7 @@ from dtrain.utils import private, seeding
 
 Skipped = Mapping[int, tuple[Any, set[str]]]  # by id: an object, and names of its attributes
 
-_STEP_METHODS = "step", "valid_step", "unpack", "forward", "criterion", "pred", "metric"
+_STEP_METHODS = "optimize", "step", "valid_step", "unpack", "forward", "criterion", "pred", "metric"
 _SAVED_WITH_OPTIMIZER = {"param_groups", "defaults", "step", *private.OPTIMIZER_BOOKKEEPING}
 # A layer's mode is saved separately, and an RNN's references follow from its weights.
 _SKIPPED_IN_LAYERS = "training", private.RNN_WEIGHT_REFERENCES

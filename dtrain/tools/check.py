@@ -171,6 +171,8 @@ def _noting_gradients(loop: Loop) -> Iterator[set[Tensor]]:
 
 
 def _check_gradients(loop: Loop, reached: set[Tensor]) -> Finding:
+    if not reached and isinstance(loop.data, NoData):
+        return Finding("gradients", None, f"The first {2 * STEPS} steps make no update.")
     copies = loop.evaluator.scored.copies().values()  # such as a running average, which needs no gradient
     averaged = {param for copy in copies for param in copy.parameters() if param not in reached}
     named = loop.state.estimator.named_parameters()
