@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from support import methods
 from support.estimators import Noisy, Plain, Tokens
 from support.hooks import At, hooked, stop_at
-from support.methods import CachedContrast, Dqn, MeanTeacher, PackagedSam, PcGrad, Sam
+from support.methods import CachedContrast, Dqn, FixMatch, MeanTeacher, PackagedSam, PcGrad, Sam
 from support.run_folders import assert_same, events
 from torch import nn
 
@@ -80,6 +80,15 @@ def plain_contrast():
     return model
 
 
+def plain_fixmatch():
+    _, model, batches = set_up(FixMatch)
+    optimizer = sgd(model.parameters())
+    for batch in batches:
+        gradients(model, methods.fixmatch(model, batch))
+        optimizer.step()
+    return model
+
+
 def plain_dqn():
     app, model, _ = set_up(Dqn)
     optimizer = sgd(model.parameters())
@@ -107,6 +116,7 @@ def plain_mean_teacher():
 
 
 PLAIN_LOOPS = {
+    FixMatch: plain_fixmatch,
     Sam: plain_sam,
     PackagedSam: plain_packaged_sam,
     PcGrad: plain_pcgrad,

@@ -7,9 +7,10 @@ from collections import deque
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import dtrain as dt
-from support.estimators import Plain
+from support.estimators import Plain, points
 
 RHO = 0.05
 
@@ -161,6 +162,39 @@ class Dqn(dt.Estimator):
 
     def step(self, batch):
         return temporal_difference(self.model, self.target, batch)
+
+
+def fixmatch(model, batch):
+    """The loss on the labels, plus that of a strong view on the weak view's confident guesses."""
+    weak, strong = batch["unlabelled"]
+    with torch.no_grad():
+        confidence, guesses = model(weak).softmax(1).max(1)
+    consistency = F.cross_entropy(model(strong), guesses, reduction="none") * (confidence > 0.4)
+    return classify(model, batch["labelled"]) + consistency.mean()
+
+
+class TwoAugmentations(torch.utils.data.Dataset):
+    def __init__(self, x):
+        self.x = x
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return tuple(self.x[index] + noise * torch.randn(6).double() for noise in (0.05, 0.5))
+
+
+class FixMatch(Plain):
+    def build_data(self):
+        labelled = DataLoader(TensorDataset(*points(15, 0, torch.float64)), 6, shuffle=True)
+        unlabelled = DataLoader(TwoAugmentations(points(100, 2, torch.float64)[0]), 18, shuffle=True)
+        return dt.data.Data({"labelled": labelled, "unlabelled": unlabelled}, points(21, 1, torch.float64))
+
+    def step(self, batch):
+        return fixmatch(self.model, batch)
+
+    def valid_step(self, batch):
+        return classify(self.model, batch)
 
 
 class MeanTeacher(Plain):

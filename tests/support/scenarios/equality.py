@@ -6,7 +6,7 @@ from torch.utils.data import IterableDataset
 
 import dtrain as dt
 from support.estimators import Plain, Tokens, Weighted, points
-from support.methods import CachedContrast, MeanTeacher, PackagedSam, PcGrad, Sam
+from support.methods import CachedContrast, FixMatch, MeanTeacher, PackagedSam, PcGrad, Sam
 from support.programs import Contrastive
 
 
@@ -162,6 +162,7 @@ EQUAL = {
     "metrics": (Scored, {"valid_samples": 101, "valid_size": 8}),
     "metrics_of_few_samples": (Scored, {"valid_samples": 3, "best_metric": "loss"}),
     "averaged": (Plain, {"average": "ema", "schedule": [[1.5, "scale", 0.5]]}),
+    "fixmatch": (FixMatch, {}),
     "sam": (Sam, {"accumulate": 2, "clip_norm": 0.2}),
     "packaged_sam": (PackagedSam, {}),
     "pcgrad": (PcGrad, {}),
