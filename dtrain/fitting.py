@@ -146,8 +146,12 @@ def _overrides_lightning_method(method: Any) -> bool:
 def _restore_param_groups(optimizer: Optimizer, original_groups: list[dict[str, Any]]) -> None:
     """Give an optimizer back the rates and options that it was built with.
 
-    What else is in its groups, such as a count of steps, is its state, and stays as training has left it.
+    What else is in its groups, such as a count of steps, is its state, and stays as training has left it. Groups
+    that the run has added are taken out again.
     """
-    for trained, original in zip(optimizer.param_groups, original_groups, strict=True):
+    for trained, original in zip(optimizer.param_groups, original_groups, strict=False):
         original.update({key: trained[key] for key in original if key not in optim.CONFIGURED_KEYS})
+    for added in optimizer.param_groups[len(original_groups) :]:
+        for param in added["params"]:
+            optimizer.state.pop(param, None)
     optimizer.param_groups = original_groups

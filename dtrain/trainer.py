@@ -21,6 +21,7 @@ from dtrain.config.schema import Schema
 from dtrain.config.secrets import mask_argv
 from dtrain.config.sources import GivenValue, collect_given_values
 from dtrain.data import Data, Normalize
+from dtrain.data.splits.steps_only import can_validate
 from dtrain.engine.build import Engine, build
 from dtrain.engine.loop import Loop
 from dtrain.errors import ConfigError, Error
@@ -172,7 +173,7 @@ class Trainer:
         with self._attached(), self._loaded(checkpoint, self.cluster, scoring=True) as engine:
             data = self.estimator.data
             evaluator = engine.evaluator
-            if not getattr(data, name):
+            if not (data.test if name == "test" else can_validate(data)):
                 raise ConfigError(f"The data has no {name} split.")
             if self._spec.stored and (sentence := identity.layer_mismatch(self._spec.stored, self.estimator)):
                 raise ConfigError(f"{sentence}. Restore that, or score these weights by init_from.")

@@ -177,7 +177,7 @@ def _build_engine(
     runtime = Runtime(config, cluster, estimator, _stored_layout(spec, estimator), built.sharding, undo)
     steering = Steering(config, estimator, built.optimizers.values(), built.curve, changes, runtime.check_division)
     evaluator = Evaluator(estimator, built.metrics, runtime, hooks, app, average)
-    runner = StepRunner(estimator, runtime, Meter(evaluator.additive, runtime.cuda_graphs))
+    runner = StepRunner(estimator, runtime, Meter(evaluator.additive, runtime.cuda_graphs), steering.groups)
     losses = LossWatch()
     checkpoint_entries: dict[str, Stateful] = {
         "scores": evaluator.scores,

@@ -19,8 +19,10 @@ from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, call_step
 from dtrain.metrics.meter import Meter, Step
 from dtrain.model.gradient_cache import GradientCache
+from dtrain.model.optimizers import admit_added_groups
 from dtrain.model.preserving import state_preserved
 from dtrain.probes.division import DivisionGuard
+from dtrain.steering.groups import OptimizerGroups
 from dtrain.update import Objective
 from dtrain.utils import private, seeding
 from dtrain.utils.regions import region
@@ -40,7 +42,14 @@ _NO_CONTEXT: nullcontext[Any] = nullcontext()
 class PassRunner:
     """Runs a batch's passes for one name's optimizers, and sums their gradients over the passes and the ranks."""
 
-    def __init__(self, estimator: Estimator, runtime: Runtime, scalers: Mapping[str, torch.amp.GradScaler]) -> None:
+    def __init__(
+        self,
+        estimator: Estimator,
+        runtime: Runtime,
+        scalers: Mapping[str, torch.amp.GradScaler],
+        groups: OptimizerGroups,
+    ) -> None:
+        self._groups = groups
         self._estimator = estimator
         self._runtime = runtime
         self._scalers = scalers
@@ -69,6 +78,17 @@ class PassRunner:
         every = {param for params in self.parameters.values() for param in params}
         self._other_parameters = {name: list(every - set(params)) for name, params in self.parameters.items()}
 
+    def _admit_added_groups(self) -> bool:
+        """Train from now on any groups that `optimize` or `step` has just added, and return whether there are any."""
+        if not admit_added_groups(self._all_optimizers, self._runtime.cluster):
+            return False
+        self._groups.write_to_added()
+        known = set(self._parameter_ids)
+        self.note_parameters()
+        for param in (param for params in self.parameters.values() for param in params if id(param) not in known):
+            param.grad = None
+        return True
+
     def run(
         self, objective: Objective, batch: Batch, meter: Meter | None = None, guard: DivisionGuard | None = None
     ) -> Tensor:
@@ -78,6 +98,7 @@ class PassRunner:
         tested the objective's division.
         """
         name = objective.optimizer
+        self._admit_added_groups()
         params = self.parameters[name]
         for optimizer in self._with_own_zero_grad.get(name, ()):
             optimizer.zero_grad()
@@ -90,19 +111,20 @@ class PassRunner:
             with self._runtime.around_passes():
                 if is_undivided:
                     return self._run_only_pass(objective, batch, meter)
-                count, loss = self._run_passes(objective, batch, meter, reducer, guard)
+                count, loss, reducer = self._run_passes(objective, batch, meter, reducer, guard)
         finally:
             for param in frozen:
                 param.requires_grad = True
         if reducer:
             count, loss = self._all_reduce(reducer, count, loss)
-        _rescale(params, batch.samples, count)
+        _rescale(self.parameters[name], batch.samples, count)
         return (loss * batch.samples / count).reshape(())
 
     def _run_only_pass(self, objective: Objective, batch: Batch, meter: Meter | None) -> Tensor:
         """Run a pass that has the whole batch, whose loss needs no weight."""
         inputs, samples = batch.passes[0]
         step = self._forward(objective, inputs, is_first=True)
+        self._admit_added_groups()
         if step is None:
             return torch.tensor(torch.nan)
         self._check_and_report(objective, step, samples, meter)
@@ -117,8 +139,8 @@ class PassRunner:
         meter: Meter | None,
         reducer: Reducer | None,
         guard: DivisionGuard | None,
-    ) -> tuple[Any, Tensor]:
-        """Run this rank's passes. Returns the sum of their counts, and of their losses as they were weighted."""
+    ) -> tuple[Any, Tensor, Reducer | None]:
+        """Run this rank's passes. Returns the sums of their counts and weighted losses, and the reducer to finish."""
         cache, rewind_rngs = self._fill_cache(objective, batch) if guard and guard.caches_gradients else (None, [])
         self._runtime.gather_scope.used = False
         total_count: Any = 0.0
@@ -128,6 +150,8 @@ class PassRunner:
                 rewind_rngs[number]()
             with cache.replaying() if cache else _NO_CONTEXT as gather_calls:
                 step = self._forward(objective, inputs, is_first=number == 0)
+            if self._admit_added_groups():
+                reducer = self._runtime.reducer(objective.optimizer, self.parameters[objective.optimizer])
             if step is None:
                 continue
             self._check_and_report(objective, step, samples, meter)
@@ -143,7 +167,7 @@ class PassRunner:
                     self._scaled(objective, loss).backward()
         if self._runtime.gather_scope.used and guard and guard.forbids_gathering:
             raise ConfigError(_UNFORESEEN_GATHER)
-        return total_count, total_loss
+        return total_count, total_loss, reducer
 
     def _fill_cache(self, objective: Objective, batch: Batch) -> tuple[GradientCache, list[Callable[[], None]]]:
         """Run the first two rounds of gradient caching, and undo them. Also returns what rewinds each pass's RNGs."""

@@ -20,6 +20,7 @@ from dtrain.estimator import Estimator, has_own_optimize
 from dtrain.metrics.meter import Meter
 from dtrain.model.optimizers import prepare_fused_step
 from dtrain.probes.division import DivisionGuard
+from dtrain.steering.groups import OptimizerGroups
 from dtrain.update import Objective, StepFunction, WholeBatch, services
 from dtrain.utils.regions import region
 
@@ -35,13 +36,13 @@ class _Evaluation(NamedTuple):
 class StepRunner:
     """Turns a batch into gradients, and gradients into new weights. It keeps the loss scales, and feeds `meter`."""
 
-    def __init__(self, estimator: Estimator, runtime: Runtime, meter: Meter) -> None:
+    def __init__(self, estimator: Estimator, runtime: Runtime, meter: Meter, groups: OptimizerGroups) -> None:
         self._estimator = estimator
         self._runtime = runtime
         self.meter = meter
         self._optimizers = optim.group_by_step(estimator.optimizer)
         self._scalers = {name: scaler for name in self._optimizers if (scaler := runtime.scaler())}
-        self.passes = PassRunner(estimator, runtime, self._scalers)
+        self.passes = PassRunner(estimator, runtime, self._scalers, groups)
         self._closures = Closures(optim.flatten(estimator.optimizer).values(), runtime.cluster)
         self._is_custom = has_own_optimize(estimator)
         self._norms: defaultdict[str, list[Tensor]] = defaultdict(list)  # by optimizer, still on the device

@@ -12,6 +12,7 @@ from dtrain import optim
 from dtrain.cluster import shards
 from dtrain.config.opt import Opt
 from dtrain.curves import Extent, Length
+from dtrain.steering.groups import count_groups
 from dtrain.storage.references import sharded_like
 from dtrain.utils import private
 
@@ -30,7 +31,9 @@ class WeightAverage:
         default_start = "75%" if ctx.average == "swa" else "0 steps"
         self._start = Length.parse(ctx.average_start or default_start)
         self._count = 0  # of updates
-        self._schedule_free: list[Any] = list(filter(optim.has_train_eval_modes, optimizers))
+        self._model = model
+        self._optimizers = list(optimizers)
+        self._schedule_free: list[Any] = list(filter(optim.has_train_eval_modes, self._optimizers))
 
         norms = (layer for layer in model.modules() if getattr(layer, "track_running_stats", False))
         statistics = (buffer for layer in norms for buffer in layer.buffers(recurse=False))
@@ -38,8 +41,10 @@ class WeightAverage:
         schedule_free_params = [
             param for optimizer in self._schedule_free for param in optim.parameters(optimizer) if param.requires_grad
         ]
-        self._live = averaged + schedule_free_params  # the tensors that training uses
-        self._num_averaged = len(averaged)
+        self._built = averaged + schedule_free_params
+        self._schedule_free_indices = range(len(averaged), len(self._built))
+        self._live = self._built  # the tensors that training uses: those, and then the weights of added layers
+        self._group_count = count_groups(self._optimizers)
         self._means: dict[int, Tensor] = {}  # by index in `_live`
 
     @property
@@ -49,9 +54,22 @@ class WeightAverage:
             return self._decay is None
         return bool(self._schedule_free)
 
+    def _find_added_weights(self) -> None:
+        """Take in the model's new weights from the groups that were added in mid-run."""
+        self._group_count = count_groups(self._optimizers)
+        new = set(self._model.parameters()) - set(self._built)
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups if group.get("added"))
+        means = self.means()
+        self._live = self._built + [param for group in groups for param in group["params"] if param in new]
+        self._means = {
+            index: means[tensor]
+            for index, tensor in enumerate(self._live)
+            if tensor in means and index not in self._schedule_free_indices
+        }
+
     def _replaced_indices(self) -> list[int]:
         """The indices in `_live` of the tensors that have another value for scoring."""
-        return [*self._means, *range(self._num_averaged, len(self._live))]
+        return [*self._means, *self._schedule_free_indices]
 
     def replaces(self, tensor: Tensor) -> bool:
         """Whether this tensor has another value for scoring than for training."""
@@ -68,11 +86,14 @@ class WeightAverage:
     @torch.no_grad()
     def update(self, step: int, extent: Extent) -> None:
         """Add the weights of this step to the average, if averaging has begun."""
+        if count_groups(self._optimizers) != self._group_count:
+            self._find_added_weights()
         if not self._count and step < self.first_step(extent):
             return
         # A frozen weight is its own average, until it is unfrozen.
-        for index, tensor in enumerate(self._live[: self._num_averaged]):
-            if index not in self._means and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
+        for index, tensor in enumerate(self._live):
+            is_new = index not in self._means and index not in self._schedule_free_indices
+            if is_new and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
                 self._means[index] = _upcast_copy(tensor)
         self._count += 1
         if self._decay is None:
@@ -107,6 +128,7 @@ class WeightAverage:
         self._means |= {index: _upcast_copy(self._live[index]) for index in buffer_indices}
 
     def state_dict(self) -> dict[str, Any]:
+        self._find_added_weights()  # so that the indices are those that a restore finds
         return {
             "count": self._count,
             "raw": {index: self._live[index] for index in self._replaced_indices()},
@@ -114,6 +136,7 @@ class WeightAverage:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._find_added_weights()
         self._count = state["count"]
         self._assign({index: sharded_like(raw, self._live[index]) for index, raw in state["raw"].items()})
         self._means = {

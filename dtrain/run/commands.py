@@ -3,6 +3,7 @@
 from dtrain import log
 from dtrain.checkpointing.checkpointer import Checkpointer
 from dtrain.config.settings import LENGTH_SETTINGS
+from dtrain.data.splits.steps_only import can_validate
 from dtrain.engine.build import Engine
 from dtrain.engine.evaluator import Abandoned
 from dtrain.errors import ConfigError
@@ -118,7 +119,7 @@ class CommandRunner:
         self._reporter.enter("paused" if paused else "running")
 
     def _validate_on_request(self) -> None:
-        if not self._data.valid:
+        if not can_validate(self._data):
             raise ConfigError("the data has no valid split")
         try:
             valid = self._evaluator.validate(stopping=lambda: self._signals.received)

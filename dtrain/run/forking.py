@@ -71,15 +71,16 @@ def _same_optimizers(saved: Checkpoint, fresh: Checkpoint) -> bool:
 
 
 def _optimizer_layout(checkpoint: Checkpoint, with_sizes: bool) -> dict[str, tuple[str, list[int]]]:
-    """The class of each optimizer, and the size of each of its groups."""
+    """The class of each optimizer, and the size of each group that it was built with."""
     params = checkpoint["optimizer"]["optimizer_params"]
     states = checkpoint["optimizer"]["optimizer_state_dict"]
     if "param_groups" in states:  # a single optimizer's is not nested under a name
         params = {"": params}
         states = {"": states}
+    built = {name: [group for group in own["param_groups"] if not group.get("added")] for name, own in states.items()}
     return {
-        name: (params[name]["class"], [len(group["params"]) if with_sizes else 0 for group in state["param_groups"]])
-        for name, state in states.items()
+        name: (params[name]["class"], [len(group["params"]) if with_sizes else 0 for group in groups])
+        for name, groups in built.items()
     }
 
 

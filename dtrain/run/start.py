@@ -10,6 +10,7 @@ from dtrain import log, sharding
 from dtrain.cluster.local import Cluster
 from dtrain.config.settings import LENGTH_SETTINGS, OPERATIONAL_SETTINGS, parse_schedule
 from dtrain.config.spec import RunSpec, StoredSettings
+from dtrain.data.splits.steps_only import can_validate
 from dtrain.engine.build import Engine, build
 from dtrain.engine.loop import Loop
 from dtrain.errors import ConfigError, Error, join_names
@@ -99,7 +100,7 @@ def check_trainable(spec: RunSpec, engine: Engine) -> None:
         raise config.setting_error(
             "best_metric", "dtrain cannot tell which way it improves. Give best_mode = min or max"
         )
-    if config.ctx.patience and not data.valid:
+    if config.ctx.patience and not can_validate(data):
         raise config.setting_error("patience", "it counts validations, and the data has no valid split")
 
 

@@ -91,3 +91,22 @@ def test_a_validation_at_step_0_scores_the_first_weights_and_changes_nothing():
     first = events(result.run_dir, "tm")[0]
     assert (first["s"], first["loss"]) == (0, pytest.approx(dt.Trainer(Noisy).validate()["loss"]))
     assert_same(result, dt.train(Noisy))
+
+
+def test_a_run_with_no_data_set_has_only_the_hooks_scores():
+    class Dataless(dt.Estimator):
+        def build_data(self):
+            return None
+
+        def build_model(self):
+            return torch.nn.Linear(1, 1)
+
+        def step(self, batch):
+            return self.model(torch.ones(1, device=self.device)).square().sum()
+
+    estimator = hooked(Dataless, Scores(lambda trainer: {"return": -abs(trainer.step - 4)}))
+    trainer = dt.Trainer(estimator, max_steps=20, validate_steps=2, best_metric="return", best_mode="max", patience=2)
+    assert trainer.validate() == {"return": -4}
+    result = trainer.train()
+    assert (result.reason, result.step, result.valid) == ("patience", 8, {"return": -4})
+    assert trainer.validate() == result.best == {"return": 0}

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 from support.commands import launcher
-from support.estimators import Plain
-from support.hooks import by_hand, hooked, stop_at
+from support.estimators import Plain, points
+from support.hooks import At, by_hand, hooked, stop_at
 from support.own_optimizers import assert_resumes, plain_loop, with_optimizer
 from support.run_folders import assert_same
-from support.scenarios.groups import GROWING, SETTINGS, Adds, Probe, grow, unfreeze
+from support.scenarios.groups import GROWING, SETTINGS, Adds, InOptimize, InStep, Probe, grow, unfreeze
 from torch.optim import lr_scheduler
 
 import dtrain as dt
@@ -135,6 +135,46 @@ def test_an_added_group_is_resumed_and_rolled_back(add, when):
     assert_same(dt.train(hooked(estimator, *rollbacks), model_dir="run"), unbroken)
 
 
+@pytest.mark.parametrize(("estimator", "add"), [(InStep, unfreeze), (InOptimize, grow)])
+def test_a_group_that_the_estimator_adds_equals_a_hooks(estimator, add):
+    expected = dt.train(hooked(Probe, Adds(add, lr=0.01)), **SETTINGS)
+    assert_same(dt.train(estimator, **SETTINGS), expected)
+    assert_same(dt.train(estimator, accumulate=2, **SETTINGS), expected, 1e-12)
+    assert_resumes(estimator, **SETTINGS)
+
+
+@pytest.mark.parametrize("at", [3, 6, 12])
+def test_a_run_that_adds_groups_is_forked(at):
+    parent = dt.train(GROWING, model_dir="parent", keep=10, **SETTINGS)
+    assert_same(dt.train(GROWING, fork_from="parent", fork_at=f"{at} steps"), parent)
+
+
+def test_a_fork_with_another_optimizer_keeps_the_added_groups():
+    estimator = hooked(Plain, Adds(grow, lr=0.01), rates := AllRates())
+    dt.train(estimator, model_dir="parent")
+    dt.train(estimator, fork_from="parent", optim="Adam", max_ep=4)
+    assert rates.seen[23] == pytest.approx([0.05, 0.01])
+
+
+@pytest.mark.quick
+def test_an_added_layer_is_averaged():
+    def note(trainer):
+        weights.append(trainer.model[-1].weight.detach().clone())
+
+    weights = []
+    hooks = Adds(grow, lr=0.1), *(At(step, note) for step in range(13, 19))
+    result = dt.train(hooked(Probe, *hooks), average="swa", average_start="12 steps")
+    torch.testing.assert_close(result.model[-1].weight, torch.stack(weights).mean(0))
+
+
+@pytest.mark.quick
+def test_a_fit_gives_the_optimizer_back_with_the_groups_that_it_had():
+    model = Plain.build_model(None)
+    optimizer = torch.optim.Adam(model[2].parameters())
+    dt.fit(model, points(20, 0, torch.float64), optimizer=optimizer, hooks=[Adds(unfreeze, 1)], max_steps=3)
+    assert len(optimizer.state_dict()["param_groups"]) == 1
+
+
 def test_a_group_that_begin_adds_is_resumed():
     class AtBegin(dt.Hook):
         def begin(self, trainer):
@@ -148,6 +188,9 @@ def test_two_ranks_add_groups_and_give_scores_as_one_does():
     assert done.returncode == 0, done.stderr[-6000:]
     assert_same("unbroken", dt.train(GROWING, **SETTINGS), 1e-9)
     assert_same("broken", "unbroken")
+    assert_same("fork", "unbroken")
+    for estimator in (InStep, InOptimize):
+        assert_same(estimator.__name__, dt.train(estimator, **SETTINGS), 1e-9)
     chief, other = (json.loads(Path(f"scores.{rank}.json").read_text()) for rank in range(2))
     assert chief == other
     assert chief["valid"].items() >= {"own": 7, "chief": 18, "mean": 0.5, "weighted": 0.75}.items()

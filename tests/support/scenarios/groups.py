@@ -65,12 +65,29 @@ class OnlyOnChief(Scores):
     pass
 
 
+class InStep(Probe):
+    def step(self, batch):
+        if self.progress.step == 7 and len(self.optimizer.param_groups) == 1:
+            unfreeze(self.model, self.optimizer, lr=0.01)
+        return super().step(batch)
+
+
+class InOptimize(Probe):
+    def optimize(self, batch):
+        if self.progress.step == 7:
+            grow(self.model, self.optimizer, lr=0.01)
+        super().optimize(batch)
+
+
 GROWING = hooked(Probe, Adds(unfreeze, 4, lr=0.01), Adds(grow, 6, "post_epoch", lr=0.02))
 SETTINGS = {"lr_curve": [["cos", 0, "rest"]], "average": "ema"}
 
 
 def added_groups():
     dt.train(GROWING, model_dir="unbroken", **SETTINGS)
+    for estimator in (InStep, InOptimize):
+        dt.train(estimator, model_dir=estimator.__name__, **SETTINGS)
+    dt.train(GROWING, fork_from="unbroken", fork_at="8 steps", model_dir="fork")
     for step in (5, 6, 8):
         dt.train(hooked(GROWING, stop_at(step)), model_dir="broken", keep=10, **SETTINGS)
     dt.train(hooked(GROWING, by_hand(10, "rollback 5")), model_dir="broken")
