@@ -22,6 +22,7 @@ from dtrain.model.compiling import compile_model
 from dtrain.probes import layout
 from dtrain.probes.division import DivisionGuard, require_samples_in_every_pass
 from dtrain.sharding import Sharding
+from dtrain.sharding.arithmetic import WholeTensorArithmetic
 from dtrain.sharding.update import ReplicatedReducer
 from dtrain.update import Objective
 from dtrain.utils import seeding
@@ -147,13 +148,9 @@ class Runtime:
         """The context of the forward and backward passes that a rank makes for one update."""
         return self.sharding.lockstep.training() if self.sharding else _NO_CONTEXT
 
-    def around_optimize(self) -> AbstractContextManager[None]:
-        """The context of an own `optimize`, in which sharded gradients can be mixed with plain ones."""
-        if not self.sharding:
-            return _NO_CONTEXT
-        from torch.distributed.tensor.experimental import implicit_replication
-
-        return implicit_replication()
+    def around_users_update(self) -> AbstractContextManager[Any]:
+        """The context of code that is not dtrain's, and that computes with the weights and their gradients."""
+        return WholeTensorArithmetic() if self.sharding else _NO_CONTEXT
 
     def runnable(self, objective: Objective) -> Objective:
         """An objective whose function can be called on a sharded model, as `step` can."""

@@ -73,7 +73,7 @@ class StepRunner:
         if not self._is_custom:
             Estimator.optimize(self._estimator, batch)
             return
-        with self._runtime.around_optimize():
+        with self._runtime.around_users_update():
             self._estimator.optimize(batch)
 
     def skip(self) -> None:
@@ -168,7 +168,8 @@ class StepRunner:
         for optimizer in optimizers:
             _prepare_gradients(optimizer)
             if self._closures.is_wanted_by(optimizer):
-                self._closures.step(optimizer, loss, partial(self._evaluate_again, evaluation))
+                with self._runtime.around_users_update():
+                    self._closures.step(optimizer, loss, partial(self._evaluate_again, evaluation))
             elif scaler is None:
                 optimizer.step()
             else:
