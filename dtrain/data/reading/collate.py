@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from dtrain.data.reading.packing import MAX_PACKED_BYTES, is_dense_cpu_tensor
+from dtrain.data.reading.packing import MAX_PACKED_BYTES, Packed, is_dense_cpu_tensor
 from dtrain.errors import ConfigError
 from dtrain.utils import private
 
@@ -16,6 +16,10 @@ class Uncollated:
 
     def __init__(self, samples: Any) -> None:
         self.samples = samples
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave a loader worker in one piece of shared memory, and not in one for each sample's tensors."""
+        return Uncollated, (Packed(self.samples),)
 
 
 def stack_samples(samples: list[Any]) -> Any:

@@ -106,10 +106,9 @@ def _drop_empty(section: Section) -> Section:
 def _metric_charts(groups: Sequence[RunGroup]) -> Section:
     """One group has training and validation on one chart. Several have a colour each, and a chart for each phase."""
     charts: Section = {}
-    names = _metric_names(groups)
-    by_source = _source_charts(groups[0], names) if len(groups) == 1 else {}
+    by_source = _source_charts(groups[0]) if len(groups) == 1 else {}
     drawn_by_source = {trace.name for traces in by_source.values() for trace in traces}
-    for name in names:
+    for name in _metric_names(groups):
         if name in drawn_by_source and not Trace(groups[0], "tm", name, "", "").has_data:
             continue
         scale = "loss" if name == "loss" else "linear"
@@ -126,11 +125,9 @@ def _metric_charts(groups: Sequence[RunGroup]) -> Section:
     return charts
 
 
-def _source_charts(group: RunGroup, names: Sequence[str]) -> Section:
-    """The losses and the shares of a mixture's sources, whose series are named as in web/loss and web/share."""
-    ordered = sorted(names, key=lambda name: not name.endswith("/share"))  # a source may lack a loss, but no share
-    series = [name.rpartition("/") for name in ordered if Trace(group, "tb", name, "", "").has_data]
-    sources = dict.fromkeys(source for source, _, metric in series if source and metric in ("loss", "share"))
+def _source_charts(group: RunGroup) -> Section:
+    """The losses and the shares of the sources of a Mix, whose series are named as in web/loss and web/share."""
+    sources = [name.removesuffix("/share") for name in group.timelines[0].names("tb") if name.endswith("/share")]
     return {
         ChartSpec(f"{metric} by source", scale): [
             Trace(group, "tb", f"{source}/{metric}", source, color_at(index)) for index, source in enumerate(sources)

@@ -261,6 +261,40 @@ def test_a_loss_that_cannot_be_known_is_said_once(alter, tmp_path):
     assert said(tmp_path / "a").count("sample_losses") == 1
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "loss", [None, nn.CrossEntropyLoss(torch.tensor([1.0, 5, 2]), ignore_index=2), lambda o, t: F.cross_entropy(o, t)]
+)
+def test_fit_reports_each_loss(loss, precision):
+    model = nn.Linear(6, 3)
+    sources = {"a": points(1, 2), "b": points(1, 5)}
+    run = dt.fit(
+        model,
+        Mix({name: (x.repeat(40, 1), y.repeat(40) % 2) for name, (x, y) in sources.items()}),
+        loss=loss,
+        lr_initial=0,
+        max_ep=1,
+        precision=precision,
+    )
+    for name, (x, y) in sources.items():
+        assert run.history[0]["train"][f"{name}/loss"] == pytest.approx(
+            F.cross_entropy(model(x), y % 2).item(), rel=0.02
+        )
+
+
+def test_a_zip_takes_ready_batches_in_one_pass(tmp_path):
+    def fit(**settings):
+        torch.manual_seed(0)
+        batches = tud.BatchSampler(tud.RandomSampler(range(11)), 4, drop_last=False)
+        ready = tud.DataLoader(Points(11, 0), batch_sampler=batches)
+        return dt.fit(nn.Linear(6, 3).double(), {"a": ready, "b": tud.DataLoader(Points(40, 1), 8)}, **settings)
+
+    fit(max_steps=7, model_dir=tmp_path / "a")
+    assert_same(fit(max_steps=12, model_dir=tmp_path / "a"), fit(max_steps=12))
+    with pytest.raises(dt.ConfigError, match="ready batches of a"):
+        fit(accumulate=2)
+
+
 def test_an_app_keeps_its_own_mix():
     class Own(Plain):
         class Settings(Plain.Settings):
