@@ -48,7 +48,7 @@ def test_a_public_name_needs_a_place_in_the_reference(monkeypatch):
 
 NEED_A_STAGE = ("README.md", "images.md", "datalink.md", "tutorial.md")
 WITH_EXAMPLES = [
-    pytest.param(page, id=page.name, marks=pytest.mark.slow if page.name == "recipes.md" else ())
+    pytest.param(page, id=page.name, marks=pytest.mark.slow if "recipes" in page.name else ())
     for page in PAGES
     if blocks(page, "python") and page.name not in NEED_A_STAGE
 ]
