@@ -4,8 +4,8 @@ from collections.abc import Callable
 from time import monotonic
 
 from dtrain.checkpointing.capture import Capturer, require_sound_weights
-from dtrain.checkpointing.contents import Contents
-from dtrain.checkpointing.outcomes import Outcomes
+from dtrain.checkpointing.contents_notice import ContentsNotice
+from dtrain.checkpointing.repeat_check import RepeatCheck
 from dtrain.checkpointing.restore import restore_state
 from dtrain.checkpointing.train_state import TrainState
 from dtrain.link.status import LOCK
@@ -47,8 +47,8 @@ class Checkpointer:
             require_visible(self.folder / LOCK)
 
         self._capturer = Capturer(state, None if self.is_dry_run else self.folder)
-        self._contents = Contents(state.app.names_changed_by_reading, self._progress.step)
-        self.outcomes = Outcomes(state.estimator, self._cluster, store)
+        self._contents_notice = ContentsNotice(state.app.names_changed_by_reading, self._progress.step)
+        self.repeat_check = RepeatCheck(state.estimator, self._cluster, store)
         self.saved_at = monotonic()
         self._saved_position = None if state.estimator.fresh else self._position()
         self._deferred_anchor: bool | None = None  # if a save waits for the hooks' `begin`: whether it is an anchor
@@ -75,9 +75,9 @@ class Checkpointer:
         capture = self._capturer.capture(self._steering.settings_as_json(), self._scores.valid, shared_digests)
         self._saved_position = self._position()
         self.saved_at = monotonic()
-        self.outcomes.after_save()
+        self.repeat_check.after_save()
         if self.store and capture:
-            self._contents.announce(capture.checkpoint, self._state)
+            self._contents_notice.announce(capture.checkpoint, self._state)
             metric, mode = self._goal()  # which a first validation settles
             self.store.tree.metric = metric
             self.store.tree.sign = 1 if mode == "max" else -1

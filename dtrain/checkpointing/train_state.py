@@ -25,7 +25,7 @@ class Stateful(Protocol):
 class TrainState:
     """The live objects that a checkpoint is taken from, on one rank.
 
-    `entries` are dtrain's own parts, each saved under its name. To save another, add it to them in engine/build.py.
+    `entries` are dtrain's own parts, each saved under its name.
     """
 
     def __init__(

@@ -100,7 +100,7 @@ class Loop:
         self.commands = CommandRunner(
             engine, self.inbox, checkpointer, rollbacks, self.safeguard, reporter, self._profiles, signals
         )
-        self._outcomes = checkpointer.outcomes
+        self._repeat_check = checkpointer.repeat_check
         self._undo = StepUndo(state.estimator, state.app)
         self._data_watch = DataStallDetector(self.data)
         if self.data.train:
@@ -122,7 +122,7 @@ class Loop:
             try:
                 verdict = self._sync()
                 if verdict is Next.STOP and self._batches is not None:
-                    self._outcomes.read_ahead(self._batches)
+                    self._repeat_check.read_ahead(self._batches)
                 if verdict is Next.STOP or self.progress.step >= self._return_at:
                     return
                 if verdict is Next.RELOAD:
@@ -159,7 +159,7 @@ class Loop:
         if self._batches is None:
             self._batches = self._open_batches()
 
-        for batch in self.reporter.timer.timed(self._outcomes.watched(self._batches)):
+        for batch in self.reporter.timer.timed(self._repeat_check.watched(self._batches)):
             self.hooks.batch = batch
             for callback in pre_step:
                 callback()
@@ -260,7 +260,7 @@ class Loop:
         for name in self.runner.passes.loss_names.values():
             if not np.isfinite(tally.sums.get(name, 0)).all():
                 raise self._divergence(name, metrics, loss_sums, first_step)
-        self._outcomes.compare_losses(first_step, self.losses.tolist())
+        self._repeat_check.compare_losses(first_step, self.losses.tolist())
         spike = self.engine.losses.add(self.losses)
         if spike is not None and self._recovery.after_spike(first_step + spike, self.losses[spike]):
             raise Spiked

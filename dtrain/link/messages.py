@@ -72,7 +72,7 @@ class Command(BaseModel):
     To add one:
     1. Name it in `Action`, and in `CHANGING_ACTIONS` if it affects the weights.
     2. If it takes a value, allow that in `_check_operands`.
-    3. Carry it out in dtrain/run/commands.py.
+    3. Carry it out in dtrain/run/commands.py, or if it affects the weights, in `Steering._apply` or `Rates`.
     4. Give it a line in `USAGE` of dtrain/cli/ctl.py.
     """
 

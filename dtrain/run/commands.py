@@ -1,4 +1,8 @@
-"""Obeying the commands that steer a run, and answering each. link/messages.py defines and parses them."""
+"""Obeying the commands that steer a run, and answering each. link/messages.py defines and parses them.
+
+One from outside goes from the datalink's server to the Inbox, and reaches `obey_agreed` at the loop's next sync point.
+A change is checked, pinned and applied in `_obey`, and then the Reporter writes its answer to the journal.
+"""
 
 from dtrain import log
 from dtrain.checkpointing.checkpointer import Checkpointer

@@ -60,8 +60,6 @@ class Rollbacks:
                 self._checkpointer.save()
         move = self._cluster.from_chief(lambda: self._plan(target))
 
-        # The batch that followed the checkpoint may have been drawn with weights that are now undone.
-        same_batches = all(change.command.key != "mix" for change in self._steering.in_force)
         self._steering.changes.record_rollback(command, by, move, recovering)
         self._checkpointer.restore(checkpoint)
         self._reporter.at_checkpoint(checkpoint["history"], move)
@@ -69,9 +67,9 @@ class Rollbacks:
             self._run_dir.revert_settings(self._steering.changes.restart_settings())
             self._run_dir.checkpoints.switch(move.parent, move.step)
 
-        self._checkpointer.outcomes.after_restore(same_batches)
+        self._checkpointer.repeat_check.after_restore()
         if by != USER:  # a hook or a recovery goes back in order to do otherwise
-            self._checkpointer.outcomes.forget()
+            self._checkpointer.repeat_check.forget()
         self._steering.replay_changes(self._safeguard.pin_before_change)
         self._checkpointer.wait()
 

@@ -40,7 +40,7 @@ class Safeguard:
         For a setting that is not steered, `was` has the value that it had.
         """
         self._checkpointer.save()
-        self._checkpointer.outcomes.forget()
+        self._checkpointer.repeat_check.forget()
         could_harm = command.key not in (*LENGTH_SETTINGS, "patience")
         self._add_pin(
             self._progress.step,

@@ -1,4 +1,9 @@
-"""Starting or resuming a run: opening its folder, building it from its latest checkpoint, and recording the start."""
+"""Starting or resuming a run: opening its folder, building it from its latest checkpoint, and recording the start.
+
+Before this, resolve.py has found the folder and merged the settings. `open_run` then locks the folder and reads the
+checkpoint, has `build` make the engine and restore it, records what this start changes, and opens the datalink. After
+it, lifecycle.py calls the hooks' `begin`, which lets the user's state be put back, and runs the loop.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -66,7 +71,7 @@ def open_run(
                 log_file.path = run_dir.path / LOG
             loop = Loop(engine, signals, cluster.broadcast(run_dir.shown if run_dir else None), run_dir, rows)
             stack.enter_context(_report_failure(loop))
-            _begin(spec, loop, run_dir, listener, argv)
+            _apply_and_publish(spec, loop, run_dir, listener, argv)
 
         trains = not loop.end
         yield loop
@@ -136,7 +141,9 @@ def _record_changes(spec: RunSpec, engine: Engine, is_resume: bool) -> None:
         steering.changes.record_replay(engine.runtime.cluster.from_chief(lambda: changes_to_replay(source)))
 
 
-def _begin(spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener, argv: Sequence[str] | None) -> None:
+def _apply_and_publish(
+    spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener, argv: Sequence[str] | None
+) -> None:
     """Put this start's changes in force, store its settings, and announce it."""
     engine = loop.engine
     estimator = engine.state.estimator
@@ -153,7 +160,7 @@ def _begin(spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener
     announce.log_run_start(spec, engine, loop.reporter.folder, differences)
     if spec.stored:
         same_batches = not spec.changed().keys() - {*_WITHOUT_EFFECT_ON_STEPS, "fork_from", "fork_at"}
-        loop.checkpointer.outcomes.after_restore(same_batches)
+        loop.checkpointer.repeat_check.after_restore(same_batches)
 
 
 def _save_before_changes(spec: RunSpec, loop: Loop, run_dir: RunDir | None) -> None:

@@ -160,7 +160,7 @@ class Steering:
     # Applying changes. `before_manual_change` is called before each that was made by hand or by a restart.
 
     def record_and_apply(self, command: Command, by: str) -> None:
-        """Record a change that has been checked, and put it in force from this step."""
+        """Put a checked change in force from this step, and record it for the Reporter to write to the journal."""
         self._apply(self.changes.acknowledge(command, by, self._progress.step))
 
     def replay_changes(self, before_manual_change: BeforeChange) -> None:

@@ -83,7 +83,7 @@ class ChangeLog:
             self.nan_recoveries += 1
 
     def acknowledge(self, command: Command, by: str, step: int, why: str = "", **fields: Any) -> Change:
-        """Record an ack that accepts a command, or with `why` refuses it. `fields` are added to the ack."""
+        """Note an ack that accepts a command, or with `why` refuses it, for `take_acks`. `fields` are added to it."""
         change = Change(step, self._next_number, by, command)
         if why:
             fields |= {"ok": False, "why": why}

@@ -101,7 +101,7 @@ class RunDir:
     def describe_checkpoints(self) -> dict[str, Any]:
         """The fields of a `save` message."""
         tree = self.checkpoints.tree
-        pinned = tree.before_last_harm()
+        pinned = tree.pinned_rollback_target()
         return {
             "checkpoints": [info.step for info in tree.along()],
             "pinned": pinned.step if pinned else None,

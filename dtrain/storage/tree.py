@@ -202,13 +202,17 @@ class Tree(BaseModel):
             return best
         if label is not None:
             return self.find(label, tips_first=True)
-        if pinned := self.before_last_harm():
+        if pinned := self.pinned_rollback_target():
             return pinned
         earlier = [info for info in self.along() if info.step < now]
         return earlier[-1] if earlier else self.find(now)
 
-    def before_last_harm(self) -> Info | None:
-        """The checkpoint before the change that made the run worse, or else before the latest change, or a spike."""
+    def pinned_rollback_target(self) -> Info | None:
+        """The pinned checkpoint that a bare `rollback` goes to, if there is one.
+
+        It is the one before the change that was blamed for making the run worse. Failing that, it is the one before the
+        latest change, even a harmless one, and then the one before a spike that the run has not recovered from.
+        """
         changes = reversed(self.pins_along())
         spikes = [pin for pin in self.pins_along(spikes=True) if not pin.recovered]
         for pin in (self.culprit(), *changes, *spikes):

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from dtrain import log
+from dtrain.data.mixtures.zipped import ZipSplit
+from dtrain.data.splits.steps_only import NoData
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator
 from dtrain.extras import require
@@ -140,8 +142,10 @@ def _example_batches(estimator: Estimator, sizes: Sequence[int]) -> list[Any]:
     """For each size, a batch of inputs as they are before scaling, on the CPU."""
     data = estimator.data
     normalize = data.normalize
-    if split := next(data.splits(), None):
-        inputs, _ = unpack_batch(estimator, split.peek(), packs_targets(estimator, "train"))
+    # A Zip's batch is not one of the model's.
+    names = ("valid", "test", "train") if isinstance(data.train, ZipSplit) else ("train", "valid", "test")
+    if name := next((name for name in names if getattr(data, name) and not isinstance(data, NoData)), None):
+        inputs, _ = unpack_batch(estimator, getattr(data, name).peek(), packs_targets(estimator, name))
         batches = [_resize_batch(inputs, size) for size in sizes]
     elif data.about.shape:
         batches = [torch.randn(size, *data.about.shape) for size in sizes]

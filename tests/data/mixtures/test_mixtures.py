@@ -348,3 +348,12 @@ def test_bad_weights_in_the_setting_are_named():
     with pytest.raises(dt.ConfigError, match=r"schedule.*no source is named x"):
         dt.train(Mixed, schedule=[[1, "set", "mix", {"x": 1}]])
     assert "no dt.data.Mix" in answers(dt.train(hooked(Plain, by_hand(2, "set mix [1,2]"))))[0][2]
+
+
+@pytest.mark.medium
+def test_a_model_that_was_trained_on_a_zip_is_exported():
+    from support.methods import FixMatch
+
+    trainer = dt.Trainer(FixMatch, max_ep=1)
+    model, x = trainer.train().model, torch.randn(4, 6).double()
+    torch.testing.assert_close(torch.export.load(trainer.export("model.pt2")).module()(x), model(x))

@@ -16,7 +16,7 @@ NAMED = 6  # of the user's places, the largest first
 NOTABLE = 10_000_000  # bytes from which a place that turns up later is named too
 
 
-class Contents:
+class ContentsNotice:
     """Says once what a checkpoint holds. `left_out` are the places that reading the data changes."""
 
     def __init__(self, left_out: Sequence[str], first_step: int) -> None:

@@ -25,7 +25,7 @@ CAUSES = (
 )
 
 
-class Outcomes:
+class RepeatCheck:
     """Compares a repeated step with the first time. Every rank calls its methods; only the chief has a `store`."""
 
     def __init__(self, estimator: Estimator, cluster: Cluster, store: CheckpointStore | None) -> None:
@@ -94,6 +94,7 @@ class Outcomes:
         self._wants_batch = False
         placement = self._estimator.data.placement
         cut = [placement.seed, placement.accumulate, placement.device.type, self._cluster.size, batch.samples]
+        cut.append(str(self._estimator.ctx.get("mix")))  # other weights draw other samples
         found: dict[str, Any] = {
             "step": self._progress.step,
             "cut": cut,
