@@ -18,7 +18,8 @@ NOTICE = "<!-- Written by `python docs/generate.py` from the code. Edit that, no
 NAMES = {
     "Training": "fit train main Trainer Result",
     "What to train": "Estimator ClassEstimator Step optim.build optim.per_epoch load_what_fits",
-    "Data": "data.Data data.Batches data.Normalize data.Mnist data.Cifar10 data.ImageNet data.Csv data.Text",
+    "Data": "data.Data data.Batches data.Zip data.Mix data.Normalize",
+    "Built-in data sets": "data.Mnist data.Cifar10 data.ImageNet data.Csv data.Text",
     "Augmentation": "data.Crop data.Flip data.Cutout data.Mixup data.Augment data.Draws",
     "Hooks": "Hook Plateau Monitor",
     "Settings": "Settings setting Names ctx get_ctx with_ctx Opt",

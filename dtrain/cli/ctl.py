@@ -25,7 +25,7 @@ USAGE = {
     "save": "write a checkpoint",
     "validate": "validate now",
     "stop": "save, then end the run",
-    "rollback [STEP]": "go to a checkpoint, by default to before a harmful or the latest change; the run need not be live",
+    "rollback [STEP]": "go to a checkpoint, or to before a harmful or the last change; the run need not be live",
     "checkpoints": "list the checkpoints that are kept, and why",
     "skip": "pass over the next batch",
     "profile": "profile the next few steps, and print where their time went",
