@@ -52,7 +52,7 @@ from dtrain.model.optimizers import load_optimizer_state
 from dtrain.progress import Progress
 from dtrain.run import forking, identity
 from dtrain.sharding import Sharding
-from dtrain.steering.rates import _total_steps as total_steps
+from dtrain.steering.rates import total_steps
 from dtrain.steering.schedulers import SchedulerCurve, is_scheduler
 from dtrain.steering.steering import Steering
 from dtrain.storage.changes import ChangeLog

@@ -1,7 +1,7 @@
 """Seeing to it that each loss which is computed on a divided batch has been tested for that."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -37,24 +37,30 @@ class DivisionGuards:
         """Test the default update again if that is due, and return the step of the next test."""
         return self._default.retest(accumulate) if self._default else math.inf
 
-    def guard_for(self, objective: Objective, runnable: Objective) -> DivisionGuard | None:
-        """Return the guard of an objective that is to be computed on the data's batch, after any test that is due.
+    def guard_for(self, objectives: Sequence[Objective], runnable: Objective) -> DivisionGuard | None:
+        """Return the guard of the last of a step's `objectives` so far, after any test that is due.
 
-        `runnable` is the same objective, as the runtime has wrapped it.
+        `runnable` is that objective as the runtime has wrapped it. It is tested together with the earlier ones that
+        leave something in the estimator, since it may read what their last pass has left.
         """
         if self._default or not self._has_data:
             return self._default
         accumulate = self._estimator.data.placement.accumulate
-        key = _code_of(objective.function), objective.optimizer, accumulate
+        *earlier, key = [(_code_of(objective.function), objective.optimizer, accumulate) for objective in objectives]
         is_new = key not in self._by_function
         if is_new:
             self._by_function[key] = self.new_guard()
         guard = self._by_function[key]
-        guard.objective = runnable
+        stateful = {
+            other: objective
+            for other, objective in zip(earlier, objectives, strict=False)
+            if other != key and self._by_function[other].is_stateful
+        }
+        guard.objectives = [*stateful.values(), runnable]
         if is_new:
             guard.check(accumulate)
         guard.retest(accumulate)
-        guard.objective = None  # whose closure may hold a step's tensors
+        guard.objectives = []  # whose closures may hold a step's tensors
         return guard
 
 

@@ -293,6 +293,7 @@ class Loop:
         finished = bool(self._limit_reached())
         if step and (epoch_ended or finished):
             self._require_losses(progress.train if epoch_ended else progress.sums)
+            self.runner.update_check.after_epoch()
 
         regular = (epoch_ended and _is_due(ctx.validate_ep, progress.epoch)) or _is_due(ctx.validate_steps, step)
         try:

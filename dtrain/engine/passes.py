@@ -7,16 +7,17 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dtrain import optim
+from dtrain import log, optim
 from dtrain.checkpointing.user_state import UserState
 from dtrain.cluster import shards
 from dtrain.cluster.reducer import Reducer
 from dtrain.data.splits.base import Batch
+from dtrain.engine.outside_leaves import OutsideLeaves
 from dtrain.engine.runtime import Runtime
 from dtrain.errors import ConfigError
-from dtrain.estimator import Estimator, call_step
+from dtrain.estimator import Estimator, call_step, has_own_optimize
 from dtrain.metrics.meter import Meter, Step
 from dtrain.model.gradient_cache import GradientCache
 from dtrain.model.optimizers import admit_added_groups
@@ -62,6 +63,10 @@ class PassRunner:
         self.parameters: dict[str, list[Tensor]] = {}  # by name
         self._other_parameters: dict[str, list[Tensor]] = {}
         self._parameter_ids: list[int] = []
+        self._every_parameter: set[Tensor] = set()
+        self._is_custom = has_own_optimize(estimator)
+        self.outside: OutsideLeaves | None = None  # of the latest `run`, if their gradients needed any care
+        self._has_warned_of_outside = False
         self._waited = 0.0
         self._user_state: UserState | None = None  # for undoing the first rounds of gradient caching
         self.note_parameters()
@@ -75,7 +80,7 @@ class PassRunner:
         self._parameter_ids = ids
         for name, optimizers in self._optimizers.items():
             self.parameters[name] = [param for optimizer in optimizers for param in optim.parameters(optimizer)]
-        every = {param for params in self.parameters.values() for param in params}
+        self._every_parameter = every = {param for params in self.parameters.values() for param in params}
         self._other_parameters = {name: list(every - set(params)) for name, params in self.parameters.items()}
 
     def _admit_added_groups(self) -> bool:
@@ -106,19 +111,45 @@ class PassRunner:
             param.grad = None
         reducer = self._runtime.reducer(name, params)
         is_undivided = reducer is None and len(batch.passes) == 1
+        needs_care = self._is_custom and (name in self._scalers or not is_undivided)
+        self.outside = OutsideLeaves(self._is_outside) if needs_care else None
         frozen = [param.requires_grad_(False) for param in self._other_parameters[name] if param.requires_grad]
         try:
             with self._runtime.around_passes():
                 if is_undivided:
-                    return self._run_only_pass(objective, batch, meter)
-                count, loss, reducer = self._run_passes(objective, batch, meter, reducer, guard)
+                    loss = self._run_only_pass(objective, batch, meter)
+                else:
+                    count, loss, reducer = self._run_passes(objective, batch, meter, reducer, guard)
         finally:
             for param in frozen:
                 param.requires_grad = True
-        if reducer:
-            count, loss = self._all_reduce(reducer, count, loss)
-        _rescale(self.parameters[name], batch.samples, count)
-        return (loss * batch.samples / count).reshape(())
+        if is_undivided:
+            count = batch.samples
+        else:
+            if reducer:
+                count, loss = self._all_reduce(reducer, count, loss)
+            _rescale(self.parameters[name], batch.samples, count)
+            loss = (loss * batch.samples / count).reshape(())
+        if self.outside:
+            self._finish_outside(self.outside, objective, batch.samples, count)
+        return loss
+
+    def _is_outside(self, leaf: Tensor) -> bool:
+        is_gathered_weight = bool(self._runtime.sharding) and isinstance(leaf, nn.Parameter)
+        return leaf not in self._every_parameter and not is_gathered_weight
+
+    def _finish_outside(self, outside: OutsideLeaves, objective: Objective, batch_samples: int, count: Any) -> None:
+        if not outside.alive():
+            return
+        scale = self._scaled(objective, torch.ones((), device=self._runtime.device))
+        outside.finish(batch_samples / float(count) / float(scale) if count else 0)
+        if self._runtime.cluster.size > 1 and not self._has_warned_of_outside:
+            self._has_warned_of_outside = True
+            log.std.warning(
+                "A tensor of shape %s gets a gradient and is in no optimizer, so each rank has only its own samples'"
+                " part. If all ranks share it, make it a parameter of the optimizer. If it is not trained, freeze it.",
+                list(outside.alive()[0][0].shape),
+            )
 
     def _run_only_pass(self, objective: Objective, batch: Batch, meter: Meter | None) -> Tensor:
         """Run a pass that has the whole batch, whose loss needs no weight."""
@@ -127,7 +158,7 @@ class PassRunner:
         self._admit_added_groups()
         if step is None:
             return torch.tensor(torch.nan)
-        self._check_and_report(objective, step, samples, meter)
+        self._before_backward(objective, step, samples, meter)
         with region("backward"):
             self._scaled(objective, step.loss).backward()
         return step.loss.detach()
@@ -154,7 +185,7 @@ class PassRunner:
                 reducer = self._runtime.reducer(objective.optimizer, self.parameters[objective.optimizer])
             if step is None:
                 continue
-            self._check_and_report(objective, step, samples, meter)
+            self._before_backward(objective, step, samples, meter)
             loss, count = _weighted(step, samples, batch.samples)
             total_count = total_count + count
             total_loss = total_loss + _unless_empty(loss.detach(), count)
@@ -217,11 +248,13 @@ class PassRunner:
             param.grad = grad
         return step
 
-    def _check_and_report(self, objective: Objective, step: Step, samples: int, meter: Meter | None) -> None:
+    def _before_backward(self, objective: Objective, step: Step, samples: int, meter: Meter | None) -> None:
         if not step.loss.requires_grad:
             raise ConfigError("The loss of step has no gradient. Is it detached, or every layer frozen?")
         if meter is not None:
             meter.add(step, samples, self.loss_names[objective.optimizer])
+        if self.outside:
+            self.outside.set_aside(step.loss)
 
     def _scaled(self, objective: Objective, loss: Tensor) -> Tensor:
         scaler = self._scalers.get(objective.optimizer)

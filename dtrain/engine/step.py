@@ -15,6 +15,7 @@ from dtrain.data.splits.base import Batch
 from dtrain.engine.closures import Closures
 from dtrain.engine.passes import PassRunner, scale_gradients
 from dtrain.engine.runtime import Runtime
+from dtrain.engine.update_check import UpdateCheck
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, has_own_optimize
 from dtrain.metrics.meter import Meter
@@ -45,6 +46,7 @@ class StepRunner:
         self.passes = PassRunner(estimator, runtime, self._scalers, groups)
         self._closures = Closures(optim.flatten(estimator.optimizer).values(), runtime.cluster)
         self._is_custom = has_own_optimize(estimator)
+        self.update_check = UpdateCheck(self.passes.parameters, runtime.cluster)
         self._norms: defaultdict[str, list[Tensor]] = defaultdict(list)  # by optimizer, still on the device
         self.updated = False  # whether the latest step may have begun to change the weights
 
@@ -73,8 +75,10 @@ class StepRunner:
         if not self._is_custom:
             Estimator.optimize(self._estimator, batch)
             return
+        self.update_check.before_step()
         with self._runtime.around_users_update():
             self._estimator.optimize(batch)
+        self.update_check.after_step(clips=bool(self._estimator.ctx["clip_norm"]))
 
     def skip(self) -> None:
         """Count a step whose batch is passed over."""
@@ -95,19 +99,22 @@ class StepRunner:
         objective = Objective(function, name)
         is_repeated = any(objective == earlier and given is its_batch for earlier, its_batch in self._reported)
         self._reported.append((objective, given))
-        runnable = self._runtime.runnable(objective)
+        self.update_check.note_computed(name)
         self._in_step = False  # so that a step which calls this is refused
         try:
-            if type(given) is WholeBatch:
-                self.objectives.append(objective)
-                evaluation = _Evaluation(runnable, given.batch, self._runtime.division.guard_for(objective, runnable))
-            else:  # the user's own, which is not divided. Each rank's counts as one sample.
-                evaluation = _Evaluation(runnable, Batch([(given, 1)], samples=1, last=False), None)
+            evaluation = self._prepare(objective, given)
             loss = self._evaluate(evaluation, None if is_repeated else self.meter, for_user=self._is_custom)
         finally:
             self._in_step = True
         self._computed[name] = evaluation, loss
         return loss
+
+    def _prepare(self, objective: Objective, given: Any) -> _Evaluation:
+        runnable = self._runtime.runnable(objective)
+        if type(given) is not WholeBatch:  # the user's own, which is not divided. Each rank's counts as one sample.
+            return _Evaluation(runnable, Batch([(given, 1)], samples=1, last=False), None)
+        self.objectives.append(objective)
+        return _Evaluation(runnable, given.batch, self._runtime.division.guard_for(self.objectives, runnable))
 
     def _unknown_optimizer(self, name: str) -> ConfigError:
         if "" in self._optimizers:
@@ -122,9 +129,14 @@ class StepRunner:
         """
         objective, batch, guard = evaluation
         name = objective.optimizer
+        if not torch.is_grad_enabled():  # as in an optimizer's step, or an `optimize` that is written like one
+            with torch.enable_grad():
+                return self._evaluate(evaluation, meter, for_user)
         loss = self.passes.run(objective, batch, meter, guard)
         if scaler := self._scalers.get(name):
             while self._unscale(name, scaler) and for_user and _lowers_scale(scaler):
+                if self.passes.outside:
+                    self.passes.outside.undo()
                 loss = self.passes.run(objective, batch, None, guard)
         if for_user and self._runtime.cluster.size > 1:  # the next all-reduce would overwrite one that the user keeps
             for param in self.passes.parameters[name]:
@@ -151,6 +163,7 @@ class StepRunner:
         with region("optimizer"):
             for name, (evaluation, loss) in self._computed.items():
                 self._update(name, evaluation, loss)
+                self.update_check.note_applied(name)
         self._computed.clear()
 
     def _update(self, name: str, evaluation: _Evaluation, loss: Tensor) -> None:
@@ -179,8 +192,7 @@ class StepRunner:
 
     def _evaluate_again(self, evaluation: _Evaluation) -> Tensor:
         """Compute and clip the gradient at the weights that an optimizer has moved to."""
-        with torch.enable_grad():
-            loss = self._evaluate(evaluation, None, for_user=True)
+        loss = self._evaluate(evaluation, None, for_user=True)
         self._clip(evaluation.objective.optimizer)
         return loss
 

@@ -56,12 +56,19 @@ def admit_added_groups(optimizers: Iterable[Optimizer], cluster: Cluster) -> boo
 
 def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """Load an optimizer's state in the parameters' layout and shards. Options that were given anew stay in force."""
-    groups = [restored_group(*pair) for pair in zip(state["param_groups"], optimizer.param_groups, strict=True)]
-    optimizer.load_state_dict(state | {"state": _sharded_state(state["state"], optimizer), "param_groups": groups})
+    optimizer.load_state_dict(_fitted_state(state, optimizer))
     for param, entries in optimizer.state.items():
         for key, value in entries.items():
             if isinstance(value, Tensor) and value.shape == param.shape and value.stride() != param.stride():
                 entries[key] = _with_layout_of(param, value)
+
+
+def _fitted_state(state: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """A state dict with this start's options and shards. A wrapper, such as Lookahead, has torch's inside its own."""
+    if "param_groups" not in state:
+        return {key: _fitted_state(part, optimizer) if isinstance(part, dict) else part for key, part in state.items()}
+    groups = [restored_group(*pair) for pair in zip(state["param_groups"], optimizer.param_groups, strict=True)]
+    return state | {"state": _sharded_state(state["state"], optimizer), "param_groups": groups}
 
 
 def _sharded_state(saved: dict[Any, Any], optimizer: Optimizer) -> dict[Any, Any]:

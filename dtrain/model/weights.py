@@ -51,5 +51,6 @@ def check_replicas(estimator: Estimator, cluster: Cluster) -> None:
         if any(differs):
             raise Error(
                 f"Ranks 0 and {rank} hold different values of {list(params)[differs.index(True)]} at step"
-                f" {estimator.progress.step}. Look for code that changes weights or commands on some ranks only."
+                f" {estimator.progress.step}. Look for code that changes weights or commands on some ranks only,"
+                " or by random draws, which differ by rank."
             )

@@ -37,6 +37,7 @@ class Coupling(NamedTuple):
     gathers: bool = False  # whether the step calls `dt.gather`
     random: bool = False  # whether it has random draws that cannot be fixed, and that may hide a small difference
     untested: str = ""  # if the test could not be finished: the cause
+    stateful: bool = False  # whether a call changes the user's objects
 
     def refusal(self, ranks: int, passes: int) -> str:
         """Return why a batch cannot be divided over so many ranks and passes, or "" if it can."""
@@ -100,6 +101,7 @@ class CouplingProbe:
         """Run the test. `divisible` says whether the data's batches can be split. Raises CannotRehearse."""
         whole = self._run_pieces(self._groups[:1])
         self._stateful = self._broadcast(bool(self._rehearsal.changed))
+        self.result = self.result._replace(stateful=self._stateful)
         if self._broadcast(self._rehearsal.gathers):
             self._rehearsal.gathers = True
             if self._rehearsal.has_backward and divisible:  # or else such a step is never run in several passes
@@ -201,12 +203,19 @@ class CouplingProbe:
                 self.result = self.result._replace(
                     pooled=self._broadcast(_find_pooled_state(after_whole, self._rehearsal.changed))
                 )
-        elif divisible and len(self._rehearsal.objectives) > 1:
-            # One optimizer's call may leave something for the next one's, which would get only the last pass's.
-            together = self._run_trial(_split_unevenly(group), seed=0, backward=False)
-            separately = self._run_pieces(_split_unevenly(group), backward=False)
-            if not _agree(together, separately, self._tolerance()):
-                self.result = self.result._replace(carried=join_names(after_whole))
+        elif divisible and self._later_call_reads_last_pass(_split_unevenly(group)):
+            self.result = self.result._replace(carried=join_names(after_whole))
+
+    def _later_call_reads_last_pass(self, pieces: Sequence[Indices]) -> bool:
+        """Whether one objective leaves something for the next one, which would get only the last pass's."""
+        if len(self._rehearsal.objectives) == 1:
+            return False
+        separately = self._run_pieces(pieces, backward=False)
+        try:
+            together = self._run_trial(pieces, seed=0, backward=False)
+        except (RuntimeError, IndexError):  # each piece has run alone, so it has met values of the other's size
+            return True
+        return not _agree(together, separately, self._tolerance())
 
     def _find_carried_state(self, group: Indices) -> str:
         """Return the names of what changes, if a later call on the same samples gives another loss, or else "".

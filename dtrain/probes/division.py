@@ -1,7 +1,7 @@
 """Decides when and on which samples the division of a batch is tested, and refuses a division that is unsafe."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -46,7 +46,7 @@ class DivisionGuard:
         self._autocast = autocast
         self._sharded = sharded
         self._allowed = allowed
-        self.objective: Objective | None = None  # what is tested in place of `step`
+        self.objectives: Sequence[Objective] = []  # what is tested in place of `step`
         self._result: Coupling | None = None
         self._tested_at = -1  # the step of the latest test
         self._retested_at = -1
@@ -57,6 +57,11 @@ class DivisionGuard:
         """Whether the step uses `dt.gather` across passes, which takes gradient caching."""
         gathers = self._result is not None and self._result.gathers
         return gathers and self._has_several_passes() and not self._allowed
+
+    @property
+    def is_stateful(self) -> bool:
+        """Whether a call leaves something in the estimator, for a later pass or function to find."""
+        return self._result is not None and self._result.stateful and not self._sharded
 
     @property
     def forbids_gathering(self) -> bool:
@@ -158,8 +163,8 @@ class DivisionGuard:
         untested = ""
         try:
             if groups := self._groups(passes)[:max_passes]:
-                with _held_by(self._estimator, self.objective):
-                    rehearsal = Rehearsal(self._estimator, self._autocast, self.objective)
+                with _held_by(self._estimator, self.objectives):
+                    rehearsal = Rehearsal(self._estimator, self._autocast, self.objectives)
                     probe = CouplingProbe(rehearsal, groups, self._collate, self._broadcast)
                     probe.run(self._samples.is_divisible)
         except Exception as error:
@@ -232,12 +237,9 @@ def require_samples_in_every_pass(data: Data, accumulate: int, setting: str) -> 
 
 
 @contextmanager
-def _held_by(estimator: Estimator, objective: Objective | None) -> Iterator[None]:
-    """Make an objective's function an attribute for a while, so that a rehearsal undoes what its closure collects."""
-    if objective is None or objective.function is None:
-        yield
-        return
-    vars(estimator)[_FUNCTION_ATTRIBUTE] = objective.function
+def _held_by(estimator: Estimator, objectives: Sequence[Objective]) -> Iterator[None]:
+    """Make the objectives' functions attributes for a while, so that a rehearsal undoes what their closures collect."""
+    vars(estimator)[_FUNCTION_ATTRIBUTE] = [objective.function for objective in objectives]
     try:
         yield
     finally:

@@ -56,16 +56,16 @@ class Outcome(NamedTuple):
 class Rehearsal:
     """Runs trials of the user's step, and restores a snapshot of the user's objects after each `trial`.
 
-    `objective` stands in for `step` under each optimizer's name. Raises CannotRehearse if the objects include an
+    `objectives` stand in for `step` under each optimizer's name. Raises CannotRehearse if the objects include an
     iterator that a step may consume.
     """
 
     def __init__(
-        self, estimator: Estimator, autocast: Autocast = nullcontext, objective: Objective | None = None
+        self, estimator: Estimator, autocast: Autocast = nullcontext, objectives: Sequence[Objective] = ()
     ) -> None:
         self.estimator = estimator
         self.autocast = autocast
-        self.objectives = [objective] if objective else [Objective(None, name) for name in step_names(estimator)]
+        self.objectives = list(objectives) or [Objective(None, name) for name in step_names(estimator)]
         self.state = UserState(estimator, buffers=True)
         self._data = DataSnapshot(estimator)
         self._params = list(estimator.named_parameters().values())

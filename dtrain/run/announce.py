@@ -12,6 +12,7 @@ from dtrain.cluster import batchnorm
 from dtrain.cluster.launch import detect_launch
 from dtrain.config.spec import RunSpec
 from dtrain.data.mixtures.base import MixtureSplit
+from dtrain.data.splits.steps_only import NoData
 from dtrain.engine.build import Engine
 from dtrain.engine.loop import Loop
 from dtrain.engine.runtime import Runtime
@@ -100,6 +101,8 @@ def _describe_model(estimator: Estimator, curve: object) -> str:
 
 def _describe_data(estimator: Estimator) -> str:
     data = estimator.data
+    if isinstance(data, NoData):
+        return f"none, as the step makes its own; {data.train.num_batch:,} steps count as an epoch"
     splits = {"training": data.train} | {label or "validation": split for label, split in data.valid_sets.items()}
     sizes = ", ".join(
         f"streamed {label}" if split.num_total is None else f"{split.num_total:,} {label}"

@@ -85,7 +85,7 @@ class OptimizerGroups:
                 _write_option(group, key, (config.ctx[setting] or 0.0) * group[f"{key}_multiple"])
 
     def _groups(self, setting: str) -> list[ParamGroup]:
-        return [group for optimizer in self._optimizers_by_setting[setting] for group in optimizer.param_groups]
+        return [group for optimizer in self._optimizers_by_setting.get(setting, ()) for group in optimizer.param_groups]
 
     @property
     def lr(self) -> float:
@@ -110,6 +110,8 @@ class OptimizerGroups:
                     f"Something set an optimizer's lr to {group['lr']}, and dtrain would overwrite it. Return a"
                     ' scheduler from build_curve and never step it; in a hook, use trainer.command("lr", ...).'
                 )
+        if "lr_initial" not in self._optimizers_by_setting:  # the optimizer finds its own rate, as AliG does
+            values = {setting: value for setting, value in values.items() if setting != "lr_initial"}
         count = count_groups(self._optimizers)
         if count < self._count:
             raise ConfigError("A parameter group was removed in mid-run. Freeze it with requires_grad_(False) instead.")
@@ -189,6 +191,9 @@ def mark_added_groups(optimizer: Optimizer) -> list[ParamGroup]:
     for index, group in enumerate(optimizer.param_groups):
         if group.get("group_index") == index:
             continue
+        for inner in filter(lambda value: isinstance(value, Optimizer), vars(optimizer).values()):
+            for key, default in inner.defaults.items():  # which a wrapper, such as SAM, does not fill in
+                group.setdefault(key, default)
         if "group_index" in group:  # its options were copied from another group
             for key in [key for key in group if key.endswith(("_multiple", "_written", "_built"))]:
                 del group[key]

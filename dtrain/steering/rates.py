@@ -24,7 +24,7 @@ class Rates:
     def __init__(
         self, ctx: Frozen, epochs: curves.Extent, function: Callable[[int], float] | None, momenta: Sequence[str]
     ) -> None:
-        self.extent = replace(epochs, total=_total_steps(ctx, epochs))
+        self.extent = replace(epochs, total=total_steps(ctx, epochs))
         self._ctx = ctx
         self._scheduler = function if isinstance(function, SchedulerCurve) else None
         self._min_lr = ctx.lr_minimal
@@ -112,7 +112,7 @@ class Rates:
         return curve.through(step, value) if step else curve
 
 
-def _total_steps(ctx: Frozen, epochs: curves.Extent) -> int | None:
+def total_steps(ctx: Frozen, epochs: curves.Extent) -> int | None:
     """The run's length by `max_steps` and `max_ep`, or None if neither tells it."""
     limits = [ctx.max_steps]
     # For a fraction of a stream of unknown length, which cannot be told, `step_at` raises the error.

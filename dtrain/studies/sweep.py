@@ -147,6 +147,10 @@ def _log_results(study: Study, resume_hint: str) -> None:
         if point := format_settings({key: best[key] for key in study.swept if key != SEED}):
             result += f" with {point}"
         log.std.info("Best %s. Its settings are in %s", result, study.folder / BEST_INI)
+    elif not study.metric and any(row["state"] == "finished" for row in study.table):
+        log.std.warning(
+            "No trial has a score, so none is the best. Give the data a valid split, or call trainer.score."
+        )
 
     next_step = "resume the study," if study.state == "stopped" else "extend the study, add values or trials and"
     log.std.info("To %s %s", next_step, resume_hint)

@@ -4,7 +4,6 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
-from itertools import product
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -173,6 +172,8 @@ def _noting_gradients(loop: Loop) -> Iterator[set[Tensor]]:
 def _check_gradients(loop: Loop, reached: set[Tensor]) -> Finding:
     if not reached and isinstance(loop.data, NoData):
         return Finding("gradients", None, f"The first {2 * STEPS} steps make no update.")
+    if loop.runner.update_check.forgotten():
+        return Finding("gradients", False, "optimize computes gradients, and changes no weights. Call apply_gradients.")
     copies = loop.evaluator.scored.copies().values()  # such as a running average, which needs no gradient
     averaged = {param for copy in copies for param in copy.parameters() if param not in reached}
     named = loop.state.estimator.named_parameters()
@@ -189,6 +190,8 @@ def _check_gradients(loop: Loop, reached: set[Tensor]) -> Finding:
     if hidden := _unregistered(loop):
         fix = "Keep them in an nn.ModuleList or nn.ModuleDict."
         return Finding("gradients", False, f"The layers in {join_names(hidden)} are never trained or saved. {fix}")
+    if later := [name for name, param in trained.items() if param in waiting]:
+        return Finding("gradients", None, f"The optimizer of {join_names(later)} has had no turn in {2 * STEPS} steps.")
     return Finding("gradients", True, f"All {len(trained)} trainable parameters get one.")
 
 
@@ -210,14 +213,12 @@ def _check_division(loop: Loop, late: Progress) -> Finding:
     estimator = loop.state.estimator
     if loop.steering.builtin("allow_coupling"):
         return Finding("division", None, "The step may couple samples, so it cannot take accumulate and stay the same.")
-    objectives = loop.runner.objectives if has_own_optimize(estimator) else [None]
-    if isinstance(loop.data, NoData) or not objectives:
+    if isinstance(loop.data, NoData) or not loop.runner.objectives:
         return Finding("division", None, "The step makes its own batches, which are not divided.")
     guard = loop.engine.runtime.division.new_guard()
     now = loop.progress.state_dict()
-    times = [(now, ""), (late.state_dict(), f"As at step {late.step:,}: ")]
-    for (progress, when), objective in product(times, dict.fromkeys(objectives)):
-        guard.objective = objective
+    guard.objectives = list(dict.fromkeys(loop.runner.objectives))
+    for progress, when in ((now, ""), (late.state_dict(), f"As at step {late.step:,}: ")):
         loop.progress.load_state_dict(progress)
         try:
             found = guard.examine(loop.steering.ctx.accumulate, MAX_TESTED_PASSES)

@@ -149,6 +149,8 @@ def _example_batches(estimator: Estimator, sizes: Sequence[int]) -> list[Any]:
         batches = [_resize_batch(inputs, size) for size in sizes]
     elif data.about.shape:
         batches = [torch.randn(size, *data.about.shape) for size in sizes]
+    elif isinstance(data, NoData):
+        raise ConfigError("Without a data set, export has no input to trace. Give the estimator a method export.")
     else:
         raise ConfigError("export needs the shape of one input. Add it to the data's `about`, as in shape=[3, 32, 32].")
     return batches if normalize is None else [normalize.undo(batch) for batch in batches]

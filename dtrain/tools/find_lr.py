@@ -58,7 +58,9 @@ class RangeTest:
     def from_losses(cls, losses: list[float], plot: Path) -> "RangeTest":
         """Make the result from each step's loss. Raises Error if the loss never fell."""
         losses = [loss for loss in losses if math.isfinite(loss)]
-        best_step = int(np.argmin(smoothed(losses))) if losses else 0
+        if not losses:
+            raise Error("No step of the test gave a finite loss. It needs updates from the first step on.")
+        best_step = int(np.argmin(smoothed(losses)))
         if best_step < _WINDOW:
             raise Error(f"The loss did not fall at any rate from {MIN_RATE:g} up. Check the data's scale and the loss.")
         rates = [rate_at(step) for step in range(len(losses))]

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from dtrain.data.splits.steps_only import NoData
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, call_step, step_names
 from dtrain.utils import nests
@@ -67,6 +68,8 @@ def summarize(estimator: Estimator) -> Summary:
     """Run the estimator's steps on a training batch, and describe each module. Call it with the model in eval mode."""
     train = estimator.data.train
     batch = train.peek() if train else None
+    if isinstance(estimator.data, NoData):  # so there are no shapes and no FLOPs
+        return Summary([_describe(name, module) for name, module in estimator.model.named_modules()], 1)
     if batch is None:
         raise ConfigError("build_data gave no training samples to run the model on.")
     counter = FlopCounterMode(display=False)

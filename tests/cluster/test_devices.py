@@ -95,7 +95,7 @@ def test_the_gradient_exchange_copies_nothing_between_host_and_device(half, on_d
     with FakeTensorMode():
         param = torch.empty(3, 6, device="cuda", requires_grad=True)
         reducer, count = Reducer(Cluster(), [param], half), torch.ones((), device="cuda") if on_device else 5
-        param.grad = torch.ones_like(param)
+        param.grad, loss = torch.ones_like(param), torch.ones((), device="cuda")
         with Crossings() as crossings:
-            assert reducer.finish(count).is_cuda
+            assert all(total.is_cuda for total in reducer.finish(count, loss))
     assert not crossings.seen
