@@ -20,11 +20,8 @@ class Closures:
 
     def __init__(self, optimizers: Iterable[Optimizer], cluster: Cluster) -> None:
         self._cluster = cluster
-        self._takers = set(filter(_may_call_closure, optimizers))
+        self.takers = set(filter(_may_call_closure, optimizers))
         self._plain: set[Optimizer] = set()  # those whose latest step needed no second evaluation
-
-    def is_wanted_by(self, optimizer: Optimizer) -> bool:
-        return optimizer in self._takers
 
     def step(self, optimizer: Optimizer, loss: Tensor, evaluate: Callable[[], Tensor]) -> None:
         """Step an optimizer whose parameters have the gradient of `loss`. `evaluate` computes both anew."""

@@ -23,19 +23,19 @@ class DivisionGuards:
         self._estimator = estimator
         self.new_guard = new_guard
         self._has_data = not isinstance(estimator.data, NoData)
-        self._default = new_guard() if self._has_data and not has_own_optimize(estimator) else None
+        self.default = new_guard() if self._has_data and not has_own_optimize(estimator) else None
         self._by_function: dict[tuple[Any, str, int], DivisionGuard] = {}
 
     def check(self, accumulate: int) -> None:
         """Raise ConfigError if the run cannot take this `accumulate`, as far as can be told before a step."""
         if not self._has_data and accumulate > 1:
             raise ConfigError("accumulate divides the data's batches, and build_data has returned None. Keep it at 1.")
-        if self._default:
-            self._default.check(accumulate)
+        if self.default:
+            self.default.check(accumulate)
 
     def retest(self, accumulate: int) -> float:
         """Test the default update again if that is due, and return the step of the next test."""
-        return self._default.retest(accumulate) if self._default else math.inf
+        return self.default.retest(accumulate) if self.default else math.inf
 
     def guard_for(self, objectives: Sequence[Objective], runnable: Objective) -> DivisionGuard | None:
         """Return the guard of the last of a step's `objectives` so far, after any test that is due.
@@ -43,8 +43,8 @@ class DivisionGuards:
         `runnable` is that objective as the runtime has wrapped it. It is tested together with the earlier ones that
         leave something in the estimator, since it may read what their last pass has left.
         """
-        if self._default or not self._has_data:
-            return self._default
+        if not self._has_data:
+            return None
         accumulate = self._estimator.data.placement.accumulate
         *earlier, key = [(_code_of(objective.function), objective.optimizer, accumulate) for objective in objectives]
         is_new = key not in self._by_function

@@ -23,7 +23,7 @@ from dtrain.model.gradient_cache import GradientCache
 from dtrain.model.optimizers import admit_added_groups
 from dtrain.model.preserving import state_preserved
 from dtrain.probes.division import DivisionGuard
-from dtrain.steering.groups import OptimizerGroups
+from dtrain.steering.groups import OptimizerGroups, has_new_group
 from dtrain.update import Objective
 from dtrain.utils import private, seeding
 from dtrain.utils.regions import region
@@ -85,8 +85,12 @@ class PassRunner:
 
     def _admit_added_groups(self) -> bool:
         """Train from now on any groups that `optimize` or `step` has just added, and return whether there are any."""
-        if not admit_added_groups(self._all_optimizers, self._runtime.cluster):
+        for optimizer in self._all_optimizers:
+            if has_new_group(optimizer):
+                break
+        else:
             return False
+        admit_added_groups(self._all_optimizers, self._runtime.cluster)
         self._groups.write_to_added()
         known = set(self._parameter_ids)
         self.note_parameters()
@@ -103,7 +107,8 @@ class PassRunner:
         tested the objective's division.
         """
         name = objective.optimizer
-        self._admit_added_groups()
+        if self._is_custom:
+            self._admit_added_groups()
         params = self.parameters[name]
         for optimizer in self._with_own_zero_grad.get(name, ()):
             optimizer.zero_grad()
@@ -113,7 +118,8 @@ class PassRunner:
         is_undivided = reducer is None and len(batch.passes) == 1
         needs_care = self._is_custom and (name in self._scalers or not is_undivided)
         self.outside = OutsideLeaves(self._is_outside) if needs_care else None
-        frozen = [param.requires_grad_(False) for param in self._other_parameters[name] if param.requires_grad]
+        others = self._other_parameters[name]
+        frozen = [param.requires_grad_(False) for param in others if param.requires_grad] if others else others
         try:
             with self._runtime.around_passes():
                 if is_undivided:
@@ -161,7 +167,7 @@ class PassRunner:
         self._before_backward(objective, step, samples, meter)
         with region("backward"):
             self._scaled(objective, step.loss).backward()
-        return step.loss.detach()
+        return step.loss
 
     def _run_passes(
         self,

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,13 +25,8 @@ from dtrain.steering.groups import OptimizerGroups
 from dtrain.update import Objective, StepFunction, WholeBatch, services
 from dtrain.utils.regions import region
 
-
-class _Evaluation(NamedTuple):
-    """What a call of `compute_gradients` computes, so that a closure can compute it again."""
-
-    objective: Objective
-    batch: Batch
-    guard: DivisionGuard | None  # if the batch is the data's
+# What a call of `compute_gradients` computes, for a closure to compute it again. Only the data's batch has a guard.
+Evaluation = tuple[Objective, Batch, DivisionGuard | None]
 
 
 class StepRunner:
@@ -52,32 +47,35 @@ class StepRunner:
 
         self._in_step = False
         self._reported: list[tuple[Objective, Any]] = []  # in this step, each with its batch
-        self._computed: dict[str, tuple[_Evaluation, Tensor]] = {}  # and not yet applied, by name, with the loss
-        self.objectives: list[Objective] = []  # of the latest step, those that were computed on the data's batch
+        self._computed: dict[str, tuple[Evaluation, Tensor]] = {}  # and not yet applied, by name, with the loss
+        self._steps = {name: Objective(None, name) for name in self._optimizers}
+        self.objectives = list(self._steps.values())  # of the latest step, those computed on the data's batch
         services(estimator).updater = self
 
     def run(self, batch: Batch) -> None:
         """Take one step."""
         self.passes.note_parameters()
-        self.updated = self._is_custom  # which may write to the weights at any time
-        self.objectives = []
         self._in_step = True
         try:
             with self._runtime.around_step(batch):
-                self._optimize(WholeBatch(batch))
+                if self._is_custom:
+                    self._run_own_optimize(WholeBatch(batch))
+                else:
+                    Estimator.optimize(self._estimator, WholeBatch(batch))
         finally:
             self._in_step = False
-            self._reported.clear()
             self._computed.clear()
         self.meter.steps += 1
 
-    def _optimize(self, batch: WholeBatch) -> None:
-        if not self._is_custom:
-            Estimator.optimize(self._estimator, batch)
-            return
+    def _run_own_optimize(self, batch: WholeBatch) -> None:
+        self.updated = True  # it may write to the weights at any time
+        self.objectives = []
         self.update_check.before_step()
-        with self._runtime.around_users_update():
-            self._estimator.optimize(batch)
+        try:
+            with self._runtime.around_users_update():
+                self._estimator.optimize(batch)
+        finally:
+            self._reported.clear()
         self.update_check.after_step(clips=bool(self._estimator.ctx["clip_norm"]))
 
     def skip(self) -> None:
@@ -90,6 +88,21 @@ class StepRunner:
         """Do what `Estimator.compute_gradients` promises."""
         if not self._in_step:
             raise ConfigError("compute_gradients can be called only inside optimize, and not from a step or a hook.")
+        self._in_step = False  # so that a step which calls this is refused
+        try:
+            if self._is_custom:
+                evaluation, meter = self._plan_users_call(given, function, name)
+            else:
+                evaluation = self._steps[name], given.batch, self._runtime.division.default
+                meter = self.meter
+            loss = self._evaluate(evaluation, meter, self._is_custom)
+        finally:
+            self._in_step = True
+        self._computed[name] = evaluation, loss
+        return loss
+
+    def _plan_users_call(self, given: Any, function: StepFunction | None, name: str) -> tuple[Evaluation, Meter | None]:
+        """Check a call from an own `optimize`. Returns what it computes, and the meter unless it is a repeat."""
         if name not in self._optimizers:
             raise self._unknown_optimizer(name)
         if not (function is None or callable(function)):
@@ -98,30 +111,21 @@ class StepRunner:
             )
         objective = Objective(function, name)
         is_repeated = any(objective == earlier and given is its_batch for earlier, its_batch in self._reported)
+        meter = None if is_repeated else self.meter
         self._reported.append((objective, given))
         self.update_check.note_computed(name)
-        self._in_step = False  # so that a step which calls this is refused
-        try:
-            evaluation = self._prepare(objective, given)
-            loss = self._evaluate(evaluation, None if is_repeated else self.meter, for_user=self._is_custom)
-        finally:
-            self._in_step = True
-        self._computed[name] = evaluation, loss
-        return loss
-
-    def _prepare(self, objective: Objective, given: Any) -> _Evaluation:
         runnable = self._runtime.runnable(objective)
         if type(given) is not WholeBatch:  # the user's own, which is not divided. Each rank's counts as one sample.
-            return _Evaluation(runnable, Batch([(given, 1)], samples=1, last=False), None)
+            return (runnable, Batch([(given, 1)], samples=1, last=False), None), meter
         self.objectives.append(objective)
-        return _Evaluation(runnable, given.batch, self._runtime.division.guard_for(self.objectives, runnable))
+        return (runnable, given.batch, self._runtime.division.guard_for(self.objectives, runnable)), meter
 
     def _unknown_optimizer(self, name: str) -> ConfigError:
         if "" in self._optimizers:
             return ConfigError(f"compute_gradients got optimizer={name!r}, and build_optimizer gave no names.")
         return ConfigError(f"compute_gradients needs optimizer= one of {', '.join(self._optimizers)}, not {name!r}.")
 
-    def _evaluate(self, evaluation: _Evaluation, meter: Meter | None, for_user: bool) -> Tensor:
+    def _evaluate(self, evaluation: Evaluation, meter: Meter | None, for_user: bool) -> Tensor:
         """Leave the batch's unscaled gradient in the parameters, and return its loss.
 
         In fp16 a gradient may overflow, and the default update then skips the step. Code that reads the gradient cannot
@@ -129,7 +133,9 @@ class StepRunner:
         """
         objective, batch, guard = evaluation
         name = objective.optimizer
-        if not torch.is_grad_enabled():  # as in an optimizer's step, or an `optimize` that is written like one
+        if (
+            for_user and not torch.is_grad_enabled()
+        ):  # as in an optimizer's step, or an `optimize` that is written like one
             with torch.enable_grad():
                 return self._evaluate(evaluation, meter, for_user)
         loss = self.passes.run(objective, batch, meter, guard)
@@ -142,7 +148,7 @@ class StepRunner:
             for param in self.passes.parameters[name]:
                 if param.grad is not None:
                     param.grad = param.grad.clone()
-        return loss
+        return loss.detach() if for_user else loss
 
     def _unscale(self, name: str, scaler: torch.amp.GradScaler) -> bool:
         """Take the loss scale out of the gradients, and return whether there are any."""
@@ -160,29 +166,32 @@ class StepRunner:
         if not (self._in_step and self._computed):
             raise ConfigError("apply_gradients has no gradients to apply. In optimize, call compute_gradients first.")
         self.updated = True
+        if self._is_custom:
+            self.update_check.note_applied(self._computed)
         with region("optimizer"):
             for name, (evaluation, loss) in self._computed.items():
                 self._update(name, evaluation, loss)
-                self.update_check.note_applied(name)
         self._computed.clear()
 
-    def _update(self, name: str, evaluation: _Evaluation, loss: Tensor) -> None:
+    def _update(self, name: str, evaluation: Evaluation, loss: Tensor) -> None:
         """Clip the gradients of one name's parameters, and step its optimizers."""
-        optimizers = [optimizer for optimizer in self._optimizers[name] if _has_gradients(optimizer)]
+        optimizers = list(filter(_has_gradients, self._optimizers[name]))
         if not optimizers:
             return
         self._clip(name)
         scaler = None if self._is_custom else self._scalers.get(name)  # one that has yet to look for an overflow
-        if scaler is not None and any(map(self._closures.is_wanted_by, optimizers)):
+        if scaler is not None and self._closures.takers.intersection(optimizers):
             scaler.update()  # its `step` takes no closure
             scaler = None
             if not _norm(self.passes.parameters[name]).isfinite():
                 return
         for optimizer in optimizers:
-            _prepare_gradients(optimizer)
-            if self._closures.is_wanted_by(optimizer):
+            if isinstance(optimizer, torch.optim.SparseAdam):
+                _make_gradients_sparse(optimizer)
+            prepare_fused_step(optimizer)
+            if optimizer in self._closures.takers:
                 with self._runtime.around_users_update():
-                    self._closures.step(optimizer, loss, partial(self._evaluate_again, evaluation))
+                    self._closures.step(optimizer, loss.detach(), partial(self._evaluate_again, name, evaluation))
             elif scaler is None:
                 optimizer.step()
             else:
@@ -190,10 +199,10 @@ class StepRunner:
         if scaler is not None:
             scaler.update()
 
-    def _evaluate_again(self, evaluation: _Evaluation) -> Tensor:
+    def _evaluate_again(self, name: str, evaluation: Evaluation) -> Tensor:
         """Compute and clip the gradient at the weights that an optimizer has moved to."""
         loss = self._evaluate(evaluation, None, for_user=True)
-        self._clip(evaluation.objective.optimizer)
+        self._clip(name)
         return loss
 
     def _clip(self, name: str) -> None:
@@ -231,16 +240,18 @@ def _lowers_scale(scaler: torch.amp.GradScaler) -> bool:
 
 
 def _has_gradients(optimizer: Optimizer) -> bool:
-    return any(param.grad is not None for group in optimizer.param_groups for param in group["params"])
+    for group in optimizer.param_groups:  # a loop, which at each step is quicker than `any`
+        for param in group["params"]:
+            if param.grad is not None:
+                return True
+    return False
 
 
-def _prepare_gradients(optimizer: Optimizer) -> None:
-    """Give the gradients the layout that an optimizer's kernels assume."""
-    if isinstance(optimizer, torch.optim.SparseAdam):  # the ranks exchange gradients as dense ones
-        for param in optim.parameters(optimizer):
-            if param.grad is not None and not param.grad.is_sparse:
-                param.grad = param.grad.to_sparse(1)
-    prepare_fused_step(optimizer)
+def _make_gradients_sparse(optimizer: Optimizer) -> None:
+    """Undo the ranks' exchange of gradients as dense ones."""
+    for param in optim.parameters(optimizer):
+        if param.grad is not None and not param.grad.is_sparse:
+            param.grad = param.grad.to_sparse(1)
 
 
 def _norm(params: list[Tensor]) -> Tensor:

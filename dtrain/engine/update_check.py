@@ -1,6 +1,6 @@
 """Noticing that an own `optimize` does not update some weights, or updates them past `clip_norm`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
@@ -29,9 +29,10 @@ class UpdateCheck:
     def note_computed(self, name: str) -> None:
         self._computed.add(name)
 
-    def note_applied(self, name: str) -> None:
+    def note_applied(self, names: Iterable[str]) -> None:
         if self._first_digests:
-            self._first_digests.pop(name, None)
+            for name in names:
+                self._first_digests.pop(name, None)
 
     def after_step(self, clips: bool) -> None:
         """Raise ConfigError if the run `clips` gradients, and `optimize` steps an optimizer without that."""

@@ -65,7 +65,7 @@ class Router:
         return _NO_CONTEXT
 
     def _partition(self) -> str:
-        return f"{self._cluster.size}x{self._ctx().accumulate}"
+        return f"{self._cluster.size}x{self._ctx()['accumulate']}"
 
     @contextmanager
     def _switching_partition(self) -> Iterator[None]:

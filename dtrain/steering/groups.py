@@ -172,7 +172,10 @@ def _store_multiple(group: ParamGroup, key: str, of_run: float) -> None:
 
 
 def count_groups(optimizers: Iterable[Optimizer]) -> int:
-    return sum(len(optimizer.param_groups) for optimizer in optimizers)
+    count = 0
+    for optimizer in optimizers:  # a loop, which at each step is quicker than `sum`
+        count += len(optimizer.param_groups)
+    return count
 
 
 def _make_defaults_distinct(optimizer: Optimizer) -> None:
@@ -183,6 +186,12 @@ def _make_defaults_distinct(optimizer: Optimizer) -> None:
             optimizer.defaults[key] = default + 0.0
         elif isinstance(default, tuple):
             optimizer.defaults[key] = (*default,)
+
+
+def has_new_group(optimizer: Optimizer) -> bool:
+    """Whether a group has been added that `mark_added_groups` has not seen."""
+    groups = optimizer.param_groups
+    return groups[-1].get("group_index") != len(groups) - 1
 
 
 def mark_added_groups(optimizer: Optimizer) -> list[ParamGroup]:
