@@ -104,7 +104,8 @@ def _summing_sources(supervised: Any) -> type[Estimator]:
     class FitZip(supervised):
         def step(self, batch: Any) -> Step:
             steps = {}
-            for name, part in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
+            parts = batch if isinstance(batch, Mapping) else dict(enumerate(batch))
+            for name, part in parts.items():
                 steps[name] = super().step(part)
             metrics = {f"{name}/loss": step.loss for name, step in steps.items()}
             total = Step(sum(step.loss for step in steps.values()), metrics=metrics)

@@ -187,7 +187,9 @@ class Settings(BaseModel):
     num_workers: int = setting(0, "Loader processes per rank, for data that is not held as tensors.", ge=0, le=256)
     cache: bool = setting(False, "Read, decode and put each sample through its fixed transforms only once.")
     limit_train: LimitSetting = setting(
-        None, 'Train on a fixed, seeded part of the data: a count, or "10%".', fixed=_FIXED_BY_SAMPLE_ORDER
+        None,
+        'Train on a fixed, seeded part of the data: a count, or "10%". With no data set, the steps in an epoch.',
+        fixed=_FIXED_BY_SAMPLE_ORDER,
     )
     limit_valid: LimitSetting = setting(
         None, 'Validate on a fixed, seeded part of each set: a count, or "10%".', fixed="its scores would not compare"

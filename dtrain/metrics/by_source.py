@@ -113,7 +113,8 @@ class SourceMeter:
     def _entry(self, step: Any, sources: np.ndarray) -> _Pass | Tensor:
         if step.sample_losses is not None:
             return self._sum_given(step.sample_losses, sources)
-        output, target = step.output, step.target
+        output = step.output
+        target = step.target
         if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
             raise _Unknown("step gives no tensors as its output and target")
         if not output.shape[:1] == target.shape[:1] == sources.shape:

@@ -58,7 +58,8 @@ class Encoder:
     """Encodes the changes to one snapshot, and keeps each object's number from one call to the next."""
 
     def __init__(self, snapshot: Snapshot, secrets: Mapping[str, str]) -> None:
-        self._snapshot, self._secrets = snapshot, secrets
+        self._snapshot = snapshot
+        self._secrets = secrets
         self._numbers: dict[int, int] = {}  # by id
         self._numbered: list[Any] = []  # kept alive, so that their ids are not reused
         self._next_number = 0
