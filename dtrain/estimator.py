@@ -218,6 +218,12 @@ class Estimator:
         return optim.Parameters(((name, param) for param, name in found.items()), self.modules().values())
 
 
+def has_default_step(estimator: Estimator) -> bool:
+    """Whether the step is dtrain's own, on (input, target) pairs as they come."""
+    app = type(estimator)
+    return app.step in (Estimator.step, ClassEstimator.step) and app.unpack is Estimator.unpack
+
+
 def has_own_optimize(estimator: Estimator) -> bool:
     """Whether the app overrides `optimize`. One that it calls itself, or that takes no batch, is only its helper."""
     return is_override(estimator, "optimize") and takes(estimator.optimize, "batch")

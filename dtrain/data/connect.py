@@ -31,9 +31,11 @@ def connect(data: Data, config: Config, device: torch.device, cluster: Cluster) 
 
 def _adopt_weights(train: Split, config: Config) -> None:
     """Give a Mix the weights of the setting `mix`."""
-    weights = config.builtin("mix")
     if train.source_names and "mix" in config.schema.shadowed:
         log.data.warning("mix is the app's own setting or section here, so it does not give the weights of the Mix.")
+    elif train.source_names and config.origin("mix") in (DEFAULT, "data"):  # so that a change in the code is recorded
+        config.set_derived("mix", train.own_weights, "data")
+    weights = config.builtin("mix")
     if isinstance(weights, dict) and not train.source_names:  # it may be meant as a section of the app's
         log.data.warning("The training data is no dt.data.Mix, so dtrain does not use mix.")
         return

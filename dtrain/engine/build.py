@@ -159,6 +159,7 @@ def _build_estimator(
     sanity.check_optimizers(estimator, optimizers, isinstance(curve, SchedulerCurve))
     sanity.warn_of_unused_settings(config, estimator, optimizers)
     sanity.check_update_methods(estimator)
+    sanity.check_zip_steps(estimator)
     estimator.ctx = config.ctx
     return _Built(estimator, optimizers, metrics, curve, hooks, sharded)
 

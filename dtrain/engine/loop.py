@@ -25,7 +25,7 @@ from dtrain.engine.data_stall import DataStallDetector
 from dtrain.engine.evaluator import Abandoned
 from dtrain.engine.step_undo import StepUndo
 from dtrain.errors import ConfigError, Diverged, LostContact, WriteError
-from dtrain.estimator import has_own_optimize, known_loss
+from dtrain.estimator import has_default_step, has_own_optimize, known_loss
 from dtrain.link.messages import Message
 from dtrain.metrics.meter import MetricSums
 from dtrain.metrics.named import Sums
@@ -103,8 +103,10 @@ class Loop:
         self._repeat_check = checkpointer.repeat_check
         self._undo = StepUndo(state.estimator, state.app)
         self._data_watch = DataStallDetector(self.data)
-        if self.data.train:
-            self.runner.meter.track_sources(self.data.train.source_names, known_loss(state.estimator))
+        if train := self.data.train:
+            estimator = state.estimator
+            is_default = has_default_step(estimator) and not has_own_optimize(estimator)
+            self.runner.meter.track_sources(train.source_names, known_loss(estimator), train.keeps_order, is_default)
 
         self.end: tuple[str, str] | None = None  # the run's last state, and the reason
         self.losses = np.zeros(0)  # of the steps before the latest sync point
@@ -165,7 +167,7 @@ class Loop:
                 callback()
             if pre_step:  # which may have changed the weights of a Mix
                 self.hooks.batch = batch = self.data.train.revise(batch)
-            self.runner.meter.expect_sources(batch.sources)
+            self.runner.meter.expect_sources(batch.sources, batch.passes)
             steering.update_optimizers(progress.step)
             if progress.step in steering.skipped:
                 self.runner.skip()

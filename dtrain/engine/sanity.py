@@ -9,8 +9,9 @@ from dtrain import log, optim
 from dtrain.config.config import Config
 from dtrain.config.settings import Settings
 from dtrain.config.sources import DEFAULT, OPTIMIZER
+from dtrain.data.mixtures.zipped import ZipSplit
 from dtrain.errors import ConfigError, closest_match
-from dtrain.estimator import Estimator, has_own_optimize, is_override, takes
+from dtrain.estimator import Estimator, has_default_step, has_own_optimize, is_override, takes
 from dtrain.hooks import EVENTS, Hook
 
 # The methods of a LightningModule, and what an estimator calls them.
@@ -63,6 +64,20 @@ def check_update_methods(estimator: Estimator) -> None:
     for name in ("compute_gradients", "apply_gradients"):
         if is_override(estimator, name):
             log.std.warning("dtrain does not call %s.%s. To change the update, override optimize.", app, name)
+
+
+def check_zip_steps(estimator: Estimator) -> None:
+    """Raise ConfigError if a step would take a Zip's batches for a single set's, or the other way round."""
+    if not isinstance(estimator.data.train, ZipSplit):
+        return
+    app = type(estimator)
+    if has_default_step(estimator) and not has_own_optimize(estimator):
+        raise ConfigError(f"A Zip gives a batch of each source, so {app.__name__} needs a step of its own.")
+    if (estimator.data.valid or estimator.data.test) and app.valid_step is Estimator.valid_step:
+        raise ConfigError(
+            f"{app.__name__}.step takes a batch of each source of the Zip, and a validation batch is of one set."
+            " Write a valid_step for it."
+        )
 
 
 def check_optimizers(estimator: Estimator, built: Mapping[str, Optimizer], scheduled: bool) -> None:

@@ -123,7 +123,7 @@ class Command(BaseModel):
         key = rest.pop(0) if action == "set" and rest else None
         if len(rest) > 1 or (key is not None and not rest):
             raise ConfigError(f"{key or action} takes one value, not {len(rest)}")
-        value = rest[0] if rest else None
+        value = _as_json(rest[0]) if rest else None
         if isinstance(value, str) and (action != "set" or key == "lr"):
             value = _parse_number(value.replace(",", "") if action == "rollback" else value)
         return cls.read({"a": action, "key": key, "val": value})
@@ -135,6 +135,15 @@ class Command(BaseModel):
 
     def __str__(self) -> str:
         return display.command(vars(self))
+
+
+def _as_json(value: Any) -> Any:
+    """The value with Python's numbers and lists in place of tensors and arrays, as a hook may give them."""
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_json, value))
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _parse_number(text: str) -> int | float | str:

@@ -13,12 +13,12 @@ from dtrain import log
 from dtrain.errors import ConfigError
 from dtrain.metrics import criteria
 from dtrain.metrics.named import Sums
-from dtrain.utils import seeding
+from dtrain.utils import nests, seeding
 
 MAX_PENDING_ELEMENTS = 1 << 18  # elements of output that may wait to be scored together
 _TOLERANCE = 1e-3
 _HALF_TOLERANCE = 3e-2
-_FIX = "To have it, return dt.Step(loss, sample_losses=...), with the loss of each sample."
+_FIX = "To have it, return dt.Step(loss, sample_losses=...), with each sample's loss in the order of the samples."
 
 
 class _Unknown(Exception):
@@ -38,10 +38,21 @@ class SourceMeter:
     """Sums each source's samples and loss, without reading from the device until it is drained.
 
     A source's loss is the `criterion` of its rows of the output and target. It is reported only as long as those
-    losses add up to the steps' own. A step may also give its `sample_losses`.
+    losses add up to the steps' own, and the rows are known to be in the samples' order: `keeps_order` says that of the
+    data, and `is_default_step` of the step. A step may also give its `sample_losses`.
     """
 
-    def __init__(self, names: Sequence[str], criterion: Any, retain: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self,
+        names: Sequence[str],
+        criterion: Any,
+        retain: Callable[[Tensor], Tensor],
+        keeps_order: bool,
+        is_default_step: bool,
+    ) -> None:
+        self._keeps_order = keeps_order
+        self._is_default_step = is_default_step
+        self._passes: Sequence[tuple[Any, int]] = ()  # of this step
         self._names = names
         self._criterion = criterion
         self._retain = retain  # detaches a tensor, or copies it
@@ -53,9 +64,10 @@ class SourceMeter:
         self._pending_elements = 0
         self._sums: list[Tensor] = []  # see `_score`
 
-    def begin_step(self, sources: Sequence[np.ndarray]) -> None:
+    def begin_step(self, sources: Sequence[np.ndarray], passes: Sequence[tuple[Any, int]] = ()) -> None:
         """Expect a step whose passes have samples of these sources."""
         self._end_step()
+        self._passes = passes
         self._expected = sources
 
     def add(self, step: Any) -> None:
@@ -119,6 +131,10 @@ class SourceMeter:
             raise _Unknown("step gives no tensors as its output and target")
         if not output.shape[:1] == target.shape[:1] == sources.shape:
             raise _Unknown("the step's output and target do not have a row for each sample")
+        if not self._keeps_order:
+            raise _Unknown("a collate function may have reordered the samples")
+        if not (self._is_default_step or _is_part_of(self._passes[len(self._staged)][0], target)):
+            raise _Unknown("the step's target is not the batch's own tensor, so its rows may be in another order")
         if not _is_stateless(self._criterion):
             raise _Unknown("the criterion is neither a loss of torch.nn nor a plain function")
         entry = _Pass(sources, self._retain(output), target, self._retain(step.loss))
@@ -129,7 +145,10 @@ class SourceMeter:
         if not all(
             isinstance(each, Tensor) and each.shape == sources.shape for each in (losses, counts) if each is not None
         ):
-            raise ConfigError(f"sample_losses must be a tensor with a loss for each of the {len(sources)} samples.")
+            raise ConfigError(
+                f"sample_losses must be a tensor with a loss for each of the {len(sources)} samples. A collate function"
+                " must keep them all, in their order."
+            )
         losses = losses.detach().float()
         counts = torch.ones_like(losses) if counts is None else counts.detach().float()
         pairs = torch.stack([torch.where(counts > 0, losses * counts, 0), counts], 1)
@@ -191,6 +210,16 @@ class SourceMeter:
             return loss.float().reshape(())
         except Exception as error:
             raise _Unknown(f"the criterion raised {error!r:.100} on one source's samples") from None
+
+
+def _is_part_of(inputs: Any, target: Tensor) -> bool:
+    """Whether the target is a tensor of the pass, or a view of all of one in the same order."""
+    return any(
+        part.data_ptr() == target.data_ptr()
+        and part.numel() == target.numel()
+        and part.stride()[:1] == target.stride()[:1]
+        for part in nests.tensors(inputs)
+    )
 
 
 def _concatenate(tensors: list[Any]) -> Tensor:

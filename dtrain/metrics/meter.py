@@ -130,14 +130,14 @@ class Meter:
             self._latest.append(sums)
             self._add_sums(sums)
 
-    def track_sources(self, names: Sequence[str], criterion: Any) -> None:
+    def track_sources(self, names: Sequence[str], criterion: Any, keeps_order: bool, is_default_step: bool) -> None:
         """Also report the share and the loss of each of these sources of a Mix, if there are any."""
-        self.by_source = SourceMeter(names, criterion, self._retain) if names else None
+        self.by_source = SourceMeter(names, criterion, self._retain, keeps_order, is_default_step) if names else None
 
-    def expect_sources(self, sources: Sequence[np.ndarray]) -> None:
+    def expect_sources(self, sources: Sequence[np.ndarray], passes: Sequence[tuple[Any, int]]) -> None:
         """Before a step: take note of the source of each sample in each of its passes, if the data is a Mix."""
         if self.by_source is not None:
-            self.by_source.begin_step(sources)
+            self.by_source.begin_step(sources, passes)
 
     def latest_values(self) -> dict[str, float]:
         """The metrics of the latest step on this rank. Asking reads them from the device."""

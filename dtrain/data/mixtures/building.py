@@ -39,12 +39,18 @@ def make_mixture(mixture: Mixture, given: Mapping[str, Source], shared: Pipeline
 
 
 def _make_mix(mix: Mix, given: Mapping[str, Source], shared: Pipeline) -> Split:
-    collates = [source.pipeline.collate or _loader_collate(source.samples) for source in given.values()]
-    collate = shared.collate or (collates[0] if all(each == collates[0] for each in collates) else None)
+    own_collates = {name: source.pipeline.collate or _loader_collate(source.samples) for name, source in given.items()}
+    first = next(iter(own_collates.values()))
+    collate = shared.collate or (first if all(each == first for each in own_collates.values()) else None)
     feeds = []
     for name, source in given.items():
         pipeline = _fill_gaps(source.pipeline, shared)
         if collate:
+            if own_collates[name] not in (None, collate):
+                raise ConfigError(
+                    f"One collate function makes the batches of Mix, so that of its source {name} would be ignored."
+                    " Move what it does to a sample into the source's transform, and take it away."
+                )
             if source.pipeline.normalize or source.pipeline.augment:
                 raise ConfigError(
                     f"A collate function makes the batches of Mix, so its source {name} has none to normalize or"
@@ -60,7 +66,8 @@ def _make_mix(mix: Mix, given: Mapping[str, Source], shared: Pipeline) -> Split:
         if isinstance(feed.split, IndexedSplit):
             feed.split.drop_last = False
         feeds.append(feed)
-    return MixSplit(feeds, replace(shared, transform=None, collate=collate), mix.shares)
+    keeps_order = collate is None and not any(own_collates.values())
+    return MixSplit(feeds, replace(shared, transform=None, collate=collate), mix.shares, keeps_order)
 
 
 def mixture_settings(mixture: Mixture, given: Mapping[str, Source]) -> dict[str, int]:

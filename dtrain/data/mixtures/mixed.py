@@ -25,9 +25,11 @@ class MixSplit(MixtureSplit):
     samples, and those batches are interleaved.
     """
 
-    def __init__(self, feeds: list[Feed], pipeline: Pipeline, shares: tuple[float, ...]) -> None:
+    def __init__(self, feeds: list[Feed], pipeline: Pipeline, shares: tuple[float, ...], keeps_order: bool) -> None:
         super().__init__(feeds, pipeline)
         self.source_names = [feed.name for feed in feeds]
+        self.keeps_order = keeps_order
+        self.own_weights = dict(zip(self.source_names, shares, strict=True))
         self._own_shares = self._shares = shares
         self._collator = SampleReader(pipeline, pipeline.generator_finder(), read_once=True)
 
@@ -128,5 +130,6 @@ class MixSplit(MixtureSplit):
 def _cannot_collate(names: list[str], why: Mismatch) -> ConfigError:
     return ConfigError(
         f"The samples of the sources {names[0]} and {names[why.part]} cannot be collated together: {why}. Make them"
-        " alike with each source's transform, give Data a collate function, or keep them apart with Zip."
+        " alike with each source's transform, or keep them apart with Zip. To pad them together, give one collate"
+        " function to the Data around the Mix, in place of any that the sources have."
     )

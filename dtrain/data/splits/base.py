@@ -46,6 +46,8 @@ class Split:
         self.fixed_step_size: int | None = None  # samples in a step, where that does not depend on the number of ranks
         self.placement = Placement()
         self.source_names: list[str] = []  # of a Mix
+        self.own_weights: dict[str, float] = {}  # that a Mix was made with
+        self.keeps_order = True  # whether the rows of a Mix's pass are known to be in the order of `Batch.sources`
         self._first_fingerprint: str | None = None
 
     @property

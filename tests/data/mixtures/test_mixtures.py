@@ -357,3 +357,63 @@ def test_a_model_that_was_trained_on_a_zip_is_exported():
     trainer = dt.Trainer(FixMatch, max_ep=1)
     model, x = trainer.train().model, torch.randn(4, 6).double()
     torch.testing.assert_close(torch.export.load(trainer.export("model.pt2")).module()(x), model(x))
+
+
+def two_sources(weights=None):
+    return Mix({"a": Points(30, 0), "b": Points(20, 1)}, weights)
+
+
+def by_first_input(samples):
+    return tud.default_collate(sorted(samples, key=lambda sample: sample[0][0]))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("reordered_by", ["collate", "step", ""])
+def test_a_sources_loss_is_reported_only_if_the_rows_are_known_to_be_in_order(reordered_by, tmp_path):
+    class App(Plain):
+        def build_data(self):
+            return Data(two_sources(), collate=by_first_input if reordered_by == "collate" else None)
+
+        def step(self, batch):
+            x, y = (part.flip(0) for part in batch) if reordered_by == "step" else batch
+            return super().step((x, y))
+
+    train = dt.train(App, model_dir=tmp_path / "run").history[0]["train"]
+    assert ("a/share" in train, "a/loss" in train) == (True, not reordered_by)
+    assert ("loss is not reported" in said(tmp_path / "run")) == bool(reordered_by)
+
+
+@pytest.mark.quick
+def test_a_sources_own_collate_is_not_dropped_for_the_outer_one():
+    loader = tud.DataLoader(Points(30, 0), 4, collate_fn=by_first_input)
+    with pytest.raises(dt.ConfigError, match="that of its source a would be ignored"):
+        Data(Mix({"a": loader, "b": Points(20, 1)}), collate=list)
+
+
+@pytest.mark.quick
+def test_a_zip_needs_a_step_and_a_valid_step_that_know_of_it():
+    class Default(Plain):
+        def build_data(self):
+            return Data(Zip([Points(30, 0), Points(20, 1)]), Points(10, 2))
+
+    class Summed(Default):
+        def step(self, batch):
+            return sum(Plain.step(self, part).loss for part in batch)
+
+    for app, message in ((Default, "needs a step of its own"), (Summed, "Write a valid_step")):
+        with pytest.raises(dt.ConfigError, match=message):
+            dt.train(app)
+
+
+@pytest.mark.quick
+def test_weights_in_the_code_are_the_setting_and_a_change_of_them_is_recorded(tmp_path):
+    def app(weights):
+        return type("App", (Plain,), {"build_data": lambda self: Data(two_sources(weights))})
+
+    def triple_a(trainer):
+        trainer.command("set", "mix", {"a": torch.tensor(trainer.ctx.mix["a"] * 3), "b": trainer.ctx.mix["b"]})
+
+    dt.train(hooked(app([1, 1]), stop_at(7)), model_dir=tmp_path / "run")
+    resumed = dt.train(hooked(app([3, 1]), stop_at(7)), model_dir=tmp_path / "run")
+    assert "mix changes from" in said(tmp_path / "run") and "is not the one" not in said(tmp_path / "run")
+    assert_same(resumed, dt.train(hooked(app([1, 1]), At(7, triple_a))))
