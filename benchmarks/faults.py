@@ -102,7 +102,10 @@ def kill_once(folder: Path, launcher: str, rng: random.Random, acks: list[Any]) 
         job.wait(60)
         _, left = psutil.wait_procs(ranks, 20)
         assert all(process.status() == psutil.STATUS_ZOMBIE for process in left), f"Left behind: {left}"
-        assert not is_live(folder / "run")
+        deadline = time.monotonic() + 20
+        while is_live(folder / "run"):  # a killed child that has the lock's descriptor may take a moment to die
+            assert time.monotonic() < deadline, "The run stays locked."
+            time.sleep(0.01)
     finally:
         steersman.wanted = False
         steersman.join()

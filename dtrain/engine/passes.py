@@ -216,7 +216,7 @@ class PassRunner:
                 rewind_rngs.append(partial(seeding.set_state, seeding.get_state(device), device))
                 with cache.collecting():
                     self._forward(objective, inputs, is_first=True)
-        cache.join_rows()
+        cache.join_rows(device)
         with self._undone():
             for number, (inputs, samples) in enumerate(batch.passes):
                 rewind_rngs[number]()

@@ -14,6 +14,8 @@ from torch import Tensor
 from dtrain.cluster import gathering
 from dtrain.cluster.local import Cluster
 from dtrain.errors import ConfigError
+from dtrain.utils import nests
+from dtrain.utils.seeding import CPU
 
 MAX_DRIFT = (
     0.05  # by which a pass's rows may differ between two rounds, as kernels that are not deterministic make them
@@ -54,15 +56,15 @@ class GradientCache:
         with gathering.using_cluster(self._cluster, collect):
             yield
 
-    def join_rows(self) -> None:
-        """Join the rows of all passes and ranks."""
-        if len({len(rows) for rows in self._rows}) > 1:
+    def join_rows(self, device: torch.device) -> None:
+        """Join the rows of all passes and ranks, and put them on a device. A rank may have had no pass."""
+        by_rank = self._cluster.all_gather(self._rows if self._cluster.size == 1 else nests.to_device(self._rows, CPU))
+        passes = [rows for of_rank in by_rank for rows in of_rank]
+        if len({len(rows) for rows in passes}) > 1:
             raise ConfigError(_UNEQUAL_CALLS)
-        local = [torch.cat(column) for column in zip(*self._rows, strict=True)]
-        earlier_ranks = self._cluster.all_gather([len(rows) for rows in local])[: self._cluster.rank]
-        self._first_rows = [sum(counts[call] for counts in earlier_ranks) for call in range(len(local))]
-        with gathering.using_cluster(self._cluster):
-            self._gathered = [gathering.gather(rows) for rows in local]
+        self._gathered = [torch.cat(column).to(device) for column in zip(*passes, strict=True)]
+        earlier = [rows for of_rank in by_rank[: self._cluster.rank] for rows in of_rank]
+        self._first_rows = [sum(len(rows[call]) for rows in earlier) for call in range(len(self._gathered))]
         self._gradients = [
             torch.zeros_like(rows, dtype=torch.promote_types(rows.dtype, torch.float32)) for rows in self._gathered
         ]

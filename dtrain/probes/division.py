@@ -88,7 +88,8 @@ class DivisionGuard:
             self._tested_at = step
         if not self._allowed and (refusal := self._refusal(self._result, passes)):
             raise ConfigError(refusal)
-        if self._result.gathers and ranks > 1:
+        would_cache = passes > 1 and not self._allowed  # and then a rank may go without a pass
+        if self._result.gathers and ranks > 1 and not would_cache:
             require_samples_in_every_pass(self._estimator.data, accumulate, "dt.gather")
 
     def _refusal(self, result: Coupling, passes: int) -> str:

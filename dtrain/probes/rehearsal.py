@@ -157,7 +157,7 @@ class Rehearsal:
         for inputs, _ in passes:
             with cache.collecting():
                 self._call(objective, inputs, seed)
-        cache.join_rows()
+        cache.join_rows(self.estimator.device)
         return cache
 
     def _call(self, objective: Objective, inputs: Any, seed: int) -> Step | None:

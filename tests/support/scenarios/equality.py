@@ -167,6 +167,7 @@ EQUAL = {
     "packaged_sam": (PackagedSam, {}),
     "pcgrad": (PcGrad, {}),
     "cached_contrast": (CachedContrast, {"accumulate": 2}),
+    "cached_contrast_of_few": (CachedContrast, {"accumulate": 4, "samples": 34}),
     "mean_teacher": (MeanTeacher, {}),
     "lbfgs": (Plain, {"optim": "LBFGS", "lr_initial": 0.01, "max_steps": 2}),
 }

@@ -105,7 +105,7 @@ class Taught(Plain):
         return F.mse_loss(self.model(batch[0]), self.teacher(batch[0]))
 
 
-NOT_SHARDED = ("lbfgs", "metrics", "class_weights", "cached_contrast", "mean_teacher")
+NOT_SHARDED = ("lbfgs", "metrics", "class_weights", "cached_contrast", "cached_contrast_of_few", "mean_teacher")
 EQUAL = {name: entry for name, entry in equality.EQUAL.items() if name not in NOT_SHARDED}
 EQUAL |= {
     "text": (Text, {"accumulate": 2}),
