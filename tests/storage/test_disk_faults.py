@@ -10,6 +10,7 @@ from support.commands import exit_status
 from support.estimators import Noisy
 from support.hooks import At, hooked, stop_at
 from support.run_folders import assert_same, checkpoints, events
+from support.waiting import wait_for
 
 import dtrain as dt
 
@@ -28,8 +29,8 @@ def small_disk():
 @pytest.mark.parametrize("room", [0, 4096, 20_000], ids="{} bytes left".format)
 def test_a_full_disk(room, capsys):
     def fill(trainer):
-        while checkpoints("disk/run") != [6] or not Path("disk/run/optimizer_best.pt").exists():
-            pass
+        note = Path("disk/run/checkpoints/step-00000006/next_batch.json")  # the last thing that the writer thread does
+        wait_for(lambda: note.exists() and note.read_text())
         Path("disk/ballast").write_bytes(bytes(shutil.disk_usage("disk").free - room))
 
     with small_disk():
