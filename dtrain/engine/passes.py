@@ -118,8 +118,7 @@ class PassRunner:
         is_undivided = reducer is None and len(batch.passes) == 1
         needs_care = self._is_custom and (name in self._scalers or not is_undivided)
         self.outside = OutsideLeaves(self._is_outside) if needs_care else None
-        others = self._other_parameters[name]
-        frozen = [param.requires_grad_(False) for param in others if param.requires_grad] if others else others
+        frozen = [param.requires_grad_(False) for param in self._other_parameters[name] if param.requires_grad]
         try:
             with self._runtime.around_passes():
                 if is_undivided:
@@ -218,17 +217,20 @@ class PassRunner:
                     self._forward(objective, inputs, is_first=True)
         cache.join_rows(device)
         with self._undone():
-            for number, (inputs, samples) in enumerate(batch.passes):
-                rewind_rngs[number]()
-                with cache.replaying() as gather_calls:
-                    step = self._forward(objective, inputs, is_first=True)
-                if step is not None:
-                    loss, _ = _weighted(step, samples, batch.samples)
-                    cache.add_gradients(number, gather_calls, self._scaled(objective, loss))
-                step = loss = None  # type: ignore[assignment]
-                gather_calls.clear()  # so that this pass's activations are gone before the next one's are made
+            for number, rewind in enumerate(rewind_rngs):
+                rewind()
+                self._add_row_gradients(cache, objective, batch, number)
         cache.sum_gradients()
         return cache, rewind_rngs
+
+    def _add_row_gradients(self, cache: GradientCache, objective: Objective, batch: Batch, number: int) -> None:
+        """Run one pass of the second round. Its activations are gone on return, before the next pass makes its own."""
+        inputs, samples = batch.passes[number]
+        with cache.replaying() as gather_calls:
+            step = self._forward(objective, inputs, is_first=True)
+        if step is not None:
+            loss, _ = _weighted(step, samples, batch.samples)
+            cache.add_gradients(number, gather_calls, self._scaled(objective, loss))
 
     @contextmanager
     def _undone(self) -> Iterator[None]:

@@ -133,9 +133,8 @@ class StepRunner:
         """
         objective, batch, guard = evaluation
         name = objective.optimizer
-        if (
-            for_user and not torch.is_grad_enabled()
-        ):  # as in an optimizer's step, or an `optimize` that is written like one
+        # Gradients are off in an optimizer's step, and in an `optimize` that is written like one.
+        if for_user and not torch.is_grad_enabled():
             with torch.enable_grad():
                 return self._evaluate(evaluation, meter, for_user)
         loss = self.passes.run(objective, batch, meter, guard)

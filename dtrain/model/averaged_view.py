@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dtrain.errors import ConfigError
+from dtrain.model.preserving import modes_preserved
 
 Means = Callable[[], Mapping[Tensor, Tensor]]  # the average of each of the model's tensors that has one
 
@@ -69,19 +70,9 @@ class AveragedView:
         return self._view_of(result) if isinstance(result, nn.Module | nn.Parameter) else result
 
     def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad(), _in_eval_mode(self._module), _swapped_in(self._means()):
+        with torch.no_grad(), modes_preserved(self._module.modules()), _swapped_in(self._means()):
+            self._module.eval()
             return function(*args, **kwargs)
-
-
-@contextmanager
-def _in_eval_mode(module: nn.Module) -> Iterator[None]:
-    modes = [(layer, layer.training) for layer in module.modules()]
-    module.eval()
-    try:
-        yield
-    finally:
-        for layer, mode in modes:
-            layer.training = mode
 
 
 @contextmanager

@@ -1,8 +1,10 @@
 """Running the model on the side, so that training goes on afterwards as if it had not been run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from torch import nn
 
 from dtrain.estimator import Estimator, all_buffers, all_layers
 from dtrain.utils import private, seeding
@@ -16,7 +18,7 @@ def state_preserved(estimator: Estimator) -> Iterator[None]:
     buffers = [(buffer, buffer.detach().clone()) for buffer in all_buffers(estimator)]
     tables = [(table, dict(table.items())) for table in map(private.buffer_table, all_layers(estimator))]
     try:
-        with modes_preserved(estimator), seeding.fork_rng(estimator.device):
+        with modes_preserved(all_layers(estimator)), seeding.fork_rng(estimator.device):
             yield
     finally:
         for buffer, value in buffers:
@@ -29,10 +31,10 @@ def state_preserved(estimator: Estimator) -> Iterator[None]:
 
 
 @contextmanager
-def modes_preserved(estimator: Estimator) -> Iterator[None]:
+def modes_preserved(layers: Iterable[nn.Module]) -> Iterator[None]:
     """Restore each layer's training or eval mode on exit."""
     # Not a dict, since a torchmetrics object's hash changes as it is updated.
-    modes = [(layer, layer.training) for layer in all_layers(estimator)]
+    modes = [(layer, layer.training) for layer in layers]
     try:
         yield
     finally:

@@ -87,7 +87,7 @@ class Rehearsal:
         with ExitStack() as undo:
             undo.callback(self._reset_objects)
             undo.enter_context(self._data.watch())
-            undo.enter_context(modes_preserved(self.estimator))
+            undo.enter_context(modes_preserved(all_layers(self.estimator)))
             undo.enter_context(seeding.fork_rng(self.estimator.device))
             for param in self._params:
                 undo.enter_context(_gradient_set_aside(param))
