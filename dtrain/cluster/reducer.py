@@ -11,6 +11,7 @@ from dtrain.cluster.local import Cluster
 from dtrain.errors import ConfigError
 
 BUCKET_BYTES = 16 << 20
+POSTPONED_STEPS = 16  # a bucket is sent after the backward pass for so long, once a parameter of it has gone unused
 _FIRST_FLAG = 2  # in the last bucket's extra elements, after the count and the loss
 
 
@@ -32,6 +33,7 @@ class _Bucket:
             for part, param in zip(parts, params, strict=True)
         ]
         self.pending = 0  # the gradients that this backward pass has yet to give
+        self.postponed_steps = 0  # the steps to come in which no other bucket waits for this one
 
     def send(self, cluster: Cluster) -> Callable[[], Any]:
         """Copy the gradients in and start the all-reduce. Returns a function that waits until `flat` has the sum."""
@@ -94,6 +96,10 @@ class Reducer:
 
     When a bucket is full depends on which parameters a rank has used. So that all ranks make their collective calls in
     one order, none is sent until the backward pass has passed every all-reduce that the step made, such as BatchNorm's.
+
+    A bucket with a parameter that no rank uses never fills, so it is postponed: the others go ahead of it. Meanwhile
+    the flags are summed on the host, where reading them does not wait for the device. The buckets keep their
+    contents, so the sums have the same bits in any order.
     """
 
     def __init__(self, cluster: Cluster, params: Sequence[Tensor], half: bool) -> None:
@@ -106,6 +112,8 @@ class Reducer:
             for bucket in self.buckets[:-1]
             for param in bucket.params
         ]
+        self._order = self.buckets  # of sending, the same on every rank
+        self._early_count = len(self.buckets) - 1  # so many of the first may be sent during the backward pass
         self._waits: list[Callable[[], Any]] = []  # one for each bucket that has been sent
         self._in_last_backward = False
 
@@ -128,11 +136,9 @@ class Reducer:
             )
         if self.cluster.backward_all_reduces < self.cluster.forward_all_reduces:
             return
-        # Buckets are sent in one order on every rank, whatever order their gradients come in. `finish` sends the last.
-        next_bucket = self.buckets[len(self._waits)]
-        while next_bucket is not self.buckets[-1] and not next_bucket.pending:
-            self._waits.append(next_bucket.send(self.cluster))
-            next_bucket = self.buckets[len(self._waits)]
+        # Buckets are sent in one order on every rank, whatever order their gradients come in. `finish` sends the rest.
+        while len(self._waits) < self._early_count and not self._order[len(self._waits)].pending:
+            self._waits.append(self._order[len(self._waits)].send(self.cluster))
 
     @torch.no_grad()
     def finish(self, count: float | Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
@@ -140,26 +146,42 @@ class Reducer:
         self._in_last_backward = False
         self.cluster.forward_all_reduces = 0
         extra = self.buckets[-1].extra
-        unused = [i for i, param in enumerate(self.params, _FIRST_FLAG) if param.grad is None]
         extra.fill_(1)
         extra[0].fill_(count.squeeze() if isinstance(count, Tensor) else count)  # assigning would wait for a GPU
         extra[1].fill_(loss)
-        if unused:
-            extra[unused] = 0
+        expects_unused = any(bucket.postponed_steps for bucket in self.buckets)
+        flags = torch.ones(len(self.params), device="cpu") if expects_unused else extra[_FIRST_FLAG:]
+        unused_here = [index for index, param in enumerate(self.params) if param.grad is None]
+        if unused_here:
+            flags[unused_here] = 0
 
-        self._waits += [bucket.send(self.cluster) for bucket in self.buckets[len(self._waits) :]]
+        self._waits += [bucket.send(self.cluster) for bucket in self._order[len(self._waits) :]]
+        if expects_unused:
+            self._waits.append(self.cluster.start_all_reduce(flags))
         for wait in self._waits:
             wait()
         self._waits.clear()
 
+        users = flags[unused_here].tolist() if unused_here else []
+        unused = {self.params[index] for index, ranks in zip(unused_here, users, strict=True) if not ranks}
         for bucket in self.buckets:
             for param, slot in zip(bucket.params, bucket.slots, strict=True):
                 param.grad = slot
-        if unused:  # the only case that reads from the device
-            for i, ranks_with_gradient in zip(unused, extra[unused].tolist(), strict=True):
-                if not ranks_with_gradient:
-                    self.params[i - _FIRST_FLAG].grad = None
+        for param in unused:
+            param.grad = None
+        if unused or expects_unused:
+            self._reorder(unused)
         return extra[0], extra[1]
+
+    def _reorder(self, unused: set[Tensor]) -> None:
+        """Set the order of the next step's buckets. `unused` are the parameters that no rank has used in this one."""
+        for bucket in self.buckets:
+            has_unused = not unused.isdisjoint(bucket.params)
+            bucket.postponed_steps = POSTPONED_STEPS if has_unused else max(0, bucket.postponed_steps - 1)
+        *others, last = self.buckets
+        early = [bucket for bucket in others if not bucket.postponed_steps]
+        self._order = [*early, *(bucket for bucket in others if bucket.postponed_steps), last]
+        self._early_count = len(early)
 
     def close(self) -> None:
         """Remove the hooks from the parameters."""

@@ -14,6 +14,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from dtrain import curves
 from dtrain.link.messages import Command
 
+_MAX_NPROC = 256
 _SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
@@ -80,6 +81,14 @@ def _parse_device(value: str) -> str:
     return value.lower()
 
 
+def _parse_nproc(value: Any) -> int | str:
+    if str(value).lower() == "auto":
+        return "auto"
+    if str(value).isdecimal() and 1 <= int(value) <= _MAX_NPROC:
+        return int(value)
+    raise ValueError(f"give a number of ranks from 1 to {_MAX_NPROC}, or auto for one for each GPU")
+
+
 def _parse_limit(value: int | str | None) -> int | str | None:
     """Normalize a number of samples, or a percentage such as "10%"."""
     if value is None:
@@ -113,12 +122,12 @@ OPERATIONAL_SETTINGS = (
     "name", "tag", "work_dir", "data_dir", "num_workers", "cache", "valid_size", "time_limit", "save_interval",
     "save_minutes", "keep", "device", "gpu0", "threads", "cluster_timeout", "host", "port", "dashboard", "tensorboard",
     "loggers", "monitor", "monitor_steps", "debug.level", "debug.channel", "shard", "shard_blocks",
-    "checkpoint_activations",
+    "checkpoint_activations", "nproc",
 )  # fmt: skip
 # An app may have had a setting or a section of one of these names before dtrain did, and then keeps it.
 SHADOWABLE_SETTINGS = (
     "fork_from", "fork_at", "on_spike", "allow_coupling", "cache", "limit_train", "limit_valid", "loggers", "shard",
-    "shard_blocks", "checkpoint_activations", "mix",
+    "shard_blocks", "checkpoint_activations", "mix", "nproc",
 )  # fmt: skip
 # The headings of --help and of the manual's table, each under the name of the setting that it begins with.
 TOPICS = {
@@ -134,7 +143,7 @@ TOPICS = {
     "schedule": "Steering",
     "device": "Device and speed",
     "accumulate": "Memory",
-    "batch_scaling": "Several workers",
+    "nproc": "Several workers",
     "dashboard": "Watching and logging",
 }
 
@@ -287,6 +296,9 @@ class Settings(BaseModel):
         "What is sharded or computed again: classes or names, as in GPT2Block or layers.* (default: repeated layers).",
     )
 
+    nproc: Annotated[int | str, BeforeValidator(_parse_nproc)] = setting(
+        1, "Ranks to start on this host, or auto for one for each GPU. A launcher's number wins."
+    )
     batch_scaling: Literal["none", "linear"] = setting(
         "none",
         "linear multiplies batch and rate by the number of workers, when the run is created.",
