@@ -14,6 +14,7 @@ from dtrain.config import values
 from dtrain.errors import ConfigError, closest_match
 
 MAX_BYTES = 1_000_000
+REFERENCE = re.compile(r"\$\{([^}$]*)\}")  # to another setting
 
 _QUOTED = rf"(?<![^\s=:,\[({{])(?:{values.QUOTED})"  # an apostrophe inside a word opens nothing
 _COMMENT = re.compile(rf"({_QUOTED})|(?<!\S)[#;].*")
@@ -31,6 +32,11 @@ class Entry(NamedTuple):
     text: str
     line: int
 
+    @property
+    def name(self) -> str:
+        """The setting that it gives, such as "max_ep" or "model.depth"."""
+        return self.key if self.section == "args" else f"{self.section}.{self.key}"
+
 
 def normalize_key(spelling: str) -> str:
     """A key in lower case, with underscores for spaces and dashes. A quoted key is kept as it is."""
@@ -40,11 +46,10 @@ def normalize_key(spelling: str) -> str:
     return re.sub(r"[\s-]+", "_", spelling.lower())
 
 
-def read(path: Path) -> Iterator[Entry]:
-    """Every entry of the file, with its value as text. Raises ConfigError."""
-    lines = [_strip_comment(line) for line in _read_text(path).split("\n")]
+def parse(path: Path, content: str) -> Iterator[Entry]:
+    """Every entry of a file's content, with its value as text. Raises ConfigError."""
+    lines = [_strip_comment(line) for line in content.split("\n")]
     section = ""
-    first_set_on: dict[tuple[str, str], int] = {}
     next_index = 0
     while next_index < len(lines):
         line = lines[next_index].strip()
@@ -53,14 +58,11 @@ def read(path: Path) -> Iterator[Entry]:
         place = f"{path}:{line_number}"
         if header := _HEADER.fullmatch(line):
             section = normalize_key(header[1])
-            _check_section_name(section, place)
+            check_section_name(section, place)
         elif entry := _ENTRY.fullmatch(line):
             key = normalize_key(entry[1])
             if not section:
                 raise ConfigError(f"{place}: {key} comes before any section header. Put [args] above it.")
-            first = first_set_on.setdefault((section, key), line_number)
-            if first != line_number:
-                raise ConfigError(f"{place}: [{section}] {key} is set on line {first} too. Keep one.")
             text, next_index = _read_multiline_value(entry[2].strip(), lines, next_index)
             yield Entry(section, key, text, line_number)
         elif line:
@@ -71,20 +73,11 @@ def _strip_comment(line: str) -> str:
     return _COMMENT.sub(lambda match: match[1] or "", line).rstrip()
 
 
-def _read_text(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: cannot read the config file: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    if len(text) > MAX_BYTES:
-        raise ConfigError(f"{path} is over the limit of {MAX_BYTES:,} characters for a config file.")
-    return text
+def repeated_key_error(path: Path, entry: Entry, first_line: int) -> ConfigError:
+    return ConfigError(f"{path}:{entry.line}: [{entry.section}] {entry.key} is set on line {first_line} too. Keep one.")
 
 
-def _check_section_name(section: str, place: str) -> None:
+def check_section_name(section: str, place: str) -> None:
     """Refuse a near miss of [args] or [debug], which would silently be read as one of the app's sections."""
     if section in ("default", "arguments", "settings"):
         suggestion: str | None = "args"

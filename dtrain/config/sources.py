@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import SecretStr
 from pydantic_core import PydanticSerializationError, PydanticUndefined, to_jsonable_python
 
-from dtrain.config import ini, values
+from dtrain.config import files, ini, values
 from dtrain.config.context import get_ctx
 from dtrain.config.schema import Schema
 from dtrain.config.secrets import first_secret
@@ -17,7 +18,7 @@ from dtrain.config.settings import SHADOWABLE_SETTINGS, Settings
 from dtrain.errors import ConfigError, closest_match
 from dtrain.log import MASK
 
-# The origins of values, lowest precedence first. Ini files rank between STORED and FLAG, with "file:line" as origin.
+# The origins of values, lowest precedence first. Config files rank between STORED and FLAG, with "file:line" as origin.
 DEFAULT = "default"
 APP = "app"  # the app's default
 STORED = "stored"  # by the run that is being resumed
@@ -30,7 +31,7 @@ OPTIMIZER = "optimizer"  # read from the user's optimizer at each start, so neve
 _CONTEXT_TYPO_CUTOFF = 0.8
 _SECTION_KEY_TYPO_CUTOFF = 0.88
 
-_DOLLAR = re.compile(r"\$\$|\$\{([^}$]*)\}|\$")  # an escaped $, a ${reference}, or a stray $
+_DOLLAR = re.compile(rf"\$\$|{ini.REFERENCE.pattern}|\$")  # an escaped $, a ${reference}, or a stray $
 
 
 @dataclass(frozen=True)
@@ -57,17 +58,22 @@ class GivenValue:
         return ConfigError(f"{self} = {shown}: {why}{full_stop}")
 
 
+def from_file(file: Path, schema: Schema) -> Iterator[GivenValue]:
+    """The values that a config file gives."""
+    for entry in files.read(file.expanduser(), partial(_is_section, schema)):
+        yield GivenValue(entry.name, entry.text, f"{file}:{entry.line}", "ini")
+
+
 def from_ini(file: Path) -> Iterator[GivenValue]:
-    """The values that an ini file gives."""
-    for section, key, text, line in ini.read(file.expanduser()):
-        yield GivenValue(key if section == "args" else f"{section}.{key}", text, f"{file}:{line}", "ini")
+    """The values that an ini file gives. Its headers say what is a section, so it needs no app's schema."""
+    return from_file(file, Schema(Settings))
 
 
 def collect_given_values(
-    schema: Schema, files: Sequence[Path], flags: Sequence[GivenValue], keywords: Mapping[str, Any]
+    schema: Schema, config_files: Sequence[Path], flags: Sequence[GivenValue], keywords: Mapping[str, Any]
 ) -> list[GivenValue]:
     """Every value that the user gives at this start, lowest precedence first."""
-    given = [entry for file in files for entry in from_ini(file)]
+    given = [entry for file in config_files for entry in from_file(file, schema)]
     # The context may carry values for other purposes, but a near miss is more likely a typo.
     from_context = {
         name: value
@@ -88,9 +94,10 @@ def _flatten(schema: Schema, source: Mapping[str, Any], origin: str) -> Iterator
 
 
 def _is_section(schema: Schema, name: str, value: Mapping[str, Any]) -> bool:
-    """Whether a mapping is a section. It is not if it can be the value of the setting of its name."""
+    """Whether a mapping is a section. It is not if it can be the value of the setting that it names, or nearly."""
     if not _can_be_shadowed(schema, name):
-        return name not in schema
+        take_mappings = [key for key, declared in schema.items() if dict in declared.types and "." not in key]
+        return name not in schema and not closest_match(name, take_mappings, _SECTION_KEY_TYPO_CUTOFF)
     return dict not in schema[name].types or not all(type(item) in (int, float) for item in value.values())
 
 

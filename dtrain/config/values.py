@@ -48,6 +48,11 @@ def parse(source: str) -> Any:
     return value
 
 
+def is_bare_item(text: str) -> bool:
+    """Whether a text can stand between brackets without quotes."""
+    return bool(_ITEM.fullmatch(text))
+
+
 def _parse_scalar(word: str) -> Any:
     if word.lower() in _CONSTANTS:
         return _CONSTANTS[word.lower()]
