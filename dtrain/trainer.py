@@ -63,8 +63,8 @@ class CommandLine(NamedTuple):
 class Trainer:
     """Trains an estimator, and scores, inspects and exports what it has trained.
 
-    `estimator` is a subclass of `dt.Estimator`, not an instance. `config` is an ini file or a list of them, and the
-    keywords are settings, which win over the files. `command_line` is for `dt.main`.
+    `estimator` is a subclass of `dt.Estimator`, not an instance. `config` is an ini, YAML or TOML file, or a list of
+    them. The keywords are settings, which win over the files. `command_line` is for `dt.main`.
 
     The settings are checked at once, and nothing is built until a method needs it. Only `train` changes a run. Hooks
     are given the trainer, to read its properties and to call `command`, `score`, `plot` and `show`.
@@ -511,6 +511,11 @@ def collect_settings(
     """Return an app's schema, and every value that files, flags and keywords give it."""
     if not (isinstance(estimator, type) and issubclass(estimator, Estimator)):
         raise ConfigError(f"Give a subclass of dt.Estimator itself, not {estimator!r:.60}.")
+    if isinstance(config, Mapping):
+        raise ConfigError(
+            "config is a dict, and should be the name of an ini, YAML or TOML file. Give a dict's settings as keywords,"
+            " as in dt.train(App, **config)."
+        )
     names = [config] if isinstance(config, str | PathLike) else config or []
     files = [local_path(name, "config") for name in names]
     schema = Schema(estimator.Settings)

@@ -74,7 +74,9 @@ def _first_statements(path: Path, text: str) -> dict[KeyPath, _Statement]:
         for key, is_table in keys:
             if key in found and not (is_header or is_table or is_in_array):
                 section, *names = key if len(key) > 1 else ("args", *key)
-                raise ini.repeated_key_error(path, ini.Entry(section, ".".join(names), "", statement.line), found[key].line)
+                raise ini.repeated_key_error(
+                    path, ini.Entry(section, ".".join(names), "", statement.line), found[key].line
+                )
             found.setdefault(key, statement)
     return found
 

@@ -6,14 +6,15 @@ PyYAML only composes it. Its constructors would make text of 1e-3, False of `nam
 from pathlib import Path
 from typing import Any
 
-import yaml
+import yaml  # type: ignore[import-untyped]
 
 from dtrain.config import ini, values
 from dtrain.config.documents import Item, Scalar, Table
 from dtrain.errors import ConfigError
 
 _STANDARD_TAG = "tag:yaml.org,2002:"
-_KNOWN_TAGS = {None, *(_STANDARD_TAG + name for name in "str int float bool null seq map python/tuple".split())}
+_TYPE_NAMES = ("str", "int", "float", "bool", "null", "seq", "map", "python/tuple")
+_KNOWN_TAGS = {None, *(_STANDARD_TAG + name for name in _TYPE_NAMES)}
 _OWN_SPELLINGS = {"~": "null", ".inf": "inf", "+.inf": "inf", "-.inf": "-inf", ".nan": "nan"}
 _MERGE_KEY = Scalar("<<")
 _USAGE = "Write `key: value` with a space after the colon, indent with spaces, and put odd text in single quotes."
@@ -60,13 +61,17 @@ class _Converter:
         if self._size > ini.MAX_BYTES:
             raise self._error(node, f"its aliases make the file grow past {ini.MAX_BYTES:,} characters.")
         if node.tag not in _KNOWN_TAGS:
-            raise self._error(node, f"the tag {node.tag.replace(_STANDARD_TAG, '!!')} is not read. Write the value out.")
+            raise self._error(
+                node, f"the tag {node.tag.replace(_STANDARD_TAG, '!!')} is not read. Write the value out."
+            )
         if isinstance(node, yaml.MappingNode):
             return self._table(node, depth)
         if isinstance(node, yaml.SequenceNode):
             return [self.convert(child, depth + 1) for child in node.value]
         is_text = node.tag == _STANDARD_TAG + "str" if node.tag else bool(node.style)
-        return Scalar(node.value, quoted=True) if is_text else Scalar(_OWN_SPELLINGS.get(node.value.lower(), node.value))
+        return (
+            Scalar(node.value, quoted=True) if is_text else Scalar(_OWN_SPELLINGS.get(node.value.lower(), node.value))
+        )
 
     def _table(self, node: Any, depth: int) -> Table:
         own = []

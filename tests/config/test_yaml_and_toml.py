@@ -161,6 +161,12 @@ def test_the_last_file_wins_whatever_its_kind():
     assert trainer.config.origin("max_ep") == "a.toml:2"
 
 
+@pytest.mark.parametrize("call", [dt.train, dt.Trainer, dt.sweep])
+def test_a_dict_as_the_config_is_told_where_it_goes(call):
+    with pytest.raises(dt.ConfigError, match=re.escape("dt.train(App, **config)")):
+        call(dt.Estimator, config={"max_ep": 1})
+
+
 # A setting, its value, and ways to type that in YAML and in TOML.
 TYPED = [
     ("lr_initial", 0.001, ["1e-3", "1E-3", "0.001", ".001", "1.0e-3", '"1e-3"'], ["1e-3", "1E-3", "0.001", '"1e-3"']),
@@ -185,7 +191,9 @@ def test_a_file_as_people_type_and_save_it_gives_what_was_meant_or_names_a_repea
     content = one_of("", "\ufeff") + "\n".join(lines).replace("\n", one_of("\n", "\r\n", "\r")) + one_of("", "\n")
     meant = {key: value for key, value, _, _ in typed}
     if len(meant) < len(typed):
-        assert re.fullmatch(r"a\.\w+:\d+: \[args\] \S+ is set on line \d+ too. Keep one.", refusal(f"a.{kind}", content))
+        assert re.fullmatch(
+            r"a\.\w+:\d+: \[args\] \S+ is set on line \d+ too. Keep one.", refusal(f"a.{kind}", content)
+        )
     else:
         assert read(f"a.{kind}", content) == dt.Trainer(dt.Estimator, **meant).ctx
 
