@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from support import devices
 from support.repository import has_quick_tests
 
 # Tests share the cores with each other and with the processes that they start.
@@ -23,9 +24,11 @@ with suppress(ImportError):  # the GPU tests need nothing but pytest
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run only the quick tests")
+    parser.addoption("--device", default=devices.DEVICE, help="cpu, sim (the tests' own accelerator), cuda or another")
 
 
 def pytest_configure(config):
+    devices.use(config.getoption("device"))
     if config.getoption("quick"):
         config.option.markexpr = "quick and not medium and not slow"
 
@@ -35,6 +38,13 @@ def pytest_ignore_collect(collection_path, config):
     if config.getoption("quick") and collection_path.match("test_*.py") and not has_quick_tests(collection_path):
         return True
     return None
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the tests that are for another device."""
+    left_out = {item for item in items if not devices.can_run(item)}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True)

@@ -83,8 +83,7 @@ class SyncBatchNormMode(TorchFunctionMode):
         eps: float = 1e-5,
     ) -> Tensor:
         """`F.batch_norm` in training mode, with the mean and variance of all ranks' samples."""
-        upcast = x.to(torch.promote_types(x.dtype, torch.float32))
-        count, total, total_of_squares = AllReduce.apply(_channel_sums(upcast), self.cluster)
+        count, total, total_of_squares = AllReduce.apply(_ChannelSums.apply(x), self.cluster)
         mean = total / count.clamp(min=1)
         var = (total_of_squares / count.clamp(min=1) - mean**2).clamp(min=0)
         if running_mean is not None and running_var is not None:
@@ -93,18 +92,61 @@ class SyncBatchNormMode(TorchFunctionMode):
                 running_mean += rate * (mean - running_mean)
                 running_var += rate * (var * count / (count - 1) - running_var)
         scale = (var + eps).rsqrt() * (1 if weight is None else weight)
-        per_channel = (-1, *[1] * (x.ndim - 2))
-        y = (upcast - mean.to(upcast.dtype).view(per_channel)) * scale.to(upcast.dtype).view(per_channel)
-        if bias is not None:
-            y = y + bias.view(per_channel)
-        return y.to(x.dtype)
+        dtype = _upcast_dtype(x)
+        shift = torch.zeros_like(mean) if bias is None else bias
+        return _Normalize.apply(x, mean.to(dtype), scale.to(dtype), shift.to(dtype))
 
 
-def _channel_sums(x: Tensor) -> Tensor:
+# These two keep only the layer's input for the backward pass, as torch's BatchNorm does. Autograd would keep several
+# tensors of its size, in 32 bits. Their gradients can be differentiated again.
+
+
+class _ChannelSums(torch.autograd.Function):
     """For each channel: the number of values, their sum, and the sum of their squares."""
-    reduced_dims = [0, *range(2, x.ndim)]
-    if not x.numel():
-        return x.sum(reduced_dims).double().expand(3, -1)  # zeros, through which the backward pass still goes
-    var, mean = (moment.double() for moment in torch.var_mean(x, reduced_dims, correction=0))
-    values_per_channel = x.numel() // x.shape[1]
-    return torch.stack([torch.ones_like(mean), mean, var + mean**2]) * values_per_channel
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        if x.numel():
+            var, mean = (moment.double() for moment in torch.var_mean(x.to(_upcast_dtype(x)), _dims(x), correction=0))
+        else:
+            var = mean = x.new_zeros(x.shape[1], dtype=torch.float64)
+        ctx.save_for_backward(x, mean.to(_upcast_dtype(x)))
+        values_per_channel = x.numel() // x.shape[1]
+        return torch.stack([torch.ones_like(mean), mean, var + mean**2]) * values_per_channel
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        x, mean = ctx.saved_tensors
+        slope = 2 * grad[2]
+        at_mean = grad[1] + slope * mean  # around the mean, so that no large terms cancel in fewer bits
+        slope, at_mean = (_per_channel(term.to(mean.dtype), x) for term in (slope, at_mean))
+        return (x - _per_channel(mean, x)).mul_(slope).add_(at_mean).to(x.dtype)
+
+
+class _Normalize(torch.autograd.Function):
+    """(x - mean) * scale + shift, with one of each for every channel."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mean: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        ctx.save_for_backward(x, mean, scale)
+        return (x - _per_channel(mean, x)).mul_(_per_channel(scale, x)).add_(_per_channel(shift, x)).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        x, mean, scale = ctx.saved_tensors
+        of_shift = grad.sum(_dims(x), dtype=scale.dtype)
+        of_scale = (x - _per_channel(mean, x)).mul_(grad).sum(_dims(x))
+        return (grad * _per_channel(scale, x)).to(x.dtype), -of_shift * scale, of_scale, of_shift
+
+
+def _upcast_dtype(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _dims(x: Tensor) -> list[int]:
+    """All dimensions but the channels'."""
+    return [0, *range(2, x.ndim)]
+
+
+def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (x.ndim - 2))

@@ -68,8 +68,9 @@ def configured_for_run(spec: RunSpec, cluster: Cluster) -> Iterator[torch.device
         if ctx.deterministic and not torch.are_deterministic_algorithms_enabled():
             undo.callback(torch.use_deterministic_algorithms, False)
             torch.use_deterministic_algorithms(True)
+        if device.type != "cpu":
+            torch.accelerator.set_device_index(device.index)
         if device.type == "cuda":
-            torch.cuda.set_device(device)
             undo.enter_context(cuda_flags(ctx.precision))
         undo.enter_context(seeding.fork_rng(device))
         undo.enter_context(retain_freed_memory(device))

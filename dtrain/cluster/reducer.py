@@ -12,6 +12,7 @@ from dtrain.errors import ConfigError
 
 BUCKET_BYTES = 16 << 20
 POSTPONED_STEPS = 16  # a bucket is sent after the backward pass for so long, once a parameter of it has gone unused
+MAX_CASTS = 2  # buckets that are under way at once as a copy in another dtype
 _FIRST_FLAG = 2  # in the last bucket's extra elements, after the count and the loss
 
 
@@ -36,12 +37,13 @@ class _Bucket:
         self.postponed_steps = 0  # the steps to come in which no other bucket waits for this one
 
     def send(self, cluster: Cluster) -> Callable[[], Any]:
-        """Copy the gradients in and start the all-reduce. Returns a function that waits until `flat` has the sum."""
+        """Move the gradients in and start the all-reduce. Returns a function that waits until `flat` has the sum."""
         for param, slot in zip(self.params, self.slots, strict=True):
             if param.grad is None:
                 slot.zero_()
             else:
                 slot.copy_(param.grad.to_dense() if param.grad.is_sparse else param.grad)
+                param.grad = slot  # which frees the first copy
         if self.comm_dtype is None:
             return cluster.start_all_reduce(self.flat)
         cast = self.flat.to(self.comm_dtype)
@@ -138,7 +140,16 @@ class Reducer:
             return
         # Buckets are sent in one order on every rank, whatever order their gradients come in. `finish` sends the rest.
         while len(self._waits) < self._early_count and not self._order[len(self._waits)].pending:
-            self._waits.append(self._order[len(self._waits)].send(self.cluster))
+            self._send_next()
+
+    def _send_next(self) -> None:
+        """Send a bucket. An earlier one's copy in another dtype is waited for and freed first, to bound the memory."""
+        number = len(self._waits)
+        earlier = number - MAX_CASTS
+        if earlier >= 0 and self._order[earlier].comm_dtype:
+            self._waits[earlier]()
+            self._waits[earlier] = lambda: None
+        self._waits.append(self._order[number].send(self.cluster))
 
     @torch.no_grad()
     def finish(self, count: float | Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
@@ -155,7 +166,8 @@ class Reducer:
         if unused_here:
             flags[unused_here] = 0
 
-        self._waits += [bucket.send(self.cluster) for bucket in self._order[len(self._waits) :]]
+        while len(self._waits) < len(self._order):
+            self._send_next()
         if expects_unused:
             self._waits.append(self.cluster.start_all_reduce(flags))
         for wait in self._waits:

@@ -76,8 +76,8 @@ def _parse_seconds(value: Any) -> Any:
 
 
 def _parse_device(value: str) -> str:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", value.lower()):
-        raise ValueError("choose auto, cpu, cuda, cuda:N or mps")
+    if not re.fullmatch(r"auto|cpu|(?!auto:|cpu:)[a-z][a-z_]*(:\d+)?", value.lower()):
+        raise ValueError("choose auto, cpu, or an accelerator such as cuda, cuda:N, mps or xpu")
     return value.lower()
 
 
@@ -270,7 +270,9 @@ class Settings(BaseModel):
     on_nan: Literal["stop", "rollback"] = setting("stop", "What follows a non-finite loss.")
     on_spike: Literal["mark", "rollback"] = setting("mark", "What follows a loss spike. rollback also skips its batch.")
 
-    device: Annotated[str, AfterValidator(_parse_device)] = setting("auto", "auto, cpu, cuda, cuda:N or mps.")
+    device: Annotated[str, AfterValidator(_parse_device)] = setting(
+        "auto", "auto, cpu, or torch's name for an accelerator, such as cuda, cuda:N, mps or xpu."
+    )
     gpu0: int = setting(0, "The GPU of a host's first rank.", ge=0)
     threads: int | None = setting(None, "CPU threads per rank (default: a host's cores, shared out).", ge=1, le=1024)
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = setting(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtrain.cluster.devices import has_streams
 from dtrain.cluster.local import Cluster
 from dtrain.utils import nests, seeding
 
@@ -22,6 +23,13 @@ class Placement:
     channels_last: bool = False
     cluster: Cluster = field(default_factory=Cluster)
     batch_scale: int = 1  # by which batch_scaling has multiplied the batch size
+    valid_passes: int = 1  # of each rank over a batch that is scored
+    has_spare_memory: bool = False  # whether an accelerator may hold samples beyond the present step's
+
+    @property
+    def arrays_device(self) -> torch.device:
+        """Where a split's arrays may be moved to."""
+        return self.device if self.has_spare_memory else seeding.CPU
 
     def to_device(self, batch: Any) -> Any:
         """Return the batch on the device."""
@@ -37,20 +45,26 @@ class Placement:
         return tensor.contiguous() if tensor.layout is torch.strided else tensor
 
 
-def prefetch_to_cuda(steps: Iterator[Any], device: torch.device) -> Generator[Any, None, None]:
-    """Copy each step's tensors on a side stream, while the compute of the step before is still queued.
+def prefetch(steps: Iterator[Any], device: torch.device) -> Generator[Any, None, None]:
+    """Copy each step's dense tensors on a side stream, while the compute of the step before is still queued.
 
-    For a device other than CUDA the steps come through unchanged.
+    For a device without streams the steps come through unchanged.
     """
-    if device.type != "cuda":
+    if not has_streams(device):
         yield from steps
         return
-    copy_stream = torch.cuda.Stream(device)
-    compute_stream = torch.cuda.current_stream(device)
+    copy_stream = torch.Stream(device)
+    compute_stream = torch.accelerator.current_stream(device)
+
+    def copy(tensor: Tensor) -> Tensor:
+        if tensor.layout is not torch.strided or tensor.is_nested:  # which have no `record_stream`
+            return tensor
+        copied = tensor.to(device, non_blocking=True)
+        copied.record_stream(compute_stream)
+        return copied
+
     for passes in steps:
-        with torch.cuda.stream(copy_stream):
-            passes = nests.map_tensors(lambda tensor: tensor.to(device, non_blocking=True), passes)
+        with copy_stream:
+            passes = nests.map_tensors(copy, passes)
         compute_stream.wait_stream(copy_stream)
-        for tensor in nests.tensors(passes):
-            tensor.record_stream(compute_stream)
         yield passes

@@ -106,15 +106,18 @@ class WeightAverage:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Give the model the averaged weights, and restore its training weights on exit."""
-        raw = {index: self._live[index].detach().clone() for index in self._replaced_indices()}
+        """Give the model the averaged weights, and restore its training weights on exit. The host keeps those."""
+        raw = {
+            index: shards.local(self._live[index]).detach().to("cpu", copy=True) for index in self._replaced_indices()
+        }
         self.copy_to_model()
         try:
             yield
         finally:
             for optimizer in self._schedule_free:
                 optimizer.train()
-            self._assign(raw)  # also after `train`, since going to eval mode and back rounds
+            for index, value in raw.items():  # also after `train`, since going to eval mode and back rounds
+                shards.local(self._live[index]).detach().copy_(value)
 
     def copy_to_model(self) -> None:
         """Give the model the averaged weights, and keep no copy of its training weights."""

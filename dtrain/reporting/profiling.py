@@ -111,14 +111,15 @@ class Profiler:
     def __init__(self, estimator: Estimator, cluster: Cluster) -> None:
         self._estimator = estimator
         self._cluster = cluster
-        self._on_gpu = estimator.device.type == "cuda"
+        supported = {activity.name.lower(): activity for activity in torch.profiler.supported_activities()}
+        self._on_gpu = estimator.device.type != "cpu" and estimator.device.type in supported
         self._first_step = estimator.progress.step
         self._region_seconds: Counter[str] = Counter()
         self._stack = ExitStack()
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's profiler logs each start and stop
         activities = [ProfilerActivity.CPU]
         if self._on_gpu:
-            activities.append(ProfilerActivity.CUDA)
+            activities.append(supported[estimator.device.type])
         older_tensor = torch.empty(1)
         self._torch_profiler = self._stack.enter_context(
             torch.profiler.profile(activities=activities, profile_memory=True)

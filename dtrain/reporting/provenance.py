@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from dtrain import log
+from dtrain.cluster.devices import device_name
 from dtrain.config import secrets
 
 GIT_TIMEOUT_SECONDS = 2.0  # after which a repository counts as too slow to ask
@@ -39,8 +40,13 @@ def _describe_machine(device: torch.device) -> dict[str, str | None]:
         "system": f"{platform.system()} {platform.release()}",
         "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {psutil.cpu_count()} cores",
         "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
-        "gpu": f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}" if device.type == "cuda" else None,
+        "gpu": None if device.type == "cpu" else _describe_accelerator(device),
     }
+
+
+def _describe_accelerator(device: torch.device) -> str:
+    toolkit = getattr(torch.version, device.type, None)
+    return device_name(device) + (f", {device.type.upper()} {toolkit}" if toolkit else "")
 
 
 def _source_file(estimator: type) -> Path | None:

@@ -114,9 +114,9 @@ class StepTimer:
 
     def _resource_usage(self) -> dict[str, float]:
         usage = {"cpu": psutil.cpu_percent(), "memory": self._process.memory_info().rss}
-        if self._device.type == "cuda":
-            with suppress(Exception):  # nvidia-ml-py may be missing, and has errors of its own for some GPUs
-                usage["gpu"] = torch.cuda.utilization(self._device)
+        if self._device.type != "cpu":
+            with suppress(Exception):  # not all devices tell. CUDA's need nvidia-ml-py, which has errors of its own.
+                usage["gpu"] = torch.get_device_module(self._device).utilization(self._device)
         return usage
 
 

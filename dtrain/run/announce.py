@@ -9,6 +9,7 @@ import torch
 
 from dtrain import curves, log, optim
 from dtrain.cluster import batchnorm
+from dtrain.cluster.devices import device_name
 from dtrain.cluster.launch import detect_launch
 from dtrain.config.spec import RunSpec
 from dtrain.data.mixtures.base import MixtureSplit
@@ -124,7 +125,7 @@ def _describe_device(estimator: Estimator, runtime: Runtime) -> str:
     parts = []
     if cluster.size > 1:
         parts.append(f"{cluster.size} ranks ({cluster.name})")
-    parts.append(torch.cuda.get_device_name(device) if device.type == "cuda" else device.type)
+    parts.append(device_name(device))
     if device.type == "cpu":
         threads = torch.get_num_threads()
         parts.append(f"{threads} thread{'s' if threads > 1 else ''}")

@@ -15,7 +15,7 @@ Estimator = APP["Cifar10Estimator"]
 
 
 def train(config, estimator=Estimator, **settings):
-    return dt.train(estimator, ROOT / "configs" / config, data_dir=".", device="cpu", precision="fp32", **settings)
+    return dt.train(estimator, ROOT / "configs" / config, data_dir=".", precision="fp32", **settings)
 
 
 @pytest.mark.slow

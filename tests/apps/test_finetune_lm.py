@@ -30,7 +30,7 @@ def tiny_model():
 
 
 def trainer(*hooks, **settings):
-    usual = {"model_name": "tiny", "text": REMINDERS, "valid_text": "valid.jsonl", "device": "cpu", "lr_initial": 0.01}
+    usual = {"model_name": "tiny", "text": REMINDERS, "valid_text": "valid.jsonl", "lr_initial": 0.01}
     usual |= {"max_ep": 1, "show_tokens": 6}
     return dt.Trainer(hooked(app("finetune_lm").FinetuneEstimator, *hooks), CONFIG, **usual | settings)
 

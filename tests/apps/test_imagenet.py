@@ -22,7 +22,7 @@ def images(tmp_path):
 
 def train(config=None, estimator=Estimator, **settings):
     small = {"data_dir": "images", "image_size": 32, "batch_size": 9, "num_workers": 0, "precision": "fp32"}
-    return dt.train(estimator, config and ROOT / "configs" / config, device="cpu", **small | settings)
+    return dt.train(estimator, config and ROOT / "configs" / config, **small | settings)
 
 
 @pytest.fixture

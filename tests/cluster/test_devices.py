@@ -18,6 +18,37 @@ from dtrain.cluster.reducer import Reducer
 pytestmark = pytest.mark.quick
 
 
+def pretend_to_have(monkeypatch, kind, count=1):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: kind and torch.device(kind))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: count)
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "ranks", "expected"),
+    [
+        ("xpu", "auto", 1, "xpu:0"),
+        ("xpu", "XPU:1", 1, "xpu:1"),
+        ("xpu", "cpu", 1, "cpu"),
+        ("mps", "auto", 1, "mps:0"),
+        ("mps", "auto", 2, "cpu"),
+        (None, "auto", 1, "cpu"),
+    ],
+)
+def test_any_accelerator_of_torch_is_taken(monkeypatch, kind, setting, ranks, expected):
+    pretend_to_have(monkeypatch, kind, 2)
+    assert choose_device(dt.Trainer(Plain, device=setting).ctx, 0, ranks) == torch.device(expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "advice"),
+    [("xpu", "cuda", "auto, cpu or xpu"), (None, "gpu", "auto or cpu"), ("xpu", "xpu:1", "needs GPU 1")],
+)
+def test_a_device_that_is_not_there_is_refused(monkeypatch, kind, setting, advice):
+    pretend_to_have(monkeypatch, kind)
+    with pytest.raises(dt.ConfigError, match=advice):
+        choose_device(dt.Trainer(Plain, device=setting).ctx, 0, 1)
+
+
 @pytest.mark.parametrize(
     ("seen", "settings", "expected"),
     [
@@ -29,8 +60,7 @@ pytestmark = pytest.mark.quick
     ],
 )
 def test_a_hosts_ranks_take_the_gpus_that_they_see_in_turn(monkeypatch, seen, settings, expected):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: seen)
+    pretend_to_have(monkeypatch, "cuda", seen)
     ctx = dt.Trainer(Plain, **{"device": "auto"} | settings).ctx
     assert [choose_device(ctx, rank, 4) for rank in range(4)] == [torch.device("cuda", i) for i in expected]
 

@@ -74,7 +74,7 @@ def test_flags_take_either_spelling_and_reach_sections(capsys):
         ("predict", "Which run?"),
         ("--output x", "does not apply to the command train"),
         ("--optim adamww", "Did you mean Adam"),
-        ("--device cuda:99", "needs GPU 99"),
+        ("--device cuda:99", "no such device"),
         ("--best_metric score", "cannot tell which way it improves"),
     ],
 )

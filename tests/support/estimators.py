@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import dtrain as dt
+from support.devices import DEVICE
 
 
 def points(count, seed=0, dtype=torch.float32):
@@ -29,7 +30,7 @@ class Plain(dt.ClassEstimator):
         batch_size: int = 10
         max_ep: int = 3
         lr_initial: float = 0.05
-        device: str = "cpu"
+        device: str = DEVICE
 
     def build_data(self):
         train, valid = points(self.ctx.samples, 0, torch.float64), points(self.ctx.valid_samples, 1, torch.float64)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import dtrain as dt
+from support.devices import DEVICE
 from support.estimators import Plain, points
 
 RHO = 0.05
@@ -141,7 +142,7 @@ class Dqn(dt.Estimator):
     class Settings(dt.Settings):
         max_steps: int = 150
         lr_initial: float = 0.05
-        device: str = "cpu"
+        device: str = DEVICE
 
     def build_data(self):
         return None

@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import dtrain as dt
+from support.devices import DEVICE
 
 EPOCHS = 3
 
@@ -22,7 +23,7 @@ class Program(dt.Estimator):
     class Settings(dt.Settings):
         max_ep: int = EPOCHS
         data_format: str = "channels_first"
-        device: str = "cpu"
+        device: str = DEVICE
 
     def build_optimizer(self):
         return torch.optim.Adam(self.named_parameters().values(), 0.01)

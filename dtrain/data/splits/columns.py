@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
+from dtrain.cluster.devices import free_bytes
 from dtrain.data.datasets import unwrap_subsets
 from dtrain.data.order import Indices
 from dtrain.errors import ConfigError
@@ -16,7 +17,7 @@ from dtrain.state import digest
 from dtrain.utils import nests, seeding
 
 MAX_COPIED_BYTES = 1 << 24  # an array up to this size is always copied, so that an edit waits for the next epoch
-_MAX_GPU_FRACTION = 0.25  # of a GPU's free memory, that the arrays may take
+_MAX_GPU_FRACTION = 0.1  # of a GPU's free memory, that the arrays may take
 _ARRAY_TYPES: Any = Tensor, np.ndarray
 
 
@@ -124,7 +125,7 @@ class Columns:
     Args:
         arrays: The nest.
         indices: The rows that are the samples, or None for all.
-        device: Where the batches are wanted. The arrays move to a CUDA device if they fit there with ease.
+        device: Where the arrays move to, if that is an accelerator and they fit there with ease.
         decode: Turns rows into a batch. With it the arrays stay on the CPU, where a dataset would have computed it.
         previous: The columns of an earlier epoch, whose copies are used again if they are current.
     """
@@ -145,10 +146,10 @@ class Columns:
         self.sample_elements = max(1, sum(int(np.prod(leaf.shape[1:])) for leaf in leaves))
 
         self.device: torch.device = leaves[0].device if isinstance(leaves[0], Tensor) else seeding.CPU
-        if device.type == "cuda" and decode is None:
+        if device.type != "cpu" and decode is None:
             needed_bytes = sum(leaf.nbytes for leaf in leaves) * self.size / max(1, len(leaves[0]))
             is_there_already = previous is not None and previous.device == device
-            if is_there_already or needed_bytes < torch.cuda.mem_get_info(device)[0] * _MAX_GPU_FRACTION:
+            if is_there_already or needed_bytes < free_bytes(device) * _MAX_GPU_FRACTION:
                 self.device = device
 
         reusable = dict(enumerate(previous.columns)) if previous else {}

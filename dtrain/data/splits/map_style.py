@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from dtrain import log
+from dtrain.cluster.devices import has_streams
 from dtrain.cluster.local import Cluster
 from dtrain.data import datasets
 from dtrain.data.cache.sample_cache import SampleCache
@@ -18,7 +19,7 @@ from dtrain.data.cache.stages import NotCacheable, Stages, dataset_steps, divide
 from dtrain.data.fingerprint import fingerprints
 from dtrain.data.known_sets import ArrayView, KnownDataset
 from dtrain.data.order import EpochPlan, Indices, Piece, RankShare
-from dtrain.data.placement import Placement, prefetch_to_cuda
+from dtrain.data.placement import Placement, prefetch
 from dtrain.data.reading.pipeline import Pass, Pipeline, SampleReader
 from dtrain.data.reading.worker_pool import WorkerPool
 from dtrain.data.rng.generator_finder import GeneratorFinder
@@ -89,7 +90,7 @@ class MapStyleSplit(IndexedSplit):
 
         # 3. Move each pass to the device, normalize it and augment it.
         step_bounds = pairwise(map(int, plan.bounds[first_step:]))
-        with closing(prefetch_to_cuda(steps, self.placement.device)) as prefetched:
+        with closing(prefetch(steps, self.placement.device)) as prefetched:
             for (start, end), collated_passes in zip(step_bounds, prefetched, strict=True):
                 passes = [
                     (self.pipeline.finish_pass(collated, indices, epoch, self.placement), len(indices))
@@ -112,7 +113,7 @@ class MapStyleSplit(IndexedSplit):
             steps = self._load_in_workers(requests)
         else:
             steps = (loader.load(request) for request in requests)
-        with closing(prefetch_to_cuda(steps, self.placement.device)) as prefetched:
+        with closing(prefetch(steps, self.placement.device)) as prefetched:
             for piece, ((collated, _),) in zip(pieces, prefetched, strict=True):
                 yield self.pipeline.finish_pass(collated, piece.positions, epoch, self.placement)
 
@@ -170,7 +171,7 @@ class MapStyleSplit(IndexedSplit):
             self._pool.close()
         if not self._pool.is_open:
             self._generators.search()  # so that no worker has to go through the large containers
-            pin_memory = self.placement.device.type == "cuda"
+            pin_memory = has_streams(self.placement.device)
             self._pool.open(self._loader, self._worker_count, pin_memory, self.worker_options)
         yield from self._pool.load(requests)
 
@@ -190,7 +191,7 @@ class MapStyleSplit(IndexedSplit):
         self._array_view = view
         if view is None:
             return None
-        device = self.placement.device if self._can_slice_batches(view) else seeding.CPU
+        device = self.placement.arrays_device if self._can_slice_batches(view) else seeding.CPU
         return Columns(view.arrays, view.indices, device, view.decode, previous=self._columns)
 
     # The cache

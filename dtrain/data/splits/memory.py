@@ -60,7 +60,7 @@ class TensorSplit(IndexedSplit):
 
     def _current_columns(self) -> Columns:
         arrays, indices = extract_arrays(self._source)
-        return Columns(arrays, indices, self.placement.device, previous=self._columns)
+        return Columns(arrays, indices, self.placement.arrays_device, previous=self._columns)
 
     def _fingerprint_content(self) -> fingerprints.Fingerprint:
         return fingerprints.from_arrays(*extract_arrays(self._source))
@@ -98,6 +98,8 @@ def slice_pieces(
 
 
 def _steps_per_block(placement: Placement, step_elements: int) -> int:
+    if placement.device.type != "cpu" and not placement.has_spare_memory:
+        return 1
     budget = BLOCK_ELEMENTS_ON_CPU if placement.device.type == "cpu" else BLOCK_ELEMENTS_ON_GPU
     return min(max(1, budget * placement.cluster.size // step_elements), MAX_BLOCK_STEPS)
 
