@@ -70,7 +70,7 @@ class Capturer:
         for optimizer in state.optimizers.values():
             mark_added_groups(optimizer)
         self._shards.begin()
-        ranks, blocks_by_rank = zip(*self._cluster.all_gather(self._capture_rank(shared_digests)), strict=True)
+        by_rank = self._cluster.gather_on_chief(self._capture_rank(shared_digests))
         weights = self._capture_weights()
         optimizers = {name: _optimizer_state(optimizer) for name, optimizer in state.optimizers.items()}
         optimizers = self._shards.write_out("optimizer", optimizers)
@@ -79,6 +79,7 @@ class Capturer:
         if weights is None:
             return None
 
+        ranks, blocks_by_rank = zip(*by_rank, strict=True)
         blocks = {digest: block for own in blocks_by_rank for digest, block in own.items()}
         inline = {
             digest: bytes_to_tensor(block)
@@ -121,6 +122,9 @@ class Capturer:
             "data": self._estimator.data.train.state_dict(),
             "hooks": app | {"attributes": attributes},
         }
+        on_chief = self._cluster.broadcast(set(blocks))
+        if not self._cluster.is_chief:
+            blocks = {name: block for name, block in blocks.items() if name not in on_chief}
         contents = {name: None if name in shared_digests else bytes(block.read()) for name, block in blocks.items()}
         return snapshot(rank), contents
 

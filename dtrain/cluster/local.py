@@ -20,6 +20,7 @@ class Cluster:
     local_rank = 0  # among the ranks of this host
     local_size = 1
     threads: int | None = None  # this rank's share of its host's cores
+    collectives = 0  # a count that grows with each one that this rank takes part in
     # The all-reduces in a step's graph, such as BatchNorm's. `gathering.AllReduce` counts them for the reducer.
     forward_all_reduces = 0
     backward_all_reduces = 0
@@ -35,8 +36,12 @@ class Cluster:
         """Every rank's value, in the order of the ranks. It may be anything that can be pickled."""
         return [value]
 
+    def gather_on_chief(self, value: T) -> list[T]:
+        """On the chief, what `all_gather` returns. The other ranks are sent nothing, and get an empty list."""
+        return [value]
+
     def broadcast(self, value: T) -> T:
-        """The chief's value."""
+        """The chief's value. Its tensors take no memory on their way but their own."""
         return value
 
     def copy_from_chief(self, tensors: Sequence[Tensor]) -> None:

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -74,6 +74,14 @@ class Torch(Distributed):
     def _all_gather(self, tensor: Tensor) -> Tensor:
         gathered = tensor.new_empty(self.size, len(tensor))
         self._keep_alive(dist.all_gather(list(gathered), tensor, self._cpu_group, async_op=True)).wait()
+        return gathered
+
+    def _gather(self, tensor: Tensor, lengths: Sequence[int]) -> Tensor:
+        incoming = list(lengths) if self.is_chief else [0] * self.size
+        outgoing = [len(tensor)] + [0] * (self.size - 1)
+        gathered = tensor.new_empty(sum(incoming))
+        work = dist.all_to_all_single(gathered, tensor, incoming, outgoing, self._cpu_group, async_op=True)
+        self._keep_alive(work).wait()
         return gathered
 
     def _broadcast(self, tensor: Tensor) -> None:

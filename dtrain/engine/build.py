@@ -117,6 +117,7 @@ def build(
                 identity.refuse_another_run(spec, built.estimator)
         if checkpoint:
             restore_state(engine.state, checkpoint)
+        del checkpoint  # or this frame would keep it for as long as the run lasts
         if not trainer:  # so no hook's `begin` is to come
             engine.state.app.start_tracking()
         yield engine

@@ -44,13 +44,14 @@ def check_replicas(estimator: Estimator, cluster: Cluster) -> None:
         return
     upcast = (param.to(torch.promote_types(param.dtype, torch.float32)) for param in params.values())
     checksums = torch.stack([torch.stack([param.norm(), param.sum().abs()]).double() for param in upcast])
-    on_chief, *on_others = cluster.all_gather(checksums.cpu())
-    tolerance = REPLICA_TOLERANCE * on_chief.sum(1, keepdim=True)
-    for rank, on_rank in enumerate(on_others, 1):
-        differs = ((on_rank - on_chief).abs() > tolerance).any(1).tolist()
-        if any(differs):
+    here = checksums.cpu()
+    on_chief = cluster.broadcast(here)
+    differs = ((here - on_chief).abs() > REPLICA_TOLERANCE * on_chief.sum(1, keepdim=True)).any(1).tolist()
+    first_here = list(params)[differs.index(True)] if any(differs) else ""
+    for rank, name in enumerate(cluster.all_gather(first_here)):
+        if name:
             raise Error(
-                f"Ranks 0 and {rank} hold different values of {list(params)[differs.index(True)]} at step"
+                f"Ranks 0 and {rank} hold different values of {name} at step"
                 f" {estimator.progress.step}. Look for code that changes weights or commands on some ranks only,"
                 " or by random draws, which differ by rank."
             )

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 
 from dtrain.cluster import gathering, shards
 from dtrain.cluster.local import Cluster
-from dtrain.errors import ConfigError
+from dtrain.errors import ConfigError, LostContact
 from dtrain.estimator import Estimator, as_step
 from dtrain.model.patching import wrap_method
 from dtrain.model.preserving import state_preserved
 from dtrain.sharding import graph
+from dtrain.sharding.block_order import BlockOrder
 from dtrain.sharding.unit import Unit
 from dtrain.utils import nests, private, seeding
 
@@ -46,6 +47,7 @@ class _SyncPoint(NamedTuple):
     """Where a rank is, in words for an error message, and a value that it shares with the others."""
 
     place: str
+    block_calls: int  # in its latest pass
     value: Any
 
 
@@ -84,6 +86,8 @@ class Lockstep:
         # The blocks that this pass has called, each with the span of sequence numbers of its autograd nodes.
         self._block_calls: list[tuple[Unit, tuple[int, int]]] = []
         self._block_start = 0  # the sequence number at which the running block began
+        self._order = BlockOrder()
+        self._synchronizing = 0  # how many of the cluster's collectives `_synchronize` has made
 
         root(list)  # an empty pass, since FSDP takes the first module that runs for the root
         root.reshard()  # type: ignore[operator]
@@ -126,7 +130,7 @@ class Lockstep:
             name, args = call
             with state_preserved(self._estimator), gathering.using_cluster(_ShadowCluster(self._cluster)):
                 with self._autocast():
-                    result = self._run_in_root(partial(self._step_methods[name], *args))
+                    result = self._run_in_root(name, partial(self._step_methods[name], *args))
                 step = as_step(result) if self._training else None
                 if step:
                     (step.loss * 0).backward()
@@ -135,7 +139,7 @@ class Lockstep:
         if self._in_root:
             return method(*args)
         self._start_pass((name, args))
-        return self._run_in_root(partial(method, *args))
+        return self._run_in_root(name, partial(method, *args))
 
     def _around_forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Gather the root's weights for a call of the model outside a step, such as a hook's."""
@@ -143,7 +147,7 @@ class Lockstep:
             return forward(*args, **kwargs)
         self._synchronize("a call of the model outside step")
         with self._autocast():
-            return self._run_in_root(partial(forward, *args, **kwargs))
+            return self._run_in_root("forward", partial(forward, *args, **kwargs))
 
     def _start_pass(self, call: StepCall | None) -> StepCall | None:
         """The call to make in the next pass: this rank's, or else another rank's, or None if no rank has one."""
@@ -154,8 +158,9 @@ class Lockstep:
         calls = self._cluster.all_gather(nests.to_device(call, seeding.CPU) if self._cluster.rank == source else None)
         return call or nests.to_device(calls[source], self._estimator.device)
 
-    def _run_in_root(self, work: Callable[[], Any]) -> Any:
-        """Call `work` as the root's forward pass, and return its result."""
+    def _run_in_root(self, method: str, work: Callable[[], Any]) -> Any:
+        """Call `work`, which runs the `method` of that name, as the root's forward pass. Returns its result."""
+        kind = method, self._training
         result = None
         failure = None
         losses: list[Tensor] = []  # at most one
@@ -164,12 +169,15 @@ class Lockstep:
             """Run `work`, and return the tensors at which a backward pass may begin."""
             nonlocal result, failure
             try:
+                collectives_before = self._other_collectives
                 result = work()
+                self._order.serve_remaining()
                 self._root_unit.write_back_edits()
                 step = as_step(result) if self._training else None
                 if step:
                     losses.append(step.loss)
                 self._prepare_backward(graph.AutogradGraph(losses), skipped=self._training and not losses)
+                self._order.end_pass(kind, has_own_collectives=self._other_collectives > collectives_before)
             except Exception as error:  # FSDP must see the end of its pass, to be fit for a save or another
                 failure = error
                 return []
@@ -179,6 +187,7 @@ class Lockstep:
 
         self._in_root = True
         self._block_calls = []
+        self._order.begin_pass(kind)
         try:
             self._root(root_forward)
         finally:
@@ -186,6 +195,8 @@ class Lockstep:
         if failure or not losses:  # no backward pass will free the gathered weights
             for unit in self._units:
                 unit.module.reshard()
+        if not isinstance(failure, LostContact):
+            self._order.serve_remaining()
         if isinstance(failure, RuntimeError) and "DTensor" in str(failure):
             raise ConfigError(_USED_OUTSIDE_BLOCK_MESSAGE) from failure
         if failure:
@@ -193,7 +204,10 @@ class Lockstep:
         return result
 
     def _before_block(self, unit: Unit, *_: Any) -> None:
-        self._synchronize(f"the block {unit.name}")
+        # Outside the root in training, a checkpoint of the user's repeats a call on which the ranks have agreed.
+        is_agreed = self._order.follows(unit) if self._in_root else self._training
+        if not is_agreed:
+            self._synchronize(f"the block {unit.name}")
         self._block_start = graph.next_sequence_number()
 
     def _after_block(self, unit: Unit, block: nn.Module, inputs: Any, output: Any) -> Any:
@@ -246,14 +260,25 @@ class Lockstep:
                 if self._param_indices[param] in missing:
                     param.grad = param.new_zeros(param.shape)
 
+    @property
+    def _other_collectives(self) -> int:
+        return self._cluster.collectives - self._synchronizing
+
     def _synchronize(self, place: str, value: Any = None) -> list[Any]:
         """Every rank's value. Raises ConfigError unless all ranks are at this place."""
-        points = self._cluster.all_gather(_SyncPoint(place, value))
+        block_calls = len(self._order.called)
+        self._synchronizing += 1
+        points = self._cluster.all_gather(_SyncPoint(place, block_calls, value))
         for rank, point in enumerate(points):
             other_place = point.place if isinstance(point, _SyncPoint) else "something else"
             if other_place != place:
                 raise ConfigError(
                     f"Rank {self._cluster.rank} is at {place}, and rank {rank} at {other_place}. {_SAME_CALLS_ADVICE}"
+                )
+            if self._in_root and point.block_calls != block_calls:
+                raise ConfigError(
+                    f"At {place}, rank {self._cluster.rank} has called {block_calls} blocks, and rank {rank}"
+                    f" {point.block_calls}. {_SAME_CALLS_ADVICE}"
                 )
         return [point.value for point in points]
 

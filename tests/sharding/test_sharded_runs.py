@@ -138,6 +138,8 @@ def test_dry_runs_work_and_an_error_saves_the_last_step(two):
         "fp16": "precision = 'fp16': it cannot be combined with shard",
         "lbfgs": "LBFGS cannot be combined with shard",
         "skipping": "Rank 0 is at the block 2, and rank 1 at the block 0",
+        "late_skipping": "Rank 0 is at the end of a pass, and rank 1 at the block 2",
+        "late_ending": "rank 0 has called 3 blocks, and rank 1 2",
         "penalised": "a block's weights are whole only in its own forward",
         "assigning": "an assignment to a weight's .data would be lost",
         "hook_assigning": "an assignment to a weight's .data would be lost",

@@ -1,7 +1,7 @@
 """The Horovod back end, under horovodrun or mpirun."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -53,6 +53,10 @@ class Horovod(Distributed):
 
     def _all_gather(self, tensor: Tensor) -> Tensor:
         return self._hvd.allgather(tensor, name=f"gather.{len(tensor)}")
+
+    def _gather(self, tensor: Tensor, lengths: Sequence[int]) -> Tensor:
+        gathered, _ = self._hvd.alltoall(tensor, [len(tensor)] + [0] * (self.size - 1), name="gather_on_chief")
+        return gathered
 
     def _broadcast(self, tensor: Tensor) -> None:
         self._hvd.broadcast_(tensor, 0, name=f"broadcast.{len(tensor)}")

@@ -9,6 +9,9 @@ from dtrain.data.order import RankShare
 # The fraction of a step's padded size that one more pass has to save. Starting a pass costs a GPU more than a CPU.
 MIN_SAVING_ON_CPU = 0.04
 MIN_SAVING_ON_GPU = 0.2
+# The passes that those savings make of evenly spread lengths.
+USUAL_PASSES_ON_CPU = 4
+USUAL_PASSES_ON_GPU = 2
 
 
 def passes_by_length(lengths: Sequence[float], share: RankShare) -> list[list[int]]:
@@ -36,6 +39,21 @@ def passes_by_length(lengths: Sequence[float], share: RankShare) -> list[list[in
         return []
     rank_positions = set(longest_first[share.rank :: active_ranks].tolist())
     return [[position for position in group.tolist() if position in rank_positions] for group in groups]
+
+
+def own_passes_by_length(lengths: Sequence[float], step_samples: int, share: RankShare) -> list[list[int]]:
+    """Return the passes of a rank that knows only its own samples' lengths, each as a list of positions among these.
+
+    The number of passes does not depend on the lengths, so that all ranks make as many.
+    """
+    least = len(share.pass_ranges(step_samples))
+    if not least:
+        return []
+    sizes = np.asarray(lengths, np.float64)
+    usual = USUAL_PASSES_ON_CPU if share.on_cpu else USUAL_PASSES_ON_GPU
+    affordable = step_samples // (share.ranks * share.passes) * share.passes // 2  # with two samples in each
+    groups = np.array_split(np.argsort(-sizes, kind="stable"), max(least, min(usual, affordable)))
+    return [group.tolist() for group in groups]
 
 
 def _best_cut(sizes: np.ndarray, min_group_size: int) -> tuple[float, int]:

@@ -16,7 +16,7 @@ from dtrain.data.datasets import fetch_sample, has_getitems
 from dtrain.data.order import RankShare
 from dtrain.data.placement import Placement
 from dtrain.data.reading.collate import stack_samples
-from dtrain.data.reading.lengths import passes_by_length
+from dtrain.data.reading.lengths import own_passes_by_length, passes_by_length
 from dtrain.data.rng.draws import Augment, apply_augmentations, sample_keys
 from dtrain.data.rng.generator_finder import GeneratorFinder
 from dtrain.data.rng.seeder import Seeder
@@ -98,9 +98,22 @@ class SampleReader:
     def _read_and_collate_by_length(
         self, source: Any, indices: list[int], seeds: Seeds, share: RankShare
     ) -> list[Pass]:
-        samples = self._read_samples(source, indices, seeds)
+        """Read only this rank's samples, unless all are at hand, and so can be dealt out by their lengths."""
+        are_at_hand = type(source) in (list, tuple, dict) and self._transform is None
+        if share.ranks == 1 or are_at_hand:
+            samples = self._read_samples(source, indices, seeds)
+            groups = passes_by_length(self._measure(samples), share)
+        else:
+            samples = {}  # by position in the step
+            for start, end in share.pass_ranges(len(indices)):
+                samples.update(
+                    enumerate(self._read_samples(source, indices[start:end], seeds.slice(start, end)), start)
+                )
+            own = list(samples)
+            own_groups = own_passes_by_length(self._measure(list(samples.values())), len(indices), share)
+            groups = [[own[number] for number in group] for group in own_groups]
         passes = []
-        for positions in passes_by_length(self._measure(samples), share):
+        for positions in groups:
             self.seeder.seed_for(seeds, positions[-1])
             collated = self._collate([samples[position] for position in positions])
             passes.append((collated, [indices[position] for position in positions]))

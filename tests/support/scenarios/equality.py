@@ -2,7 +2,7 @@
 
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
 import dtrain as dt
 from support.estimators import Plain, Tokens, Weighted, points
@@ -125,6 +125,15 @@ class Streamed(Plain):
         return dt.data.Data(Stream(53), Stream(21))
 
 
+class ByLength(Plain):
+    """Samples that have to be read, so each rank cuts its own share into passes."""
+
+    def build_data(self):
+        train, valid = (TensorDataset(*points(count, count, torch.float64)) for count in (53, 21))
+        options = {"transform": lambda x: x + torch.rand(()), "length": lambda pair: pair[0][0].abs()}
+        return dt.data.Data(train, valid, collate=torch.utils.data.default_collate, **options)
+
+
 def spread(output, target):
     """Neither a sum nor indifferent to the order."""
     return (output[:, 0].diff() * target[1:]).median() if len(target) > 1 else 0
@@ -158,6 +167,7 @@ EQUAL = {
     "batchnorm_of_no_rows": (NormedHead, {"samples": 60}),
     "two_optimizers": (Adversarial, {}),
     "sparse_gradients": (Sparse, {"optim": "SparseAdam"}),
+    "own_share_by_length": (ByLength, {"batch_size": 25}),
     "stream": (Streamed, {}),
     "metrics": (Scored, {"valid_samples": 101, "valid_size": 8}),
     "metrics_of_few_samples": (Scored, {"valid_samples": 3, "best_metric": "loss"}),

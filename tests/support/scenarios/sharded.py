@@ -105,6 +105,30 @@ class Taught(Plain):
         return F.mse_loss(self.model(batch[0]), self.teacher(batch[0]))
 
 
+class Detouring(Plain):
+    """From the fifth step on it runs other blocks than it has before: on all ranks, or only on `ranks`."""
+
+    class Settings(Plain.Settings):
+        blocks: list[int]
+        ranks: tuple[int, ...] = (0, 1, 2)
+
+    def build_model(self):
+        return nn.Sequential(*(nn.Linear(6, 6) for _ in range(3))).double()
+
+    def forward(self, x):
+        is_late = self.progress.step >= 4 and dt.rank() in self.ctx.ranks
+        for index in self.ctx.blocks if is_late else range(3):
+            x = self.model[index](x).tanh()
+        return x[:, :3]
+
+
+class Recomputing(Plain):
+    def forward(self, x):
+        for layer in self.model:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x
+
+
 NOT_SHARDED = ("lbfgs", "metrics", "class_weights", "cached_contrast", "cached_contrast_of_few", "mean_teacher")
 EQUAL = {name: entry for name, entry in equality.EQUAL.items() if name not in NOT_SHARDED}
 EQUAL |= {
@@ -117,6 +141,9 @@ EQUAL |= {
     "routed": (Routed, {"weight_decay": 0.1}),
     "auxiliary": (Auxiliary, {}),
     "gradient_penalty": (Smoothed, {"shard_blocks": ["root"]}),
+    "detour": (Detouring, {"blocks": [0, 2, 1, 2]}),
+    "shortcut": (Detouring, {"blocks": [0]}),
+    "own_checkpoint": (Recomputing, {}),
     "taught": (Taught, {"optim": "Adagrad"}),
 }
 NOISY = {"dropout": 0.2, "wide": False, "on_meta": True, "average": "ema", "max_ep": 3, "precision": "bf16"}
@@ -300,6 +327,8 @@ REFUSED = {
     "fp16": (Plain, {"precision": "fp16"}),
     "lbfgs": (Plain, {"optim": "LBFGS"}),
     "skipping": (Skipping, {}),
+    "late_skipping": (Detouring, {"blocks": [0, 2], "ranks": [1]}),
+    "late_ending": (Detouring, {"blocks": [0, 1], "ranks": [1]}),
     "penalised": (Penalised, {}),
     "assigning": (Assigning, {}),
     "coupled": (Coupled, {}),
