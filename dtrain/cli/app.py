@@ -40,12 +40,14 @@ OPTIONS = {
     "input": "What predict reads: a folder of images, a CSV, or a split such as valid.",
     "output": "Where predict, export, profile, find-lr or tune writes.",
     "steps": "How many steps profile times.",
-    "trials": "How many points sweep searches for (default: the whole grid).",
+    "trials": "How many points sweep searches for (default: the whole grid), or evolves (default: 8).",
     "jobs": "How many trials sweep runs at once (default: one for each GPU, or for each of up to 4 cores).",
     "prune": "Have sweep stop the worse half of its trials after an eighth, a quarter and a half of their steps.",
+    "evolve": "Have sweep train a population, whose worse half goes on from the best, changed, after each round.",
+    "evolve_rounds": "Into how many rounds --evolve divides the steps (default: 8).",
     "keep_trials": "Have sweep still rank the trials from before the last edit of the code.",
 }
-SWITCHES = ("prune", "keep_trials")  # the OPTIONS that take no value
+SWITCHES = ("prune", "evolve", "keep_trials")  # the OPTIONS that take no value
 
 
 def main(estimator: type[Estimator], argv: Sequence[str] | None = None) -> NoReturn:

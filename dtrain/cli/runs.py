@@ -15,8 +15,9 @@ from dtrain.config.paths import local_path
 from dtrain.errors import ConfigError, did_you_mean, join_names
 from dtrain.link import display
 from dtrain.link.folders import default_root, find_runs
+from dtrain.summaries.ranking import AVERAGED_SETTINGS
 from dtrain.summaries.run import SummarizedRun
-from dtrain.summaries.table import SEED, RunRow, RunTable
+from dtrain.summaries.table import BEST, LEFT_OUT, NOT_COMPARABLE, RunRow, RunTable
 from dtrain.utils.spreadsheet import escape_csv_formula
 from dtrain.utils.text_table import text_table
 
@@ -27,6 +28,10 @@ STATE_STYLES = {
     "failed": "red",
     "dead": "red",
     "pruned": "dim",
+}
+STANDING_NOTES = {
+    LEFT_OUT: "its study now has other code, other settings or another start",
+    NOT_COMPARABLE: "it has another metric, other data or another loss than the runs that are ranked",
 }
 MAX_SETTING_COLUMNS = 8  # in the terminal
 MAX_CELL_WIDTH = 40  # of a setting's value and of the steering, in the terminal
@@ -39,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "folders", nargs="*", type=Path, metavar="FOLDER", help="runs, or folders that hold runs (./runs)"
     )
     parser.add_argument("--sort", metavar="COLUMN", help="best (the best first), run, state, step or a setting")
-    parser.add_argument("--group", action="store_true", help="one row for runs that differ only in their seed")
+    parser.add_argument("--group", action="store_true", help="one row for runs that differ only in seed or fold")
     parser.add_argument("--where", default="", metavar="TERMS", help="such as 'finished lr_initial<0.1'")
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--csv", action="store_true", help="print CSV, with every digit")
@@ -56,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
     table = RunTable(list(runs.values()), mean_of_seeds=args.group)
     default_column = "best" if args.group else ""
     rows = table.select(_sort_key(table, args.sort or default_column), args.where)
-    settings = [name for name in table.columns if not (args.group and name == SEED)]
+    settings = [name for name in table.columns if not (args.group and name in AVERAGED_SETTINGS)]
     records = [_record(row, runs, settings, args.group) for row in rows]
     if args.json:
         print(json.dumps(records, indent=1))
@@ -85,6 +90,7 @@ def _record(row: RunRow, runs: Runs, settings: list[str], grouped: bool) -> dict
     fixed = {"run": row.names[0], "state": row.state, "step": int(row.step), "metric": row.metric, "score": row.score}
     if grouped:
         fixed |= {"spread": row.spread, "count": row.scored}
+    fixed["standing"] = row.standing
     fixed["steered"] = ", ".join(row.steering)
     return fixed | {f"setting.{name}" if name in fixed else name: values.get(name) for name in settings}
 
@@ -112,14 +118,21 @@ def _print_table(rows: list[RunRow], runs: Runs, settings: list[str], grouped: b
         figures = [best, display.number(row.spread), str(row.scored)] if grouped else _progress_cells(run.status, best)
         state = Text(display.printable(row.state), STATE_STYLES.get(row.state, ""))
         cells = [*map(_truncate, values), *figures]
-        lines.append([display.printable(row.label), state, *map(display.printable, cells)])
+        lines.append([display.printable(row.label), state, *map(display.printable, cells), _standing(row)])
     text_titles = ["run", "state", *map(display.printable, shown_settings)]
     if any_steered:
         text_titles.append("steered")
     figure_titles = ("best", "spread", "count") if grouped else ("step", "epoch", "lr", "best", "left", "updated")
-    print(text_table([*text_titles, *figure_titles], lines, left=len(text_titles), styled=True))
+    print(text_table([*text_titles, *figure_titles, ""], lines, left=len(text_titles), styled=True))
+    for standing, note in STANDING_NOTES.items():
+        if any(row.standing == standing for row in rows):
+            print(f"A run is {standing} if {note}.")
     if omitted := settings[MAX_SETTING_COLUMNS:]:
         print(f"They also differ in {display.printable(join_names(omitted))}, which --csv and --json include.")
+
+
+def _standing(row: RunRow) -> Text:
+    return Text(row.standing, "bold" if row.standing == BEST else "dim")
 
 
 def _truncate(cell: str) -> str:

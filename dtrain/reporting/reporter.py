@@ -1,5 +1,6 @@
 """Wording a run's state as messages, as status.json and as lines of the log."""
 
+import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from dtrain.link.status import write_status
 from dtrain.metrics.named import Sums
 from dtrain.progress import Scores
 from dtrain.reporting.loggers.processes import LoggerProcesses
+from dtrain.reporting.task_digest import task_digest
 from dtrain.reporting.terminal import format_history_row, format_scores
 from dtrain.reporting.timer import Interval, StepTimer
 from dtrain.steering.steering import Steering
@@ -116,6 +118,7 @@ class Reporter:
             parameters=sum(param.numel() for param in self._estimator.model.parameters()),
             best_metric=best_metric,
             best_mode=best_mode,
+            task=task_digest(stored, self._estimator, best_metric),
             rebatched=extent.rebatched,
             parent=stored.fork and stored.fork.model_dump(include={"run", "line", "step"}),
             command=argv,
@@ -252,8 +255,15 @@ class Reporter:
 
     def failed(self, error: BaseException) -> None:
         """Publish the failure, if the folder can still be written."""
-        interrupted = isinstance(error, KeyboardInterrupt)
-        if not interrupted:
+        state = _state_after(error)
+        if state == "failed":
             log.std.error("The run failed.", exc_info=error)
         with suppress(Error):
-            self.enter("stopped" if interrupted else "failed", log.masked(describe_error(error))[:1000])
+            self.enter(state, log.masked(describe_error(error))[:1000])
+
+
+def _state_after(error: BaseException) -> str:
+    """The state of a run that an exception has ended. Whoever prunes a run for Optuna has imported that."""
+    if isinstance(error, getattr(sys.modules.get("optuna"), "TrialPruned", ())):
+        return "pruned"
+    return "stopped" if isinstance(error, KeyboardInterrupt) else "failed"

@@ -21,9 +21,9 @@ from dtrain.studies.plan import StudyPlan, format_settings
 from dtrain.studies.space import Point
 from dtrain.studies.starting_point import StartingPoint
 from dtrain.studies.versions import CodeVersion
+from dtrain.summaries.study_index import TRIAL_RECORD
 from dtrain.utils.files import explain_write_errors, replace_file
 
-RECORD_FILE = "trial.json"
 MAX_LABEL_LENGTH = 80  # of the swept settings in a folder's name
 DIGEST_LENGTH = 10
 _DERIVED_ORIGINS = (OPTIMIZER, "data", "batch_scaling")  # of the values that follow from what was built
@@ -35,6 +35,16 @@ class TrialRecord(BaseModel):
     settings: dict[str, Any]  # all that affect the result
     start: str | None  # the digest of its starting point, or None if that cannot be read
     code: str  # the name of a CodeVersion
+    evolves: bool = False  # such a trial is found through its lineage, and a fork has the record of its first ancestor
+
+
+class Descent(NamedTuple):
+    """Where a trial of an evolving study comes from, if it is a fork of another."""
+
+    founder: "Trial"  # its first ancestor
+    parent: Path
+    step: int  # of the fork
+    schedule: list[Any]  # the founder's, and all the changes since
 
 
 class Trial(NamedTuple):
@@ -43,13 +53,25 @@ class Trial(NamedTuple):
     settings: dict[str, Any]  # the swept ones
     folder: Path
     record: TrialRecord
+    descent: Descent | None = None
+
+    def given_settings(self) -> dict[str, Any]:
+        """The settings that set the trial apart. A descendant has its first ancestor's, and a schedule of changes."""
+        if not self.descent:
+            return self.settings
+        founder, parent, step, schedule = self.descent
+        stored = read_stored(self.folder)  # which knows the parent's path as it was spelt at the first start
+        fork_from = stored.values["fork_from"] if stored else parent
+        return founder.settings | {"fork_from": fork_from, "fork_at": f"{step} steps", "schedule": schedule}
 
     def write_record(self) -> None:
         """Create the folder and store the record in it, unless it has one."""
-        if not (self.folder / RECORD_FILE).exists():
+        if not (self.folder / TRIAL_RECORD).exists():
             with explain_write_errors(self.folder):
                 self.folder.mkdir(exist_ok=True)
-                replace_file(self.folder / RECORD_FILE, self.record.model_dump_json().encode(), sync=True)
+                replace_file(
+                    self.folder / TRIAL_RECORD, self.record.model_dump_json(exclude_defaults=True).encode(), sync=True
+                )
 
 
 class Catalog:
@@ -65,19 +87,21 @@ class Catalog:
 
         # By `_settings_key`, the newest first.
         self._recorded: dict[str, list[tuple[Path, TrialRecord]]] = defaultdict(list)
-        for path in sorted(root.glob(f"*/{RECORD_FILE}"), key=lambda path: -path.stat().st_mtime_ns):
+        for path in sorted(root.glob(f"*/{TRIAL_RECORD}"), key=lambda path: -path.stat().st_mtime_ns):
             record = _read_record(path)
-            self._recorded[self._settings_key(record.settings)].append((path.parent, record))
+            if not record.evolves:
+                self._recorded[self._settings_key(record.settings)].append((path.parent, record))
 
         self._legacy_folders = {  # those without a record, by the digest that ends their names
             path.parent.name.rpartition("-")[2]: path.parent
             for path in root.glob("*/config.ini")
-            if not (path.parent / RECORD_FILE).exists()
+            if not (path.parent / TRIAL_RECORD).exists()
         }
 
     def trials(self, point: Point) -> list[Trial]:
-        """A point's trials, one for each seed. They stay the same when the space grows around the point."""
-        return [self._find_trial(point | seed) for seed in self._plan.space.seeds]
+        """A point's trials, one for each seed and fold. They stay the same when the space grows around the point."""
+        space = self._plan.space
+        return [self._find_trial(space.settings_at(point) | repeat) for repeat in space.repeats]
 
     def trials_of_any_version(self, trial: Trial) -> list[Trial]:
         """The recorded trials that differ from `trial` in nothing but the app's code."""
@@ -90,7 +114,22 @@ class Catalog:
         """A name for the search of this space with these settings, this starting point and this code."""
         space = self._plan.space
         first_trial = self._find_trial(space.first_settings)
-        return _digest([first_trial.record.model_dump(), space.axes, self.version.kept])
+        return _digest([first_trial.record.model_dump(exclude_defaults=True), space.axes, self.version.kept])
+
+    def evolution_names(self, first_points: list[Point], rounds: int) -> list[str]:
+        """A name for the evolution of these points under each accepted version of the code. The present one is last."""
+        space = self._plan.space
+        record = self._wanted_record(space.first_settings)
+        identity = [self._changed_settings(record.settings), record.start, space.axes, space.repeats, first_points]
+        return [_digest([identity, rounds, code]) for code in self.version.accepted_names]
+
+    def member_folder(self, evolution_name: str, member: int, settings: Mapping[str, Any]) -> str:
+        """The name of the folder for one of a member's trials."""
+        return f"{member:03}-{_label(settings)}-{_digest([evolution_name, member, settings])}"
+
+    def member_trial(self, settings: dict[str, Any], folder: Path) -> Trial:
+        """A trial that an evolution starts with."""
+        return Trial(settings, folder, self._wanted_record(settings).model_copy(update={"evolves": True}))
 
     def _settings_key(self, settings: Mapping[str, Any]) -> str:
         """Digest a record's settings. A trial from before the app had some setting counts as having its default."""
@@ -104,21 +143,41 @@ class Catalog:
             if key not in OPERATIONAL_SETTINGS or key in self._plan.space.keys
         }
 
+    def _changed_settings(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that are swept, or do not have dtrain's own default. Another version of dtrain has the same."""
+        schema = self._plan.config.schema
+        defaults = {key: value for key, value in self._plan.defaults.items() if not schema[key].by_app}
+        return {
+            key: value
+            for key, value in values.items()
+            if key in self._plan.space.keys or key not in defaults or defaults[key] != value
+        }
+
+    def _wanted_record(self, settings: dict[str, Any]) -> TrialRecord:
+        """The record that a new trial with these swept settings has."""
+        try:
+            config = self._plan.config_with(settings)
+        except ConfigError:  # the trial will fail with this error, and the others go on
+            return self._record_of_invalid(settings)
+        return self._record_of(config)
+
+    def _record_of(self, config: Config) -> TrialRecord:
+        start = self._start_digest(StartingPoint.from_config(config))
+        return TrialRecord(settings=self._drop_incidental(config.json_values()), start=start, code=self.version.name)
+
+    def _record_of_invalid(self, settings: dict[str, Any]) -> TrialRecord:
+        values = self._drop_incidental(self._plan.config.json_values() | settings)
+        return TrialRecord(settings=values, start=None, code=self.version.name)
+
     def _find_trial(self, settings: dict[str, Any]) -> Trial:
         """The existing trial with these swept settings, or else a new one."""
         try:
             config = self._plan.config_with(settings)
         except ConfigError:  # the trial will fail with this error, and the others go on
-            values = self._drop_incidental(self._plan.config.json_values() | settings)
-            return self._new_trial(settings, TrialRecord(settings=values, start=None, code=self.version.name))
-        starting_point = StartingPoint.from_config(config)
-        wanted = TrialRecord(
-            settings=self._drop_incidental(config.json_values()),
-            start=self._start_digest(starting_point),
-            code=self.version.name,
-        )
+            return self._new_trial(settings, self._record_of_invalid(settings))
+        wanted = self._record_of(config)
         return (
-            self._find_recorded_trial(settings, starting_point, wanted)
+            self._find_recorded_trial(settings, StartingPoint.from_config(config), wanted)
             or self._adopt_legacy_trial(settings, config, wanted)
             or self._new_trial(settings, wanted)
         )
@@ -158,9 +217,8 @@ class Catalog:
 
     def _new_trial(self, settings: dict[str, Any], record: TrialRecord) -> Trial:
         """Name a folder by the record's digest. One with that digest under another label is the same trial."""
-        label = re.sub(r"[^\w.,%+=-]+", "", format_settings(settings, ","))[:MAX_LABEL_LENGTH]
-        digest = _digest(record.model_dump())
-        folder = min(self._root.glob(f"*-{digest}"), default=self._root / f"{label}-{digest}")
+        digest = _digest(record.model_dump(exclude_defaults=True))
+        folder = min(self._root.glob(f"*-{digest}"), default=self._root / f"{_label(settings)}-{digest}")
         return Trial(settings, folder, record)
 
     def _start_digest(self, starting_point: StartingPoint) -> str | None:
@@ -195,6 +253,10 @@ def _run_matches_record(folder: Path, record: TrialRecord, starting_point: Start
         fork = forks.plan(starting_point.fork_from, starting_point.fork_at).fork
         return bool(fork and (fork.step, fork.loss) == (stored.fork.step, stored.fork.loss))
     return True
+
+
+def _label(settings: Mapping[str, Any]) -> str:
+    return re.sub(r"[^\w.,%+=-]+", "", format_settings(settings, ","))[:MAX_LABEL_LENGTH]
 
 
 def _digest(content: Any) -> str:

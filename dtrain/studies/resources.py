@@ -11,19 +11,23 @@ MAX_DEFAULT_CPU_JOBS = 4  # since each holds a model and its data
 
 
 class Resources:
-    """Decides how many trials run at once on this host, and which GPU and how many threads each gets."""
+    """Decides how many trials run at once on this host, and which GPU and how many threads each gets.
 
-    def __init__(self, ctx: Opt, jobs: int | None, trial_count: int) -> None:
+    With `same_bits`, the threads are those of the default number of jobs, whatever `jobs` is.
+    """
+
+    def __init__(self, ctx: Opt, jobs: int | None, trial_count: int, same_bits: bool) -> None:
         self._ctx = ctx
         self._gpu_count = max(0, torch.cuda.device_count() - ctx.gpu0) if ctx.device in ("auto", "cuda") else 0
         cores = torch.get_num_threads()
-        self.jobs = min(jobs or self._default_jobs(cores), trial_count)
-        self.threads = ctx.threads or max(1, cores // self.jobs)
+        default_jobs = min(self._default_jobs(cores), trial_count)
+        self.jobs = min(jobs or default_jobs, trial_count)
+        self.threads = ctx.threads or max(1, cores // (default_jobs if same_bits else self.jobs))
 
-    def trial_settings(self, slot: int, is_new: bool) -> dict[str, Any]:
+    def trial_settings(self, slot: int, has_threads: bool) -> dict[str, Any]:
         """The settings that give a trial the share of the worker in `slot`."""
         settings = {}
-        if is_new:  # a trial that has begun keeps its threads, since their number changes the last bits
+        if not has_threads:  # a trial keeps its own or its parent's, since their number changes the last bits
             settings["threads"] = self.threads
         if self._gpu_count:
             settings["gpu0"] = self._ctx.gpu0 + (launch.local_rank() * self.jobs + slot) % self._gpu_count

@@ -2,17 +2,19 @@
 
 import json
 import math
+import shutil
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dtrain.config.settings import OPERATIONAL_SETTINGS
+from dtrain.errors import ConfigError
 from dtrain.link.folders import status_of
-from dtrain.link.messages import Message
 from dtrain.link.status import write_status
-from dtrain.storage.changes import RESTART
+from dtrain.storage.checkpoints import CHECKPOINTS
 from dtrain.storage.run_dir import RunDir
+from dtrain.storage.top_level_files import TOP_LEVEL
+from dtrain.storage.tree import FROZEN
 from dtrain.summaries.run import AUTOMATIC_SENDERS, SummarizedRun
 from dtrain.utils.files import explain_write_errors, replace_file
 
@@ -21,7 +23,7 @@ EARLY_STOPPING = "early stopping"  # the reason in the status of a trial that ha
 
 
 class Score(NamedTuple):
-    """A trial's best validation up to some step. Without a validation, `metrics` is empty."""
+    """The validation that a trial is judged by at some step. Without a validation, `metrics` is empty."""
 
     metrics: dict[str, float]
     metric: str = ""  # the one that trials are ranked by
@@ -65,22 +67,6 @@ def _read_rung_scores(folder: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
-def is_steered(folder: Path) -> bool:
-    """Whether a trial has finished with manual changes, so that its score is not that of its settings."""
-    if status_of(folder)["state"] != "finished":
-        return False
-    run = SummarizedRun.from_folder(folder)
-    parent = run.summary.start.parent
-
-    def came_with_fork(change: Message) -> bool:
-        """A fork has its parent's changes, and its own settings are recorded as changes too."""
-        if not parent:
-            return False
-        return bool(change["s"] < parent.step or (change["s"], change["by"]) == (parent.step, RESTART))
-
-    return any(change.get("key") not in OPERATIONAL_SETTINGS and not came_with_fork(change) for change in run.steering)
-
-
 def has_stopped_itself(folder: Path, step: int) -> bool:
     """Whether a trial's own hook or schedule has stopped it at `step`, rather than a user or the study."""
     acks = SummarizedRun.from_folder(folder).summary.acks
@@ -99,3 +85,19 @@ def write_final_state(folder: Path, state: str, reason: str, score: Score | None
                 message["score"] = score.value
             run_dir.append([message])
             write_status(folder, status)
+
+
+def discard_checkpoints(folder: Path) -> bool:
+    """Delete a trial's checkpoints, and keep its settings and its history. Returns False if the trial is live."""
+    checkpoints = folder / CHECKPOINTS
+    heavy = [*checkpoints.glob("step-*"), *checkpoints.glob(FROZEN)]
+    if not heavy:
+        return True
+    with suppress(ConfigError), closing(RunDir(folder, keep=1)) as run_dir, explain_write_errors(folder):
+        run_dir.append([{"t": "save", "s": status_of(folder).get("step", 0), "checkpoints": [], "kept": []}])
+        for name in TOP_LEVEL:
+            (folder / name).unlink(missing_ok=True)
+        for path in heavy:
+            shutil.rmtree(path, ignore_errors=True)
+        return True
+    return False

@@ -1,4 +1,4 @@
-"""A study's search space: choices, ranges and seeds."""
+"""A study's search space: choices and ranges, and the seeds and folds that are averaged over."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -8,17 +8,19 @@ from typing import Any, NamedTuple
 from pydantic_core import to_jsonable_python
 
 from dtrain.config.secrets import first_secret
+from dtrain.config.settings import LENGTH_SETTINGS
 from dtrain.config.sources import GivenValue, Sources
 from dtrain.errors import ConfigError, did_you_mean
-from dtrain.summaries.table import SEED
+from dtrain.summaries.ranking import AVERAGED_SETTINGS
 
 MAX_GRID_POINTS = 10_000
 
 _USAGE = "give choices, as in [0.01, 0.1], or a range, as in {log: [1e-4, 0.1]}, {linear: [0, 1]} or {int: [1, 8]}"
+_RANGE_KINDS = ("log", "linear", "int")
 _STUDY_WIDE_SETTINGS = ("model_dir", "work_dir", "dashboard", "port", "time_limit", "best_metric", "best_mode")
-_RESULT_COLUMNS = ("state", "reason", "step", "score", "spread", "count", "best", "run_dir")
+_RESULT_COLUMNS = ("state", "reason", "step", "score", "spread", "count", "best", "run_dir", "run_dirs")
 
-Point = dict[str, Any]  # a value for each swept setting but the seed
+Point = dict[str, Any]  # a value for each axis
 
 
 class Range(NamedTuple):
@@ -36,27 +38,53 @@ Axis = list[Any] | Range  # the values of one swept setting
 class Space:
     """The swept settings, with their values validated. `entries` say where each was given.
 
-    `keys` names them all. `axes` leaves out the seed, which is averaged over and has its values in `seeds`.
+    `keys` names them all. The seed and the fold are averaged over, and `repeats` has each pair of their values. Every
+    other setting is one of the `axes`, unless it is given by its entries, which are then axes such as "mix.web".
     """
 
     def __init__(self, entries: Iterable[GivenValue], sources: Sources) -> None:
         self.axes: dict[str, Axis] = {}
+        self.keys: list[str] = []
         self._sources = sources
+        self._entry_axes: dict[str, tuple[str, str]] = {}  # the setting and the entry that each such axis is
         for entry in entries:
             key = self._resolve_key(entry)
-            if isinstance(entry.value, Mapping):
-                self.axes[key] = self._parse_range(key, entry)
-            else:
+            if key not in self.keys:
+                self.keys.append(key)
+            if not isinstance(entry.value, Mapping):
                 self.axes[key] = self._parse_choices(key, entry)
+            elif dict in self._types_of(key):
+                self._add_entry_axes(key, entry)
+            else:
+                self.axes[key] = self._parse_range(key, entry)
         if not self.axes:
             raise ConfigError("There is nothing to sweep. Add a [sweep] section, such as: lr_initial = [0.01, 0.1]")
-        self.keys = list(self.axes)
-        self.seeds: list[Point] = [{SEED: seed} for seed in self.axes.pop(SEED, [])] or [{}]
+        averaged = {key: self.axes.pop(key) for key in AVERAGED_SETTINGS if key in self.axes}
+        self.repeats = [dict(zip(averaged, values, strict=True)) for values in product(*averaged.values())]
+
+    def settings_at(self, point: Point) -> dict[str, Any]:
+        """The values of the swept settings at a point."""
+        settings: dict[str, Any] = {}
+        for name, value in point.items():
+            if name in self._entry_axes:
+                key, entry = self._entry_axes[name]
+                settings.setdefault(key, {})[entry] = value
+            else:
+                settings[name] = value
+        return settings
 
     @property
-    def first_settings(self) -> Point:
-        """The first choice or the low end of each axis, and the first seed."""
-        return {key: axis[0] for key, axis in self.axes.items()} | self.seeds[0]
+    def first_settings(self) -> dict[str, Any]:
+        """The settings at the first choice or the low end of each axis, with the first seed and fold."""
+        return self.settings_at({name: axis[0] for name, axis in self.axes.items()}) | self.repeats[0]
+
+    @property
+    def steerable_axes(self) -> list[str]:
+        """The axes along which a trial can be moved while it trains: the rate's, and those of live settings."""
+        schema = self._sources.schema
+        live = [key for key, declared in schema.items() if declared.live and key not in LENGTH_SETTINGS]
+        settings = {name: self._entry_axes[name][0] if name in self._entry_axes else name for name in self.axes}
+        return [name for name, axis in self.axes.items() if len(axis) > 1 and settings[name] in ("lr_initial", *live)]
 
     def grid(self, trials: int | None) -> list[Point] | None:
         """List every combination of values. Returns None if they are more than `trials`, and so need a search."""
@@ -81,7 +109,7 @@ class Space:
             suggestion = self._sources.schema.suggest(entry.key)
             hint = f" Did you mean {suggestion}?" if suggestion else did_you_mean(entry.key, known)
             raise ConfigError(f"{entry.origin}: {entry.key} is not a setting.{hint}")
-        if key in _STUDY_WIDE_SETTINGS:
+        if key in _STUDY_WIDE_SETTINGS and key not in self._sources.schema.shadowed:
             raise ConfigError(f"{entry.origin}: {key} belongs to the study as a whole, so it cannot be swept.")
         if key in _RESULT_COLUMNS:
             raise ConfigError(
@@ -112,21 +140,46 @@ class Space:
         return choices
 
     def _parse_range(self, key: str, entry: GivenValue) -> Range:
-        match list(entry.value.items()):
-            case [("log" | "linear" | "int" as kind, [int() | float() as low, int() | float() as high])]:
-                pass
-            case _:
-                raise entry.setting_error(_USAGE)
-        if key == SEED:
-            raise entry.setting_error("seeds are averaged over and never searched, so list them, as in [0, 1, 2]")
-        if not low < high or (kind == "log" and low <= 0):
-            raise entry.setting_error("a range goes from its least value to its greatest, and a log one starts above 0")
+        kind, low, high = _read_range(entry.value, entry)
+        if key in AVERAGED_SETTINGS:
+            raise entry.setting_error("seeds and folds are averaged over and never searched, so list them: [0, 1, 2]")
         ends = [self._validate_value(key, entry, end) for end in (low, high)]
-        integer = kind == "int" or self._is_integer_setting(key)
+        types = self._types_of(key)
+        integer = kind == "int" or (int in types and float not in types)
         if not all(isinstance(end, int | float) and (not integer or end == int(end)) for end in ends):
             raise entry.setting_error("its ends should be whole numbers" if integer else "its ends should be numbers")
         return Range(low, high, log=kind == "log", integer=integer)
 
-    def _is_integer_setting(self, key: str) -> bool:
+    def _add_entry_axes(self, key: str, entry: GivenValue) -> None:
+        """Add an axis for each entry of a setting that is a dict of numbers, as in {web: {log: [1, 9]}, books: 1}."""
+        if not entry.value or entry.value.keys() <= set(_RANGE_KINDS):
+            raise entry.setting_error("give each entry a range, choices or a value, as in {a: {log: [0.1, 10]}, b: 1}")
+        axes: dict[str, Axis] = {}
+        for name, values in entry.value.items():
+            if isinstance(values, Mapping):
+                kind, low, high = _read_range(values, entry)
+                axes[name] = Range(low, high, log=kind == "log", integer=kind == "int")
+            else:
+                axes[name] = list(values) if isinstance(values, list | tuple) and values else [values]
+        first = {name: axis[0] for name, axis in axes.items()}
+        for name, axis in axes.items():
+            for value in (axis.low, axis.high) if isinstance(axis, Range) else axis:
+                self._validate_value(key, entry, first | {name: value})
+            self.axes[f"{key}.{name}"] = axis
+            self._entry_axes[f"{key}.{name}"] = key, name
+
+    def _types_of(self, key: str) -> set[Any]:
         declared = self._sources.schema.get(key)
-        return bool(declared and int in declared.types and float not in declared.types)
+        return declared.types if declared else set()
+
+
+def _read_range(given: Mapping[str, Any], entry: GivenValue) -> tuple[str, float, float]:
+    """The kind and the ends of a range such as {log: [1e-4, 0.1]}, which is the entry's value or a part of it."""
+    match list(given.items()):
+        case [(kind, [int() | float() as low, int() | float() as high])] if kind in _RANGE_KINDS:
+            pass
+        case _:
+            raise entry.setting_error(_USAGE)
+    if not low < high or (kind == "log" and low <= 0):
+        raise entry.setting_error("a range goes from its least value to its greatest, and a log one starts above 0")
+    return kind, low, high

@@ -19,18 +19,26 @@ from dtrain.storage.run_dir import new_folder
 from dtrain.studies import results, versions
 from dtrain.studies.catalog import Catalog
 from dtrain.studies.claims import Claims
-from dtrain.studies.halving import Task
 from dtrain.studies.plan import StudyPlan, format_settings
 from dtrain.studies.resources import Resources
 from dtrain.studies.results import Study
 from dtrain.studies.scheduler import Scheduler
-from dtrain.studies.search import Search
+from dtrain.studies.space import Space
+from dtrain.studies.strategies import evolution
+from dtrain.studies.strategies.base import Strategy, Task
+from dtrain.studies.strategies.evolution import Evolution
+from dtrain.studies.strategies.halving import Halving
+from dtrain.studies.strategies.scoreboard import Scoreboard
+from dtrain.studies.strategies.search import Search
 from dtrain.studies.trial import TrialRunner
 from dtrain.studies.workers import WorkerPool
 from dtrain.summaries.best_trial import BEST_INI
-from dtrain.summaries.table import SEED
+from dtrain.summaries.lineage import Lineage
+from dtrain.summaries.ranking import AVERAGED_SETTINGS
+from dtrain.summaries.study_index import check_index_is_ours
 from dtrain.trainer import CommandLine, FilePath, collect_settings
 from dtrain.utils.files import explain_write_errors
+from dtrain.utils.text_table import text_table
 from dtrain.viz.launch import Dashboard
 
 
@@ -42,11 +50,13 @@ def sweep(
     trials: int | None = None,
     jobs: int | None = None,
     prune: bool = False,
+    evolve: bool | None = None,
+    evolve_rounds: int | None = None,
     keep_trials: bool = False,
     command_line: CommandLine | None = None,
     **settings: Any,
 ) -> Study:
-    """Train a trial for each point of `space` and each seed, in folders under `model_dir`, and rank them.
+    """Train a trial for each point of `space` and each seed and fold, in folders under `model_dir`, and rank them.
 
     `space` gives each swept setting its choices or a range, as in `{"optim": ["SGD", "AdamW"], "lr_initial":
     {"log": [1e-4, 0.1]}}`. By default it is the [sweep] of `config`. The other settings hold for every trial.
@@ -54,16 +64,23 @@ def sweep(
     With `trials`, Optuna chooses that many points. `jobs` trials run at once. With `prune`, poor trials stop early.
     The same call resumes the study, or joins it from another host. After a signal it raises KeyboardInterrupt.
 
+    With `evolve`, the `trials` are a population, 8 by default. After each of `evolve_rounds` rounds but the last, also
+    8 by default, the worse half goes on from the state of the best, with changes to the rate and the live settings.
+
     After a change of the app's code, the trials are run again. With `keep_trials` the earlier ones still count.
     """
+    if evolve is not None and "evolve" in estimator.Settings.model_fields:  # it is the app's own setting
+        settings["evolve"] = evolve
+        evolve = None
     plan = StudyPlan(*collect_settings(estimator, config, command_line, settings), space)
     ctx = plan.config.ctx
     secrets = list(plan.config.secrets.values())
     trials = _parse_count("trials", trials)
-    grid = plan.space.grid(trials)
-    point_count = len(grid) if grid else (trials or 0)
-    seed_count = len(plan.space.seeds)
-    resources = Resources(ctx, _parse_count("jobs", jobs), point_count * seed_count)
+    rounds = _count_rounds(evolve, evolve_rounds, prune)
+    first_points = evolution.first_population(plan, trials) if rounds else plan.space.grid(trials)
+    point_count = len(first_points) if first_points else (trials or 0)
+    trial_count = point_count * len(plan.space.repeats)
+    resources = Resources(ctx, _parse_count("jobs", jobs), trial_count, same_bits=bool(rounds))
     root = _study_folder(ctx)
     resume_hint = "repeat the command"
     if ctx.model_dir is None:
@@ -74,26 +91,43 @@ def sweep(
             signals = stack.enter_context(Signals().installed())
             with explain_write_errors(root):
                 claims = stack.enter_context(closing(Claims(root)))
-            _log_start(root, bool(grid), point_count, seed_count, resources)
+            size = _describe_size(plan.space, point_count, bool(first_points), rounds)
+            log.std.info("study   %s: %s; %s", root, size, resources)
             catalog = Catalog(plan, root, versions.register(estimator, root, keep_trials))
-            points = grid or stack.enter_context(closing(Search(plan, catalog, root, point_count, claims)))
+            scoreboard = Scoreboard(claims)
+            strategy: Strategy
+            if first_points and rounds:
+                strategy = Evolution(plan, catalog, root, first_points, rounds, claims, scoreboard)
+            else:
+                points = first_points or stack.enter_context(closing(Search(plan, catalog, root, point_count, claims)))
+                strategy = Halving(catalog, points, prune, scoreboard)
             if ctx.dashboard and launch.is_chief():
                 dashboard = stack.enter_context(closing(Dashboard(root.absolute())))
                 print(f"page    {dashboard.url}", flush=True)
-            runner = TrialRunner(estimator, catalog.version.name, secrets, needs_scores=prune or not grid)
+            needs_scores = strategy.stops_at_rungs or not first_points
+            runner = TrialRunner(estimator, catalog.version.name, secrets, needs_scores)
             workers = stack.enter_context(closing(WorkerPool[Task](runner, resources.jobs)))
-            scheduler = Scheduler(plan, catalog, root, points, prune, claims, workers, resources)
+            scheduler = Scheduler(plan, catalog, root, strategy, scoreboard, claims, workers, resources)
             signals.defer(lambda: None)  # the scheduler polls for signals
             try:
                 state = scheduler.run(signals)
             except KeyboardInterrupt:
                 log.std.info("To resume the study, %s", resume_hint)
                 raise
-        study = results.collect(state, scheduler.trials_by_point(), plan.space.keys, root)
-        results.write_best_file(study)
+        trials_by_point = strategy.trials_by_point()
+        study = results.collect(state, trials_by_point, plan.space.keys, root, evolved=bool(rounds))
+        results.write_best_file(study, trials_by_point)
         _check_not_all_failed(study)
-        _log_results(study, resume_hint)
+        _log_results(study, strategy.lineage if isinstance(strategy, Evolution) else None, resume_hint)
     return study
+
+
+def _count_rounds(evolve: bool | None, evolve_rounds: Any, prune: bool) -> int:
+    """The number of rounds in which the study evolves, or 0 if it does not. To give the number implies `evolve`."""
+    rounds = _parse_count("evolve_rounds", evolve_rounds) or (evolution.DEFAULT_ROUNDS if evolve else 0)
+    if rounds and prune:
+        raise ConfigError("evolve replaces the worse trials, and prune would stop them. Give only one of the two.")
+    return rounds
 
 
 def _parse_count(name: str, value: Any) -> int | None:
@@ -114,22 +148,37 @@ def _study_folder(ctx: Opt) -> Path:
     if (ctx.model_dir / STATUS).exists():
         raise ConfigError(f"model_dir = {ctx.model_dir}: that is a run, and a study needs a folder of its own.")
     results.check_best_file_is_ours(ctx.model_dir)
+    check_index_is_ours(ctx.model_dir)
     return ctx.model_dir
 
 
 def _check_not_all_failed(study: Study) -> None:
-    if study.table and all(row["state"] == "failed" for row in study.table):
-        raise Error(f"Every trial has failed. That in {study.table[0]['run_dir']}: {study.table[0]['reason']}")
+    rows = [row for row in study.table if not (study.evolved and row["state"] == "pruned")]
+    if rows and all(row["state"] == "failed" for row in rows):
+        raise Error(f"Every trial has failed. That in {rows[0]['run_dir']}: {rows[0]['reason']}")
 
 
-def _log_start(root: Path, is_grid: bool, point_count: int, seed_count: int, resources: Resources) -> None:
-    size = f"{point_count:,} points"
-    if seed_count > 1:
-        size += f" x {seed_count} seeds"
-    log.std.info("study   %s: %s of %s; %s", root, "a grid" if is_grid else "a search", size, resources)
+def _describe_size(space: Space, point_count: int, is_grid: bool, rounds: int) -> str:
+    if rounds:
+        size = f"{rounds} rounds of a population of {point_count:,}"
+    else:
+        size = f"{'a grid' if is_grid else 'a search'} of {point_count:,} point{'s' if point_count > 1 else ''}"
+    for key, unit in zip(AVERAGED_SETTINGS, ("seeds", "folds"), strict=True):
+        count = len({str(repeat.get(key)) for repeat in space.repeats})
+        if count > 1:
+            size += f" x {count} {unit}"
+    return size
 
 
-def _log_results(study: Study, resume_hint: str) -> None:
+def _describe_descent(lineage: Lineage, trial: Path) -> str:
+    """A table of the values that a trial and its ancestors have trained with."""
+    number, index = lineage.find(trial.name)
+    ancestry = lineage.ancestry(number)
+    rows = [[f"{member.runs[index].step:,}", *map(display.setting, member.values.values())] for member in ancestry]
+    return text_table(("from step", *ancestry[0].values), rows, left=0)
+
+
+def _log_results(study: Study, lineage: Lineage | None, resume_hint: str) -> None:
     log.std.info("\n%s\n", study)
 
     other_runs = set(find_runs(study.folder, 1)) - {row["run_dir"] for row in study.table}
@@ -144,7 +193,10 @@ def _log_results(study: Study, resume_hint: str) -> None:
 
     if best := study.best:
         result = f"{study.metric} {display.number(best['score'])}"
-        if point := format_settings({key: best[key] for key in study.swept if key != SEED}):
+        if lineage:
+            log.std.info("The best has trained with these values:\n\n%s\n", _describe_descent(lineage, best["run_dir"]))
+            result += f", in {best['run_dir']}"
+        elif point := format_settings({key: best[key] for key in study.swept if key not in AVERAGED_SETTINGS}):
             result += f" with {point}"
         log.std.info("Best %s. Its settings are in %s", result, study.folder / BEST_INI)
     elif not study.metric and any(row["state"] == "finished" for row in study.table):
@@ -152,5 +204,7 @@ def _log_results(study: Study, resume_hint: str) -> None:
             "No trial has a score, so none is the best. Give the data a valid split, or call trainer.score."
         )
 
-    next_step = "resume the study," if study.state == "stopped" else "extend the study, add values or trials and"
-    log.std.info("To %s %s", next_step, resume_hint)
+    if study.state == "stopped":
+        log.std.info("To resume the study, %s", resume_hint)
+    elif not lineage:
+        log.std.info("To extend the study, add values or trials and %s", resume_hint)

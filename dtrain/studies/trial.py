@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from dtrain import log
@@ -10,16 +11,16 @@ from dtrain.config.schema import Schema
 from dtrain.config.sources import GivenValue
 from dtrain.config.spec import RunSpec
 from dtrain.data import Data
-from dtrain.errors import ConfigError, describe_error
+from dtrain.errors import ConfigError, Diverged, describe_error
 from dtrain.estimator import Estimator
 from dtrain.hooks import Hook, as_hook_list
 from dtrain.link.messages import Command
 from dtrain.run.identity import CodeChanged
-from dtrain.storage.run_dir import CONFIG
+from dtrain.storage.run_dir import CONFIG, read_stored
 from dtrain.studies import scores
 from dtrain.studies.data_cache import DataCache
-from dtrain.studies.halving import FINAL_RUNG, Task
 from dtrain.studies.starting_point import StartingPoint
+from dtrain.studies.strategies.base import FINAL_RUNG, Task
 from dtrain.studies.versions import digest_app_code
 from dtrain.studies.workers import Outcome
 from dtrain.trainer import CommandLine, Trainer
@@ -28,18 +29,22 @@ MAX_FAILURE_LENGTH = 1000  # characters
 
 
 class StopAtRung(Hook):
-    """Validates and stops a trial at a rung, by the commands that a user would give. Neither affects a weight."""
+    """Validates and stops a trial at a rung, by the commands that a user would give. Neither affects a weight.
 
-    def __init__(self, rung: float) -> None:
+    The rung is a share of the steps that `founder` does not inherit. That is the trial, or its first ancestor.
+    """
+
+    def __init__(self, rung: float, founder: Path) -> None:
         self.rung = rung
+        self.founder = founder
         self.step = math.inf  # the step of the rung, which is known once training begins
         self.valid: dict[str, float] | None = None  # the validation metrics at the rung
 
     def begin(self, trainer: Trainer) -> None:
-        assert isinstance(trainer, TrialTrainer)
         if trainer.total_steps is None:
-            raise ConfigError("Pruning needs to know a trial's length, and the data does not tell. Give max_steps.")
-        inherited_steps = trainer.inherited_steps
+            raise ConfigError("prune and evolve need a trial's length, and the data does not tell. Give max_steps.")
+        stored = read_stored(self.founder)
+        inherited_steps = stored.fork.step if stored and stored.fork else 0
         self.step = inherited_steps + max(1, math.ceil(self.rung * (trainer.total_steps - inherited_steps)))
         self.post_step(trainer)  # a resumed trial may be there already
 
@@ -62,23 +67,17 @@ class TrialTrainer(Trainer):
 
     _quiet = True
 
-    @property
-    def inherited_steps(self) -> int:
-        """The number of steps that a fork has from its parent, or 0 for any other trial."""
-        fork = self._spec.stored and self._spec.stored.fork
-        return fork.step if fork else 0
-
     def validate_and_stop(self) -> None:
         """Submit both commands in the study's name, so that the journal tells this stop from one by the app's hooks."""
         assert self._loop
         for command in (Command(a="validate"), Command(a="stop")):
             self._loop.commands.submit(command, "study")
 
-    def best_score(self, latest_metrics: dict[str, float]) -> scores.Score:
-        """The score of the latest validation, or of an earlier one that was better."""
+    def score_at_rung(self, latest_metrics: dict[str, float], or_best: bool) -> scores.Score:
+        """The score of the latest validation, or with `or_best` that of an earlier one that was better."""
         evaluator = self._built.evaluator
         candidates = []
-        for metrics in (latest_metrics, evaluator.scores.best):
+        for metrics in (latest_metrics, evaluator.scores.best) if or_best else (latest_metrics,):
             metric, mode = evaluator.goal(metrics)
             candidates.append(scores.Score(metrics, metric, mode or "min"))
         return min(candidates, key=lambda score: score.cost)
@@ -101,7 +100,10 @@ class TrialRunner:
         self._initial_code: dict[str, str] | None = None  # the digests before the worker's first trial
 
     def __call__(self, given: Sequence[GivenValue], task: Task) -> Outcome:
-        """Run a task. The worker is not reused if the trial changed the app's globals, or data that may outlive it."""
+        """Run a task. The worker is not reused if the trial changed the app's globals, or data that may outlive it.
+
+        Nor is it after an error, since one such as a failed CUDA assert leaves the device unusable for the process.
+        """
         if not self._initial_code:
             self._initial_code = digest_app_code(self._estimator).digests
         failure = ""
@@ -113,22 +115,25 @@ class TrialRunner:
             if not is_expected:
                 with log.masking_secrets(self._secrets):
                     failure = log.masked(describe_error(error))[:MAX_FAILURE_LENGTH]
+                if not isinstance(error, Diverged):
+                    return Outcome(failure, reusable=False)
         reusable = self._data_cache.is_unmodified() and digest_app_code(self._estimator).digests == self._initial_code
         return Outcome(failure, reusable)
 
     def _train(self, given: Sequence[GivenValue], task: Task) -> None:
         folder = task.trial.folder
         command_line = CommandLine(given, [sys.argv[0], "--model_dir", str(folder)])
-        if not (folder / CONFIG).exists():
+        descent = task.trial.descent
+        if not (descent or (folder / CONFIG).exists()):
             self._check_starting_point(given, task.trial.record.start)
-        stop_hook = StopAtRung(task.rung)
+        stop_hook = StopAtRung(task.rung, (descent.founder.folder if descent else folder).absolute())
         extra_hooks = [] if task.rung == FINAL_RUNG else [stop_hook]
         trainer = TrialTrainer(self._subclass_estimator(extra_hooks), command_line=command_line)
         result = trainer.train()
         if result.state == "stopped" and scores.has_stopped_itself(folder, result.step):
             scores.write_final_state(folder, "finished", scores.EARLY_STOPPING)
         if stop_hook.valid is not None:
-            scores.write_score(folder, task.rung, trainer.best_score(stop_hook.valid))
+            scores.write_score(folder, task.rung, trainer.score_at_rung(stop_hook.valid, task.scores_best))
 
     def _check_starting_point(self, given: Sequence[GivenValue], expected_digest: str | None) -> None:
         if not expected_digest:
@@ -147,7 +152,7 @@ class TrialRunner:
         def build_data(estimator: Estimator) -> Data:
             data = self._data_cache.get_or_build(estimator, lambda: app.build_data(estimator))
             if self._needs_scores and isinstance(data, Data) and not data.valid:
-                raise ConfigError("Searching and pruning go by a score, and the data has no valid split.")
+                raise ConfigError("Searching, pruning and evolving go by a score, and the data has no valid split.")
             return data
 
         def build_hooks(estimator: Estimator) -> list[Hook]:

@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 from typing import Self
 
+from dtrain.config.settings import OPERATIONAL_SETTINGS
 from dtrain.link import journal
 from dtrain.link.folders import status_of
 from dtrain.link.messages import Message
@@ -17,6 +18,8 @@ AUTOMATIC_SENDERS = ("hook", "schedule")  # their changes follow from the settin
 class SummarizedRun:
     """A run's name, the summary of its journal, and its status."""
 
+    folder: Path | None = None
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.summary = RunSummary()
@@ -26,6 +29,7 @@ class SummarizedRun:
     def from_folder(cls, folder: Path) -> Self:
         """Read a run as it stands now. The result does not follow the run."""
         run = cls(str(folder))
+        run.folder = folder
         run.status = status_of(folder)
         run.summary.add(journal.read(folder, (*REWINDING_KINDS, "state", "tm", "row")))
         return run
@@ -42,6 +46,19 @@ class SummarizedRun:
     def steering(self) -> list[Message]:
         """The acks of the changes that the run was given by hand or at a restart."""
         return [ack for ack in self.summary.changes if ack.get("by") not in AUTOMATIC_SENDERS]
+
+    @property
+    def is_changed_by_hand(self) -> bool:
+        """Whether the run was steered, so that its score is not that of its settings."""
+        parent = self.summary.start.parent
+
+        def came_with_fork(change: Message) -> bool:
+            """A fork has its parent's changes, and its own settings are recorded as changes too."""
+            if not parent:
+                return False
+            return bool(change["s"] < parent.step or (change["s"], change["by"]) == (parent.step, "restart"))
+
+        return any(ack.get("key") not in OPERATIONAL_SETTINGS and not came_with_fork(ack) for ack in self.steering)
 
     @property
     def score(self) -> float | None:

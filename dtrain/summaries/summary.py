@@ -41,6 +41,7 @@ class StartMessage(BaseModel):
     parameters: int | None = None
     best_metric: str | None = None
     best_mode: str | None = None
+    task: str | None = None  # a digest of what the score is measured on
     parent: Parent | None = None
     command: list[str] | None = None
     cwd: str | None = None

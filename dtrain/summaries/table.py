@@ -2,31 +2,29 @@
 
 import operator
 import re
-import statistics
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from dtrain.config.settings import LENGTH_SETTINGS, OPERATIONAL_SETTINGS
-from dtrain.config.sources import DEFAULT
+from dtrain.config.settings import LENGTH_SETTINGS
 from dtrain.link import display
 from dtrain.link.messages import Message
+from dtrain.summaries.ranking import AVERAGED_SETTINGS, RankedPoint, Ranking, best_first, common_goal
 from dtrain.summaries.run import SummarizedRun
-from dtrain.summaries.summary import TRAIN_LOSS, finite_or_none
+from dtrain.summaries.summary import finite_or_none
 
-SEED = "random_seed"
-HIDDEN_SETTINGS = ("model_dir", "work_dir", "port", "dashboard", "gpu0")  # they say nothing in a comparison
-MAY_DIFFER_AMONG_SEEDS = {SEED, *OPERATIONAL_SETTINGS} - {"name", "tag", "data_dir"}
 COMPARISONS = {
     "<=": operator.le, ">=": operator.ge, "!=": operator.ne, "<": operator.lt, ">": operator.gt, "=": operator.eq,
 }  # fmt: skip
 CONDITION = re.compile(f"(.+?)({'|'.join(COMPARISONS)})(.+)")
 
-R = TypeVar("R", bound=SummarizedRun)
+# What a row's `standing` can be, apart from "" for any other row that is ranked.
+BEST = "best"
+LEFT_OUT = "left out"  # by its study, as it had other code, other settings or another start
+NOT_COMPARABLE = "not comparable"  # it has another metric, other data or another loss
 
 
 class RunRow(NamedTuple):
-    """One run, or several that differ only in their seed."""
+    """One run, or several that differ only in their seed or fold."""
 
     names: tuple[str, ...]
     state: str
@@ -34,8 +32,9 @@ class RunRow(NamedTuple):
     total: int | None
     metric: str | None
     score: float | None
-    spread: float | None  # the standard deviation over the seeds
+    spread: float | None  # the standard deviation over the runs
     scored: int  # how many of them have a score
+    standing: str
     steering: tuple[str, ...]  # the commands that changed it
     overridden: frozenset[str]  # the settings whose values no longer hold; a restart's changes are not among them
     settings: tuple[tuple[str, str], ...]  # those in which runs differ
@@ -52,38 +51,49 @@ class RunRow(NamedTuple):
 
 
 class RunTable:
-    """A comparison of runs at one moment. With `mean_of_seeds`, runs that differ only in their seed share a row."""
+    """A comparison of runs at one moment. With `mean_of_seeds`, the runs of a point share a row."""
 
     def __init__(self, runs: Sequence[SummarizedRun], mean_of_seeds: bool) -> None:
-        self.metric, self.lower_is_better = _common_metric(runs)
-        self.columns = _differing_settings(runs)  # the settings that get a column
-        seed_groups = _group_seeds(runs, self.columns)
-        self.has_seeds = SEED in self.columns and len(seed_groups) < len(runs)
-        groups = seed_groups if mean_of_seeds and self.has_seeds else [[run] for run in runs]
-        self.rows = [self._make_row(group) for group in groups]
-        self.ranked = _sort_rows(filter(self.is_comparable, self.rows), "score", descending=not self.lower_is_better)
+        self._ranking = ranking = Ranking(runs)
+        self.metric, self.lower_is_better = common_goal(ranking.ranked)
         self.default_sort = "score" if self.lower_is_better else "-score"
+        self.columns = ranking.differing_settings  # the settings that get a column
+        self.has_seeds = bool({*AVERAGED_SETTINGS} & {*self.columns}) and len(ranking.points) < len(runs)
+        self._best_run = ranking.best.best_run if ranking.best else None
 
-    def is_comparable(self, row: RunRow) -> bool:
-        """Whether a row has a score that can be compared with the others."""
-        return row.score is not None and row.metric == self.metric
+        self._rows_by_rank: list[RunRow] = []
+        for cohort in ranking.cohorts:
+            points = cohort if mean_of_seeds else [single for point in cohort for single in point.each_run()]
+            self._rows_by_rank += [self._make_row(point, cohort is ranking.ranked) for point in best_first(points)]
+        positions = {run.name: position for position, run in enumerate(runs)}
+        self.rows = sorted(self._rows_by_rank, key=lambda row: positions[row.names[0]])
+
+    @property
+    def comparable_rows(self) -> list[RunRow]:
+        """The rows whose scores can be compared, from the best score to the worst, whatever their states."""
+        rows = [row for row in self._rows_by_rank if self._is_comparable(row)]
+        return _sort_rows(rows, "score", descending=not self.lower_is_better)
+
+    def _is_comparable(self, row: RunRow) -> bool:
+        return row.standing in ("", BEST) and row.score is not None and row.metric == self.metric
 
     def select(self, sort: str, terms: str) -> list[RunRow]:
         """The rows that match every term, such as `adam` or `lr_initial<0.1`.
 
-        They are in order of the column `sort`, and descending if it begins with "-".
+        They are in order of the column `sort`, and descending if it begins with "-". `default_sort` is the ranking.
         """
+        if sort == self.default_sort:
+            rows = self._rows_by_rank
+        elif sort.removeprefix("-") == "score":
+            rows = [*reversed(self.comparable_rows), *(row for row in self.rows if not self._is_comparable(row))]
+        else:
+            rows = _sort_rows(self.rows, sort.removeprefix("-"), descending=sort.startswith("-"))
         terms = re.sub(r"\s*([<>!=]+)\s*", r"\1", terms)
-        rows = [row for row in self.rows if all(self._matches(row, term) for term in terms.split())]
-        column = sort.removeprefix("-")
-        rows = _sort_rows(rows, column, descending=sort.startswith("-"))
-        if column == "score":  # scores of another metric go last
-            rows.sort(key=lambda row: not self.is_comparable(row))
-        return rows
+        return [row for row in rows if all(self._matches(row, term) for term in terms.split())]
 
     def _matches(self, row: RunRow, term: str) -> bool:
         """Whether a row meets a condition on a column, or else contains the term as text."""
-        cells = {self.metric: row.score} | row.cells
+        cells = {row.metric: row.score} | row.cells
         condition = CONDITION.fullmatch(term)
         if condition and condition[1] in cells:
             name, comparison, operand = condition.groups()
@@ -95,74 +105,32 @@ class RunTable:
         words = [*row.names, row.state, *row.steering, *(value for _, value in row.settings)]
         return any(term.lower() in word.lower() for word in words)
 
-    def _make_row(self, runs: Sequence[SummarizedRun]) -> RunRow:
+    def _make_row(self, point: RankedPoint[SummarizedRun], is_ranked: bool) -> RunRow:
+        runs = point.runs
         first = runs[0]
         steering = first.steering
-        counted = [run for run in runs if run.state != "failed" or len(runs) == 1]
-        by_seed = {run.summary.settings.get(SEED): run.score for run in counted if run.score is not None}
-        scores = list(by_seed.values())
-        score, spread = mean_and_spread(scores)
         distinct_values = (dict.fromkeys(run.summary.settings.get(name, "-") for run in runs) for name in self.columns)
-        least_finished = min(runs, key=lambda run: (not run.live, run.state == "finished"))
         return RunRow(
             names=tuple(run.name for run in runs),
-            state=least_finished.state,
+            state=point.state,
             step=min(finite_or_none(run.status.get("step")) or 0 for run in runs),
             total=first.summary.start.total,
-            metric=first.summary.metric,
-            score=score,
-            spread=spread,
-            scored=len(scores),
+            metric=point.metric,
+            score=point.score if len(runs) > 1 else first.score,  # a failed run's is shown, though it counts nowhere
+            spread=point.spread,
+            scored=len(point.counted),
+            standing=self._standing(point, is_ranked),
             steering=tuple(display.command(ack) for ack in steering if not _is_shown_as_setting(ack, first)),
             overridden=frozenset(_overridden_setting(ack) for ack in steering if ack.get("by") != "restart"),
             settings=tuple(zip(self.columns, map(", ".join, distinct_values), strict=True)),
         )
 
-
-def ranking(runs: Sequence[R]) -> list[R]:
-    """The runs that have a comparable score, the best first."""
-    metric, lower_is_better = _common_metric(runs)
-    scores = {run: run.score for run in runs if run.summary.metric == metric and run.score is not None}
-    return sorted(scores, key=scores.__getitem__, reverse=not lower_is_better)
-
-
-def mean_and_spread(scores: Sequence[float]) -> tuple[float | None, float | None]:
-    """The mean and the sample standard deviation. Each is None where there are too few scores for it."""
-    mean = statistics.fmean(scores) if scores else None
-    spread = statistics.stdev(scores) if len(scores) > 1 else None
-    return mean, spread
-
-
-def _group_seeds(runs: Sequence[SummarizedRun], columns: Sequence[str]) -> list[list[SummarizedRun]]:
-    """Group the runs that have the same settings and the same steering, apart from their seed."""
-    groups: dict[object, list[SummarizedRun]] = {}
-    for run in runs:
-        settings = [run.summary.settings.get(name) for name in columns if name not in MAY_DIFFER_AMONG_SEEDS]
-        steering = [(ack["s"], display.command(ack)) for ack in run.steering]
-        key = (*settings, *steering) if SEED in run.summary.settings else run
-        groups.setdefault(key, []).append(run)
-    return list(groups.values())
-
-
-def _common_metric(runs: Sequence[SummarizedRun]) -> tuple[str | None, bool]:
-    """The metric that most runs are scored by, one of validation if any has that, and whether lower is better."""
-    goals = Counter((run.summary.metric, run.summary.lower_is_better) for run in runs if run.score is not None)
-    return max(goals, key=lambda goal: (goal[0] != TRAIN_LOSS, goals[goal]), default=(None, False))
-
-
-def _differing_settings(runs: Sequence[SummarizedRun]) -> list[str]:
-    """The settings in which the runs differ. A run from before dtrain had a setting counts as having its default."""
-    summaries = [run.summary for run in runs if run.summary.settings]
-    defaults = {
-        name: value
-        for summary in summaries
-        for name, value in summary.settings.items()
-        if summary.start.origins.get(name) == DEFAULT
-    }
-    settings = [defaults | summary.settings for summary in summaries]
-    differing = {name for values in settings for name, _ in values.items() ^ settings[0].items()}
-    names = dict.fromkeys(name for summary in summaries for name in summary.settings)
-    return [name for name in names if name in differing and name not in HIDDEN_SETTINGS]
+    def _standing(self, point: RankedPoint[SummarizedRun], is_ranked: bool) -> str:
+        if self._ranking.is_left_out(point):
+            return LEFT_OUT
+        if self._best_run in point.runs:
+            return BEST
+        return "" if is_ranked or point.score is None else NOT_COMPARABLE
 
 
 def _is_shown_as_setting(ack: Message, run: SummarizedRun) -> bool:

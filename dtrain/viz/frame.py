@@ -131,7 +131,6 @@ class FrameBuilder:
         sort = view.sort or table.default_sort
         listed_rows = table.select(sort, view.filter)
         colors = {group.label: group.color for group in groups}
-        best_row = table.ranked[0] if table.ranked else None
         any_steered = any(row.steering for row in table.rows)
         run_states = tuple((run.name, run.state) for run in self._index.by_name.values())
         parts = {
@@ -140,13 +139,12 @@ class FrameBuilder:
         }
         for row in listed_rows:
             color = colors.get(row.label)
-            is_best = row is best_row
             in_focus = focus_name in row.names
             parts[f"row/{row.names[0]}"] = self._cached(
-                templates.render, "table.row", row, table.metric, any_steered, self._served, color, is_best, in_focus
+                templates.render, "table.row", row, table.metric, any_steered, self._served, color, in_focus
             )
         listed_labels = {row.label for row in listed_rows}
-        trials = tuple(study.StudyTrial.from_row(row) for row in table.ranked if row.label in listed_labels)
+        trials = tuple(study.StudyTrial.from_row(row) for row in table.comparable_rows if row.label in listed_labels)
         parts["study"] = self._cached(study.render, table.metric, trials)
         return parts
 

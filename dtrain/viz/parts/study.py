@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dtrain.link import display
+from dtrain.summaries.ranking import AVERAGED_SETTINGS
 from dtrain.summaries.summary import finite_or_none
-from dtrain.summaries.table import SEED, RunRow
+from dtrain.summaries.table import RunRow
 from dtrain.viz import templates
 
 MIN_TRIALS = 4
@@ -52,7 +53,8 @@ def render(metric: str, trials: tuple[StudyTrial, ...]) -> str:
     """Render the charts for `trials`, which come best first. Returns "" if they are too few, or no setting varies."""
     if len(trials) < MIN_TRIALS:
         return ""
-    columns = {name: [dict(trial.settings)[name] for trial in trials] for name, _ in trials[0].settings if name != SEED}
+    names = [name for name, _ in trials[0].settings if name not in AVERAGED_SETTINGS]
+    columns = {name: [dict(trial.settings)[name] for trial in trials] for name in names}
     axes = [_setting_axis(name, values) for name, values in columns.items() if len(set(values)) > 1][:MAX_SETTINGS]
     score_axis = _score_axis(metric, [trial.score for trial in trials])
     return templates.render("study.study", trials, axes, score_axis) if axes else ""

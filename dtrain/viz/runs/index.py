@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dtrain.link.folders import find_runs
+from dtrain.summaries.ranking import Ranking
 from dtrain.summaries.summary import finite_or_none
-from dtrain.summaries.table import ranking
 from dtrain.viz.runs.sources import LocalRun, RunSource
 from dtrain.viz.runs.timeline import Timeline
 
@@ -34,7 +34,8 @@ class RunIndex:
         """The runs that a page draws until the user picks: the latest, live ones first, and always the best."""
         runs = list(self.by_name.values())
         latest = sorted(runs, key=_live_then_newest)
-        best = ranking(runs)[:1]
+        winner = Ranking(runs).best
+        best = [winner.best_run] if winner else []
         return list(dict.fromkeys([*latest[: DEFAULT_RUN_COUNT - 1], *best, *latest]))[:DEFAULT_RUN_COUNT]
 
     def scan(self) -> None:

@@ -1,0 +1,155 @@
+"""The terminal, best.ini, `dtrain runs` and the dashboard rank alike, and only what can be compared."""
+
+import json
+from pathlib import Path
+
+import optuna
+import pytest
+import torch
+from support.estimators import Plain, points
+from support.hooks import hooked
+from support.run_folders import status
+from support.scripted_run import ScriptedRun
+from torch import nn
+
+import dtrain as dt
+from dtrain.cli.program import main
+from dtrain.summaries.best_trial import best_trial
+from dtrain.summaries.table import RunTable
+from dtrain.viz.runs.index import RunIndex
+
+
+@pytest.fixture
+def listed(capsys):
+    def call(*words):
+        capsys.readouterr()
+        assert main(["runs", "--json", "--sort=best", *map(str, words)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return call
+
+
+def dashboard_rows(folder, mean_of_seeds=False):
+    index = RunIndex([Path(folder)])
+    index.catch_up()
+    table = RunTable(list(index.by_name.values()), mean_of_seeds)
+    return table.select(table.default_sort, "")
+
+
+def assert_one_ranking(study, listed):
+    count = len(study.table)
+    names = [row["run_dir"].name for row in study.table]
+    rows = listed(study.folder)
+    on_page = dashboard_rows(study.folder)
+    assert [Path(row["run"]).name for row in rows[:count]] == [row.label for row in on_page[:count]] == names
+    winner = [study.best["run_dir"].name]
+    assert [Path(row["run"]).name for row in rows if row["standing"] == "best"] == winner
+    assert [row.label for row in on_page if row.standing == "best"] == winner == [best_trial(study.folder).name]
+
+    means = [(row["state"], row["score"]) for row in study.summary]
+    assert [(row["state"], row["score"]) for row in listed(study.folder, "--group")[: len(means)]] == means
+    assert [(row.state, row.score) for row in dashboard_rows(study.folder, True)[: len(means)]] == means
+
+
+class Scripted(Plain):
+    """Its error is what the setting `errors` gives for the seed: early on, and at the end."""
+
+    class Settings(Plain.Settings):
+        errors: str = ""
+        best_metric: str = "error"
+        best_mode: str = "min"
+        max_steps: int = 8
+        validate_ep: int = 0
+
+    def valid_step(self, batch):
+        early, late = self.ctx.errors.split()[self.ctx.random_seed].split("/")
+        return {"error": float(late if self.progress.step == 8 else early)}
+
+
+def test_a_lucky_seed_a_failed_one_and_a_nan_do_not_win_anywhere_nor_a_pruned_trial(listed):
+    errors = ["5/5 5/5", "5/0 5/fails", "5/1 5/nan", "5/2 5/9", "5/4 5/6"]
+    study = dt.sweep(Scripted, {"errors": errors, "random_seed": [0, 1]}, jobs=2)
+    assert study.best["errors"] == errors[0]  # the first of two that tie
+    assert_one_ranking(study, listed)
+
+    pruned = dt.sweep(Scripted, {"errors": ["3/3", "1/7", "2/6"]}, prune=True, jobs=2)
+    assert [(row["state"], row["score"]) for row in pruned.table] == [("finished", 6), ("finished", 7), ("pruned", 3)]
+    assert_one_ranking(pruned, listed)
+
+
+def test_an_evolved_study_with_seeds_is_ranked_alike(listed):
+    space = {"lr_initial": {"log": [0.001, 0.1]}, "random_seed": [0, 1]}
+    assert_one_ranking(dt.sweep(Plain, space, evolve=True, evolve_rounds=2, trials=2, jobs=2), listed)
+
+
+def test_trials_of_other_code_are_left_out_unless_they_are_kept(listed, capsys):
+    def sweep(offset, **options):
+        class App(Scripted):
+            def valid_step(self, batch):
+                return {"error": super().valid_step(batch)["error"] + offset}
+
+        return dt.sweep(App, {"errors": ["1/1", "2/2"]}, model_dir="study", jobs=1, **options)
+
+    sweep(0)
+    assert_one_ranking(sweep(10), listed)
+    standings = [(row["score"], row["standing"]) for row in listed("study", "--group")]
+    assert standings == [(11, "best"), (12, ""), (1, "left out"), (2, "left out")]
+    assert main(["runs", "study"]) == 0 and "left out if its study now has other code" in capsys.readouterr().out
+    assert_one_ranking(sweep(10, keep_trials=True), listed)
+    assert listed("study")[0]["score"] == 1
+
+
+@pytest.mark.quick
+def test_a_point_does_not_win_before_all_its_trials_have_run():
+    Path("study").mkdir()
+    Path("study/study.json").write_text(json.dumps({"points": [["a0", "a1"], ["b0", "b1"]]}))
+    for name, score in {"a0": 0.5, "a1": 0.6, "b0": 0.9}.items():
+        with ScriptedRun(Path("study", name), settings={"random_seed": name[1], "lr_initial": name[0]}) as run:
+            run.write("tm", s=1, top1=score, best=True)
+            run.end("finished")
+    assert [(row.state, row.standing) for row in dashboard_rows("study", True)] == [
+        ("finished", "best"),
+        ("waiting", ""),
+    ]
+
+
+@pytest.mark.quick
+def test_runs_on_other_data_or_with_another_loss_are_not_ranked_together(listed):
+    def fit(name, valid_seed=1, scale=1.0, model=None, loss=nn.functional.mse_loss, **settings):
+        train, valid = ((x, scale * x[:, :1]) for x, _ in (points(20), points(9, valid_seed)))
+        dt.fit(model or nn.Linear(6, 1), train, valid, loss=loss, max_ep=1, model_dir=f"runs/{name}", **settings)
+
+    torch.manual_seed(0)
+    fit("linear", scale=9)
+    fit("deep", scale=9, model=nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 1)), batch_size=5)
+    fit("other-data")
+    fit("other-loss", scale=9, loss=nn.functional.l1_loss)
+    dt.train(Plain, max_ep=1, model_dir="runs/classifier")
+    standings = {Path(row["run"]).name: row["standing"] for row in listed()}
+    assert sorted(list(standings)[:2]) == ["deep", "linear"]
+    assert list(standings.values()) == ["best", "", *["not comparable"] * 3]
+    assert [row["metric"] for row in listed("--where", "top1>=0")] == ["top1"]
+    assert [row["metric"] for row in listed("--where", "loss<1e9")] == ["loss"] * 4
+
+
+def test_a_run_that_the_users_own_optuna_loop_prunes_is_recorded_as_pruned(listed):
+    class Report(dt.Hook):
+        def __init__(self, trial):
+            self.trial = trial
+
+        def post_epoch(self, trainer):
+            if trainer.phase == "valid":
+                self.trial.report(trainer.metrics["loss"], trainer.epoch)
+                if self.trial.should_prune():
+                    raise optuna.TrialPruned
+
+    def objective(trial):
+        rate = [0.1, 0.001][trial.number]
+        app = hooked(Plain, Report(trial))
+        return dt.train(app, lr_initial=rate, best_metric="loss", model_dir=f"runs/{trial.number}").best["loss"]
+
+    study = optuna.create_study(pruner=optuna.pruners.MedianPruner(n_startup_trials=1, n_warmup_steps=2))
+    study.optimize(objective, n_trials=2)
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE", "PRUNED"]
+    assert [(row["state"], row["standing"]) for row in listed()] == [("finished", "best"), ("pruned", "")]
+    assert status("runs/1")["step"] == 12 and "Traceback" not in Path("runs/1/log.txt").read_text()
