@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -60,6 +61,12 @@ class Hook:
 
     def end(self, trainer: "Trainer") -> None:
         """Called once per start, however it ends."""
+
+    def post_save(self, trainer: "Trainer", path: Path) -> None:
+        """Called on the chief alone, once the checkpoint in the folder `path` is whole on the disk.
+
+        It is written in the background, so training may be some steps further. Do nothing here that affects training.
+        """
 
     def state_dict(self) -> dict[str, Any]:
         """Return what to save with each checkpoint. Unless you override this, the attributes that change are saved."""

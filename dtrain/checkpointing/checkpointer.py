@@ -1,26 +1,31 @@
 """Saving a run: one checkpoint for each step that asks for it, written by the chief in the background."""
 
 from collections.abc import Callable
+from pathlib import Path
 from time import monotonic
 
 from dtrain.checkpointing.capture import Capturer, require_sound_weights
 from dtrain.checkpointing.contents_notice import ContentsNotice
 from dtrain.checkpointing.repeat_check import RepeatCheck
 from dtrain.checkpointing.restore import restore_state
+from dtrain.checkpointing.sender import Sender
 from dtrain.checkpointing.train_state import TrainState
+from dtrain.config.paths import address_of, run_path, url_of
 from dtrain.link.status import LOCK
 from dtrain.progress import Scores
 from dtrain.reporting.reporter import Reporter
 from dtrain.steering.steering import Steering
-from dtrain.storage.checkpoint_store import Capture, CheckpointStore
+from dtrain.storage.checkpoint_store import Capture
 from dtrain.storage.checkpoints import Checkpoint, require_visible
+from dtrain.storage.run_dir import RunDir
 from dtrain.storage.tree import Info
 
 
 class Checkpointer:
     """Saves the state, and knows which step is saved. Every rank calls its methods.
 
-    Only the chief has a `store`, and in a dry run no one. `goal` gives the best score's metric and mode.
+    Only the chief has a `run_dir` and its `store`, and in a dry run no one. `goal` gives the best score's metric and
+    mode. `post_save` is called on the chief with the folder of each checkpoint that has become whole.
     """
 
     def __init__(
@@ -30,8 +35,9 @@ class Checkpointer:
         scores: Scores,
         goal: Callable[[], tuple[str, str | None]],
         reporter: Reporter,
-        store: CheckpointStore | None,
+        run_dir: RunDir | None,
         sharded: bool,
+        post_save: Callable[[Path], None],
     ) -> None:
         self._state = state
         self._progress = state.progress
@@ -40,12 +46,14 @@ class Checkpointer:
         self._scores = scores
         self._goal = goal
         self._reporter = reporter
-        self.store = store
+        self._post_save = post_save
+        self.store = store = run_dir.checkpoints if run_dir else None
         self.is_dry_run = not self._cluster.broadcast(store is not None)
-        self.folder = self._cluster.broadcast(reporter.folder.absolute())  # as the chief sees it
-        if sharded and not self.is_dry_run:
+        self.folder = run_path(self._cluster.broadcast(address_of(reporter.folder.absolute())))  # the chief's
+        if sharded and not self.is_dry_run and not url_of(self.folder):
             require_visible(self.folder / LOCK)
 
+        self.sender = Sender(self._cluster, None if self.is_dry_run else self.folder, run_dir, sharded)
         self._capturer = Capturer(state, None if self.is_dry_run else self.folder)
         self._contents_notice = ContentsNotice(state.app.names_changed_by_reading, self._progress.step)
         self.repeat_check = RepeatCheck(state.estimator, self._cluster, store)
@@ -66,22 +74,31 @@ class Checkpointer:
         if self._state.waits_for_begin:
             self._deferred_anchor = anchor
             return
-        if self.store:
-            self.store.wait()  # so that there is one copy of the state in memory at a time
+        shared_digests = self._cluster.from_chief(self._finish_last_save)
         require_sound_weights(self._state)
         if anchor:
             self._progress.anchor = self._progress.step
-        shared_digests = self._cluster.broadcast(self.store.shared_digests() if self.store else set[str]())
         capture = self._capturer.capture(self._steering.settings_as_json(), self._scores.valid, shared_digests)
         self._saved_position = self._position()
         self.saved_at = monotonic()
         self.repeat_check.after_save()
-        if self.store and capture:
-            self._contents_notice.announce(capture.checkpoint, self._state)
-            metric, mode = self._goal()  # which a first validation settles
-            self.store.tree.metric = metric
-            self.store.tree.sign = 1 if mode == "max" else -1
-            self.store.save(self._info(capture), capture)
+        self._cluster.on_chief(lambda: self._start_writing(capture))
+
+    def _finish_last_save(self) -> set[str]:
+        """Wait, so that there is one copy of the state in memory at a time. Returns the digests of what is shared."""
+        assert self.store
+        self.store.wait()
+        self._call_post_save()
+        self.sender.offer()
+        return self.store.shared_digests()
+
+    def _start_writing(self, capture: Capture | None) -> None:
+        assert self.store and capture
+        self._contents_notice.announce(capture.checkpoint, self._state)
+        metric, mode = self._goal()  # which a first validation settles
+        self.store.tree.metric = metric
+        self.store.tree.sign = 1 if mode == "max" else -1
+        self.store.save(self._info(capture), capture)
 
     def _info(self, capture: Capture) -> Info:
         progress = self._progress
@@ -110,17 +127,38 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Wait until the last save is on the disk, and report it. Raises what went wrong with it."""
+        self._cluster.on_chief(self.wait_alone)
+
+    def poll(self) -> None:
+        """Report the last save if it has reached the disk, and keep a remote folder following."""
+        if self.store and self.store.write_finished:
+            self.wait_alone()
+        self._call_post_save()
+        self.sender.poll()
+
+    def send(self) -> None:
+        """Wait until the last save, and all else, has reached the run's remote folder, if it has one."""
+        if self.sender.is_remote:
+            self.wait()
+            self.sender.flush()
+
+    # The chief may call these without the other ranks.
+
+    def wait_alone(self) -> None:
+        """Do the chief's part of `wait`."""
         if self.store:
             self.store.wait()
             self._reporter.saved()
 
-    def poll(self) -> None:
-        """Report the last save if it has reached the disk."""
-        if self.store and self.store.write_finished:
-            self.wait()
-
     def finalize(self) -> None:
         """Finish the last save and the top-level model files, at the end of a start."""
-        self.wait()
+        self.wait_alone()
+        self._call_post_save()
         if self.store:
             self.store.update_top_level_files(assemble=True)
+
+    def _call_post_save(self) -> None:
+        """Tell the hooks of a new checkpoint. It stays on the disk at least until the next save has begun."""
+        if self.store and (folder := self.store.last_written):
+            self.store.last_written = None
+            self._post_save(folder)

@@ -16,7 +16,7 @@ from dtrain.storage import references
 from dtrain.storage.checkpoints import CHECKPOINTS
 from dtrain.storage.tree import FROZEN
 from dtrain.utils import nests
-from dtrain.utils.files import DRAFT_PREFIX, atomic_write, explain_write_errors
+from dtrain.utils.files import DRAFT_PREFIX, atomic_write, explain_write_errors, move
 
 
 class ShardSaver:
@@ -88,4 +88,4 @@ def _commit(draft: Path, path: Path, run_folder: Path) -> None:
     with explain_write_errors(run_folder):
         path.parent.mkdir(exist_ok=True)
         with atomic_write(path, sync=True) as target:
-            draft.rename(target)
+            move(draft, target)

@@ -9,6 +9,7 @@ from pydantic_core import to_jsonable_python
 
 from dtrain.config import ini, secrets
 from dtrain.config.opt import Frozen
+from dtrain.config.paths import address_of
 from dtrain.config.schema import validation_message
 from dtrain.config.sources import APP, CONTEXT, DEFAULT, FLAG, KEYWORD, OPTIMIZER, STORED, GivenValue, Sources
 from dtrain.errors import ConfigError
@@ -129,7 +130,7 @@ class Config:
     def json_values(self) -> dict[str, Any]:
         """The values in JSON's types, without the secrets and `model_dir`."""
         return {
-            key: to_jsonable_python(value)
+            key: address_of(value) if isinstance(value, Path) else to_jsonable_python(value)
             for key, value in self.values.items()
             if key not in ("model_dir", *self.secrets)
         }

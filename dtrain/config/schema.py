@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, SecretStr, TypeAdapter, ValidationEr
 from pydantic.fields import FieldInfo
 
 from dtrain.config import values
-from dtrain.config.paths import GIVE_A_LOCAL_PATH, url_scheme
+from dtrain.config.paths import GIVE_A_LOCAL_PATH, run_path, url_scheme
 from dtrain.config.settings import SHADOWABLE_SETTINGS, TOPICS, Settings
 from dtrain.errors import ConfigError, closest_match
 
@@ -25,6 +25,7 @@ _ALIASES = {
 }
 APP_TOPIC = "The app's settings"
 _TEXT_TYPES = {str, Path, SecretStr, NoneType}
+_SETTINGS_THAT_TAKE_URLS = ("model_dir", "work_dir", "init_from", "fork_from", "replay")
 _VALIDATION_RULES = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
 
 
@@ -83,6 +84,8 @@ class Declaration:
             raise ValueError("it should be a number")
         if isinstance(value, str):  # a choice may be given in any letter case
             value = next((choice for choice in self.choices if str(choice).lower() == value.lower()), value)
+        if isinstance(value, str | PurePath) and url_scheme(value) and self._takes_urls:
+            return run_path(value)
         try:
             value = self._adapter.validate_python(value)
         except ValidationError as error:
@@ -93,6 +96,10 @@ class Declaration:
                 raise ValueError("a backslash in double quotes is an escape; drop the quotes or use single ones")
             return Path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
         return value
+
+    @property
+    def _takes_urls(self) -> bool:
+        return any(self.field is Settings.model_fields[name] for name in _SETTINGS_THAT_TAKE_URLS)
 
     def _refuse_urls(self, value: Any) -> None:
         if any(isinstance(leaf, PurePath) and url_scheme(leaf) for _, leaf in values.leaves(value)):

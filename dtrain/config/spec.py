@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from dtrain.config.config import Config
+from dtrain.config.paths import address_of, url_of
 from dtrain.config.schema import Schema
 from dtrain.config.settings import CURVE_SETTINGS, OPERATIONAL_SETTINGS
 from dtrain.config.sources import APP, DEFAULT, OPTIMIZER, STORED, GivenValue, Sources
@@ -59,12 +60,13 @@ class StoredSettings(BaseModel):
     def with_relocated_paths(self, folder: Path) -> "StoredSettings":
         """A copy whose relative paths start at the current working folder.
 
-        A file that has moved along with the run in `folder` is found at its new place.
+        A file that has moved along with the run in `folder` is found at its new place. Beside a run in object
+        storage there is none, so on another machine the path is taken as it was given.
         """
         values = dict(self.values)
         for key in values.keys() & self.paths.keys():
             original, relative_to_run = self.paths[key]
-            moved = os.path.normpath(folder.resolve() / relative_to_run)
+            moved = os.path.normpath(Path.cwd() / values[key] if url_of(folder) else folder.resolve() / relative_to_run)
             has_stayed = Path(original).exists() and not Path(moved).exists()
             location = original if has_stayed else moved
             if os.path.abspath(values[key]) != location:  # noqa: PTH100 (a link must stay one)
@@ -114,7 +116,8 @@ class RunSpec:
     @property
     def new_run_hint(self) -> str:
         """The end of an error message, for a change that only a new run or a fork can take."""
-        return f"start a new run in another model_dir; with fork_from = {self.folder}, it goes on from this one"
+        folder = self.folder and address_of(self.folder)
+        return f"start a new run in another model_dir; with fork_from = {folder}, it goes on from this one"
 
     def for_dry_run(self, **settings: Any) -> "RunSpec":
         """A copy with these settings on top of the run's, which neither resumes the run nor writes to it."""

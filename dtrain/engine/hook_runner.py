@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
+from inspect import signature
+from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
@@ -39,6 +41,8 @@ class HookRunner:
         self._running_event = ""
         self._scores: HookScores | None = None  # while a validation ends
         self.callbacks = {event: self._callbacks_for(event) for event in EVENTS}
+        self._told_of_saves = list(filter(_takes_post_save, hooks))
+        self._is_active = False  # between `begin` and `end`
 
     def _callbacks_for(self, event: str) -> list[Callable[[], None]]:
         """The calls to make at an event. Hooks that do not override it are left out, and so cost nothing."""
@@ -53,14 +57,21 @@ class HookRunner:
         for callback in self.callbacks[event]:
             callback()
 
-    def _call(self, event: str, hook: Hook) -> None:
+    def _call(self, event: str, hook: Hook, *arguments: Any) -> None:
         self._running_event = event
         self.running_hook = hook
         try:
-            getattr(hook, event)(self._trainer)
+            getattr(hook, event)(self._trainer, *arguments)
         finally:
             self._running_event = ""
             self.running_hook = None
+
+    def post_save(self, checkpoint: Path, isolated_rng: AbstractContextManager[None]) -> None:
+        """Call `post_save`. The disk decides when that is, so its draws must not count."""
+        if self._told_of_saves and self._is_active:
+            with isolated_rng:
+                for hook in self._told_of_saves:
+                    self._call("post_save", hook, checkpoint)
 
     @cached_property
     def _optimizers(self) -> list[Optimizer]:
@@ -124,13 +135,24 @@ class HookRunner:
             with isolated_rng, self._modes.recording_choices():
                 self.call("begin")
             self._app_state.start_tracking()
+            self._is_active = True
             yield
         finally:
+            self._is_active = False
             self.call("end")
 
 
 def _overrides(hook: Hook, event: str) -> bool:
     return getattr(getattr(hook, event), "__func__", None) is not getattr(Hook, event)
+
+
+def _takes_post_save(hook: Hook) -> bool:
+    """Whether a hook has a `post_save` for dtrain to call. One with other parameters is the app's own."""
+    try:
+        signature(hook.post_save).bind("trainer", "path")
+    except (TypeError, ValueError):
+        return False
+    return _overrides(hook, "post_save")
 
 
 def _class_names(hooks: Sequence[Hook]) -> list[str]:

@@ -87,9 +87,9 @@ class Loop:
         self.reporter = reporter = Reporter(
             state.estimator, steering, evaluator.scores, evaluator.goal, folder or Path(), run_dir, rows
         )
-        store = run_dir.checkpoints if run_dir else None
+        sharded = bool(engine.runtime.sharding)
         self.checkpointer = checkpointer = Checkpointer(
-            state, steering, evaluator.scores, evaluator.goal, reporter, store, sharded=bool(engine.runtime.sharding)
+            state, steering, evaluator.scores, evaluator.goal, reporter, run_dir, sharded, self._post_save
         )
         self.safeguard = Safeguard(engine, checkpointer, reporter)
         rollbacks = Rollbacks(engine, checkpointer, self.safeguard, reporter, run_dir)
@@ -143,6 +143,9 @@ class Loop:
         """Let go of the epoch's reader and of any profile that was being taken."""
         self._close_batches()
         self._profiles.close()
+
+    def _post_save(self, checkpoint: Path) -> None:
+        self.hooks.post_save(checkpoint, self.engine.runtime.isolated_rng("post_save"))
 
     # Steps.
 
@@ -410,6 +413,7 @@ class Loop:
                     self._reduce_metrics()
                 self.checkpointer.save()
                 self.checkpointer.wait()
+                self.checkpointer.send()
                 log.std.info("Step %d is saved, and the run can be resumed from there.", self.progress.step)
 
 

@@ -23,7 +23,15 @@ _LIGHTNING_METHODS = {
 _OPTIMIZER_SETTINGS = ("optim", "nesterov", "alpha", "beta2", "opt_eps", "lr_groups", "decay_norms")
 _LOSS_ATTRIBUTE_BY_SETTING = {"label_smoothing": "label_smoothing", "ignore_label": "ignore_index"}
 # An app may well have a name like one of these, such as `optimizer`, for something else.
-_COMMON_WORDS = ("transient", "optimize", "compute_gradients", "apply_gradients", "averaged_model", "total_steps")
+_COMMON_WORDS = (
+    "post_save",
+    "transient",
+    "optimize",
+    "compute_gradients",
+    "apply_gradients",
+    "averaged_model",
+    "total_steps",
+)
 _MISSPELLING_SIMILARITY = 0.92  # from which a name counts as a misspelling of another
 
 

@@ -16,6 +16,7 @@ _LOCK_PREFIX = b'{"dtrain":'  # how the content of dtrain's lock files begins
 
 STATUS = "status.json"
 LOCK = ".lock"
+_LEASE = ".remote-lease"  # in a working copy. Its time says until when another machine holds the run
 LIVE = ("running", "paused")  # the states in which a trainer holds the run
 HEARTBEAT_SECONDS = 2.0  # between two touches of the lock by its holder
 HEARTBEAT_TIMEOUT_SECONDS = 15.0  # without a touch, after which a holder counts as gone where flock cannot tell
@@ -35,7 +36,22 @@ def read_status(folder: Path) -> dict[str, Any]:
 
 
 def is_live(folder: Path) -> bool:
-    """Whether a trainer holds the run."""
+    """Whether a trainer holds the run, here or, for a run in object storage, on another machine."""
+    with suppress(OSError):
+        if (folder / _LEASE).stat().st_mtime > time.time():
+            return True
+    return is_locked(folder)
+
+
+def note_lease(folder: Path, seconds: float) -> None:
+    """Have a working copy count as live for so long, since its run is being trained elsewhere."""
+    until = time.time() + seconds if seconds else 0
+    (folder / _LEASE).touch()
+    os.utime(folder / _LEASE, (until, until))
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a process holds the folder's lock."""
     try:
         with (folder / LOCK).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -7,8 +7,9 @@ from typing import Any
 from torch import nn
 
 from dtrain import extras, log, optim
+from dtrain.config.paths import address_of
 from dtrain.errors import ConfigError, join_names
-from dtrain.storage import checkpoints, references
+from dtrain.storage import checkpoints, references, remote_runs
 from dtrain.storage.checkpoints import CHECKPOINTS
 from dtrain.storage.module_state import load_unwrapped_state_dict, strip_compile_prefix, unwrapped_state_dict
 
@@ -18,6 +19,7 @@ def read_weights(source: Path, lazy: bool = False) -> dict[str, dict[str, Any]]:
 
     `source` is a run (its best), a checkpoint, a file of torch.save, or a safetensors file or a folder of those.
     """
+    remote_runs.refresh_weights(source)
     path = checkpoints.choose(source, "best") if (source / CHECKPOINTS).is_dir() else source
     if files := _safetensors_files(path):
         load = extras.require("safetensors.torch", "init_from").load_file
@@ -26,14 +28,14 @@ def read_weights(source: Path, lazy: bool = False) -> dict[str, dict[str, Any]]:
     try:
         content = references.Reader(path.parent, lazy).read(path.name)
     except ValueError as error:
-        raise ConfigError(f"init_from = {source}: {error}.") from None
+        raise ConfigError(f"init_from = {address_of(source)}: {error}.") from None
     is_dtrain_file = isinstance(content, Mapping) and "model_params" in content
     other_modules = content.get("modules", {}) if is_dtrain_file else {}
     for wrapper in ("model_state_dict", "state_dict", "model"):
         if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping):
             content = content[wrapper]
     if not isinstance(content, Mapping):
-        raise ConfigError(f"init_from = {source}: it holds a {type(content).__name__}, not a state dict.")
+        raise ConfigError(f"init_from = {address_of(source)}: it holds a {type(content).__name__}, not a state dict.")
     return other_modules | {"model": {str(key): value for key, value in content.items() if hasattr(value, "shape")}}
 
 

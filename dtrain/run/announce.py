@@ -11,6 +11,7 @@ from dtrain import curves, log, optim
 from dtrain.cluster import batchnorm
 from dtrain.cluster.devices import device_name
 from dtrain.cluster.launch import detect_launch
+from dtrain.config.paths import address_of
 from dtrain.config.spec import RunSpec
 from dtrain.data.mixtures.base import MixtureSplit
 from dtrain.data.splits.steps_only import NoData
@@ -38,7 +39,7 @@ def log_run_start(spec: RunSpec, engine: Engine, folder: Path, differences: Sequ
     log.std.info("model   %s", _describe_model(estimator, engine.steering.function))
     log.std.info("data    %s", _describe_data(estimator))
     log.std.info("device  %s", _describe_device(estimator, engine.runtime))
-    log.std.info("run     %s%s", folder, _describe_origin(spec, step))
+    log.std.info("run     %s%s", address_of(folder), _describe_origin(spec, step))
     for key, (old, new) in spec.changed().items():
         log.std.info("%s changes from %s to %s.", key, old, new)
     if differences:
@@ -60,7 +61,7 @@ def log_run_end(loop: Loop, argv: Sequence[str] | None) -> None:
     log.std.info(line)
 
     finished = state == "finished"
-    settings = {"model_dir": str(loop.reporter.folder)}
+    settings = {"model_dir": address_of(loop.reporter.folder)}
     if finished:  # the reason is the setting whose limit was reached
         settings[reason] = 2 * loop.steering.ctx[reason]
     launcher = detect_launch().launcher if loop.cluster.size > 1 else ""

@@ -60,10 +60,12 @@ def run(loop: Loop, spec: RunSpec) -> None:
             loop.run()
         else:
             _replay_until(loop, spec.until)
+        loop.checkpointer.send()  # first, since a machine that is being taken away may not last through the rest
         loop.cluster.from_chief(loop.checkpointer.finalize)
     loop.commands.refuse_unanswered()
     state, reason = loop.end or ("running", "")
     loop.reporter.enter(state, reason)
+    loop.checkpointer.sender.flush()
     loop.cluster.all_gather(None)  # a launcher may kill the chief as soon as another rank exits
 
 

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from dtrain.cluster.join import join_cluster
 from dtrain.cluster.local import Cluster
 from dtrain.config.config import Config
+from dtrain.config.paths import address_of
 from dtrain.config.schema import Schema
 from dtrain.config.sources import GivenValue, Sources
 from dtrain.config.spec import RunSpec, StoredSettings
 from dtrain.errors import ConfigError
-from dtrain.storage import forks, run_dir
+from dtrain.storage import forks, remote_runs, run_dir
 
 
 class _FoundRun(NamedTuple):
@@ -49,6 +50,7 @@ def _find_run(early: Sources, known_folder: Path | None) -> _FoundRun:
     folder = known_folder or early.winning_value("model_dir")
     parent = early.builtin("fork_from")
     fork_at = early.builtin("fork_at")
+    remote_runs.refresh(folder, journal=False)
     if folder and (stored := run_dir.read_stored(folder)) and not _is_replanned_fork(stored, parent, fork_at):
         return _FoundRun(folder, stored, list(run_dir.edits(folder)))
     if fork_at and not parent:
@@ -61,7 +63,7 @@ def _is_replanned_fork(stored: StoredSettings, parent: Path | None, fork_at: str
     has_begun = not (stored.fork and stored.fork.legs)
     if has_begun or not parent:
         return False
-    return (stored.values["fork_from"], stored.values["fork_at"]) != (str(parent), fork_at)
+    return (stored.values["fork_from"], stored.values["fork_at"]) != (address_of(parent), fork_at)
 
 
 def _refuse_overridden_edits(config: Config, edits: Sequence[GivenValue]) -> None:

@@ -54,6 +54,8 @@ class Rollbacks:
         """Go to the checkpoint that the chief chooses, on a new line, and record that as the answer to `command`."""
         if self._checkpointer.is_dry_run:
             raise ConfigError("a dry run has no checkpoints")
+        if self._checkpointer.sender.has_parcels:  # a rank may need shards that are on another's disk
+            self._checkpointer.send()
         target, checkpoint = self._cluster.from_chief(lambda: self._load(choose))
         if save_first:
             with suppress(Diverged):  # weights that are not finite are no loss
@@ -63,15 +65,19 @@ class Rollbacks:
         self._steering.changes.record_rollback(command, by, move, recovering)
         self._checkpointer.restore(checkpoint)
         self._reporter.at_checkpoint(checkpoint["history"], move)
-        if self._run_dir:  # only now that the journal has it, from which a start would finish it after a kill
-            self._run_dir.revert_settings(self._steering.changes.restart_settings())
-            self._run_dir.checkpoints.switch(move.parent, move.step)
+        self._cluster.on_chief(lambda: self._switch(move))
 
         self._checkpointer.repeat_check.after_restore()
         if by != USER:  # a hook or a recovery goes back in order to do otherwise
             self._checkpointer.repeat_check.forget()
         self._steering.replay_changes(self._safeguard.pin_before_change)
         self._checkpointer.wait()
+
+    def _switch(self, move: Move) -> None:
+        """Store a rollback. The journal must have it, from which a start would finish it after a kill."""
+        assert self._run_dir
+        self._run_dir.revert_settings(self._steering.changes.restart_settings())
+        self._run_dir.checkpoints.switch(move.parent, move.step)
 
     def _load(self, choose: Callable[[Tree], Info]) -> tuple[Info, Checkpoint]:
         """Choose and read the checkpoint, and keep it from being pruned until the run is there."""

@@ -58,8 +58,7 @@ class Safeguard:
         """Say that the loss of a step has spiked, and keep the last checkpoint before that."""
         if not self._store:
             return
-        self._store.wait()
-        tree = self._store.tree
+        tree = self._store.coming_tree
         usual = self._losses.level(ago=self._progress.step - step + 1)
         before = next((info for info in reversed(tree.along()) if info.step < step), None)
         if before:
@@ -149,9 +148,9 @@ class Safeguard:
     def _blame(self, pin: Pin) -> None:
         assert self._store
         pin.worse = True
-        self._store.wait()  # for the pinned checkpoint's label
-        pinned = self._store.tree.pinned(pin)
-        label = self._store.tree.label(pinned) if pinned else str(pin.step)
+        tree = self._store.coming_tree
+        pinned = tree.pinned(pin)
+        label = tree.label(pinned) if pinned else str(pin.step)
         text = f"The run is clearly worse since `{', '.join(pin.causes)}` at step {pin.step:,}."
         self._reporter.alert("worse", self._progress.step, text, label)
 

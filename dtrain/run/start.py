@@ -22,11 +22,13 @@ from dtrain.errors import ConfigError, Error, join_names
 from dtrain.link.folders import status_of
 from dtrain.link.messages import Command
 from dtrain.progress import limit_reached
+from dtrain.remote.working_copy import fetch
 from dtrain.reporting import provenance
 from dtrain.reporting.loggers.processes import check_installed
 from dtrain.reporting.reporter import Listener
 from dtrain.run import announce, identity
 from dtrain.run.signals import Signals
+from dtrain.storage import remote_runs
 from dtrain.storage.changes import ChangeLog, changes_to_replay
 from dtrain.storage.checkpoints import Checkpoint
 from dtrain.storage.run_dir import CONFIG, LOG, RunDir, settings_fields
@@ -79,8 +81,13 @@ def open_run(
             _store_final_identity(run_dir, engine)
         if loop.end and not signals.received:
             engine.state.average.copy_to_model()
+        final = loop.checkpointer.folder
+        if loop.end and run_dir and not signals.received:
+            fetch(final / "model_best.pt")
         if loop.end and engine.runtime.sharding:
-            engine.runtime.sharding.set_final_weights(loop.checkpointer.folder / "model_latest.pt")
+            remote_runs.refresh(final, journal=False)
+            fetch(final / "model_latest.pt")
+            engine.runtime.sharding.set_final_weights(final / "model_latest.pt")
 
 
 def _read_run(run_dir: RunDir | None, lazy: bool) -> tuple[Checkpoint | None, ChangeLog, bool]:
@@ -199,7 +206,7 @@ def _publish(
 
     loop.reporter.open(loop.inbox.receive, listener, spec.config.loggers())
     loop.reporter.started(stored, spec.changed(), argv)
-    loop.checkpointer.wait()
+    loop.checkpointer.wait_alone()
     if spec.until is None:  # only now that its changes are in the journal, or a kill would lose them
         run_dir.store(stored, spec.config.to_ini())
     run_dir.checkpoints.write_tree()

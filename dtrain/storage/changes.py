@@ -8,12 +8,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dtrain.config.paths import address_of
 from dtrain.config.secrets import first_secret
 from dtrain.config.settings import LENGTH_SETTINGS
 from dtrain.errors import ConfigError
 from dtrain.link import journal
 from dtrain.link.messages import Command, Message
 from dtrain.log import MASK, masked
+from dtrain.storage import remote_runs
 from dtrain.storage.tree import Move
 
 # The sources of commands, as an ack's "by" names them.
@@ -190,8 +192,9 @@ def _restarts_to_reissue(dropped: list[Change], kept: list[Change], undone_step:
 
 def changes_to_replay(source: Path) -> list[tuple[int, Command]]:
     """The commands, with their steps, that make a run follow the one in `source`, from its first settings or last."""
+    remote_runs.refresh(source)
     if not (source / journal.JOURNAL).is_file():
-        raise ConfigError(f"replay = {source}: that is not a run folder; it has no {journal.JOURNAL}.")
+        raise ConfigError(f"replay = {address_of(source)}: that is not a run folder; it has no {journal.JOURNAL}.")
     changes = ChangeLog(source)
     initial = [
         (0, Command(a="set", key=key, val=value, id=ORIGINAL_SETTINGS_ID))

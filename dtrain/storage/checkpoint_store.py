@@ -18,8 +18,8 @@ from dtrain.errors import ConfigError, Error
 from dtrain.storage.checkpoints import CHECKPOINTS, FILES, INFO, TREE, Checkpoint, read, read_tree, size_of
 from dtrain.storage.retention import reasons_to_keep
 from dtrain.storage.top_level_files import TopLevelFiles
-from dtrain.storage.tree import FROZEN, Info, frozen_name
-from dtrain.utils.files import DRAFT_PREFIX, atomic_write, explain_write_errors, replace_file
+from dtrain.storage.tree import FROZEN, Info, Tree, frozen_name
+from dtrain.utils.files import DRAFT_PREFIX, atomic_write, explain_write_errors, move, remove_drafts, replace_file
 
 NEXT_BATCH = "next_batch.json"
 
@@ -57,6 +57,7 @@ class CheckpointStore:
         self._top_level = TopLevelFiles(self.folder)
         self._writer = ThreadPoolExecutor(1, "dtrain-saver")
         self._pending: _PendingWrite | None = None
+        self.last_written: Path | None = None  # the folder of the latest checkpoint that `wait` has added
 
     def close(self) -> None:
         self._writer.shutdown()
@@ -102,9 +103,17 @@ class CheckpointStore:
             self._write_shared(digest, tensor)
         info.line = self.tree.head
         info.letter = self._free_letter(info)
-        tree_after = self.tree.model_copy(update={"infos": [*self.tree.infos, info]})
+        tree_after = self._tree_with(info)
         size = self._writer.submit(self._write, info, capture, tree_after.latest(), tree_after.best())
         self._pending = _PendingWrite(info, size)
+
+    def _tree_with(self, info: Info) -> Tree:
+        return self.tree.model_copy(update={"infos": [*self.tree.infos, info]})
+
+    @property
+    def coming_tree(self) -> Tree:
+        """The tree with any checkpoint that is still being written, for reading only."""
+        return self._tree_with(self._pending.info) if self._pending else self.tree
 
     def _free_letter(self, info: Info) -> str:
         """The first letter that no checkpoint of the step has, apart from an unsettled one that `info` stands for."""
@@ -123,7 +132,7 @@ class CheckpointStore:
             with atomic_write(self._root / info.name, sync=True) as draft:
                 draft.mkdir()
                 for name, shards in capture.shard_folders.items():
-                    shards.rename(draft / name)
+                    move(shards, draft / name)
                 (draft / INFO).write_text(info.model_dump_json())
                 for name in FILES:
                     serialization.write(capture.checkpoint.pop(name), draft / f"{name}.pt")
@@ -161,6 +170,7 @@ class CheckpointStore:
         self._pending = None
         pending.info.size = pending.size.result()
         self.tree.infos.append(pending.info)
+        self.last_written = self._root / pending.info.name
         self._prune()
 
     # The batch that follows the latest checkpoint.
@@ -201,8 +211,7 @@ class CheckpointStore:
     def remove_drafts(self) -> None:
         """Remove what a killed process was writing."""
         for parent in (self.folder, self._root, self._root / FROZEN):
-            for draft in parent.glob(f"{DRAFT_PREFIX}*"):
-                shutil.rmtree(draft, ignore_errors=True)
+            remove_drafts(parent)
 
     def _prune(self) -> None:
         """Move what is no longer kept out of sight at once, and leave the slow deleting to the writer thread."""
@@ -217,11 +226,11 @@ class CheckpointStore:
             for info in unwanted:
                 self._move_out(info, trash / info.name)
             for path in unused:
-                path.rename(trash / path.name)
+                move(path, trash / path.name)
         self._writer.submit(shutil.rmtree, trash, ignore_errors=True)
 
     def _move_out(self, info: Info, target: Path) -> None:
         """Take a checkpoint out of the tree and the folder, in one move, so that no one finds half of it."""
         self.tree.infos = [other for other in self.tree.infos if other is not info]
         with explain_write_errors(self._shown_folder), suppress(FileNotFoundError):
-            (self._root / info.name).rename(target)
+            move(self._root / info.name, target)

@@ -8,12 +8,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dtrain.config.paths import local_path
+from dtrain.config.paths import address_of, local_path, run_path
 from dtrain.config.spec import FORMAT
 from dtrain.errors import ConfigError, Error
-from dtrain.storage import upgrade
+from dtrain.remote.working_copy import fetch, stored_files
+from dtrain.storage import remote_runs, upgrade
 from dtrain.storage.changes import ChangeLog
-from dtrain.storage.tree import Info, Tree
+from dtrain.storage.tree import FROZEN, Info, Tree, frozen_name
+from dtrain.utils.files import is_whole
 
 Checkpoint = dict[str, Any]  # by file: "model", "optimizer" and "state"
 CHECKPOINTS = "checkpoints"
@@ -32,14 +34,14 @@ def require_visible(path: Path) -> None:
     if not path.exists():
         raise ConfigError(
             f"With shard, every rank reads and writes its own weights, and this one cannot see {path}. Put it on a file"
-            " system that the hosts share."
+            " system that the hosts share, or in object storage."
         )
 
 
 def read_tree(folder: Path) -> Tree:
     """The tree of a run's checkpoints. Reading it changes nothing, and needs no lock."""
     root = folder / CHECKPOINTS
-    infos = list(filter(None, map(_read_info, sorted(root.glob("step-*")))))
+    infos = list(filter(None, map(_read_info, sorted(filter(is_whole, root.glob("step-*"))))))
     try:
         tree = Tree.model_validate_json((root / TREE).read_bytes())
     except FileNotFoundError:
@@ -73,7 +75,10 @@ def _read_info(path: Path) -> Info | None:
 
 
 def size_of(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    """The bytes in a folder, with those of files that a working copy has not fetched."""
+    sizes = {file: entry.size for file, entry in stored_files(folder).items()}
+    sizes |= {file: file.stat().st_size for file in folder.rglob("*") if file.is_file()}
+    return sum(sizes.values())
 
 
 def read(path: Path, files: Collection[str] = FILES, lazy: bool = False, verify: bool = True) -> Checkpoint:
@@ -83,7 +88,10 @@ def read(path: Path, files: Collection[str] = FILES, lazy: bool = False, verify:
     """
     from dtrain.storage.references import Reader
 
-    _read_info(path)  # which refuses a later format
+    info = _read_info(path)  # which refuses a later format
+    if info and set(files) == set(FILES):  # in parallel, where the reader would fetch them one by one
+        shared = [path.parent / FROZEN / frozen_name(entry) for entry in info.frozen]
+        fetch(*(path / f"{name}.pt" for name in files), *(file for file in shared if file.suffix == ".pt"))
     reader = Reader(path, lazy, verify)
     checkpoint = {name: reader.read(f"{name}.pt") for name in files}
     for name, content in checkpoint.items():
@@ -103,10 +111,12 @@ class _LazyCheckpoint(dict[str, Any]):
         self._path = path
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._path, [name for name in FILES if name in self])
+        return _reopen, (address_of(self._path), [name for name in FILES if name in self])
 
 
-def _reopen(path: Path, files: Collection[str]) -> Checkpoint:
+def _reopen(address: str, files: Collection[str]) -> Checkpoint:
+    path = run_path(address)
+    remote_runs.refresh(path.parent.parent, journal=False)
     require_visible(path)
     return read(path, files, lazy=True, verify=False)
 

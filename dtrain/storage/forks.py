@@ -1,10 +1,12 @@
 """Forking a run: choosing the step and the settings, and copying from the parent's folder, which is only read."""
 
+import errno
 import re
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dtrain.config.paths import address_of, run_path
 from dtrain.config.settings import LENGTH_SETTINGS, OPERATIONAL_SETTINGS
 from dtrain.config.spec import Fork, StoredSettings
 from dtrain.curves import Extent, Length
@@ -12,13 +14,14 @@ from dtrain.errors import ConfigError
 from dtrain.link.folders import status_of
 from dtrain.link.journal import JOURNAL
 from dtrain.link.messages import Message, step_losses
-from dtrain.storage import history
+from dtrain.remote.working_copy import fetch, stored_files
+from dtrain.storage import history, remote_runs
 from dtrain.storage.changes import REPLAY, RESTART, ChangeLog
 from dtrain.storage.checkpoints import CHECKPOINTS, INFO, read_tree
 from dtrain.storage.run_dir import RunDir, read_stored
 from dtrain.storage.tree import FROZEN, Info, Tree, frozen_name
 from dtrain.summaries.summary import finite_or_none
-from dtrain.utils.files import atomic_write, explain_write_errors, replace_file
+from dtrain.utils.files import atomic_write, explain_write_errors, is_whole, replace_file
 
 _COPY_ATTEMPTS = 5  # a live parent may prune a checkpoint while it is being copied
 _NOT_INHERITED = ("name", "tag", "replay", "fork_from", "fork_at", "port", "dashboard", "time_limit")
@@ -36,14 +39,14 @@ def plan(parent: Path, at: str, point: ForkPoint | None = None) -> StoredSetting
 
     `point` is that place, if it is known already. A step from before the parent's own fork is taken from its parent.
     """
-    stored = read_stored(parent)
+    stored = _read_parent(parent)
     if stored is None:
-        raise ConfigError(f"fork_from = {parent}: that is not a run folder.")
+        raise ConfigError(f"fork_from = {address_of(parent)}: that is not a run folder.")
     try:
         point = point or _resolve_fork_point(parent, read_tree(parent), at)
         line, step = point
-        if stored.fork and step < stored.fork.step and read_stored(Path(stored.fork.run)):
-            return plan(Path(stored.fork.run), at, ForkPoint(stored.fork.line, step))
+        if stored.fork and step < stored.fork.step and _read_parent(run_path(stored.fork.run)):
+            return plan(run_path(stored.fork.run), at, ForkPoint(stored.fork.line, step))
         stored.check_not_before_fork(step)
     except ConfigError as error:
         raise ConfigError(f"fork_at = {at}: {error}.") from None
@@ -51,11 +54,20 @@ def plan(parent: Path, at: str, point: ForkPoint | None = None) -> StoredSetting
     starts = [start for start in history.surviving(parent, ("start",), line) if start["s"] < max(step, 1)]
     segments = _settings_by_segment(stored, ChangeLog(parent), starts, point)
     fork = Fork(
-        run=str(parent.absolute()), line=line, step=step, loss=finite_or_none(_loss_at(parent, point)), legs=segments
+        run=address_of(parent.absolute()),
+        line=line,
+        step=step,
+        loss=finite_or_none(_loss_at(parent, point)),
+        legs=segments,
     )
     _, last_settings = segments[-1]
     steps_per_epoch = stored.steps_per_epoch or (starts[-1]["steps_per_epoch"] if starts else None)
     return stored.model_copy(update={"values": last_settings, "fork": fork, "steps_per_epoch": steps_per_epoch})
+
+
+def _read_parent(parent: Path) -> StoredSettings | None:
+    remote_runs.refresh(parent)
+    return read_stored(parent)
 
 
 def _settings_by_segment(
@@ -120,7 +132,7 @@ def _resolve_fork_point(parent: Path, tree: Tree, at: str) -> ForkPoint:
 
 def copy_parent(run_dir: RunDir, fork: Fork) -> None:
     """Give a new folder the last checkpoint up to the fork's step, the best before it, and the history and changes."""
-    parent = Path(fork.run)
+    parent = run_path(fork.run)
     root = run_dir.path / CHECKPOINTS
     with explain_write_errors(run_dir.path):
         for leftover in root.glob("step-*"):  # of a fork into this folder that never began
@@ -134,9 +146,10 @@ def copy_parent(run_dir: RunDir, fork: Fork) -> None:
 
 def _copy_checkpoints(fork: Fork, root: Path) -> Info | None:
     """Copy the checkpoint that a fork starts from, with its best and its fallback, and return it if there is one."""
-    parent = Path(fork.run)
+    parent = run_path(fork.run)
     attempts_left = _COPY_ATTEMPTS
     while True:
+        remote_runs.refresh(parent)
         tree = read_tree(parent)
         base = next(reversed(tree.along(tree.route(fork.line, fork.step))), None)
         if not base:
@@ -157,17 +170,20 @@ def _copy_checkpoint(source: Path, root: Path, info: Info) -> None:
     (root / FROZEN if info.frozen else root).mkdir(parents=True, exist_ok=True)
     for entry in info.frozen:
         name = Path(FROZEN, frozen_name(entry))
-        if not (root / name).exists():
+        if not is_whole(root / name):
             with atomic_write(root / name, sync=True) as draft:
                 _copy_file_or_folder(source / name, draft)
     copied = info.model_copy(update={"line": 0, "letter": "a"})
-    if not (root / copied.name).exists():
+    if not is_whole(root / copied.name):
         with atomic_write(root / copied.name, sync=True) as draft:
             _copy_file_or_folder(source / info.name, draft)
             (draft / INFO).write_text(copied.model_dump_json())
 
 
 def _copy_file_or_folder(source: Path, target: Path) -> None:
+    fetch(source)
+    if any(not file.exists() for file in stored_files(source)):
+        raise FileNotFoundError(errno.ENOENT, f"{address_of(source)} is gone")
     if source.is_dir():
         shutil.copytree(source, target, copy_function=shutil.copyfile)
     else:

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from dtrain.config.paths import address_of
 from dtrain.errors import ConfigError
 from dtrain.link.status import HEARTBEAT_SECONDS, LOCK, held_without_flock, lock_file_content
 
@@ -37,7 +38,9 @@ class Lock:
 
     def _acquire(self, folder: Path) -> None:
         """Take the flock. Then wait for any holder on another host, until it shows a heartbeat or times out."""
-        busy = ConfigError(f"Another process is training in {folder}. Stop it, or choose another model_dir.")
+        busy = ConfigError(
+            f"Another process is training in {address_of(folder)}. Stop it, or choose another model_dir."
+        )
         deadline = time.monotonic() + _FLOCK_TIMEOUT_SECONDS
         flocked = False
         with suppress(OSError):  # the file system has no flock

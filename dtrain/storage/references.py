@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dtrain.cluster import shards
+from dtrain.remote.working_copy import fetch
 from dtrain.state import digest
 from dtrain.storage import serialization
 from dtrain.storage.tree import FROZEN, frozen_name
@@ -72,6 +73,7 @@ class Reader:
         return self._sharded_tensor(*value[_SHARDS_KEY])
 
     def _read_file(self, path: Path) -> Any:
+        fetch(path)
         return serialization.read(path, mmap=self._lazy, verify=self._verify)
 
     def _open_shard_folder(self, name: str) -> Any:

@@ -2,8 +2,10 @@
 
 import os
 import re
+import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from dtrain.config import ini
 from dtrain.config.opt import Opt
+from dtrain.config.paths import url_of
 from dtrain.config.sources import GivenValue, from_ini
 from dtrain.config.spec import FORMAT, RunSpec, StoredSettings
 from dtrain.errors import ConfigError, Error
@@ -20,6 +23,10 @@ from dtrain.link.journal import JOURNAL, Journal
 from dtrain.link.messages import Message, encode
 from dtrain.link.status import LOCK, STATUS, is_our_lock
 from dtrain.log import MASK
+from dtrain.remote.manifest import Manifest
+from dtrain.remote.mirror import Mirror, Plan
+from dtrain.remote.working_copy import WorkingCopy
+from dtrain.storage import remote_runs
 from dtrain.storage.changes import ChangeLog
 from dtrain.storage.checkpoint_store import CheckpointStore
 from dtrain.storage.checkpoints import CHECKPOINTS, TREE, check_format
@@ -35,20 +42,36 @@ _SETTINGS = Path(CHECKPOINTS, "settings.json")  # beside the checkpoints, so tha
 
 
 class RunDir:
-    """A run's folder, locked until it is closed, with its stored settings, its journal and its checkpoints."""
+    """A run's folder, locked until it is closed, with its stored settings, its journal and its checkpoints.
+
+    A working copy has a `mirror`. It is brought up to date on opening, and all of it is sent on closing.
+    """
 
     def __init__(self, path: Path, keep: int) -> None:
         self.path = path.absolute()  # a hook may change the working folder
         self.shown = path  # as messages name it
-        with explain_write_errors(path):
-            self._lock = Lock(path)
-        try:
+        self.mirror: Mirror | None = None
+        with ExitStack() as stack:
+            with explain_write_errors(path):
+                stack.callback(Lock(path).release)
+            if url_of(path):
+                self.mirror = Mirror(WorkingCopy(path, remote_runs.RunLayout()), self._plan_round)
+                stack.callback(self.mirror.release)
             self.stored = _read_as_written(path)
             self.checkpoints = CheckpointStore(path, keep)
-        except BaseException:
-            self._lock.release()
-            raise
+            stack.callback(self.checkpoints.close)
+            self._send_what_ranks_need()
+            self._held = stack.pop_all()
         self._journal = Journal(path)
+
+    def _plan_round(self, names: Collection[str], stored: Manifest) -> Plan:
+        return remote_runs.plan_round(self.checkpoints.tree, names, stored)
+
+    def _send_what_ranks_need(self) -> None:
+        """Send a sharded checkpoint that an earlier start has left unsent, since other hosts read it from the store."""
+        latest = self.checkpoints.tree.latest()
+        if self.mirror and latest and not latest.whole and latest.name != self.mirror.checkpoint:
+            self.mirror.flush()
 
     @classmethod
     def create(cls, path: Path | None, ctx: Opt) -> Self:
@@ -109,9 +132,11 @@ class RunDir:
         }
 
     def close(self) -> None:
-        self.checkpoints.close()
-        self._journal.close()
-        self._lock.release()
+        with self._held:
+            self.checkpoints.close()
+            self._journal.close()
+            if self.mirror:
+                self.mirror.send_rest()
 
 
 def settings_fields(spec: RunSpec) -> dict[str, Any]:
@@ -167,6 +192,7 @@ def edits(folder: Path) -> Iterator[GivenValue]:
 
 def of_job(work_dir: Path, job: str) -> Path | None:
     """The newest run that a launcher's job started."""
+    remote_runs.refresh_below(work_dir, journal=False, depth=1)
     for path in sorted(work_dir.glob(f"*/{_SETTINGS}"), key=lambda path: -path.stat().st_mtime):
         if f'"{job}"' in path.read_text(errors="replace"):
             return path.parent.parent
@@ -179,7 +205,7 @@ def _claim_folder(folder: Path) -> Path:
     clashes = [name for name in names if os.path.lexists(folder / name)]
     # Our own lock, or an empty one, shows that a start was killed before it stored anything.
     only_empty_lock = clashes == [LOCK] and not (folder / LOCK).stat().st_size
-    if clashes and not is_our_lock(folder) and not only_empty_lock:
+    if clashes and not (is_our_lock(folder) or only_empty_lock or url_of(folder)):
         raise ConfigError(f"model_dir = {folder}: it is not a run, and its {clashes[0]} would be lost. Choose another.")
     with explain_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -190,6 +216,8 @@ def new_folder(work_dir: Path, *labels: str) -> Path:
     """Make a folder under `work_dir` that is named for the labels and the time."""
     words = [re.sub(r"[^\w.%+=-]+", "_", label)[:40].strip("._") for label in labels]
     stem = "-".join([*filter(None, words), time.strftime("%Y%m%d-%H%M%S")])
+    if url_of(work_dir):  # where other machines may choose a name in the same second
+        stem += f"-{secrets.token_hex(2)}"
     with explain_write_errors(work_dir):
         work_dir.mkdir(parents=True, exist_ok=True)
         for number in count(1):

@@ -13,8 +13,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from dtrain.cluster.keepalive import on_each
 from dtrain.cluster.local import Cluster
+from dtrain.config.paths import url_of
 from dtrain.errors import WriteError
+from dtrain.remote.working_copy import fetch, stored_files
 from dtrain.storage.checkpoints import require_visible
 from dtrain.utils import private
 from dtrain.utils.files import explain_write_errors
@@ -35,8 +38,8 @@ _METADATA_CLASSES = {
 }
 
 
-def write(tensors: Mapping[str, Tensor], folder: Path, cluster: Cluster) -> None:
-    """Write sharded tensors into a new folder. Every rank calls this, and its rows are on the disk on return."""
+def write(tensors: Mapping[str, Tensor], folder: Path, cluster: Cluster) -> list[Path]:
+    """Write sharded tensors into a new folder. Every rank calls this, and gets its files once they are on the disk."""
 
     def make_folder() -> None:
         with explain_write_errors(folder.parent):
@@ -48,24 +51,42 @@ def write(tensors: Mapping[str, Tensor], folder: Path, cluster: Cluster) -> None
             (folder / CHECKSUMS).write_text(json.dumps(merged))
 
     cluster.from_chief(make_folder)
+    if url_of(folder):  # each host has a working copy of its own
+        folder.mkdir(parents=True, exist_ok=True)
     require_visible(folder)
     try:
-        dcp.save(dict(tensors), storage_writer=_Writer(folder))
+        dcp.save(dict(tensors), storage_writer=_Writer(folder, cluster))
     except dcp.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise WriteError(f"Cannot write to {folder.parent}: {cause}. Any earlier checkpoints are untouched.") from None
     written = list(folder.glob(f"__{cluster.rank}_*"))
     if cluster.is_chief:
         written.append(folder / _METADATA)
-    checksums_by_rank = cluster.all_gather({path.name: _checksum(path) for path in written})
+    checksums_by_rank = cluster.all_gather(on_each(cluster, lambda: {path.name: _checksum(path) for path in written}))
     cluster.from_chief(write_checksums)
+    return written
 
 
 class _Writer(dcp.FileSystemWriter):
-    """torch's writer, less the metadata that would record the folder's temporary path."""
+    """torch's writer, less the metadata that would record the folder's temporary path. It waits for a slow disk."""
+
+    def __init__(self, folder: Path, cluster: Cluster) -> None:
+        super().__init__(folder)
+        self._cluster = cluster
 
     def storage_meta(self) -> None:
         return None
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        write_data = super().write_data
+
+        def write_rows() -> Any:
+            try:
+                return write_data(plan, planner)
+            except Exception as error:  # so that every rank learns of it, and goes on to torch's next collective
+                raise WriteError(str(error)) from None
+
+        return on_each(self._cluster, write_rows)
 
 
 class _RestrictedUnpickler(pickle.Unpickler):
@@ -81,17 +102,19 @@ class ShardFolder(dcp.FileSystemReader):
     """A folder of shards, open for reading. Methods raise ValueError, with the cause, for damage or pickled code."""
 
     def verify(self) -> None:
-        """Compare each file with its checksum."""
-        path = Path(self.path)
+        """Compare each file with its checksum. One that is still in object storage is checked when it is fetched."""
+        path = Path(self.path).resolve()
+        unfetched = {file.name for file in stored_files(path) if not file.exists()}
         try:
             for name, checksum in json.loads((path / CHECKSUMS).read_text()).items():
-                if _checksum(path / name) != checksum:
+                if name not in unfetched and _checksum(path / name) != checksum:
                     raise ValueError(f"{path.name}/{name} fails its checksum")
         except OSError as error:
             raise ValueError(f"{path.name}: {error.strerror}") from None
 
     @cached_property
     def _metadata(self) -> Any:
+        fetch(Path(self.path, _METADATA))
         try:
             with Path(self.path, _METADATA).open("rb") as file:
                 return _RestrictedUnpickler(file).load()
@@ -102,6 +125,12 @@ class ShardFolder(dcp.FileSystemReader):
 
     def read_metadata(self, *_: Any, **__: Any) -> Any:
         return self._metadata
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        """Read what a plan asks for, after fetching just the files that hold it."""
+        names = {self._metadata.storage_data[item.storage_index].relative_path for item in plan.items}
+        fetch(*(Path(self.path, name) for name in names))
+        return super().read_data(plan, planner)
 
 
 class LazyTensor:

@@ -13,6 +13,9 @@ from tempfile import TemporaryDirectory
 from dtrain.errors import ConfigError, WriteError
 
 DRAFT_PREFIX = ".draft-"
+_MOVING_PREFIX = f"{DRAFT_PREFIX}moving-"  # of the marker beside a folder that is being moved file by file
+# How mounted buckets refuse to rename a folder. gcsfuse gives EMFILE for one with more files than it may rename.
+_RENAME_REFUSED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMFILE, errno.EXDEV, errno.EPERM)
 
 
 @contextmanager
@@ -28,9 +31,48 @@ def atomic_write(path: Path, sync: bool = False) -> Iterator[Path]:
             for written in draft.parent.rglob("*"):
                 _sync(written)
         for written in sorted(draft.parent.iterdir(), key=lambda file: file == draft):  # the draft itself is last
-            written.replace(path.with_name(written.name))
+            move(written, path.with_name(written.name))
     if sync:
         _sync(path.parent)
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename a file or a folder.
+
+    Where folders cannot be renamed, the files move one by one. Until all have, `is_whole` is false of both folders.
+    """
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno not in _RENAME_REFUSED or not source.is_dir():
+            raise
+        if not is_whole(target):
+            shutil.rmtree(target, ignore_errors=True)
+        markers = [_moving_marker(source), _moving_marker(target)]
+        for marker in markers:
+            marker.touch()
+        shutil.copytree(source, target, symlinks=True, copy_function=os.replace)
+        shutil.rmtree(source)
+        for marker in markers:
+            marker.unlink()
+
+
+def is_whole(path: Path) -> bool:
+    """Whether a file or a folder exists, and no `move` of it is under way or was cut short."""
+    return path.exists() and not _moving_marker(path).exists()
+
+
+def remove_drafts(folder: Path) -> None:
+    """Remove what a killed process was writing or moving in a folder."""
+    for marker in folder.glob(f"{_MOVING_PREFIX}*"):
+        shutil.rmtree(folder / marker.name.removeprefix(_MOVING_PREFIX), ignore_errors=True)
+        marker.unlink()
+    for draft in folder.glob(f"{DRAFT_PREFIX}*"):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _moving_marker(path: Path) -> Path:
+    return path.with_name(_MOVING_PREFIX + path.name)
 
 
 def replace_file(path: Path, content: bytes, mode: int = 0o666, sync: bool = False) -> None:

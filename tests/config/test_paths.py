@@ -1,4 +1,4 @@
-"""A URL is refused wherever a path is wanted, and never becomes a local folder."""
+"""A URL stands for a working copy, or is refused. It never becomes a local folder of its name."""
 
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from support.estimators import Plain
 
 import dtrain as dt
 from dtrain.cli.program import main
+from dtrain.config.paths import address_of, run_path
 
 pytestmark = pytest.mark.quick
 
@@ -20,7 +21,31 @@ def nothing_is_made():
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize("key", ["model_dir", "work_dir", "data_dir", "init_from", "fork_from", "replay"])
+@pytest.mark.parametrize("url", [URL, "s3://bucket/a b/c.1", "file:///runs/a", "sftp://me@host.test:22/a@b"])
+def test_a_url_stands_for_its_working_copy(url):
+    assert address_of(run_path(url)) == address_of(run_path(Path(url))) == url
+    assert run_path(f"{url}/") == run_path(url) != run_path(f"{url}2")
+    assert address_of(run_path("runs/12:30")) == "runs/12:30"
+
+
+@pytest.mark.parametrize(
+    ("url", "why"),
+    [
+        ("memory://me:hunter2@bucket/run", "no password"),
+        ("memory://me:hun/ter2@bucket/run", "no password"),
+        ("memory://bucket/run?sig=hunter2", "no query"),
+        (f"simplecache::{URL}", "chained"),
+        ("memory://bucket/../run", "in full"),
+        ("memory://", "in full"),
+    ],
+)
+def test_a_url_that_cannot_be_stored_is_refused(url, why):
+    with pytest.raises(dt.ConfigError, match=why) as raised:
+        dt.train(Plain, model_dir=url)
+    assert "ter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("key", ["data_dir"])
 @pytest.mark.parametrize("url", [URL, Path(URL), f"simplecache::{URL}", "file:///run"])
 def test_as_a_setting(key, url):
     with pytest.raises(dt.ConfigError, match=f"{key} = .*it is a URL.*Mount"):
