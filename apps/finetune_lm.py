@@ -111,7 +111,7 @@ class FinetuneEstimator(dt.Estimator):
         if self.merges_adapters:
             model = model.merge_and_unload()
         model.save_pretrained(folder, state_dict=weights)
-        self.data.tokenizer.save_pretrained(folder)
+        self.load_pretrained(AutoTokenizer).save_pretrained(folder)
 
 
 class ShowSamples(dt.Hook):

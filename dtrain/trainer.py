@@ -20,7 +20,6 @@ from dtrain.config.paths import local_path
 from dtrain.config.schema import Schema
 from dtrain.config.secrets import mask_argv
 from dtrain.config.sources import GivenValue, collect_given_values
-from dtrain.data import Data, Normalize
 from dtrain.data.splits.steps_only import can_validate
 from dtrain.engine.build import Engine, build
 from dtrain.engine.loop import Loop
@@ -43,9 +42,11 @@ from dtrain.summaries.best_trial import best_trial
 from dtrain.tools import dry_run
 from dtrain.tools.check import Check, check
 from dtrain.tools.find_lr import RangeTest
+from dtrain.tools.needs import Needs, for_export, for_predict, stand_in
 from dtrain.tools.summary import Summary, summarize
 from dtrain.tools.tune import Tuning
 from dtrain.utils import nests
+from dtrain.utils.libraries import is_data_frame
 from dtrain.viz.launch import Dashboard
 
 T = TypeVar("T")
@@ -203,12 +204,11 @@ class Trainer:
     ) -> Any:
         """The outputs of a checkpoint's model, on the CPU and in the input's order.
 
-        `input` is tensors, arrays, a Dataset or a split's name. With `loss`, the result is a named tuple of `output`,
-        `target` and each sample's `loss`.
+        `input` is tensors, arrays, a Dataset, a split's name, or a `Data` with a test split. With `loss`, the result is
+        a named tuple of `output`, `target` and each sample's `loss`.
 
-        It writes a CSV file instead, and returns its path, if `input` is a folder of images or a CSV file, if it is
-        left out and so means the test split, or if a split's name comes with `output`. The file is `output`, by default
-        predictions.csv.
+        It writes a CSV file instead, and returns its path, if `input` is a file, a folder of images or a DataFrame, if
+        it is left out and so means the test split, or if `output` is given. The file is by default predictions.csv.
         """
         from dtrain.tools import samples
         from dtrain.tools.inference import Predictor, packs_targets, predict_tensors
@@ -220,44 +220,53 @@ class Trainer:
         is_name = isinstance(input, str | PathLike)  # of a file or a split
         if is_name:
             local_path(input, "input")
+        elif loss and (output or is_data_frame(input)):
+            raise ConfigError(
+                "With loss, predict takes samples and returns tensors. Leave out either that or the file."
+            )
 
         def work() -> Any:
-            is_file = is_name and samples.is_path(input)
-            split_name = input if is_name and not is_file else ""
-            if input is None:
-                split_name = "test"
-            writes_file = input is None or is_file or (is_name and (output or self._command_line))
-            with self._loaded(checkpoint, Cluster(), without_data=is_file) as engine, engine.evaluator.eval_mode():
+            source = "test" if input is None else Path(input) if is_name and samples.is_path(input) else input
+            split_name = source if isinstance(source, str) else ""
+            is_file = isinstance(source, Path) or is_data_frame(source)
+            writes_file = input is None or is_file or output or (is_name and self._command_line)
+            needs = None if split_name else for_predict(source, is_file, loss)
+            with self._loaded(checkpoint, Cluster(), needs=needs) as engine, engine.evaluator.eval_mode():
                 estimator = self.estimator
                 packed = bool(split_name or loss) and packs_targets(estimator, split_name)
                 answer = Predictor(estimator, engine.runtime.autocast, packed)
                 if writes_file:
-                    return predict(estimator, answer, split_name or Path(input), target)
-                if output:
-                    raise ConfigError(f"output = {output}: for samples, predict returns tensors and writes no file.")
-                with closing(estimator.data.prediction_split(input, samples.pass_size(estimator))) as split:
+                    return predict(estimator, answer, source, target)
+                with closing(estimator.data.prediction_split(source, samples.pass_size(estimator))) as split:
                     return predict_tensors(answer, split, loss)
 
         with self._attached():
             return self.cluster.from_chief(work)
 
-    def export(self, output: FilePath | None = None, checkpoint: Which = "best") -> Path:
+    def export(self, output: FilePath | None = None, checkpoint: Which = "best", *, example: Any = None) -> Path:
         """Write a checkpoint's model to a file that runs without dtrain, and return the file's path.
 
-        The suffix of `output` chooses the format: .onnx, or .pt2 for `torch.export`. The default is model.onnx.
+        The suffix of `output` chooses the format: .onnx, .pt2 for `torch.export`, or .safetensors for the weights
+        alone. The default is model.onnx. `example` is a batch of inputs to trace the model with, before any scaling.
+        By default it has the form of a training batch.
 
         If the estimator has a method `export(self, output)`, that writes the file or folder instead, on one rank and
         with the checkpoint's weights loaded. Then `output` must be new, and is by default `exported`.
         """
-        from dtrain.tools.export import export, export_with_custom_method, has_custom_export
+        from dtrain.tools.export import export, export_with_custom_method, has_custom_export, is_weights_only
 
         own = has_custom_export(self._spec.estimator)
-        write = export_with_custom_method if own else export
         target = local_path(output or ("exported" if own else "model.onnx"), "output")
+        traces = not (own or is_weights_only(target))
+        if example is not None and not traces:
+            raise ConfigError(f"example does not apply, since the model is not traced for {target}. Leave it out.")
+        needs = for_export(own, traces, has_example=example is not None)
 
         def work() -> Path:
-            with self._loaded(checkpoint, Cluster(), without_data=not own) as engine, engine.evaluator.eval_mode():
-                return write(self.estimator, target)
+            with self._loaded(checkpoint, Cluster(), needs=needs) as engine, engine.evaluator.eval_mode():
+                if own:
+                    return export_with_custom_method(self.estimator, target)
+                return export(self.estimator, target, example)
 
         with self._attached():
             return self.cluster.from_chief(work)
@@ -330,12 +339,12 @@ class Trainer:
 
     @contextmanager
     def _loaded(
-        self, which: Which, cluster: Cluster, scoring: bool = False, without_data: bool = False
+        self, which: Which, cluster: Cluster, scoring: bool = False, needs: Needs | None = None
     ) -> Iterator[Engine]:
         """Build with a checkpoint's weights and live settings, or with those of `init_from` if there is no run.
 
         In `scoring` the hooks run, and with neither of those the weights are as `build_model` makes them.
-        With `without_data`, what the run stored of its data stands in for the data, where that is enough.
+        With `needs`, what the run stored of its data stands in for the data, where that is enough for them.
         """
         spec = self._spec
         checkpoint = None
@@ -353,8 +362,7 @@ class Trainer:
             checkpoint = cluster.from_chief(lambda: checkpoints.read_chosen(spec.folder, which, lazy))
             about = checkpoint["model"]["model_params"]["data"]
             spec = spec.with_settings_of(checkpoint["state"]["settings"])
-            if without_data and about.get("kind"):
-                data = Data(normalize=Normalize(about["mean"], about["std"]) if "mean" in about else None, about=about)
+            data = stand_in(spec, about, needs) if needs else None
         with build(spec, cluster, checkpoint, trainer=self if scoring else None, data=data) as self._engine:
             if checkpoint and not scoring and "model" in checkpoint["model"].get("modules", {}):  # a copy was scored
                 load_unwrapped_state_dict(self.model, checkpoint["model"]["model_state_dict"])

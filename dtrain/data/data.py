@@ -123,13 +123,24 @@ class Data:
         """Iterate over the training split, each validation set and the test split, as far as they exist."""
         return (split for split in (self.train, *self.valid_sets.values(), self.test) if split is not None)
 
+    def prediction_pipeline(self) -> Pipeline:
+        """The functions that new samples go through. `collate` may be that of the test or valid split's loader."""
+        evaluated = self.test or self.valid
+        return replace(self._test_pipeline, collate=evaluated.pipeline.collate) if evaluated else self._test_pipeline
+
     def prediction_split(self, source: Any, batch_size: int) -> Split:
         """Make a split that gives every sample of `source` once, in its own order, prepared as for evaluation.
 
-        `source` is anything that a split can be given as, or the name of one. `batch_size` is that of one rank.
+        `source` is anything that a split can be given as, the name of one, or another Data, which stands for its test
+        split. `batch_size` is that of one rank.
         """
         pipeline = self._test_pipeline
-        if isinstance(source, str):
+        if isinstance(source, Data):
+            if source.test is None:
+                raise ConfigError("The Data to predict from has no test split. Give it the samples as test=.")
+            pipeline = replace(source.prediction_pipeline(), normalize=self.normalize)
+            source = source._sources["test"]  # noqa: SLF001
+        elif isinstance(source, str):
             if self._sources.get(source) is None:
                 raise ConfigError(
                     f"The data has no {source} split, and there is no such file or folder to read as input."
@@ -138,8 +149,7 @@ class Data:
         elif not isinstance(source, DataLoader | Batches):
             if isinstance(source, list):  # of samples, also if there are two, which a split would take for its columns
                 source = Subset(source, range(len(source)))  # type: ignore[arg-type]
-            if evaluated := self.test or self.valid:
-                pipeline = replace(pipeline, collate=evaluated.pipeline.collate)  # which may be its loader's
+            pipeline = self.prediction_pipeline()
         split = make_split("input", source, pipeline)
         assert split is not None
         if isinstance(split, IndexedSplit):

@@ -29,6 +29,7 @@ from dtrain.data.splits.memory import TensorSplit
 from dtrain.data.splits.stream import StreamSplit
 from dtrain.errors import ConfigError
 from dtrain.utils import nests
+from dtrain.utils.libraries import is_data_frame
 
 _WORKER_OPTIONS = "worker_init_fn", "multiprocessing_context", "prefetch_factor", "timeout", "persistent_workers"
 
@@ -59,6 +60,11 @@ def make_split(name: str, source: Any, pipeline: Pipeline) -> Split | None:
         return _from_batches(name, source.source, pipeline)
     if isinstance(source, DataLoader):
         return _from_loader(name, source, pipeline)
+
+    if is_data_frame(source):
+        raise ConfigError(
+            f"The {name} split is a DataFrame. To learn one of its columns, use dt.data.Csv(frame, target)."
+        )
 
     if pipeline.length and not pipeline.collate:
         raise ConfigError("length needs a collate function that pads each pass to its own longest sample.")

@@ -1,26 +1,27 @@
-"""The model, with its input scaling, as a file that runs without dtrain: ONNX, or a torch.export program."""
+"""The model, with its input scaling, as a file that runs without dtrain: ONNX, a torch.export program, or weights."""
 
 import inspect
 import json
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dtrain import log
-from dtrain.data.mixtures.zipped import ZipSplit
-from dtrain.data.splits.steps_only import NoData
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator
 from dtrain.extras import require
+from dtrain.run import data_outline
 from dtrain.tools.inference import packs_targets, unpack_batch
 from dtrain.tools.output import drafted, drafted_anew
+from dtrain.tools.weights_file import write_safetensors
 from dtrain.utils import nests, private, seeding
 
 TRACED_SIZE = 2  # torch takes a size of 1 for a constant
@@ -93,29 +94,50 @@ def _begins_with(path: Path, signature: bytes) -> bool:
         return bool(re.match(signature, file.read(_HEADER_BYTES), re.DOTALL))
 
 
-def export(estimator: Estimator, output: Path) -> Path:
+def is_weights_only(output: Path) -> bool:
+    return output.suffix == ".safetensors"
+
+
+def export(estimator: Estimator, output: Path, example: Any = None) -> Path:
     """Export the model in the format that the suffix of `output` chooses.
 
-    The file appears only once it has given the model's output at other batch sizes than it was traced with.
+    A traced model appears only once it has given the model's output at other batch sizes than it was traced with.
+    `example` is a batch of inputs to trace it with, in place of the data's.
     """
     output = output.expanduser()
+    if is_weights_only(output):
+        return _export_weights(estimator, output)
     write = {".onnx": _write_onnx, ".pt2": _write_program}.get(output.suffix)
     if write is None:
-        raise ConfigError(f"output = {output}: end the name in .onnx for ONNX, or in .pt2 for torch.export.")
+        raise ConfigError(
+            f"output = {output}: end the name in .onnx for ONNX, in .pt2 for torch.export, or in .safetensors for the"
+            " weights alone."
+        )
     with drafted(output, b"dtrain") as draft:
-        example, *checked_batches = _example_batches(estimator, (TRACED_SIZE, *CHECKED_SIZES))
+        inputs = _example_from_data(estimator) if example is None else _checked_example(example)
+        example, *checked_batches = (_resize_batch(inputs, size) for size in (TRACED_SIZE, *CHECKED_SIZES))
         with (
             _on_cpu(estimator, _Served(estimator).eval()) as model,
             torch.compiler.set_stance("force_eager"),
             _exporter_warnings_ignored(),
         ):
+            _check_takes(model, example)
             run_exported = write(model, example, _metadata(estimator), draft)
             for size, batch in zip(CHECKED_SIZES, checked_batches, strict=True):
                 _check_same_outputs(run_exported(batch), nests.tensors(model(batch)), size)
-    if any(split.pipeline.transform for split in estimator.data.splits() if not split.training):
+    if "valid_transform" in data_outline.sample_functions(estimator.data):
         log.std.warning("valid_transform is not part of the file: apply it to the inputs yourself.")
     shapes = ", ".join(map(_format_shape, nests.tensors(example)))
     log.std.info("The model is in %s, and gives the same output from there. It takes the shape %s.", output, shapes)
+    return output
+
+
+def _export_weights(estimator: Estimator, output: Path) -> Path:
+    with drafted(output, b"dtrain") as draft:
+        write_safetensors(estimator, _metadata(estimator), draft)
+    if estimator.data.normalize is not None:
+        log.std.warning("normalize is not part of the weights: apply it yourself, by the mean and std in the metadata.")
+    log.std.info("The weights are in %s.", output)
     return output
 
 
@@ -138,27 +160,45 @@ def _mask_secrets(value: Any) -> Any:
     return log.masked(value) if isinstance(value, str) else value
 
 
-def _example_batches(estimator: Estimator, sizes: Sequence[int]) -> list[Any]:
-    """For each size, a batch of inputs as they are before scaling, on the CPU."""
+def _example_from_data(estimator: Estimator) -> Any:
+    """A batch of inputs as they are before scaling."""
     data = estimator.data
-    normalize = data.normalize
-    # A Zip's batch is not one of the model's.
-    names = ("valid", "test", "train") if isinstance(data.train, ZipSplit) else ("train", "valid", "test")
-    if name := next((name for name in names if getattr(data, name) and not isinstance(data, NoData)), None):
+    name = data_outline.model_split_name(data)
+    if data.about.shape and (data.about.kind or not name):
+        inputs = torch.randn(max(CHECKED_SIZES), *data.about.shape)
+    elif name:
         inputs, _ = unpack_batch(estimator, getattr(data, name).peek(), packs_targets(estimator, name))
-        batches = [_resize_batch(inputs, size) for size in sizes]
-    elif data.about.shape:
-        batches = [torch.randn(size, *data.about.shape) for size in sizes]
-    elif isinstance(data, NoData):
-        raise ConfigError("Without a data set, export has no input to trace. Give the estimator a method export.")
     else:
-        raise ConfigError("export needs the shape of one input. Add it to the data's `about`, as in shape=[3, 32, 32].")
-    return batches if normalize is None else [normalize.undo(batch) for batch in batches]
+        raise ConfigError(
+            "Without a data set, export has no input to trace. Give it a batch of inputs, as in export(example=x), or"
+            " give the estimator a method export."
+        )
+    return inputs if data.normalize is None else data.normalize.undo(inputs)
+
+
+def _checked_example(example: Any) -> Any:
+    example = nests.map_instances(np.ndarray, torch.tensor, example)
+    if not all(isinstance(leaf, Tensor) and leaf.ndim and len(leaf) for leaf in nests.leaves(example)):
+        raise ConfigError(
+            "example must be a batch of what forward takes: tensors or arrays with a row for each sample."
+        )
+    return example
 
 
 def _resize_batch(batch: Any, size: int) -> Any:
     """A batch of this size on the CPU, for which rows are dropped or repeated."""
     return nests.map_tensors(lambda t: t.cpu()[torch.arange(size) % len(t)].contiguous(), batch)
+
+
+def _check_takes(model: nn.Module, example: Any) -> None:
+    try:
+        model(example)
+    except (RuntimeError, ValueError, TypeError, LookupError) as error:
+        shapes = ", ".join(map(_format_shape, nests.tensors(example)))
+        raise ConfigError(
+            f"The model does not take the input that export would trace it with, of shape {shapes}: {error!s:.500}"
+            " Give export an example that it takes, with a first dimension for the batch."
+        ) from error
 
 
 def _trace(model: nn.Module, example: Any) -> torch.export.ExportedProgram:

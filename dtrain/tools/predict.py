@@ -17,6 +17,7 @@ from dtrain.metrics import criteria
 from dtrain.tools import samples
 from dtrain.tools.inference import Predictions, Predictor
 from dtrain.tools.output import drafted
+from dtrain.utils.libraries import is_data_frame
 from dtrain.utils.spreadsheet import escape_csv_formula
 
 MAX_CLASS_COLUMNS = 100  # with more classes than this, they get no column each
@@ -31,17 +32,21 @@ _TENSORS_ADVICE = (
 CellsByColumn = dict[str, list[str]]
 
 
-def predict(estimator: Estimator, predictor: Predictor, source: Path | str, output: Path) -> Path:
-    """Write a row for each sample of a file, a folder or a split given by name, in order and a batch at a time."""
-    input_path = None if isinstance(source, str) else source.expanduser()
+def predict(estimator: Estimator, predictor: Predictor, source: Any, output: Path) -> Path:
+    """Write a row for each sample, in order and a batch at a time.
+
+    `source` is a Path, a DataFrame, a split's name, or anything that a split can be given as.
+    """
+    input_path = source.expanduser() if isinstance(source, Path) else None
     output = output.expanduser()
-    inputs = samples.from_path(estimator, input_path) if input_path else samples.from_split(estimator, str(source))
-    csv_file = inputs.csv_file
+    read = samples.from_file if input_path or is_data_frame(source) else samples.from_samples
+    inputs = read(estimator, input_path or source)
+    table = inputs.table
     setting_paths = [value for value in estimator.ctx.values() if isinstance(value, Path)]
-    _refuse_overwriting_input(output, [input_path, csv_file.path if csv_file else None, *setting_paths])
+    _refuse_overwriting_input(output, [input_path, table.path if table else None, *setting_paths])
     # The file is written as its input was, so that the same spreadsheet opens it.
-    delimiter = csv_file.delimiter if csv_file else ","
-    decimal_mark = csv_file.decimal if csv_file and csv_file.decimal else "."
+    delimiter = table.delimiter if table else ","
+    decimal_mark = table.decimal if table and table.decimal else "."
     written = 0
     with (
         drafted(output, _SIGNATURE) as draft,
@@ -65,7 +70,8 @@ def predict(estimator: Estimator, predictor: Predictor, source: Path | str, outp
             )
             written += count
         if not written:
-            raise ConfigError(f"input = {source}: it holds no rows or images to predict from.")
+            name = source if isinstance(source, str | Path) else type(source).__name__
+            raise ConfigError(f"input = {name}: it holds no rows or images to predict from.")
     log.std.info("%s predictions are in %s", f"{written:,}", output)
     return output
 
@@ -114,7 +120,9 @@ def _loss_cells(predictor: Predictor, predictions: Predictions, decimal_mark: st
 
 
 def _output_columns(estimator: Estimator, output: Any, count: int, decimal_mark: str) -> CellsByColumn:
-    """A classifier's label and scores, or else a column for each number of a sample's output."""
+    """A classifier's label and scores, a text, or else a column for each number of a sample's output."""
+    if isinstance(output, list) and len(output) == count and all(isinstance(item, str) for item in output):
+        return {"prediction": list(map(escape_csv_formula, output))}
     if isinstance(output, Mapping | tuple | list):
         return _multi_output_columns(output, count, decimal_mark)
     values = _as_rows(output, count)

@@ -1,8 +1,8 @@
 """The inputs of `predict`: batches, in order, each with the cells that stand for it in the output."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import count, islice
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from dtrain.data.sets import features, images
-from dtrain.data.sets.csv_file import Block, CsvFile
-from dtrain.data.sets.table import Csv
+from dtrain.data.sets.table import Csv, open_table
+from dtrain.data.sets.table_source import Block, TableSource
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
 from dtrain.tools.inference import read_passes
 
 PATH_COLUMNS = ("path", "image", "file", "filename", "image_path", "file_name")
+TEXT_COLUMNS = ("text", "prompt", "input", "sentence")
 
 CellsByRow = Sequence[Sequence[str]]
 BatchesWithCells = Generator[tuple[CellsByRow, Any], None, None]
@@ -29,90 +30,123 @@ class Samples(NamedTuple):
 
     column_names: Sequence[str]
     batches: BatchesWithCells
-    csv_file: CsvFile | None = None  # the file that the cells are from
+    table: TableSource | None = None  # that the cells are from
 
 
-def from_path(estimator: Estimator, source: Path) -> Samples:
-    """The samples in a file or folder.
+def from_file(estimator: Estimator, source: Any) -> Samples:
+    """The samples in a file, a folder or a DataFrame.
 
-    A model of tables takes a table of features. One of images takes a folder, one image, or a table of paths.
+    A model of tables takes a table of features. One of images takes a folder, one image, or a table of paths. One of
+    text takes a table of texts, or a text file with one on each line.
     """
     about = estimator.data.about
     ctx = estimator.ctx
-    if not source.exists():
-        raise ConfigError(f"input = {source}: there is no such file or folder.")
+    path = source if isinstance(source, Path) else None
+    if path and not path.exists():
+        raise ConfigError(f"input = {path}: there is no such file or folder.")
     if about.kind == "table":
         names = [column["name"] for column in about.columns]
-        csv_file = CsvFile(source, names, ctx.get("encoding"), ctx.get("decimal"))
-        return _from_features(estimator, csv_file, csv_file.blocks(), warned=set())
+        table = open_table(source, "input", names, ctx.get("encoding"), ctx.get("decimal"))
+        return _from_features(estimator, table, table.blocks(), warned=set())
+    if about.kind == "text":
+        return _from_lines(estimator, path) if path and path.suffix == ".txt" else _from_texts(estimator, source)
     if about.kind != "image":
         raise ConfigError(
-            f'input = {source}: the data\'s `about` has no kind "table" or "image", so dtrain cannot read files for'
-            " this model. Leave input out, and give the samples to Data as its test split."
+            f'input = {path or "a DataFrame"}: the data\'s `about` has no kind "table" or "image" or "text", so dtrain'
+            " cannot read files for this model. Give predict the samples themselves, or give them to Data as its test"
+            " split."
         )
-    if source.is_dir() or source.suffix.lower() in images.SUFFIXES:
-        paths = images.walk(source) if source.is_dir() else [str(source)]
+    if path and (path.is_dir() or path.suffix.lower() in images.SUFFIXES):
+        paths = images.walk(path) if path.is_dir() else [str(path)]
         return Samples(["path"], _image_batches(estimator, paths))
     return _from_table_of_paths(estimator, source)
 
 
-def _from_table_of_paths(estimator: Estimator, source: Path) -> Samples:
-    """The images that a CSV file names in one of the PATH_COLUMNS."""
+def _from_lines(estimator: Estimator, path: Path) -> Samples:
+    """The lines of a text file, less the empty ones."""
+    try:
+        lines = path.read_text("utf-8-sig").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"input = {path}: it cannot be read as UTF-8 text: {error}.") from None
+    return from_samples(estimator, [line for line in lines if line.strip()])
+
+
+def _from_texts(estimator: Estimator, source: Any) -> Samples:
+    """The rows of a table that has one of the TEXT_COLUMNS."""
+    table = open_table(source, "input", TEXT_COLUMNS, estimator.ctx.get("encoding"))
+    name = next(filter(table.has_column, TEXT_COLUMNS), TEXT_COLUMNS[0])
+
+    def batches() -> BatchesWithCells:
+        for block in table.blocks():
+            cells = block.column(name)
+            cells.refuse(cells.is_in([""]), "is empty. Fill it in, or delete the row")
+            texts = block.table.column(table.index(name)).to_pylist()
+            yield from _batches_with_rows(estimator, texts, iter(_rows(block)))
+
+    return Samples(table.names, batches(), table)
+
+
+def _from_table_of_paths(estimator: Estimator, source: Any) -> Samples:
+    """The images that a table names in one of the PATH_COLUMNS."""
     about = estimator.data.about
-    csv_file = CsvFile(source, PATH_COLUMNS, estimator.ctx.get("encoding"))
-    path_column = next(filter(csv_file.has_column, PATH_COLUMNS), PATH_COLUMNS[0])
+    table = open_table(source, "input", PATH_COLUMNS, estimator.ctx.get("encoding"))
+    path_column = next(filter(table.has_column, PATH_COLUMNS), PATH_COLUMNS[0])
+    folder = table.path.parent if table.path else Path()
 
     def load(block: Block) -> Tensor:
         cells = block.column(path_column)
-        paths = [source.parent / text for text in cells.texts.to_pylist()]
+        paths = [folder / text for text in cells.texts.to_pylist()]
         missing = np.array([not path.is_file() for path in paths])
         cells.refuse(missing, "is not a file. Give its whole path, or the path from this table's folder")
         return torch.stack([images.load_image(path, about) for path in paths])
 
-    return _from_blocks(estimator, csv_file, csv_file.blocks(), load)
+    return _from_blocks(estimator, table, table.blocks(), load)
 
 
-def from_split(estimator: Estimator, name: str) -> Samples:
-    """The samples of a split. Each is identified by its index, but a table's test rows keep their cells."""
+def from_samples(estimator: Estimator, source: Any) -> Samples:
+    """The samples of a split that is given or named, by their index. Texts and a table's test rows keep their cells."""
     data = estimator.data
-    if name == "test" and data.test and isinstance(data, Csv):
+    if isinstance(source, str) and source == "test" and data.test and isinstance(data, Csv):
         warned = {column["name"] for column in data.about.columns}  # when the data was built
-        return _from_features(estimator, data.test_rows.csv_file, [data.test_rows], warned)
-
-    def batches() -> BatchesWithCells:
-        start = 0
-        with closing(data.prediction_split(name, pass_size(estimator))) as split:
-            for batch, count in read_passes(split):
-                yield [[str(index)] for index in range(start, start + count)], batch
-                start += count
-
-    return Samples(["index"], batches())
+        return _from_features(estimator, data.test_rows.source, [data.test_rows], warned)
+    if isinstance(source, list) and all(isinstance(sample, str) for sample in source):
+        return Samples(["text"], _batches_with_rows(estimator, source, ([text] for text in source)))
+    return Samples(["index"], _batches_with_rows(estimator, source, ([str(index)] for index in count())))
 
 
-def _from_features(estimator: Estimator, csv_file: CsvFile, blocks: Iterable[Block], warned: set[str]) -> Samples:
+def _batches_with_rows(estimator: Estimator, source: Any, rows: Iterator[Sequence[str]]) -> BatchesWithCells:
+    with closing(estimator.data.prediction_split(source, pass_size(estimator))) as split:
+        for batch, size in read_passes(split):
+            yield list(islice(rows, size)), batch
+
+
+def _rows(block: Block) -> CellsByRow:
+    return list(zip(*block.table.to_pydict().values(), strict=True))
+
+
+def _from_features(estimator: Estimator, table: TableSource, blocks: Iterable[Block], warned: set[str]) -> Samples:
     """The rows of a table of features, encoded as in training. `warned` names the columns that need no more warning."""
     columns = estimator.data.about.columns
 
     def load(block: Block) -> Tensor:
         return torch.from_numpy(features.encode(block, columns, warned))
 
-    return _from_blocks(estimator, csv_file, blocks, load)
+    return _from_blocks(estimator, table, blocks, load)
 
 
 def _from_blocks(
-    estimator: Estimator, csv_file: CsvFile, blocks: Iterable[Block], load: Callable[[Block], Tensor]
+    estimator: Estimator, table: TableSource, blocks: Iterable[Block], load: Callable[[Block], Tensor]
 ) -> Samples:
-    """The rows of a CSV file, in batches whose tensors `load` makes."""
+    """The rows of a table, in batches whose tensors `load` makes."""
 
     def batches() -> BatchesWithCells:
         for block in blocks:
             for start in range(0, len(block), pass_size(estimator)):
                 span = slice(start, start + pass_size(estimator))
-                part = Block(csv_file, block.table[span], block.rows[span])
-                rows = list(zip(*part.table.to_pydict().values(), strict=True))
-                yield rows, _prepare_inputs(estimator, load(part))
+                part = Block(table, block.table[span], block.rows[span])
+                yield _rows(part), _prepare_inputs(estimator, load(part))
 
-    return Samples(csv_file.names, batches(), csv_file)
+    return Samples(table.names, batches(), table)
 
 
 def _image_batches(estimator: Estimator, paths: Iterable[str]) -> BatchesWithCells:

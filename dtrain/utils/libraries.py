@@ -1,4 +1,4 @@
-"""Tells the user's code from a library's."""
+"""Tells the user's code from a library's, and knows libraries' objects without importing them."""
 
 import sys
 import sysconfig
@@ -11,3 +11,8 @@ def is_library(module: str, file: str) -> bool:
     package = module.partition(".")[0]
     installed = file.startswith(_LIBRARY_PATHS) or "site-packages" in file or "dist-packages" in file
     return package == "dtrain" or installed or (not file and package in sys.stdlib_module_names)
+
+
+def is_data_frame(value: object) -> bool:
+    """Whether a value is a pandas DataFrame. It cannot be one unless pandas has been imported."""
+    return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)

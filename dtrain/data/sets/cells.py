@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -50,26 +49,26 @@ def detect_decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 class Cells:
-    """The texts of one column of a CSV file.
+    """The texts of one column of a table.
 
     Args:
         texts: An Arrow array of the cells as they are in the file.
-        rows: The row number of each cell.
-        path: The file, for messages.
+        rows: The row of each cell, for messages.
+        source: The table, for messages.
         name: The column, for messages.
         decimal: The file's decimal mark, or None if it is not known.
         point_may_group: Whether a point may stand between thousands, if the decimal mark is not known.
     """
 
     def __init__(
-        self, texts: Any, rows: NDArray[np.int64], path: Path, name: str, decimal: str | None, point_may_group: bool
+        self, texts: Any, rows: NDArray[Any], source: str, name: str, decimal: str | None, point_may_group: bool
     ) -> None:
         self._arrow = require("pyarrow", "A table")
         self._compute = require("pyarrow.compute", "A table")
         self._untrimmed = texts
         self.texts = self._compute.utf8_trim_whitespace(texts)
         self.rows = rows
-        self.path = path
+        self.source = source
         self.name = name
         self._decimal = decimal
         self._point_may_group = point_may_group
@@ -90,7 +89,7 @@ class Cells:
     def describe_first(self, mask: Mask) -> str:
         """Return the file, row, column and text of the first cell in the mask, for a message."""
         index = int(mask.argmax())
-        return f"{self.path}, row {self.rows[index]}, column {self.name}: {self.texts[index].as_py()!r:.60}"
+        return f"{self.source}, row {self.rows[index]}, column {self.name}: {self.texts[index].as_py()!r:.60}"
 
     def refuse(self, wrong: Mask, why: str) -> None:
         """Raise ConfigError for the first cell that is `wrong`, if any is."""
@@ -157,7 +156,7 @@ class Cells:
                 message = "%s counts as another value than %r. Spell them alike if they are one."
                 log.data.warning(message, cell, commonest)
         if merges:
-            log.data.warning("%s, column %s: read %.300s.", self.path, self.name, ", ".join(merges))
+            log.data.warning("%s, column %s: read %.300s.", self.source, self.name, ", ".join(merges))
         return sorted(categories, key=lambda text: (float(text) if re.fullmatch("-?[0-9]+", text) else np.inf, text))
 
     def codes(self, categories: Sequence[str]) -> NDArray[np.int64]:

@@ -4,42 +4,42 @@ import csv
 import io
 import mmap
 import re
-import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import islice
+from os import PathLike
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dtrain.config.paths import local_path
 from dtrain.data.sets import cells
-from dtrain.errors import ConfigError, did_you_mean
+from dtrain.data.sets.table_source import HEAD_ROWS, Block, TableSource, column_key
+from dtrain.errors import ConfigError
 from dtrain.extras import require
 
 DELIMITERS = ",;\t|"
-HEAD_ROWS = 200  # the header, and a number that shows the decimal mark, are looked for in these
 BLOCK_BYTES = 1 << 18  # read at a time, which makes it the limit for one row
 _LINE_OF_SPACES = re.compile(rb"\n(?:[ \t]|\xc2\xa0)+(?:[\r\n]|\Z)")
 
 
-def _column_key(name: str) -> str:
-    """Return the key by which column names match, whatever their letter case and spacing."""
-    return unicodedata.normalize("NFC", " ".join(name.split())).casefold()
-
-
-class CsvFile:
+class CsvFile(TableSource):
     """A CSV file, with its delimiter, header and decimal mark detected.
 
     The header is the first row with the most `wanted` names, which settles the delimiter and skips any title.
     """
 
+    path: Path
+    _header_advice = "The file needs a row of column names above its data."
+
     def __init__(
-        self, path: Path | str, wanted: Collection[str], encoding: str | None = None, decimal: str | None = None
+        self,
+        path: PathLike[str] | str,
+        wanted: Collection[str],
+        encoding: str | None = None,
+        decimal: str | None = None,
     ) -> None:
         self.path = local_path(path, "The table").expanduser()
         self.encoding = encoding or "utf-8"
@@ -49,8 +49,7 @@ class CsvFile:
         header, *body = rows_by_delimiter[self.delimiter][header_index:]
         self._header_row = header_index + 1  # as a spreadsheet counts
         self._header_lines = header.last_line  # more than that, if a cell has a line break
-        self.names = [" ".join(name.split()) for name in header.texts]
-        self._keys = [_column_key(name) for name in header.texts]
+        super().__init__(str(self.path), header.texts, f"{self.path}, row {self._header_row}")
         if len(head) >= BLOCK_BYTES - 1:
             del body[-1:]  # it may be cut short, and 1,500 would then read as 1,5
         self.decimal = decimal or cells.detect_decimal_mark(text for row in body for text in row.texts)
@@ -65,22 +64,7 @@ class CsvFile:
             raise self._not_text_error(str(self.path))
         return head
 
-    def has_column(self, name: str) -> bool:
-        return _column_key(name) in self._keys
-
-    def index(self, name: str) -> int:
-        """Return the position of the one column with this name, or raise ConfigError."""
-        key = _column_key(name)
-        count = self._keys.count(key)
-        if count == 1:
-            return self._keys.index(key)
-        location = f"{self.path}, row {self._header_row}"
-        if count:
-            raise ConfigError(f"{location}: {count} columns are named {name}. Rename all but one.")
-        hint = did_you_mean(name, self.names) or " The file needs a row of column names above its data."
-        raise ConfigError(f"{location}: no column is named {name}, among {', '.join(self.names)!r:.300}.{hint}")
-
-    def blocks(self) -> Iterator["Block"]:
+    def blocks(self) -> Iterator[Block]:
         """Yield the rows under the header, a block at a time, less empty ones and repeats of the header."""
         arrow = require("pyarrow", "Reading a table")
         arrow_csv = require("pyarrow.csv", "Reading a table")
@@ -142,15 +126,7 @@ class CsvFile:
             )
         return ConfigError(f"{self.path} has no rows that can be read ({arrow_message}).")
 
-    def read_all(self) -> "Block":
-        """Return all rows as one block."""
-        blocks = list(self.blocks())
-        if not blocks:
-            raise ConfigError(f"{self.path} has no rows under its header.")
-        table = require("pyarrow", "Reading a table").concat_batches([block.table for block in blocks])
-        return Block(self, table, np.concatenate([block.rows for block in blocks]))
-
-    def _clean(self, block: "Block") -> "Block":
+    def _clean(self, block: Block) -> Block:
         """Drop empty rows and repeats of the header, and refuse a cell that has swallowed the rows after it."""
         empty = np.ones(len(block), bool)
         header = np.ones(len(block), bool)
@@ -170,31 +146,6 @@ class CsvFile:
         return ConfigError(f'{location}: this is not {self.encoding} text. Save it as "CSV UTF-8", or set encoding.')
 
 
-@dataclass
-class Block:
-    """Some rows of a CSV file."""
-
-    csv_file: CsvFile
-    table: Any  # Arrow's, of the cells as they are in the file
-    rows: NDArray[np.int64]  # their numbers, as a spreadsheet shows them
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def select(self, mask: NDArray[np.bool_]) -> "Block":
-        """Return a block of the rows in the mask."""
-        return self if mask.all() else Block(self.csv_file, self.table.filter(mask), self.rows[mask])
-
-    def column(self, which: str | int) -> cells.Cells:
-        """Return the cells of a column, which is given by its name or its position."""
-        csv_file = self.csv_file
-        index = csv_file.index(which) if isinstance(which, str) else which
-        name = csv_file.names[index] or str(index + 1)
-        # Semicolons are what spreadsheets write where 1.234 may be over a thousand.
-        point_may_group = csv_file.delimiter == ";"
-        return cells.Cells(self.table.column(index), self.rows, csv_file.path, name, csv_file.decimal, point_may_group)
-
-
 class _Row(NamedTuple):
     texts: list[str]
     last_line: int
@@ -202,11 +153,11 @@ class _Row(NamedTuple):
 
 def _find_header(rows_by_delimiter: Mapping[str, list[_Row]], wanted: Collection[str]) -> tuple[str, int]:
     """Return the delimiter, and the index of the row, that make the best header."""
-    wanted_keys = set(map(_column_key, wanted))
+    wanted_keys = set(map(column_key, wanted))
 
     def score(candidate: tuple[str, int]) -> tuple[int, bool, int, int]:
         delimiter, index = candidate
-        keys = set(map(_column_key, rows_by_delimiter[delimiter][index].texts)) - {""}
+        keys = set(map(column_key, rows_by_delimiter[delimiter][index].texts)) - {""}
         return len(keys & wanted_keys), len(keys) > 1, -index, len(keys)
 
     candidates = [(delimiter, index) for delimiter, rows in rows_by_delimiter.items() for index in range(len(rows))]

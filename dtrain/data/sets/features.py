@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from dtrain import log
 from dtrain.data.sets.cells import Cells, Mask
-from dtrain.data.sets.csv_file import Block
+from dtrain.data.sets.table_source import Block
 from dtrain.errors import ConfigError
 
 Column = Mapping[str, Any]
@@ -81,7 +81,7 @@ def describe(cells: Cells, categorical: bool) -> Column:
 def _describe_numbers(cells: Cells) -> Column:
     values = cells.numbers(", or name the column in categorical or ignore")
     if _looks_like_row_counter(values):
-        log.data.warning("%s: column %s seems to count the rows. If so, name it in ignore.", cells.path, cells.name)
+        log.data.warning("%s: column %s seems to count the rows. If so, name it in ignore.", cells.source, cells.name)
     stats = mean_and_std(cells, values)
     if abs(stats["mean"]) > MAX_INPUT_RATIO * stats["std"] and np.nanmin(values) < np.nanmax(values):
         stats["offset"] = _round_number_near(**stats)
@@ -126,7 +126,7 @@ def encode(block: Block, columns: Sequence[Column], warned: set[str]) -> NDArray
     width = len(list_inputs(columns))
     if len(block) * width > MAX_NUMBERS:
         raise ConfigError(
-            f"{block.csv_file.path}: {len(block):,} rows of {width:,} inputs are over the limit of {MAX_NUMBERS:,}"
+            f"{block.source}: {len(block):,} rows of {width:,} inputs are over the limit of {MAX_NUMBERS:,}"
             " numbers. Use fewer rows, or name the columns with the most categories in ignore."
         )
     encoded = np.zeros((len(block), width), np.float32)

@@ -1,7 +1,7 @@
-"""A CSV file as a dataset, for classification or regression."""
+"""A CSV file or a DataFrame as a dataset, for classification or regression."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Collection, Sequence
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,11 @@ from dtrain.data.data import Data
 from dtrain.data.normalize import Normalize
 from dtrain.data.sets import features
 from dtrain.data.sets.cells import Cells, Mask
-from dtrain.data.sets.csv_file import Block, CsvFile
+from dtrain.data.sets.csv_file import CsvFile
+from dtrain.data.sets.data_frame import DataFrameSource
+from dtrain.data.sets.table_source import Block, TableSource
 from dtrain.errors import ConfigError
+from dtrain.utils.libraries import is_data_frame
 
 MAX_BYTES = 1 << 30
 _MANY_CLASSES = 20  # more numbers than this are probably amounts
@@ -23,18 +26,18 @@ _TOTALS_LABEL = r"(?i)^((grand |sub)?totals?|sum|average|mean):?$"
 
 
 class Csv(Data):
-    """A CSV file, as rows of scaled numbers from which to learn one of its columns.
+    """A CSV file or a pandas DataFrame, as rows of scaled numbers from which to learn one of its columns.
 
     Scaling and categories come from the training rows alone. Targets are class numbers, or for regression a column of
     shape (rows, 1) in its own units, whose mean and std are in `about.target`. A cell that cannot be read is refused
     with its row and column. Arguments that are left out come from the settings.
 
     Args:
-        table: The file to train on.
+        table: The file or DataFrame to train on.
         target: The name of the column to learn, from all other named columns.
         task: "classification" or "regression".
-        valid_table: A file to validate on.
-        test_table: A file for the test split, which otherwise is the validation rows.
+        valid_table: One to validate on.
+        test_table: One for the test split, which otherwise is the validation rows.
         valid_fraction: Without `valid_table`, the share of the rows, and of each class, that is validated on.
         ignore: Columns to leave out, as a list or a text such as "id, full name".
         categorical: Columns whose numbers are codes and not amounts, in the same form.
@@ -47,12 +50,12 @@ class Csv(Data):
     @with_ctx
     def __init__(
         self,
-        table: Path | str | None = None,
+        table: Any = None,
         target: str | None = None,
         *,
         task: str = "classification",
-        valid_table: Path | str | None = None,
-        test_table: Path | str | None = None,
+        valid_table: Any = None,
+        test_table: Any = None,
         valid_fraction: float = 0.2,
         ignore: Sequence[str] | str = (),
         categorical: Sequence[str] | str = (),
@@ -61,8 +64,10 @@ class Csv(Data):
         random_seed: int = 0,
         **options: Any,
     ) -> None:
-        if not table or not target:
-            raise ConfigError("Set table to a CSV file, and target to the name of the column that is to be learnt.")
+        if not _is_given(table) or not target:
+            raise ConfigError(
+                "Set table to a CSV file or a DataFrame, and target to the name of the column that is to be learnt."
+            )
         if task not in ("classification", "regression"):
             raise ConfigError(f"task = {task}: choose classification or regression.")
         if decimal not in (None, ".", ","):
@@ -70,36 +75,37 @@ class Csv(Data):
         if not 0 <= valid_fraction < 1:
             raise ConfigError(f"valid_fraction = {valid_fraction}: it should be at least 0 and less than 1.")
 
-        csv_file = CsvFile(table, [target], encoding, decimal)
-        names = _feature_names(csv_file, target, _column_positions(csv_file, ignore))
-        train = _read_usable_rows(csv_file, target, names)
+        source = open_table(table, "table", [target], encoding, decimal)
+        names = _feature_names(source, target, _column_positions(source, ignore))
+        train = _read_usable_rows(source, target, names)
         classes = _find_classes(train.column(target)) if task == "classification" else None
         held_out = np.zeros(len(train), bool)
-        if not valid_table:
+        if not _is_given(valid_table):
             groups = train.column(target).codes(classes) if classes else np.zeros(len(train), np.int64)
             held_out = hold_out(groups, valid_fraction, random_seed)
         valid = train.select(held_out)
         train = train.select(~held_out)
-        columns = _describe_columns(train, names, _column_positions(csv_file, categorical))
+        columns = _describe_columns(train, names, _column_positions(source, categorical))
         names = [column["name"] for column in columns]
 
-        def read(path: Path | str) -> Block:
-            return _read_usable_rows(CsvFile(path, [target, *names], encoding, decimal), target, names)
+        def read(other: Any, argument: str) -> Block:
+            return _read_usable_rows(open_table(other, argument, [target, *names], encoding, decimal), target, names)
 
         def encode(block: Block) -> tuple[Any, Any] | None:
             targets = _encode_targets(block.column(target), classes)
             return (features.encode(block, columns, set()), targets) if len(block) else None
 
-        if valid_table:
-            valid = read(valid_table)
-        self.test_rows = read(test_table) if test_table else valid  # so that predictions can be written beside them
+        if _is_given(valid_table):
+            valid = read(valid_table, "valid_table")
+        # They are kept so that predictions can be written beside them.
+        self.test_rows = read(test_table, "test_table") if _is_given(test_table) else valid
         train_arrays = encode(train)
         valid_arrays = encode(valid)
-        test_arrays = encode(self.test_rows) if test_table else valid_arrays
+        test_arrays = encode(self.test_rows) if _is_given(test_table) else valid_arrays
         inputs, mean, std = zip(*features.list_inputs(columns), strict=True)
         target_stats = {} if classes else features.target_mean_and_std(train.column(target))
         about = {
-            "name": csv_file.path.name,
+            "name": source.path.name if source.path else "DataFrame",
             "kind": "table",
             "shape": [len(inputs)],
             "inputs": list(inputs),
@@ -110,6 +116,21 @@ class Csv(Data):
         super().__init__(
             train_arrays, valid_arrays, test_arrays, normalize=Normalize(mean, std), about=about, **options
         )
+
+
+def open_table(
+    table: Any, argument: str, wanted: Collection[str], encoding: str | None = None, decimal: str | None = None
+) -> TableSource:
+    """Open a CSV file whose header has the `wanted` names, or a DataFrame that was given as `argument`."""
+    if is_data_frame(table):
+        return DataFrameSource(table, f"The DataFrame given as {argument}", decimal)
+    if not isinstance(table, str | PathLike):
+        raise ConfigError(f"{argument} is a {type(table).__name__}. Give a CSV file's path, or a pandas DataFrame.")
+    return CsvFile(table, wanted, encoding, decimal)
+
+
+def _is_given(table: Any) -> bool:
+    return bool(table) if isinstance(table, str) else table is not None
 
 
 def hold_out(groups: NDArray[np.int64], fraction: float, seed: int) -> Mask:
@@ -125,42 +146,42 @@ def hold_out(groups: NDArray[np.int64], fraction: float, seed: int) -> Mask:
     return held_out
 
 
-def _column_positions(csv_file: CsvFile, names: Sequence[str] | str) -> set[int]:
+def _column_positions(source: TableSource, names: Sequence[str] | str) -> set[int]:
     """Return the positions of the columns that are named in a list, or in a text such as "id, full name"."""
     if isinstance(names, str):
         names = names.split(",")
-    return {csv_file.index(name) for name in names if name.strip()}
+    return {source.index(name) for name in names if name.strip()}
 
 
-def _feature_names(csv_file: CsvFile, target: str, ignored: set[int]) -> list[str]:
-    left_out = {csv_file.index(target), *ignored}
-    names = [name for index, name in enumerate(csv_file.names) if name and index not in left_out]
+def _feature_names(source: TableSource, target: str, ignored: set[int]) -> list[str]:
+    left_out = {source.index(target), *ignored}
+    names = [name for index, name in enumerate(source.names) if name and index not in left_out]
     if not names:
-        raise ConfigError(f"{csv_file.path} has no column to learn {target} from. Add one, or take one out of ignore.")
+        raise ConfigError(f"{source} has no column to learn {target} from. Add one, or take one out of ignore.")
     return names
 
 
-def _read_usable_rows(csv_file: CsvFile, target: str, names: Sequence[str]) -> Block:
+def _read_usable_rows(source: TableSource, target: str, names: Sequence[str]) -> Block:
     """Read the rows that have a target, and a value in at least one of the columns with these names."""
-    size = csv_file.path.stat().st_size
+    size = source.path.stat().st_size if source.path else 0
     if size > MAX_BYTES:
-        raise ConfigError(f"{csv_file.path} has {size:,} bytes, over the limit of {MAX_BYTES:,}. Use fewer rows.")
-    block = csv_file.read_all()
+        raise ConfigError(f"{source} has {size:,} bytes, over the limit of {MAX_BYTES:,}. Use fewer rows.")
+    block = source.read_all()
     _refuse_totals_row(block)
     lacks_target = block.column(target).is_missing()
     lacks_features = np.all([block.column(name).is_missing() for name in names], 0)
     unusable = lacks_target | lacks_features
     if unusable.all():
-        raise ConfigError(f"{csv_file.path} has no row with both a value for {target} and something to learn it from.")
+        raise ConfigError(f"{source} has no row with both a value for {target} and something to learn it from.")
     if unusable.any():
-        message = "%s: rows with no %s, or with nothing else, are left out: %d, from row %d."
-        log.data.warning(message, csv_file.path, target, unusable.sum(), block.rows[unusable][0])
+        message = "%s: rows with no %s, or with nothing else, are left out: %d, from row %s."
+        log.data.warning(message, source, target, unusable.sum(), block.rows[unusable][0])
     return block.select(~unusable)
 
 
 def _refuse_totals_row(block: Block) -> None:
     """Raise if the last row, and no other, has a word such as "total" in one of the first two columns."""
-    for index in range(min(2, len(block.csv_file.names))):
+    for index in range(min(2, len(block.source.names))):
         cells = block.column(index)
         is_total = cells.matches(_TOTALS_LABEL)
         if is_total[-1] and is_total.sum() == 1:
@@ -169,23 +190,23 @@ def _refuse_totals_row(block: Block) -> None:
 
 def _describe_columns(train: Block, names: Sequence[str], categorical: set[int]) -> list[features.Column]:
     """Describe the columns with these names, and warn of any that is left out for lack of values or of a name."""
-    csv_file = train.csv_file
+    source = train.source
     columns = []
-    for index, name in enumerate(csv_file.names):
+    for index, name in enumerate(source.names):
         cells = train.column(index)
         empty = cells.is_missing().all()
         if name in names and not empty:
             columns.append(features.describe(cells, index in categorical))
         elif name in names or not (name or empty):
             lack = "values" if name else "name"
-            log.data.warning("%s: column %s has no %s, so it is left out.", csv_file.path, cells.name, lack)
+            log.data.warning("%s: column %s has no %s, so it is left out.", source, cells.name, lack)
     return columns
 
 
 def _find_classes(cells: Cells) -> list[str]:
     """Return the classes in a target column. Raises ConfigError if there are too few or too many."""
     classes = cells.categories()
-    location = f"{cells.path}, column {cells.name}"
+    location = f"{cells.source}, column {cells.name}"
     if len(classes) < 2:
         raise ConfigError(f"{location}: every row has {classes[0]!r:.60}. Choose a target with two classes or more.")
     if features.is_too_varied(classes, cells):
