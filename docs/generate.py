@@ -16,7 +16,7 @@ NOTICE = "<!-- Written by `python docs/generate.py` from the code. Edit that, no
 
 # The reference's sections, each with its attributes of `dt`.
 NAMES = {
-    "Training": "fit train main Trainer Result",
+    "Training": "fit train main Trainer Result from_transformers",
     "What to train": "Estimator ClassEstimator Step optim.build optim.per_epoch load_what_fits",
     "Data": "data.Data data.Batches data.Zip data.Mix data.Normalize",
     "Built-in data sets": "data.Mnist data.Cifar10 data.ImageNet data.Csv data.Text",
@@ -37,7 +37,8 @@ reporting.profiling.Profile tools.find_lr.RangeTest tools.tune.Tuning tools.infe
 INTERNAL_MEMBERS = {
     "dt.Step": "counted",
     "dt.data.Data": (
-        "splits prediction_split connect limit use_cache speed_advice tuning_candidates set_channels_last"
+        "splits prediction_pipeline prediction_split connect limit use_cache speed_advice tuning_candidates"
+        " set_channels_last"
         " set_accumulate close"
     ),
 }

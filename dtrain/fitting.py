@@ -1,5 +1,6 @@
 """`dt.fit`: training a model and data that the user already has, with no subclass to write."""
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -16,11 +17,18 @@ from dtrain.data.mixtures.declared import Zip, as_mixture
 from dtrain.data.mixtures.zipped import ZipSplit
 from dtrain.errors import ConfigError
 from dtrain.estimator import ClassEstimator, Estimator, metrics_by_name
-from dtrain.hooks import Hook
+from dtrain.hooks import Hook, as_hook_list
 from dtrain.metrics import criteria
 from dtrain.metrics.meter import Step
 from dtrain.result import Result
 from dtrain.trainer import train
+
+# By the package and name of a base class: the module that trains such models. It is imported only for one of them.
+# Its `estimator_for_fit` returns an estimator class, or None for a model that is to be trained like any other.
+_INTEGRATIONS = {
+    ("transformers", "PreTrainedModel"): "dtrain.integrations.transformers",
+    ("peft", "PeftModel"): "dtrain.integrations.transformers",
+}
 
 
 def fit(
@@ -29,6 +37,7 @@ def fit(
     valid_set: Any = None,
     *,
     loss: Callable[[Any, Any], Tensor] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
     metrics: Sequence[Any] | Mapping[str, Any] = (),
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
     scheduler: LRScheduler | None = None,
@@ -38,12 +47,14 @@ def fit(
     """Train a model in place, with no estimator to write, and return the `dt.Result`.
 
     Args:
-        model: Any module. It is called with a batch's input.
+        model: Any module. It is called with a batch's input. A Hugging Face model is given dicts, and computes its
+            own loss, as `dt.from_transformers` describes.
         train_set: (input, target) samples, as tensors, a Dataset, a DataLoader or whatever else `dt.data.Data` takes.
             It may also be a whole `Data`. For a `Zip`, the loss is the sum of its sources' losses.
         valid_set: The samples to validate on, likewise.
         loss: A function of (output, target) that gives a mean. Without one, or with a cross-entropy, the model is a
             classifier and reports top1.
+        collate: Joins a list of samples into a batch. By default a DataLoader's `collate_fn`, or torch's.
         metrics: Names such as "mae", functions of (output, target) or torchmetrics objects, in a list or a dict.
         optimizer: One over the model's parameters, or a list of them. By default it is made from the settings.
         scheduler: A torch scheduler, which dtrain steps after each step, or as `dt.optim.per_epoch` has marked it.
@@ -53,22 +64,18 @@ def fit(
     _refuse_lightning(model)
     if isinstance(train_set, Data) and valid_set is not None:
         raise ConfigError("The training set is a Data, which has a valid split of its own. Put valid_set in there.")
-    loss = None if loss is F.cross_entropy else criteria.as_module(loss)
-    base: Any = ClassEstimator if loss is None or isinstance(loss, criteria.CLASS_LOSSES) else Estimator
-
+    if isinstance(train_set, Data) and collate is not None:
+        raise ConfigError("The training set is a Data, which has a collate function of its own. Put collate in there.")
     optimizer = optimizer or (scheduler.optimizer if scheduler else None)
     original_groups = {each: each.param_groups for each in optim.flatten(optimizer or []).values()}
 
+    base: Any = None
+    if integration := _integration_for(model):
+        options = {"loss": loss, "collate": collate, "has_optimizer": optimizer is not None}
+        base = integration.estimator_for_fit(model, train_set, valid_set, **options)
+    base = base or _supervised(model, train_set, valid_set, loss, collate)
+
     class Fit(base):
-        def build_data(self) -> Data:
-            return train_set if isinstance(train_set, Data) else Data(train_set, valid_set)
-
-        def build_model(self) -> nn.Module:
-            return model
-
-        def build_criterion(self) -> Any:
-            return super().build_criterion() if loss is None else loss
-
         def build_optimizer(self) -> Any:
             if optimizer is None:
                 return super().build_optimizer()
@@ -77,13 +84,13 @@ def fit(
             return optimizer
 
         def build_curve(self) -> Any:
-            return scheduler
+            return scheduler or super().build_curve()
 
         def build_metrics(self) -> Mapping[str, Any]:
             return metrics_by_name(super().build_metrics()) | metrics_by_name(metrics)
 
         def build_hooks(self) -> Sequence[Hook]:
-            return hooks
+            return [*super().build_hooks(), *as_hook_list(hooks)]
 
     is_zip = (
         isinstance(train_set.train, ZipSplit) if isinstance(train_set, Data) else isinstance(as_mixture(train_set), Zip)
@@ -96,6 +103,30 @@ def fit(
         for each, groups in original_groups.items():
             undo.callback(_restore_param_groups, each, groups)
         return train(estimator, **settings)
+
+
+def _integration_for(model: nn.Module) -> Any:
+    """The module that trains this kind of model, or None. Classes are known by name, so that no library is imported."""
+    bases = [(cls.__module__.partition(".")[0], cls.__name__) for cls in type(model).__mro__]
+    return next((importlib.import_module(_INTEGRATIONS[base]) for base in bases if base in _INTEGRATIONS), None)
+
+
+def _supervised(model: nn.Module, train_set: Any, valid_set: Any, loss: Any, collate: Any) -> type[Estimator]:
+    """The estimator for a model that is called with the inputs of (input, target) pairs."""
+    loss = None if loss is F.cross_entropy else criteria.as_module(loss)
+    base: Any = ClassEstimator if loss is None or isinstance(loss, criteria.CLASS_LOSSES) else Estimator
+
+    class Supervised(base):
+        def build_data(self) -> Data:
+            return train_set if isinstance(train_set, Data) else Data(train_set, valid_set, collate=collate)
+
+        def build_model(self) -> nn.Module:
+            return model
+
+        def build_criterion(self) -> Any:
+            return super().build_criterion() if loss is None else loss
+
+    return Supervised
 
 
 def _summing_sources(supervised: Any) -> type[Estimator]:
