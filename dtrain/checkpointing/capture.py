@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from dtrain import log, optim
 from dtrain.checkpointing.frozen import FrozenWeights
 from dtrain.checkpointing.model_file import SCORED, Weights, snapshot_weights
+from dtrain.checkpointing.sender import Sender
 from dtrain.checkpointing.shard_saver import ShardSaver
 from dtrain.checkpointing.train_state import Stateful, TrainState
 from dtrain.errors import Diverged
@@ -45,12 +46,12 @@ def capture_in_memory(state: TrainState) -> Checkpoint | None:
 class Capturer:
     """Captures checkpoints of one run, which share in its `folder` what does not change between them."""
 
-    def __init__(self, state: TrainState, folder: Path | None) -> None:
+    def __init__(self, state: TrainState, folder: Path | None, sender: Sender | None = None) -> None:
         self._state = state
         self._estimator = estimator = state.estimator
         self._cluster = state.cluster
         self._can_share = folder is not None
-        self._shards = ShardSaver(estimator, state.cluster, folder)
+        self._shards = ShardSaver(estimator, state.cluster, folder, sender)
         self._frozen = None
         if self._can_share and state.cluster.is_chief:
             self._frozen = FrozenWeights(lambda: [*estimator.named_parameters().values(), *all_buffers(estimator)])

@@ -54,7 +54,7 @@ class Checkpointer:
             require_visible(self.folder / LOCK)
 
         self.sender = Sender(self._cluster, None if self.is_dry_run else self.folder, run_dir, sharded)
-        self._capturer = Capturer(state, None if self.is_dry_run else self.folder)
+        self._capturer = Capturer(state, None if self.is_dry_run else self.folder, self.sender)
         self._contents_notice = ContentsNotice(state.app.names_changed_by_reading, self._progress.step)
         self.repeat_check = RepeatCheck(state.estimator, self._cluster, store)
         self.saved_at = monotonic()

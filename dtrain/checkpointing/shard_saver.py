@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dtrain.checkpointing.frozen import FrozenWeights
+from dtrain.checkpointing.sender import Sender
 from dtrain.cluster import shards
 from dtrain.cluster.local import Cluster
 from dtrain.estimator import Estimator
@@ -26,7 +27,8 @@ class ShardSaver:
     Without a `folder`, nothing is written and only the shapes are kept.
     """
 
-    def __init__(self, estimator: Estimator, cluster: Cluster, folder: Path | None) -> None:
+    def __init__(self, estimator: Estimator, cluster: Cluster, folder: Path | None, sender: Sender | None) -> None:
+        self._sender = sender
         self._cluster = cluster
         self._root = folder / CHECKPOINTS if folder else None
         self._sharded = list(filter(shards.is_sharded, estimator.named_parameters().values()))
@@ -80,7 +82,9 @@ class ShardSaver:
         from dtrain.storage import sharded
 
         self._cluster.from_chief(lambda: shutil.rmtree(draft, ignore_errors=True))
-        sharded.write({str(key): tensor.detach() for key, tensor in enumerate(tensors)}, draft, self._cluster)
+        files = sharded.write({str(key): tensor.detach() for key, tensor in enumerate(tensors)}, draft, self._cluster)
+        if self._sender:
+            self._sender.hand_over(draft, files)
         return draft
 
 

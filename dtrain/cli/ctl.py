@@ -5,14 +5,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from dtrain.config.paths import local_path
+from dtrain.config.paths import run_path, url_of
 from dtrain.errors import ConfigError, did_you_mean
 from dtrain.link import display
 from dtrain.link.address import TOKEN_VARIABLE
 from dtrain.link.client import Client
 from dtrain.link.folders import find_runs, status_of
 from dtrain.link.messages import Command
-from dtrain.link.status import STATUS, is_live
+from dtrain.link.status import STATUS, is_live, is_locked
 
 # The commands that `dtrain ctl` accepts, with their help. `Command` says how to add one.
 USAGE = {
@@ -44,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Answer from the run's folder where that is enough, and otherwise send the command to its trainer."""
-    folder = local_path(args.run, "RUN")
+    folder = run_path(args.run)
+    if url_of(folder):
+        _refresh(folder)
     if args.words == ["checkpoints"]:
         print(_format_checkpoints(folder))
         return
@@ -61,6 +63,13 @@ def run(args: argparse.Namespace) -> None:
         _print_answer(command, answer)
 
 
+def _refresh(folder: Path) -> None:
+    from dtrain.storage import remote_runs
+
+    if not remote_runs.refresh(folder):
+        raise ConfigError(f"{url_of(folder)} is not a run folder. `dtrain runs` lists them.")
+
+
 def _roll_back_offline(folder: Path, command: Command) -> None:
     from dtrain.storage import offline
 
@@ -72,7 +81,9 @@ def _connect(target: str, folder: Path) -> Client:
     """Connect to a live run. `target` is its folder or HOST:PORT as typed, and `folder` the same as a path."""
     if (folder / STATUS).exists():
         if not is_live(folder):
-            raise ConfigError(f"{folder} takes no commands: its state is {status_of(folder)['state']}.")
+            raise ConfigError(f"{target} takes no commands: its state is {status_of(folder)['state']}.")
+        if not is_locked(folder):
+            raise ConfigError(f"{target} is being trained on another machine. Give the command there.")
         return Client(folder, offset="end")
     if ":" in target and not folder.exists():
         token = os.environ.get(TOKEN_VARIABLE)
@@ -134,6 +145,8 @@ def _format_status(status: dict[str, Any]) -> str:
     if state == "running":
         rows["speed"] = f"{display.number(status.get('speed'))} samples/s"
         rows["time left"] = display.duration(status.get("eta"))
+    if remote := status.get("remote"):
+        rows["sent"] = ": ".join(filter(None, (remote["checkpoint"] or "no checkpoint yet", remote["error"])))
     rows["valid"] = format_metrics("valid")
     if best := format_metrics("best"):
         rows["best"] = f"{best} (step {display.number(status.get('best_step'))})"

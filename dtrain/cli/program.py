@@ -20,6 +20,7 @@ COMMANDS = {
     "viz": "open runs in the dashboard",
     "ctl": "steer a run, or ask how it is doing",
     "runs": "list the runs in a folder",
+    "fetch": "copy a run, or a file of one, from object storage",
     "install-horovod": "build and install Horovod for the installed torch",
 }
 

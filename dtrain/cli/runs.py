@@ -11,10 +11,11 @@ from typing import Any
 
 from rich.text import Text
 
-from dtrain.config.paths import local_path
+from dtrain.config.paths import address_of
 from dtrain.errors import ConfigError, did_you_mean, join_names
 from dtrain.link import display
 from dtrain.link.folders import default_root, find_runs
+from dtrain.storage import remote_runs
 from dtrain.summaries.ranking import AVERAGED_SETTINGS
 from dtrain.summaries.run import SummarizedRun
 from dtrain.summaries.table import BEST, LEFT_OUT, NOT_COMPARABLE, RunRow, RunTable
@@ -40,9 +41,7 @@ Runs = Mapping[str, SummarizedRun]  # by name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folders", nargs="*", type=Path, metavar="FOLDER", help="runs, or folders that hold runs (./runs)"
-    )
+    parser.add_argument("folders", nargs="*", metavar="FOLDER", help="runs, or folders or URLs that hold runs (./runs)")
     parser.add_argument("--sort", metavar="COLUMN", help="best (the best first), run, state, step or a setting")
     parser.add_argument("--group", action="store_true", help="one row for runs that differ only in seed or fold")
     parser.add_argument("--where", default="", metavar="TERMS", help="such as 'finished lr_initial<0.1'")
@@ -52,11 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    roots = args.folders or [default_root()]
-    for root in roots:
-        if not local_path(root, "FOLDER").is_dir():
-            raise ConfigError(f"{root} is not a folder. Give a run folder or a work_dir.")
-    found = (SummarizedRun.from_folder(folder) for root in roots for folder in find_runs(root))
+    roots = list(map(remote_runs.open_root, args.folders)) or [default_root()]
+    found = (_summarize(folder) for root in roots for folder in find_runs(root))
     runs = {run.name: run for run in sorted(found, key=lambda run: run.status.get("ts", 0))}
     table = RunTable(list(runs.values()), mean_of_seeds=args.group)
     default_column = "best" if args.group else ""
@@ -68,9 +64,15 @@ def run(args: argparse.Namespace) -> None:
     elif args.csv:
         _print_csv(records)
     elif not runs:
-        print(f"No runs in {', '.join(str(root.absolute()) for root in roots)}.")
+        print(f"No runs in {', '.join(address_of(root.absolute()) for root in roots)}.")
     else:
         _print_table(rows, runs, settings, args.group)
+
+
+def _summarize(folder: Path) -> SummarizedRun:
+    run = SummarizedRun.from_folder(folder)
+    run.name = address_of(folder)
+    return run
 
 
 def _sort_key(table: RunTable, column: str) -> str:

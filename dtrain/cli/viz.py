@@ -11,12 +11,13 @@ from dtrain.config.paths import local_path
 from dtrain.errors import ConfigError
 from dtrain.link.address import TOKEN_VARIABLE, Link
 from dtrain.link.folders import default_root
+from dtrain.storage import remote_runs
 from dtrain.viz.launch import DEFAULT_PORT, PROXY_VARIABLE, hub_url, listen, page_url, proxy_url
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folders", nargs="*", type=Path, metavar="FOLDER", help="runs, or folders that hold runs (./runs)")
+    add("folders", nargs="*", metavar="FOLDER", help="runs, or folders or URLs that hold runs (./runs)")
     add("--connect", metavar="HOST:PORT", help=f"follow a trainer over the network; the token is in ${TOKEN_VARIABLE}")
     add("--html", type=Path, metavar="FILE", help="write a page that needs no server, then exit")
     add("--host", default="127.0.0.1", help="the address to serve the page on (127.0.0.1)")
@@ -31,18 +32,17 @@ def run(args: argparse.Namespace) -> None:
     from dtrain.viz.server import serve
     from dtrain.viz.snapshot import write_html
 
-    for folder in args.folders:
-        if not local_path(folder, "FOLDER").is_dir():
-            raise ConfigError(f"{folder} is not a folder. Give a run folder or a work_dir.")
+    roots = list(map(remote_runs.open_root, args.folders))
     if args.connect and args.html:
         raise ConfigError("--html reads run folders, not --connect. Run it where the folder is.")
-    remote_runs = [RemoteRun(Link.parse(args.connect, _ask_token()))] if args.connect else []
-    folders = args.folders if args.folders or remote_runs else [default_root()]
-    index = RunIndex(folders, remote_runs)
+    connected = [RemoteRun(Link.parse(args.connect, _ask_token()))] if args.connect else []
+    folders = roots if roots or connected else [default_root()]
+    index = RunIndex(folders, connected)
     if args.html:
         write_html(index, local_path(args.html, "--html"))
         print(f"Wrote {args.html}")
         return
+    remote_runs.follow(roots)
     token = secrets.token_hex(16)
     with listen(args.host, args.port) as listener:
         proxy = proxy_url(listener, args.proxy)
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         if hub_path:
             print(f"On your JupyterHub: {page_url(listener, token, hub_path)}", flush=True)
         serve(index, listener, token, proxy)
-    for remote_run in remote_runs:
+    for remote_run in connected:
         remote_run.close()
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from dtrain.errors import Error
+from dtrain.cluster.keepalive import on_each
 
 T = TypeVar("T")
 
@@ -62,21 +62,12 @@ class Cluster:
         return True
 
     def from_chief(self, function: Callable[[], T]) -> T:
-        """Call a function on the chief alone. Every rank gets its result, or the error that it raised on purpose."""
+        """Call a function on the chief alone. Every rank gets its result, or the error that it raised on purpose.
+
+        The others wait for as long as it takes, whatever `cluster_timeout` is. It may use no collective.
+        """
         return self.broadcast(self.on_chief(function))  # type: ignore[return-value]
 
     def on_chief(self, function: Callable[[], T]) -> T | None:
         """Call a function as `from_chief` does, but return None on the other ranks."""
-        if self.size == 1:
-            return function()
-        result = None
-        error = None
-        if self.is_chief:
-            try:
-                result = function()
-            except Error as raised:
-                error = raised
-        error = self.broadcast(error)
-        if error:
-            raise error
-        return result
+        return on_each(self, function if self.is_chief else lambda: None)

@@ -146,12 +146,16 @@ class Mirror:
         """The parcel of each folder that is one. The others are forgotten."""
         return self.parcels.find(self.copy.layout.parcel_folders(self.copy.folder)) if self.parcels.entries else {}
 
+    def check_lease(self) -> None:
+        """Raise if another writer has been seen to have taken the folder."""
+        if self._lease.lost:
+            raise self._lease.lost
+
     # Rounds.
 
     def offer(self, urgent: bool = False) -> None:
-        """Start a round, if none is under way and one is due. Raises if another writer has taken the folder."""
-        if self._lease.lost:
-            raise self._lease.lost
+        """Start a round, if none is under way and one is due."""
+        self.check_lease()
         if self._thread.is_alive():
             return
         is_pressing = urgent or self._error or self._round.postponed_bytes
@@ -257,8 +261,7 @@ class Mirror:
         while True:
             self._start_round()
             yield from self._wait_for_round()
-            if self._lease.lost:
-                raise self._lease.lost
+            self.check_lease()
             if not self._error and not self._round.postponed_bytes:
                 break
             if not self._error:

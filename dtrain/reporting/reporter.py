@@ -8,6 +8,7 @@ from time import monotonic, time
 from typing import Any
 
 from dtrain import log
+from dtrain.config.paths import address_of
 from dtrain.config.spec import StoredSettings
 from dtrain.errors import Error, describe_error
 from dtrain.estimator import Estimator
@@ -195,7 +196,7 @@ class Reporter:
         """Say that something has harmed the run. `back` is the label of the checkpoint from before that."""
         self.send("alert", s=step, kind=kind, text=text, back=back)
         if back:
-            text += f" `dtrain ctl {self.folder} rollback {back}` goes back to before it."
+            text += f" `dtrain ctl {address_of(self.folder)} rollback {back}` goes back to before it."
         log.train.warning(text)
 
     def synced(self) -> None:
@@ -250,6 +251,8 @@ class Reporter:
             "workers": self._workers,
             "ts": round(time(), 3),
         }
+        if self._run_dir.mirror:
+            self.server.status["remote"] = self._run_dir.mirror.lag()
         with explain_write_errors(self.folder):
             write_status(self._path, self.server.status)
 

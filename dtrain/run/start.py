@@ -13,6 +13,7 @@ import torch
 
 from dtrain import log, sharding
 from dtrain.cluster.local import Cluster
+from dtrain.config.paths import url_of
 from dtrain.config.settings import LENGTH_SETTINGS, OPERATIONAL_SETTINGS, parse_schedule
 from dtrain.config.spec import RunSpec, StoredSettings
 from dtrain.data.splits.steps_only import can_validate
@@ -24,7 +25,7 @@ from dtrain.link.messages import Command
 from dtrain.progress import limit_reached
 from dtrain.remote.working_copy import fetch
 from dtrain.reporting import provenance
-from dtrain.reporting.loggers.processes import check_installed
+from dtrain.reporting.loggers.processes import check_installed, send_missed
 from dtrain.reporting.reporter import Listener
 from dtrain.run import announce, identity
 from dtrain.run.signals import Signals
@@ -64,6 +65,7 @@ def open_run(
             log.std.info("This run is finished: it has reached %s = %s.", limit, engine.steering.ctx[limit])
             loop = Loop(engine, signals, folder, rows=rows)
             loop.end = "finished", limit
+            cluster.on_chief(lambda: send_missed(loop.checkpointer.folder, spec.config.loggers()))
         else:
             if spec.until is None:
                 _record_changes(spec, engine, is_resume)
@@ -82,8 +84,8 @@ def open_run(
         if loop.end and not signals.received:
             engine.state.average.copy_to_model()
         final = loop.checkpointer.folder
-        if loop.end and run_dir and not signals.received:
-            fetch(final / "model_best.pt")
+        if loop.end and not signals.received and url_of(final):
+            cluster.on_chief(lambda: fetch(final / "model_best.pt"))
         if loop.end and engine.runtime.sharding:
             remote_runs.refresh(final, journal=False)
             fetch(final / "model_latest.pt")

@@ -4,10 +4,14 @@ Each function does nothing for a path that is not in a working copy.
 """
 
 import re
+import threading
+import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from dtrain.config.paths import url_of
+from dtrain import log
+from dtrain.config.paths import run_path, url_of
+from dtrain.errors import ConfigError, Error
 from dtrain.link.folders import MAX_DEPTH
 from dtrain.link.journal import JOURNAL
 from dtrain.link.status import STATUS
@@ -19,6 +23,7 @@ from dtrain.remote.working_copy import Layout, WorkingCopy, fetch_plain
 from dtrain.storage.retention import reasons_to_keep
 from dtrain.storage.tree import FROZEN, Tree, frozen_name
 
+FOLLOW_SECONDS = 5.0  # between two looks at the store, for a dashboard
 _TOP_LEVEL_WEIGHTS = re.compile(r"(model|optimizer)_(latest|best)\.pt")
 _RECORD = re.compile(r"[^/]+\.(json|ini)|checkpoints/.*\.json")
 
@@ -70,6 +75,31 @@ def refresh_below(root: Path, journal: bool = True, depth: int = MAX_DEPTH) -> N
         local = [path.name for path in root.glob("*/")]  # which may have been deleted from the store
         names = {name for name in (*stored, *local) if not name.startswith(".")} - {MANIFESTS, OBJECTS}
         in_parallel(lambda name: refresh_below(root / name, journal, depth - 1), names)
+
+
+def open_root(name: str) -> Path:
+    """The local folder for a run, or a folder of runs, that a user has named. Raises ConfigError if there is none."""
+    root = run_path(name)
+    refresh_below(root)
+    if not root.is_dir():
+        what = "holds no run" if url_of(root) else "is not a folder"
+        raise ConfigError(f"{name} {what}. Give a run folder or a work_dir.")
+    return root
+
+
+def follow(roots: Iterable[Path]) -> None:
+    """Keep refreshing the runs below some folders, for as long as the process lives."""
+
+    def keep_refreshing(root: Path) -> None:
+        while True:
+            time.sleep(FOLLOW_SECONDS)
+            try:
+                refresh_below(root)
+            except Error as error:
+                log.net.warning("%s The page may be out of date.", error)
+
+    for root in filter(url_of, roots):
+        threading.Thread(target=keep_refreshing, args=(root,), name="dtrain-follow", daemon=True).start()
 
 
 def refresh_weights(source: Path) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from dtrain import log
 from dtrain.cluster import launch
 from dtrain.config.opt import Opt
+from dtrain.config.paths import address_of
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator
 from dtrain.link import display
@@ -15,11 +16,13 @@ from dtrain.link.folders import find_runs
 from dtrain.link.status import STATUS
 from dtrain.reporting.terminal import Terminal
 from dtrain.run.signals import Signals
+from dtrain.storage import remote_runs
 from dtrain.storage.run_dir import new_folder
 from dtrain.studies import results, versions
 from dtrain.studies.catalog import Catalog
 from dtrain.studies.claims import Claims
 from dtrain.studies.plan import StudyPlan, format_settings
+from dtrain.studies.remote_study import mirrored
 from dtrain.studies.resources import Resources
 from dtrain.studies.results import Study
 from dtrain.studies.scheduler import Scheduler
@@ -84,15 +87,15 @@ def sweep(
     root = _study_folder(ctx)
     resume_hint = "repeat the command"
     if ctx.model_dir is None:
-        resume_hint += f" with model_dir = {root}"
+        resume_hint += f" with model_dir = {address_of(root)}"
 
-    with Terminal.attached(ctx, launch.rank()), log.masking_secrets(secrets):
+    with Terminal.attached(ctx, launch.rank()), log.masking_secrets(secrets), mirrored(root):
         with ExitStack() as stack:
             signals = stack.enter_context(Signals().installed())
             with explain_write_errors(root):
                 claims = stack.enter_context(closing(Claims(root)))
             size = _describe_size(plan.space, point_count, bool(first_points), rounds)
-            log.std.info("study   %s: %s; %s", root, size, resources)
+            log.std.info("study   %s: %s; %s", address_of(root), size, resources)
             catalog = Catalog(plan, root, versions.register(estimator, root, keep_trials))
             scoreboard = Scoreboard(claims)
             strategy: Strategy
@@ -145,6 +148,7 @@ def _study_folder(ctx: Opt) -> Path:
         if launch.size() > 1:
             raise ConfigError("The tasks of a launcher share a study through its folder. Give model_dir.")
         return new_folder(ctx.work_dir, ctx.name or "study", ctx.tag)
+    remote_runs.refresh_below(ctx.model_dir, depth=1)
     if (ctx.model_dir / STATUS).exists():
         raise ConfigError(f"model_dir = {ctx.model_dir}: that is a run, and a study needs a folder of its own.")
     results.check_best_file_is_ours(ctx.model_dir)

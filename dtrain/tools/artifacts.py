@@ -6,9 +6,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from dtrain.config.paths import local_path
+from dtrain.config.paths import local_path, run_path
 from dtrain.errors import ConfigError
-from dtrain.storage import checkpoints
+from dtrain.remote.working_copy import fetch
+from dtrain.storage import checkpoints, remote_runs
 from dtrain.tools.output import drafted_anew
 
 
@@ -16,8 +17,13 @@ def find_checkpoint(run_dir: str | PathLike[str], checkpoint: str | int = "best"
     """Return the folder of one of a run's checkpoints: "best", "latest" or that of a step.
 
     In a run without validation, the best is the latest. Raises `dt.ConfigError` if the run has no such checkpoint.
+    Of a run in object storage, it is fetched to the working copy.
     """
-    return checkpoints.choose(local_path(run_dir, "run_dir"), checkpoint)
+    folder = run_path(run_dir)
+    remote_runs.refresh(folder, journal=False)
+    path = checkpoints.choose(folder, checkpoint)
+    fetch(path)
+    return path
 
 
 def read_weights(checkpoint: str | PathLike[str]) -> dict[str, Any]:

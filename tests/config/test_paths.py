@@ -79,9 +79,7 @@ def test_as_an_option_of_an_app(words, capsys):
     assert "is a URL (memory://...)" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "words", ["viz {}", "viz . --html {}", "runs {}", "ctl {} stop", "ctl {} checkpoints", "new mnist {}"]
-)
+@pytest.mark.parametrize("words", ["viz . --html {}", "new mnist {}", "fetch {0} {0}"])
 def test_to_the_dtrain_program(words, capsys):
     assert main(words.format(URL).split()) == 2
     assert "is a URL (memory://...)" in capsys.readouterr().err

@@ -124,7 +124,6 @@ def test_a_signals_save_is_sent_before_the_exit():
     assert stored().checkpoint == "step-00000008"
 
 
-@pytest.mark.xfail
 def test_training_goes_on_through_an_outage_which_is_said_and_leaves_no_backlog(link, traffic, capsys, monkeypatch):
     def come_back(trainer):
         statuses.append(status_of(trainer.run_dir)["remote"])

@@ -13,6 +13,7 @@ from support.commands import ctl
 from support.estimators import Noisy, Plain
 from support.hooks import At, by_hand, hooked, stop_at
 from support.run_folders import assert_same
+from support.waiting import wait_for
 
 import dtrain as dt
 
@@ -131,6 +132,33 @@ def test_a_failing_logger_is_a_warning_and_replaces_no_file(capsys):
     assert dt.train(Plain, model_dir="run", loggers="csv").state == "finished"
     assert "The logger csv has failed" in capsys.readouterr().err
     assert Path("run/loggers/metrics.csv").read_text() == "mine"
+
+
+def test_a_failed_logger_is_started_again_and_catches_up(monkeypatch):
+    def kill_logger_once_it_has_sent(trainer):
+        cursor = Path("run/loggers/csv.json")
+        wait_for(lambda: cursor.exists() and json.loads(cursor.read_text())["offset"])
+        (logger,) = trainer._loop.reporter._loggers._processes.values()
+        logger.kill()
+        logger.wait()
+
+    def wait_for_rows(trainer):
+        wait_for(lambda: len(from_csv(Path("run"), "valid/loss")) == 2)
+
+    monkeypatch.setattr("dtrain.reporting.loggers.processes.FIRST_RESTART_SECONDS", 0)
+    monkeypatch.setattr("dtrain.reporting.reporter.STATUS_SECONDS", 0)
+    estimator = hooked(Plain, At(7, kill_logger_once_it_has_sent), At(13, wait_for_rows))
+    result = dt.train(estimator, model_dir="run", loggers="csv")
+    assert from_csv(result.run_dir, "valid/loss") == [(row["step"], row["valid"]["loss"]) for row in result.history]
+
+
+def test_a_finished_run_sends_what_its_logger_has_missed():
+    Path("run/loggers").mkdir(parents=True)
+    Path("run/loggers/metrics.csv").write_text("mine")
+    dt.train(Plain, model_dir="run", loggers="csv")
+    Path("run/loggers/metrics.csv").unlink()
+    result = dt.train(Plain, model_dir="run")
+    assert from_csv(result.run_dir, "valid/loss") == [(row["step"], row["valid"]["loss"]) for row in result.history]
 
 
 def test_an_unknown_or_missing_logger_is_refused_before_training(monkeypatch):

@@ -13,7 +13,7 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from dtrain.config.settings import OPERATIONAL_SETTINGS
-from dtrain.link.journal import Reader
+from dtrain.link.journal import Reader, read
 from dtrain.link.messages import RESERVED, Message, is_change
 from dtrain.reporting.loggers.base import Logger
 from dtrain.reporting.loggers.processes import LOGGERS
@@ -49,6 +49,9 @@ class Feed:
         self._latest_start: Message = {}
         self._run_state = "running"
         self._is_open = False
+        if self._cursor.offset:  # an earlier process has passed the run's start
+            for message in read(logger.folder, ("start", "state")):
+                self._note(message)
 
     def catch_up(self) -> None:
         """Send all that the journal has beyond the cursor, and save the cursor."""
@@ -60,27 +63,36 @@ class Feed:
         if not self._is_open:
             cursor.record = logger.open(cursor.record, self._latest_start)
             self._is_open = True
+            self._save_cursor()  # or each attempt that fails would begin another record
         last_sent_step = max(cursor.steps.values(), default=0)
         if any(_alters_history(message) and message["s"] < last_sent_step for message in messages):
             logger.close("abandoned")
             cursor.record = logger.open(None, self._latest_start)
             cursor.steps = {}
+            cursor.offset = 0
+            self._save_cursor()
             messages, end_offset = self._read(0)
         self._send(history.filter_surviving(messages, _LOGGED_KINDS))
         logger.flush()
         cursor.offset = end_offset
-        replace_file(self._cursor_path, cursor.model_dump_json().encode())
+        self._save_cursor()
+
+    def _save_cursor(self) -> None:
+        replace_file(self._cursor_path, self._cursor.model_dump_json().encode())
 
     def _read(self, offset: int) -> tuple[list[Message], int]:
         """The messages from an offset on, and where they end. Notes the run's latest start and state."""
         reader = Reader(self._logger.folder, offset)
         messages = list(reader.messages())
         for message in messages:
-            if message["t"] == "start":
-                self._latest_start = message
-            elif message["t"] == "state":
-                self._run_state = message["state"]
+            self._note(message)
         return messages, reader.offset
+
+    def _note(self, message: Message) -> None:
+        if message["t"] == "start":
+            self._latest_start = message
+        elif message["t"] == "state":
+            self._run_state = message["state"]
 
     def _send(self, messages: Iterable[Message]) -> None:
         """Log each value whose step is beyond the last that was sent of its series."""

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from dtrain.config.paths import address_of, run_path
 from dtrain.link import display
 from dtrain.link.command_line import as_keywords, with_flags
 from dtrain.storage.tree import Tree
@@ -45,7 +46,7 @@ def render(run: RunSource, step: int, runs: Iterable[RunSource], served: bool) -
     forks = []
     for other in runs_by_folder.values():
         fork_point = other.summary.start.parent
-        if fork_point and Path(fork_point.run).resolve() == run.folder:
+        if fork_point and run_path(fork_point.run).resolve() == run.folder:
             last_step = max(finite_or_none(other.status.get("step")) or 0, fork_point.step)
             parent_lane = _find_lane(fork_point, summary, list(by_branch))
             lanes.append(Lane("fork", other.name, fork_point.step, last_step, parent_lane=parent_lane))
@@ -54,7 +55,7 @@ def render(run: RunSource, step: int, runs: Iterable[RunSource], served: bool) -
     parent = summary.start.parent
     if not (summary.checkpoints or forks or parent):
         return ""
-    parent_run = runs_by_folder.get(Path(parent.run).resolve()) if parent else None
+    parent_run = runs_by_folder.get(run_path(parent.run).resolve()) if parent else None
     fork_commands = {}
     if served:
         fork_commands = {checkpoint.label: fork_command(run, checkpoint) for checkpoint in summary.checkpoints}
@@ -81,12 +82,14 @@ def fork_command(run: RunSource, checkpoint: KeptCheckpoint) -> str:
         fork_at += " steps" if checkpoint.branch is None else "a"
     fork_folder = _unused_sibling(folder, f"{folder.name}-at-{checkpoint.step}")
     # The port is left out because a live parent has it.
-    return _start_command(run, ["port"], model_dir=str(fork_folder), fork_from=str(folder), fork_at=fork_at)
+    return _start_command(
+        run, ["port"], model_dir=address_of(fork_folder), fork_from=address_of(folder), fork_at=fork_at
+    )
 
 
 def resume_command(run: RunSource) -> str:
     """The command that resumes `run` in its folder."""
-    return _start_command(run, FORK_FLAGS, model_dir=str(run.folder or "RUN"))
+    return _start_command(run, FORK_FLAGS, model_dir=address_of(run.folder or Path("RUN")))
 
 
 def _unused_sibling(folder: Path, name: str) -> Path:

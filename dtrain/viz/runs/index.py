@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from dtrain.config.paths import url_of
 from dtrain.link.folders import find_runs
 from dtrain.summaries.ranking import Ranking
 from dtrain.summaries.summary import finite_or_none
@@ -88,4 +89,4 @@ def _live_then_newest(run: RunSource) -> tuple[bool, float]:
 def _display_path(folder: Path) -> str:
     """Spell a folder as its user would: relative to the current folder if it lies below, or else in full."""
     folder = folder.absolute()
-    return str(folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder)
+    return url_of(folder) or str(folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder)
