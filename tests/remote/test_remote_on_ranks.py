@@ -1,0 +1,53 @@
+"""Sharded ranks need no shared disk, and wait for a slow one."""
+
+import json
+import subprocess
+
+import pytest
+from support.commands import launcher
+from support.repository import ROOT
+
+from dtrain.remote.manifest import OBJECTS, read_newest, stored_parts
+from dtrain.remote.store import Store
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two")
+    scenarios = [ROOT / "tests/support/scenarios/remote.py", "resumed", "steered", "frozen", "slow_disk"]
+    done = subprocess.run(
+        [*launcher("torchrun", 2), *scenarios], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    assert done.returncode == 0, done.stdout[-9000:]
+    return folder
+
+
+def returned(folder, name):
+    return [json.loads((folder / f"{name}.{rank}.json").read_text()) for rank in (0, 1)]
+
+
+def test_each_rank_sends_and_fetches_its_own_shards_and_resumes_to_the_same_bits(folder):
+    for rank, (is_same, sent_bytes, fetched) in enumerate(returned(folder, "resumed")):
+        assert is_same and sent_bytes
+        assert fetched == [f"__{rank}_0.distcp"]
+
+
+@pytest.mark.parametrize("name", ["steered", "frozen"])
+def test_it_equals_the_run_on_a_shared_disk(folder, name):
+    assert returned(folder, name) == [True, True]
+
+
+@pytest.mark.parametrize("name", ["resumed", "steered", "frozen"])
+def test_the_store_has_just_the_objects_that_the_manifest_names(folder, name):
+    store = Store(f"file://{folder}/store/{name}")
+    named = {part.key for part in stored_parts(read_newest(store).files)}
+    assert {f"{OBJECTS}/{key}" for key in store.names(OBJECTS)} == named
+
+
+def test_disk_work_never_counts_as_a_lost_rank(folder):
+    assert returned(folder, "slow_disk") == [
+        ["finished", ["write", "write_consolidated"]],
+        ["finished", ["_checksum", "write_data"]],
+    ]
