@@ -144,8 +144,10 @@ class Estimator:
         inputs, target = self.unpack(batch)
         output = self.forward(inputs)
         known = known_loss(self)
-        target = criteria.conform_target(known, output, target, first=not self._targets_checked)
-        self._targets_checked = True
+        is_first = not (torch.compiler.is_compiling() or self._targets_checked)
+        target = criteria.conform_target(known, output, target, is_first)
+        if is_first:
+            self._targets_checked = True
         target, count = criteria.prepare_labels(known, output, target)
         return Step(self.criterion(output, target), count, None, output, target)
 
@@ -291,6 +293,10 @@ def call_step(estimator: Estimator, batch: Any, name: str, function: StepFunctio
     if function is not None:
         return as_step(function(batch))
     return as_step(estimator.step(batch, name) if name else estimator.step(batch))
+
+
+def call_valid_step(estimator: Estimator, batch: Any) -> Step | None:
+    return as_step(estimator.valid_step(batch), scoring=True)
 
 
 def as_step(result: Any, scoring: bool = False) -> Step | None:

@@ -40,7 +40,7 @@ def restore_state(state: TrainState, checkpoint: Checkpoint) -> None:
     state.progress.load_state_dict(decode_snapshot(saved["progress"]))
     for name, entry in state.entries.items():
         if "optimizer" in checkpoint or name in _ENTRIES_FOR_SCORING:
-            entry.load_state_dict(decode_snapshot(saved[name]))
+            entry.load_state_dict(decode_snapshot(saved.get(name)))
 
 
 def _require_same_data_description(then: Mapping[str, Any], about: Mapping[str, Any]) -> None:

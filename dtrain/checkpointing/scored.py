@@ -69,7 +69,7 @@ class ScoredWeights:
         if self._digest_before is None:
             return self._watch_copies(valid_step)
         model = self._estimator.model
-        calls_no_new_hook = self._estimator.ctx.compile or isinstance(model, torch.jit.ScriptModule)
+        calls_no_new_hook = isinstance(model, torch.jit.ScriptModule)
         if calls_no_new_hook or any(map(shards.is_sharded, model.parameters())):  # FSDP swaps in gathered weights
             self._detect_swap()
             return self._watch_copies(valid_step)
@@ -107,8 +107,6 @@ class ScoredWeights:
                         hooks.enter_context(layer.register_forward_hook(partial(record_output, name)))
             step = valid_step()
         ran = set(outputs)
-        if self._estimator.ctx.compile:  # compiled code calls no new hook
-            ran.add(MODEL)
         gave_output = {name for name, seen in outputs.items() if step and any(output is step.output for output in seen)}
         scored = gave_output if len(gave_output) == 1 else ran
         self._set_scored(scored.pop() if len(scored) == 1 else "", sorted(ran - {MODEL}))

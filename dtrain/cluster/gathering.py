@@ -58,6 +58,11 @@ def using_cluster(cluster: Cluster, interceptor: Callable[[Tensor], Tensor] | No
         _scopes.pop()
 
 
+def is_intercepted() -> bool:
+    """Whether something answers `gather` in place of the ranks, as it does while gradients are cached."""
+    return _scopes[-1].interceptor is not None
+
+
 def gather(tensor: Tensor) -> Tensor:
     """The rows of every rank and pass, in the order of the batch, with gradients. All must make the same calls."""
     scope = _scopes[-1]

@@ -179,7 +179,7 @@ def _build_engine(
     runtime = Runtime(config, cluster, estimator, _stored_layout(spec, estimator), built.sharding, undo)
     steering = Steering(config, estimator, built.optimizers.values(), built.curve, changes, runtime.check_division)
     evaluator = Evaluator(estimator, built.metrics, runtime, hooks, app, average)
-    runner = StepRunner(estimator, runtime, Meter(evaluator.additive, runtime.cuda_graphs), steering.groups)
+    runner = StepRunner(estimator, runtime, Meter(evaluator.additive), steering.groups, average)
     losses = LossWatch()
     checkpoint_entries: dict[str, Stateful] = {
         "scores": evaluator.scores,
@@ -188,6 +188,8 @@ def _build_engine(
         "losses": losses,
         "matmul": runtime.matmul,
     }
+    if runtime.compiler:
+        checkpoint_entries["compiler"] = runtime.compiler
     state = TrainState(estimator, built.optimizers, average, modes, app, evaluator.scored, checkpoint_entries, cluster)
     return Engine(state, runtime, steering, runner, evaluator, hooks, losses)
 

@@ -14,12 +14,13 @@ from dtrain import log
 from dtrain.checkpointing.app_state import AppState
 from dtrain.checkpointing.scored import ScoredWeights
 from dtrain.cluster.local import Cluster
+from dtrain.compiling.validation import ValidationCompiler
 from dtrain.data.splits.base import Split
 from dtrain.engine.hook_runner import HookRunner
 from dtrain.engine.misclassified import MisclassificationCollector, MisclassificationReporter, Misclassifications
 from dtrain.engine.runtime import Runtime
 from dtrain.errors import ConfigError, LostContact, PeerFailed, did_you_mean
-from dtrain.estimator import Estimator, all_buffers, as_step
+from dtrain.estimator import Estimator, all_buffers, call_valid_step
 from dtrain.link.messages import RESERVED, Message
 from dtrain.metrics.confusion import CONFUSION
 from dtrain.metrics.meter import Meter, MetricSums, Step
@@ -58,6 +59,8 @@ class Evaluator:
         self._hooks = hooks
         self._app_state = app_state
         self._average = average
+        self._valid_step = partial(call_valid_step, estimator)
+        self._compiler = ValidationCompiler(estimator, runtime.compiler) if runtime.compiler else None
         self.scores = Scores()
         has_hooks_before_pass = bool(hooks.callbacks["pre_epoch"] or hooks.callbacks["pre_step"])
         self.scored = ScoredWeights(estimator, hooks.hooks, has_hooks_before_pass, self.scores)
@@ -214,7 +217,8 @@ class Evaluator:
         self, split: Split, stopping: Callable[[], object], misclassified: MisclassificationCollector
     ) -> tuple[dict[str, float], Misclassifications]:
         hooks = self._hooks
-        meter = Meter(self.additive, self._runtime.cuda_graphs)
+        meter = Meter(self.additive)
+        run_pass = partial(self._pass, self._compiler.for_set(split.num_batch) if self._compiler else self._valid_step)
         whole_set = WholeSetMetrics(self._whole_set_metrics, self._cluster)
         stop_poll = _StopPoll(self._cluster, stopping)
         with closing(split.read()) as batches:
@@ -224,7 +228,7 @@ class Evaluator:
                 hooks.call("pre_step")
                 for inputs, samples in batch.passes:
                     is_first = number == 1 and not self._findings
-                    step = self.scored.watch(partial(self._pass, inputs)) if is_first else self._pass(inputs)
+                    step = self.scored.watch(partial(run_pass, inputs)) if is_first else run_pass(inputs)
                     if step is not None:
                         meter.add(step, samples)
                         whole_set.add(number, samples, step.output, step.target)
@@ -251,9 +255,9 @@ class Evaluator:
                 f"metrics = {missing[0]}: it needs a step that returns dt.Step(loss, output=..., target=...)."
             )
 
-    def _pass(self, inputs: Any) -> Step | None:
+    def _pass(self, valid_step: Callable[[Any], Step | None], inputs: Any) -> Step | None:
         with self._runtime.autocast():
-            return as_step(self._estimator.valid_step(inputs), scoring=True)
+            return valid_step(inputs)
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:

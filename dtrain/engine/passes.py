@@ -248,7 +248,10 @@ class PassRunner:
         for param, _ in earlier:
             param.grad = None
         with region("forward"), self._runtime.autocast():
-            step = call_step(self._estimator, inputs, objective.optimizer, objective.function)
+            if compiler := self._runtime.compiler:
+                step = compiler.call_step(inputs, objective)
+            else:
+                step = call_step(self._estimator, inputs, objective.optimizer, objective.function)
         for param in params:
             if param.grad is not None and shards.local(param.grad).any():
                 raise ConfigError(_INNER_BACKWARD)

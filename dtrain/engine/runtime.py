@@ -11,19 +11,21 @@ from torch import Tensor
 from dtrain.cluster import batchnorm, gathering
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.reducer import Reducer
+from dtrain.compiling.compiler import Level, Limit, StepCompiler
 from dtrain.config.config import Config
 from dtrain.data.splits.base import Batch
 from dtrain.engine.division_guards import DivisionGuards
-from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, all_layers, has_own_optimize
 from dtrain.model import blocks, onednn_matmul
 from dtrain.model.activation_checkpointing import checkpoint_activations
-from dtrain.model.compiling import compile_model
 from dtrain.probes import layout
 from dtrain.probes.division import DivisionGuard, require_samples_in_every_pass
+from dtrain.run import identity
 from dtrain.sharding import Sharding
 from dtrain.sharding.arithmetic import WholeTensorArithmetic
 from dtrain.sharding.update import ReplicatedReducer
+from dtrain.state import digest
+from dtrain.state.code import CodeDigests
 from dtrain.update import Objective
 from dtrain.utils import seeding
 
@@ -56,8 +58,6 @@ class Runtime:
         self.sharding = sharding
         self._autocast_dtype = _AUTOCAST_DTYPES.get(ctx.precision)
         self._reducers: dict[str, tuple[list[int], Reducer]] = {}  # by optimizer, with the ids of its parameters
-        wants_graphs = ctx.compile_mode in ("reduce-overhead", "max-autotune")
-        self.cuda_graphs = ctx.compile and self.device.type == "cuda" and wants_graphs
 
         self.channels_last = self._choose_layout(channels_last)
         estimator.data.set_channels_last(self.channels_last)
@@ -69,10 +69,21 @@ class Runtime:
         self._sync_bn = self._share_batchnorm_statistics()
         if config.builtin("checkpoint_activations"):
             self._checkpoint_activations(config)
-        if ctx.compile:
-            compile_model(estimator.model, ctx.compile_mode, undo)
         onednn = onednn_matmul.is_applicable(ctx, self.device) and onednn_matmul.is_preferred(ctx.matmul)
         self.matmul = undo.enter_context(closing(onednn_matmul.Router(onednn, cluster, lambda: estimator.ctx)))
+        self.compiler = self._make_compiler(config) if ctx.compile else None
+
+    def _make_compiler(self, config: Config) -> StepCompiler:
+        limit = Limit()
+        if self.shares_statistics:
+            limit = Limit(Level.MODEL, "the ranks share BatchNorm's statistics")
+        elif config.builtin("checkpoint_activations"):
+            limit = Limit(Level.MODEL, "it recomputes activations")
+        app = type(self._estimator)
+        methods = CodeDigests(user_objects=[app])
+        methods.add("the step", [app.step, app.unpack, app.forward, app.criterion])
+        code = digest.of_object([methods.digests, identity.describe_as_built(self._estimator).code])
+        return StepCompiler(self._estimator, limit, code, self.matmul, self._undo)
 
     def _choose_layout(self, chosen_before: bool | None) -> bool:
         """Whether batches are to be channels-last."""
@@ -114,8 +125,6 @@ class Runtime:
 
     def check_division(self, passes: int) -> None:
         """Raise ConfigError unless the ranks can each cut their share of a step into so many passes."""
-        if self.cuda_graphs and passes > 1:
-            raise ConfigError("The CUDA graphs of this compile_mode overwrite the gradients that accumulate adds up.")
         self.division.check(passes)
         if self.shares_statistics and self._ctx.sync_bn:
             require_samples_in_every_pass(self._estimator.data, passes, "sync_bn")
@@ -136,17 +145,17 @@ class Runtime:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context of each forward pass."""
-        if self.cuda_graphs:  # or a second call of the model would overwrite the outputs of the first
-            torch.compiler.cudagraph_mark_step_begin()
         return _NO_CONTEXT if self._autocast_dtype is None else torch.autocast(self.device.type, self._autocast_dtype)
 
     def scaler(self) -> torch.amp.GradScaler | None:
         """A new GradScaler for an optimizer, if the precision needs it."""
         return torch.amp.GradScaler(self.device.type) if self._autocast_dtype == torch.float16 else None
 
-    def around_passes(self) -> AbstractContextManager[None]:
+    def around_passes(self) -> AbstractContextManager[Any]:
         """The context of the forward and backward passes that a rank makes for one update."""
-        return self.sharding.lockstep.training() if self.sharding else _NO_CONTEXT
+        if self.sharding:
+            return self.sharding.lockstep.training()
+        return self.compiler.around_passes if self.compiler else _NO_CONTEXT
 
     def around_users_update(self) -> AbstractContextManager[Any]:
         """The context of code that is not dtrain's, and that computes with the weights and their gradients."""

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from dtrain import optim
 from dtrain.cluster import shards
+from dtrain.compiling.compiler import StepCompiler
 from dtrain.data.splits.base import Batch
 from dtrain.engine.closures import Closures
 from dtrain.engine.passes import PassRunner, scale_gradients
@@ -19,6 +20,7 @@ from dtrain.engine.update_check import UpdateCheck
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, has_own_optimize
 from dtrain.metrics.meter import Meter
+from dtrain.model.average import WeightAverage
 from dtrain.model.optimizers import prepare_fused_step
 from dtrain.probes.division import DivisionGuard
 from dtrain.steering.groups import OptimizerGroups
@@ -32,7 +34,10 @@ Evaluation = tuple[Objective, Batch, DivisionGuard | None]
 class StepRunner:
     """Turns a batch into gradients, and gradients into new weights. It keeps the loss scales, and feeds `meter`."""
 
-    def __init__(self, estimator: Estimator, runtime: Runtime, meter: Meter, groups: OptimizerGroups) -> None:
+    def __init__(
+        self, estimator: Estimator, runtime: Runtime, meter: Meter, groups: OptimizerGroups, average: WeightAverage
+    ) -> None:
+        self._average = average
         self._estimator = estimator
         self._runtime = runtime
         self.meter = meter
@@ -60,12 +65,33 @@ class StepRunner:
             with self._runtime.around_step(batch):
                 if self._is_custom:
                     self._run_own_optimize(WholeBatch(batch))
-                else:
+                elif not (self._runtime.compiler and self._run_as_one_graph(self._runtime.compiler, batch)):
                     Estimator.optimize(self._estimator, WholeBatch(batch))
         finally:
             self._in_step = False
             self._computed.clear()
         self.meter.steps += 1
+
+    def _run_as_one_graph(self, compiler: StepCompiler, batch: Batch) -> bool:
+        """Do what the default `optimize` and the average's update do, if the compiler can. Returns whether it could."""
+        if not compiler.takes_whole_step(batch.passes):
+            return False
+        inputs, samples = batch.passes[0]
+        for param in self.passes.parameters[""]:
+            param.grad = None
+        lerp = self._average.next_lerp()
+        self.updated = True
+        with region("compiled step"), self._runtime.autocast():
+            whole = compiler.whole_step(inputs, lerp)
+        if whole is None:
+            self.updated = False
+            return False
+        if whole.step is not None:
+            self.meter.add(whole.step, samples)
+            if self._estimator.ctx["clip_norm"] or "" not in self._norms:
+                self._norms[""].append(whole.norm)
+            self._average.has_lerped = lerp is not None
+        return True
 
     def _run_own_optimize(self, batch: WholeBatch) -> None:
         self.updated = True  # it may write to the weights at any time

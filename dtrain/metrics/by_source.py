@@ -1,6 +1,6 @@
 """Each source's share and loss in the steps of a Mix, from what those steps return anyway."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -46,7 +46,6 @@ class SourceMeter:
         self,
         names: Sequence[str],
         criterion: Any,
-        retain: Callable[[Tensor], Tensor],
         keeps_order: bool,
         is_default_step: bool,
     ) -> None:
@@ -55,7 +54,6 @@ class SourceMeter:
         self._passes: Sequence[tuple[Any, int]] = ()  # of this step
         self._names = names
         self._criterion = criterion
-        self._retain = retain  # detaches a tensor, or copies it
         self._is_known = True
         self._expected: Sequence[np.ndarray] = ()  # the sources of this step's passes
         self._staged: list[Any] = []  # for each pass of this step so far: a _Pass, its sums, or None
@@ -137,7 +135,7 @@ class SourceMeter:
             raise _Unknown("the step's target is not the batch's own tensor, so its rows may be in another order")
         if not _is_stateless(self._criterion):
             raise _Unknown("the criterion is neither a loss of torch.nn nor a plain function")
-        entry = _Pass(sources, self._retain(output), target, self._retain(step.loss))
+        entry = _Pass(sources, output.detach(), target, step.loss.detach())
         return entry if output.numel() <= MAX_PENDING_ELEMENTS else self._score([entry])
 
     def _sum_given(self, given: Any, sources: np.ndarray) -> Tensor:

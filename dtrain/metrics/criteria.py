@@ -98,15 +98,16 @@ class Labels(NamedTuple):
 def prepare_labels(criterion: Any, output: Any, target: Any) -> tuple[Any, Labels | None]:
     """The target to give to the loss, and for a cross-entropy what that is a mean over.
 
-    A label out of range would make a GPU useless to the process, and looking for one would wait for the GPU. So there
-    it is brought into range, and `read_counts` finds it at the next sync point, before anything is saved.
+    A label out of range would make a GPU useless to the process, and looking for one would wait for the GPU. So there,
+    and in compiled code, it is brought into range, and `read_counts` finds it at the next sync point, before any save.
     """
     are_tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
     if not (are_tensors and isinstance(criterion, CLASS_LOSSES) and target.dtype == torch.int64):
         return target, None
     ignored = criterion.ignore_index
     classes = output.shape[1]
-    safe_target = target if target.is_cpu else _in_range(target, ignored, classes)
+    raises_plainly = target.is_cpu and not torch.compiler.is_compiling()
+    safe_target = target if raises_plainly else _in_range(target, ignored, classes)
     if criterion.weight is None and target.ndim == 1:
         return safe_target, Labels(target, ignored, classes)
     counted = target != ignored

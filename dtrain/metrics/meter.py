@@ -75,14 +75,10 @@ class MetricSums:
 
 
 class Meter:
-    """Accumulates the losses and metrics of steps on their device, until `drain` reads them.
+    """Accumulates the losses and metrics of steps on their device, until `drain` reads them."""
 
-    With `copy_tensors` it keeps copies, for when the next step overwrites a step's tensors, as under CUDA graphs.
-    """
-
-    def __init__(self, metrics: Mapping[str, Additive], copy_tensors: bool = False) -> None:
+    def __init__(self, metrics: Mapping[str, Additive]) -> None:
         self.metrics = metrics
-        self._retain = _copy if copy_tensors else Tensor.detach
         self.steps = 0  # the caller counts them
         self._means: defaultdict[str, list[_Mean]] = defaultdict(list)
         self._pending: list[tuple[Any, Any]] = []  # outputs with their targets, not yet scored
@@ -102,7 +98,7 @@ class Meter:
             self._latest = []
         self.latest_output = output
         if step.loss is not None:
-            self._means[loss_name].append((self.steps, self._retain(step.loss), count))
+            self._means[loss_name].append((self.steps, step.loss.detach(), count))
             if self.by_source is not None and loss_name == "loss":
                 self.by_source.add(step)
         if step.metrics:
@@ -119,7 +115,7 @@ class Meter:
         size = output.numel() if isinstance(output, Tensor) and isinstance(step.target, Tensor) else None
         if size is not None and size <= MAX_PENDING_ELEMENTS:
             # Scoring many small batches at once costs far less than scoring each.
-            pair = (self._retain(output), step.target)
+            pair = (output.detach(), step.target)
             self._pending.append(pair)
             self._latest.append(pair)
             self._pending_elements += size
@@ -132,7 +128,7 @@ class Meter:
 
     def track_sources(self, names: Sequence[str], criterion: Any, keeps_order: bool, is_default_step: bool) -> None:
         """Also report the share and the loss of each of these sources of a Mix, if there are any."""
-        self.by_source = SourceMeter(names, criterion, self._retain, keeps_order, is_default_step) if names else None
+        self.by_source = SourceMeter(names, criterion, keeps_order, is_default_step) if names else None
 
     def expect_sources(self, sources: Sequence[np.ndarray], passes: Sequence[tuple[Any, int]]) -> None:
         """Before a step: take note of the source of each sample in each of its passes, if the data is a Mix."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,14 @@ from dtrain.utils import private
 _EMA_WARM_UP = 9  # the decay of update n is at most (n - 1) / (n + 9)
 
 
+class Lerp(NamedTuple):
+    """An update of the average, which moves each of `means` by `weight` towards its tensor in `live`."""
+
+    means: list[Tensor]
+    live: list[Tensor]
+    weight: float
+
+
 class WeightAverage:
     """The weights that are scored: the EMA or SWA's equal mean of what is trained, or a schedule-free optimizer's.
 
@@ -31,6 +39,7 @@ class WeightAverage:
         default_start = "75%" if ctx.average == "swa" else "0 steps"
         self._start = Length.parse(ctx.average_start or default_start)
         self._count = 0  # of updates
+        self.has_lerped = False  # whether a compiled step has done what `next_lerp` returned
         self._model = model
         self._optimizers = list(optimizers)
         self._schedule_free: list[Any] = list(filter(optim.has_train_eval_modes, self._optimizers))
@@ -86,23 +95,41 @@ class WeightAverage:
     @torch.no_grad()
     def update(self, step: int, extent: Extent) -> None:
         """Add the weights of this step to the average, if averaging has begun."""
+        if self.has_lerped:
+            self.has_lerped = False
+            self._count += 1
+            return
         if count_groups(self._optimizers) != self._group_count:
             self._find_added_weights()
         if not self._count and step < self.first_step(extent):
             return
-        # A frozen weight is its own average, until it is unfrozen.
-        for index, tensor in enumerate(self._live):
-            is_new = index not in self._means and index not in self._schedule_free_indices
-            if is_new and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
-                self._means[index] = _upcast_copy(tensor)
+        self._means |= {index: _upcast_copy(self._live[index]) for index in self._lacking_means()}
+        means, live, weight = self._lerp()
         self._count += 1
-        if self._decay is None:
-            decay = 1 - 1 / self._count
-        else:  # EMA starts with a short memory, or it would take thousands of steps to forget the first weights
-            decay = min(self._decay, (self._count - 1) / (self._count + _EMA_WARM_UP))
-        live = [shards.local(self._live[index]).to(mean.dtype) for index, mean in self._means.items()]
-        if live:
-            private.foreach("lerp_")(list(map(shards.local, self._means.values())), live, 1 - decay)
+        if means:
+            upcast = [shards.local(tensor).to(mean.dtype) for mean, tensor in zip(means, live, strict=True)]
+            private.foreach("lerp_")(list(map(shards.local, means)), upcast, weight)
+
+    def next_lerp(self) -> Lerp | None:
+        """The next update, unless it has more to do, as the first has, or nothing."""
+        if not self._count or count_groups(self._optimizers) != self._group_count or self._lacking_means():
+            return None
+        return self._lerp()
+
+    def _lacking_means(self) -> list[int]:
+        """The indices of the tensors that need a mean and have none. A frozen weight is its own, until it thaws."""
+        return [
+            index
+            for index, tensor in enumerate(self._live)
+            if index not in self._means and index not in self._schedule_free_indices
+            if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
+        ]
+
+    def _lerp(self) -> Lerp:
+        count = self._count + 1
+        # EMA starts with a short memory, or it would take thousands of steps to forget the first weights.
+        decay = 1 - 1 / count if self._decay is None else min(self._decay, (count - 1) / (count + _EMA_WARM_UP))
+        return Lerp(list(self._means.values()), [self._live[index] for index in self._means], 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -5,12 +5,13 @@ it, with megabytes of scratch space, so it gets only the shapes of the first ste
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from dtrain.cluster.local import Cluster
 from dtrain.config.opt import Opt
@@ -26,7 +27,7 @@ _NO_CONTEXT = nullcontext()
 
 def is_applicable(ctx: Opt, device: torch.device) -> bool:
     """Whether the setting `matmul` has any effect with these settings, on this device."""
-    return device.type == "cpu" and not ctx.compile and ctx.precision in ("fp32", "tf32")
+    return device.type == "cpu" and ctx.precision in ("fp32", "tf32")
 
 
 def is_preferred(matmul: str) -> bool:
@@ -88,6 +89,11 @@ class Router:
         if self._enabled and self._routed_partition:
             self._routing.enter_context(through_onednn(self._shapes[partition]))
 
+    @property
+    def routed(self) -> frozenset[Shape]:
+        """The shapes that go to oneDNN now."""
+        return frozenset(self._shapes.get(self._routed_partition, ()) if self._enabled else ())
+
     def state_dict(self) -> dict[str, list[Shape]]:
         return self._shapes
 
@@ -126,6 +132,48 @@ def through_onednn(shapes: Iterable[Shape]) -> Iterator[None]:
         yield
 
 
+def route_in_graph(module: fx.GraphModule, shapes: Collection[Shape]) -> None:
+    """Give oneDNN the products of these shapes in a graph of ATen's operations, which calls no replaced kernel."""
+    aten = torch.ops.aten
+    for node in list(module.graph.nodes):
+        if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
+            continue
+        *biases, left, right = node.args
+        *bias_values, left_value, right_value = (argument.meta["val"] for argument in node.args)
+        if _shape_if_routable(left_value, right_value) in shapes and all(_is_row(b, right_value) for b in bias_values):
+            node.target = _product_operator()
+            node.args = left, right, next(iter(biases), None)
+    module.recompile()
+
+
+@cache
+def _product_operator() -> Any:
+    """An operator of our own around oneDNN's, which Inductor takes only with constant weights."""
+    linear = private.onednn_linear()
+    name = "dtrain::onednn_product"
+    torch.library.define(name, "(Tensor left, Tensor right, Tensor? bias) -> Tensor")
+    torch.library.impl(name, "CPU", lambda left, right, bias: linear(left, right.T, bias, "none", (), ""))
+    torch.library.register_fake(name, lambda left, right, bias: left.new_empty(len(left), right.shape[1]))
+    return torch.ops.dtrain.onednn_product.default
+
+
+def _shape_if_routable(left: Tensor, right: Tensor) -> Shape | None:
+    """The shape of a product, unless oneDNN cannot take its matrices."""
+    left_shape = left.shape
+    right_shape = right.shape
+    is_routable = (
+        len(left_shape) == len(right_shape) == 2
+        and left_shape[1] == right_shape[0]
+        and left.dtype is right.dtype is torch.float32
+        and right.stride() in ((right_shape[1], 1), (1, right_shape[0]))  # dense, by rows or by columns
+    )
+    return (left_shape[0], left_shape[1], right_shape[1]) if is_routable else None
+
+
+def _is_row(bias: Tensor, right: Tensor) -> bool:
+    return bias.shape == right.shape[1:] and bias.dtype is right.dtype and bias.is_contiguous()
+
+
 @contextmanager
 def _replaced_kernels(should_route: Callable[[Shape, Tensor], bool]) -> Iterator[None]:
     """Replace torch's CPU kernels of mm and addmm with ones that call oneDNN if `should_route(shape, left)`.
@@ -135,15 +183,8 @@ def _replaced_kernels(should_route: Callable[[Shape, Tensor], bool]) -> Iterator
     linear = private.onednn_linear()
 
     def uses_onednn(left: Tensor, right: Tensor) -> bool:
-        left_shape = left.shape
-        right_shape = right.shape
-        return (
-            len(left_shape) == len(right_shape) == 2
-            and left_shape[1] == right_shape[0]
-            and left.dtype is right.dtype is torch.float32
-            and should_route((left_shape[0], left_shape[1], right_shape[1]), left)
-            and right.stride() in ((right_shape[1], 1), (1, right_shape[0]))  # dense, by rows or by columns
-        )
+        shape = _shape_if_routable(left, right)
+        return shape is not None and should_route(shape, left)
 
     # torch's own kernels remain as the forms that take `out`.
     def mm(left: Tensor, right: Tensor) -> Tensor:
@@ -152,8 +193,8 @@ def _replaced_kernels(should_route: Callable[[Shape, Tensor], bool]) -> Iterator
         return torch.mm(left, right, out=left.new_empty(0))
 
     def addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
-        if uses_onednn(left, right) and not factors and bias.shape == right.shape[1:] and bias.dtype is left.dtype:
-            return linear(left, right.T, bias.contiguous(), "none", (), "")
+        if uses_onednn(left, right) and not factors and _is_row(bias, right):
+            return linear(left, right.T, bias, "none", (), "")
         return torch.addmm(bias, left, right, **factors, out=left.new_empty(0))
 
     with private.temporary_kernels() as library:

@@ -7,8 +7,8 @@ one, or else raises `Unsupported`. A name that is only compared with others can 
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -84,10 +84,22 @@ def hook_tables(layer: nn.Module) -> list[dict[Any, Any]]:
     return [table for name, table in vars(layer).items() if "_hooks" in name and isinstance(table, dict)]
 
 
-def compile_whole_call(module: nn.Module, compiler: Callable[[Any], Any]) -> None:
-    """Compile a module's call in place, as `Module.compile` does, but through a function that is not torch's."""
-    call = _attribute(module, "_call_impl", "the setting compile")
-    module._compiled_call_impl = compiler(lambda *args, **kwargs: call(*args, **kwargs))
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    """Return what a call of the module runs, its hooks included, unless it is compiled."""
+    return _attribute(module, "_call_impl", "the setting compile")
+
+
+@contextmanager
+def replacing_call(module: nn.Module, call: Callable[..., Any]) -> Iterator[None]:
+    """Have a module's calls go to `call`, as `Module.compile` does."""
+    before = vars(module).get("_compiled_call_impl")
+    module._compiled_call_impl = call
+    try:
+        yield
+    finally:
+        module._compiled_call_impl = before
+        if before is None:
+            del module._compiled_call_impl
 
 
 def reset_method(module: nn.Module) -> Callable[[], None] | None:
@@ -147,6 +159,41 @@ def foreach(method: str) -> Callable[..., Any]:
 def _foreach_fallback(method: str, tensors: Sequence[Tensor], *operands: Any) -> list[Tensor]:
     columns = [operand if isinstance(operand, list) else [operand] * len(tensors) for operand in operands]
     return [getattr(tensor, method)(*arguments) for tensor, *arguments in zip(tensors, *columns, strict=True)]
+
+
+# torch: optimizers
+
+
+def step_hook_tables(optimizer: Any) -> list[dict[Any, Any]]:
+    """Return the dicts that hold the hooks around this optimizer's step, and around every optimizer's."""
+    purpose = "the setting compile"
+    own = [_attribute(optimizer, f"_optimizer_step_{when}_hooks", purpose) for when in ("pre", "post")]
+    names = (f"torch.optim.optimizer:_global_optimizer_{when}_hooks" for when in ("pre", "post"))
+    return own + [_required(name, purpose) for name in names]
+
+
+def has_replaced_step(optimizer: Any) -> bool:
+    """Whether the optimizer's `step` was replaced on the object itself, other than by a scheduler of torch's."""
+    return "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+# torch: compiling
+
+
+def is_compiler_error(error: BaseException) -> bool:
+    """Whether torch.compile has raised this, rather than the code that it has compiled."""
+    return type(error).__module__.startswith(("torch._dynamo.", "torch._inductor."))
+
+
+def is_missing_compiler(error: BaseException) -> bool:
+    """Whether such an error says that there is no C++ compiler, or no Triton that can be used."""
+    names = {type(cause).__name__ for cause in (error, getattr(error, "inner_exception", None))}
+    return bool(names & {"InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton"})
+
+
+def has_activation_checkpoints(module: Any) -> bool:
+    """Whether a graph from Dynamo calls torch.utils.checkpoint."""
+    return any("activation_checkpoint" in str(node.target) for node in module.graph.nodes)
 
 
 # torch: kernels

@@ -70,6 +70,6 @@ def test_blocks_with_and_without_buffers_can_be_compiled(monkeypatch):
             return nn.Sequential(*(nn.Sequential(nn.Linear(6, 6), norm, nn.Tanh()) for norm in norms)).double()
 
     compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, mode: compile_(function, backend="aot_eager"))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend="aot_eager"))
     with dt.ctx(max_steps=3):
         assert_same(dt.train(Mixed, checkpoint_activations=True, compile=True), dt.train(Mixed), 1e-12)

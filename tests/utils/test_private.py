@@ -11,6 +11,7 @@ import random
 import re
 import sys
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,6 +20,7 @@ import pytest
 import torch
 from support.repository import ROOT
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, default_collate
 
@@ -57,8 +59,40 @@ def test_compiling_adds_a_level_to_names():
 def test_a_module_is_called_through_what_the_compiler_returns():
     layer = nn.Identity()
     layer.register_forward_hook(lambda _, given, result: result + 1)
-    private.compile_whole_call(layer, lambda call: lambda x: 10 * call(x))
-    assert layer(1) == 20
+    call = private.plain_call(layer)
+    with private.replacing_call(layer, lambda x: 10 * call(x)):
+        assert layer(1) == 20
+    assert layer(1) == 2
+
+
+def test_an_optimizers_hooks_and_its_replaced_step_are_found():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert not any(private.step_hook_tables(optimizer)) and not private.has_replaced_step(optimizer)
+    optimizer.register_step_pre_hook(print)
+    optimizer.register_step_post_hook(print)
+    with register_optimizer_step_pre_hook(print), register_optimizer_step_post_hook(print):
+        assert list(map(len, private.step_hook_tables(optimizer))) == [1] * 4
+    optimizer.step = print
+    assert private.has_replaced_step(optimizer)
+
+
+@pytest.mark.medium
+def test_the_compilers_errors_and_graphs_are_recognised():
+    from torch._inductor import exc
+
+    graphs = []
+    capture = partial(torch.compile, backend=lambda module, _: graphs.append(module) or module, fullgraph=True)
+    capture(lambda x: checkpoint(torch.sin, x, use_reentrant=False))(torch.ones(1))
+    capture(lambda x: x.sin())(torch.ones(1))
+    assert list(map(private.has_activation_checkpoints, graphs)) == [True, False]
+
+    with pytest.raises(RuntimeError) as untraceable:
+        capture(lambda x: 1 if x > 0 else 2)(torch.ones(1))
+    assert private.is_compiler_error(untraceable.value) and not private.is_compiler_error(RuntimeError())
+    assert not private.is_missing_compiler(untraceable.value)
+    assert private.is_missing_compiler(exc.InductorError(exc.InvalidCxxCompiler(), None))
+    assert private.is_missing_compiler(exc.TritonMissing(None))
 
 
 def test_attention_is_reset_by_its_private_method():
