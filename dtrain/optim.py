@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
+from enum import Enum
 from typing import Any, TypeVar
 
 import torch
@@ -32,6 +33,15 @@ CONFIGURED_KEYS = (
     "foreach",
     "capturable",
 )
+
+
+class _OwnRates(Enum):
+    OWN_RATES = "own rates"
+
+
+OWN_RATES = (
+    _OwnRates.OWN_RATES
+)  # from `build_curve`: the user's code sets each group's rate, and steering multiplies it
 
 
 class Parameters(dict[str, nn.Parameter]):

@@ -29,6 +29,11 @@ class WholeBatch:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
 
+    @property
+    def local_passes(self) -> list[Any]:
+        """What `step` would be given in each of this rank's passes. Code that reads it depends on that division."""
+        return [inputs for inputs, _ in self.batch.passes]
+
     def __getitem__(self, key: Any) -> NoReturn:
         raise ConfigError(
             "The batch that optimize gets stands for the samples of all ranks and passes, and cannot be read. Pass it"

@@ -1,6 +1,7 @@
 """Metrics that are not sums: a user's function, or a torchmetrics object. They are computed in validation only."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,7 +40,8 @@ class WholeSetMetrics:
         """The value of each metric over all ranks, each of which must call this."""
         scores = self._call_functions() if self.functions else {}
         for name, metric in self.objects.items():
-            scores[name] = self._compute(metric)
+            with synced_over(self.cluster, metric):
+                scores[name] = metric.compute()
         return dict(pair for name, score in scores.items() for pair in _flatten_score(name, score))
 
     def _call_functions(self) -> dict[str, Any]:
@@ -55,30 +57,33 @@ class WholeSetMetrics:
             scores[name] = function(join_outputs(outputs, sizes), join_outputs(targets, sizes))
         return scores
 
-    def _compute(self, metric: nn.Module) -> Any:
-        """Compute a torchmetrics object. It merges the ranks itself, once shown how to gather on this cluster."""
 
-        def gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
-            parts = self.cluster.all_gather(tensor.cpu())
-            non_empty = [part for part in parts if part.numel()]
-            return [part.to(tensor.device) for part in non_empty or parts]
+@contextmanager
+def synced_over(cluster: Cluster, module: nn.Module) -> Iterator[None]:
+    """Show the torchmetrics objects in a module how to gather on this cluster. They merge the ranks themselves."""
 
-        overrides: dict[str, Callable[..., Any]] = {
-            "dist_sync_fn": gather,
-            "distributed_available_fn": lambda: self.cluster.size > 1,
-        }
-        originals = {
-            member: {key: vars(member)[key] for key in overrides}
-            for member in metric.modules()
-            if "dist_sync_fn" in vars(member)
-        }
-        try:
-            for member in originals:
-                vars(member).update(overrides)
-            return metric.compute()  # type: ignore[operator]
-        finally:
-            for member, original in originals.items():
-                vars(member).update(original)
+    def gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
+        parts = cluster.all_gather(tensor.cpu())
+        non_empty = [part for part in parts if part.numel()]
+        return [part.to(tensor.device) for part in non_empty or parts]
+
+    overrides: dict[str, Callable[..., Any]] = {
+        "dist_sync_fn": gather,
+        "distributed_available_fn": lambda: cluster.size > 1,
+    }
+    # Not a dict, since a torchmetrics object's hash changes as it is updated.
+    originals = [
+        (member, {key: vars(member)[key] for key in overrides})
+        for member in module.modules()
+        if "dist_sync_fn" in vars(member)
+    ]
+    try:
+        for member, _ in originals:
+            vars(member).update(overrides)
+        yield
+    finally:
+        for member, original in originals:
+            vars(member).update(original)
 
 
 def copy_to_host(tensor: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from dtrain import optim
 from dtrain.config.config import Config
 from dtrain.config.sources import DEFAULT, OPTIMIZER
 from dtrain.errors import ConfigError
+from dtrain.steering import own_rates
 from dtrain.steering.schedulers import SchedulerCurve
 
 # The key in a parameter group that each live setting is written to.
@@ -31,7 +32,8 @@ class OptimizerGroups:
     """Writes the learning rate, momentum and weight decay to every parameter group.
 
     A group keeps the multiple of each that it was built with, as `lr_multiple` and so on. One that is added later
-    keeps the multiple that it had in its first step. `curve` is what `build_curve` returned.
+    keeps the multiple that it had in its first step. `curve` is what `build_curve` returned. If that leaves the
+    rates to the user's code, `own_rates` steers them, and none is written.
     """
 
     def __init__(self, optimizers: Iterable[Optimizer], config: Config, curve: object = None) -> None:
@@ -44,6 +46,7 @@ class OptimizerGroups:
         self.can_clip = not any(map(optim.needs_closure, self._optimizers))
         self.invalidate_cache()
 
+        self._leaves_rates = curve is optim.OWN_RATES and "lr_initial" in self.settings
         built_by_dtrain = any(map(optim.is_built_from_settings, self._optimizers))
         for setting in self.settings:
             self._store_multiples(setting, config, built_by_dtrain)
@@ -53,6 +56,7 @@ class OptimizerGroups:
                 group.update({f"{key}_built": group[key] for key in _UNSTEERED_KEYS if key in group}, group_index=index)
                 group.pop("added", None)
         self._lead_multiple = self._choose_lead(curve) if isinstance(curve, SchedulerCurve) else 1.0
+        self.own_rates = own_rates.OwnRates(self._optimizers_by_setting["lr_initial"]) if self._leaves_rates else None
 
     def _choose_lead(self, scheduler: SchedulerCurve) -> float:
         """Have the run's rate be that of the group built with `lr_initial`, or the first, and return its multiple."""
@@ -69,6 +73,8 @@ class OptimizerGroups:
         defaults = self._optimizers_by_setting[setting][0].defaults
         default = _read_option(defaults, key) if key in defaults else None
         built_values = [_read_option(group, key) for group in self._groups(setting)]
+        if key == "lr" and self._leaves_rates:
+            built_values = list(map(own_rates.built_rate, self._groups(setting)))
 
         matches_a_group = configured in built_values and (is_given or built_by_dtrain)
         matches_the_default = built_by_dtrain and configured == default
@@ -125,7 +131,8 @@ class OptimizerGroups:
         self._count = count
         self._written = values
         self._written_by_group = by_group
-        self._written_lrs = [(group, group["lr"]) for group in self._groups("lr_initial")]
+        if not self._leaves_rates:
+            self._written_lrs = [(group, group["lr"]) for group in self._groups("lr_initial")]
 
     def write_to_added(self) -> None:
         """Give this step's values to any group that has been added since they were written."""
@@ -134,6 +141,8 @@ class OptimizerGroups:
 
     def _write_setting(self, setting: str, value: float, scheduled: Sequence[float]) -> None:
         key = GROUP_KEY_BY_SETTING[setting]
+        if key == "lr" and self._leaves_rates:
+            return
         for index, group in enumerate(self._groups(setting)):
             if index < len(scheduled):
                 scaled = scheduled[index] * (self._lead_multiple if key == "lr" else 1)
@@ -220,6 +229,9 @@ def restored_group(saved: ParamGroup, live: ParamGroup) -> ParamGroup:
         return saved
     fallbacks = {key: value for key, value in live.items() if key.endswith("_written")}
     overrides = {key: value for key, value in live.items() if key.endswith(("_built", "_multiple")) or key == "lr"}
+    if own_rates.MARK in live:
+        del overrides["lr"]
+        fallbacks |= {key: live[key] for key in (own_rates.MARK, own_rates.STATE) if key in live}
     fallbacks["group_index"] = live.get("group_index")
     group = fallbacks | saved | overrides
     for key in _UNSTEERED_KEYS:

@@ -8,6 +8,7 @@ from dtrain import curves
 from dtrain.config.opt import Frozen
 from dtrain.errors import ConfigError
 from dtrain.link.messages import Command
+from dtrain.steering.own_rates import OwnRates
 from dtrain.steering.schedulers import SchedulerCurve
 
 _MIN_SCALE = 1e-100
@@ -19,11 +20,19 @@ class Rates:
     """The curves of the learning rate and the momentum, as the settings lay them out and commands change them.
 
     `function` is what `build_curve` returned, if anything. `momenta` names the momentum settings of the optimizers.
+    With `own`, the user's code sets the rates, and the curve multiplies them.
     """
 
     def __init__(
-        self, ctx: Frozen, epochs: curves.Extent, function: Callable[[int], float] | None, momenta: Sequence[str]
+        self,
+        ctx: Frozen,
+        epochs: curves.Extent,
+        function: Callable[[int], float] | None,
+        momenta: Sequence[str],
+        own: OwnRates | None = None,
     ) -> None:
+        self._own = own
+        self._is_given_outright = function is not None
         self.extent = replace(epochs, total=total_steps(ctx, epochs))
         self._ctx = ctx
         self._scheduler = function if isinstance(function, SchedulerCurve) else None
@@ -47,10 +56,20 @@ class Rates:
     def _reset_lr(self) -> None:
         self._curve = self._configured_curve
         self._scale = float(self._ctx.scaled_for or 1)
+        self._set_at: int | None = None  # the step of the `lr` command in force
 
     def lr(self, step: int) -> float:
-        """The learning rate of the step that follows `step` finished ones."""
+        """The learning rate of the step that follows `step` finished ones. Own rates are taken to stay as they are."""
+        rate = self._steered_curve(step)
+        return self._own.in_effect(rate) if self._own else rate
+
+    def _steered_curve(self, step: int) -> float:
         return max(self._curve(step) * self._scale, self._min_lr)
+
+    def before_step(self, step: int) -> None:
+        """Have any own rates multiplied for the step that follows `step` finished ones."""
+        if self._own:
+            self._own.before_step(self._steered_curve(step), step if self._is_given_outright else self._set_at)
 
     def values(self, step: int) -> dict[str, float]:
         """The value at `step` of each setting that follows a curve."""
@@ -82,6 +101,7 @@ class Rates:
             self._scale *= value
         elif command.key == "lr":
             self._curve = self._curve.through(step, value / self._scale)
+            self._set_at = step
         elif command.key in self.momentum:
             self.momentum[command.key] = self._momentum_curve(step, value)
 

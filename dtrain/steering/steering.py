@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from torch.optim import Optimizer
 
-from dtrain import log
+from dtrain import log, optim
 from dtrain.config.config import Config
 from dtrain.config.opt import Frozen
 from dtrain.config.secrets import first_secret
@@ -31,7 +31,7 @@ BeforeChange = Callable[[Command], None]
 class Steering:
     """Checks and applies changes, and so holds the live `ctx` and the curves. It is alike on every rank.
 
-    The settings at any step are those that the run began with, and the changes in force. `function` is what
+    The settings at any step are those that the run began with, and the changes in force. `curve` is what
     `build_curve` returned, and `check_division` raises ConfigError for an `accumulate` that the run cannot take.
     """
 
@@ -40,10 +40,11 @@ class Steering:
         config: Config,
         estimator: Estimator,
         optimizers: Iterable[Optimizer],
-        function: Callable[[int], float] | None,
+        curve: Any,
         changes: ChangeLog,
         check_division: Callable[[int], None],
     ) -> None:
+        function: Callable[[int], float] | None = None if curve is optim.OWN_RATES else curve
         if function is not None and config.ctx.lr_curve:
             raise config.setting_error(
                 "lr_curve", "the estimator's build_curve or a scheduler gives the rate, so this would be ignored"
@@ -51,7 +52,7 @@ class Steering:
         self.config = config
         self.function = function
         self.changes = changes
-        self.groups = OptimizerGroups(optimizers, config, function)
+        self.groups = OptimizerGroups(optimizers, config, curve)
         self._estimator = estimator
         self._progress = estimator.progress
         self._check_division = check_division
@@ -85,7 +86,7 @@ class Steering:
 
     def _rates_for(self, ctx: Frozen) -> Rates:
         epochs = Extent(self._estimator.data.train.num_batch, None, self._progress.rebatched)
-        return Rates(ctx, epochs, self.function, self._momentum_settings)
+        return Rates(ctx, epochs, self.function, self._momentum_settings, self.groups.own_rates)
 
     def _invalidate_rates(self) -> None:
         vars(self).pop("rates", None)
@@ -97,6 +98,7 @@ class Steering:
 
     def update_optimizers(self, step: int) -> None:
         """Give the optimizers their values for the step that follows `step` finished ones."""
+        self.rates.before_step(step)
         self.groups.write(self._group_values | self.rates.values(step), self.rates.values_by_group(step))
 
     # Checking a change.
