@@ -59,6 +59,12 @@ class Hook:
         After a validation, `trainer.score` adds to them.
         """
 
+    def finish_epoch(self, trainer: "Trainer") -> None:
+        """Called after a training epoch and any validation that follows it, before the epoch is reported and saved.
+
+        The model is as training has left it. `trainer.metrics` holds the epoch's, and `trainer.score` adds to them.
+        """
+
     def end(self, trainer: "Trainer") -> None:
         """Called once per start, however it ends."""
 

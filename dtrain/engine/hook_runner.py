@@ -20,7 +20,7 @@ from dtrain.metrics.meter import Meter
 from dtrain.model.modes import TrainingModes
 from dtrain.model.optimizers import admit_added_groups
 
-_EVENTS_THAT_MAY_FREEZE = ("pre_epoch", "pre_step", "post_step")
+_EVENTS_THAT_MAY_FREEZE = ("pre_epoch", "pre_step", "post_step", "finish_epoch")
 
 
 class HookRunner:
@@ -33,15 +33,16 @@ class HookRunner:
         self._modes = modes
 
         self.phase = "train"
+        self.valid_set = ""  # the name of the set that is being scored, if there are several
         self.totals: dict[str, float] = {}  # the metrics of the epoch or validation that ended last
         self.batch: Batch | None = None
         self.meter = Meter({})  # of the phase
         self.muted = False  # whether the hooks' commands are dropped
         self.running_hook: Hook | None = None
         self._running_event = ""
-        self._scores: HookScores | None = None  # while a validation ends
+        self._scores: HookScores | None = None  # while a validation or an epoch ends
         self.callbacks = {event: self._callbacks_for(event) for event in EVENTS}
-        self._told_of_saves = list(filter(_takes_post_save, hooks))
+        self._told_of_saves = [hook for hook in hooks if _has_event(hook, "post_save", "path")]
         self._is_active = False  # between `begin` and `end`
 
     def _callbacks_for(self, event: str) -> list[Callable[[], None]]:
@@ -88,28 +89,42 @@ class HookRunner:
             self._modes.update_after_freezing(has_new_groups)
 
     def end_validation(self, metrics: Mapping[str, float], taken: Collection[str]) -> dict[str, float]:
-        """Call `post_epoch`, and return the metrics with the hooks' scores, which may not have a `taken` name.
-
-        The ranks combine their scores after each hook, so that a later one sees the same metrics on all of them.
-        """
-        self.totals = dict(metrics)
+        """Call `post_epoch`, and return the metrics with the hooks' scores, which may not have a `taken` name."""
         waiting = [hook for hook in self.hooks if _overrides(hook, "post_epoch")]
+        return self._call_for_scores("post_epoch", waiting, metrics, taken)
+
+    def finish_epoch(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Call `finish_epoch`, and return the epoch's training metrics with the hooks' scores."""
+        waiting = [hook for hook in self.hooks if _has_event(hook, "finish_epoch")]
+        if not any(self._cluster.all_gather(bool(waiting))):
+            return dict(metrics)
+        totals = self.totals
+        try:
+            return self._call_for_scores("finish_epoch", waiting, metrics, taken=())
+        finally:
+            self.totals = totals
+
+    def _call_for_scores(
+        self, event: str, waiting: list[Hook], metrics: Mapping[str, float], taken: Collection[str]
+    ) -> dict[str, float]:
+        """Call hooks that may score. The ranks combine the scores after each, so that a later one sees the same."""
+        self.totals = dict(metrics)
         chiefs_order = self._cluster.all_gather(_class_names(waiting))[0]  # another rank may lack some, or have more
         self._scores = scores = HookScores(self._cluster, {*metrics, *taken})
         try:
             for name in chiefs_order:
                 while name in _class_names(waiting):
                     hook = waiting.pop(0)
-                    self._call("post_epoch", hook)
+                    self._call(event, hook)
                     if type(hook).__name__ == name:
                         break
                 self.totals |= scores.exchange()
             for hook in waiting:
-                self._call("post_epoch", hook)
+                self._call(event, hook)
             self.totals |= scores.exchange()
         finally:
             self._scores = None
-        self._follow_changes("post_epoch")
+        self._follow_changes(event)
         return {**metrics, **scores.values}
 
     def score(self, values: Mapping[str, Any]) -> None:
@@ -117,8 +132,8 @@ class HookRunner:
         if self._scores is None:
             now = f"in {self._running_event} of {self.phase!r}" if self._running_event else "outside a hook"
             raise ConfigError(
-                f"trainer.score was called {now}. Call it in a hook's post_epoch, if trainer.phase is 'valid'. To draw"
-                " a curve at other times, use trainer.plot."
+                f"trainer.score was called {now}. Call it in a hook's post_epoch, if trainer.phase is 'valid', or in"
+                " finish_epoch. To draw a curve at other times, use trainer.plot."
             )
         self._scores.add(values)
 
@@ -146,13 +161,13 @@ def _overrides(hook: Hook, event: str) -> bool:
     return getattr(getattr(hook, event), "__func__", None) is not getattr(Hook, event)
 
 
-def _takes_post_save(hook: Hook) -> bool:
-    """Whether a hook has a `post_save` for dtrain to call. One with other parameters is the app's own."""
+def _has_event(hook: Hook, event: str, *arguments: str) -> bool:
+    """Whether a hook has a method for dtrain to call with the trainer and these. Any other is the app's own."""
     try:
-        signature(hook.post_save).bind("trainer", "path")
+        signature(getattr(hook, event)).bind("trainer", *arguments)
     except (TypeError, ValueError):
         return False
-    return _overrides(hook, "post_save")
+    return _overrides(hook, event)
 
 
 def _class_names(hooks: Sequence[Hook]) -> list[str]:

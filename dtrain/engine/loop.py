@@ -305,6 +305,8 @@ class Loop:
             valid, is_best = self._validate(regular, finished) if regular or finished else ({}, False)
         except Abandoned:
             return
+        if epoch_ended:
+            progress.train = self.hooks.finish_epoch(progress.train)
         if valid or epoch_ended or finished:
             self.reporter.send_row(progress.train if epoch_ended else self._epoch_metrics_so_far(), valid, is_best)
         for command in self.steering.scheduled():
