@@ -112,8 +112,7 @@ def _add_settings(parser: _Parser, schema: Schema) -> None:
 
 def _unknown_flag_error(word: str, schema: Schema) -> ConfigError:
     flag = word.partition("=")[0]
-    suggestion = schema.suggest(ini.normalize_key(flag.lstrip("-")))
-    hint = f"Did you mean --{suggestion}?" if suggestion else "See --help."
+    hint = schema.hint(ini.normalize_key(flag.lstrip("-")), prefix="--") or "See --help."
     return ConfigError(f"{flag} is not a setting. {hint}")
 
 

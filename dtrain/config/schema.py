@@ -23,6 +23,38 @@ _ALIASES = {
     "seed": "random_seed",
     "optimizer": "optim",
 }
+# Arguments of Lightning's Trainer: the setting that takes the place of each, and how it differs.
+_LIGHTNING_NAMES = {
+    **dict.fromkeys(
+        ("devices", "gpus", "num_devices", "num_gpus", "num_processes"),
+        ("nproc", "It is the number of ranks to start on this host, or auto for one on each GPU."),
+    ),
+    "accelerator": ("device", "It is auto by default."),
+    "accumulate_grad_batches": ("accumulate", "It divides batch_size, so multiply that too."),
+    "gradient_clip_val": ("clip_norm", ""),
+    "check_val_every_n_epoch": ("validate_ep", ""),
+    "val_check_interval": ("validate_steps", ""),
+    "limit_train_batches": ("limit_train", "It counts samples."),
+    "limit_val_batches": ("limit_valid", "It counts samples."),
+    "max_time": ("time_limit", ""),
+    "default_root_dir": ("work_dir", ""),
+    "ckpt_path": ("model_dir", "The run in it is resumed. To start from a checkpoint's weights, give init_from."),
+    "logger": ("loggers", "It takes names, such as tensorboard."),
+    "sync_batchnorm": ("sync_bn", ""),
+    "strategy": ("nproc", "Several ranks train as with DDP, and with shard as with FSDP."),
+}
+# Those that no setting stands for.
+_ADVICE = {
+    "callbacks": (
+        "dtrain runs no Lightning callback. It always saves checkpoints, patience stops early, and dt.Hook objects in"
+        " hooks= run your own code."
+    ),
+    "num_nodes": "For several hosts, start the program with torchrun, srun or horovodrun.",
+    "fast_dev_run": "For a dry run, use the command check.",
+    "datamodule": "Give a LightningDataModule as the second argument.",
+    "train_dataloaders": "Give the training loader as the second argument.",
+    "val_dataloaders": "Give the validation loader as the third argument.",
+}
 APP_TOPIC = "The app's settings"
 _TEXT_TYPES = {str, Path, SecretStr, NoneType}
 _SETTINGS_THAT_TAKE_URLS = ("model_dir", "work_dir", "init_from", "fork_from", "replay")
@@ -198,3 +230,10 @@ class Schema(dict[str, Declaration]):
     def suggest(self, name: str, cutoff: float = 0.6) -> str | None:
         """The setting that an unknown name was probably meant for."""
         return _ALIASES.get(name) or closest_match(name.lower(), self, cutoff)
+
+    def hint(self, name: str, prefix: str = "") -> str:
+        """What to tell someone who gave an unknown name, or "". `prefix` goes before a setting's name, as "--" does."""
+        if name in _ADVICE:
+            return _ADVICE[name]
+        meant, difference = _LIGHTNING_NAMES.get(name) or (self.suggest(name), "")
+        return f"Did you mean {prefix}{meant}? {difference}".rstrip() if meant else ""

@@ -159,15 +159,15 @@ class Sources(dict[str, list[GivenValue]]):
                 return list(_flatten(schema, {entry.key: mapping}, entry.origin))
         section, dot, _ = entry.key.partition(".")
         if not dot or section in schema.closed_sections:
-            suggestion = schema.suggest(entry.key)
+            hint = schema.hint(entry.key)
         elif section in schema:
             raise ConfigError(f"{entry}: {section} is a setting, so it cannot be a section too. Rename the section.")
         else:
             suggestion = self._mistyped_section_key(entry)
             if suggestion is None:
                 return [entry]
-        hint = f" Did you mean {suggestion}?" if suggestion else ""
-        raise ConfigError(f"{entry} is not a setting.{hint}")
+            hint = f"Did you mean {suggestion}?"
+        raise ConfigError(f"{entry} is not a setting. {hint}".rstrip())
 
     def _mistyped_section_key(self, entry: GivenValue) -> str | None:
         """The key of an app's section that a flag nearly names, and so was meant to override.

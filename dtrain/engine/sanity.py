@@ -31,16 +31,37 @@ _COMMON_WORDS = (
     "apply_gradients",
     "averaged_model",
     "total_steps",
+    "purpose",
+    "cluster",
+    "export_suffix",
+    "predict_step",
+    "finish_epoch",
 )
 _MISSPELLING_SIMILARITY = 0.92  # from which a name counts as a misspelling of another
 
 
 def check_return_type(method: str, value: Any, kind: Any) -> Any:
     """Return the `value` that the user's `method` returned. Raises ConfigError if it is not of the type `kind`."""
+    if method == "build_optimizer":
+        _refuse_lightning_optimizers(value)
     if not isinstance(value, kind):
         wanted = getattr(kind, "__args__", [kind])[0].__name__  # of a union, the first
         raise ConfigError(f"{method} must return {wanted}, not {type(value).__name__}.")
     return value
+
+
+def _refuse_lightning_optimizers(built: Any) -> None:
+    """Raise ConfigError if `build_optimizer` has returned a form of Lightning's `configure_optimizers`."""
+    entries = built if isinstance(built, list | tuple) else [built]
+    has_dict = any(isinstance(entry, Mapping) and "optimizer" in entry for entry in entries)
+    is_one_named_optimizer = isinstance(built, Mapping) and not built.keys() & {"lr_scheduler", "monitor"}
+    is_pair_of_lists = len(entries) == 2 and isinstance(entries[0], list)
+    if (has_dict and not is_one_named_optimizer) or is_pair_of_lists:
+        raise ConfigError(
+            "build_optimizer has returned what Lightning's configure_optimizers does. Return only the optimizer. Return"
+            " its scheduler from build_curve: as it is to step it each step, or else in dt.optim.per_epoch(...). Or"
+            " train the LightningModule as it is, with dt.fit or dt.from_lightning."
+        )
 
 
 def check_method_names(subclass: type, base: type) -> None:
@@ -91,12 +112,14 @@ def check_zip_steps(estimator: Estimator) -> None:
 def check_optimizers(estimator: Estimator, built: Mapping[str, Optimizer], scheduled: bool) -> None:
     """Raise ConfigError if the optimizers do not fit `step` or the model, or have a scheduler that is not known.
 
-    `scheduled` is whether `build_curve` has returned a scheduler.
+    `scheduled` is whether `build_curve` has returned a scheduler, or has left the rates to the user's code.
     """
     are_named = isinstance(estimator.optimizer, Mapping)
     arguments = ("batch", "name") if are_named else ("batch",)
     if not takes(estimator.step, *arguments) and not has_own_optimize(estimator):
         why = ", since build_optimizer returns named optimizers" if are_named else ""
+        if are_named and list(estimator.optimizer) == ["optimizer"]:
+            why += '. If that is Lightning\'s {"optimizer": ...}, return the optimizer itself'
         raise ConfigError(f"{type(estimator).__name__}.step must take (self, {', '.join(arguments)}){why}.")
     known_params = set(estimator.named_parameters().values())
     groups = [group for optimizer in built.values() for group in optimizer.param_groups]
