@@ -3,17 +3,19 @@
 import shlex
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial, wraps
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
 
 from dtrain import log, sharding
 from dtrain.cluster import launch, process
 from dtrain.cluster.local import Cluster
+from dtrain.cluster.nproc import chief
 from dtrain.config.config import Config
 from dtrain.config.opt import Frozen
 from dtrain.config.paths import local_path
@@ -50,6 +52,7 @@ from dtrain.utils.libraries import is_data_frame
 from dtrain.viz.launch import Dashboard
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 FilePath = str | PathLike[str]
 Which = str | int | Path  # a checkpoint: "best", "latest", a step or a path
 
@@ -59,6 +62,28 @@ class CommandLine(NamedTuple):
 
     flags: Sequence[GivenValue]
     words: Sequence[str]
+
+
+def _on_all_ranks(method: Method) -> Method:
+    """Have a trainer's method run on the ranks that `nproc` asks for. Each new one gets a copy of the trainer."""
+
+    @wraps(method)
+    def wrapper(trainer: "Trainer", *args: Any, **kwargs: Any) -> Any:
+        size = chief.rank_count(trainer.config) if trainer._starts_ranks else 1  # noqa: SLF001
+        if size == 1:
+            return method(trainer, *args, **kwargs)
+        call = partial(_call_in_cluster, partial(wrapper, trainer, *args, **kwargs), trainer)
+        return chief.call_on_ranks(call, size, trainer.config)
+
+    return cast(Method, wrapper)
+
+
+def _call_in_cluster(call: Callable[[], T], trainer: "Trainer", cluster: Cluster) -> T:
+    trainer.cluster = cluster
+    try:
+        return call()
+    finally:
+        trainer.cluster = Cluster()
 
 
 class Trainer:
@@ -72,6 +97,7 @@ class Trainer:
     """
 
     _quiet = False  # whether it leaves the terminal to others
+    _starts_ranks = True  # whether it obeys `nproc`
 
     def __init__(
         self,
@@ -89,10 +115,15 @@ class Trainer:
         self._cwd = Path.cwd()
         self._engine: Engine | None = None  # the last that was built
         self._loop: Loop | None = None  # while it trains
-        self._thread = threading.current_thread()
+        self._thread = threading.get_ident()
         self._training = False
         self._split = "valid"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy for another rank has nothing built."""
+        return vars(self) | {"_engine": None}
+
+    @_on_all_ranks
     def train(self) -> Result:
         """Start the run, or resume the one in `model_dir`, and return its `dt.Result`.
 
@@ -145,14 +176,15 @@ class Trainer:
     def _steerable(self, loop: Loop) -> Iterator[None]:
         """Let `command`, `plot` and `show` reach the loop."""
         self._loop = loop
-        self._thread = threading.current_thread()
+        self._thread = threading.get_ident()
         try:
             yield
         finally:
             self._loop = None
 
     def _keep_dashboard_up(self, dashboard: Dashboard, signals: Signals) -> None:
-        if self._command_line and sys.stdout.isatty() and not signals.received and not launch.detect_launch().launcher:
+        is_interactive = self._command_line and sys.stdout.isatty() and not launch.detect_launch().is_external
+        if is_interactive and not signals.received:
             print(f"The dashboard stays up at {dashboard.url} until Ctrl-C.", flush=True)
             signals.defer(None)
             dashboard.wait()
@@ -170,6 +202,7 @@ class Trainer:
         """Score a checkpoint on the data's `test` split, and return the metrics by name."""
         return self._score("test", checkpoint)
 
+    @_on_all_ranks
     def _score(self, name: str, checkpoint: Which) -> dict[str, Any]:
         with self._attached(), self._loaded(checkpoint, self.cluster, scoring=True) as engine:
             data = self.estimator.data
@@ -297,6 +330,7 @@ class Trainer:
         with self._attached():
             return _printed(self.cluster.from_chief(work))
 
+    @_on_all_ranks
     def profile(self, steps: int = 20, output: FilePath = "profile") -> Profile:
         """Time `steps` steps of a fresh model after a warm-up, and print and return where the time goes.
 
@@ -307,6 +341,7 @@ class Trainer:
         with self._attached():
             return _printed(dry_run.profile(self._spec, self.cluster, int(steps), local_path(output, "output")))
 
+    @_on_all_ranks
     def find_lr(self, output: FilePath = "find_lr.html") -> RangeTest:
         """Raise the learning rate of a fresh model until the loss blows up, and suggest a rate from that.
 
@@ -317,6 +352,7 @@ class Trainer:
         with self._attached():
             return _printed(dry_run.range_test(self._spec, self.cluster, local_path(output, "output")))
 
+    @_on_all_ranks
     def tune(self, output: FilePath = "tuned.ini") -> Tuning:
         """Find the settings that make a step fastest on this machine, and write them to the ini file `output`.
 
@@ -380,7 +416,7 @@ class Trainer:
         loop = self._loop
         if loop and command.a == "rollback" and (hook := loop.hooks.running_hook):
             loop.state.app.exempt_from_rollback(hook)
-        if loop and threading.current_thread() is not self._thread:
+        if loop and threading.get_ident() != self._thread:
             loop.inbox.receive(command)
         elif self._engine and self._engine.hooks.muted:
             return

@@ -34,6 +34,21 @@ def join_cluster(timeout: float) -> Cluster:
     return _joined[0]
 
 
+def leave_cluster() -> None:
+    """Close the connections to the other ranks, so that this process can join others. Only for torch.distributed."""
+    while _joined:
+        cluster = _joined.pop()
+        assert isinstance(cluster, Torch)
+        cluster.close()
+
+
+def abort_cluster() -> None:
+    """From any thread, end the waits for a rank that is gone. Only for torch.distributed."""
+    for cluster in _joined:
+        assert isinstance(cluster, Torch)
+        cluster.abort()
+
+
 @cache
 def elastic_worker() -> ElasticWorker | None:
     """This process as a worker of an elastic horovodrun, if it is one."""

@@ -12,9 +12,17 @@ class Launch(NamedTuple):
     rank: int
     size: int
 
+    @property
+    def is_external(self) -> bool:
+        """Whether a launcher stands between this process and the user. The chief of `nproc` has none."""
+        return self.launcher not in ("", "nproc")
+
+
+NPROC_VARIABLE = "DTRAIN_NPROC"  # the number of ranks, in those that the setting `nproc` has brought together
 
 # In order of priority, because torchrun and horovodrun may themselves run under srun.
 _VARIABLES = [  # the launcher, a variable that it sets for each rank, and the one with the number of ranks
+    ("nproc", "RANK", NPROC_VARIABLE),
     ("horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE"),
     ("torchrun", "RANK", "WORLD_SIZE"),
     ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),

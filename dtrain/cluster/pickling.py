@@ -59,10 +59,12 @@ def dumps(value: Any, pickler_class: type[Pickler] = Pickler) -> tuple[bytes, li
 
 def loads(pickled: bytes, storages: Sequence[Tensor], devices: Devices) -> Any:
     """Rebuild a value around the storages. A tensor goes to its device, or to the one that `devices` gives for that."""
-    return _Unpickler(pickled, storages, devices).load()
+    return Unpickler(pickled, storages, devices).load()
 
 
-class _Unpickler(pickle.Unpickler):
+class Unpickler(pickle.Unpickler):
+    """Reads what `Pickler` has written. `loads` describes the arguments."""
+
     def __init__(self, pickled: bytes, storages: Sequence[Tensor], devices: Devices) -> None:
         super().__init__(io.BytesIO(pickled))
         self._storages = list(storages)

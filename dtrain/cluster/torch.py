@@ -59,6 +59,17 @@ class Torch(Distributed):
             raise Error(f"The {self.size} ranks could not meet at {address}: {error}") from None
         atexit.register(self._shut_down)
 
+    def close(self) -> None:
+        """Destroy the process group that this cluster has made, without waiting for the end of the process."""
+        atexit.unregister(self._shut_down)
+        dist.destroy_process_group()
+        self._store = None
+
+    def abort(self) -> None:
+        """Abort the collectives under way. Gloo notices by itself that a rank is gone, and NCCL does not."""
+        if group := dist.group.WORLD:
+            group.abort()
+
     def _shut_down(self) -> None:
         """Destroy the process group, or after a failure limit the time that exiting may take.
 

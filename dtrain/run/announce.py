@@ -64,7 +64,8 @@ def log_run_end(loop: Loop, argv: Sequence[str] | None) -> None:
     settings = {"model_dir": address_of(loop.reporter.folder)}
     if finished:  # the reason is the setting whose limit was reached
         settings[reason] = 2 * loop.steering.ctx[reason]
-    launcher = detect_launch().launcher if loop.cluster.size > 1 else ""
+    launch = detect_launch()
+    launcher = launch.launcher if launch.is_external and loop.cluster.size > 1 else ""
     interpreter = [] if launcher == "torchrun" else ["python"]
     command = as_keywords(settings) if argv is None else shlex.join([*interpreter, *with_flags(argv, settings)])
     under_launcher = f", under {launcher} as before" if launcher else ""

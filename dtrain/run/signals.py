@@ -22,7 +22,7 @@ class Signals:
     def __init__(self) -> None:
         self.received = ""  # the signal's name; also another rank's, once they have agreed to stop
         self.received_locally = False  # whether a signal has come to this process
-        self._under_launcher = bool(detect_launch().launcher)
+        self._under_launcher = detect_launch().is_external
         self._wake: Callable[[], None] | None = None
 
     def defer(self, wake: Callable[[], None] | None) -> None:

@@ -53,7 +53,7 @@ def is_enabled(config: Config, cluster: Cluster) -> bool:
     if not config.builtin("shard") or cluster.size == 1:
         return False
     if cluster.name != "torch.distributed":
-        raise config.setting_error("shard", "Horovod cannot shard. Launch with torchrun or srun, or set shard = false")
+        raise config.setting_error("shard", "Horovod cannot shard. Use nproc, torchrun or srun, or set shard = false")
     for key, (value, reason) in _INCOMPATIBLE_SETTINGS.items():
         if config.ctx[key] == value:
             raise config.setting_error(key, f"it cannot be combined with shard: {reason}")

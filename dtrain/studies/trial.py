@@ -66,6 +66,7 @@ class TrialTrainer(Trainer):
     """A trainer that prints nothing, since trials run side by side. Each trial has its log.txt."""
 
     _quiet = True
+    _starts_ranks = False  # the study shares the GPUs among its trials
 
     def validate_and_stop(self) -> None:
         """Submit both commands in the study's name, so that the journal tells this stop from one by the app's hooks."""
