@@ -41,6 +41,7 @@ class TabularEstimator(dt.Estimator):
         valid_fraction: float = dt.setting(0.2, "The share of the rows that is held out.", ge=0, lt=1, fixed=FIXED)
         ignore: list[str] | str = dt.setting([], "Columns that are not learnt from, as in id,name.", fixed=FIXED)
         categorical: list[str] | str = dt.setting([], "Columns whose numbers are codes, not amounts.", fixed=FIXED)
+        group_column: str | None = dt.setting(None, "A column whose rows are held out together.", fixed=FIXED)
         encoding: str | None = dt.setting(None, "The files' encoding, such as cp1252 (default: UTF-8).")
         decimal: str | None = dt.setting(None, "The decimal mark, . or , (default: what each file shows).")
         hidden: list[int] = dt.setting([64, 64], "The width of each hidden layer.", fixed="the weights depend on it")

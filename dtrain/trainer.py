@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial, wraps
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
 
@@ -50,6 +50,9 @@ from dtrain.tools.tune import Tuning
 from dtrain.utils import nests
 from dtrain.utils.libraries import is_data_frame
 from dtrain.viz.launch import Dashboard
+
+if TYPE_CHECKING:
+    from dtrain.tools.inference import Predictor
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -244,7 +247,7 @@ class Trainer:
         it is left out and so means the test split, or if `output` is given. The file is by default predictions.csv.
         """
         from dtrain.tools import samples
-        from dtrain.tools.inference import Predictor, packs_targets, predict_tensors
+        from dtrain.tools.inference import packs_targets, predict_tensors
         from dtrain.tools.predict import predict
 
         if reason := self._spec.estimator.cannot_predict:
@@ -267,7 +270,7 @@ class Trainer:
             with self._loaded(checkpoint, Cluster(), needs=needs) as engine, engine.evaluator.eval_mode():
                 estimator = self.estimator
                 packed = bool(split_name or loss) and packs_targets(estimator, split_name)
-                answer = Predictor(estimator, engine.runtime.autocast, packed)
+                answer = self._make_predictor(engine.runtime.autocast, packed)
                 if writes_file:
                     return predict(estimator, answer, source, target)
                 with closing(estimator.data.prediction_split(source, samples.pass_size(estimator))) as split:
@@ -275,6 +278,11 @@ class Trainer:
 
         with self._attached():
             return self.cluster.from_chief(work)
+
+    def _make_predictor(self, autocast: Callable[[], Any], packed: bool) -> "Predictor":
+        from dtrain.tools.inference import Predictor
+
+        return Predictor(self.estimator, autocast, packed)
 
     def export(self, output: FilePath | None = None, checkpoint: Which = "best", *, example: Any = None) -> Path:
         """Write a checkpoint's model to a file that runs without dtrain, and return the file's path.

@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from dtrain.config import values
 from dtrain.config.paths import GIVE_A_LOCAL_PATH, run_path, url_scheme
-from dtrain.config.settings import SHADOWABLE_SETTINGS, TOPICS, Settings
+from dtrain.config.settings import FOLD_SETTINGS, SHADOWABLE_SETTINGS, TOPICS, Settings
 from dtrain.errors import ConfigError, closest_match
 
 # What other trainers call these settings.
@@ -170,10 +170,10 @@ def _alternatives(annotation: Any) -> Iterator[_Alternative]:
         yield _Alternative(origin or annotation, is_choice=False)
 
 
-def _only_changes_default(by_app: Declaration, builtin_field: FieldInfo) -> bool:
+def _only_changes_default(name: str, by_app: Declaration, builtin_field: FieldInfo) -> bool:
     """Whether an app's declaration is the same as dtrain's, at most with another default."""
     builtin = Declaration(builtin_field, builtin_field.default, by_app=False)
-    if builtin.live:  # dtrain would steer by the app's values
+    if builtin.live or name in FOLD_SETTINGS:  # dtrain would steer, or divide the data again, by the app's values
         return by_app.help == builtin.help
     try:
         builtin.validate(by_app.default)
@@ -203,7 +203,11 @@ class Schema(dict[str, Declaration]):
         field_type = get_origin(field.annotation) or field.annotation
         builtin = Settings.model_fields.get(name)
         may_be_shadowed = name in SHADOWABLE_SETTINGS
-        if may_be_shadowed and builtin and not _only_changes_default(Declaration(field, default, by_app=True), builtin):
+        if (
+            may_be_shadowed
+            and builtin
+            and not _only_changes_default(name, Declaration(field, default, by_app=True), builtin)
+        ):
             self.shadowed.add(name)
             builtin = None
         if isinstance(field_type, type) and issubclass(field_type, BaseModel):

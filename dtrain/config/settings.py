@@ -124,10 +124,13 @@ OPERATIONAL_SETTINGS = (
     "loggers", "monitor", "monitor_steps", "debug.level", "debug.channel", "shard", "shard_blocks",
     "checkpoint_activations", "nproc",
 )  # fmt: skip
+# Cross-validation. An app that declares one of these, in any way, divides its data itself.
+FOLD_SETTINGS = ("folds", "fold")
 # An app may have had a setting or a section of one of these names before dtrain did, and then keeps it.
 SHADOWABLE_SETTINGS = (
     "fork_from", "fork_at", "on_spike", "allow_coupling", "cache", "limit_train", "limit_valid", "loggers", "shard",
     "shard_blocks", "checkpoint_activations", "mix", "nproc",
+    *FOLD_SETTINGS,
 )  # fmt: skip
 # The headings of --help and of the manual's table, each under the name of the setting that it begins with.
 TOPICS = {
@@ -202,6 +205,18 @@ class Settings(BaseModel):
     )
     limit_valid: LimitSetting = setting(
         None, 'Validate on a fixed, seeded part of each set: a count, or "10%".', fixed="its scores would not compare"
+    )
+    folds: int | None = setting(
+        None,
+        "Cross-validate: divide the training data into so many parts, and validate on one.",
+        ge=2,
+        fixed=_FIXED_BY_SAMPLE_ORDER,
+    )
+    fold: int | None = setting(
+        None,
+        "Which of the folds is validated on (default: 0, and in a study each).",
+        ge=0,
+        fixed=_FIXED_BY_SAMPLE_ORDER,
     )
     mix: dict[str, int | float] | list[float] | None = setting(
         None, "The weights of a dt.data.Mix, as in {web: 3, books: 1} (default: its own).", live=True

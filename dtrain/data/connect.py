@@ -7,12 +7,16 @@ from dtrain.cluster.local import Cluster
 from dtrain.config.config import Config
 from dtrain.config.sources import APP, DEFAULT
 from dtrain.data.data import Data
+from dtrain.data.folds import Fold
 from dtrain.data.placement import Placement
 from dtrain.data.splits.base import Split
 
 
 def connect(data: Data, config: Config, device: torch.device, cluster: Cluster) -> None:
     """Make the data ready to be read by this run. Every rank calls this."""
+    fold = chosen_fold(config)
+    if data.train is not None:
+        data.use_fold(fold)
     _adopt_data_settings(data, config)
     if config.ctx.batch_scaling == "linear" and config.ctx.scaled_for is None:
         config.set_derived("scaled_for", cluster.size, "batch_scaling")
@@ -27,6 +31,21 @@ def connect(data: Data, config: Config, device: torch.device, cluster: Cluster) 
     data.use_cache(config.builtin("cache"))
     if data.train is not None:
         _adopt_weights(data.train, config)
+
+
+def chosen_fold(config: Config) -> Fold | None:
+    """The fold that the settings ask dtrain to hold out, if any."""
+    total = config.builtin("folds")
+    number = config.builtin("fold")
+    if total is None:
+        if number is not None:
+            raise config.setting_error("fold", "it is one of how many? Give folds too")
+        return None
+    if "fold" in config.schema.shadowed:
+        raise config.setting_error("folds", "the app has a fold of its own, and divides its data itself. Sweep that")
+    if (number or 0) >= total:
+        raise config.setting_error("fold", f"with folds = {total}, it goes from 0 to {total - 1}")
+    return Fold(number or 0, total)
 
 
 def _adopt_weights(train: Split, config: Config) -> None:

@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader, Subset
 
 from dtrain.config.context import get_ctx
 from dtrain.config.opt import Opt
+from dtrain.data.folds import Fold, HeldOut, choose_held_out, find_labels
 from dtrain.data.mixtures.building import Source, make_mixture, mixture_settings
 from dtrain.data.mixtures.declared import as_mixture
 from dtrain.data.normalize import Normalize
-from dtrain.data.order import Limit
+from dtrain.data.order import Indices, Limit
 from dtrain.data.placement import Placement
 from dtrain.data.reading.pipeline import Pipeline
 from dtrain.data.rng.draws import Augment
@@ -44,6 +46,9 @@ class Data:
         normalize: Applied to the inputs of every batch, on the device. An exported model carries it.
         augment: One function of `(batch, draws)` or several, called on whole training batches after `normalize`.
         length: Gives a sample's length, by which each step is cut into passes of like length. It needs `collate`.
+        groups: For the setting `folds`: a value for each training sample, such as its patient. No group is divided.
+        stratify: Likewise, a label of which each fold gets a like share, or False for none. By default it is the
+            target, if that is one whole number.
         about: What a trained model needs to know of its data, such as `classes`. It is stored with the run.
         batch_size: The samples in a training step, over all ranks.
         valid_size: The samples in one rank's batch of `valid` or `test`.
@@ -63,6 +68,8 @@ class Data:
         normalize: Normalize | None = None,
         augment: Augment | Sequence[Augment] = (),
         length: Callable[[Any], float] | None = None,
+        groups: Any = None,
+        stratify: Any = True,
         about: Mapping[str, Any] | None = None,
         batch_size: int | None = None,
         valid_size: int | None = None,
@@ -86,7 +93,12 @@ class Data:
         )
         self.test: Any = make_split("test", test, self._test_pipeline)
         valid_splits = {name: make_split("valid", source, valid_pipeline) for name, source in valid_sources.items()}
-        self.valid_sets = {name: split for name, split in valid_splits.items() if split}
+        self._own_valid_sets = {name: split for name, split in valid_splits.items() if split}
+        self._valid_pipeline = valid_pipeline
+        self._groups = groups
+        self._stratify = stratify
+        self.held_out: HeldOut | None = None  # with the setting `folds`: the training samples that are validated on
+        self.valid_sets = self._own_valid_sets
         self.valid: Any = next(iter(self.valid_sets.values()), None)
         first_valid_source = next(iter(valid_sources.values()), None)
         self._sources = {**valid_sources, "train": train, "valid": first_valid_source, "test": test}
@@ -119,6 +131,51 @@ class Data:
         """The names of the labels, where they are known."""
         return self.about.classes
 
+    @property
+    def test_is_valid(self) -> bool:
+        """Whether the test split is the validation samples again."""
+        return self._sources["test"] is self._sources["valid"] and self.valid is self._own_valid
+
+    @property
+    def _own_valid(self) -> Split | None:
+        return next(iter(self._own_valid_sets.values()), None)
+
+    def use_fold(self, fold: Fold | None) -> None:
+        """Validate on one fold of the training samples and train on the others, or with None on all of them again.
+
+        The data's own validation sets are scored after the fold, and one without a name as "valid".
+        """
+        if not (fold or self.held_out):
+            return
+        self.held_out = self._choose_held_out(fold) if fold else None
+        self.train.restrict(self._part("train"))
+        self.valid_sets = self._own_valid_sets
+        if fold:
+            held_out = make_split("valid", self._sources["train"], self._valid_pipeline)
+            assert isinstance(held_out, IndexedSplit)
+            held_out.restrict(self._part("valid"))
+            self.valid_sets = {"": held_out} | {name or "valid": own for name, own in self._own_valid_sets.items()}
+        self.valid = next(iter(self.valid_sets.values()), None)
+
+    def _choose_held_out(self, fold: Fold) -> HeldOut:
+        if not isinstance(self.train, IndexedSplit) or self.train.sampler is not None:
+            raise ConfigError(
+                f"folds = {fold.total}: that needs one training set that can be indexed, and not a stream, a mixture"
+                " or a DataLoader with its own sampler or worker_init_fn. Declare fold in the app's Settings, and"
+                " divide the data in build_data."
+            )
+        source = self._sources["train"]
+        labels = None if self._stratify is False else self._stratify
+        if labels is True:
+            labels = find_labels(source.dataset if isinstance(source, DataLoader) else source)
+        return choose_held_out(fold, self.train.size, labels, self._groups)
+
+    def _part(self, name: str) -> Indices | None:
+        """The indices of the training samples that make up the split "train" or "valid", if a fold is held out."""
+        if self.held_out is None or name not in ("train", "valid"):
+            return None
+        return np.flatnonzero(self.held_out.mask == (name == "valid"))
+
     def splits(self) -> Iterator[Split]:
         """Iterate over the training split, each validation set and the test split, as far as they exist."""
         return (split for split in (self.train, *self.valid_sets.values(), self.test) if split is not None)
@@ -135,6 +192,9 @@ class Data:
         split. `batch_size` is that of one rank.
         """
         pipeline = self._test_pipeline
+        part = self._part(source) if isinstance(source, str) else None
+        if part is not None:
+            source = "train"
         if isinstance(source, Data):
             if source.test is None:
                 raise ConfigError("The Data to predict from has no test split. Give it the samples as test=.")
@@ -154,6 +214,7 @@ class Data:
         assert split is not None
         if isinstance(split, IndexedSplit):
             split.sampler = None
+            split.restrict(part)
         split.batch_size = batch_size
         split.connect(self.placement)
         return split

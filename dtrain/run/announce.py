@@ -112,6 +112,8 @@ def _describe_data(estimator: Estimator) -> str:
         for label, split in splits.items()
     )
     text = f"{sizes} samples; batch {data.train.batch_size}"
+    if data.held_out:
+        text = f"{data.held_out}; {text}"
     if isinstance(data.train, MixtureSplit):
         text += f" ({data.train.describe()})"
     if estimator.ctx.accumulate > 1:

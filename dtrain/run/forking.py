@@ -27,6 +27,11 @@ def adapt_checkpoint(
     def changed(*keys: str) -> bool:
         return any(saved["settings"].get(key) != settings.get(key) for key in keys)
 
+    if state.estimator.data.held_out and saved["settings"].get("folds") and changed("folds", "fold"):
+        raise ConfigError(
+            "The fork would validate on samples that its parent has trained on, as it has another fold. Keep the"
+            " parent's folds and fold, or start a new run."
+        )
     checkpoint["model"]["model_params"]["data"] = fresh["model"]["model_params"]["data"]
     saved_weights = weights_in(checkpoint)
     reshaped = built["built"] != saved.get("built", shapes_of(saved_weights))

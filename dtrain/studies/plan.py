@@ -9,6 +9,7 @@ from dtrain.config.config import Config
 from dtrain.config.schema import Schema
 from dtrain.config.sources import FLAG, KEYWORD, GivenValue, Sources
 from dtrain.config.spec import RunSpec
+from dtrain.data.connect import chosen_fold
 from dtrain.errors import ConfigError
 from dtrain.link import display
 from dtrain.studies.space import Space
@@ -33,11 +34,12 @@ class StudyPlan:
             swept = [GivenValue(str(key), value, SWEEP) for key, value in space.items()]
         else:
             raise ConfigError(f'The space is {space!r:.60}. Give a dict, as in {{"lr_initial": [0.01, 0.1]}}.')
-        self.space = Space(swept, sources)
+        self.space = Space([*swept, *_all_folds(swept, Sources(schema, given, {}))], sources)
         self._shared_entries = given
         self._check_nothing_swept_is_also_given()
         self.config = RunSpec.configure(schema, self.entries_with(self.space.first_settings), None)
         self._check_no_secret_is_swept()
+        chosen_fold(self.config)  # which raises for a fold without folds
         self.defaults = {
             key: to_jsonable_python(declared.default)
             for key, declared in schema.items()
@@ -61,6 +63,15 @@ class StudyPlan:
         for secret in self.config.secrets.values():
             if len(secret) >= MIN_SECRET_LENGTH and secret in str(self.space.axes):
                 raise ConfigError("A swept value has a secret in it, and a study stores the values that it sweeps.")
+
+
+def _all_folds(swept: Sequence[GivenValue], shared: Sources) -> list[GivenValue]:
+    """The entry that sweeps every fold, if there are `folds` and the user has chosen none of them."""
+    total = shared.builtin("folds")
+    is_chosen = shared.builtin("fold") is not None or any(entry.key.lower() == "fold" for entry in swept)
+    if not total or is_chosen or "fold" in shared.schema.shadowed:
+        return []
+    return [GivenValue("fold", list(range(total)), SWEEP)]
 
 
 def _read_sweep_section(schema: Schema, sources: Sources) -> list[GivenValue]:

@@ -2,21 +2,24 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from dtrain.config import ini
+from dtrain.errors import Error
 from dtrain.link import display
 from dtrain.link.status import STATUS
 from dtrain.storage.run_dir import CONFIG
 from dtrain.studies.catalog import Trial
+from dtrain.studies.ensemble import App, Ensemble
 from dtrain.studies.scores import Score
 from dtrain.summaries import ranking
 from dtrain.summaries.best_trial import BEST_INI, HEADER, best_trial, first_line
 from dtrain.summaries.ranking import AVERAGED_SETTINGS, RankedPoint
 from dtrain.summaries.run import SummarizedRun
 from dtrain.summaries.summary import TRAIN_LOSS
+from dtrain.trainer import FilePath, Which
 from dtrain.utils.files import check_safe_to_overwrite, explain_write_errors, replace_file
 from dtrain.utils.text_table import text_table
 
@@ -44,11 +47,41 @@ class Study:
     swept: list[str]
     folder: Path
     evolved: bool
+    _app: App = field(compare=False)
 
     @property
     def reason(self) -> str:
         """Why the study stopped early, or "" if it has finished."""
         return "time_limit" if self.state == "stopped" else ""
+
+    def predict(
+        self,
+        input: Any = None,
+        output: FilePath | None = None,
+        checkpoint: Which = "best",
+        *,
+        loss: bool = False,
+        point: Row | None = None,
+    ) -> Any:
+        """Do what `Trainer.predict` does, with the mean of the outputs of a point's runs for all seeds and folds.
+
+        `point` is a row of `summary`, by default the best.
+        """
+        return self._ensemble(point).predict(input, output, checkpoint, loss)
+
+    def out_of_fold(self, checkpoint: Which = "best", *, loss: bool = False, point: Row | None = None) -> Any:
+        """Each training sample's output from the runs that held it out, in the data's order and averaged over seeds.
+
+        If the app makes its own folds, it is their validation samples, one fold after the other. With `loss`, the
+        result is a named tuple of `output`, `target` and each sample's `loss`. `point` is as in `predict`.
+        """
+        return self._ensemble(point).out_of_fold(checkpoint, loss)
+
+    def _ensemble(self, point: Row | None) -> Ensemble:
+        point = point or self.best
+        if not point:
+            raise Error("No point has finished with a score, so none is the best. Give a row of summary as point.")
+        return Ensemble(self._app, point.get("run_dirs") or [point["run_dir"]])
 
     def __repr__(self) -> str:
         keys = [key for key in self.swept if key not in AVERAGED_SETTINGS]
@@ -77,7 +110,9 @@ class _TrialRun(SummarizedRun):
         return run
 
 
-def collect(state: str, trials_by_point: Sequence[list[Trial]], swept: list[str], folder: Path, evolved: bool) -> Study:
+def collect(
+    state: str, trials_by_point: Sequence[list[Trial]], swept: list[str], folder: Path, evolved: bool, app: App
+) -> Study:
     """Read the trials' folders, and rank the trials and the points."""
     points = [RankedPoint(list(map(_TrialRun.read, trials)), in_study=True) for trials in trials_by_point]
     singles = [single for point in points for single in point.each_run()]
@@ -85,7 +120,7 @@ def collect(state: str, trials_by_point: Sequence[list[Trial]], swept: list[str]
     summary = [_point_row(point, evolved) for point in ranking.best_first(points)]
     best = summary[0] if ranking.winner(points) else None
     metric, _ = ranking.common_goal(point for point in points if point.metric != TRAIN_LOSS)
-    return Study(state, table, summary, best, metric or "", swept, folder, evolved)
+    return Study(state, table, summary, best, metric or "", swept, folder, evolved, app)
 
 
 def _trial_row(single: RankedPoint[_TrialRun], evolved: bool) -> Row:
@@ -150,9 +185,9 @@ def write_best_file(study: Study, trials_by_point: Sequence[list[Trial]]) -> Non
 
 
 def _config_that_repeats(trial: Trial) -> str:
-    """A trial's config.ini. For one that has evolved, it is that of its first ancestor with its own schedule."""
+    """A trial's config.ini. A descendant's has the whole schedule, and is made to start as its first ancestor did."""
+    text = (trial.folder / CONFIG).read_text("utf-8")
     if not trial.descent:
-        return (trial.folder / CONFIG).read_text("utf-8")
-    founder = trial.descent.founder
-    text = _config_that_repeats(founder)
-    return ini.replace_value(text, "schedule", founder.record.settings["schedule"], trial.descent.schedule)
+        return text
+    start = {key: trial.descent.founder.record.settings[key] for key in ("fork_from", "fork_at")}
+    return ini.remove_settings(text, start).replace("[args]\n", ini.write({"args": start}), 1)

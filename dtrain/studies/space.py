@@ -17,7 +17,7 @@ MAX_GRID_POINTS = 10_000
 
 _USAGE = "give choices, as in [0.01, 0.1], or a range, as in {log: [1e-4, 0.1]}, {linear: [0, 1]} or {int: [1, 8]}"
 _RANGE_KINDS = ("log", "linear", "int")
-_STUDY_WIDE_SETTINGS = ("model_dir", "work_dir", "dashboard", "port", "time_limit", "best_metric", "best_mode")
+_STUDY_WIDE_SETTINGS = ("folds", "model_dir", "work_dir", "dashboard", "port", "time_limit", "best_metric", "best_mode")
 _RESULT_COLUMNS = ("state", "reason", "step", "score", "spread", "count", "best", "run_dir", "run_dirs")
 
 Point = dict[str, Any]  # a value for each axis

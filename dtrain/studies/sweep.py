@@ -21,6 +21,7 @@ from dtrain.storage.run_dir import new_folder
 from dtrain.studies import results, versions
 from dtrain.studies.catalog import Catalog
 from dtrain.studies.claims import Claims
+from dtrain.studies.ensemble import App
 from dtrain.studies.plan import StudyPlan, format_settings
 from dtrain.studies.remote_study import mirrored
 from dtrain.studies.resources import Resources
@@ -118,7 +119,8 @@ def sweep(
                 log.std.info("To resume the study, %s", resume_hint)
                 raise
         trials_by_point = strategy.trials_by_point()
-        study = results.collect(state, trials_by_point, plan.space.keys, root, evolved=bool(rounds))
+        app = App(estimator, {key: plan.config.values[key] for key in plan.config.given_secrets()})
+        study = results.collect(state, trials_by_point, plan.space.keys, root, bool(rounds), app)
         results.write_best_file(study, trials_by_point)
         _check_not_all_failed(study)
         _log_results(study, strategy.lineage if isinstance(strategy, Evolution) else None, resume_hint)

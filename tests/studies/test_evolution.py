@@ -155,6 +155,18 @@ def test_every_failed_member_is_replaced_and_a_failed_population_is_tried_again(
     assert [row["state"] for row in study.table] == ["finished"] * 4 + ["failed"] * 3
 
 
+def test_a_member_that_finishes_early_keeps_its_checkpoints_and_is_no_parent():
+    def stop_the_ends(trainer):
+        if not 1e-3 < trainer.ctx.lr_initial < 0.1:
+            trainer.command("stop")
+
+    study = evolve(hooked(Plain, At(5, stop_the_ends)), validate_steps=5, evolve_rounds=2, model_dir="study")
+    stopped = [row["run_dir"] for row in study.table if row["reason"] == "early stopping"]
+    lineage = lineage_of(study)
+    assert len(stopped) == 2 and all(map(checkpoints, stopped)) and len(lineage.members) == 6
+    assert not {lineage.find(folder.name)[0] for folder in stopped} & {member.parent for member in lineage.members}
+
+
 def test_a_member_that_was_changed_by_hand_has_no_descendants_and_does_not_win():
     def help_the_slowest(trainer):
         if trainer.ctx.lr_initial < 2e-5:

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from dtrain import log
 from dtrain.config.context import with_ctx
+from dtrain.config.opt import Opt
 from dtrain.data.data import Data
+from dtrain.data.folds import Fold, HeldOut, as_codes, choose_held_out
 from dtrain.data.normalize import Normalize
 from dtrain.data.sets import features
 from dtrain.data.sets.cells import Cells, Mask
@@ -28,9 +30,9 @@ _TOTALS_LABEL = r"(?i)^((grand |sub)?totals?|sum|average|mean):?$"
 class Csv(Data):
     """A CSV file or a pandas DataFrame, as rows of scaled numbers from which to learn one of its columns.
 
-    Scaling and categories come from the training rows alone. Targets are class numbers, or for regression a column of
-    shape (rows, 1) in its own units, whose mean and std are in `about.target`. A cell that cannot be read is refused
-    with its row and column. Arguments that are left out come from the settings.
+    Scaling and categories come from the training rows alone, also with `folds`. Targets are class numbers, or for
+    regression a column of shape (rows, 1) in its own units, whose mean and std are in `about.target`. A cell that
+    cannot be read is refused with its row and column. Arguments that are left out come from the settings.
 
     Args:
         table: The file or DataFrame to train on.
@@ -41,6 +43,7 @@ class Csv(Data):
         valid_fraction: Without `valid_table`, the share of the rows, and of each class, that is validated on.
         ignore: Columns to leave out, as a list or a text such as "id, full name".
         categorical: Columns whose numbers are codes and not amounts, in the same form.
+        group_column: A column, such as a patient's id, whose rows are held out together. It is not learnt from.
         encoding: Such as "cp1252". By default UTF-8, with or without a byte-order mark.
         decimal: "." or ",", for a file whose first rows do not show which it uses.
         random_seed: Chooses the rows of `valid_fraction`.
@@ -59,6 +62,7 @@ class Csv(Data):
         valid_fraction: float = 0.2,
         ignore: Sequence[str] | str = (),
         categorical: Sequence[str] | str = (),
+        group_column: str | None = None,
         encoding: str | None = None,
         decimal: str | None = None,
         random_seed: int = 0,
@@ -76,46 +80,84 @@ class Csv(Data):
             raise ConfigError(f"valid_fraction = {valid_fraction}: it should be at least 0 and less than 1.")
 
         source = open_table(table, "table", [target], encoding, decimal)
-        names = _feature_names(source, target, _column_positions(source, ignore))
-        train = _read_usable_rows(source, target, names)
-        classes = _find_classes(train.column(target)) if task == "classification" else None
-        held_out = np.zeros(len(train), bool)
-        if not _is_given(valid_table):
-            groups = train.column(target).codes(classes) if classes else np.zeros(len(train), np.int64)
-            held_out = hold_out(groups, valid_fraction, random_seed)
-        valid = train.select(held_out)
-        train = train.select(~held_out)
-        columns = _describe_columns(train, names, _column_positions(source, categorical))
-        names = [column["name"] for column in columns]
+        ignored = _column_positions(source, ignore) | _column_positions(source, [group_column or ""])
+        self._target = target
+        self._names = _feature_names(source, target, ignored)
+        self._rows = _read_usable_rows(source, target, self._names)
+        self._classes = _find_classes(self._rows.column(target)) if task == "classification" else None
+        self._labels = self._rows.column(target).codes(self._classes) if self._classes else None
+        self._row_groups = _group_codes(self._rows.column(group_column)) if group_column else None
+        self._categorical = _column_positions(source, categorical)
+        self._options = options
+        if options.keys() & {"groups", "stratify"}:
+            raise ConfigError("A table is stratified by its target, and grouped by group_column. Give that instead.")
 
-        def read(other: Any, argument: str) -> Block:
+        names = [name for name in self._names if not self._rows.column(name).is_missing().all()]
+
+        def read(other: Any, argument: str) -> Block | None:
+            if not _is_given(other):
+                return None
             return _read_usable_rows(open_table(other, argument, [target, *names], encoding, decimal), target, names)
 
+        self._valid_table = read(valid_table, "valid_table")
+        self._test_table = read(test_table, "test_table")
+        self._own_held_out = self._hold_out_fraction(0 if self._valid_table else valid_fraction, random_seed)
+        self._divide(None)
+
+    def _hold_out_fraction(self, fraction: float, seed: int) -> Mask:
+        if self._row_groups is None:
+            classes = np.zeros(len(self._rows), np.int64) if self._labels is None else self._labels
+            return hold_out(classes, fraction, seed)
+        return hold_out(np.zeros(self._row_groups.max() + 1, np.int64), fraction, seed)[self._row_groups]
+
+    def use_fold(self, fold: Fold | None) -> None:
+        """Divide all of the table's rows anew, and fit the scaling and the categories to the new training rows."""
+        if fold or self.held_out:
+            own_about = self.about
+            self._divide(choose_held_out(fold, len(self._rows), self._labels, self._row_groups) if fold else None)
+            self.about = Opt({**own_about, **self.about})
+
+    def _part(self, name: str) -> None:
+        """Return None, since each split has only its own rows."""
+
+    def _divide(self, held_out: HeldOut | None) -> None:
+        """Make the splits, with a fold or else the table's own validation rows."""
+        mask = held_out.mask if held_out else self._own_held_out
+        train = self._rows.select(~mask)
+        valid = self._valid_table if self._valid_table and not held_out else self._rows.select(mask)
+        self.test_rows = self._test_table or valid  # they are kept so that predictions can be written beside them
+        columns = _describe_columns(train, self._names, self._categorical)
+
         def encode(block: Block) -> tuple[Any, Any] | None:
-            targets = _encode_targets(block.column(target), classes)
+            targets = _encode_targets(block.column(self._target), self._classes)
             return (features.encode(block, columns, set()), targets) if len(block) else None
 
-        if _is_given(valid_table):
-            valid = read(valid_table, "valid_table")
-        # They are kept so that predictions can be written beside them.
-        self.test_rows = read(test_table, "test_table") if _is_given(test_table) else valid
         train_arrays = encode(train)
         valid_arrays = encode(valid)
-        test_arrays = encode(self.test_rows) if _is_given(test_table) else valid_arrays
+        test_arrays = encode(self._test_table) if self._test_table else valid_arrays
+        valid_sets: Any = valid_arrays
+        if held_out and self._valid_table:
+            valid_sets = {"": valid_arrays, "valid": encode(self._valid_table)}
         inputs, mean, std = zip(*features.list_inputs(columns), strict=True)
-        target_stats = {} if classes else features.target_mean_and_std(train.column(target))
+        target_stats = {} if self._classes else features.target_mean_and_std(train.column(self._target))
+        path = train.source.path
         about = {
-            "name": source.path.name if source.path else "DataFrame",
+            "name": path.name if path else "DataFrame",
             "kind": "table",
             "shape": [len(inputs)],
             "inputs": list(inputs),
             "columns": columns,
-            "classes": classes,
-            "target": {"name": target} | target_stats,
+            "classes": self._classes,
+            "target": {"name": self._target} | target_stats,
         }
-        super().__init__(
-            train_arrays, valid_arrays, test_arrays, normalize=Normalize(mean, std), about=about, **options
-        )
+        normalize = Normalize(mean, std)
+        Data.__init__(self, train_arrays, valid_sets, test_arrays, normalize=normalize, about=about, **self._options)
+        self.held_out = held_out
+
+
+def _group_codes(cells: Cells) -> NDArray[np.int64]:
+    cells.refuse(cells.is_missing(), "names no group. Fill it in, or delete the row")
+    return as_codes("group_column", cells.texts.to_pylist(), len(cells.texts))
 
 
 def open_table(

@@ -40,6 +40,7 @@ class IndexedSplit(Split):
         self.size = size  # of the dataset; with a sampler or a limit, an epoch has another
         self.drop_last = False
         self.sampler: SamplerOrder | None = None
+        self._part: Indices | None = None  # the only indices that the split may use, as for a fold
         self._subset: Indices | list[Indices] | None = (
             None  # the indices, or the sampler's batches, that a limit leaves
         )
@@ -96,9 +97,15 @@ class IndexedSplit(Split):
         if self._columns is not None:
             self.size = self._columns.size
 
+    def restrict(self, part: Indices | None) -> None:
+        """Use only the samples with these indices, or with None all again. The split must have no sampler."""
+        self._part = part
+        self._subset = part
+        self._first_fingerprint = None
+
     def limit(self, limit: order.Limit) -> None:
         """Use only a fixed part of the samples. With a sampler, that is a part of its first epoch."""
-        self._subset = None
+        self._subset = self._part
         self._first_plan = None
         self._first_fingerprint = None
         if self._sampler_makes_batches:
@@ -107,7 +114,8 @@ class IndexedSplit(Split):
         count = order.apply_limit(self.num_total, limit)
         if count < self.num_total:
             chosen = order.fixed_subset(self.num_total, count)
-            self._subset = chosen if self.sampler is None else self.sampler.list_indices(self.placement.seed, 0)[chosen]
+            available = self._part if self.sampler is None else self.sampler.list_indices(self.placement.seed, 0)
+            self._subset = chosen if available is None else available[chosen]
 
     def _limit_batches(self, limit: order.Limit) -> None:
         """Keep as many of the sampler's batches as hold about the limit's samples."""
@@ -256,6 +264,8 @@ class IndexedSplit(Split):
         is_limited = self._subset is not None and self.sampler is None
         fingerprint = self._fingerprint_content()
         fingerprint.add("the number of samples", [self.size, self.num_total if is_limited else 0])
+        if self._part is not None:
+            fingerprint.add("the fold", self._part)
         return fingerprint
 
     # What a subclass implements, besides `read`

@@ -189,12 +189,14 @@ class Evolution(Strategy):
         return Member(values=point, parent=parent_number, born=round_number, runs=runs)
 
     def _retire_replaced(self) -> None:
-        """Mark the trials of the replaced members as pruned, and delete their checkpoints."""
+        """Mark the trials of the replaced members as pruned, and delete the checkpoints of those and of failed ones."""
         for member, round_number in self.lineage.replaced.items():
             for task in self._tasks(member, round_number):
                 folder = task.trial.folder
                 self._scoreboard.prune(task, f"in the worse half after round {round_number} of {self._round_count}")
-                if folder not in self._discarded and scores.discard_checkpoints(folder):
+                if folder in self._discarded or status_of(folder)["state"] not in ("pruned", "failed"):
+                    continue
+                if scores.discard_checkpoints(folder):
                     self._discarded.add(folder)
 
     # The trials.
