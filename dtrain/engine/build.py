@@ -50,7 +50,7 @@ from dtrain.model.averaged_view import AveragedView
 from dtrain.model.modes import TrainingModes
 from dtrain.model.optimizers import load_optimizer_state
 from dtrain.progress import Progress
-from dtrain.run import forking, identity
+from dtrain.run import data_outline, forking, identity
 from dtrain.sharding import Sharding
 from dtrain.steering.rates import total_steps
 from dtrain.steering.schedulers import SchedulerCurve, is_scheduler
@@ -141,7 +141,10 @@ def _build_estimator(
     estimator.progress = Progress()
     estimator.fresh = checkpoint is None
 
-    estimator.data = data or _build_data(estimator, config)
+    with data_outline.noting_attributes(estimator):
+        estimator.data = data or _build_data(estimator, config)
+    if isinstance(data, data_outline.OutlinedData):
+        data.restore_attributes(estimator)
     undo.callback(estimator.data.close)
     connect(estimator.data, config, device, cluster)
     services(estimator).providers["total_steps"] = partial(_total_steps, estimator)

@@ -22,6 +22,7 @@ from dtrain.data.splits.base import Split
 from dtrain.errors import ConfigError, join_names
 from dtrain.estimator import Estimator
 from dtrain.progress import Progress
+from dtrain.run import data_outline
 from dtrain.state import code
 from dtrain.state.code import CodeDigests
 from dtrain.state.kinds import PRIMITIVE_TYPES, is_framework_code
@@ -66,6 +67,7 @@ def describe(estimator: Estimator, stored: StoredSettings | None) -> dict[str, A
         described |= {"layers": stored.layers, "layers_at_end": stored.layers_at_end}
     if stored and stored.code_at_end and not changed_code(stored, estimator):
         described |= {"code": stored.code, "code_at_end": stored.code_at_end}
+    described["data_outline"] = data_outline.describe(estimator)
     return described | {"first_weights": _weight_norm(estimator) if estimator.fresh else None}
 
 
