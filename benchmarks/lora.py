@@ -86,7 +86,7 @@ CONTENDERS: dict[str, Callable[[Turn], Path]] = {
 }
 
 
-def contend(name: str, folder: Path, line: Connection) -> None:
+def contend(name: str, contender: Callable[[Turn], Path], folder: Path, line: Connection) -> None:
     """Its turns are the start, each step, and the end. After the last it sends its result, and before that None."""
     os.chdir(folder)
     for stream in (1, 2):
@@ -99,16 +99,18 @@ def contend(name: str, folder: Path, line: Connection) -> None:
         line.recv()
 
     turn()
-    adapter = CONTENDERS[name](turn)
+    adapter = contender(turn)
     line.send((adapter.absolute(), torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak_memory()))
 
 
-def race(folder: Path) -> tuple[dict[str, list[float]], dict[str, tuple[Path, int]]]:
+def race(
+    folder: Path, contenders: dict[str, Callable[[Turn], Path]]
+) -> tuple[dict[str, list[float]], dict[str, tuple[Path, int]]]:
     """The seconds of each contender's turns, and its adapter and peak memory."""
     context, lines = multiprocessing.get_context("spawn"), {}
-    for name in CONTENDERS:
+    for name, contender in contenders.items():
         lines[name], theirs = context.Pipe()
-        context.Process(target=contend, args=(name, folder, theirs), daemon=True).start()
+        context.Process(target=contend, args=(name, contender, folder, theirs), daemon=True).start()
         theirs.close()
         lines[name].recv()
     seconds: dict[str, list[float]] = {name: [] for name in lines}
@@ -137,6 +139,13 @@ def perplexity(model_name: str | Path, samples: list[list[int]]) -> float:
     return math.exp(total / sum(row.shape[1] - 1 for row in rows))
 
 
+def paragraphs() -> list[str]:
+    """Those of Python's language reference, shuffled."""
+    found = sorted({text.strip("\n") for text in re.split(r"\n\s*\n", "\n\n".join(topics.values()))} - {""})
+    random.Random(0).shuffle(found)
+    return found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=32, help=f"of {BATCH} paragraphs each")
@@ -144,9 +153,7 @@ def main() -> None:
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(MODEL)
-    paragraphs = sorted({text.strip("\n") for text in re.split(r"\n\s*\n", "\n\n".join(topics.values()))} - {""})
-    random.Random(0).shuffle(paragraphs)
-    encoded = ((text, tokenizer.encode(text + tokenizer.eos_token, verbose=False)) for text in paragraphs)
+    encoded = ((text, tokenizer.encode(text + tokenizer.eos_token, verbose=False)) for text in paragraphs())
     short = [(text, tokens) for text, tokens in encoded if len(tokens) <= MAX_LENGTH]
     valid, train = [tokens for _, tokens in short[: args.valid]], short[args.valid :][: args.steps * BATCH]
     lengths = sorted(len(tokens) for _, tokens in train)
@@ -155,7 +162,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "train.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text, _ in train))
-        seconds, results = race(Path(scratch))
+        seconds, results = race(Path(scratch), CONTENDERS)
         print(f"{'':<17}{'the steps':<23}{'with start and saving':<23}perplexity  peak MB")
         for name, turns in seconds.items():
             parts = ((sum(turns[part]), sum(seconds["dtrain"][part])) for part in (slice(1, -1), slice(None)))
