@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import nbclient
@@ -56,6 +57,7 @@ class TestScript:
         assert found["killed"] == "Rank 1 was killed by SIGKILL."
         assert done.stderr == ""
         assert checkpoints(folder / "raised") == [6]
+        assert status(folder / "raised")["reason"] == "Rank 1 has failed: ZeroDivisionError: division by zero"
 
 
 def train_endlessly():
@@ -91,6 +93,20 @@ def test_a_signal_saves_and_stops_and_no_rank_outlives_a_kill():
     app.kill()
     app.communicate()
     wait_for(lambda: has_ended(follower))
+
+
+@pytest.mark.slow
+def test_ctrl_c_again_ends_the_wait_for_a_rank_that_hangs():
+    app, follower = train_endlessly()
+    follower.suspend()
+
+    def ends_at_ctrl_c():
+        app.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            return app.communicate(timeout=2)
+
+    wait_for(ends_at_ctrl_c)
+    assert has_ended(follower)
 
 
 @pytest.mark.slow

@@ -11,12 +11,14 @@ import torch
 from torch import nn
 
 import dtrain as dt
+from support import waiting
 from support.estimators import Plain, points
 
 with Path("started").open("a") as file:
     file.write("once\n")
 torch.set_default_dtype(torch.float64)
 found = {}
+waiting.DELAY = 2  # which a new import of that module would not have
 
 
 class Net(nn.Sequential):
@@ -26,7 +28,7 @@ class Net(nn.Sequential):
 
 
 def halve(x):
-    return x / 2
+    return x / waiting.DELAY
 
 
 class Watch(dt.Hook):

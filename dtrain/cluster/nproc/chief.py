@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
@@ -17,6 +18,7 @@ from dtrain.cluster.distributed import Distributed
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.nproc import shipping
 from dtrain.cluster.nproc.meeting import Meeting, is_loss_of_a_rank, rank_environment
+from dtrain.cluster.nproc.second_ctrl_c import on_second_ctrl_c
 from dtrain.config.config import Config
 from dtrain.errors import Error, LostContact
 
@@ -66,9 +68,10 @@ def call_on_ranks(call: Callable[[Cluster], T], size: int, config: Config) -> T:
         stack.callback(join.leave_cluster)
         launcher = stack.enter_context(Launcher(size, meeting.port, timeout, join.abort_cluster).running())
         _wait_for_arrivals(meeting, launcher, size - 1, timeout)
-        with _followers_failure_first(meeting, launcher):
+        with on_second_ctrl_c(launcher.kill_followers), _followers_failure_first(meeting, launcher):
             cluster = join.join_cluster(timeout)
             assert isinstance(cluster, Distributed)
+            cluster.on_lost_contact = partial(_name_the_cause, meeting)
             cluster.broadcast(devices)
             cluster.send_pickle(*packed)
             del packed
@@ -88,6 +91,12 @@ def _wait_for_arrivals(meeting: Meeting, launcher: "Launcher", count: int, timeo
             raise Error(f"The ranks of nproc could not start. {launcher.failure}")
         if monotonic() > deadline:
             raise Error("The ranks of nproc have not started within cluster_timeout.")
+
+
+def _name_the_cause(meeting: Meeting) -> None:
+    """Raise LostContact with a follower's own error, if it has left one, so that the run's status has that."""
+    if failure := meeting.failure:
+        raise LostContact(f"Rank {failure.rank} has failed: {failure.summary}") from None
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dtrain.cluster import pickling
+from dtrain.cluster.nproc import module_variables
 from dtrain.config import context
 from dtrain.config.opt import Opt
 from dtrain.errors import ConfigError, describe_error
@@ -31,6 +32,7 @@ class _Surroundings(NamedTuple):
     warn_only: bool
     tf32: bool
     backend_flags: dict[str, bool]
+    variables: dict[str, module_variables.Variables]
 
     @classmethod
     def here(cls) -> "_Surroundings":
@@ -42,6 +44,7 @@ class _Surroundings(NamedTuple):
             torch.is_deterministic_algorithms_warn_only_enabled(),
             torch.backends.cuda.matmul.fp32_precision == "tf32",
             {name: reduce(getattr, name.split("."), torch.backends) for name in _BACKEND_FLAGS},  # type: ignore[misc]
+            module_variables.collect(),
         )
 
     def adopt(self) -> None:
@@ -54,6 +57,7 @@ class _Surroundings(NamedTuple):
         for name, value in self.backend_flags.items():
             backend, flag = name.split(".")
             setattr(getattr(torch.backends, backend), flag, value)
+        module_variables.assign(self.variables)
 
 
 class _Pickler(pickling.Pickler, cloudpickle.Pickler):
