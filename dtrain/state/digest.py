@@ -25,7 +25,7 @@ from dtrain.utils import private
 BLOCK_BYTES = 1 << 21  # bytes that have one digest, and that are stored again if any of them changes
 SMALL_ARRAY_BYTES = 1 << 18  # bytes up to which arrays are joined, and hashed together
 _MIN_BLOCKS_FOR_THREADS = 32  # with fewer, threads cost more than they save
-_BLOCKS_PER_CHUNK = 16  # blocks that a device works on at once
+_BLOCKS_PER_CHUNK = 4  # blocks that a device works on at once
 _LANES = 4  # independent sums in a digest that is computed on a device
 
 
@@ -56,22 +56,31 @@ def _of_bytes_without_gil(block: Any) -> str:
 
 
 def on_device(content: Tensor) -> list[str]:
-    """Return a digest for each `BLOCK_BYTES`, computed on the tensor's device. Only the sums are read back.
+    """Return a digest for each `BLOCK_BYTES`, computed on the tensor's device. Of whole blocks only sums are read.
 
     This is multilinear hashing: each lane sums a block's 32-bit words times random 64-bit keys, modulo 2**64. Two
     blocks that differ agree in a lane with a chance of 2**-33 at most.
     """
-    keys = _lane_keys().to(content.device)
-    sums = []
-    for chunk in content.split(_BLOCKS_PER_CHUNK * BLOCK_BYTES):
-        padded = chunk.new_zeros(math.ceil(len(chunk) / BLOCK_BYTES) * BLOCK_BYTES)
-        padded[: len(chunk)] = chunk
-        words = padded.view(torch.int32).view(-1, BLOCK_BYTES // 4).long()
-        sums.append(torch.stack([(words * lane).sum(1) for lane in keys], 1))
-    rows = torch.cat(sums).tolist() if len(content) else []
+    whole_bytes = len(content) - len(content) % BLOCK_BYTES
+    rows = []
+    if whole_bytes:
+        keys = _lane_keys().to(content.device)
+        chunks = content[:whole_bytes].split(_BLOCKS_PER_CHUNK * BLOCK_BYTES)
+        rows += torch.cat([_lane_sums(chunk.view(-1, BLOCK_BYTES), keys) for chunk in chunks]).tolist()
+    if whole_bytes < len(content):  # on the host, so that a small tensor takes none of the device's memory
+        rows += _lane_sums(content[None, whole_bytes:].cpu(), _lane_keys()).tolist()
     return [
         of_bytes(repr((row, min(BLOCK_BYTES, len(content) - i * BLOCK_BYTES))).encode()) for i, row in enumerate(rows)
     ]
+
+
+def _lane_sums(blocks: Tensor, keys: Tensor) -> Tensor:
+    """Return each lane's sum for each row of bytes."""
+    count, length = blocks.shape
+    aligned = blocks.new_zeros(count, math.ceil(length / 4) * 4)
+    aligned[:, :length] = blocks
+    words = aligned.view(torch.int32)
+    return torch.stack([(words * lane[: words.shape[1]]).sum(1) for lane in keys], 1)
 
 
 @cache
