@@ -1,4 +1,4 @@
-"""The torch.distributed back end, under torchrun or srun: Gloo on the CPU, and NCCL for CUDA tensors."""
+"""The torch.distributed back end, under torchrun or srun: Gloo on the CPU, and an accelerator's own, such as NCCL."""
 
 import atexit
 import os
@@ -47,7 +47,7 @@ class Torch(Distributed):
         """Make the default process group."""
         if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
             raise ConfigError(f"This is rank {self.rank} of {self.size}, but {missing[0]} does not say where to meet.")
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+        backend = _choose_backends()
         try:
             shared_store, *_ = next(dist.rendezvous("env://", self.rank, self.size, timeout=timeout))
             store = fresh_prefix_store(shared_store, self.rank, self.size, timeout)
@@ -96,11 +96,11 @@ class Torch(Distributed):
         return gathered
 
     def _broadcast(self, tensor: Tensor) -> None:
-        group = None if tensor.is_cuda else self._cpu_group
+        group = self._cpu_group if tensor.is_cpu else None
         self._keep_alive(dist.broadcast(tensor, 0, group, async_op=True)).wait()
 
     def _start_all_reduce(self, tensor: Tensor) -> Callable[[], Any]:
-        group = None if tensor.is_cuda else self._cpu_group
+        group = self._cpu_group if tensor.is_cpu else None
         return self._keep_alive(dist.all_reduce(tensor, group=group, async_op=True)).wait
 
     def _start_barrier(self, name: str) -> Callable[[], bool] | None:
@@ -118,3 +118,12 @@ class Torch(Distributed):
         """
         self._recent_work.append(work)
         return work
+
+
+def _choose_backends() -> str:
+    """Gloo, and the accelerator's own back end if torch has been built with it."""
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        own = dist.Backend.default_device_backend_map.get(accelerator.type, "gloo")
+        if own != "gloo" and dist.is_backend_available(own):
+            return f"cpu:gloo,{accelerator.type}:{own}"
+    return "gloo"

@@ -282,6 +282,17 @@ class Data:
         """Choose into how many passes later reads cut a rank's share of each step."""
         self._set_placement(replace(self.placement, accumulate=passes))
 
+    def set_cut(self, passes: int, valid_passes: int, has_spare_memory: bool) -> None:
+        """Choose the passes of later reads, and whether an accelerator may hold more than a step's samples."""
+        had_spare_memory = self.placement.has_spare_memory
+        self._set_placement(
+            replace(self.placement, accumulate=passes, valid_passes=valid_passes, has_spare_memory=has_spare_memory)
+        )
+        if had_spare_memory and not has_spare_memory:
+            for split in self.splits():
+                if isinstance(split, IndexedSplit):
+                    split.refresh()  # which moves its arrays to the host
+
     def _set_placement(self, placement: Placement) -> None:
         self.placement = placement
         for split in self.splits():

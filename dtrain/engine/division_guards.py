@@ -37,6 +37,18 @@ class DivisionGuards:
         """Test the default update again if that is due, and return the step of the next test."""
         return self.default.retest(accumulate) if self.default else math.inf
 
+    @property
+    def untested(self) -> str:
+        """Why the default update's latest test could not be finished, if so."""
+        return self.default.untested if self.default else ""
+
+    def couples_samples(self) -> bool:
+        """Test whether the default update's loss for a sample depends on the others of its pass."""
+        if not (self.default and self._estimator.data.train):
+            return False
+        result = self.new_guard().examine(2 * self._estimator.data.placement.accumulate, 1)
+        return bool(result.coupled or result.gathers)
+
     def guard_for(self, objectives: Sequence[Objective], runnable: Objective) -> DivisionGuard | None:
         """Return the guard of the last of a step's `objectives` so far, after any test that is due.
 

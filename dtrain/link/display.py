@@ -65,5 +65,5 @@ def outcome(ack: dict[str, Any]) -> str:
         undo = f"; `rollback {ack['undo']}` undoes that" if ack.get("undo") else ""
         direction = "on" if (ack.get("s") or 0) > (ack.get("left") or 0) else "back"
         return f"went {direction} from step {number(ack.get('left'))} to {number(ack.get('s'))}{undo}"
-    verb = "holds from" if ack.get("a") in ("set", "scale", "reset") else "accepted at"
+    verb = "holds from" if ack.get("a") in ("set", "scale", "reset", "divide", "divide_valid") else "accepted at"
     return f"{verb} step {number(ack.get('s'))}"

@@ -27,10 +27,13 @@ MAX_CLASSES = 20  # in a `confusion` message
 
 # What a steering command can ask for. `Command` says how to add one.
 Action = Literal[
-    "set", "scale", "reset", "pause", "resume", "save", "validate", "stop", "status", "rollback", "profile", "skip"
-]
+    "set", "scale", "reset", "pause", "resume", "save", "validate", "stop", "status", "rollback", "profile", "skip",
+    "divide", "divide_valid",
+]  # fmt: skip
+# The actions by which a run records the passes that it needed once memory ran out, with the phase of each.
+DIVIDING_ACTIONS = {"divide": "train", "divide_valid": "valid"}
 # The actions that affect the weights that the run ends with.
-CHANGING_ACTIONS = ("set", "scale", "reset", "skip")
+CHANGING_ACTIONS = ("set", "scale", "reset", "skip", *DIVIDING_ACTIONS)
 _MAX_RATE_OR_FACTOR = 1e30
 
 
@@ -94,6 +97,9 @@ class Command(BaseModel):
         elif self.a == "rollback":
             if self.val is not None and not re.fullmatch(r"best|\d{1,15}[a-z]?", str(self.val)):
                 raise ValueError(f"rollback takes the step of a checkpoint, not {self.val!r:.50}")
+        elif self.a in DIVIDING_ACTIONS:
+            if type(self.val) is not int or self.val < 1:
+                raise ValueError(f"{self.a} takes a number of passes, not {self.val!r:.50}")
         elif self.a != "set" and self.val is not None:
             raise ValueError(f"{self.a} takes no value")
         return self

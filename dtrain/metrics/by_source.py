@@ -94,6 +94,18 @@ class SourceMeter:
         if self._pending_elements > MAX_PENDING_ELEMENTS:
             self._score_pending()
 
+    def drop_step(self) -> None:
+        """Forget the passes of the present step."""
+        self._staged = []
+
+    def clear(self) -> None:
+        """Forget all steps."""
+        self._staged = []
+        self._drawn = []
+        self._pending = []
+        self._pending_elements = 0
+        self._sums = []
+
     def drain(self) -> dict[str, Sums]:
         """Read and reset the sums, each a total and its count, under names such as "web/share" and "web/loss"."""
         self.begin_step(())
@@ -111,8 +123,7 @@ class SourceMeter:
             else:
                 by_source = zip(self._names, sums[:, :-1].sum(0), strict=True)
                 found |= {f"{name}/loss": pair for name, pair in by_source if pair[1] > 0}
-        self._drawn = []
-        self._sums = []
+        self.clear()
         return found
 
     def _give_up(self, why: _Unknown) -> None:

@@ -1,5 +1,6 @@
 """Decides when and on which samples the division of a batch is tested, and refuses a division that is unsafe."""
 
+import gc
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -18,7 +19,7 @@ from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
 from dtrain.probes.coupling import Coupling, CouplingProbe
 from dtrain.probes.dispatch import CannotRehearse, FixedDraws
-from dtrain.probes.rehearsal import Autocast, Rehearsal, explain_failure
+from dtrain.probes.rehearsal import RAN_OUT_OF_MEMORY, Autocast, Rehearsal, explain_failure
 from dtrain.update import Objective
 from dtrain.utils import nests, seeding
 
@@ -55,8 +56,17 @@ class DivisionGuard:
     @property
     def caches_gradients(self) -> bool:
         """Whether the step uses `dt.gather` across passes, which takes gradient caching."""
-        gathers = self._result is not None and self._result.gathers
-        return gathers and self._has_several_passes() and not self._allowed
+        return self.gathers and self._has_several_passes() and not self._allowed
+
+    @property
+    def gathers(self) -> bool:
+        """Whether the step has called `dt.gather` in its latest test."""
+        return self._result is not None and self._result.gathers
+
+    @property
+    def untested(self) -> str:
+        """Why the latest test could not be finished, if so."""
+        return self._result.untested if self._result else ""
 
     @property
     def is_stateful(self) -> bool:
@@ -66,7 +76,7 @@ class DivisionGuard:
     @property
     def forbids_gathering(self) -> bool:
         """Whether a call of `dt.gather` would get only its own pass's rows, since no test has seen it coming."""
-        return not self._allowed and not (self._result and self._result.gathers) and self._has_several_passes()
+        return not self._allowed and not self.gathers and self._has_several_passes()
 
     def _has_several_passes(self) -> bool:
         return self._passes(self._estimator.data.placement.accumulate) > 1
@@ -158,7 +168,17 @@ class DivisionGuard:
         return max(accumulate, 2) if self._estimator.data.train.pipeline.length else accumulate
 
     def examine(self, passes: int, max_passes: int) -> Coupling:
-        """Test up to `max_passes` of a rank's `passes`, on a batch that the step number selects. It leaves no trace."""
+        """Test up to `max_passes` of a rank's `passes`, on a batch that the step number selects. It leaves no trace.
+
+        If a pass does not fit into memory, smaller ones are tested.
+        """
+        most_passes = self._estimator.data.train.batch_size / self._cluster.size / 2  # of two samples each
+        while (result := self._examine(passes, max_passes)).untested == RAN_OUT_OF_MEMORY and passes < most_passes:
+            gc.collect()
+            passes *= 2
+        return result
+
+    def _examine(self, passes: int, max_passes: int) -> Coupling:
         rehearsal = None
         probe = None
         untested = ""

@@ -11,13 +11,31 @@ from dtrain.estimator import Estimator, all_layers
 from dtrain.probes.dispatch import CannotRehearse
 from dtrain.probes.rehearsal import Autocast, Rehearsal, explain_failure
 from dtrain.utils import nests, seeding
+from dtrain.utils.memory import is_out_of_memory, release_frames
 
 
 def supports_channels_last(estimator: Estimator, autocast: Autocast) -> bool:
     """Whether channels-last applies to the model and the data, and the estimator can train and validate with it."""
-    split = estimator.data.train
     if estimator.device.type == "mps" or not any(isinstance(layer, nn.Conv2d) for layer in all_layers(estimator)):
         return False
+    split = estimator.data.train
+    placement = split.placement
+    try:
+        return _test_first_pass(estimator, autocast)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        release_frames(error)
+    split.placement = replace(placement, accumulate=max(1, split.batch_size // placement.cluster.size // 2))
+    try:
+        return _test_first_pass(estimator, autocast, is_smallest=True)
+    finally:
+        split.placement = placement
+
+
+def _test_first_pass(estimator: Estimator, autocast: Autocast, is_smallest: bool = False) -> bool:
+    """Rehearse the first pass in channels-last. Running out of memory is raised, unless the pass `is_smallest`."""
+    split = estimator.data.train
     with seeding.fork_rng(estimator.device):
         batch = split.peek()
     if batch is None:
@@ -28,6 +46,8 @@ def supports_channels_last(estimator: Estimator, autocast: Autocast) -> bool:
     try:
         _rehearse(Rehearsal(estimator, autocast), batch)
     except Exception as error:  # an error that the default layout has too is raised by the first real step
+        if is_out_of_memory(error) and not is_smallest:
+            raise
         log.model.debug("The rehearsal of channels-last failed.", exc_info=True)
         if "view size is not compatible" in str(error):
             log.model.info("The model calls .view, which rules out channels-last. With .reshape it trains faster.")

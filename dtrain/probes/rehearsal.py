@@ -23,8 +23,10 @@ from dtrain.probes.dispatch import CannotRehearse, FixedDraws, WriteGuard
 from dtrain.sharding.graph import AutogradGraph
 from dtrain.update import Objective
 from dtrain.utils import nests, private, seeding
+from dtrain.utils.memory import is_out_of_memory
 
 GRADIENT_SAMPLE_SIZE = 4096  # roughly the elements of each parameter's gradient that are compared
+RAN_OUT_OF_MEMORY = "its rehearsal ran out of memory. Run check with a smaller model or shorter samples."
 
 Autocast = Callable[[], AbstractContextManager[Any]]
 Pass = tuple[Any, int]  # what `step` is given, and how many samples that is
@@ -212,8 +214,8 @@ def explain_failure(error: Exception) -> str:
         return f"{error}."
     if isinstance(error, ConfigError):
         return f"its rehearsal was refused. {error}"
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return "its rehearsal ran out of memory. Run check with a smaller model or shorter samples."
+    if is_out_of_memory(error):
+        return RAN_OUT_OF_MEMORY
     raised = format_exception_only(error)[0].partition("\n")[0].rstrip(".")
     return (
         f"its rehearsal raised {raised:.200}. Let step take any number of samples, with"

@@ -5,16 +5,18 @@ they do not it hangs, or puts a weight together from the shards of different one
 repeats another's with a weight of zero, a missing gradient becomes zeros, and any other difference is an error.
 """
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from dtrain.cluster import gathering, shards
 from dtrain.cluster.local import Cluster
+from dtrain.cluster.shortage import Shortage, all_failed_alike, raise_first
 from dtrain.errors import ConfigError, LostContact
 from dtrain.estimator import Estimator, as_step
 from dtrain.model.patching import wrap_method
@@ -23,6 +25,7 @@ from dtrain.sharding import graph
 from dtrain.sharding.block_order import BlockOrder
 from dtrain.sharding.unit import Unit
 from dtrain.utils import nests, private, seeding
+from dtrain.utils.memory import is_out_of_memory, release_frames
 
 StepCall = tuple[str, tuple[Any, ...]]  # the name of a method of the estimator, and its arguments
 
@@ -87,6 +90,8 @@ class Lockstep:
         self._block_calls: list[tuple[Unit, tuple[int, int]]] = []
         self._block_start = 0  # the sequence number at which the running block began
         self._order = BlockOrder()
+        self._awaits_backward = False  # whether the latest pass has a backward pass
+        self._has_reached_block = False  # whether that has come to a block
         self._synchronizing = 0  # how many of the cluster's collectives `_synchronize` has made
 
         root(list)  # an empty pass, since FSDP takes the first module that runs for the root
@@ -134,6 +139,22 @@ class Lockstep:
                 step = as_step(result) if self._training else None
                 if step:
                     (step.loss * 0).backward()
+
+    def leave_pass(self, error: Exception, shortage: Shortage) -> NoReturn:
+        """Raise OutOfMemorySignal on all ranks after this one's `error`, or if they cannot follow, raise the error.
+
+        They can in a forward pass, since this rank has served their all-gathers. A backward pass can be left only by
+        all at once, before it has reached a block, and with a torch that can reset FSDP.
+        """
+        if any("/distributed/fsdp/" in frame.filename for frame in traceback.extract_tb(error.__traceback__)):
+            raise error  # it may have missed a collective
+        if self._awaits_backward:
+            reset = getattr(self._root, "reset_iter_state", None)
+            if self._has_reached_block or not reset or not all_failed_alike(error, self._cluster):
+                raise error
+            reset()
+        raise_first(self._cluster.all_gather(shortage))
+        raise error
 
     def _around_step(self, name: str, method: Callable[..., Any], /, *args: Any) -> Any:
         if self._in_root:
@@ -187,12 +208,16 @@ class Lockstep:
 
         self._in_root = True
         self._block_calls = []
+        self._has_reached_block = False
         self._order.begin_pass(kind)
         try:
             self._root(root_forward)
         finally:
             self._in_root = False
-        if failure or not losses:  # no backward pass will free the gathered weights
+        self._awaits_backward = bool(losses) and not failure
+        if failure and is_out_of_memory(failure):
+            release_frames(failure)  # to make room for the blocks that this rank has yet to gather
+        if not self._awaits_backward:  # no backward pass will free the gathered weights
             for unit in self._units:
                 unit.module.reshard()
         if not isinstance(failure, LostContact):
@@ -216,12 +241,13 @@ class Lockstep:
             output = nests.map_tensors(lambda tensor: tensor.clone() if _is_tracked_view(tensor) else tensor, output)
         for tensor in nests.tensors(output):
             if tensor.requires_grad:
-                tensor.register_hook(self._refuse_backward_in_step)
+                tensor.register_hook(self._before_block_backward)
         if self._in_root:
             self._block_calls.append((unit, (self._block_start, graph.next_sequence_number())))
         return output
 
-    def _refuse_backward_in_step(self, grad: Tensor) -> None:
+    def _before_block_backward(self, grad: Tensor) -> None:
+        self._has_reached_block = True
         if self._in_root:
             raise ConfigError(
                 "With shard, a block is freed after its backward pass, so step cannot make one of its own, as for a"
@@ -269,6 +295,7 @@ class Lockstep:
         block_calls = len(self._order.called)
         self._synchronizing += 1
         points = self._cluster.all_gather(_SyncPoint(place, block_calls, value))
+        raise_first(points)
         for rank, point in enumerate(points):
             other_place = point.place if isinstance(point, _SyncPoint) else "something else"
             if other_place != place:

@@ -24,10 +24,11 @@ RESTART = "restart"
 REPLAY = "replay"
 ON_NAN = "on_nan"
 ON_SPIKE = "on_spike"
+OUT_OF_MEMORY = "out_of_memory"
 HOOK = "hook"
 SCHEDULE = "schedule"
 # Hooks and the schedule issue their commands again whenever the run passes their step. These sources do not.
-ONE_OFF_SOURCES = (USER, RESTART, REPLAY, ON_NAN, ON_SPIKE)
+ONE_OFF_SOURCES = (USER, RESTART, REPLAY, ON_NAN, ON_SPIKE, OUT_OF_MEMORY)
 
 # The id of the commands that give a replay the first settings of the run that it follows.
 ORIGINAL_SETTINGS_ID = "as it began"
@@ -144,12 +145,12 @@ class ChangeLog:
 
         A replay's changes stay. So do the settings that a restart changed, which hold anew from the checkpoint, unless
         it is the one from just before them. A recovery at a lower rate builds on the one before, and keeps what was
-        `set` by hand too. Going back to skip a batch abandons nothing.
+        `set` by hand too. Going back to skip or divide a batch abandons nothing.
         """
         step = move.step
         returns_to_branch = move.common < move.step
         kept = self.changes_on_line(move.parent if returns_to_branch else None, step + 1 if recovering else step)
-        dropped = [] if by == ON_SPIKE else self._abandoned_by_rollback(kept)
+        dropped = [] if by in (ON_SPIKE, OUT_OF_MEMORY) else self._abandoned_by_rollback(kept)
         fields: Message = {"left": move.left, "undo": move.undo, "line": move.line, "parent": move.parent}
         self.acknowledge(command, by, step, **fields, dropped=[change.number for change in dropped])
         for change in kept:

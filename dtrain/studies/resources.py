@@ -18,7 +18,8 @@ class Resources:
 
     def __init__(self, ctx: Opt, jobs: int | None, trial_count: int, same_bits: bool) -> None:
         self._ctx = ctx
-        self._gpu_count = max(0, torch.cuda.device_count() - ctx.gpu0) if ctx.device in ("auto", "cuda") else 0
+        may_take_any_gpu = ctx.device != "cpu" and ":" not in ctx.device
+        self._gpu_count = max(0, torch.accelerator.device_count() - ctx.gpu0) if may_take_any_gpu else 0
         cores = torch.get_num_threads()
         default_jobs = min(self._default_jobs(cores), trial_count)
         self.jobs = min(jobs or default_jobs, trial_count)

@@ -41,8 +41,8 @@ class _Worker(NamedTuple):
 
 
 def start_method() -> str:
-    """Prefer "fork", which has the imports done already. CUDA does not survive a fork, nor do macOS's libraries."""
-    return "fork" if sys.platform == "linux" and not torch.cuda.device_count() else "spawn"
+    """Prefer "fork", which has the imports done already. No GPU survives a fork, nor do macOS's libraries."""
+    return "fork" if sys.platform == "linux" and not torch.accelerator.device_count() else "spawn"
 
 
 class WorkerPool(Generic[T]):

@@ -158,7 +158,7 @@ def _image_batches(estimator: Estimator, paths: Iterable[str]) -> BatchesWithCel
 
 def pass_size(estimator: Estimator) -> int:
     """The number of samples in one forward pass of a prediction."""
-    return estimator.ctx.valid_size or max(1, estimator.ctx.batch_size // estimator.ctx.accumulate)
+    return estimator.ctx.valid_size or max(1, estimator.ctx.batch_size // estimator.data.placement.accumulate)
 
 
 def _prepare_inputs(estimator: Estimator, inputs: Tensor) -> Tensor:

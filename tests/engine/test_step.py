@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support.devices import DEVICE
 from support.estimators import Noisy, Plain, Tokens, Weighted, points
 from support.hooks import hooked
 from support.run_folders import assert_same, events
@@ -45,14 +46,14 @@ def plain_loop(estimator, optimizer, epochs=3, clip=None, autocast=None, **setti
         app = estimator()
         data = app.build_data()
     torch.manual_seed(0)
-    model = app.build_model()
+    model = app.build_model().to(DEVICE)
     optimizer = optimizer(model.parameters())
-    scaler = torch.amp.GradScaler("cpu", enabled=autocast == torch.float16)
+    scaler = torch.amp.GradScaler(DEVICE, enabled=autocast == torch.float16)
     for epoch in range(epochs):
         for batch in data.train.read(epoch):
-            x, y = batch.passes[0][0]
+            x, y = (tensor.to(DEVICE) for tensor in batch.passes[0][0])
             optimizer.zero_grad()
-            with torch.autocast("cpu", autocast, enabled=autocast is not None):
+            with torch.autocast(DEVICE, autocast, enabled=autocast is not None):
                 loss = F.cross_entropy(model(x), y)
             scaler.scale(loss).backward()
             scaler.unscale_(optimizer)
@@ -125,7 +126,7 @@ def test_the_default_ignored_label_counts_neither_in_gradients_nor_in_means():
 
     whole, divided = fit(1), fit(10)
     assert_same(whole, divided, 1e-12)
-    assert whole.valid["loss"] == pytest.approx(nn.functional.cross_entropy(whole.model(x), y).item())
+    assert whole.valid["loss"] == pytest.approx(nn.functional.cross_entropy(whole.model.cpu()(x), y).item())
     assert whole.history[-1]["train"] == pytest.approx(divided.history[-1]["train"])
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.devices import DEVICE
 from support.estimators import Noisy, points
 from support.hooks import hooked, stop_at
 from support.run_folders import assert_same, weights
@@ -29,9 +30,9 @@ def test_ema_averages_weights_and_statistics_and_is_what_is_scored_and_saved():
         for count, state in enumerate(trail.states):
             decay = min(0.3, count / (count + 10))
             mean = decay * mean + (1 - decay) * state[key]
-        torch.testing.assert_close(weights(result)[key], mean)
+        torch.testing.assert_close(weights(result)[key], mean.cpu())
     assert_same(result.model.state_dict(), result)
-    x, y = points(21, 1)
+    x, y = (tensor.to(DEVICE) for tensor in points(21, 1))
     assert result.valid["loss"] == pytest.approx(nn.functional.cross_entropy(result.model.eval()(x), y).item())
 
 
@@ -43,9 +44,9 @@ def test_swa_is_the_equal_mean_with_statistics_measured_for_it_and_resumes_exact
     settings = {"average": "swa", "average_start": 1}
     result = dt.train(hooked(Steady, trail := Trail()), **settings)
     torch.testing.assert_close(
-        weights(result)["4.weight"], torch.stack([s["4.weight"] for s in trail.states[5:]]).mean(0)
+        weights(result)["4.weight"], torch.stack([s["4.weight"] for s in trail.states[5:]]).mean(0).cpu()
     )
-    torch.testing.assert_close(weights(result)["1.running_mean"], result.model[0](points(50)[0]).mean(0))
+    torch.testing.assert_close(weights(result)["1.running_mean"], result.model[0].cpu()(points(50)[0]).mean(0))
     for step in (3, 8, 10):
         dt.train(hooked(Steady, stop_at(step)), model_dir="run", **settings)
     assert_same(dt.train(Steady, model_dir="run"), result)

@@ -7,8 +7,12 @@ from support import second_device
 VARIABLE = "DTRAIN_TEST_DEVICE"  # by which the programs that the tests start know it
 DEVICE = os.environ.get(VARIABLE, "cpu")
 
-# What the second device cannot do, by the beginning of a test's id.
-BEYOND_SIM = {}
+# The tests that meet a limit of the second device, by the beginning of their id.
+BEYOND_SIM = {
+    "tests/compiling": "it has no compiler",
+    "tests/model/test_compiling.py": "it has no compiler",
+    "tests/sharding": "its ranks cannot all-gather or reduce-scatter",
+}
 
 
 def use(device):
@@ -23,5 +27,7 @@ def use(device):
 
 def can_run(item):
     if DEVICE == "sim" and item.nodeid.startswith(tuple(BEYOND_SIM)):
+        return False
+    if item.get_closest_marker("gpu") and DEVICE not in ("cpu", "cuda"):
         return False
     return all(device == DEVICE or not item.get_closest_marker(device) for device in ("cpu", "sim"))

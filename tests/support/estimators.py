@@ -87,7 +87,7 @@ class Poisoned(Plain):
 
 
 def shake(x):
-    return x + 0.1 * torch.randn(6) * np.random.rand() * random.random()
+    return x + 0.1 * torch.randn(6, device=x.device) * np.random.rand() * random.random()
 
 
 class Loaded(Noisy):

@@ -17,7 +17,7 @@ def weights(run, which="latest"):
 def assert_same(a, b, tolerance=0.0):
     """Two runs, or state dicts, have the same weights: to the bit, unless a tolerance is given."""
     a, b = (x if isinstance(x, dict) else weights(x) for x in (a, b))
-    torch.testing.assert_close(dict(a), dict(b), rtol=0, atol=tolerance, check_stride=False)
+    torch.testing.assert_close(dict(a), dict(b), rtol=0, atol=tolerance, check_stride=False, check_device=False)
 
 
 def status(run):

@@ -164,7 +164,7 @@ class Split:
     @property
     def passes(self) -> int:
         """The number of passes that each rank makes in a step."""
-        return self.placement.accumulate if self.training else 1
+        return self.placement.accumulate if self.training else self.placement.valid_passes
 
     def rank_share(self, full_size: int) -> order.RankShare:
         """Return this rank's share of steps that have `full_size` samples when they are full."""

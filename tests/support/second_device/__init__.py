@@ -28,6 +28,7 @@ def install():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "sim.so").exists():
             _build(folder)
+    sys.modules["kernels"] = None  # transformers does without this package, which refuses devices that it does not know
     sys.path.append(str(folder))
     os.environ["PYTHONPATH"] += os.pathsep + str(folder)
 

@@ -247,8 +247,11 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       for (const auto& tensor : arguments[i].toTensorVector()) require_on_device(tensor, name);
     }
   }
-  for (const auto& argument : arguments) {
+  for (size_t i = 0; i < declared.size(); ++i) {
+    auto& argument = (*stack)[stack->size() - declared.size() + i];
     TORCH_CHECK(!argument.isGenerator(), "Expected a 'sim' device type for generator but found 'cpu', in ", name);
+    // BatchNorm writes to these without declaring it, so a copy would not do.
+    if (argument.isTensor() && declared[i].name().starts_with("running_")) argument = host_view(argument.toTensor());
   }
 
   optional<OwnDraws> draws;
