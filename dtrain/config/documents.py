@@ -1,4 +1,4 @@
-"""What YAML and TOML files have in common: a tree of keys and values, which becomes an ini file's entries.
+"""The tree of keys and values in a YAML or TOML file, and how it becomes an ini file's entries.
 
 Values stay text, in the syntax of `values.parse`. So a setting's type decides what `no` or `1.10` means, as in ini.
 """
@@ -48,6 +48,11 @@ def entries(path: Path, document: Table, is_section: IsSection) -> Iterator[ini.
                 yield _entry(path, name, inner)
         elif not (name in ("args", "debug") and item.value == Scalar("")):  # a heading with nothing under it
             yield _entry(path, "args", item)
+
+
+def syntax_advice(text: str, usage: str) -> str:
+    """Advice for text that does not parse. A no-break space, as web pages have them, would not be seen otherwise."""
+    return "It has a no-break space (U+00A0). Type a plain one." if "\u00a0" in text else usage
 
 
 def _setting_name(key: Scalar) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dtrain.config import ini, values
-from dtrain.config.documents import Item, Scalar, Table
+from dtrain.config.documents import Item, Scalar, Table, syntax_advice
 from dtrain.errors import ConfigError
 
 # Strings and comments, so that they are passed over; brackets; and the ends of lines.
@@ -40,8 +40,9 @@ def _loads(path: Path, source: _Statement) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         position = _POSITION.search(str(error))
         line = source.line + (int(position[1]) - 1 if position and position[1] else 0)
+        advice = syntax_advice(source.text, _USAGE)
         why = _POSITION.sub("", str(error))
-        raise ConfigError(f"{path}:{line}: this is not TOML: {why[:1].lower()}{why[1:]}. {_USAGE}") from None
+        raise ConfigError(f"{path}:{line}: this is not TOML: {why[:1].lower()}{why[1:]}. {advice}") from None
 
 
 def _split(text: str) -> Iterator[_Statement]:

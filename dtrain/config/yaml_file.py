@@ -9,7 +9,7 @@ from typing import Any
 import yaml  # type: ignore[import-untyped]
 
 from dtrain.config import ini, values
-from dtrain.config.documents import Item, Scalar, Table
+from dtrain.config.documents import Item, Scalar, Table, syntax_advice
 from dtrain.errors import ConfigError
 
 _STANDARD_TAG = "tag:yaml.org,2002:"
@@ -27,13 +27,14 @@ class _Composer(yaml.BaseLoader):
 
 def parse(path: Path, text: str) -> Table:
     """The file's keys and values. Raises ConfigError."""
+    advice = syntax_advice(text, _USAGE)
     try:
         root = yaml.compose(text, _Composer)
     except yaml.MarkedYAMLError as error:
         why = " ".join(filter(None, [error.context, error.problem]))
         begun = error.context_mark
         where = f", from line {begun.line + 1} on" if begun and begun.line != error.problem_mark.line else ""
-        raise ConfigError(f"{path}:{error.problem_mark.line + 1}: this is not YAML{where}: {why}. {_USAGE}") from None
+        raise ConfigError(f"{path}:{error.problem_mark.line + 1}: this is not YAML{where}: {why}. {advice}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{path}:{line}: YAML does not allow the character {chr(error.character)!r}.") from None
@@ -43,7 +44,7 @@ def parse(path: Path, text: str) -> Table:
     if document == Scalar(""):
         return Table([])
     if not isinstance(document, Table):
-        raise ConfigError(f"{path}:{root.start_mark.line + 1}: this is no mapping of settings to values. {_USAGE}")
+        raise ConfigError(f"{path}:{root.start_mark.line + 1}: this is no mapping of settings to values. {advice}")
     return document
 
 
@@ -84,7 +85,8 @@ class _Converter:
             if key != _MERGE_KEY:
                 own.append(Item(key, value, key_node.start_mark.line + 1))
                 continue
-            for table in value if isinstance(value, list) else [value]:
+            tables = value if isinstance(value, list) else [value]
+            for table in tables:
                 if not isinstance(table, Table):
                     raise self._error(key_node, "<< takes a mapping, as in <<: *defaults.")
                 merged = {item.key.text: item for item in table.items} | merged

@@ -17,7 +17,7 @@ _READ_BY_DTRAIN = ("table", "image")  # the kinds of data whose files go through
 
 
 class Inputs(Enum):
-    """What the model is run on."""
+    """The kinds of input that a trained model is run on."""
 
     FILE = auto()  # or a folder, or a DataFrame
     SAMPLES = auto()
@@ -27,15 +27,17 @@ class Inputs(Enum):
 
 
 class Needs(NamedTuple):
-    """What a job on a trained model takes."""
+    """The inputs and the methods that a prediction or an export uses."""
 
     inputs: Inputs
     methods: tuple[str, ...]  # the estimator's that are called, besides those that build it
 
 
 def for_predict(source: Any, is_file: bool, loss: bool) -> Needs:
-    inputs = Inputs.FILE if is_file else Inputs.OWN_DATA if isinstance(source, Data) else Inputs.SAMPLES
-    return Needs(inputs, (*_FORWARD, *_SCORING) if loss else (*_FORWARD, "criterion"))
+    methods = (*_FORWARD, *_SCORING) if loss else (*_FORWARD, "criterion")
+    if is_file:
+        return Needs(Inputs.FILE, methods)
+    return Needs(Inputs.OWN_DATA if isinstance(source, Data) else Inputs.SAMPLES, methods)
 
 
 def for_export(has_own_method: bool, traces: bool, has_example: bool) -> Needs:
@@ -45,7 +47,7 @@ def for_export(has_own_method: bool, traces: bool, has_example: bool) -> Needs:
 
 
 def stand_in(spec: RunSpec, about: Mapping[str, Any], needs: Needs) -> Data | None:
-    """What serves in place of the data, or None if `build_data` has to be called. `about` is the checkpoint's."""
+    """Return a stand-in for the data, or None if `build_data` has to be called. `about` is the checkpoint's."""
     is_known_kind = about.get("kind") in _READ_BY_DTRAIN
     if not (spec.stored and spec.stored.data_outline):  # a run of an earlier format
         if not (is_known_kind and needs.inputs in (Inputs.FILE, Inputs.TRAINING_BATCH)):

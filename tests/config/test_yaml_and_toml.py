@@ -128,6 +128,8 @@ SWELLING = "k0: &k0 [0]\n" + "".join(f"k{i + 1}: &k{i + 1} [{f'*k{i}, ' * 10}]\n
         ("a.yaml", "lr_group:\n  fc: 1", "a.yaml:1", "Did you mean lr_groups?"),
         ("a.yaml", "lr_initial: 0,01", "a.yaml:1", "the comma is ambiguous"),
         ("a.yaml", "tag: \u201cx\u201d", "a.yaml:1", "typographic quotes"),
+        ("a.yaml", "keep:\u00a01\ntag: x", "a.yaml:2", "no-break space"),
+        ("a.toml", "keep =\u00a01", "a.toml:1", "no-break space"),
         ("a.yaml", "keep = 1", "a.yaml:1", "Write `key: value`"),
         ("a.yaml", "keep: 1\nmax_ep:2\ntag: x", "a.yaml:3", "from line 2 on"),
         ("a.yaml", "own:\n\tdepth: 1", "a.yaml:2", "indent with spaces"),

@@ -168,14 +168,15 @@ def test_every_form_of_the_data_gives_the_same_weights():
         assert_same(first, other, 1e-6)
 
 
-@pytest.mark.parametrize("kind", ["classifier", "causal", "t5", "masked"])
+@pytest.mark.parametrize("kind", ["classifier", "causal", "t5", "masked", "lora"])
 def test_a_resume_in_mid_epoch_is_exact(kind):
     def fit(**settings):
+        model = with_lora(tiny.model("causal", 0.1)) if kind == "lora" else tiny.model(kind, 0.1)
         rows, collate = tiny.samples(kind), tiny.collator(kind)
         if kind == "masked":
             rows = [{"input_ids": row["input_ids"]} for row in rows]
             collate = masking_collator()
-        return dt.fit(tiny.model(kind, 0.1), rows, rows[:6], collate=collate, lr_initial=0.01, max_ep=2, **settings)
+        return dt.fit(model, rows, rows[:6], collate=collate, lr_initial=0.01, max_ep=2, **settings)
 
     stopping = {"model_dir": "broken", "schedule": [["4 steps", "stop"]]}
     assert fit(**stopping).step == 4
