@@ -149,11 +149,11 @@ class Checkpointer:
         if self.store:
             self.store.wait()
             self._reporter.saved()
+        self._call_post_save()
 
     def finalize(self) -> None:
         """Finish the last save and the top-level model files, at the end of a start."""
         self.wait_alone()
-        self._call_post_save()
         if self.store:
             self.store.update_top_level_files(assemble=True)
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from dtrain import log
 from dtrain.errors import ConfigError, Error, WriteError
-from dtrain.remote.manifest import MANIFESTS, OBJECTS, Manifest, read_newest, stored_parts
+from dtrain.remote.manifest import MANIFESTS, OBJECTS, Manifest, read_newest
 from dtrain.remote.store import Store, StoreError
 
 RENEW_SECONDS = 10.0  # between two manifests, at most
@@ -104,11 +104,9 @@ class Lease:
             self._store.delete([f"{MANIFESTS}/{last_written}"])
         return self.lost
 
-    def delete_leftovers(self) -> None:
-        """Delete the objects of this and earlier terms that the manifest does not name. None may be on its way."""
-        named = {part.key for part in stored_parts(self.manifest.files)}
-        keys = [f"{OBJECTS}/{name}" for name in self._store.names(OBJECTS) if name[: len(self.term)] <= self.term]
-        self._store.delete(key for key in keys if key not in named)
+    def own_and_earlier_keys(self) -> set[str]:
+        """List the objects of this and earlier terms. Only these are ever this writer's to delete."""
+        return {f"{OBJECTS}/{name}" for name in self._store.names(OBJECTS) if name[: len(self.term)] <= self.term}
 
     def _keep_renewing(self) -> None:
         while not self._released.wait(RENEW_SECONDS / 4) and not self.lost:

@@ -78,7 +78,7 @@ class Mirror:
     def __init__(self, copy: WorkingCopy, planner: Planner = lambda names, manifest: Plan()) -> None:
         self.copy = copy
         self.parcels = Parcels()
-        self.is_self_contained = True  # false if some parcels have files on other disks
+        self._is_self_contained = True  # false if some parcels have files on other disks
         self._planner = planner
         self._staging = copy.folder / PRIVATE / "sending"
         self._abandon = threading.Event()
@@ -90,10 +90,12 @@ class Mirror:
         self._lease = Lease(copy.store, self._has_ended_here, self._first_manifest)
         try:
             self._check_out()
+            keys = self._lease.own_and_earlier_keys()  # with what killed writers have left, for a round to delete
         except BaseException:
             self._lease.release()
             raise
         self._uploader = Uploader(copy.store, self.term, self._lease.manifest.files, self._abandon)
+        self._uploader.keys |= keys
 
     @property
     def term(self) -> str:
@@ -118,7 +120,6 @@ class Mirror:
         def is_needed(name: str) -> bool:
             return not copy.layout.is_lazy(name)
 
-        self._lease.delete_leftovers()
         with copy.updating():
             try:
                 if copy.is_ahead_of(manifest):
@@ -130,17 +131,22 @@ class Mirror:
                 raise Error(f"{copy.url} has lost an object ({error}). Restore it from a copy.") from None
             with explain_write_errors(copy.folder):
                 note_lease(copy.folder, 0)
-                self._write_ledger()
+            self._write_ledger()
 
-    def _write_ledger(self) -> None:
-        ledger = Ledger(manifest=self._lease.manifest, is_source=True, is_self_contained=self.is_self_contained)
-        self.copy.write_ledger(ledger)
+    def _write_ledger(self, is_all_sent: bool = False) -> None:
+        ledger = Ledger(
+            manifest=self._lease.manifest,
+            is_source=True,
+            is_self_contained=self._is_self_contained,
+            is_all_sent=is_all_sent,
+        )
+        with explain_write_errors(self.copy.folder):
+            self.copy.write_ledger(ledger)
 
     def spans_disks(self) -> None:
         """Note that parcels have files on other disks. What is unsent here is then of no use to a later writer."""
-        self.is_self_contained = False
-        with explain_write_errors(self.copy.folder):
-            self._write_ledger()
+        self._is_self_contained = False
+        self._write_ledger()
 
     def find_parcels(self) -> dict[Path, str]:
         """The parcel of each folder that is one. The others are forgotten."""
@@ -295,8 +301,7 @@ class Mirror:
         """Flush for the last time, unless that has failed before, or needs other processes that may be gone."""
         if not (self._has_given_up or self._lease.lost or self.parcels.orders().open):
             self.flush()
-            with suppress(Error):  # the next writer tries again
-                self._lease.delete_leftovers()
+            self._write_ledger(is_all_sent=True)
 
     def release(self) -> None:
         """Stop sending, and give the lease back."""

@@ -11,7 +11,7 @@ from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from dtrain.config.paths import url_of
-from dtrain.errors import Error
+from dtrain.errors import ConfigError, Error
 from dtrain.link.address import LINK
 from dtrain.link.journal import stamp
 from dtrain.link.status import LOCK, is_locked, note_lease
@@ -30,6 +30,11 @@ class Ledger(BaseModel):
     manifest: Manifest = Manifest()
     is_source: bool = False  # whether a writer has worked here, so that the files may be newer than the manifest's
     is_self_contained: bool = True  # false if those newer files refer to some on other hosts
+    is_all_sent: bool = False  # whether that writer has ended with nothing left to send
+
+
+class OnlyCopyError(ConfigError):
+    """The store has no such folder, and the working copy holds work that never reached it."""
 
 
 class Layout:
@@ -116,11 +121,22 @@ class WorkingCopy:
                 return False
             with self.updating(), suppress(FileNotFoundError):
                 manifest = read_manifest()
+                if manifest is None:
+                    self._refuse_to_lose_unsent_work()
                 if not is_locked(self.folder) and not (manifest and self.is_ahead_of(manifest)):
                     self.match(manifest or Manifest(), wanted)
                     note_lease(self.folder, manifest.lease_left if manifest else 0)
                 return manifest is not None
         raise Error(f"{self.url} lacks objects that its manifest names. Restore them from a copy.")
+
+    def _refuse_to_lose_unsent_work(self) -> None:
+        """A wrong endpoint or a missing mount looks just like a folder that has been deleted."""
+        ledger = self.read_ledger()
+        if ledger.is_source and not ledger.is_all_sent:
+            raise OnlyCopyError(
+                f"The store has nothing at {self.url}, and {self.folder} has work for it that was not all sent. Check"
+                " that this is the right store. To start anew, delete that folder."
+            )
 
     def match(self, manifest: Manifest, wanted: Callable[[str], bool]) -> None:
         """Remove the local files that are not the manifest's, and fetch the `wanted` ones."""

@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from dtrain import log
@@ -19,7 +20,7 @@ from dtrain.remote import manifest as manifests
 from dtrain.remote.manifest import MANIFESTS, OBJECTS, Manifest
 from dtrain.remote.mirror import Plan
 from dtrain.remote.store import Store, in_parallel
-from dtrain.remote.working_copy import Layout, WorkingCopy, fetch_plain
+from dtrain.remote.working_copy import Layout, OnlyCopyError, WorkingCopy, fetch_plain
 from dtrain.storage.retention import reasons_to_keep
 from dtrain.storage.tree import FROZEN, Tree, frozen_name
 
@@ -68,7 +69,9 @@ def refresh_below(root: Path, journal: bool = True, depth: int = MAX_DEPTH) -> N
     url = url_of(root)
     if not url:
         return
-    if refresh(root, journal) and (root / STATUS).exists():
+    with suppress(OnlyCopyError):  # it is shown as it is here
+        refresh(root, journal)
+    if (root / STATUS).exists():
         return
     if depth:
         stored = [name for name, info in Store(url).listing().items() if info["type"] == "directory"]

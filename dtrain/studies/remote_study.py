@@ -10,6 +10,7 @@ from dtrain.config.paths import url_of
 from dtrain.errors import ConfigError, Error
 from dtrain.remote import mirror
 from dtrain.remote.working_copy import Layout, WorkingCopy
+from dtrain.storage import remote_runs
 from dtrain.storage.lock import Lock
 from dtrain.studies.claims import CLAIMS_FOLDER
 from dtrain.utils.files import explain_write_errors
@@ -29,6 +30,7 @@ def mirrored(root: Path) -> Iterator[None]:
         return
     if launch.size() > 1:
         raise ConfigError(f"A study in {url} is run by one host at a time. For several, use a folder that they share.")
+    remote_runs.refresh(root)
     with ExitStack() as stack:
         with explain_write_errors(root):
             root.mkdir(parents=True, exist_ok=True)

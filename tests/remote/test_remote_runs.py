@@ -156,6 +156,10 @@ def test_a_run_is_not_finished_while_its_last_checkpoint_is_unsent(link, machine
     assert status_of(run_path(URL))["state"] == "failed"
     assert stored().checkpoint != "step-00000018"
     link.set()
+    fsspec.filesystem("memory").mv(URL, f"{URL}-elsewhere", recursive=True)
+    with pytest.raises(dt.ConfigError, match=r"not all sent\. Check that this is the right store"):
+        dt.train(Noisy, model_dir=URL)
+    fsspec.filesystem("memory").mv(f"{URL}-elsewhere", URL, recursive=True)
     steps = []
     result = dt.train(hooked(Noisy, At(18, steps.append)), model_dir=URL)
     assert (result.state, stored().checkpoint, steps) == ("finished", "step-00000018", [])
