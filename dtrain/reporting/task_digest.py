@@ -17,5 +17,6 @@ def task_digest(stored: StoredSettings, estimator: Estimator, metric: str) -> st
     task: list[object] = [(part.discrete, [f"{norm:.3g}" for norm in part.sketch[:1]]) for part in parts]
     if metric.rpartition("/")[2] == "loss" or not validated:
         criterion = [code for name, code in sorted(stored.code.items()) if name.startswith("loss")]
-        task += [criterion, type(estimator).step.__qualname__, type(estimator).valid_step.__qualname__]
+        steps = [getattr(step, "__qualname__", "") for step in (estimator.step, estimator.valid_step)]
+        task += [criterion, steps]
     return digest.of_bytes(repr(task).encode())[:DIGEST_LENGTH]

@@ -225,6 +225,9 @@ class OutlinedData(Data):
         self.outline = outline
         self.train = _OutlinedSplit(outline)
 
+    def use_fold(self, fold: Any) -> None:
+        """Do nothing, since the outline and `about` are those of the run's fold."""
+
     def restore_attributes(self, estimator: Estimator) -> None:
         """Set the attributes that `build_data` would have set."""
         for name, literal in self.outline.attributes.items():

@@ -221,3 +221,11 @@ def test_a_table_holds_out_whole_groups_also_without_folds():
     data = dt.data.Csv(write_table("all.csv", TABLE), "kind", group_column="site", valid_fraction=0.25)
     sites = data.test_rows.column("site").texts.to_pylist()
     assert len(set(sites)) == 2 and len(sites) == sum(row[2] in sites for row in TABLE)
+
+
+def test_a_tables_fold_resumes_exactly_and_scores_its_valid_table_too(capsys):
+    app = table_app(write_table("all.csv", TABLE), valid_table=write_table("valid.csv", TABLE[:9]))
+    dt.train(hooked(app, stop_at(6)), folds=3, fold=1, model_dir="run", name="app")
+    resumed = dt.train(app, model_dir="run")
+    assert_same(resumed, dt.train(app, folds=3, fold=1))
+    assert "valid/top1" in resumed.valid and not capsys.readouterr().err

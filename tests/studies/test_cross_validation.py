@@ -75,6 +75,17 @@ def test_the_ensemble_gives_the_mean_of_a_points_runs(study, by_hand):
         study.predict("valid")
 
 
+def test_new_samples_are_predicted_without_building_the_data():
+    class Counted(App):
+        def build_data(self):
+            assert not Path("trained").exists()
+            return dt.data.Data((X, Y))
+
+    study = dt.sweep(Counted, folds=2, jobs=1)
+    Path("trained").touch()
+    assert study.predict(NEW).shape == (len(NEW), 3)
+
+
 def test_an_app_with_its_own_fold_is_averaged_too():
     class Own(App):
         class Settings(App.Settings):

@@ -110,6 +110,7 @@ class Text(Data):
             train = [train[index] for index in np.flatnonzero(~held_out)]
         self.train_samples = [sample for samples in train for sample in samples]
         self.valid_samples = [sample for samples in valid for sample in samples]
+        options.setdefault("groups", [record for record, samples in enumerate(train) for _ in samples])
         super().__init__(
             self.train_samples, self.valid_samples or None, collate=_pad_batch, length=_sample_length, **options
         )

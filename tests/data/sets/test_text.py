@@ -7,6 +7,7 @@ from support.tiny_lm import END, byte_tokenizer
 from transformers import AutoTokenizer
 
 import dtrain as dt
+from dtrain.data.folds import Fold
 from dtrain.data.sets import text_file
 
 CHAT = (
@@ -242,3 +243,10 @@ def test_the_keys_that_are_passed_over_are_named_once(warnings):
 def test_what_would_be_learnt_wrongly_is_refused(name, content, cause):
     with pytest.raises(dt.ConfigError, match=cause):
         load(content, name)
+
+
+def test_the_samples_of_one_record_are_in_one_fold():
+    data = load(lines(*[MESSAGES] * 5), template=FORGETFUL)
+    data.use_fold(Fold(0, 2))
+    by_record = data.held_out.mask.reshape(5, -1)
+    assert by_record.shape[1] > 1 and (by_record.any(1) == by_record.all(1)).all()
