@@ -28,7 +28,7 @@ COMMANDS = {
     "validate": "Score a checkpoint of the run in --model_dir, or without one the model as it is built.",
     "test": "Score it on the test split.",
     "predict": "Write its predictions for the test split, or for --input, as a CSV.",
-    "export": "Write its model as ONNX (.onnx), for torch.export (.pt2), or in the app's own form.",
+    "export": "Write its model as ONNX (.onnx), for torch.export (.pt2), as .safetensors, or in the app's own form.",
     "summary": "Print the module tree with shapes, parameters and FLOPs.",
     "profile": "Time a few steps and name the bottleneck.",
     "find-lr": "Suggest a learning rate from a range test.",

@@ -89,7 +89,7 @@ def _base_parser(commands: Mapping[str, str]) -> _Parser:
         allow_abbrev=False,
     )
     parser.add_argument(
-        "-c", "--config", action="append", default=[], metavar="FILE", help="An ini file. The last wins."
+        "-c", "--config", action="append", default=[], metavar="FILE", help="An ini, YAML or TOML file. The last wins."
     )
     parser.add_argument(
         "--set", action=_CollectSetting, metavar="SECTION.KEY=VALUE", help="A value in one of the app's sections."

@@ -94,6 +94,11 @@ def test_metrics_are_taken_at_the_labels_places():
     assert result.valid["perplexity"] == pytest.approx(torch.tensor(result.valid["loss"]).exp().item(), rel=1e-4)
 
 
+def test_a_list_of_two_samples_is_not_taken_for_columns():
+    rows = [{"input_ids": torch.tensor([1, 2, 3]), "labels": torch.tensor([1, 2, 3])}] * 2
+    assert dt.fit(tiny.model("causal"), rows, batch_size=1, max_ep=1).step == 2
+
+
 def test_a_batch_with_no_label_adds_nothing():
     rows = [{"input_ids": [1, 2, 3], "labels": [-100] * 3}] * 4
     assert_same(dt.fit(tiny.model("masked"), rows, max_ep=2).model.state_dict(), tiny.model("masked").state_dict())
@@ -160,6 +165,7 @@ def test_every_form_of_the_data_gives_the_same_weights():
         (hub_set, padding),
         (hub_set.with_format("torch"), None),
         (columns, None),
+        (pd.DataFrame(raw), own_collate),
         (raw, own_collate),
         (loader, None),
     ]

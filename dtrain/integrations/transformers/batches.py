@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler, default_collate
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler, Subset, default_collate
 
 import dtrain as dt
 from dtrain.integrations.transformers.head import IGNORED, Head
@@ -50,12 +50,16 @@ def _collate_alone(collate: Collate, sample: Any) -> dict[str, Any]:
 
 
 def _as_samples(source: Any, head: Head) -> Any:
-    """A list of samples in place of a mapping of columns, such as a tokenizer returns."""
-    if isinstance(source, Mapping) and head.main_input in source:
+    """A Dataset of dicts in place of a DataFrame, a list of dicts, or columns such as a tokenizer returns."""
+    if type(source).__name__ == "DataFrame":
+        source = source.to_dict("records")
+    elif isinstance(source, Mapping) and head.main_input in source:
         if len({len(column) for column in source.values()}) > 1:
             sizes = {name: len(column) for name, column in source.items()}
             raise dt.ConfigError(f"The columns of a data set differ in length: {sizes}.")
-        return [dict(zip(source, row, strict=True)) for row in zip(*source.values(), strict=True)]
+        source = [dict(zip(source, row, strict=True)) for row in zip(*source.values(), strict=True)]
+    if isinstance(source, list) and source and isinstance(source[0], Mapping):
+        return Subset(source, range(len(source)))  # type: ignore[arg-type]  # Data takes a list of two for columns
     return source
 
 
