@@ -43,6 +43,7 @@ class Estimator:
     Settings: type[settings.Settings] = settings.Settings
     transient: Collection[str] = ()  # names of attributes that are no state, such as "cache" or "model.attention_maps"
     cannot_predict = ""  # a sentence with which `predict` refuses, for a model whose outputs are of no use as they are
+    export_suffix = ""  # if the method `export` writes only one kind of file, and leaves the other formats to dtrain
 
     # The trainer sets each as soon as it exists.
     device: torch.device  # where this rank's model and batches are
@@ -53,6 +54,12 @@ class Estimator:
     loss_function: Any  # from `build_criterion`
     optimizer: Any  # from `build_optimizer`
 
+    purpose = Provided[str](
+        'What it is built for: "train", "validate", "test", "predict" or "export". Dry runs count as "train".'
+    )
+    cluster = Provided[Any](
+        "Its ranks, with `rank`, `size`, `local_rank`, `local_size`, and `all_gather(value)` for objects."
+    )
     total_steps = Provided[int | None](
         "The run's length in steps, for `build_curve` and later. It is None if the data is a stream that does not tell."
     )
@@ -92,6 +99,7 @@ class Estimator:
         """Return the learning rate as a function of the step, or a torch scheduler, or None to follow `lr_curve`.
 
         By default it is a scheduler that was left among the attributes, if there is one. dtrain steps the scheduler.
+        If your code steps schedulers or sets the groups' rates itself, return `dt.optim.OWN_RATES`.
         """
         return next((value for value in reversed(vars(self).values()) if isinstance(value, LRScheduler)), None)
 
@@ -161,6 +169,10 @@ class Estimator:
             return self.step(batch, next(iter(self.optimizer)))
         return self.step(batch)
 
+    def predict_step(self, batch: Any) -> Any:
+        """Override it to give `predict` the output for a whole batch, as it comes. By default that calls `forward`."""
+        return self.forward(self.unpack(batch)[0])
+
     def unpack(self, batch: Any) -> tuple[Any, Any]:
         """Return the input and the target of a batch. Override it if a batch is not such a pair already."""
         if not isinstance(batch, tuple | list) or len(batch) != 2:
@@ -229,6 +241,10 @@ def has_default_step(estimator: Estimator) -> bool:
 def has_own_optimize(estimator: Estimator) -> bool:
     """Whether the app overrides `optimize`. One that it calls itself, or that takes no batch, is only its helper."""
     return is_override(estimator, "optimize") and takes(estimator.optimize, "batch")
+
+
+def has_own_predict_step(estimator: Estimator) -> bool:
+    return is_override(estimator, "predict_step") and takes(estimator.predict_step, "batch")
 
 
 def is_override(estimator: Estimator, name: str) -> bool:

@@ -10,8 +10,8 @@ import torch
 
 from dtrain.cluster import shards
 from dtrain.errors import ConfigError, did_you_mean
-from dtrain.metrics.named import direction
 from dtrain.optim import has_prefix
+from dtrain.utils.directions import direction
 
 if TYPE_CHECKING:
     from dtrain.trainer import Trainer

@@ -57,6 +57,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
 FilePath = str | PathLike[str]
+_PURPOSES = {"valid": "validate", "test": "test"}  # of scoring, by split
 Which = str | int | Path  # a checkpoint: "best", "latest", a step or a path
 
 
@@ -207,7 +208,7 @@ class Trainer:
 
     @_on_all_ranks
     def _score(self, name: str, checkpoint: Which) -> dict[str, Any]:
-        with self._attached(), self._loaded(checkpoint, self.cluster, scoring=True) as engine:
+        with self._attached(), self._loaded(checkpoint, self.cluster, _PURPOSES[name]) as engine:
             data = self.estimator.data
             evaluator = engine.evaluator
             if not (data.test if name == "test" else can_validate(data)):
@@ -267,7 +268,7 @@ class Trainer:
             is_file = isinstance(source, Path) or is_data_frame(source)
             writes_file = input is None or is_file or output or (is_name and self._command_line)
             needs = None if split_name else for_predict(source, is_file, loss)
-            with self._loaded(checkpoint, Cluster(), needs=needs) as engine, engine.evaluator.eval_mode():
+            with self._loaded(checkpoint, Cluster(), "predict", needs=needs) as engine, engine.evaluator.eval_mode():
                 estimator = self.estimator
                 packed = bool(split_name or loss) and packs_targets(estimator, split_name)
                 answer = self._make_predictor(engine.runtime.autocast, packed)
@@ -292,19 +293,23 @@ class Trainer:
         By default it has the form of a training batch.
 
         If the estimator has a method `export(self, output)`, that writes the file or folder instead, on one rank and
-        with the checkpoint's weights loaded. Then `output` must be new, and is by default `exported`.
+        with the checkpoint's weights loaded. Then `output` must be new, and is by default `exported`. If the estimator
+        names an `export_suffix`, its method writes only files with that suffix, by default one named model.
         """
         from dtrain.tools.export import export, export_with_custom_method, has_custom_export, is_weights_only
 
         own = has_custom_export(self._spec.estimator)
-        target = local_path(output or ("exported" if own else "model.onnx"), "output")
+        own_suffix = self._spec.estimator.export_suffix if own else ""
+        default = f"model{own_suffix}" if own_suffix else "exported" if own else "model.onnx"
+        target = local_path(output or default, "output")
+        own = own and own_suffix in ("", target.suffix)
         traces = not (own or is_weights_only(target))
         if example is not None and not traces:
             raise ConfigError(f"example does not apply, since the model is not traced for {target}. Leave it out.")
         needs = for_export(own, traces, has_example=example is not None)
 
         def work() -> Path:
-            with self._loaded(checkpoint, Cluster(), needs=needs) as engine, engine.evaluator.eval_mode():
+            with self._loaded(checkpoint, Cluster(), "export", needs=needs) as engine, engine.evaluator.eval_mode():
                 if own:
                     return export_with_custom_method(self.estimator, target)
                 return export(self.estimator, target, example)
@@ -382,15 +387,14 @@ class Trainer:
                 yield terminal
 
     @contextmanager
-    def _loaded(
-        self, which: Which, cluster: Cluster, scoring: bool = False, needs: Needs | None = None
-    ) -> Iterator[Engine]:
+    def _loaded(self, which: Which, cluster: Cluster, purpose: str, needs: Needs | None = None) -> Iterator[Engine]:
         """Build with a checkpoint's weights and live settings, or with those of `init_from` if there is no run.
 
-        In `scoring` the hooks run, and with neither of those the weights are as `build_model` makes them.
+        In scoring the hooks run, and with neither of those the weights are as `build_model` makes them.
         With `needs`, what the run stored of its data stands in for the data, where that is enough for them.
         """
         spec = self._spec
+        scoring = purpose in _PURPOSES.values()
         checkpoint = None
         data = None
         if not spec.stored and (trial := cluster.from_chief(lambda: best_trial(spec.folder))):
@@ -407,7 +411,8 @@ class Trainer:
             about = checkpoint["model"]["model_params"]["data"]
             spec = spec.with_settings_of(checkpoint["state"]["settings"])
             data = stand_in(spec, about, needs) if needs else None
-        with build(spec, cluster, checkpoint, trainer=self if scoring else None, data=data) as self._engine:
+        trainer = self if scoring else None
+        with build(spec, cluster, checkpoint, trainer=trainer, data=data, purpose=purpose) as self._engine:
             if checkpoint and not scoring and "model" in checkpoint["model"].get("modules", {}):  # a copy was scored
                 load_unwrapped_state_dict(self.model, checkpoint["model"]["model_state_dict"])
             yield self._engine
@@ -438,8 +443,18 @@ class Trainer:
 
         They are reported like any other, can be `best_metric`, and are in `metrics` for the hooks that follow. Each is
         the mean over the ranks that give it. To weigh the ranks, give a pair of a mean and its count.
+
+        In `finish_epoch` it adds to the epoch's training metrics instead.
         """
         self._built.hooks.score(values)
+
+    def record(self, values: Mapping[str, Any]) -> None:
+        """Add metrics to the step that has just ended, as those of a `dt.Step`: `record({"sparsity": share})`.
+
+        Call it in `post_step` of either phase. Each is a mean over this rank's samples, or a pair of a mean and its
+        count. Tensors stay on their device until the run reports.
+        """
+        self._built.hooks.record(values)
 
     def plot(self, values: Mapping[str, float | Tensor]) -> None:
         """Add a point at this step to each named series: `plot({"temperature": 0.7})`.
@@ -532,6 +547,11 @@ class Trainer:
     def split(self) -> str:
         """The split that the phase "valid" scores: "test" under `test`, and otherwise "valid"."""
         return self._split
+
+    @property
+    def valid_set(self) -> str:
+        """The name of the set that a step of the phase "valid" is from, if `valid` is a dict of sets, or else ""."""
+        return self._built.hooks.valid_set
 
     @property
     def metrics(self) -> dict[str, float]:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from dtrain.compiling.update_rules import READERS, Rule, Slot
 from dtrain.model.average import Lerp
+from dtrain.steering.own_rates import as_steered
 
 _NO_STATE: dict[str, Any] = {}
 
@@ -47,7 +48,7 @@ def read_update(optimizers: Sequence[Optimizer], clip_norm: float | None, averag
     for optimizer in optimizers:
         read = READERS[type(optimizer)]
         for group in optimizer.param_groups:
-            rule, options = read(group)
+            rule, options = read(as_steered(group))
             params = group["params"]
             keys = rule.state_keys
             states = [optimizer.state.get(param, _NO_STATE) for param in params] if keys else []

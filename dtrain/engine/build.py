@@ -93,17 +93,18 @@ def build(
     changes: ChangeLog | None = None,
     trainer: Any = None,
     data: Data | None = None,
+    purpose: str = "train",
 ) -> Iterator[Engine]:
     """Yield an Engine at a checkpoint, or at step 0. Afterwards the process and the model are as they were.
 
     Only the weights stay as they have become. `changes` are those of a run that is to be trained on. Hooks run only if
-    there is a `trainer` to call them with. `data` stands in for `build_data`'s.
+    there is a `trainer` to call them with. `data` stands in for `build_data`'s. `purpose` is the estimator's.
     """
     config = spec.config
     config.make_paths_absolute()
     with ExitStack() as undo:
         device = undo.enter_context(process.configured_for_run(spec, cluster))
-        built = _build_estimator(spec, cluster, device, checkpoint, data, undo)
+        built = _build_estimator(spec, cluster, device, checkpoint, data, purpose, undo)
         identity.describe_as_built(built.estimator)  # before a checkpoint or a hook changes it
         engine = _build_engine(spec, cluster, built, changes or ChangeLog(), trainer, undo)
         engine.state.modes.apply()
@@ -129,6 +130,7 @@ def _build_estimator(
     device: torch.device,
     checkpoint: Checkpoint | None,
     data: Data | None,
+    purpose: str,
     undo: ExitStack,
 ) -> _Built:
     """Call the user's build methods in their order, and give every rank the chief's weights."""
@@ -140,6 +142,7 @@ def _build_estimator(
     estimator.device = device
     estimator.progress = Progress()
     estimator.fresh = checkpoint is None
+    services(estimator).providers.update(purpose=lambda: purpose, cluster=lambda: cluster)
 
     with data_outline.noting_attributes(estimator):
         estimator.data = data or _build_data(estimator, config)
@@ -160,7 +163,7 @@ def _build_estimator(
     cluster.copy_from_chief([*replicated, *all_buffers(estimator)])
     if sharded:
         sharded.finish_building()
-    sanity.check_optimizers(estimator, optimizers, isinstance(curve, SchedulerCurve))
+    sanity.check_optimizers(estimator, optimizers, isinstance(curve, SchedulerCurve) or curve is optim.OWN_RATES)
     sanity.warn_of_unused_settings(config, estimator, optimizers)
     sanity.check_update_methods(estimator)
     sanity.check_zip_steps(estimator)
@@ -308,7 +311,7 @@ def _build_optimizers(estimator: Estimator, config: Config, sharded: Sharding | 
 def _build_curve(estimator: Estimator, config: Config) -> Any:
     curve = _call(estimator, config, "curve")
     if not is_scheduler(curve):
-        if not (curve is None or callable(curve)):
+        if not (curve is None or curve is optim.OWN_RATES or callable(curve)):
             raise ConfigError(
                 f"build_curve must return a scheduler of torch or timm, or a function, and {type(curve).__name__} is"
                 " neither. The setting lr_curve has the usual curves, with a warm-up."

@@ -24,12 +24,13 @@ from dtrain.estimator import Estimator, all_buffers, call_valid_step
 from dtrain.link.messages import RESERVED, Message
 from dtrain.metrics.confusion import CONFUSION
 from dtrain.metrics.meter import Meter, MetricSums, Step
-from dtrain.metrics.named import Additive, direction
+from dtrain.metrics.named import Additive
 from dtrain.metrics.whole_set import WholeSetMetrics
 from dtrain.model.average import WeightAverage
 from dtrain.model.preserving import state_preserved
 from dtrain.progress import Scores
 from dtrain.reporting.timer import next_steps_per_sync
+from dtrain.utils.directions import direction
 
 STATISTICS_STEPS = 200  # batches over which BatchNorm's statistics are measured for averaged weights
 # A validation can be taken back if noting the user's state before it takes no more than one of these.
@@ -199,6 +200,7 @@ class Evaluator:
     ) -> dict[str, float]:
         valid: dict[str, float] = {}
         for label, split in sets.items():
+            self._hooks.valid_set = label
             is_first_set = not self._findings
             misclassified = MisclassificationCollector(
                 self._estimator, bool(self._matrix_names), wants_table and is_first_set

@@ -137,6 +137,12 @@ class HookRunner:
             )
         self._scores.add(values)
 
+    def record(self, values: Mapping[str, Any]) -> None:
+        """Do what `Trainer.record` promises."""
+        if self._running_event != "post_step" or self.batch is None:
+            raise ConfigError("trainer.record adds to the step that has just ended, so call it in a hook's post_step.")
+        self.meter.add_to_latest(values, sum(samples for _, samples in self.batch.passes))
+
     @property
     def metrics(self) -> dict[str, float]:
         """The latest step's metrics in `post_step`, and otherwise the totals."""

@@ -84,6 +84,7 @@ class Meter:
         self._pending: list[tuple[Any, Any]] = []  # outputs with their targets, not yet scored
         self._pending_elements = 0
         self._sums: dict[str, Tensor] = {}
+        self._loss_names: set[str] = set()
         self.latest_output: Any = None  # of the latest pass
         self._latest: list[Any] = []  # the latest step's outputs with their targets, or their sums
         self._latest_step = -1
@@ -98,18 +99,14 @@ class Meter:
             self._latest = []
         self.latest_output = output
         if step.loss is not None:
+            self._loss_names.add(loss_name)
             self._means[loss_name].append((self.steps, step.loss.detach(), count))
             if self.by_source is not None and loss_name == "loss":
                 self.by_source.add(step)
         if step.metrics:
             if loss_name in step.metrics:
-                raise ConfigError(f"{loss_name!r} is taken, so it cannot name a metric. Rename it.")
-            for name, value in step.metrics.items():
-                mean, metric_count = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
-                # Copied, in case one is a view of a parameter.
-                self._means[name].append(
-                    (self.steps, _copy(mean), count if metric_count is None else _copy(metric_count))
-                )
+                raise _taken(loss_name)
+            self._add_means(self.steps, step.metrics, count)
         if output is None or not self.metrics:
             return
         size = output.numel() if isinstance(output, Tensor) and isinstance(step.target, Tensor) else None
@@ -125,6 +122,21 @@ class Meter:
             sums = self._sums_of(output, step.target)
             self._latest.append(sums)
             self._add_sums(sums)
+
+    def add_to_latest(self, metrics: Mapping[str, Any], samples: float) -> None:
+        """Record more means for the step that was counted last, which had so many samples."""
+        if not self._loss_names.isdisjoint(metrics):
+            raise _taken(min(self._loss_names.intersection(metrics)))
+        if self._latest_step != self.steps - 1:
+            self._latest_step = self.steps - 1
+            self._latest = []
+        self._add_means(self._latest_step, metrics, samples)
+
+    def _add_means(self, step: int, metrics: Mapping[str, Any], count: Any) -> None:
+        for name, value in metrics.items():
+            mean, own_count = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
+            # Copied, in case one is a view of a parameter.
+            self._means[name].append((step, _copy(mean), count if own_count is None else _copy(own_count)))
 
     def track_sources(self, names: Sequence[str], criterion: Any, keeps_order: bool, is_default_step: bool) -> None:
         """Also report the share and the loss of each of these sources of a Mix, if there are any."""
@@ -194,6 +206,10 @@ class Meter:
         self._latest_step = -1
         self._latest = []
         return tally, by_step
+
+
+def _taken(name: str) -> ConfigError:
+    return ConfigError(f"{name!r} is taken, so it cannot name a metric. Rename it.")
 
 
 def _weighted_rows(name: str, entries: list[_Mean]) -> Sums:

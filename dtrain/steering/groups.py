@@ -229,9 +229,9 @@ def restored_group(saved: ParamGroup, live: ParamGroup) -> ParamGroup:
         return saved
     fallbacks = {key: value for key, value in live.items() if key.endswith("_written")}
     overrides = {key: value for key, value in live.items() if key.endswith(("_built", "_multiple")) or key == "lr"}
-    if own_rates.MARK in live:
+    if own_rates.FACTOR in live:
         del overrides["lr"]
-        fallbacks |= {key: live[key] for key in (own_rates.MARK, own_rates.STATE) if key in live}
+        fallbacks |= {key: live[key] for key in (own_rates.FACTOR, own_rates.STATE) if key in live}
     fallbacks["group_index"] = live.get("group_index")
     group = fallbacks | saved | overrides
     for key in _UNSTEERED_KEYS:

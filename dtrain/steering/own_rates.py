@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-MARK = "lr_is_own"  # the key that tells of a parameter group that its rate is state
+FACTOR = "lr_factor"  # the key under which a parameter group holds what multiplies its own rate
 STATE = "lr_steering"  # the key under which the lead group holds the rest, so that it is saved with the optimizer
 
 
@@ -18,7 +18,7 @@ class OwnRates:
     """
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._factor = 1.0
+        self._optimizers = optimizers
         places = [(optimizer, index) for optimizer in optimizers for index in range(len(optimizer.param_groups))]
         multiples = [optimizer.param_groups[index]["lr_multiple"] for optimizer, index in places]
         lead = multiples.index(1.0 if 1.0 in multiples else max(multiples))
@@ -27,8 +27,8 @@ class OwnRates:
         self._lead[STATE] = {"built": built, "reference": built, "set_at": None, "lr": float(self._lead["lr"])}
         for optimizer in optimizers:
             for group in optimizer.param_groups:
-                group[MARK] = True
-            optimizer.step = self._steered(optimizer, optimizer.step)  # type: ignore[method-assign]
+                group[FACTOR] = 1.0
+            optimizer.step = _steered_step(optimizer)  # type: ignore[method-assign]
 
     @property
     def _lead(self) -> dict[str, Any]:
@@ -41,28 +41,38 @@ class OwnRates:
         if state["set_at"] != set_at:
             state["set_at"] = set_at
             state["reference"] = state["built"] if set_at is None or not state["lr"] else state["lr"]
-        self._factor = curve / state["reference"] if state["reference"] else 1.0
+        factor = curve / state["reference"] if state["reference"] else 1.0
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group[FACTOR] = factor
 
     def in_effect(self, curve: float) -> float:
         """The lead group's rate in the latest step, if the curve has this value."""
         state = self._lead[STATE]
         return state["lr"] * (curve / state["reference"]) if state["reference"] else state["lr"]
 
-    def _steered(self, optimizer: Optimizer, step: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(step)
-        def steered_step(*args: Any, **kwargs: Any) -> Any:
-            if self._factor == 1:
-                return step(*args, **kwargs)
-            own = [(group, group["lr"]) for group in optimizer.param_groups]
-            for group, lr in own:
-                group["lr"] = lr * self._factor
-            try:
-                return step(*args, **kwargs)
-            finally:
-                for group, lr in own:
-                    group["lr"] = lr
 
-        return steered_step
+def as_steered(group: dict[str, Any]) -> dict[str, Any]:
+    """A group's options as its update is to have them."""
+    factor = group.get(FACTOR, 1)
+    return group if factor == 1 else group | {"lr": group["lr"] * factor}
+
+
+def _steered_step(optimizer: Optimizer) -> Callable[..., Any]:
+    step = optimizer.step
+
+    @wraps(step)
+    def steered_step(*args: Any, **kwargs: Any) -> Any:
+        own = [(group, group["lr"]) for group in optimizer.param_groups if group.get(FACTOR, 1) != 1]
+        for group, _ in own:
+            group["lr"] = as_steered(group)["lr"]
+        try:
+            return step(*args, **kwargs)
+        finally:
+            for group, lr in own:
+                group["lr"] = lr
+
+    return steered_step
 
 
 def built_rate(group: dict[str, Any]) -> float:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from dtrain.link import display
 from dtrain.link.messages import RESERVED, Message, is_change
 from dtrain.link.view import MALFORMED_ERRORS, View, parent_and_new_line, pop_after_step, rewinds
+from dtrain.utils.directions import direction
 
 MAX_ACKS = 1000
 MAX_ALERTS = 100
@@ -106,11 +107,15 @@ class RunSummary(View):
         if goal in self.best:
             return goal
         # With several validation sets, the run starts with "top1" as its goal and reports "set/top1".
-        return next((name for name in self.best if name.endswith(f"/{goal}")), goal)
+        of_a_set = next((name for name in self.best if name.endswith(f"/{goal}")), None)
+        return of_a_set or next(filter(direction, self.best), goal)  # as a run chooses that has no loss either
 
     @property
     def lower_is_better(self) -> bool:
-        return self._is_unvalidated or self.start.best_mode == "min"
+        if self._is_unvalidated:
+            return True
+        mode = self.start.settings.get("best_mode") or direction(self.metric or "") or self.start.best_mode
+        return mode == "min"
 
     @property
     def best(self) -> Message:

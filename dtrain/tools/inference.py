@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dtrain.data.splits.base import Split
 from dtrain.errors import ConfigError
-from dtrain.estimator import ClassEstimator, Estimator, as_step, known_loss
+from dtrain.estimator import ClassEstimator, Estimator, as_step, has_own_predict_step, known_loss
 from dtrain.metrics import criteria
 from dtrain.metrics.joining import join_outputs
 from dtrain.metrics.whole_set import copy_to_host
@@ -106,11 +106,16 @@ class Predictor:
         self.has_default_steps = (
             cls.step in (Estimator.step, ClassEstimator.step) and cls.valid_step is Estimator.valid_step
         )
+        self._has_predict_step = has_own_predict_step(estimator)
         self._training_keys: set[Any] | None = None
 
     def __call__(self, batch: Any, samples: int, with_loss: bool = False) -> Predictions:
         """Predict for a batch of so many samples. The loss is None unless it is asked for and the batch has targets."""
         with self._autocast():
+            if self._has_predict_step:
+                if with_loss:
+                    raise ConfigError("predict_step gives only outputs, so predict cannot give each sample's loss.")
+                return Predictions(self._estimator.predict_step(batch), None, None)
             if isinstance(batch, Mapping) and not self._overrides_unpack:
                 has_targets = self._has_training_keys(batch)
                 output, target = self._predict_mapping(batch, has_targets)
