@@ -16,8 +16,8 @@ NOTICE = "<!-- Written by `python docs/generate.py` from the code. Edit that, no
 
 # The reference's sections, each with its attributes of `dt`.
 NAMES = {
-    "Training": "fit train main Trainer Result from_transformers",
-    "What to train": "Estimator ClassEstimator Step optim.build optim.per_epoch load_what_fits",
+    "Training": "fit train main Trainer Result from_lightning to_lightning from_transformers",
+    "What to train": "Estimator ClassEstimator Step optim.build optim.per_epoch optim.OWN_RATES load_what_fits",
     "Data": "data.Data data.Batches data.Zip data.Mix data.Normalize",
     "Built-in data sets": "data.Mnist data.Cifar10 data.ImageNet data.Csv data.Text",
     "Augmentation": "data.Crop data.Flip data.Cutout data.Mixup data.Augment data.Draws",
@@ -44,6 +44,7 @@ INTERNAL_MEMBERS = {
 }
 # Texts in place of docstrings, which a type alias cannot have.
 TEXTS = {
+    "dt.optim.OWN_RATES": "From `build_curve`: your code sets the groups' rates itself, and steering multiplies them.",
     "dt.data.Augment": "The type of an augmentation step: a function of `(batch, draws)` that returns the batch.",
     "dt.Names": (
         "The type of a setting that is a list of names, as in `layers: dt.Names = dt.setting([])`.\n\n"

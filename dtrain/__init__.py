@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from dtrain.extras import require
     from dtrain.fitting import fit
     from dtrain.hooks import Hook, Monitor, Plateau
+    from dtrain.integrations.lightning import from_lightning, to_lightning
     from dtrain.integrations.transformers import from_transformers
     from dtrain.metrics.meter import Step
     from dtrain.model.finetune import load_what_fits
@@ -33,8 +34,9 @@ __version__ = "0.2.0"
 __all__ = [
     "ClassEstimator", "ConfigError", "Diverged", "Error", "Estimator", "Hook", "Monitor", "Names", "Opt", "Plateau",
     "Result", "Settings", "Step", "Study", "Trainer", "atomic_output", "ctx", "data", "did_you_mean", "find_checkpoint",
-    "fit", "from_transformers", "gather", "get_ctx", "is_chief", "load_what_fits", "log", "main", "optim", "rank",
-    "read_weights", "region", "require", "setting", "size", "sweep", "train", "with_ctx",
+    "fit", "from_lightning", "from_transformers", "gather", "get_ctx", "is_chief", "load_what_fits", "log", "main",
+    "optim", "rank", "read_weights", "region", "require", "setting", "size", "sweep", "to_lightning", "train",
+    "with_ctx",
 ]  # fmt: skip
 
 _SUBMODULES = ("data", "log", "optim")
@@ -50,6 +52,7 @@ _NAMES_BY_MODULE = {
     "dtrain.extras": ["require"],
     "dtrain.fitting": ["fit"],
     "dtrain.hooks": ["Hook", "Monitor", "Plateau"],
+    "dtrain.integrations.lightning": ["from_lightning", "to_lightning"],
     "dtrain.integrations.transformers": ["from_transformers"],
     "dtrain.metrics.meter": ["Step"],
     "dtrain.model.finetune": ["load_what_fits"],

@@ -26,6 +26,8 @@ from dtrain.trainer import train
 # By the package and name of a base class: the module that trains such models. It is imported only for one of them.
 # Its `estimator_for_fit` returns an estimator class, or None for a model that is to be trained like any other.
 _INTEGRATIONS = {
+    ("lightning", "LightningModule"): "dtrain.integrations.lightning",
+    ("pytorch_lightning", "LightningModule"): "dtrain.integrations.lightning",
     ("transformers", "PreTrainedModel"): "dtrain.integrations.transformers",
     ("peft", "PeftModel"): "dtrain.integrations.transformers",
 }
@@ -33,7 +35,7 @@ _INTEGRATIONS = {
 
 def fit(
     model: nn.Module,
-    train_set: Any,
+    train_set: Any = None,
     valid_set: Any = None,
     *,
     loss: Callable[[Any, Any], Tensor] | None = None,
@@ -48,9 +50,10 @@ def fit(
 
     Args:
         model: Any module. It is called with a batch's input. A Hugging Face model is given dicts, and computes its
-            own loss, as `dt.from_transformers` describes.
+            own loss, as `dt.from_transformers` describes. A LightningModule trains as it is, by its own steps.
         train_set: (input, target) samples, as tensors, a Dataset, a DataLoader or whatever else `dt.data.Data` takes.
-            It may also be a whole `Data`. For a `Zip`, the loss is the sum of its sources' losses.
+            It may also be a whole `Data`. For a `Zip`, the loss is the sum of its sources' losses. A LightningModule
+            also takes a LightningDataModule, or none if it has its own loaders.
         valid_set: The samples to validate on, likewise.
         loss: A function of (output, target) that gives a mean. Without one, or with a cross-entropy, the model is a
             classifier and reports top1.
@@ -61,7 +64,6 @@ def fit(
         hooks: `dt.Hook` objects.
         **settings: Any of dtrain's settings, such as `max_ep=5` or `model_dir="runs/a"`.
     """
-    _refuse_lightning(model)
     if isinstance(train_set, Data) and valid_set is not None:
         raise ConfigError("The training set is a Data, which has a valid split of its own. Put valid_set in there.")
     if isinstance(train_set, Data) and collate is not None:
@@ -73,6 +75,7 @@ def fit(
     if integration := _integration_for(model):
         options = {"loss": loss, "collate": collate, "has_optimizer": optimizer is not None}
         base = integration.estimator_for_fit(model, train_set, valid_set, **options)
+    is_supervised = base is None
     base = base or _supervised(model, train_set, valid_set, loss, collate)
 
     class Fit(base):
@@ -95,7 +98,7 @@ def fit(
     is_zip = (
         isinstance(train_set.train, ZipSplit) if isinstance(train_set, Data) else isinstance(as_mixture(train_set), Zip)
     )
-    estimator = _summing_sources(Fit) if is_zip else Fit
+    estimator = _summing_sources(Fit) if is_zip and is_supervised else Fit
     estimator.__name__ = type(model).__name__
     with ExitStack() as undo:  # so that this fit's curve and `freeze` do not carry over into the next
         for param in model.parameters():
@@ -113,6 +116,10 @@ def _integration_for(model: nn.Module) -> Any:
 
 def _supervised(model: nn.Module, train_set: Any, valid_set: Any, loss: Any, collate: Any) -> type[Estimator]:
     """The estimator for a model that is called with the inputs of (input, target) pairs."""
+    if train_set is None:
+        raise ConfigError("dt.fit needs the samples to train on, as in dt.fit(model, (x, y)).")
+    if getattr(getattr(model, "training_step", None), "__self__", model) is not model:
+        raise ConfigError("Give dt.fit the LightningModule itself, not a wrapper. To compile it, set compile=True.")
     loss = None if loss is F.cross_entropy else criteria.as_module(loss)
     base: Any = ClassEstimator if loss is None or isinstance(loss, criteria.CLASS_LOSSES) else Estimator
 
@@ -155,24 +162,6 @@ def _summing_sources(supervised: Any) -> type[Estimator]:
 
 def _can_be_concatenated(values: list[Any]) -> bool:
     return all(isinstance(value, Tensor) and value.shape[1:] == values[0].shape[1:] for value in values)
-
-
-def _refuse_lightning(model: nn.Module) -> None:
-    """Raise ConfigError for a LightningModule that defines methods which `fit` would ignore."""
-    dtrain_names = {"training_step": "step", "configure_optimizers": "build_optimizer"}
-    if ignored := [name for name in dtrain_names if _overrides_lightning_method(getattr(model, name, None))]:
-        moves = " and ".join(f"{name} as its {dtrain_names[name]}" for name in ignored)
-        raise ConfigError(
-            f"{type(model).__name__} is a LightningModule, and dt.fit would ignore its {' and '.join(ignored)}. Give"
-            f" dt.fit the nn.Module inside it, with loss= and optimizer=. Or write a dt.Estimator, with {moves}."
-        )
-
-
-def _overrides_lightning_method(method: Any) -> bool:
-    """Whether a bound method is defined by a subclass of LightningModule, and is not the base's stub."""
-    # By class names, so that Lightning is not imported.
-    bases = [kind.__name__ for kind in type(getattr(method, "__self__", None)).__mro__]
-    return "LightningModule" in bases and not method.__qualname__.startswith("LightningModule.")
 
 
 def _restore_param_groups(optimizer: Optimizer, original_groups: list[dict[str, Any]]) -> None:

@@ -30,26 +30,9 @@ def test_fit_is_the_same_loop_on_the_users_own_model_loader_and_optimizer():
     assert_same(model.state_dict(), dt.train(Unaugmented), 1e-12)
 
 
-class LightningModule(nn.Linear):
-    """Stands in for both of Lightning's packages, which are slow to import. Their base has these stubs."""
-
-    def training_step(self, *args): ...
-
-    def configure_optimizers(self): ...
-
-
-@pytest.mark.medium
-@pytest.mark.parametrize("name", ["training_step", "configure_optimizers"])
-@pytest.mark.parametrize("wrap", [lambda model: model, torch.compile], ids=["plain", "compiled"])
-def test_it_is_refused_by_the_method_that_would_be_ignored(name, wrap):
-    parent = type("Parent", (LightningModule,), {name: lambda self: None})
-    with pytest.raises(dt.ConfigError, match=rf"is a LightningModule, and dt\.fit would ignore its {name}\. Give"):
-        dt.fit(wrap(type("Lit", (parent,), {})(6, 3)), points(20))
-
-
-@pytest.mark.medium
-def test_one_that_says_nothing_of_training_is_a_plain_model():
-    assert dt.fit(type("Lit", (LightningModule,), {})(6, 3), points(20), max_ep=1).state == "finished"
+def test_it_needs_data():
+    with pytest.raises(dt.ConfigError, match="needs the samples to train on"):
+        dt.fit(nn.Linear(6, 3))
 
 
 @pytest.mark.parametrize(

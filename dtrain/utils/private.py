@@ -323,3 +323,23 @@ SAFE_CONSTRUCTOR_NAMES = (
     r"torch\._C:(Generator|Size|device)|numpy\._?core\.multiarray:scalar|pyarrow\.lib:_restore_array"
     r"|pandas[\w.]*:(_?_?(pyx_)?unpickle\w*|_\w+_unpickle|_new_\w+)"
 )
+
+
+# Lightning and torchmetrics
+
+LIGHTNING_OPTIMIZERS = "_lightning_optimizers"  # what `LightningModule.optimizers` reads of the trainer's strategy
+
+
+def lightning_trainer(module: nn.Module) -> Any:
+    """Return the trainer that a LightningModule is attached to, or None, where its `trainer` would raise."""
+    return _attribute(module, "_trainer", "training a LightningModule")
+
+
+def hparams_argument(module: nn.Module) -> str | None:
+    """Return the constructor's argument that `save_hyperparameters` has taken all of a module's `hparams` from."""
+    return getattr(module, "_hparams_name", None)
+
+
+def last_batch_value(metric: nn.Module) -> Any:
+    """Return what a torchmetrics object gave when it was last called, or None if it has only been updated."""
+    return _attribute(metric, "_forward_cache", "logging a metric")

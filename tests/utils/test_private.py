@@ -333,6 +333,34 @@ def test_a_missing_attribute_is_named(function, name):
         function(SimpleNamespace())
 
 
+@pytest.mark.medium
+def test_optional_a_lightning_module_holds_its_trainer_and_its_hparams_argument():
+    from lightning import LightningModule
+
+    class Module(LightningModule):
+        def __init__(self, config):
+            super().__init__()
+            self.save_hyperparameters(config)
+
+    module = Module({"width": 3})
+    assert (private.lightning_trainer(module), private.hparams_argument(module)) == (None, "config")
+    optimizers = ["first", "second"]
+    module.trainer = trainer = SimpleNamespace(strategy=SimpleNamespace(**{private.LIGHTNING_OPTIMIZERS: optimizers}))
+    assert private.lightning_trainer(module) is trainer
+    assert module.optimizers() is optimizers
+
+
+@pytest.mark.medium
+def test_optional_a_metric_holds_its_last_batchs_value():
+    from torchmetrics import SumMetric
+
+    metric = SumMetric()
+    metric.update(1)
+    assert private.last_batch_value(metric) is None
+    metric(2)
+    assert private.last_batch_value(metric) == 2
+
+
 def test_a_missing_base_class_fails_only_when_it_is_used(monkeypatch):
     monkeypatch.delattr("torch.utils._python_dispatch.TorchDispatchMode")
     mode = type("Mode", (private.dispatch_mode_class(),), {})
