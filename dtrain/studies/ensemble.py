@@ -25,7 +25,7 @@ from dtrain.utils.libraries import is_data_frame
 
 
 class _Result(NamedTuple):
-    """What some runs have predicted, and how their data was divided."""
+    """The predictions of some runs, and how their data was divided."""
 
     predictions: Any
     held_out: HeldOut | None
@@ -33,7 +33,7 @@ class _Result(NamedTuple):
 
 
 class App(NamedTuple):
-    """What it takes to open a study's runs again, besides their folders."""
+    """The estimator and the secrets with which a study's runs are opened again."""
 
     estimator: type[Estimator]
     secrets: Mapping[str, Any]  # the settings that a run does not store
@@ -78,7 +78,8 @@ class Ensemble:
         means = _RunningMeans()
         is_file = isinstance(input, str | PathLike) and samples.is_path(input)
         writes_file = input is None or output or is_file or is_data_frame(input)
-        split_name = "test" if input is None else input if isinstance(input, str) and not is_file else ""
+        source = "test" if input is None else input
+        names_a_split = isinstance(source, str) and not is_file
         with TemporaryDirectory() as scratch:
             for folder in folders:
                 is_last = folder == folders[-1]
@@ -87,8 +88,8 @@ class Ensemble:
                 means.start_run()
                 own_output = Path(scratch, "predictions.csv") if writes_file and not is_last else output
                 predictions = trainer.predict(input, own_output, checkpoint, loss=loss)
-                if folder == folders[0] and split_name:
-                    _check_same_samples(folders, split_name, trainer.estimator.data)
+                if folder == folders[0] and names_a_split:
+                    _check_same_samples(folders, source, trainer.estimator.data)
         data = trainer.estimator.data
         return _Result(predictions, data.held_out, data.valid.num_total if data.valid else 0)
 

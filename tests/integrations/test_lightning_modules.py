@@ -3,7 +3,6 @@
 import subprocess
 
 import pytest
-from benchmarks.lightning_works import WORKS
 from support import lightning_runs
 from support.commands import launcher
 from support.hooks import by_hand
@@ -13,6 +12,7 @@ from support.run_folders import answers, assert_same, weights
 from support.scenarios import lightning_ranks as on_ranks
 
 import dtrain as dt
+from benchmarks.lightning_works import WORKS
 
 each_work = pytest.mark.parametrize("work", WORKS)
 

@@ -62,7 +62,8 @@ def _position_of(axis: Range, value: float) -> float:
 
 
 def _value_at(axis: Range, position: float) -> float:
-    low, high = axis.low, axis.high
+    low = axis.low
+    high = axis.high
     value = low * (high / low) ** position if axis.log else low + (high - low) * position
     if axis.integer:
         return round(value)
