@@ -43,6 +43,8 @@ class Estimator:
     Settings: type[settings.Settings] = settings.Settings
     transient: Collection[str] = ()  # names of attributes that are no state, such as "cache" or "model.attention_maps"
     cannot_predict = ""  # a sentence with which `predict` refuses, for a model whose outputs are of no use as they are
+    stands_without_data = False  # True says that `predict` and `export` need nothing that `build_data` leaves behind
+    made_from: Sequence[Any] = ()  # of a class that a library has generated: what a study compares in place of its code
     export_suffix = ""  # if the method `export` writes only one kind of file, and leaves the other formats to dtrain
 
     # The trainer sets each as soon as it exists.

@@ -66,6 +66,8 @@ def noting_attributes(estimator: Estimator) -> Iterator[None]:
 
 
 def _own_attributes(estimator: Estimator) -> dict[str, Any]:
+    if type(estimator).stands_without_data is True:
+        return {}
     return {name: value for name, value in vars(estimator).items() if name not in OUR_ATTRIBUTES}
 
 
@@ -163,6 +165,8 @@ def why_data_is_needed(outline: Outline, cls: type[Estimator], methods: Collecti
     """Say why building an estimator and calling these methods takes more than the outline, or return ""."""
     if outline.obstacle:
         return outline.obstacle
+    if cls.stands_without_data is True:
+        return ""
     for method, function in _reachable_methods(cls, [*_BUILD_METHODS, *methods]):
         for name in sorted(_names_of_self(function)):
             if _is_missing(name, outline):

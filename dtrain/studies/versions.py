@@ -34,6 +34,8 @@ def digest_app_code(estimator: type[Estimator]) -> CodeDigests:
     """Digest the code of an estimator class, and of its settings' validators."""
     digests = CodeDigests(user_objects=[estimator])
     digests.add("the estimator", estimator)
+    if estimator.made_from:
+        digests.add("what the estimator is made from", estimator.made_from)
     validators = private.validators(estimator.Settings)
     digests.add("the settings' validators", [getattr(validator, "__func__", validator) for validator in validators])
     return digests

@@ -17,6 +17,7 @@ from torch.optim import lr_scheduler
 
 import dtrain as dt
 from benchmarks.lightning_works import Mlp, MnistData
+from dtrain.studies.versions import digest_app_code
 
 
 def tiny(base=Tiny, **members):
@@ -188,6 +189,19 @@ def test_the_arguments_of_classes_are_settings_to_sweep():
     assert single.best["val_loss"] == study.best["score"]
 
 
+def test_a_study_sees_a_change_in_the_module_and_none_in_training_it():
+    def version(module):
+        return digest_app_code(dt.from_lightning(module, loader())).digests
+
+    assert version(Tiny) == version(Tiny)
+    assert "Tiny.training_step" in version(Tiny).keys() & version(Tiny()).keys()
+    assert version(Tiny()) == version(Tiny()) != version(Tiny(lr=0.2))
+    estimator = dt.from_lightning(*make("mlp"))
+    before = digest_app_code(estimator).digests
+    dt.train(estimator, max_ep=1)
+    assert digest_app_code(estimator).digests == before
+
+
 # Hooks, and the trainer.
 
 
@@ -262,7 +276,7 @@ def test_a_module_that_says_nothing_of_training_is_a_plain_model():
 # A trained run.
 
 
-def test_test_predict_and_export_give_what_lightning_does():
+def test_test_predict_and_export_give_what_lightning_does(tmp_path):
     module, data = make("mlp")
     trainer = dt.Trainer(dt.from_lightning(functools.partial(Mlp, hidden=8), data), max_ep=1)
     result = trainer.train()
@@ -276,6 +290,7 @@ def test_test_predict_and_export_give_what_lightning_does():
     expected = torch.cat(lightning_trainer(module).predict(module, data))
     torch.testing.assert_close(trainer.predict("test"), expected)
 
+    (tmp_path / "MNIST").rename("gone")
     images = torch.stack([image for image, _ in data.test])
     torch.testing.assert_close(trainer.predict(torch.utils.data.TensorDataset(images)), expected)
     program = torch.export.load(trainer.export("model.pt2")).module()
@@ -336,6 +351,7 @@ def test_what_dtrain_does_not_run_or_have_is_refused_by_name(members, cause):
     [
         (lambda: dt.fit(Tiny()), "has no train_dataloader"),
         (lambda: dt.fit(Tiny(), loader(), loss=nn.MSELoss()), "has its own loss"),
+        (lambda: dt.fit(Tiny(), loader(), metrics=["mae"]), "Compute them with self.log"),
         (lambda: dt.fit(torch.compile(Tiny()), loader()), "not a wrapper"),
         (lambda: dt.fit(Tiny(), loader(), [loader(), loader()]), "must take dataloader_idx"),
         (lambda: dt.fit(Tiny(), L.pytorch.utilities.CombinedLoader([loader()])), "CombinedLoader"),

@@ -1,4 +1,4 @@
-"""From a module and its data to an estimator class."""
+"""Making an estimator class for a LightningModule and its data."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -48,7 +48,9 @@ def from_lightning(
             own_data = copy(data) if find_base(data, "LightningDataModule") else data  # `setup` gives it attributes
         return own_module, own_data, valid, test
 
-    return _estimator_class(_name_of(module), make_parts, hooks, _settings_for(makers))
+    estimator = _estimator_class(_name_of(module), make_parts, hooks, _settings_for(makers))
+    estimator.made_from = module, data if _is_maker(data) else type(data), list(map(type, as_hook_list(hooks)))
+    return estimator
 
 
 def estimator_for_fit(

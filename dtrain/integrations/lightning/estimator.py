@@ -19,8 +19,8 @@ from dtrain.integrations.lightning.classes import overrides
 from dtrain.integrations.lightning.events import Events, LeftoverGradients
 from dtrain.integrations.lightning.loaders import Loaders
 from dtrain.integrations.lightning.logs import Logs
-from dtrain.integrations.lightning.stand_ins import TrainerView
 from dtrain.integrations.lightning.steps import Steps
+from dtrain.integrations.lightning.trainer_view import TrainerView
 from dtrain.utils import seeding
 
 
@@ -31,6 +31,7 @@ class LightningEstimator(Estimator):
     """
 
     transient = ("loaders", "view", "steps")
+    stands_without_data = True  # since it sets the data up for a module that asks for it
     export_suffix = ".ckpt"
 
     def __init__(self) -> None:
@@ -119,6 +120,10 @@ class LightningEstimator(Estimator):
     def build_hooks(self) -> Sequence[Hook]:
         module = self.model
         updates.check_settings(module, self.ctx)
+        if self.build_metrics():
+            raise ConfigError(
+                f"metrics cannot apply to {type(module).__name__}'s own steps. Compute them with self.log."
+            )
         has_batch_hooks = overrides(module, "on_train_batch_start") or overrides(module, "on_train_batch_end")
         if self.cluster.size > 1 and self.data.train and (has_batch_hooks or not module.automatic_optimization):
             self.data.train.require_samples_in_every_pass(type(module).__name__)
@@ -141,7 +146,7 @@ class LightningEstimator(Estimator):
         return self.steps.predict(batch)
 
     def unpack(self, batch: Any) -> tuple[Any, Any]:
-        """For `summary` and for tracing, the input of `forward` is the first part of a batch."""
+        """Take a batch's first part as the input of `forward`, for `summary` and for tracing."""
         return (batch[0], batch[-1]) if isinstance(batch, list | tuple) else (batch, None)
 
     def step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None, **options: Any) -> Any:

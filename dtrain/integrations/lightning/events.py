@@ -35,7 +35,7 @@ class Events(Hook):
 
     @property
     def owners(self) -> list[Any]:
-        """Whatever has hooks for the data, in the order in which they are called."""
+        """The data module, if any, and the module, in the order in which their data hooks are called."""
         return [self.module] if self.datamodule is None else [self.datamodule, self.module]
 
     def begin(self, trainer: Any) -> None:

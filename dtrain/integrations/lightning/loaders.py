@@ -89,7 +89,7 @@ def _is_several(loaders: Any) -> bool:
 
 
 def _as_batches(loader: Any) -> Any:
-    """To Lightning, any iterable is a loader that gives batches."""
+    """Mark an iterable that is no DataLoader as one of ready batches, which is what Lightning takes it for."""
     if loader is None or isinstance(loader, DataLoader):
         return loader
     is_empty = isinstance(loader, list | tuple) and not loader

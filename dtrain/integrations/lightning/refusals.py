@@ -1,4 +1,4 @@
-"""Which of Lightning's hooks dtrain runs. Any other that a module defines is refused by name."""
+"""Refusing by name the hooks and callbacks of Lightning that dtrain does not run."""
 
 import inspect
 from collections.abc import Iterable

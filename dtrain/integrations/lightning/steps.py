@@ -119,7 +119,7 @@ def _takes_batch_idx(step: Any) -> bool:
 
 
 def _as_batch_outputs(outputs: Any) -> Any:
-    """What `on_train_batch_end` gets for what a step returned."""
+    """Convert a step's result to the `outputs` of `on_train_batch_end`."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.detach()}
     if isinstance(outputs, Mapping) and isinstance(outputs.get("loss"), Tensor):
