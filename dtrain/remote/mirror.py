@@ -35,7 +35,7 @@ _POLL_SECONDS = 0.05
 
 @dataclass
 class Plan:
-    """What the owner of a folder says of its files for one round."""
+    """A folder's owner's instructions for one round."""
 
     checkpoint: str = ""  # the name of the latest one
     unfetched: Collection[str] = ()  # the manifest's files that still belong to the folder, although they are not here
@@ -192,7 +192,9 @@ class Mirror:
         taken.checkpoint = plan.checkpoint
         taken.entries |= {name: manifest.files[name] for name in plan.unfetched}
         unsent_groups = [group for group in plan.optional if taken.unsent_bytes(group)]
-        for group in unsent_groups[1:] if plan.checkpoint == manifest.checkpoint else unsent_groups:
+        if plan.checkpoint == manifest.checkpoint:
+            del unsent_groups[:1]
+        for group in unsent_groups:
             taken.postpone(group)
         return taken
 

@@ -24,14 +24,14 @@ _WAIT_SECONDS = 0.02
 
 
 class Orders(NamedTuple):
-    """What the writer asks of the other processes."""
+    """The writer's requests to the other processes."""
 
     wanted: frozenset[str]  # the parcels to send now
     open: frozenset[str]  # those that it may still ask for
 
 
 class Receipt(NamedTuple):
-    """What another process has done."""
+    """Another process's report to the writer."""
 
     sent: frozenset[str]
     error: str
@@ -108,7 +108,8 @@ class Outbox:
 
     def receipt(self) -> Receipt:
         """Which parcels are sent, and any failure since the last receipt."""
-        error, self._error = self._error, ""
+        error = self._error
+        self._error = ""
         return Receipt(frozenset(parcel for parcel, parts in self._unsent.items() if not parts), error)
 
     def follow(self, orders: Orders) -> None:

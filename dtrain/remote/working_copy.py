@@ -25,7 +25,7 @@ _REFRESH_ATTEMPTS = 5  # a live writer may delete an object between the reading 
 
 
 class Ledger(BaseModel):
-    """What a working copy knows of the remote folder."""
+    """A working copy's record of the last manifest that it has seen, and of how its own files relate to that."""
 
     manifest: Manifest = Manifest()
     is_source: bool = False  # whether a writer has worked here, so that the files may be newer than the manifest's
@@ -54,7 +54,7 @@ class Layout:
         return ()
 
     def without_manifest(self, store: Store) -> Manifest | None:
-        """What a remote folder holds that dtrain has not written."""
+        """Make up a manifest for a remote folder that another program has filled, if that is to be used."""
         return None
 
 
@@ -96,7 +96,7 @@ class WorkingCopy:
                 if item.is_dir(follow_symlinks=False):
                     if not Path(item, PRIVATE).exists():
                         yield from self.scan(f"{name}/")
-                elif stays_inside(os.readlink(item)) if item.is_symlink() else item.is_file():  # noqa: PTH115
+                elif _can_be_sent(item):
                     yield name, item
 
     def was_source_of(self, manifest: Manifest) -> bool:
@@ -196,6 +196,11 @@ class WorkingCopy:
             if len(content) == part.size and part.digest in ("", digest_of(content)):
                 return content
         raise FileNotFoundError(f"{self.url}/{part.key} is damaged")
+
+
+def _can_be_sent(item: os.DirEntry[str]) -> bool:
+    """Whether something is an ordinary file, or a link that means the same on another machine."""
+    return stays_inside(os.readlink(item)) if item.is_symlink() else item.is_file()  # noqa: PTH115
 
 
 def is_unchanged(item: os.DirEntry[str], entry: Entry) -> bool:

@@ -115,7 +115,7 @@ def refresh_weights(source: Path) -> None:
         fetch_plain(source.parent, {source.name: info})
     elif not refresh(source, journal=False):
         files = Store(url).listing()
-        for stale in [source] if source.is_file() else source.glob("*"):
+        for stale in (source, *source.glob("*.safetensors"), source / "model.pt"):
             if stale.name not in files and stale.is_file():
                 stale.unlink()
         fetch_plain(

@@ -125,6 +125,17 @@ def test_the_credentials_are_in_no_object_and_no_file(server, machine, capsys):
     assert not any(b"dummy-" in content for content in contents)
 
 
+@pytest.mark.parametrize("server", ["moto"], indirect=True)
+def test_a_studys_workers_send_their_trials(server, machine):
+    space = {"lr_initial": [0.01, 0.1]}
+    settings = {"model_dir": f"s3://{s3.BUCKET}/study", "max_ep": 1, "jobs": 2}
+    first = dt.sweep(Noisy, space, **settings)
+    machine("second")
+    again = dt.sweep(Noisy, space, **settings)
+    assert [row["score"] for row in again.table] == [row["score"] for row in first.table]
+    assert [len(events(row["run_dir"], "start")) for row in again.table] == [1, 1]
+
+
 def test_plain_weights(server):
     local = dt.train(Noisy, max_ep=1)
     s3.client(server).put_object(Bucket=s3.BUCKET, Key="a/w.pt", Body=(local.run_dir / "model_best.pt").read_bytes())
