@@ -59,13 +59,15 @@ class HookRunner:
             callback()
 
     def _call(self, event: str, hook: Hook, *arguments: Any) -> None:
+        outer_event = self._running_event  # a hook's command may save, and so lead to `post_save`
+        outer_hook = self.running_hook
         self._running_event = event
         self.running_hook = hook
         try:
             getattr(hook, event)(self._trainer, *arguments)
         finally:
-            self._running_event = ""
-            self.running_hook = None
+            self._running_event = outer_event
+            self.running_hook = outer_hook
 
     def post_save(self, checkpoint: Path, isolated_rng: AbstractContextManager[None]) -> None:
         """Call `post_save`. The disk decides when that is, so its draws must not count."""

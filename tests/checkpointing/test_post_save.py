@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.estimators import Noisy
-from support.hooks import hooked, stop_at
+from support.hooks import At, hooked, stop_at
 from support.run_folders import assert_same, weights
 
 import dtrain as dt
@@ -33,6 +33,17 @@ def test_it_is_called_for_each_checkpoint_before_that_is_pruned_and_leaves_the_r
     assert names == ["6", "8", "end", "12", "18", "24", "end"]
     assert_same(reader.calls[-2][1], weights(result))
     assert_same(result, dt.train(Noisy, max_ep=4))
+
+
+def test_a_hook_whose_command_leads_to_it_keeps_its_own_view():
+    def steer(trainer):
+        before = dict(trainer.metrics)
+        trainer.command("lr", 0.01)
+        assert trainer.metrics == before
+
+    reader = Reader()
+    dt.train(hooked(Noisy, reader, At(7, steer), At(8, steer)), max_ep=2)
+    assert "step-00000006" in dict(reader.calls)
 
 
 def test_a_hooks_own_method_or_attribute_of_that_name_is_left_alone():

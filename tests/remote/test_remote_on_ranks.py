@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
-    scenarios = [ROOT / "tests/support/scenarios/remote.py", "resumed", "steered", "frozen", "slow_disk"]
+    scenarios = [ROOT / "tests/support/scenarios/remote.py", "resumed", "steered", "frozen", "cut_off", "slow_disk"]
     done = subprocess.run(
         [*launcher("torchrun", 2), *scenarios], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
@@ -39,11 +39,17 @@ def test_it_equals_the_run_on_a_shared_disk(folder, name):
     assert returned(folder, name) == [True, True]
 
 
-@pytest.mark.parametrize("name", ["resumed", "steered", "frozen"])
+@pytest.mark.parametrize("name", ["resumed", "steered", "frozen", "cut_off"])
 def test_the_store_has_just_the_objects_that_the_manifest_names(folder, name):
     store = Store(f"file://{folder}/store/{name}")
     named = {part.key for part in stored_parts(read_newest(store).files)}
     assert {f"{OBJECTS}/{key}" for key in store.names(OBJECTS)} == named
+
+
+def test_a_checkpoint_counts_only_once_every_ranks_shards_have_arrived_and_none_pile_up(folder):
+    _, (stored_meanwhile, parcels_held, stored_at_end) = returned(folder, "cut_off")
+    assert (stored_meanwhile, stored_at_end) == ("", "step-00000024")
+    assert 0 < parcels_held <= 9  # three each of the kept, the wanted and the newest checkpoint, of eleven
 
 
 def test_disk_work_never_counts_as_a_lost_rank(folder):

@@ -15,7 +15,8 @@ from torch.distributed.checkpoint import FileSystemWriter
 
 import dtrain as dt
 from dtrain.remote import mirror
-from dtrain.remote.store import Store
+from dtrain.remote.manifest import read_newest
+from dtrain.remote.store import Store, StoreError
 from dtrain.storage import references, serialization, sharded
 from support.hooks import Once, hooked, stop_at
 from support.scenarios.sharded import FROZEN, NOISY, STEERED
@@ -74,6 +75,26 @@ def frozen():
     bare_machines("two")
     result = dt.train(estimator, model_dir=f"{STORE}/frozen", **FROZEN)
     return same_weights(result, dt.train(Text, model_dir="frozen", **FROZEN))
+
+
+def cut_off():
+    """Rank 1 cannot reach the store until the last step. Returns what is stored by then, what it holds, and the end."""
+    url = f"{STORE}/cut_off"
+    cache = bare_machines("cut_off")
+    write = Store.write
+    seen = []
+
+    def write_unless_cut_off(*args):
+        if dt.rank() == 1 and not seen:
+            raise StoreError("Cannot reach it.")
+        write(*args)
+
+    def look(_):
+        seen.extend([read_newest(Store(url)).checkpoint, len(list(cache.rglob("outbox-1/*")))])
+
+    with patch.object(Store, "write", write_unless_cut_off):
+        dt.train(hooked(Text, Once(24, look)), model_dir=url, max_ep=12, keep=1, validate_ep=99)
+    return [*seen, read_newest(Store(url)).checkpoint]
 
 
 def slow_disk():
