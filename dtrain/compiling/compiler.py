@@ -26,7 +26,6 @@ from dtrain.compiling.update_rules import READERS
 from dtrain.estimator import Estimator, all_buffers, call_step, has_own_optimize, step_names
 from dtrain.metrics.meter import Step
 from dtrain.model.average import Lerp
-from dtrain.model.onednn_matmul import Router
 from dtrain.update import Objective
 from dtrain.utils import private
 
@@ -85,12 +84,12 @@ class StepCompiler:
     That holds for the `code` that it was found with. `limit` is what the runtime allows.
     """
 
-    def __init__(self, estimator: Estimator, limit: Limit, code: str, matmul: Router, undo: ExitStack) -> None:
+    def __init__(self, estimator: Estimator, limit: Limit, code: str, onednn: bool, undo: ExitStack) -> None:
         self._estimator = estimator
         self._cluster = estimator.data.placement.cluster
         self._optimizers = list(optim.flatten(estimator.optimizer).values())
         self._code = code
-        self._matmul = matmul
+        self._onednn = onednn
         # The model stays compiled for its backward pass, which may call it again to recompute activations.
         self.around_passes = ExitStack()
         self.eager_rng = False  # for comparing with eager mode
@@ -116,7 +115,7 @@ class StepCompiler:
         device = self._estimator.device
         mode = self._estimator.ctx.compile_mode
         cuda_graphs = device.type == "cuda" and mode != "max-autotune-no-cudagraphs"
-        return Options(device, cuda_graphs, mode.startswith("max-autotune"), self.eager_rng, self._matmul.routed)
+        return Options(device, cuda_graphs, mode.startswith("max-autotune"), self.eager_rng, self._onednn)
 
     @property
     def has_begun(self) -> bool:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from dtrain.compiling import cpu_kernels
 from dtrain.compiling.traced_graph import Call, TracedGraph
 from dtrain.compiling.update import Layout, apply_update, updated_parameters
-from dtrain.model import onednn_matmul
 from dtrain.state import digest
 from dtrain.utils import private
 
@@ -35,7 +35,7 @@ class Options(NamedTuple):
     cuda_graphs: bool
     autotune: bool
     eager_rng: bool  # whether random numbers are those of eager mode, which is slower
-    onednn_shapes: frozenset[onednn_matmul.Shape] = frozenset()
+    onednn: bool
 
     def for_inductor(self) -> dict[str, Any]:
         return {
@@ -80,13 +80,13 @@ def make_program(
     count = len(graph.operands) + (2 + sum(group.numbers for group in update.groups) if update else 0)
     numbers = torch.empty(count, dtype=number_type, device=options.device)
     examples = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
+    kernels = cpu_kernels.decompositions(options.onednn, options.eager_rng) if options.device.type == "cpu" else {}
     try:
-        module = make_fx(lambda *arguments: joint.run(*arguments), tracing_mode="fake")(numbers, *examples)
+        module = make_fx(lambda *arguments: joint.run(*arguments), kernels, tracing_mode="fake")(numbers, *examples)
     except (CannotCompile, CannotUpdate):
         raise
     except Exception as error:
         raise CannotCompile(f"tracing its backward pass raised {type(error).__name__}: {first_line(error)}") from error
-    onednn_matmul.route_in_graph(module, options.onednn_shapes)
     name = _digest(module, inputs, options)
     if name not in _compiled:
         _compiled[name] = torch.compile(module.forward, fullgraph=True, dynamic=False, options=options.for_inductor())

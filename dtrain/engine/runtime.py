@@ -83,7 +83,7 @@ class Runtime:
         methods = CodeDigests(user_objects=[app])
         methods.add("the step", [app.step, app.unpack, app.forward, app.criterion])
         code = digest.of_object([methods.digests, identity.describe_as_built(self._estimator).code])
-        return StepCompiler(self._estimator, limit, code, self.matmul, self._undo)
+        return StepCompiler(self._estimator, limit, code, self.matmul.enabled, self._undo)
 
     def _choose_layout(self, chosen_before: bool | None) -> bool:
         """Whether batches are to be channels-last."""

@@ -52,7 +52,7 @@ class Router:
     """
 
     def __init__(self, enabled: bool, cluster: Cluster, ctx: Callable[[], Opt]) -> None:
-        self._enabled = all(cluster.all_gather(enabled))
+        self.enabled = all(cluster.all_gather(enabled))
         self._cluster = cluster
         self._ctx = ctx
         self._shapes: dict[str, list[Shape]] = {}  # by partition
@@ -61,7 +61,7 @@ class Router:
 
     def around_step(self) -> AbstractContextManager[None]:
         """A context for each step. The first one with a new partition records the shapes for those after it."""
-        if self._enabled and self._routed_partition != self._partition():
+        if self.enabled and self._routed_partition != self._partition():
             return self._switching_partition()
         return _NO_CONTEXT
 
@@ -86,13 +86,8 @@ class Router:
         self.close()
         partition = self._partition()
         self._routed_partition = partition if partition in self._shapes else ""
-        if self._enabled and self._routed_partition:
+        if self.enabled and self._routed_partition:
             self._routing.enter_context(through_onednn(self._shapes[partition]))
-
-    @property
-    def routed(self) -> frozenset[Shape]:
-        """The shapes that go to oneDNN now."""
-        return frozenset(self._shapes.get(self._routed_partition, ()) if self._enabled else ())
 
     def state_dict(self) -> dict[str, list[Shape]]:
         return self._shapes
@@ -111,9 +106,7 @@ def recording_shapes(shapes: set[Shape]) -> Iterator[None]:
     """Add to `shapes` those of the products inside that oneDNN would gain on. torch's kernels still compute them."""
 
     def record(shape: Shape, left: Tensor) -> bool:
-        m, k, n = shape
-        is_large = m * k * n >= MIN_MULTIPLY_ADDS and min(shape) >= MIN_SIDE
-        if is_large and (left.is_contiguous() or n >= MIN_COLUMNS_TO_COPY):
+        if is_large(shape) and (left.is_contiguous() or shape[2] >= MIN_COLUMNS_TO_COPY):
             shapes.add(shape)
         return False
 
@@ -132,32 +125,12 @@ def through_onednn(shapes: Iterable[Shape]) -> Iterator[None]:
         yield
 
 
-def route_in_graph(module: fx.GraphModule, shapes: Collection[Shape]) -> None:
-    """Give oneDNN the products of these shapes in a graph of ATen's operations, which calls no replaced kernel."""
-    aten = torch.ops.aten
-    for node in list(module.graph.nodes):
-        if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
-            continue
-        *biases, left, right = node.args
-        *bias_values, left_value, right_value = (argument.meta["val"] for argument in node.args)
-        if _shape_if_routable(left_value, right_value) in shapes and all(_is_row(b, right_value) for b in bias_values):
-            node.target = _product_operator()
-            node.args = left, right, next(iter(biases), None)
-    module.recompile()
+def is_large(shape: Shape) -> bool:
+    m, k, n = shape
+    return m * k * n >= MIN_MULTIPLY_ADDS and min(shape) >= MIN_SIDE
 
 
-@cache
-def _product_operator() -> Any:
-    """An operator of our own around oneDNN's, which Inductor takes only with constant weights."""
-    linear = private.onednn_linear()
-    name = "dtrain::onednn_product"
-    torch.library.define(name, "(Tensor left, Tensor right, Tensor? bias) -> Tensor")
-    torch.library.impl(name, "CPU", lambda left, right, bias: linear(left, right.T, bias, "none", (), ""))
-    torch.library.register_fake(name, lambda left, right, bias: left.new_empty(len(left), right.shape[1]))
-    return torch.ops.dtrain.onednn_product.default
-
-
-def _shape_if_routable(left: Tensor, right: Tensor) -> Shape | None:
+def shape_if_routable(left: Tensor, right: Tensor) -> Shape | None:
     """The shape of a product, unless oneDNN cannot take its matrices."""
     left_shape = left.shape
     right_shape = right.shape
@@ -170,7 +143,7 @@ def _shape_if_routable(left: Tensor, right: Tensor) -> Shape | None:
     return (left_shape[0], left_shape[1], right_shape[1]) if is_routable else None
 
 
-def _is_row(bias: Tensor, right: Tensor) -> bool:
+def is_row(bias: Tensor, right: Tensor) -> bool:
     return bias.shape == right.shape[1:] and bias.dtype is right.dtype and bias.is_contiguous()
 
 
@@ -183,7 +156,7 @@ def _replaced_kernels(should_route: Callable[[Shape, Tensor], bool]) -> Iterator
     linear = private.onednn_linear()
 
     def uses_onednn(left: Tensor, right: Tensor) -> bool:
-        shape = _shape_if_routable(left, right)
+        shape = shape_if_routable(left, right)
         return shape is not None and should_route(shape, left)
 
     # torch's own kernels remain as the forms that take `out`.
@@ -193,7 +166,7 @@ def _replaced_kernels(should_route: Callable[[Shape, Tensor], bool]) -> Iterator
         return torch.mm(left, right, out=left.new_empty(0))
 
     def addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
-        if uses_onednn(left, right) and not factors and _is_row(bias, right):
+        if uses_onednn(left, right) and not factors and is_row(bias, right):
             return linear(left, right.T, bias, "none", (), "")
         return torch.addmm(bias, left, right, **factors, out=left.new_empty(0))
 
