@@ -44,9 +44,10 @@ class Level(IntEnum):
 
 
 _WORDS = {
-    Level.NOTHING: "Nothing is compiled, since %s.",
-    Level.MODEL: "Only the model is compiled, and not the step, since %s.",
-    Level.PASSES: "The step and its backward pass are compiled without the update, since %s.",
+    Level.NOTHING: "Nothing is compiled, since {}.",
+    Level.MODEL: "Only the model is compiled, and not the step, since {}.",
+    Level.PASSES: "The step and its backward pass are compiled without the update, since {}.",
+    Level.WHOLE: "The whole step is compiled.",
 }
 
 
@@ -55,6 +56,9 @@ class Limit(NamedTuple):
 
     level: Level = Level.WHOLE
     reason: str = ""
+
+    def describe(self) -> str:
+        return _WORDS[self.level].format(self.reason)
 
 
 class WholeStep(NamedTuple):
@@ -110,6 +114,10 @@ class StepCompiler:
     @property
     def limit(self) -> Limit:
         return min(self._given, self._found)
+
+    def describe(self) -> str:
+        """Say how much has been compiled so far."""
+        return min([self.limit, *self._said]).describe()
 
     def options(self) -> Options:
         device = self._estimator.device
@@ -234,7 +242,7 @@ class StepCompiler:
     def _say(self, limit: Limit) -> None:
         if limit.level < Level.WHOLE and limit not in self._said:
             self._said.add(limit)
-            log.std.info(_WORDS[limit.level], limit.reason)
+            log.std.info("%s", limit.describe())
 
     # The run's state.
 

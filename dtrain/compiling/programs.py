@@ -14,6 +14,8 @@ from dtrain.compiling.update import Layout, apply_update, updated_parameters
 from dtrain.state import digest
 from dtrain.utils import private
 
+MIN_ELEMENTS_PER_THREAD = 16_384  # waking a thread costs as much as computing so many
+
 _compiled: dict[str, Callable[..., Any]] = {}  # by digest, for all runs of the process
 
 
@@ -40,6 +42,8 @@ class Options(NamedTuple):
     def for_inductor(self) -> dict[str, Any]:
         return {
             "cpp_wrapper": self.device.type == "cpu",
+            "cpp.min_chunk_size": MIN_ELEMENTS_PER_THREAD,
+            "size_asserts": False,  # Dynamo's guards have checked the inputs
             "triton.cudagraphs": self.cuda_graphs,
             "max_autotune": self.autotune,
             "fallback_random": self.eager_rng,

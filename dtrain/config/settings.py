@@ -293,9 +293,9 @@ class Settings(BaseModel):
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = setting(
         "fp32", "bf16 and fp16 train in mixed precision. tf32 is fp32 with a GPU's coarser, quicker matrix products."
     )
-    compile: bool = setting(False, "Run the model through torch.compile.")
+    compile: bool = setting(False, "Compile the step, its backward pass and the update as one graph.")
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = setting(
-        "default", "torch.compile's mode. reduce-overhead and max-autotune use CUDA graphs."
+        "default", "With max-autotune, kernels are chosen by timing them. All but the last use CUDA graphs."
     )
     data_format: Literal["auto", "channels_last", "channels_first"] = setting(
         "auto", "The memory layout of image batches."

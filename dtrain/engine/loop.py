@@ -18,6 +18,7 @@ import numpy as np
 
 from dtrain import log
 from dtrain.checkpointing.checkpointer import Checkpointer
+from dtrain.compiling.advice import CompileAdvice
 from dtrain.data.splits.base import Batch
 from dtrain.data.splits.steps_only import NoData, can_validate
 from dtrain.engine.build import Engine
@@ -103,6 +104,7 @@ class Loop:
         self._repeat_check = checkpointer.repeat_check
         self._undo = StepUndo(state.estimator, state.app)
         self._data_watch = DataStallDetector(self.data)
+        self._compile_advice = CompileAdvice(state.estimator)
         if train := self.data.train:
             estimator = state.estimator
             is_default = has_default_step(estimator) and not has_own_optimize(estimator)
@@ -260,6 +262,7 @@ class Loop:
         metrics = tally.values(self.evaluator.additive)
         self.reporter.trained(self.runner.take_norms() | metrics, self.losses, counts, list(intervals))
         self._data_watch.add(intervals[0])
+        self._compile_advice.add(intervals[0], (self.steering.rates.extent.total or 0) - self.progress.step)
 
         first_step = self.progress.step - steps + 1
         for name in self.runner.passes.loss_names.values():

@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +25,7 @@ from dtrain.utils.spreadsheet import escape_csv_formula
 from dtrain.utils.text_table import text_table
 
 PHASES = ("data", "forward", "backward", "exchange", "optimizer")
+COMPILED = "compiled step"  # a phase in place of the last four, where they are one graph
 MAX_TIME_ROWS = 8  # in each table of the report
 MAX_MEMORY_ROWS = 5
 MIN_BOTTLENECK_SHARE = 0.15  # of a step, for a single layer to be named as the bottleneck
@@ -61,7 +63,7 @@ class Profile:
         """A phase, or the name of the slowest layer if the model takes the most time."""
         outside_model = {phase: seconds for phase, seconds in self.phases.items() if phase in _ADVICE}
         slowest = max(outside_model, key=lambda phase: outside_model[phase])
-        if self.phases["forward"] + self.phases["backward"] > outside_model[slowest]:
+        if self.phases["forward"] + self.phases["backward"] + self.phases.get(COMPILED, 0) > outside_model[slowest]:
             return next(iter(self.layers), "model")
         return slowest
 
@@ -128,7 +130,7 @@ class Profiler:
             del older_tensor
         if not estimator.ctx.compile:  # a compiled model has no layers, and hooks would make it compile again
             self._mark_layers()
-        regions.marker = self._time_region
+        regions.marker = self._mark_region
         self._stack.callback(setattr, regions, "marker", None)
         self._start_time = self._now()
 
@@ -137,6 +139,10 @@ class Profiler:
         if self._estimator.device.type != "cpu":
             torch.accelerator.synchronize(self._estimator.device)
         return perf_counter()
+
+    def _mark_region(self, name: str) -> AbstractContextManager[None]:
+        """A region inside a compiled step is not timed, since that would change the graph, and so the weights."""
+        return nullcontext() if torch.compiler.is_compiling() else self._time_region(name)
 
     @contextmanager
     def _time_region(self, name: str) -> Iterator[None]:
@@ -190,6 +196,8 @@ class Profiler:
             operator_times = {event.key: event.self_cpu_time_total for event in operators}
             operator_memory = {event.key: event.self_cpu_memory_usage for event in operators}
         phases = {phase: self._region_seconds[phase] / steps for phase in PHASES}
+        if COMPILED in self._region_seconds:
+            phases[COMPILED] = self._region_seconds[COMPILED] / steps
 
         def per_step(values: dict[str, Any], unit: float = 1) -> dict[str, float]:
             return {name: value * unit / steps for name, value in Counter(values).most_common() if value > 0}
@@ -197,7 +205,7 @@ class Profiler:
         return Profile(
             steps=steps,
             phases=phases | {"other": max(0.0, elapsed / steps - sum(phases.values()))},
-            regions=per_step({name: seconds for name, seconds in self._region_seconds.items() if name not in PHASES}),
+            regions=per_step({name: seconds for name, seconds in self._region_seconds.items() if name not in phases}),
             layers=per_step(_microseconds_by_layer(self._torch_profiler.events(), self._on_gpu), MICROSECOND),
             operators=per_step(operator_times, MICROSECOND),
             memory=per_step(operator_memory),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -30,6 +31,7 @@ from dtrain.probes.outside_state import OutsideState
 from dtrain.progress import Progress
 from dtrain.state import walker
 from dtrain.storage.checkpoints import Checkpoint
+from dtrain.tools import check_compiled
 from dtrain.update import Objective
 
 STEPS = 3  # before the checkpoint, and after it. An epoch is cut to two.
@@ -76,8 +78,9 @@ class Check:
 
 def check(spec: RunSpec, opened: Opener) -> Check:
     """Run every test, on loops that `opened` opens."""
+    eager = {"compile": False}
     try:
-        with opened(None, {}) as loop:
+        with opened(None, eager) as loop:
             batch_size = loop.data.train.batch_size
             late = _progress_at_end(loop)
             overfit = _check_overfit(loop)
@@ -86,7 +89,9 @@ def check(spec: RunSpec, opened: Opener) -> Check:
             key: 2 * batch_size for key in ("limit_train", "limit_valid") if key not in spec.config.schema.shadowed
         }
         short_epochs["validate_ep"] = min(1, spec.config.ctx.validate_ep)
-        findings = [*_check_across_an_epoch(opened, short_epochs, late), overfit, data]
+        findings = [*_check_across_an_epoch(opened, short_epochs | eager, late), overfit, data]
+        if spec.config.ctx.compile:
+            findings.append(_check_compiled(opened, short_epochs))
     except Diverged as error:
         return Check([Finding("steps", False, str(error))])
     return Check(findings)
@@ -132,6 +137,34 @@ def _check_across_an_epoch(opened: Opener, settings: dict[str, Any], late: Progr
         yield Finding("resume", True, f"A resume gives the same bits.{restored}")
     yield gradients
     yield division
+
+
+def _check_compiled(opened: Opener, settings: dict[str, Any]) -> Finding:
+    """Take the same steps compiled and eagerly, with the same random numbers."""
+    outcomes = []
+    for is_compiled in (False, True):
+        with opened(None, settings | {"compile": is_compiled}) as loop:
+            if compiler := loop.engine.runtime.compiler:
+                compiler.eager_rng = True
+            outcomes.append(_take_steps(loop))
+            precision = loop.steering.ctx.precision
+    assert compiler
+    if differs := check_compiled.difference(outcomes[1], outcomes[0], precision):
+        fix = "Compiled code draws other numbers than numpy's generator would. If step draws none, set compile = no."
+        return Finding("compile", False, f"{differs} {fix}")
+    if not (compiler.has_begun and compiler.limit.level):
+        return Finding("compile", None, compiler.describe() if compiler.has_begun else "The shapes keep changing.")
+    return Finding("compile", True, f"{compiler.describe()} It agrees with eager mode.")
+
+
+def _take_steps(loop: Loop) -> check_compiled.Outcome:
+    before = _weights(loop)
+    losses = []
+    for _ in range(2 * STEPS):
+        loop.run(1)
+        losses.append(loop.losses[-1])
+    changes = {name: value - before[name] for name, value in _weights(loop).items() if name in before}
+    return check_compiled.Outcome(np.array(losses), changes)
 
 
 def _unsaved_state(loop: Loop) -> str:

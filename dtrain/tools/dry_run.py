@@ -6,6 +6,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from dtrain import log
 from dtrain.cluster.local import Cluster
 from dtrain.config.spec import RunSpec
 from dtrain.data import Data
@@ -87,6 +88,18 @@ def range_test(spec: RunSpec, cluster: Cluster, plot: Path) -> find_lr.RangeTest
     return result
 
 
+def _share_of_compiling(loop: Loop, warm_up_seconds: float, known: dict[str, float]) -> float:
+    """The seconds that compiling adds to each step of the whole run. `known` has those of each mode's first warm-up."""
+    ctx = loop.steering.ctx
+    total = loop.steering.rates.extent.total
+    if not (ctx.compile and total):
+        return 0.0
+    if ctx.compile_mode not in known:
+        known[ctx.compile_mode] = warm_up_seconds
+        log.std.info("Compiling took %.0f s, which counts against the run's %s steps.", warm_up_seconds, f"{total:,}")
+    return known[ctx.compile_mode] / total
+
+
 def tune_settings(spec: RunSpec, cluster: Cluster, file: Path) -> tune.Tuning:
     """Time the candidate settings, and write the fastest to an ini file."""
     cluster.from_chief(lambda: check_safe_to_overwrite(file, tune.SIGNATURE))
@@ -94,7 +107,10 @@ def tune_settings(spec: RunSpec, cluster: Cluster, file: Path) -> tune.Tuning:
         data = loop.data
         choices = list(tune.candidates(loop.state.estimator))
 
+    compile_seconds: dict[str, float] = {}  # by mode, from its first use, since later ones find the compiled code
+
     def time_step(settings: tune.Choice) -> float:
+        """The seconds that a step takes, with its share of the time to compile."""
         warm_up = WARM_UP_STEPS
         if settings.get("cache"):
             # A cache pays from the second epoch on, so it is timed on a short one that the warm-up has gone through.
@@ -102,13 +118,15 @@ def tune_settings(spec: RunSpec, cluster: Cluster, file: Path) -> tune.Tuning:
             settings = settings | {"limit_train": warm_up * data.train.batch_size}
         with dry_loop(spec, cluster, settings, data) as loop:
             loop.steering.follow(_zero_rate)
+            started = perf_counter()
             loop.run(warm_up)
             began = perf_counter()
+            compile_share = _share_of_compiling(loop, cluster.broadcast(began - started), compile_seconds)
             elapsed = 0.0
             while elapsed < TIMED_SECONDS:  # by the chief's clock, so that all ranks take the same steps
                 loop.run(loop.progress.step)  # doubles the steps so far
                 elapsed = cluster.broadcast(perf_counter() - began)
-            return elapsed / (loop.progress.step - warm_up)
+            return elapsed / (loop.progress.step - warm_up) + compile_share
 
     time_step({})  # a fault of the model's own is raised here, rather than blamed on a candidate
     result = tune.tune(choices, time_step, file)

@@ -18,7 +18,7 @@ from dtrain.tools.output import drafted
 SIGNATURE = rb"\A# The fastest settings on the machine"  # by which an earlier file is recognised
 ROUNDS = 3  # of timing each choice, of which the median counts
 MIN_GAIN = 1.05  # anything less is lost in the noise
-_COMPILE_MODES = {"cuda": ("default", "reduce-overhead", "max-autotune"), "cpu": ("default",)}
+_COMPILE_MODES = {"cuda": ("default", "max-autotune"), "cpu": ("default",)}
 
 Choice = dict[str, Any]  # some settings, by name
 
