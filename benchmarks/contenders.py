@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import dtrain as dt
 from benchmarks.feeds import feeds
-from benchmarks.works import DEVICE, MOMENTUM, RATE, VALID_BATCH, Pair, Work
+from benchmarks.works import ADAMW_RATE, DEVICE, MOMENTUM, RATE, VALID_BATCH, Pair, Work
 from dtrain.cluster.process import retain_freed_memory
 from dtrain.hooks import Hook
 from dtrain.model import onednn_matmul
@@ -64,7 +64,7 @@ class TurnHook(Hook):
             self.turn(trainer.metrics.get("top1", trainer.metrics.get("loss", 0)), saving)
 
 
-def dtrain(work: Work, turn: Turn) -> None:
+def dtrain(work: Work, turn: Turn, compiled: bool = False) -> None:
     """With every default: metrics, the journal, the datalink, and a checkpoint after each epoch."""
     # ResNet-18's epoch is cut to 20 steps, of which a whole checkpoint would be an unfair share.
     hook = TurnHook(turn, with_saving=work.name != "resnet18")
@@ -73,7 +73,10 @@ def dtrain(work: Work, turn: Turn) -> None:
         "valid_size": VALID_BATCH,
         "lr_initial": RATE,
         "max_ep": FOREVER,
+        "compile": compiled,
     }
+    if work.adamw:
+        settings |= {"optim": "AdamW", "lr_initial": ADAMW_RATE}
     if work.app:
         estimator, own = work.app
         work.train = work.valid = torch.empty(0), torch.empty(0)  # the app holds its own, and memory is compared
@@ -87,6 +90,8 @@ def dtrain(work: Work, turn: Turn) -> None:
 def loop(work: Work, turn: Turn, tuned: bool, metrics: bool = False, engine: str = "") -> None:
     model, place = work.model().to(DEVICE), (0, 1)
     optimizer = sgd(model, tuned)
+    if work.adamw:
+        optimizer = torch.optim.AdamW(model.parameters(), ADAMW_RATE, fused=tuned or None)
     if engine == "ddp":
         torch.distributed.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, forward_sync_buffers=False)
@@ -235,7 +240,7 @@ def keras_on_jax(work: Work, turn: Turn, tuned: bool) -> None:
 
     model, (train, valid), score = keras_models.build(work), _arrays(work), [0.0]
     model.compile(
-        keras.optimizers.SGD(RATE, MOMENTUM),
+        keras.optimizers.AdamW(ADAMW_RATE, 0.01) if work.adamw else keras.optimizers.SGD(RATE, MOMENTUM),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         metrics=[] if tuned else ["accuracy"],
         steps_per_execution=64 if tuned else 1,
@@ -255,14 +260,14 @@ def keras_on_jax(work: Work, turn: Turn, tuned: bool) -> None:
 
 def _arrays(work: Work) -> list[tuple[Any, Any]]:
     """The training and the validation set as Keras takes them."""
-    return [(work.scaled(x).permute(0, 2, 3, 1).contiguous().numpy(), y.numpy()) for x, y in (work.train, work.valid)]
+    return [(work.scaled(x).movedim(1, -1).contiguous().numpy(), y.numpy()) for x, y in (work.train, work.valid)]
 
 
 def run(name: str, work: Work, turn: Turn) -> None:
     torch.manual_seed(0)
     framework, _, variant = name.partition("-")
     if framework == "dtrain":
-        dtrain(work, turn)
+        dtrain(work, turn, compiled=variant == "compiled")
     elif name == "bare-shortcuts":
         with_shortcuts(work, turn)
     elif framework in ("plain", "bare"):

@@ -16,8 +16,8 @@ from benchmarks import recipe, turns
 from dtrain.data.sets import cifar, mnist
 
 RACES = {
-    "mlp": ["dtrain", "bare", "plain", "lightning"],
-    "lenet": ["dtrain", "bare", "plain", "lightning"],
+    "mlp": ["dtrain", "dtrain-compiled", "bare", "plain", "lightning"],
+    "lenet": ["dtrain", "dtrain-compiled", "bare", "plain", "lightning"],
     "resnet18": ["dtrain", "bare", "plain-metrics"],
     "transformer": ["dtrain", "bare", "plain-metrics"],
     "dataset-0": ["dtrain", "plain"],

@@ -5,14 +5,19 @@ from typing import Any
 import keras
 from keras import layers
 
+from benchmarks.generated_works import NARROW_BLOCKS, NARROW_WIDTH
 from benchmarks.works import Work
 
 
 def build(work: Work) -> Any:
-    x = inputs = keras.Input(tuple(work.train[0].permute(0, 2, 3, 1).shape[1:]))
+    x = inputs = keras.Input(tuple(work.train[0].movedim(1, -1).shape[1:]))
     if work.name == "cifar10":
         x = layers.RandomFlip("horizontal")(layers.RandomCrop(32, 32)(layers.ZeroPadding2D(4)(x)))
         x = layers.GlobalAveragePooling2D()(_resnet(x))
+    elif work.name == "narrow":
+        x = layers.Dense(NARROW_WIDTH)(x)
+        for _ in range(NARROW_BLOCKS):
+            x = layers.Dropout(0.1)(layers.Dense(NARROW_WIDTH, "gelu")(layers.LayerNormalization(epsilon=1e-5)(x)))
     elif work.name == "lenet":
         for channels in (20, 50):
             x = layers.MaxPooling2D(2)(layers.Conv2D(channels, 5, activation="relu")(x))

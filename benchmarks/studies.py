@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -44,10 +45,11 @@ def common(folder: str) -> dict[str, Any]:
     return own | {"batch_size": BATCH, "valid_size": VALID_BATCH, "max_ep": EPOCHS}
 
 
-def sweep(folder: str) -> float:
+def sweep(folder: str, **settings: Any) -> float:
     import dtrain as dt
 
-    return max(row["score"] for row in dt.sweep(app("mnist")["MnistEstimator"], TWELVE, **common(folder)).table)
+    study = dt.sweep(app("mnist")["MnistEstimator"], TWELVE, **common(folder), **settings)
+    return max(row["score"] for row in study.table)
 
 
 def loop(folder: str) -> float:
@@ -99,18 +101,20 @@ def optuna_lightning(folder: str, trials: int = 12) -> float:
 # Each with its number of processes.
 CONTENDERS: dict[str, tuple[Any, int]] = {
     "dt.sweep": (sweep, 1),
+    "compiled, with empty caches": (partial(sweep, compile=True), 1),
+    "compiled again": (partial(sweep, compile=True), 1),
     "a loop over dt.train": (loop, 1),
     "Optuna, tuned Lightning": (optuna_lightning, 1),
     "the same in two processes": (lambda folder: optuna_lightning(folder, 6), 2),
 }
 
 
-def timed(name: str, folder: str) -> tuple[float, float]:
+def timed(name: str, folder: str, caches: str) -> tuple[float, float]:
     """The seconds, and the best score."""
     count = CONTENDERS[name][1]
     threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count))} if count > 1 else {}
     command = [sys.executable, "-m", "benchmarks.studies", "--mnist", folder, "--contender", name]
-    variables = environment() | threads
+    variables = environment() | threads | {"TMPDIR": caches, "TORCHINDUCTOR_CACHE_DIR": f"{caches}/inductor"}
     with tempfile.TemporaryDirectory() as scratch:
         began, pipe = time.perf_counter(), subprocess.PIPE
         started = [
@@ -124,7 +128,10 @@ def timed(name: str, folder: str) -> tuple[float, float]:
 
 
 def speed(folder: str, rounds: int) -> None:
-    runs = [{name: timed(name, folder) for name in CONTENDERS} for _ in range(rounds)]
+    runs = []
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as caches:
+            runs.append({name: timed(name, folder, caches) for name in CONTENDERS})
     seconds = {name: statistics.median(run[name][0] for run in runs) for name in CONTENDERS}
     print(f"| 12 trials of {EPOCHS} epochs | Seconds | Times dt.sweep's | Best top1 |\n|---|---|---|---|")
     for name, own in seconds.items():

@@ -6,6 +6,7 @@ import os
 import runpy
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks import generated_works
+
 ROOT = Path(__file__).parents[1]
 RATE, MOMENTUM, VALID_BATCH = 0.01, 0.9, 500
+ADAMW_RATE = 0.001
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LONGER = 4 if DEVICE.type == "cuda" else 1  # times the samples of the works whose epochs are cut short
 
@@ -33,6 +37,7 @@ class Work:
     std: list[float] = field(default_factory=list)
     augment: bool = False  # shifts of up to 4 pixels, and flips
     loss: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy
+    adamw: bool = False  # at ADAMW_RATE, in place of SGD
     app: tuple[Any, dict[str, Any]] | None = None  # dtrain's estimator and its settings; without one, dt.fit
 
     def scaled(self, images: Tensor) -> Tensor:
@@ -83,6 +88,8 @@ class Encoder(nn.Module):
 
 
 def load(name: str, folders: dict[str, str]) -> Work:
+    if name == "narrow" or name.removesuffix("-large") in generated_works.UNTUNED:
+        return _generated(name)
     if name == "regression":
         x = torch.randn(22_000, 8, generator=torch.Generator().manual_seed(0))
         y = x[:, :1] * x[:, 1:2] + x[:, 2:3].sin() * math.pi
@@ -113,6 +120,14 @@ def load(name: str, folders: dict[str, str]) -> Work:
         train, test = cifar10(folders["cifar10"], "data_batch_1.bin"), _first(2000, test)
     estimator = _on(module["Cifar10Estimator"], train, test), {"data_dir": folders["cifar10"], "blocks": 1}
     return Work(name, lambda: module["ResNet"](stages, 1, 10), train, test, 128, mean, std, True, app=estimator)
+
+
+def _generated(name: str) -> Work:
+    kind = name.removesuffix("-large")
+    scale = 1 if kind == name else generated_works.LARGE_SCALE
+    model = generated_works.narrow if kind == "narrow" else partial(generated_works.UNTUNED[kind], scale)
+    train = generated_works.samples(kind, scale)
+    return Work(name, model, train, _first(len(train[0]) // 10, train), generated_works.BATCH, adamw=True)
 
 
 def _first(count: int, pair: Pair) -> Pair:

@@ -5,13 +5,12 @@ it, with megabytes of scratch space, so it gets only the shapes of the first ste
 """
 
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from dtrain.cluster.local import Cluster
 from dtrain.config.opt import Opt

@@ -26,7 +26,9 @@ def difference(compiled: Outcome, eager: Outcome, precision: str) -> str:
     apart = ~np.isclose(compiled.losses, eager.losses, rtol=0, atol=tolerance * scale, equal_nan=True)
     if apart.any():
         step = int(apart.argmax())
-        return f"The loss of step {step + 1} is {compiled.losses[step]:.5g} compiled, and {eager.losses[step]:.5g} eager."
+        return (
+            f"The loss of step {step + 1} is {compiled.losses[step]:.5g} compiled, and {eager.losses[step]:.5g} eager."
+        )
     errors = [
         float((compiled.changes[name] - change).norm() / change.norm())
         for name, change in eager.changes.items()

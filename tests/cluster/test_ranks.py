@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 from support.commands import launcher
-from support.estimators import Noisy, Plain, Wide, points
+from support.estimators import Noisy, Plain, Tokens, Wide, points
 from support.repository import ROOT
 from support.run_folders import assert_same, checkpoints, events, status
 from support.scenarios import equality, resuming
@@ -18,7 +18,7 @@ LAUNCHERS = ["horovodrun", "torchrun"]
 OTHERS = """overlap noisy resumed scaled half_exchange overflow_on_one_rank gan_with_batchnorm sharded_stream steered
 signalled stopped_by_one_rank late_change drifting diverging_on_one_rank scheduling straggling wide left_behind
 rescued forked ungathered overlap_after_gather different_batchnorms change_then_save_on_one_rank random_commands
-rollback_from_one_rank retested"""
+rollback_from_one_rank retested compiled"""
 
 
 def launch(name, size, *scenes, folder=".", options=()):
@@ -65,6 +65,11 @@ def test_several_ranks_give_the_weights_and_scores_of_one(job, name):
 def test_gradients_leave_while_the_backward_pass_goes_on(job, name):
     assert job.returned(name) == [[pytest.approx(3, abs=1)] * 18] * job.size
     assert_same(job / name, dt.train(Plain, samples=60), 1e-9)
+
+
+def test_compiled_ranks_give_the_weights_of_one_eager_rank(job):
+    assert job.returned("compiled") == [["passes"] * 14] * job.size
+    assert_same(job / "compiled", dt.train(Tokens, samples=50, lr_initial=0.01), 1e-9)
 
 
 def test_ranks_start_alike_draw_differently_and_log_the_saved_models_score(job):

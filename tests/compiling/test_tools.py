@@ -9,7 +9,6 @@ from support.run_folders import assert_same
 
 import dtrain as dt
 from dtrain.compiling import advice, update_rules
-from dtrain.engine.build import build
 from dtrain.reporting.timer import Interval
 from dtrain.tools import dry_run, tune
 
@@ -51,7 +50,9 @@ def test_tune_counts_the_time_to_compile(counts, monkeypatch, max_steps, kept):
             return super().step(batch)
 
     monkeypatch.setattr(tune, "candidates", lambda _: [{"compile": True}])
-    monkeypatch.setattr(dry_run, "perf_counter", lambda: 30 * counts.programs + len(counts.calls) / 10 + len(eager_steps) / 5)
+    monkeypatch.setattr(
+        dry_run, "perf_counter", lambda: 30 * counts.programs + len(counts.calls) / 10 + len(eager_steps) / 5
+    )
     assert dt.Trainer(Timed, samples=50, max_steps=max_steps).tune().settings == kept
 
 

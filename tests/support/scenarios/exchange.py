@@ -9,8 +9,9 @@ from torch import nn
 
 import dtrain as dt
 from dtrain.cluster import reducer
-from support.estimators import Noisy, Plain
-from support.hooks import At, hooked
+from support.compiling import counting
+from support.estimators import Noisy, Plain, Tokens
+from support.hooks import At, hooked, stop_at
 from support.scenarios.equality import Adversarial, Normed
 
 
@@ -115,3 +116,11 @@ def gan_with_batchnorm():
     estimator = type("Gan", (Adversarial,), {"norm": nn.BatchNorm1d})
     run = dt.train(estimator, samples=200, batch_size=20, max_ep=8, optim="Adam", beta1=0.5, lr_initial=0.06)
     return [row["valid"]["loss"] for row in run.history]
+
+
+def compiled():
+    """Each rank's passes are compiled, for shapes of its own, and a resume goes on with them."""
+    with counting() as counts, dt.ctx(compile=True, samples=50, lr_initial=0.01):
+        dt.train(hooked(Tokens, stop_at(7)))
+        dt.train(Tokens)
+    return counts.calls
