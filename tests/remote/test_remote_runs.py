@@ -17,7 +17,7 @@ from support.run_folders import assert_same
 import dtrain as dt
 from dtrain.config.paths import run_path
 from dtrain.link.folders import status_of
-from dtrain.remote import mirror, store
+from dtrain.remote import lease, mirror, store
 from dtrain.remote.manifest import OBJECTS, read_newest, stored_parts
 from dtrain.storage.checkpoints import read_tree
 
@@ -147,6 +147,22 @@ def test_training_goes_on_through_an_outage_which_is_said_and_leaves_no_backlog(
     assert len(traffic["written"]) < 25  # the 20 checkpoints had 60 files
     assert "".join(capsys.readouterr()).count("keeps trying") == 1
     assert status_of(result.run_dir)["remote"]["checkpoint"] == "step-00000120"
+
+
+def test_of_several_unsent_checkpoints_the_latest_and_the_best_go_first(link, monkeypatch):
+    monkeypatch.setattr(mirror, "PATIENCE_SECONDS", 0)
+    with pytest.raises(dt.Error, match="Cannot reach"):
+        dt.train(hooked(Noisy, At(1, lambda _: link.clear())), model_dir=URL, max_ep=8, keep=4)
+    link.set()
+    tree = read_tree(run_path(URL))
+    commits = []
+    commit = lease.Lease.commit
+    monkeypatch.setattr(
+        lease.Lease, "commit", lambda self, **changes: (commit(self, **changes), commits.append(stored_checkpoints()))
+    )
+    dt.train(Noisy, model_dir=URL)
+    assert next(filter(None, commits)) == sorted({tree.latest().name, tree.best().name})
+    assert commits[-1] == [info.name for info in tree.infos] and len(tree.infos) > 4
 
 
 def test_a_run_is_not_finished_while_its_last_checkpoint_is_unsent(link, machine, monkeypatch):
