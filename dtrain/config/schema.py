@@ -68,6 +68,7 @@ class Declaration:
     field: FieldInfo
     default: Any
     by_app: bool  # the app, not dtrain, gave the default
+    takes_urls: bool = False  # and holds the path of the URL's working copy
 
     @property
     def help(self) -> str:
@@ -116,7 +117,7 @@ class Declaration:
             raise ValueError("it should be a number")
         if isinstance(value, str):  # a choice may be given in any letter case
             value = next((choice for choice in self.choices if str(choice).lower() == value.lower()), value)
-        if isinstance(value, str | PurePath) and url_scheme(value) and self._takes_urls:
+        if isinstance(value, str | PurePath) and url_scheme(value) and self.takes_urls:
             return run_path(value)
         try:
             value = self._adapter.validate_python(value)
@@ -128,10 +129,6 @@ class Declaration:
                 raise ValueError("a backslash in double quotes is an escape; drop the quotes or use single ones")
             return Path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
         return value
-
-    @property
-    def _takes_urls(self) -> bool:
-        return any(self.field is Settings.model_fields[name] for name in _SETTINGS_THAT_TAKE_URLS)
 
     def _refuse_urls(self, value: Any) -> None:
         if any(isinstance(leaf, PurePath) and url_scheme(leaf) for _, leaf in values.leaves(value)):
@@ -220,7 +217,8 @@ class Schema(dict[str, Declaration]):
         else:
             # An app that gives one of dtrain's settings another default keeps its type, range and help.
             by_app = builtin is None or field.json_schema_extra is None or default != builtin.default
-            self[name] = Declaration(builtin or field, default, by_app)
+            takes_urls = builtin is not None and name in _SETTINGS_THAT_TAKE_URLS
+            self[name] = Declaration(builtin or field, default, by_app, takes_urls)
 
     def by_topic(self) -> dict[str, dict[str, Declaration]]:
         """The declarations under their headings. Those that the app has made, or given a default, come first."""

@@ -5,8 +5,11 @@ import subprocess
 
 import pytest
 from support.commands import launcher
+from support.estimators import Plain
 from support.repository import ROOT
+from support.run_folders import assert_same, weights
 
+import dtrain as dt
 from dtrain.remote.manifest import OBJECTS, read_newest, stored_parts
 from dtrain.remote.store import Store
 
@@ -50,6 +53,12 @@ def test_a_checkpoint_counts_only_once_every_ranks_shards_have_arrived_and_none_
     _, (stored_meanwhile, parcels_held, stored_at_end) = returned(folder, "cut_off")
     assert (stored_meanwhile, stored_at_end) == ("", "step-00000024")
     assert 0 < parcels_held <= 9  # three each of the kept, the wanted and the newest checkpoint, of eleven
+
+
+def test_ranks_that_nproc_starts_take_a_url(machine, tmp_path):
+    result = dt.train(Plain, model_dir=f"file://{tmp_path}/store", nproc=2, shard=True)
+    machine("second")
+    assert_same(dt.read_weights(dt.find_checkpoint(f"file://{tmp_path}/store", "latest")), weights(result))
 
 
 def test_disk_work_never_counts_as_a_lost_rank(folder):

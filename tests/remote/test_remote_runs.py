@@ -20,6 +20,7 @@ from dtrain.link.folders import status_of
 from dtrain.remote import lease, mirror, store
 from dtrain.remote.manifest import OBJECTS, read_newest, stored_parts
 from dtrain.storage.checkpoints import read_tree
+from dtrain.storage.retention import reasons_to_keep
 
 pytestmark = pytest.mark.quick
 
@@ -161,7 +162,8 @@ def test_of_several_unsent_checkpoints_the_latest_and_the_best_go_first(link, mo
         lease.Lease, "commit", lambda self, **changes: (commit(self, **changes), commits.append(stored_checkpoints()))
     )
     dt.train(Noisy, model_dir=URL)
-    assert next(filter(None, commits)) == sorted({tree.latest().name, tree.best().name})
+    assert next(filter(None, commits)) == sorted(reasons_to_keep(tree, keep=1)) != commits[-1]
+    assert {tree.latest().name, tree.best().name} <= set(reasons_to_keep(tree, keep=1))
     assert commits[-1] == [info.name for info in tree.infos] and len(tree.infos) > 4
 
 
