@@ -39,7 +39,7 @@ INTERNAL_MEMBERS = {
     "dt.data.Data": (
         "splits prediction_pipeline prediction_split connect limit use_cache speed_advice tuning_candidates"
         " set_channels_last"
-        " set_accumulate close"
+        " set_accumulate set_cut close"
     ),
 }
 # Texts in place of docstrings, which a type alias cannot have.

@@ -64,6 +64,19 @@ def quick_tests_start_no_python(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def steady_steps_read_nothing_back(request):
+    """On the second device, this holds for each run of the apps and of the manual's examples."""
+    if devices.DEVICE != "sim" or request.path.parent.name not in ("apps", "docs"):
+        yield
+        return
+    from support import steady_steps
+
+    with steady_steps.counting_reads() as reads:
+        yield
+    assert steady_steps.readers(reads).keys() <= steady_steps.KNOWN_READERS.keys(), steady_steps.readers(reads)
+
+
+@pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     """Run folders land in the test's own folder."""
     monkeypatch.chdir(tmp_path)

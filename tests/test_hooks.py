@@ -55,7 +55,7 @@ def test_hooks_that_sample_from_the_model_change_nothing():
 
         def post_epoch(self, trainer):
             if trainer.phase == "valid":
-                trainer.model(self.noise + torch.randn(6))
+                trainer.model((self.noise + torch.randn(6)).to(trainer.estimator.device))
 
     first, second = Sampler(), Sampler()
     dt.train(hooked(Noisy, first), model_dir="run", max_steps=10, schedule=[["3 steps", "validate"]])

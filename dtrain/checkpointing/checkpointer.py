@@ -14,6 +14,7 @@ from dtrain.config.paths import address_of, run_path, url_of
 from dtrain.link.status import LOCK
 from dtrain.progress import Scores
 from dtrain.reporting.reporter import Reporter
+from dtrain.state import digest
 from dtrain.steering.steering import Steering
 from dtrain.storage.checkpoint_store import Capture
 from dtrain.storage.checkpoints import Checkpoint, require_visible
@@ -59,6 +60,8 @@ class Checkpointer:
         self.repeat_check = RepeatCheck(state.estimator, self._cluster, store)
         self.saved_at = monotonic()
         self._saved_position = None if state.estimator.fresh else self._position()
+        self._reserve: tuple[Info, Capture] | None = None  # on the chief
+        self._has_reserve = False
         self._deferred_anchor: bool | None = None  # if a save waits for the hooks' `begin`: whether it is an anchor
 
     def _position(self) -> tuple[int, bool]:
@@ -74,6 +77,8 @@ class Checkpointer:
         if self._state.waits_for_begin:
             self._deferred_anchor = anchor
             return
+        self._reserve = None
+        self._has_reserve = False
         shared_digests = self._cluster.from_chief(self._finish_last_save)
         require_sound_weights(self._state)
         if anchor:
@@ -112,6 +117,27 @@ class Checkpointer:
             frozen=capture.shared_names,
             whole=capture.whole,
         )
+
+    def keep_in_reserve(self) -> None:
+        """Capture this step, if the run has no checkpoint yet. Only `write_reserve` writes it, and a save drops it."""
+        if self.is_dry_run or self._saved_position or self._has_reserve:
+            return
+        self._has_reserve = True
+        capture = self._capturer.capture(self._steering.settings_as_json(), self._scores.valid)
+        self._reserve = (self._info(capture), capture) if self.store and capture else None
+
+    def write_reserve(self) -> bool:
+        """Write the reserve, if there is one, and return whether the run has a checkpoint to go back to."""
+        is_written = False
+        if self.store and self._reserve:
+            info, capture = self._reserve
+            # Frozen weights were not copied, and a hook may have thawed them since.
+            if all(digest.of_array(tensor) == name for name, tensor in capture.frozen_tensors.items()):
+                self.store.save(info, capture)
+                is_written = True
+        self._reserve = None
+        self._has_reserve = False
+        return not self.is_dry_run and (self._cluster.broadcast(is_written) or self._saved_position is not None)
 
     def save_if_deferred(self) -> None:
         """Make the save that was asked for before the hooks had begun, if there was one."""

@@ -15,6 +15,7 @@ from dtrain import curves
 from dtrain.link.messages import Command
 
 _MAX_NPROC = 256
+MAX_PASSES = 65536
 _SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
@@ -87,6 +88,19 @@ def _parse_nproc(value: Any) -> int | str:
     if str(value).isdecimal() and 1 <= int(value) <= _MAX_NPROC:
         return int(value)
     raise ValueError(f"give a number of ranks from 1 to {_MAX_NPROC}, or auto for one for each GPU")
+
+
+def _parse_passes(value: int | str) -> int | str:
+    if str(value).lower() == "auto":
+        return "auto"
+    if str(value).isdecimal() and 1 <= int(value) <= MAX_PASSES:
+        return int(value)
+    raise ValueError(f"give auto, or a number of passes from 1 to {MAX_PASSES}")
+
+
+def initial_passes(accumulate: int | str) -> int:
+    """The number of passes that the setting `accumulate` asks for, until memory runs out."""
+    return 1 if accumulate == "auto" else int(accumulate)
 
 
 def _parse_limit(value: int | str | None) -> int | str | None:
@@ -305,7 +319,11 @@ class Settings(BaseModel):
     )
     deterministic: bool = setting(False, "Use only deterministic kernels, which exact resume needs on CUDA.")
 
-    accumulate: int = setting(1, "Passes that each worker splits its share of a batch into.", ge=1, le=65536, live=True)
+    accumulate: Annotated[int | str, AfterValidator(_parse_passes)] = setting(
+        "auto",
+        "Passes that each worker splits its share of a batch into. auto adds some if memory runs out.",
+        live=True,
+    )
     shard: bool = setting(False, "Divide the weights, gradients and optimizer state among the ranks.")
     checkpoint_activations: bool = setting(False, "Save memory by computing each block again in the backward pass.")
     shard_blocks: Names = setting(

@@ -5,6 +5,7 @@ import torch
 from dtrain import log
 from dtrain.cluster.local import Cluster
 from dtrain.config.config import Config
+from dtrain.config.settings import initial_passes
 from dtrain.config.sources import APP, DEFAULT
 from dtrain.data.data import Data
 from dtrain.data.folds import Fold
@@ -22,7 +23,8 @@ def connect(data: Data, config: Config, device: torch.device, cluster: Cluster) 
         config.set_derived("scaled_for", cluster.size, "batch_scaling")
     ctx = config.ctx
     scale = ctx.scaled_for or 1
-    placement = Placement(ctx.random_seed, ctx.accumulate, ctx.num_workers, device, cluster=cluster, batch_scale=scale)
+    passes = initial_passes(ctx.accumulate)
+    placement = Placement(ctx.random_seed, passes, ctx.num_workers, device, cluster=cluster, batch_scale=scale)
     data.connect(placement, ctx.batch_size * scale, ctx.valid_size)
     warnings = [warning for split in data.splits() for warning in split.check_repeatability()]
     for warning in dict.fromkeys(warnings):

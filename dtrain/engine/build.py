@@ -24,6 +24,7 @@ from dtrain.data import Data
 from dtrain.data.connect import connect
 from dtrain.data.splits.steps_only import NoData
 from dtrain.engine import sanity
+from dtrain.engine.divider import Divider
 from dtrain.engine.evaluator import Evaluator
 from dtrain.engine.hook_runner import HookRunner
 from dtrain.engine.loss_watch import LossWatch
@@ -71,6 +72,7 @@ class Engine(NamedTuple):
     evaluator: Evaluator
     hooks: HookRunner
     losses: LossWatch
+    divider: Divider
 
 
 class _Built(NamedTuple):
@@ -184,7 +186,8 @@ def _build_engine(
     services(estimator).providers["averaged_model"] = partial(_averaged_model, estimator, average, bool(built.sharding))
     runtime = Runtime(config, cluster, estimator, _stored_layout(spec, estimator), built.sharding, undo)
     steering = Steering(config, estimator, built.optimizers.values(), built.curve, changes, runtime.check_division)
-    evaluator = Evaluator(estimator, built.metrics, runtime, hooks, app, average)
+    divider = Divider(estimator, runtime, steering)
+    evaluator = Evaluator(estimator, built.metrics, runtime, hooks, app, average, divider)
     runner = StepRunner(estimator, runtime, Meter(evaluator.additive), steering.groups, average)
     losses = LossWatch()
     checkpoint_entries: dict[str, Stateful] = {
@@ -197,7 +200,7 @@ def _build_engine(
     if runtime.compiler:
         checkpoint_entries["compiler"] = runtime.compiler
     state = TrainState(estimator, built.optimizers, average, modes, app, evaluator.scored, checkpoint_entries, cluster)
-    return Engine(state, runtime, steering, runner, evaluator, hooks, losses)
+    return Engine(state, runtime, steering, runner, evaluator, hooks, losses, divider)
 
 
 def _stored_layout(spec: RunSpec, estimator: Estimator) -> bool | None:

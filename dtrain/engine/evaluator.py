@@ -14,8 +14,10 @@ from dtrain import log
 from dtrain.checkpointing.app_state import AppState
 from dtrain.checkpointing.scored import ScoredWeights
 from dtrain.cluster.local import Cluster
+from dtrain.cluster.shortage import CANNOT_FOLLOW, OutOfMemorySignal, Shortage, raise_first
 from dtrain.compiling.validation import ValidationCompiler
-from dtrain.data.splits.base import Split
+from dtrain.data.splits.base import Batch, Split
+from dtrain.engine.divider import Divider
 from dtrain.engine.hook_runner import HookRunner
 from dtrain.engine.misclassified import MisclassificationCollector, MisclassificationReporter, Misclassifications
 from dtrain.engine.runtime import Runtime
@@ -31,6 +33,7 @@ from dtrain.model.preserving import state_preserved
 from dtrain.progress import Scores
 from dtrain.reporting.timer import next_steps_per_sync
 from dtrain.utils.directions import direction
+from dtrain.utils.memory import is_out_of_memory, release_frames
 
 STATISTICS_STEPS = 200  # batches over which BatchNorm's statistics are measured for averaged weights
 # A validation can be taken back if noting the user's state before it takes no more than one of these.
@@ -53,6 +56,7 @@ class Evaluator:
         hooks: HookRunner,
         app_state: AppState,
         average: WeightAverage,
+        divider: Divider,
     ) -> None:
         self._estimator = estimator
         self._runtime = runtime
@@ -60,6 +64,7 @@ class Evaluator:
         self._hooks = hooks
         self._app_state = app_state
         self._average = average
+        self._divider = divider
         self._valid_step = partial(call_valid_step, estimator)
         self._compiler = ValidationCompiler(estimator, runtime.compiler) if runtime.compiler else None
         self.scores = Scores()
@@ -152,9 +157,30 @@ class Evaluator:
         Hooks see every validation, but only a whole, regular one may change users' state or take their commands.
         Raises Abandoned once `stopping` says so on any rank, unless the validation could not be taken back. `sets`
         stand in for the validation sets. With no set at all, the metrics are only those of `Trainer.score`.
+
+        If a pass runs out of memory, it starts again in more passes. Where it cannot be taken back for that, it raises
+        OutOfMemorySignal.
         """
+        sets = sets or self._estimator.data.valid_sets
+        while True:
+            can_undo = not regular or all(self._cluster.all_gather(self._can_afford_undo()))
+            change_count = self._divider.change_count
+            self._divider.apply()
+            try:
+                valid = self._validate_once(regular, stopping, last, sets, can_undo)
+            except OutOfMemorySignal as signal:
+                release_frames(signal)
+                self._divider.divide_validation(signal.shortage, list(sets.values()))
+                if not can_undo or self._divider.change_count != change_count:
+                    raise
+            else:
+                self._divider.confirm("valid")
+                return valid
+
+    def _validate_once(
+        self, regular: bool, stopping: Callable[[], object], last: bool, sets: Mapping[str, Split], can_undo: bool
+    ) -> dict[str, float]:
         hooks = self._hooks
-        can_undo = not regular or all(self._cluster.all_gather(self._can_afford_undo()))
         undo = self._app_state.undo_point() if can_undo else _say_not_undone
         keep_changes = False
         was_muted = hooks.muted
@@ -167,12 +193,10 @@ class Evaluator:
             with self.eval_mode():
                 self.scored.begin()
                 hooks.call("pre_epoch")
-                valid = self._score_sets(
-                    sets or self._estimator.data.valid_sets, lambda: can_undo and stopping(), wants_table
-                )
+                valid = self._score_sets(sets, lambda: can_undo and stopping(), wants_table)
                 valid = hooks.end_validation(valid, taken=self.matrices)
             keep_changes = regular
-        except (Abandoned, PeerFailed, LostContact):
+        except (Abandoned, OutOfMemorySignal, PeerFailed, LostContact):
             raise
         except Exception:
             self._cluster.announce_failure()  # the others wait at an exchange, and can then save with this one
@@ -223,30 +247,54 @@ class Evaluator:
         run_pass = partial(self._pass, self._compiler.for_set(split.num_batch) if self._compiler else self._valid_step)
         whole_set = WholeSetMetrics(self._whole_set_metrics, self._cluster)
         stop_poll = _StopPoll(self._cluster, stopping)
-        with closing(split.read()) as batches:
+        shortage: Shortage | None = None
+
+        def score_passes(number: int, batch: Batch) -> None:
+            for inputs, samples in batch.passes:
+                is_first = number == 1 and not self._findings
+                step = self.scored.watch(partial(run_pass, inputs)) if is_first else run_pass(inputs)
+                if step is not None:
+                    meter.add(step, samples)
+                    whole_set.add(number, samples, step.output, step.target)
+                    misclassified.add(inputs, samples, step.output, step.target)
+
+        with self._signalling_shortage(), closing(split.read()) as batches:
             for number, batch in enumerate(batches, 1):
                 hooks.batch = batch
                 hooks.meter = meter
                 hooks.call("pre_step")
-                for inputs, samples in batch.passes:
-                    is_first = number == 1 and not self._findings
-                    step = self.scored.watch(partial(run_pass, inputs)) if is_first else run_pass(inputs)
-                    if step is not None:
-                        meter.add(step, samples)
-                        whole_set.add(number, samples, step.output, step.target)
-                        misclassified.add(inputs, samples, step.output, step.target)
+                if shortage is None:
+                    try:
+                        score_passes(number, batch)
+                    except Exception as error:
+                        shortage = self._runtime.sit_out(error, "valid")
+                if shortage:
+                    meter.add_placeholders()
                 self._runtime.stand_by(batch)
                 meter.steps += 1
                 hooks.call("post_step")
                 if number == stop_poll.due and not batch.last:
                     stop_poll.poll()
-        tallies, findings_by_rank = zip(
-            *self._cluster.all_gather((meter.drain()[0], misclassified.result())), strict=True
-        )
+        own = (None, None, shortage) if shortage else (meter.drain()[0], misclassified.result(), None)
+        tallies, findings_by_rank, shortages = zip(*self._cluster.all_gather(own), strict=True)
+        raise_first(shortages)
         valid = MetricSums.merge(tallies).values(self.additive) | whole_set.values()
         findings = Misclassifications.merge(findings_by_rank)
         self._require_named_metrics(valid, findings)
         return valid, findings
+
+    @contextmanager
+    def _signalling_shortage(self) -> Iterator[None]:
+        """Turn a failed allocation into OutOfMemorySignal, or where the other ranks cannot follow, into advice."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            shortage = Shortage.of(error, self._estimator.progress.step, "valid")
+            if self._cluster.size > 1:
+                self._divider.refuse(shortage, f"{CANNOT_FOLLOW} Start again with a lower valid_size.")
+            raise OutOfMemorySignal(shortage) from error
 
     def _require_named_metrics(self, valid: Mapping[str, float], findings: Misclassifications) -> None:
         missing = [name for name in self._estimator.ctx.metrics if name in self.additive and name not in valid]

@@ -18,11 +18,13 @@ import numpy as np
 
 from dtrain import log
 from dtrain.checkpointing.checkpointer import Checkpointer
+from dtrain.cluster.shortage import Shortage, raise_first
 from dtrain.compiling.advice import CompileAdvice
 from dtrain.data.splits.base import Batch
 from dtrain.data.splits.steps_only import NoData, can_validate
 from dtrain.engine.build import Engine
 from dtrain.engine.data_stall import DataStallDetector
+from dtrain.engine.divider import Cut
 from dtrain.engine.evaluator import Abandoned
 from dtrain.engine.step_undo import StepUndo
 from dtrain.errors import ConfigError, Diverged, LostContact, WriteError
@@ -36,6 +38,7 @@ from dtrain.reporting.reporter import Reporter
 from dtrain.run import profile_requests
 from dtrain.run.commands import CommandRunner
 from dtrain.run.inbox import Inbox, RankMessage
+from dtrain.run.memory_recovery import MemoryRecovery
 from dtrain.run.recovery import Recovery
 from dtrain.run.rollback import Rollbacks
 from dtrain.run.safeguard import Safeguard
@@ -103,6 +106,7 @@ class Loop:
         )
         self._repeat_check = checkpointer.repeat_check
         self._undo = StepUndo(state.estimator, state.app)
+        self._memory = MemoryRecovery(engine, self._undo, checkpointer, rollbacks, reporter)
         self._data_watch = DataStallDetector(self.data)
         self._compile_advice = CompileAdvice(state.estimator)
         if train := self.data.train:
@@ -115,6 +119,7 @@ class Loop:
         self._next_sync: float = 0  # the step after which the next sync point falls
         self._return_at = math.inf  # the step at which `run` returns, in place of the run's own limits
         self._batches: Generator[Batch, None, None] | None = None  # the rest of this epoch
+        self._cut: Cut | None = None  # of those batches
         self._in_step = False
         self._epoch_end_pending = False  # whether an epoch's last step is done, and `_end_epoch` is not
         self._started_at = self._replicas_checked_at = monotonic()
@@ -131,15 +136,20 @@ class Loop:
                     return
                 if verdict is Next.RELOAD:
                     self._close_batches()
-                self._train(until=min(self._next_sync, self._return_at, self._retest_division()))
+                self._train(
+                    until=min(self._next_sync, self._return_at, self._retest_division(), self._memory.before_steps())
+                )
             except Spiked:
                 self._prepare_to_repeat_steps()
             except Diverged as error:
                 self._prepare_to_repeat_steps()
                 self._recovery.after_divergence(error)
             except Exception as error:
-                self._save_after_error(error)
-                raise
+                try:
+                    self._prepare_to_divide(self._memory.shortage_in(error, self._in_step))
+                except Exception as final_error:
+                    self._save_after_error(final_error)
+                    raise
 
     def close(self) -> None:
         """Let go of the epoch's reader and of any profile that was being taken."""
@@ -178,11 +188,11 @@ class Loop:
                 self.runner.skip()
             else:
                 self.runner.run(batch)
+            if average.enabled:
+                average.update(progress.step + 1, steering.rates.extent)
             progress.step += 1
             progress.position += batch.samples
             progress.settled = False
-            if average.enabled:
-                average.update(progress.step, steering.rates.extent)
             self._in_step = False
             self.runner.updated = False
             self._epoch_end_pending = batch.last
@@ -201,7 +211,7 @@ class Loop:
         if self.progress.position == 0:
             self.state.modes.apply()
             self.hooks.call("pre_epoch")
-        self.data.set_accumulate(self.steering.ctx.accumulate)
+        self._cut = self.engine.divider.apply()
         return self.data.train.read_for_training(self.progress.epoch, self.progress.position)
 
     def _close_batches(self) -> None:
@@ -229,7 +239,7 @@ class Loop:
         """Test the division of a batch if that is due, and return the step of the next test."""
         if self._return_at < math.inf:  # a dry run may be timed
             return math.inf
-        return self.engine.runtime.division.retest(self.steering.ctx.accumulate)
+        return self.engine.runtime.division.retest(self.engine.divider.cut.accumulate)
 
     # A sync point.
 
@@ -237,6 +247,7 @@ class Loop:
         self._profiles.finish()
         self._reduce_metrics()
         if not self.progress.settled:
+            self.steering.apply_due_changes(self.safeguard.pin_before_change)
             self._settle()
         rolled_back = self._agree()
         while self.commands.paused and not self.end:
@@ -244,17 +255,21 @@ class Loop:
             rolled_back |= self._agree()
         if self.end:
             return Next.STOP
-        if rolled_back or self.steering.ctx.accumulate != self.data.placement.accumulate:
+        if rolled_back or self.engine.divider.cut != self._cut:
             return Next.RELOAD
         return Next.CONTINUE
 
     def _reduce_metrics(self) -> None:
-        """Combine, report and judge the ranks' metrics since the last call. Raises Diverged or Spiked on all ranks."""
+        """Combine, report and judge the ranks' metrics since the last call. All raise alike, such as Diverged."""
         steps = self.runner.meter.steps
         if not steps:
             return
-        own = *self.runner.meter.drain(), self.reporter.timer.stop(steps, self.runner.passes.take_waited())
-        tallies, sums_by_step, intervals = zip(*self.cluster.all_gather(own), strict=True)
+        shortage = self.runner.passes.shortage
+        drained = (None, None) if shortage else self.runner.meter.drain()
+        own = *drained, self.reporter.timer.stop(steps, self.runner.passes.take_waited()), shortage
+        tallies, sums_by_step, intervals, shortages = zip(*self.cluster.all_gather(own), strict=True)
+        raise_first(shortages)
+        self._memory.after_steps()
         tally = MetricSums.merge(tallies)
         MetricSums(self.progress.sums).add(tally)
         loss_sums, counts = np.sum(sums_by_step, 0)
@@ -402,6 +417,14 @@ class Loop:
         """Drop the reader, and what hooks have asked for, since they will ask again after the run has gone back."""
         self.close()
         self.inbox.drop_internal_requests()
+
+    def _prepare_to_divide(self, shortage: Shortage) -> None:
+        """Take back what has run out of memory. The batches are then read again, in more passes."""
+        self._close_batches()
+        self.hooks.batch = None
+        if self._memory.recover(shortage, self._in_step):
+            self._prepare_to_repeat_steps()
+        self._in_step = False
 
     def _save_after_error(self, error: Exception) -> None:
         """Save the last whole step, if the state is still that step's on every rank, and every rank has failed."""

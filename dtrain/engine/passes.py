@@ -1,5 +1,6 @@
 """The gradient of a whole batch, from the forward and backward passes of every rank."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -13,6 +14,7 @@ from dtrain import log, optim
 from dtrain.checkpointing.user_state import UserState
 from dtrain.cluster import shards
 from dtrain.cluster.reducer import Reducer
+from dtrain.cluster.shortage import Shortage, raise_first
 from dtrain.data.splits.base import Batch
 from dtrain.engine.outside_leaves import OutsideLeaves
 from dtrain.engine.runtime import Runtime
@@ -37,6 +39,7 @@ _UNFORESEEN_GATHER = (
     "step has called dt.gather, which it did not do when it was rehearsed. With accumulate or length, it must call"
     " dt.gather from its first step on, in every pass."
 )
+_SITTING_OUT = -math.inf  # the count of such a rank, and so the sum of all
 _NO_CONTEXT: nullcontext[Any] = nullcontext()
 
 
@@ -68,6 +71,7 @@ class PassRunner:
         self.outside: OutsideLeaves | None = None  # of the latest `run`, if their gradients needed any care
         self._has_warned_of_outside = False
         self._waited = 0.0
+        self.shortage: Shortage | None = None  # while this rank sits out
         self._user_state: UserState | None = None  # for undoing the first rounds of gradient caching
         self.note_parameters()
 
@@ -124,7 +128,7 @@ class PassRunner:
                 if is_undivided:
                     loss = self._run_only_pass(objective, batch, meter)
                 else:
-                    count, loss, reducer = self._run_passes(objective, batch, meter, reducer, guard)
+                    count, loss, reducer = self._run_or_sit_out(objective, batch, meter, reducer, guard)
         finally:
             for param in frozen:
                 param.requires_grad = True
@@ -167,6 +171,28 @@ class PassRunner:
         with region("backward"):
             self._scaled(objective, step.loss).backward()
         return step.loss
+
+    def _run_or_sit_out(
+        self,
+        objective: Objective,
+        batch: Batch,
+        meter: Meter | None,
+        reducer: Reducer | None,
+        guard: DivisionGuard | None,
+    ) -> tuple[Any, Tensor, Reducer | None]:
+        """Run this rank's passes, unless it has run out of memory. Then it only serves the reducer, as others wait."""
+        if self.shortage is None:
+            try:
+                return self._run_passes(objective, batch, meter, reducer, guard)
+            except Exception as error:
+                self.shortage = self._runtime.sit_out(error, "train", may_gather=bool(guard and guard.gathers))
+        if meter is not None:
+            meter.add_placeholders()
+        return (
+            _SITTING_OUT,
+            torch.zeros(()),
+            self._runtime.reducer(objective.optimizer, self.parameters[objective.optimizer]),
+        )
 
     def _run_passes(
         self,
@@ -278,6 +304,8 @@ class PassRunner:
             count, loss = reducer.finish(count, loss)
         if count.is_cpu:
             count = count.item()  # which spares most steps the rescaling
+            if count == _SITTING_OUT:  # here the ranks learn of it at once, and before the update
+                raise_first(self._runtime.cluster.all_gather(self.shortage))
         self._waited += perf_counter() - start
         return count, loss
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from dtrain.cluster import batchnorm, gathering
 from dtrain.cluster.local import Cluster
 from dtrain.cluster.reducer import Reducer
+from dtrain.cluster.shortage import Phase, Shortage, all_failed_alike
 from dtrain.compiling.compiler import Level, Limit, StepCompiler
 from dtrain.config.config import Config
 from dtrain.data.splits.base import Batch
@@ -28,6 +29,7 @@ from dtrain.state import digest
 from dtrain.state.code import CodeDigests
 from dtrain.update import Objective
 from dtrain.utils import seeding
+from dtrain.utils.memory import is_out_of_memory, release_frames
 
 _AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 MIN_SAMPLES_FOR_LOCAL_BN = 32  # in a rank's pass, for BatchNorm to do without the other ranks'
@@ -70,7 +72,8 @@ class Runtime:
         if config.builtin("checkpoint_activations"):
             self._checkpoint_activations(config)
         onednn = onednn_matmul.is_applicable(ctx, self.device) and onednn_matmul.is_preferred(ctx.matmul)
-        self.matmul = undo.enter_context(closing(onednn_matmul.Router(onednn, cluster, lambda: estimator.ctx)))
+        router = onednn_matmul.Router(onednn, cluster, lambda: estimator.data.placement.accumulate)
+        self.matmul = undo.enter_context(closing(router))
         self.compiler = self._make_compiler(config) if ctx.compile else None
 
     def _make_compiler(self, config: Config) -> StepCompiler:
@@ -105,7 +108,7 @@ class Runtime:
             return None
         wanted = self._ctx.sync_bn
         if wanted is None:
-            wanted = train.batch_size / self.cluster.size / self._ctx.accumulate < MIN_SAMPLES_FOR_LOCAL_BN
+            wanted = train.batch_size / self.cluster.size / train.passes < MIN_SAMPLES_FOR_LOCAL_BN
         return self._undo.enter_context(batchnorm.SyncBatchNormMode(self.cluster).patching(norms)) if wanted else None
 
     def _checkpoint_activations(self, config: Config) -> None:
@@ -181,6 +184,22 @@ class Runtime:
             self._reducers[name] = list(map(id, trained)), reducer
             self._undo.callback(lambda: self._reducers[name][1].close())
         return reducer
+
+    def sit_out(self, error: Exception, phase: Phase, may_gather: bool = False) -> Shortage:
+        """Take note that a pass has run out of memory on one of several ranks, or else raise its error.
+
+        A pass with collectives of its own can be left only if every rank leaves it at the same place.
+        """
+        if self.cluster.size == 1 or not is_out_of_memory(error):
+            raise error
+        release_frames(error)
+        has_collectives = may_gather or self.gather_scope.used or (phase == "train" and self.shares_statistics)
+        if has_collectives and not all_failed_alike(error, self.cluster):
+            raise error
+        shortage = Shortage.of(error, self._estimator.progress.step, phase)
+        if self.sharding:
+            self.sharding.lockstep.leave_pass(error, shortage)
+        return shortage
 
     def stand_by(self, batch: Batch) -> None:
         """Serve the collectives of ranks that have more passes, after this one's over a batch without gradients."""

@@ -108,6 +108,23 @@ class StepRunner:
         """Count a step whose batch is passed over."""
         self.meter.steps += 1
 
+    def abandon_step(self) -> None:
+        """Drop what a step that has failed midway has left: its gradients, its metrics and its scalers' notes."""
+        self.passes.shortage = None
+        self.passes.outside = None
+        self.meter.drop_unfinished()
+        for params in self.passes.parameters.values():
+            for param in params:
+                param.grad = None
+        state = self.state_dict()
+        self._scalers.update({name: scaler for name in self._scalers if (scaler := self._runtime.scaler())})
+        self.load_state_dict(state)
+
+    def forget_metrics(self) -> None:
+        """Drop the metrics of the steps since the last sync point."""
+        self.meter.clear()
+        self._norms.clear()
+
     # Computing gradients.
 
     def compute_gradients(self, given: Any, function: StepFunction | None, name: str) -> Tensor:

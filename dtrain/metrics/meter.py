@@ -1,5 +1,6 @@
 """Accumulates what steps report, without reading from the device until it is drained."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from dtrain.metrics import criteria
 from dtrain.metrics.by_source import SourceMeter
 from dtrain.metrics.criteria import Labels
 from dtrain.metrics.named import Additive, Sums, ratio
+from dtrain.utils import nests
 
 MAX_PENDING_ELEMENTS = 1 << 18  # elements of output that may wait to be scored together
 
@@ -95,8 +97,8 @@ class Meter:
         count = samples if step.count is None else step.count
         output = step.output
         if self._latest_step != self.steps:
+            self._count_latest()
             self._latest_step = self.steps
-            self._latest = []
         self.latest_output = output
         if step.loss is not None:
             self._loss_names.add(loss_name)
@@ -112,16 +114,29 @@ class Meter:
         size = output.numel() if isinstance(output, Tensor) and isinstance(step.target, Tensor) else None
         if size is not None and size <= MAX_PENDING_ELEMENTS:
             # Scoring many small batches at once costs far less than scoring each.
-            pair = (output.detach(), step.target)
-            self._pending.append(pair)
-            self._latest.append(pair)
-            self._pending_elements += size
-            if self._pending_elements > MAX_PENDING_ELEMENTS:
-                self._score_pending()
+            self._latest.append((output.detach(), step.target))
         else:
-            sums = self._sums_of(output, step.target)
-            self._latest.append(sums)
-            self._add_sums(sums)
+            self._latest.append(self._sums_of(output, step.target))
+
+    def _count_latest(self) -> None:
+        """Add the latest step's outputs to the others. Until now it could be dropped."""
+        for scored in self._latest:
+            if isinstance(scored, dict):
+                self._add_sums(scored)
+            else:
+                self._pending.append(scored)
+                self._pending_elements += scored[0].numel()
+                if self._pending_elements > MAX_PENDING_ELEMENTS:
+                    self._score_pending()
+        self._latest = []
+
+    def add_placeholders(self) -> None:
+        """Give hooks NaN for each metric of a step that this rank sits out. Only `clear` may follow, not `drain`."""
+        self.drop_unfinished()
+        self._count_latest()
+        self._latest_step = self.steps
+        for name in {"loss", *self._means, *self.metrics}:
+            self._means[name].append((self.steps, math.nan, 1))
 
     def add_to_latest(self, metrics: Mapping[str, Any], samples: float) -> None:
         """Record more means for the step that was counted last, which had so many samples."""
@@ -159,7 +174,12 @@ class Meter:
         return tally.values(self.metrics) if self._latest_step >= self.steps - 1 else {}
 
     def drop_unfinished(self) -> None:
-        """Forget the means of a step that was never counted."""
+        """Forget a step that was never counted."""
+        self.latest_output = nests.map_tensors(Tensor.detach, self.latest_output)  # which frees its activations
+        if self._latest_step == self.steps:
+            self._latest = []
+            if self.by_source is not None:
+                self.by_source.drop_step()
         for name, entries in list(self._means.items()):
             entries[:] = (entry for entry in entries if entry[0] < self.steps)
             if not entries:
@@ -185,6 +205,7 @@ class Meter:
 
     def drain(self) -> tuple[MetricSums, Sums]:
         """Read and reset all that was added: the tally, and two rows with each step's summed loss and its count."""
+        self._count_latest()
         self._score_pending()
         tally = MetricSums()
         by_step = np.zeros((2, self.steps))
@@ -200,12 +221,20 @@ class Meter:
         tally.sums |= {name: sums.cpu().numpy().astype(np.float64) for name, sums in self._sums.items()}
         if self.by_source is not None:
             tally.sums |= {name: sums for name, sums in self.by_source.drain().items() if name not in tally.sums}
+        self.clear()
+        return tally, by_step
+
+    def clear(self) -> None:
+        """Forget all that was added."""
         self._means.clear()
         self._sums.clear()
+        self._pending.clear()
+        self._pending_elements = 0
         self.steps = 0
         self._latest_step = -1
         self._latest = []
-        return tally, by_step
+        if self.by_source is not None:
+            self.by_source.clear()
 
 
 def _taken(name: str) -> ConfigError:

@@ -47,13 +47,13 @@ class Router:
     """Learns from a first step which shapes go to oneDNN, and routes them there until it is closed.
 
     The shapes are saved, so a step takes the same kernels however it is resumed. They are kept for each partition of
-    the batch, which is the number of ranks and of passes. `ctx` returns the present settings.
+    the batch, which is the number of ranks and of passes. `passes` returns the present one.
     """
 
-    def __init__(self, enabled: bool, cluster: Cluster, ctx: Callable[[], Opt]) -> None:
+    def __init__(self, enabled: bool, cluster: Cluster, passes: Callable[[], int]) -> None:
         self.enabled = all(cluster.all_gather(enabled))
         self._cluster = cluster
-        self._ctx = ctx
+        self._passes = passes
         self._shapes: dict[str, list[Shape]] = {}  # by partition
         self._routed_partition = ""  # the one whose shapes go to oneDNN now, if any
         self._routing = ExitStack()
@@ -65,7 +65,7 @@ class Router:
         return _NO_CONTEXT
 
     def _partition(self) -> str:
-        return f"{self._cluster.size}x{self._ctx()['accumulate']}"
+        return f"{self._cluster.size}x{self._passes()}"
 
     @contextmanager
     def _switching_partition(self) -> Iterator[None]:

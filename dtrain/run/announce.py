@@ -37,8 +37,9 @@ def log_run_start(spec: RunSpec, engine: Engine, folder: Path, differences: Sequ
         )
         return
     log.std.info("model   %s", _describe_model(estimator, engine.steering.function))
-    log.std.info("data    %s", _describe_data(estimator))
-    log.std.info("device  %s", _describe_device(estimator, engine.runtime))
+    passes = engine.divider.cut.accumulate
+    log.std.info("data    %s", _describe_data(estimator, passes))
+    log.std.info("device  %s", _describe_device(estimator, engine.runtime, passes))
     log.std.info("run     %s%s", address_of(folder), _describe_origin(spec, step))
     for key, (old, new) in spec.changed().items():
         log.std.info("%s changes from %s to %s.", key, old, new)
@@ -102,7 +103,7 @@ def _describe_model(estimator: Estimator, curve: object) -> str:
     return text
 
 
-def _describe_data(estimator: Estimator) -> str:
+def _describe_data(estimator: Estimator, passes: int) -> str:
     data = estimator.data
     if isinstance(data, NoData):
         return f"none, as the step makes its own; {data.train.num_batch:,} steps count as an epoch"
@@ -116,14 +117,14 @@ def _describe_data(estimator: Estimator) -> str:
         text = f"{data.held_out}; {text}"
     if isinstance(data.train, MixtureSplit):
         text += f" ({data.train.describe()})"
-    if estimator.ctx.accumulate > 1:
-        text += f" in {estimator.ctx.accumulate} passes"
+    if passes > 1:
+        text += f" in {passes} passes"
     if data.train.num_batch:
         text += f", {data.train.num_batch:,} steps an epoch"
     return f"{data.about.name}: {text}" if data.about.name else text
 
 
-def _describe_device(estimator: Estimator, runtime: Runtime) -> str:
+def _describe_device(estimator: Estimator, runtime: Runtime, passes: int) -> str:
     cluster = runtime.cluster
     device = runtime.device
     parts = []
@@ -138,17 +139,17 @@ def _describe_device(estimator: Estimator, runtime: Runtime) -> str:
         parts.append(f"sharded in {len(runtime.sharding.blocks)} blocks and the rest")
     if runtime.channels_last:
         parts.append("channels-last")
-    parts.append(_describe_batchnorm(estimator, runtime))
+    parts.append(_describe_batchnorm(estimator, runtime, passes))
     if estimator.ctx.compile:
         parts.append("compiled")
     return ", ".join(filter(None, parts))
 
 
-def _describe_batchnorm(estimator: Estimator, runtime: Runtime) -> str:
+def _describe_batchnorm(estimator: Estimator, runtime: Runtime, passes: int) -> str:
     """Say which samples BatchNorm takes its statistics over, where a batch is divided among ranks or passes."""
     if not any(isinstance(layer, batchnorm.LAYER_TYPES) and layer.training for layer in all_layers(estimator)):
         return ""
-    in_passes = estimator.ctx.accumulate > 1 or estimator.data.train.pipeline.length is not None
+    in_passes = passes > 1 or estimator.data.train.pipeline.length is not None
     if runtime.shares_statistics:
         return "shared BatchNorm by pass" if in_passes else "shared BatchNorm"
     if runtime.cluster.size > 1:

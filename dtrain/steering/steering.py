@@ -12,14 +12,14 @@ from dtrain import log, optim
 from dtrain.config.config import Config
 from dtrain.config.opt import Frozen
 from dtrain.config.secrets import first_secret
-from dtrain.config.settings import CURVE_SETTINGS, LENGTH_SETTINGS, parse_schedule
+from dtrain.config.settings import CURVE_SETTINGS, LENGTH_SETTINGS, initial_passes, parse_schedule
 from dtrain.curves import Extent, Length
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
-from dtrain.link.messages import Command, Message
+from dtrain.link.messages import DIVIDING_ACTIONS, Command, Message
 from dtrain.steering.groups import GROUP_KEY_BY_SETTING, OptimizerGroups
 from dtrain.steering.rates import Rates
-from dtrain.storage.changes import ORIGINAL_SETTINGS_ID, RESTART, SCHEDULE, USER, Change, ChangeLog
+from dtrain.storage.changes import ORIGINAL_SETTINGS_ID, OUT_OF_MEMORY, RESTART, SCHEDULE, USER, Change, ChangeLog
 
 _NO_CLIPPING = (
     "an optimizer like LBFGS estimates the curvature from its gradients, so they cannot be clipped; set it to None"
@@ -105,6 +105,8 @@ class Steering:
 
     def check(self, command: Command, step: int | None = None) -> Command:
         """Return a change as it will be recorded. Raises ConfigError if it cannot be made now, or at `step`."""
+        if command.a in DIVIDING_ACTIONS:
+            raise ConfigError("the run divides by itself when memory runs out. To choose the passes, set accumulate")
         if command.key is not None and command.key != "lr":
             key = "beta1" if command.key == "momentum" and self._momentum_settings == ["beta1"] else command.key
             self._require_settable(key, command.val)
@@ -139,12 +141,13 @@ class Steering:
                 raise ValueError("the run needs a length")
             self._rates_for(ctx)
         if key == "accumulate":
-            self._check_accumulate(value)
+            self.check_passes(initial_passes(value))
         if key == "mix" and key not in self.config.schema.shadowed:
             self._estimator.data.train.check_weights(value)
         return value
 
-    def _check_accumulate(self, passes: int) -> None:
+    def check_passes(self, passes: int) -> None:
+        """Raise ConfigError if a rank's share of a batch cannot be divided into so many passes."""
         self._estimator.data.train.check_passes(passes)
         self._check_division(passes)
 
@@ -156,7 +159,7 @@ class Steering:
             for setting in self._momentum_settings:
                 self.rates.validate_command(0, Command(a="set", key=setting, val=self.ctx[setting]))
         self.next_due(0)
-        self._check_accumulate(self.ctx.accumulate)
+        self.check_passes(initial_passes(self.ctx.accumulate))
         self.load_state_dict(in_force)
 
     # Applying changes. `before_manual_change` is called before each that was made by hand or by a restart.
@@ -164,6 +167,11 @@ class Steering:
     def record_and_apply(self, command: Command, by: str) -> None:
         """Put a checked change in force from this step, and record it for the Reporter to write to the journal."""
         self._apply(self.changes.acknowledge(command, by, self._progress.step))
+
+    def record_division(self, phase: str, passes: int, step: int) -> None:
+        """Put in force, and record, that the batches of a phase have taken so many passes since `step`."""
+        (action,) = (action for action, its_phase in DIVIDING_ACTIONS.items() if its_phase == phase)
+        self._apply(self.changes.acknowledge(Command.read({"a": action, "val": passes}), OUT_OF_MEMORY, step))
 
     def replay_changes(self, before_manual_change: BeforeChange) -> None:
         """Apply the changes of the step whose checkpoint has just been loaded, since that is from before them."""
@@ -191,7 +199,8 @@ class Steering:
     def _is_due(self, change: Change) -> bool:
         """Whether a recorded change's turn has come. At its own step, the hooks' and the schedule's go first."""
         if change.step == self._progress.step:
-            return self._progress.settled or change.command.id == ORIGINAL_SETTINGS_ID
+            precedes_validation = change.command.id == ORIGINAL_SETTINGS_ID or change.command.a == "divide_valid"
+            return self._progress.settled or precedes_validation
         return change.step < self._progress.step
 
     def _apply(self, change: Change) -> None:
@@ -200,6 +209,11 @@ class Steering:
         command = change.command
         if command.a == "skip":
             self.skipped.add(change.step)
+        elif command.a in DIVIDING_ACTIONS:
+            assert isinstance(command.val, int)
+            self.divisions[DIVIDING_ACTIONS[command.a]] = command.val
+        elif command.key == "accumulate":  # so auto starts afresh
+            self.divisions.clear()
         if command.key and command.key != "lr" and command.key in self.config.schema:
             self._set({command.key: command.val})
         if "rates" in vars(self):
@@ -219,6 +233,7 @@ class Steering:
         """Go back to no change in force: this start's settings, but with `originals` for those of a restart."""
         self.in_force: list[Change] = []
         self.skipped: set[int] = set()  # the steps done at which the next batch is passed over
+        self.divisions: dict[str, int] = {}  # the passes of each phase in which memory has run out
         self._numbers_in_force: set[int] = set()
         self._values = dict(self.config.values)
         self._invalidate_rates()

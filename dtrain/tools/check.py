@@ -254,7 +254,7 @@ def _check_division(loop: Loop, late: Progress) -> Finding:
     for progress, when in ((now, ""), (late.state_dict(), f"As at step {late.step:,}: ")):
         loop.progress.load_state_dict(progress)
         try:
-            found = guard.examine(loop.steering.ctx.accumulate, MAX_TESTED_PASSES)
+            found = guard.examine(loop.engine.divider.cut.accumulate, MAX_TESTED_PASSES)
         finally:
             loop.progress.load_state_dict(now)
         if found.carried:

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from support.devices import on_cpu
 from support.estimators import Plain, points
 from support.hooks import hooked, stop_at
 from support.run_folders import assert_same, weights
@@ -17,7 +18,7 @@ X, Y = points(21, 1, torch.float64)
 
 
 def loss_of(model):
-    return pytest.approx(F.cross_entropy(model(X), Y).item())
+    return pytest.approx(F.cross_entropy(on_cpu(model)(X), Y).item())
 
 
 class Taught(Plain):
@@ -98,7 +99,7 @@ def test_the_best_model_its_file_and_its_predictions_have_the_best_score(app):
     assert_same(result, dt.train(app(), **settings))
     assert result.best["loss"] == loss_of(result.best_model) != loss_of(result.best_modules["model"])
     assert_same(weights(result, "best"), result.best_model.state_dict())
-    assert dt.Trainer(app(), model_dir="run").predict(X).allclose(result.best_model(X))
+    assert dt.Trainer(app(), model_dir="run").predict(X).allclose(on_cpu(result.best_model)(X))
     assert dt.Trainer(app(), model_dir="run").validate() == result.best
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support.devices import on_cpu
 from support.estimators import Noisy, Plain, points
 from support.run_folders import assert_same, checkpoints, events, status, weights
 from torch import nn
@@ -54,7 +55,7 @@ def test_validation_counts_each_sample_once_and_leaves_training_alone():
     often, rarely = dt.train(Noisy, validate_steps=1, valid_size=4), dt.train(Noisy, validate_ep=0)
     assert_same(often, rarely)
     x, y = points(21, 1)
-    output = often.model.eval()(x)
+    output = on_cpu(often.model).eval()(x)
     expected = {"loss": F.cross_entropy(output, y).item(), "top1": (output.argmax(1) == y).sum().item() / 21}
     assert often.valid == pytest.approx(expected)
     assert (len(events(often, "tm")), len(events(rarely, "tm"))) == (18, 1)
@@ -63,7 +64,7 @@ def test_validation_counts_each_sample_once_and_leaves_training_alone():
 def test_top5_is_given_over_five_classes():
     model = nn.Linear(6, 9)
     result = dt.fit(model, points(40), (valid := points(33, 1)), max_ep=1)
-    assert result.valid["top5"] == (model(valid[0]).topk(5).indices == valid[1][:, None]).sum().item() / 33
+    assert result.valid["top5"] == (on_cpu(model)(valid[0]).topk(5).indices == valid[1][:, None]).sum().item() / 33
     assert "top5" not in dt.train(Plain).valid
 
 

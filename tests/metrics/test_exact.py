@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 import torchmetrics
 from sklearn import metrics as sk
+from support.devices import on_cpu
 from support.estimators import Plain, points
 from torch import nn
 
@@ -23,7 +24,7 @@ def test_classification_scores():
     metrics |= {"auc": auc, "kappa": torchmetrics.CohenKappa("multiclass", num_classes=3)}
     metrics |= {"recall": torchmetrics.Recall("multiclass", num_classes=3, average=None)}
     scores = dt.fit(model, points(50), (x, y), metrics=metrics, validate_steps=2, **UNEVEN).valid
-    output = model(x).detach()
+    output = on_cpu(model)(x).detach()
     guess, log_loss = output.argmax(1), sk.log_loss(y, output.softmax(1))
     expected = {"loss": log_loss, "cross_entropy": log_loss, "top1": sk.accuracy_score(y, guess), "auc": auc(output, y)}
     expected |= {"top2": sk.top_k_accuracy_score(y, output, k=2), "f1": sk.f1_score(y, guess, average="macro")}
@@ -37,7 +38,7 @@ def test_a_sequence_models_classes_may_come_last():
 
     model, (x, y) = nn.Embedding(9, 9), torch.randint(9, (2, 23, 5), generator=torch.Generator().manual_seed(0))
     scores = dt.fit(model, (x, y), (x, y), loss=loss, metrics=["perplexity", "top1", "top3"], **UNEVEN).valid
-    output, y = model(x).detach().flatten(0, 1), y.flatten()
+    output, y = on_cpu(model)(x).detach().flatten(0, 1), y.flatten()
     expected = {"loss": F.cross_entropy(output, y).item(), "top3": sk.top_k_accuracy_score(y, output, k=3)}
     expected |= {"perplexity": np.exp(expected["loss"]), "top1": sk.accuracy_score(y, output.argmax(1))}
     assert scores == pytest.approx(expected, rel=1e-5)
@@ -47,7 +48,7 @@ def test_regression_scores():
     model, x = nn.Linear(6, 1), points(101)[0]
     y = x[:, :1] ** 3
     scores = dt.fit(model, (x, y), (x, y), loss=F.mse_loss, metrics=["mae", "mse", "rmse"], **UNEVEN).valid
-    output = model(x).detach()
+    output = on_cpu(model)(x).detach()
     mse = sk.mean_squared_error(y, output)
     expected = {"loss": mse, "mse": mse, "rmse": mse**0.5, "mae": sk.mean_absolute_error(y, output)}
     assert scores == pytest.approx(expected, rel=1e-5)
@@ -59,7 +60,7 @@ def test_iou_passes_over_the_ignored_label_and_so_does_the_loss():
     y[y == 4], y[:7] = 255, 255  # a whole batch is ignored too
     model = nn.Conv2d(2, 4, 1)
     scores = dt.fit(model, (x, y), (x, y), metrics=["iou"], ignore_label=255, **UNEVEN).valid
-    output, kept = model(x).detach(), y != 255
+    output, kept = on_cpu(model)(x).detach(), y != 255
     truth, guess = y[kept], output.argmax(1)[kept]
     expected = {"iou": sk.jaccard_score(truth, guess, average="macro"), "top1": sk.accuracy_score(truth, guess)}
     assert scores == pytest.approx(expected | {"loss": F.cross_entropy(output, y, ignore_index=255).item()}, rel=1e-5)
@@ -91,7 +92,7 @@ def test_a_single_score_is_a_logit():
     model, (x, y) = nn.Linear(6, 1), points(101)
     y = (y[:, None] > 0).float()
     scores = dt.fit(model, (x, y), (x, y), loss=nn.BCEWithLogitsLoss(), metrics=["accuracy", "f1"], **UNEVEN).valid
-    guess = model(x) > 0
+    guess = on_cpu(model)(x) > 0
     assert scores["accuracy"] == pytest.approx(sk.accuracy_score(y, guess))
     assert scores["f1"] == pytest.approx(sk.f1_score(y, guess, average="macro"))
 
@@ -122,7 +123,7 @@ def test_several_outputs_and_several_validation_sets():
 
     result = dt.train(Both, best_metric="far/size/rmse", valid_size=4)
     for name, (x, y) in {"near": labelled(23, 1), "far": labelled(9, 2)}.items():
-        output = result.model(x).detach()
+        output = on_cpu(result.model)(x).detach()
         assert result.valid[f"{name}/kind/top1"] == sk.accuracy_score(y["kind"], output[:, :3].argmax(1))
         assert result.valid[f"{name}/size/rmse"] == pytest.approx(sk.root_mean_squared_error(y["size"], output[:, 3]))
     assert result.best["far/size/rmse"] == np.min([row["valid"]["far/size/rmse"] for row in result.history])

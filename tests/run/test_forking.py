@@ -73,7 +73,7 @@ def test_cooling_down_from_an_epoch_is_one_command_and_equals_a_run_planned_so(a
     assert f"parent at step {6 * at}" in capsys.readouterr().out
     scales = [
         [f"{ack['s']} steps", "scale", ack["val"]]
-        for ack in events("fork", "ack")
+        for ack in events("parent", "ack")
         if ack["s"] <= 6 * at and ack["a"] == "scale"
     ]
     planned = [[f"{6 * at} steps", "reset"]] if scales else []
@@ -104,7 +104,7 @@ def test_with_another_batch_size_the_curve_goes_on_from_the_same_place_in_the_da
 def test_what_a_resume_refuses_a_fork_takes_and_then_resumes_exactly(change):
     parent = dt.train(App, model_dir="parent", average_start=99)
     seen = []
-    look = At(31, lambda trainer: seen.append(trainer.model[0].weight.detach().clone()))
+    look = At(31, lambda trainer: seen.append(trainer.model[0].weight.detach().to("cpu", copy=True)))
     fork = dt.train(hooked(App, look), fork_from="parent", fork_at=5, max_ep=8, **change)
     torch.testing.assert_close(seen[0], weights(parent)["0.weight"], rtol=0, atol=0.1)
     assert not change.get("freeze") or seen[0].equal(weights(fork)["0.weight"])

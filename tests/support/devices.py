@@ -1,6 +1,7 @@
 """The device of the suite, which `pytest --device` chooses. Every run that says `auto` trains on it."""
 
 import os
+from copy import deepcopy
 
 from support import second_device
 
@@ -31,3 +32,8 @@ def can_run(item):
     if item.get_closest_marker("gpu") and DEVICE not in ("cpu", "cuda"):
         return False
     return all(device == DEVICE or not item.get_closest_marker(device) for device in ("cpu", "sim"))
+
+
+def on_cpu(model):
+    """A copy of a trained model, for a test's own inputs."""
+    return deepcopy(model).cpu()

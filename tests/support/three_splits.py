@@ -3,6 +3,7 @@
 import torch
 
 import dtrain as dt
+from support.devices import on_cpu
 from support.estimators import Noisy, jitter, points
 
 TRAIN, VALID, TEST = points(53), points(21, 1), points(33, 2)
@@ -15,7 +16,7 @@ class App(Noisy):
 
 @torch.no_grad()
 def outputs(model, x):
-    return model((x - 1) / 2)
+    return on_cpu(model)((x - 1) / 2)
 
 
 def predicted(forward, size):

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from support.devices import on_cpu
 from support.estimators import Noisy, Plain
 from support.three_splits import TEST, TRAIN, App, predicted
 from torch import nn
@@ -20,7 +21,7 @@ def test_the_training_split_is_predicted_whole_whatever_its_sampler():
             return dt.data.Data(DataLoader(TensorDataset(*TRAIN), 8, sampler=WeightedRandomSampler([1.0] * 53, 20)))
 
     trainer = dt.Trainer(Sampled, max_ep=1)
-    torch.testing.assert_close(trainer.train().model(TRAIN[0]), trainer.predict("train"))
+    torch.testing.assert_close(on_cpu(trainer.train().model)(TRAIN[0]), trainer.predict("train"))
 
 
 def test_a_test_split_with_placeholders_for_labels_is_still_predicted():
@@ -78,7 +79,7 @@ def test_dicts_without_labels_go_through_the_estimators_own_unpack():
             return super().step(dict(batch))
 
     trainer = dt.Trainer(Named, max_ep=1)
-    torch.testing.assert_close(trainer.train().model(TEST[0]), trainer.predict({"x": TEST[0]}))
+    torch.testing.assert_close(on_cpu(trainer.train().model)(TEST[0]), trainer.predict({"x": TEST[0]}))
     with pytest.raises(dt.ConfigError, match=r"no 'x', which Named\.unpack reads"):
         trainer.predict({"y": TEST[1]})
 
@@ -93,7 +94,7 @@ def test_several_outputs_keep_their_names():
 
     trainer, x = dt.Trainer(Two, max_ep=1), TEST[0].double()
     model = trainer.train().best_model
-    torch.testing.assert_close(trainer.predict(x), {"scores": model(x), "sum": x.sum(1)})
+    torch.testing.assert_close(trainer.predict(x), {"scores": on_cpu(model)(x), "sum": x.sum(1)})
 
 
 class NextValue(dt.Estimator):
@@ -118,7 +119,8 @@ def test_a_split_of_single_tensors_goes_through_unpack_and_what_predict_is_given
     model = (trainer := dt.Trainer(NextValue, max_ep=1, valid_size=3)).train().model
     inputs, targets = NextValue.rows[:7, :-1], NextValue.rows[:7, 1:]
     found = trainer.predict("test", loss=True)
-    torch.testing.assert_close(tuple(found), (model(inputs), targets, (model(inputs) - targets).square().mean((1, 2))))
+    output = on_cpu(model)(inputs)
+    torch.testing.assert_close(tuple(found), (output, targets, (output - targets).square().mean((1, 2))))
     torch.testing.assert_close(trainer.predict(NextValue.rows[:7], loss=True), found)
     for given in (inputs, list(inputs), TensorDataset(inputs)):
         torch.testing.assert_close(trainer.predict(given), found.output)

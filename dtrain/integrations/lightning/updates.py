@@ -74,7 +74,7 @@ class ManualUpdate:
     """Manual optimization. `training_step` runs once on each rank, and `manual_backward` combines the ranks."""
 
     def optimize(self: Any, batch: Any) -> None:
-        if self.ctx.accumulate > 1 or len(batch.local_passes) > 1:
+        if self.data.placement.accumulate > 1 or len(batch.local_passes) > 1:
             raise ConfigError(
                 f"{type(self.model).__name__} has manual optimization, so its batches cannot be divided into passes."
                 " Keep accumulate at 1."

@@ -28,7 +28,7 @@ def install():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "sim.so").exists():
             _build(folder)
-    sys.modules["kernels"] = None  # transformers does without this package, which refuses devices that it does not know
+    os.environ["USE_HUB_KERNELS"] = "0"  # transformers' kernels refuse a device that they do not know
     sys.path.append(str(folder))
     os.environ["PYTHONPATH"] += os.pathsep + str(folder)
 

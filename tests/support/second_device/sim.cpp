@@ -251,7 +251,8 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     auto& argument = (*stack)[stack->size() - declared.size() + i];
     TORCH_CHECK(!argument.isGenerator(), "Expected a 'sim' device type for generator but found 'cpu', in ", name);
     // BatchNorm writes to these without declaring it, so a copy would not do.
-    if (argument.isTensor() && declared[i].name().starts_with("running_")) argument = host_view(argument.toTensor());
+    const bool is_statistic = declared[i].name() == "running_mean" || declared[i].name() == "running_var";
+    if (is_statistic && argument.isTensor()) argument = host_view(argument.toTensor());
   }
 
   optional<OwnDraws> draws;
