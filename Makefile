@@ -20,7 +20,7 @@ slow: bytecode horovod  ## The rest: test hosts, random kills, three ranks, long
 	$(PYTEST) -n 3 -m slow $(ARGS)
 
 sim: bytecode  ## The manual, the apps and the exactness tests, on the tests' own accelerator
-	$(PYTEST) -n 2 --device sim $(or $(ARGS),$$(cat tests/support/second_device/suite.txt))
+	$(BIN)/pytest --device sim $(or $(ARGS),$$(cat tests/support/second_device/suite.txt))
 
 horovod: $(VENV)/.test  # The first time, this builds it
 	$(BIN)/dtrain install-horovod || echo "Horovod could not be installed, so its tests will be skipped."

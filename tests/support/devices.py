@@ -11,7 +11,6 @@ DEVICE = os.environ.get(VARIABLE, "cpu")
 # The tests that meet a limit of the second device, by the beginning of their id.
 BEYOND_SIM = {
     "tests/compiling": "it has no compiler",
-    "tests/model/test_compiling.py": "it has no compiler",
     "tests/sharding": "its ranks cannot all-gather or reduce-scatter",
 }
 
