@@ -13,6 +13,8 @@ from dtrain.link.view import REWINDING_KINDS
 from dtrain.summaries.summary import RunSummary, finite_or_none
 
 AUTOMATIC_SENDERS = ("hook", "schedule")  # their changes follow from the settings, so they are no steering
+WAITING = "waiting"  # the state of a trial that its study has stopped at a rung, or has yet to begin
+UNDER_WAY = (WAITING, *LIVE)
 
 
 class SummarizedRun:
@@ -36,7 +38,8 @@ class SummarizedRun:
 
     @property
     def state(self) -> str:
-        return str(self.status["state"])
+        state = str(self.status["state"])
+        return WAITING if state == "stopped" and self.summary.is_stopped_at_rung else state
 
     @property
     def live(self) -> bool:
@@ -62,8 +65,21 @@ class SummarizedRun:
 
     @property
     def score(self) -> float | None:
-        """The run's best score. It comes from the status if the journal has none, as after a resume without it."""
+        """The run's best score. For a trial that is under way, the validations at its study's rungs count too."""
+        score = self._regular_score
+        summary = self.summary
+        if not (summary.rung_validations and self.state in UNDER_WAY):
+            return score
+        metric = summary.metric or ""
+        scores = [score, *(finite_or_none(validation.get(metric)) for validation in summary.rung_validations)]
+        choose_best = min if summary.lower_is_better else max
+        return choose_best((score for score in scores if score is not None), default=None)
+
+    @property
+    def _regular_score(self) -> float | None:
+        """The journal's best score, or the status's if the journal has none, as after a resume without it."""
+        score = self.summary.score
         best = self.status.get("best")
-        if self.summary.score is None and isinstance(best, dict):
+        if score is None and isinstance(best, dict):
             return finite_or_none(best.get(self.status.get("best_metric")))
-        return self.summary.score
+        return score

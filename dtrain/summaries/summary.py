@@ -18,6 +18,7 @@ MAX_ACKS = 1000
 MAX_ALERTS = 100
 SHOWN_ALERTS = 3
 TRAIN_LOSS = "train_loss"  # what a run without validation is compared by
+STUDY = "study"  # the sender of the commands that validate and stop a trial at a rung
 SAFEGUARDS = ("on_nan", "on_spike")  # they roll a run back unasked
 
 
@@ -90,6 +91,8 @@ class RunSummary(View):
         self.rewound_at = 0.0  # the time of the last start or rollback
         self._bests: list[Message] = []  # each validation that was a new best
         self._last_validation: Message = {}
+        self.rung_validations: list[Message] = []  # those that a study asked for, which are never a new best
+        self.is_stopped_at_rung = False  # by its study, and not started or rolled back since
         self._train_loss: float | None = None  # of the latest row of the history
         self._branch_step = math.inf  # from a `rewind` message, until the ack of its rollback
 
@@ -104,11 +107,12 @@ class RunSummary(View):
         if self._is_unvalidated:
             return TRAIN_LOSS
         goal = self.start.best_metric
-        if goal in self.best:
+        scores = self.best or (self.rung_validations[-1] if self.rung_validations else {})
+        if goal in scores:
             return goal
         # With several validation sets, the run starts with "top1" as its goal and reports "set/top1".
-        of_a_set = next((name for name in self.best if name.endswith(f"/{goal}")), None)
-        return of_a_set or next(filter(direction, self.best), goal)  # as a run chooses that has no loss either
+        of_a_set = next((name for name in scores if name.endswith(f"/{goal}")), None)
+        return of_a_set or next(filter(direction, scores), goal)  # as a run chooses that has no loss either
 
     @property
     def lower_is_better(self) -> bool:
@@ -206,6 +210,10 @@ class RunSummary(View):
         self.abandoned.update(ack.get("dropped", ()))
         if ack["ok"] and ack["a"] == "validate" and self._last_validation.get("s") == ack["s"]:
             ack["scores"] = {name: value for name, value in self._last_validation.items() if name not in RESERVED}
+            if ack.get("by") == STUDY:
+                self.rung_validations.append(self._last_validation)
+        if ack["ok"] and (ack["a"], ack.get("by")) == ("stop", STUDY):
+            self.is_stopped_at_rung = True
         if rewinds(ack):
             self._add_rollback(ack)
 
@@ -222,7 +230,9 @@ class RunSummary(View):
     def _rewind(self, step: int, cause: Message) -> None:
         self.rewound_at = float(cause["ts"])
         self._train_loss = None
+        self.is_stopped_at_rung = False
         pop_after_step(self._bests, step)
+        pop_after_step(self.rung_validations, step)
         # The journal does not repeat a branch's alerts on a return to it, but the ack names the line.
         parent, line = parent_and_new_line(cause, self._line)
         alerts = self._alerts_by_line.get(parent, self.alerts).copy()
