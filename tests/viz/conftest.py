@@ -61,13 +61,20 @@ def viz():
         yield lambda *words, **options: stack.enter_context(serving(*words, **options))
 
 
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("main_flow"):
+        metafunc.parametrize("browser", ["chromium", "firefox"], indirect=True)
+
+
 @pytest.fixture(scope="module")
-def browser():
-    """One window for a module's tests, since Chromium takes a second to make one."""
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs chromium on the PATH")
+def browser(request):
+    """One window for a module's tests, since a browser takes a second to make one."""
+    name = getattr(request, "param", "chromium")
+    if not (program := shutil.which(name) or shutil.which(f"{name}-browser")):
+        pytest.skip(f"needs {name} on the PATH")
     with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=chromium)
+        channel = "moz-firefox" if name == "firefox" else None  # an ordinary Firefox, over WebDriver BiDi
+        launched = getattr(playwright, name).launch(executable_path=program, channel=channel)
         window = launched.new_context(viewport={"width": 1280, "height": 800})
         window.new_page()  # which keeps it open
         yield window

@@ -14,6 +14,7 @@ from support.waiting import wait_for
 from dtrain.viz.parts.charts import GREY
 
 
+@pytest.mark.main_flow
 def test_a_finished_run_shows_its_whole_history_and_no_live_controls(run, url, tab):
     for step in range(10):
         run.train([step + 0.25] * 10, top1=0.5)
@@ -105,6 +106,7 @@ def test_a_diverged_run_is_marked_at_the_edge_and_has_no_plan(root, url, tab):
     wait_for(lambda: tab.range("train loss", "y")[1] > 8e30)
 
 
+@pytest.mark.main_flow
 def test_switching_to_time_keeps_the_zoom(run, url, tab):
     run.write("state", state="running", ts=0)
     for step in range(1, 101):

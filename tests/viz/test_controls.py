@@ -11,6 +11,7 @@ from support.waiting import wait_for
 from dtrain.link.address import Link
 
 
+@pytest.mark.main_flow
 def test_each_control_sends_its_command_and_shows_the_answer(run, url, tab):
     run.train([1.0] * 30)
     run.write("plan", steps=[30, 1000], lr=[0.1, 0.001])

@@ -23,6 +23,7 @@ def image_width(tab, name="samples"):
     return tab.page.get_by_alt_text(name).evaluate("(image) => image.naturalWidth")
 
 
+@pytest.mark.main_flow
 def test_a_slider_goes_over_the_steps_and_follows_the_run_at_its_end(run, url, tab):
     for step in (10, 20, 30):
         run.write("image", s=step, name="samples", png=png(step))
@@ -98,6 +99,7 @@ def test_what_a_run_says_is_text_everywhere(root, url, tab, tmp_path):
         assert tab.page.locator("u").count() == 0 and "x" not in tab.page.locator("b").all_inner_texts()
 
 
+@pytest.mark.main_flow
 def test_a_file_has_all_of_each_run_and_its_y_axis_follows_the_zoom(root, tab, tmp_path):
     for index, name in enumerate("abc", 1):
         with ScriptedRun(root / name, settings={"size": 4 - index, "motto": f"motto of {name}"}) as run:

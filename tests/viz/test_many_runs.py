@@ -36,6 +36,7 @@ def test_every_run_is_listed_and_the_best_is_marked_and_drawn(fifteen, url, tab)
     wait_for(lambda: len(tab.drawn()) == 14)
 
 
+@pytest.mark.main_flow
 def test_the_table_sorts_and_filters(fifteen, url, tab):
     tab.open(url)
     tab.button("lr_initial").click()
@@ -49,6 +50,7 @@ def test_the_table_sorts_and_filters(fifteen, url, tab):
     tab.sees("No run passes the filter")
 
 
+@pytest.mark.main_flow
 def test_the_address_holds_every_choice(fifteen, url, tab):
     tab.open(url)
     for _ in range(2):
@@ -104,6 +106,7 @@ def test_seeds_are_drawn_as_a_mean_with_a_band(root, url, tab):
     assert [0.75, 0.75, 0.25, 0.25] in [band["ys"] for band in tab.rows("bands", "train loss")]
 
 
+@pytest.mark.main_flow
 def test_a_study_shows_score_by_setting_parallel_coordinates_and_states(fifteen, root, url, tab):
     write_run(root / "ruined", 0.1, state="pruned", lr_initial=1.5, optim="SGD")
     tab.open(url)

@@ -47,6 +47,7 @@ def trainer(request, tmp_path, browser):
         process.terminate()
 
 
+@pytest.mark.main_flow
 def test_the_curves_grow_and_a_typed_rate_reaches_the_optimizer_and_the_plot(trainer, tab, tmp_path):
     (url,) = trainer.says("page")
     assert trainer.says("rate") == ["0.01", "1"]

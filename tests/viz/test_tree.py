@@ -11,6 +11,7 @@ def kept(label, *why, branch=None, score=None):
     return {"label": label, "step": step, "branch": branch, "score": score, "size": 2_000_000, "why": why}
 
 
+@pytest.mark.main_flow
 def test_an_alert_is_marked_and_one_click_goes_back_and_one_more_undoes_that(run, url, tab):
     run.train([1.0] * 40 + [900.0] * 60)
     run.write("save", checkpoints=[40], pinned=40, kept=[kept("40", "before lr 50")])
@@ -34,6 +35,7 @@ def test_an_alert_is_marked_and_one_click_goes_back_and_one_more_undoes_that(run
     tab.loses("lr 50 made the run worse.")
 
 
+@pytest.mark.main_flow
 def test_the_tree_lists_checkpoints_branches_and_forks_and_acts_on_them(root, url, tab):
     command = ["python", "app.py", "--model_dir", "old", "--max_ep=3", "--port", "7001"]
     with ScriptedRun(root / "a", command=command, cwd="/my project", settings={"optim": "SGD"}) as run:
