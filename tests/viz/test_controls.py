@@ -4,6 +4,7 @@ import shutil
 import socket
 from contextlib import closing
 
+import pytest
 from support.relay import Relay
 from support.scripted_run import ScriptedRun
 from support.waiting import wait_for

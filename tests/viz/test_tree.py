@@ -2,6 +2,7 @@
 
 import shlex
 
+import pytest
 from support.scripted_run import ScriptedRun
 from support.waiting import wait_for
 
