@@ -214,6 +214,24 @@ class _Piece:
         fraction = max(0.0, (step - self.origin) / (self.end - self.origin))
         return _RAMPS.get(op, _RAMPS["linear"])(self.value, self.operand, fraction, self.segment.power)
 
+    @property
+    def is_decay(self) -> bool:
+        return self.segment.op in _RAMPS and self.operand < self.value
+
+    def kept_decaying(self, planned: "_Piece") -> "_Piece":
+        """This steered piece, with a target that it need not climb to, if it was `planned` as a decay.
+
+        A relative target may stem from a high value that has been set right since. So it is at most the planned one.
+        """
+        if not planned.is_decay:
+            return self
+        target = planned.operand
+        if self.segment.relative and self.operand:
+            target = self.operand if self.origin == self.start and self.is_decay else min(self.operand, target)
+        if self.value < target:  # so it falls by the factor that was left of the plan
+            target = self.value * planned.operand / (planned.at(self.origin) or 1)
+        return replace(self, operand=target)
+
     def _periods(self, step: float) -> int:
         """The number of whole periods that have passed at `step`."""
         return int(min(self.segment.count, (step - self.start + _TOLERANCE) / self.period))
@@ -242,13 +260,14 @@ class Segments:
     """The Curve of some segments, starting from `initial`. `setting` names it in errors."""
 
     def __init__(self, segments: Sequence[Segment], initial: float, extent: Extent, setting: str = "lr_curve") -> None:
-        self._arguments = (segments, initial, extent)
+        self._arguments = (segments, initial, extent, setting)
+        self._is_rate = setting == "lr_curve"
         self._to_curve_step = extent.on_curve if extent.rebatched else int
         self._pieces = _lay_out(segments, initial, extent, setting)
         self._starts = [piece.start - _TOLERANCE for piece in self._pieces]
         self._chain(0, initial)
 
-    def _chain(self, index: int, value: float) -> None:
+    def _chain(self, index: int, value: float, keep_decays: bool = False) -> None:
         """Start each piece from `index` on where the one before it ends."""
         for i, piece in enumerate(self._pieces[index:], index):
             segment = piece.segment
@@ -256,6 +275,8 @@ class Segments:
                 piece = replace(piece, value=0.0)
             else:
                 piece = replace(piece, value=value, operand=segment.operand * (value if segment.relative else 1))
+            if keep_decays:
+                piece = piece.kept_decaying(self._pieces[i])
             self._pieces[i] = piece
             if piece.end < math.inf:
                 value = piece.at(piece.end)
@@ -270,9 +291,11 @@ class Segments:
         if piece.segment.op == "warmup":
             piece = replace(piece, operand=value)
         curve = Segments(*self._arguments)
+        if self._is_rate:
+            piece = piece.kept_decaying(curve._pieces[index])
         curve._pieces[index] = piece
         if piece.end < math.inf:
-            curve._chain(index + 1, piece.at(piece.end))
+            curve._chain(index + 1, piece.at(piece.end), keep_decays=self._is_rate)
         return curve
 
 

@@ -2,12 +2,15 @@
 
 During a run, `dt.log.train.info("...")` goes to the terminal and to log.txt, with the run's secrets masked. The
 settings `debug.level` and `debug.channel` choose what is shown.
+
+Each warning is also a *notice*, which the journal keeps and the dashboard shows, whatever those settings are.
 """
 
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote, unquote
@@ -16,10 +19,16 @@ from dtrain.errors import describe_error
 
 TRACE = 5
 MASK = "**********"  # stands for a secret
+NOTICE = {"is_notice": True}  # as `extra`: a line that is no warning, but belongs on the dashboard
+NO_NOTICE = {"is_notice": False}  # as `extra`: a warning that the dashboard shows in another way
+MAX_NOTICES_PER_LINE = 10  # different ones from one line of code, in one start
+MAX_NOTICE_LENGTH = 2000
 H = TypeVar("H", bound=logging.Handler)
 _MIN_MASKED_LENGTH = 4  # masking a shorter secret would garble other words
 _secrets: list[str] = []  # every spelling that is masked, the longest first
 _failed_displays: set[str] = set()  # the display work whose failure this start has warned of
+_notices_by_line: defaultdict[tuple[str, int], set[str]] = defaultdict(set)
+_untaken_notices: dict[str, None] = {}  # an ordered set
 
 std, net, data, model, train, valid = _CHANNELS = [
     logging.getLogger(f"dtrain.{channel}") for channel in ("std", "net", "data", "model", "train", "valid")
@@ -30,16 +39,57 @@ std, net, data, model, train, valid = _CHANNELS = [
 def use_levels(level: str, channels: Collection[str] | None) -> Iterator[None]:
     """Log the chosen channels from `level` up, and only warnings from the others. Entered once for each start."""
     _failed_displays.clear()
+    _notices_by_line.clear()
+    _untaken_notices.clear()
     logging.addLevelName(TRACE, "TRACE")
-    previous_levels = [logger.level for logger in _CHANNELS]
-    for logger in _CHANNELS:
-        chosen = channels is None or logger.name.removeprefix("dtrain.") in channels
-        logger.setLevel(level if chosen or level == "ERROR" else logging.WARNING)
-    try:
+    with ExitStack() as undo:
+        for logger in _CHANNELS:
+            chosen = channels is None or logger.name.removeprefix("dtrain.") in channels
+            least = logging.getLevelNamesMapping()[level if chosen or level == "ERROR" else "WARNING"]
+            undo.callback(logger.setLevel, logger.level)
+            undo.callback(setattr, logger, "filters", logger.filters)
+            logger.setLevel(min(least, logging.INFO))  # so that the filter sees every notice
+            logger.filters = [
+                *(other for other in logger.filters if not isinstance(other, _LevelFilter)),
+                _LevelFilter(least),
+            ]
         yield
-    finally:
-        for logger, old in zip(_CHANNELS, previous_levels, strict=True):
-            logger.setLevel(old)
+
+
+class _LevelFilter(logging.Filter):
+    """Passes a channel's records from a level up, and keeps the notices among all of them for `take_notices`."""
+
+    def __init__(self, level: int) -> None:
+        super().__init__()
+        self.level = level
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if getattr(record, "is_notice", record.levelno == logging.WARNING):
+            with suppress(TypeError, ValueError):  # of a bad format, which a handler reports
+                _keep_notice(record)
+        return record.levelno >= self.level
+
+
+def _keep_notice(record: logging.LogRecord) -> None:
+    text = masked(record.getMessage())[:MAX_NOTICE_LENGTH].encode(errors="replace").decode()
+    known = _notices_by_line[record.pathname, record.lineno]
+    if text in known or len(known) < MAX_NOTICES_PER_LINE:
+        known.add(text)
+        _untaken_notices[text] = None
+
+
+def take_notices() -> list[str]:
+    """The notices that have been logged since the last call."""
+    texts = list(_untaken_notices)
+    for text in texts:  # one by one, since another thread may be adding
+        del _untaken_notices[text]
+    return texts
+
+
+def shows(channel: logging.Logger, level: int) -> bool:
+    """Whether the settings let a channel's lines of this level be shown."""
+    own_filters = (own for own in channel.filters if isinstance(own, _LevelFilter))
+    return channel.isEnabledFor(level) and all(level >= own.level for own in own_filters)
 
 
 @contextmanager

@@ -56,6 +56,18 @@ def test_a_curve_carries_on_from_a_set_value(segments, expected):
     assert [steered(step) for step in range(3, 9)] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("target", ["0.1x", 0.1])
+@pytest.mark.parametrize("first", [1e-4, 0, 50], ids=["low", "zero", "ruinous"])
+@pytest.mark.parametrize("second", [0.5, 0.01])
+def test_a_decay_never_climbs_after_a_set_rate(target, first, second):
+    planned = curve([["warmup", "10 steps"], ["cos", target, "rest"]], total=100)
+    once = planned.through(5, first)
+    for steered, start in ((once, 5), (once.through(30, second), 30)):
+        rates = [steered(step) for step in range(start, 101)]
+        assert rates == sorted(rates, reverse=True)
+    assert 0 < rates[-1] <= min(0.1, second / 2)
+
+
 lengths = st.sampled_from([0.3, 1, 2.5, "3 steps", "15%"])
 segments = st.lists(
     st.tuples(st.sampled_from(["linear", "cos", "exp"]), st.floats(0.01, 2) | st.just("0.1x"), lengths)

@@ -48,6 +48,7 @@ class Checkpointer:
         self._goal = goal
         self._reporter = reporter
         self._post_save = post_save
+        self._sharded = sharded
         self.store = store = run_dir.checkpoints if run_dir else None
         self.is_dry_run = not self._cluster.broadcast(store is not None)
         self.folder = run_path(self._cluster.broadcast(address_of(reporter.folder.absolute())))  # the chief's
@@ -100,10 +101,18 @@ class Checkpointer:
     def _start_writing(self, capture: Capture | None) -> None:
         assert self.store and capture
         self._contents_notice.announce(capture.checkpoint, self._state)
+        self._write(self._info(capture), capture)
+
+    def _write(self, info: Info, capture: Capture) -> None:
+        assert self.store
+        tree = self.store.tree
         metric, mode = self._goal()  # which a first validation settles
-        self.store.tree.metric = metric
-        self.store.tree.sign = 1 if mode == "max" else -1
-        self.store.save(self._info(capture), capture)
+        sign = 1 if mode == "max" else -1
+        if (tree.metric, tree.sign) != (metric, sign):
+            tree.metric = metric
+            tree.sign = sign
+            self.store.write_tree()
+        self.store.save(info, capture)
 
     def _info(self, capture: Capture) -> Info:
         progress = self._progress
@@ -119,8 +128,11 @@ class Checkpointer:
         )
 
     def keep_in_reserve(self) -> None:
-        """Capture this step, if the run has no checkpoint yet. Only `write_reserve` writes it, and a save drops it."""
-        if self.is_dry_run or self._saved_position or self._has_reserve:
+        """Capture step 0, if the run has no checkpoint yet. Only `write_reserve` writes it, and a save drops it.
+
+        A sharded run keeps none, since its shards would have to be written at once.
+        """
+        if self._progress.step or self.is_dry_run or self._sharded or self._saved_position or self._has_reserve:
             return
         self._has_reserve = True
         capture = self._capturer.capture(self._steering.settings_as_json(), self._scores.valid)
@@ -133,11 +145,13 @@ class Checkpointer:
             info, capture = self._reserve
             # Frozen weights were not copied, and a hook may have thawed them since.
             if all(digest.of_array(tensor) == name for name, tensor in capture.frozen_tensors.items()):
-                self.store.save(info, capture)
+                self._write(info, capture)
                 is_written = True
+        if self._has_reserve and self._cluster.broadcast(is_written):
+            self._saved_position = (0, True)
         self._reserve = None
         self._has_reserve = False
-        return not self.is_dry_run and (self._cluster.broadcast(is_written) or self._saved_position is not None)
+        return not self.is_dry_run and self._saved_position is not None
 
     def save_if_deferred(self) -> None:
         """Make the save that was asked for before the hooks had begun, if there was one."""

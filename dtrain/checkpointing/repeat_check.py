@@ -117,5 +117,5 @@ class RepeatCheck:
             )
         except digest.DigestError as why:
             self._cannot_digest = True
-            log.data.info("A resume cannot be checked against the next batch, since %s.", why)
+            log.data.info("A resume cannot be checked against the next batch, since %s.", why, extra=log.NOTICE)
             return None

@@ -180,7 +180,10 @@ class StepCompiler:
         shapes = self._shapes
         is_admitted = shapes.admit(inputs)
         if shapes.passes == PASSES_BEFORE_ADVICE and 2 * shapes.left_out > shapes.passes:
-            log.std.info("Most steps are not compiled, since their shapes vary. Pad the batches to a few lengths.")
+            log.std.info(
+                "Most steps are not compiled, since their shapes vary. Pad the batches to a few lengths.",
+                extra=log.NOTICE,
+            )
         return is_admitted
 
     def _trace(self, runner: tracing.GraphRunner, inputs: Any, objective: Objective) -> Step | None:
@@ -242,7 +245,7 @@ class StepCompiler:
     def _say(self, limit: Limit) -> None:
         if limit.level < Level.WHOLE and limit not in self._said:
             self._said.add(limit)
-            log.std.info("%s", limit.describe())
+            log.std.info("%s", limit.describe(), extra=log.NOTICE)
 
     # The run's state.
 

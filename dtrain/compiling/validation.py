@@ -64,6 +64,6 @@ class ValidationCompiler:
                 if not (isinstance(error, CannotCompile) or private.is_compiler_error(error)):
                     raise
                 self._has_failed = True
-                log.valid.info("Validation is not compiled, since valid_step cannot be one graph.")
+                log.valid.info("Validation is not compiled, since valid_step cannot be one graph.", extra=log.NOTICE)
                 log.valid.debug("Compiling failed.", exc_info=error)
         return call_valid_step(self._estimator, inputs)

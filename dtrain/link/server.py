@@ -131,7 +131,7 @@ class Server:
         if hello.get("t") != "hello":
             raise ValueError(f"the first line must be a hello with the token from the run's {LINK}")
         if not tokens_match(hello.get("token"), self.token):
-            raise ValueError(f"the token is wrong. The right one is in {LINK}, in the run's folder")
+            raise ValueError(f"the token is wrong, or another run's. This run's is in {LINK}, in its folder")
         if len(self._clients) >= MAX_CLIENTS:
             raise ValueError(f"the run has {MAX_CLIENTS} clients already")
         offset = hello.get("offset", 0)

@@ -22,17 +22,49 @@ HEARTBEAT_SECONDS = 2.0  # between two touches of the lock by its holder
 HEARTBEAT_TIMEOUT_SECONDS = 15.0  # without a touch, after which a holder counts as gone where flock cannot tell
 
 
+def encode_status(status: dict[str, Any]) -> bytes:
+    return to_json(status, inf_nan_mode="strings")
+
+
 def write_status(folder: Path, status: dict[str, Any]) -> None:
-    replace_file(folder / STATUS, to_json(status, inf_nan_mode="strings"))
+    replace_file(folder / STATUS, encode_status(status))
 
 
 def read_status(folder: Path) -> dict[str, Any]:
-    """Read status.json. A run whose trainer vanished without writing a final status has the state `dead`."""
+    """Read status.json. A run whose trainer vanished without writing a final status has the state `dead`.
+
+    That of a trainer that has been suspended, as by Ctrl-Z, gains the field `suspended`.
+    """
     live = is_live(folder)  # first, because a trainer writes its last status before it releases the lock
     status: dict[str, Any] = from_json((folder / STATUS).read_bytes())
     if status["state"] in LIVE and not live and not is_live(folder):
         status["state"] = "dead"
+    elif status["state"] in LIVE and _is_holder_suspended(folder):
+        status["suspended"] = True
     return status
+
+
+def shown_state(status: dict[str, Any]) -> str:
+    """The word for a run's state."""
+    return "suspended" if status.get("suspended") else str(status["state"])
+
+
+def _is_holder_suspended(folder: Path) -> bool:
+    """Whether the lock's holder is a stopped process on this machine. Only one that has missed a heartbeat can be."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if time.time() - (folder / LOCK).stat().st_mtime > 1.5 * HEARTBEAT_SECONDS:
+            host, pid, _ = from_json((folder / LOCK).read_bytes())["dtrain"]
+            return host == socket.gethostname() and _is_stopped(pid)
+    return False
+
+
+def _is_stopped(pid: int) -> bool:
+    import psutil  # only now, so that the `dtrain` program starts quickly
+
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.Error:
+        return False
 
 
 def is_live(folder: Path) -> bool:

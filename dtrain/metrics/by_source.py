@@ -128,7 +128,7 @@ class SourceMeter:
 
     def _give_up(self, why: _Unknown) -> None:
         if self._is_known:
-            log.std.info("Each source's loss is not reported, since %s. %s", why, _FIX)
+            log.std.info("Each source's loss is not reported, since %s. %s", why, _FIX, extra=log.NOTICE)
         self._is_known = False
 
     def _entry(self, step: Any, sources: np.ndarray) -> _Pass | Tensor:

@@ -148,13 +148,15 @@ class DivisionGuard:
             self._logged.add("optimizer")
             log.std.info(
                 "The optimizer has a zero_grad of its own, so the test of dividing a batch compares only losses. If it"
-                " works on more than the batch's gradient, do not divide the batch."
+                " works on more than the batch's gradient, do not divide the batch.",
+                extra=log.NOTICE,
             )
         if result.random and "random" not in self._logged:
             self._logged.add("random")
             log.std.info(
                 "The step or collate draws numbers that cannot be held still, so the test of dividing a batch finds"
-                " only a large change. It is exact for torch.rand, randn, randint and dropout."
+                " only a large change. It is exact for torch.rand, randn, randint and dropout.",
+                extra=log.NOTICE,
             )
 
     def _optimizers(self) -> list[Optimizer]:

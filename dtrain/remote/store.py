@@ -115,7 +115,7 @@ class Store:
         if time.monotonic() - self._warned_at > WARNING_SECONDS:
             self._warned_at = time.monotonic()
             self._owes_all_clear = True
-            log.net.warning("%s dtrain keeps trying.", failure)
+            log.net.warning("%s dtrain keeps trying.", failure, extra=log.NO_NOTICE)
 
     def _note_success(self) -> None:
         self.trouble = ""

@@ -87,7 +87,7 @@ class Terminal(logging.Handler):
 
     @property
     def _shows_progress(self) -> bool:
-        return self.level <= logging.INFO and log.train.isEnabledFor(logging.INFO)
+        return self.level <= logging.INFO and log.shows(log.train, logging.INFO)
 
     def on_message(self, kind: str, message: Message) -> None:
         """Log a command's answer, or update the progress display, from one of the run's messages."""
@@ -174,7 +174,8 @@ def _log_ack(ack: Message) -> None:
         log.net.info("step %d: %s (%s)", ack.get("left", ack["s"]), text, ack["by"])
     else:
         # A refused command may hold anything, so its control characters are escaped.
-        log.net.warning("step %d: %s was refused: %s", ack["s"], ascii(str(command)), ascii(ack["why"])[1:-1])
+        why = ascii(ack["why"])[1:-1]
+        log.net.warning("step %d: %s was refused: %s", ack["s"], ascii(str(command)), why, extra=log.NO_NOTICE)
 
 
 def _format_duration(seconds: float) -> str:

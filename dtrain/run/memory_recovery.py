@@ -28,8 +28,6 @@ class MemoryRecovery:
         self._hooks = engine.hooks
         self._progress = engine.state.progress
         self._cluster = engine.runtime.cluster
-        # A CPU rarely reports a lack of memory, and shards would have to be written at once.
-        self._keeps_reserve = engine.runtime.device.type != "cpu" and not engine.runtime.sharding
         self._undo = undo
         self._checkpointer = checkpointer
         self._rollbacks = rollbacks
@@ -40,8 +38,7 @@ class MemoryRecovery:
         """See to it that there is a way back, and return the step at which the loop must hold a sync point."""
         step = self._progress.step
         retried = self._divider.retried_step
-        if step == 0 and self._keeps_reserve:
-            self._checkpointer.keep_in_reserve()
+        self._checkpointer.keep_in_reserve()
         if step == retried and self._has_gone_back:
             self._has_gone_back = False
             self._checkpointer.save()  # so that a further attempt has no steps to repeat

@@ -1,6 +1,5 @@
 """Rolling back without being told to: from a loss that is not finite, and from a spike."""
 
-from dtrain import log
 from dtrain.checkpointing.checkpointer import Checkpointer
 from dtrain.config.settings import LENGTH_SETTINGS
 from dtrain.engine.build import Engine
@@ -33,6 +32,10 @@ class Recovery:
         self._safeguard = safeguard
         self._reporter = reporter
 
+    def _alert(self, kind: str, text: str) -> None:
+        """Say why the run has gone back. The alert is of the step that it went to, or it would be abandoned too."""
+        self._reporter.alert(kind, self._progress.step, text, None)
+
     # A loss that is not finite.
 
     def after_divergence(self, error: Diverged) -> None:
@@ -55,8 +58,8 @@ class Recovery:
         if not found:
             return False
         cause, info = found
-        log.train.warning("%s Going back to step %d and on from there, without `%s`.", error, info.step, cause)
         self._rollbacks.go_to(lambda _: info, Command(a="rollback", val=info.step), ON_NAN)
+        self._alert(ON_NAN, f"{error} The run went back to step {info.step:,} and on from there, without `{cause}`.")
         return True
 
     def _find_harmful_change(self, can_retry: bool) -> tuple[str, Info] | None:
@@ -87,7 +90,7 @@ class Recovery:
             0 < lr_before < lr_after
         ):  # the rollback has abandoned a change that had lowered the rate, which still counts
             factor *= lr_before / lr_after
-        log.train.warning("%s Going back to step %d at %.3g times the rate.", error, anchor, factor)
+        self._alert(ON_NAN, f"{error} The run went back to step {anchor:,}, at {factor:.3g} times the rate.")
         steering.record_and_apply(Command(a="scale", val=factor), ON_NAN)
         self._reporter.send_acks()
 
@@ -139,4 +142,7 @@ class Recovery:
         for step in to_skip:
             self._steering.changes.acknowledge(Command(a="skip"), ON_SPIKE, step)
         self._reporter.send_acks()
+        batches = "that batch" if first == spike - 1 else f"the batches of steps {first + 1:,} to {spike:,}"
+        went_back = f"The run went back to step {self._progress.step:,}"
+        self._alert(ON_SPIKE, f"The loss spiked at step {spike:,}. {went_back}, to skip {batches}.")
         return True

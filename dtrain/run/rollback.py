@@ -41,6 +41,8 @@ class Rollbacks:
         assert label is None or isinstance(label, int | str)
         now = self._state.progress.step
         self._state.app.share_rollback_exemptions(self._cluster)
+        if label in (None, 0):
+            self._checkpointer.write_reserve()
         self.go_to(lambda tree: tree.rollback_target_for(label, now), command, by, save_first=True)
 
     def go_to(
@@ -76,7 +78,7 @@ class Rollbacks:
     def _switch(self, move: Move) -> None:
         """Store a rollback. The journal must have it, from which a start would finish it after a kill."""
         assert self._run_dir
-        self._run_dir.revert_settings(self._steering.changes.restart_settings())
+        self._run_dir.revert_settings(self._steering.changes.restart_settings(), move)
         self._run_dir.checkpoints.switch(move.parent, move.step)
 
     def _load(self, choose: Callable[[Tree], Info]) -> tuple[Info, Checkpoint]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from dtrain.checkpointing.checkpointer import Checkpointer
 from dtrain.config.settings import LENGTH_SETTINGS
+from dtrain.data.splits.steps_only import can_validate
 from dtrain.engine.build import Engine
 from dtrain.engine.loss_watch import LEVEL_STEPS
 from dtrain.link.messages import Command
@@ -15,6 +16,7 @@ from dtrain.storage.tree import Pin
 MIN_STEPS = 3  # after a change, before the loss is held against it
 # A score is clearly worse once it has lost this share of itself, by whether higher (1) or lower (-1) is better.
 CLEARLY_WORSE = {1: 1 / 4, -1: 1 / 2}
+CLEARLY_LOWER = 1 / 10  # the share by which a loss has to fall, to show that the run still learns
 
 
 class Safeguard:
@@ -28,6 +30,7 @@ class Safeguard:
         self._steering = engine.steering
         self._evaluator = engine.evaluator
         self._losses = engine.losses
+        self._validates = can_validate(engine.state.estimator.data)
         self._checkpointer = checkpointer
         self._store = checkpointer.store
         self._reporter = reporter
@@ -56,6 +59,7 @@ class Safeguard:
 
     def pin_before_spike(self, step: int, loss: float) -> None:
         """Say that the loss of a step has spiked, and keep the last checkpoint before that."""
+        self._checkpointer.write_reserve()
         if not self._store:
             return
         tree = self._store.coming_tree
@@ -134,7 +138,11 @@ class Safeguard:
 
     def _loss_is_as_good(self, pin: Pin) -> bool:
         level = self._losses.level() if self._steps_since(pin) >= LEVEL_STEPS else None
-        return level is not None and (pin.loss is None or level <= pin.loss)
+        if level is None or pin.loss is None:
+            return level is not None
+        # Before the first validation the loss may still be that of chance, at which a ruined model ends up too.
+        may_be_ruined = self._validates and (pin.worse or pin.spike)
+        return level <= pin.loss - (abs(pin.loss) * CLEARLY_LOWER if may_be_ruined else 0)
 
     def _can_compare_scores(self, pin: Pin, valid: Mapping[str, float] | None) -> bool:
         return pin.score is not None and pin.metric in (valid or self._evaluator.scores.valid)

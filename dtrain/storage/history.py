@@ -7,11 +7,12 @@ from pathlib import Path
 
 from dtrain.link import journal
 from dtrain.link.messages import Message
-from dtrain.link.view import REWINDING_KINDS, View, pop_after_step
+from dtrain.link.view import REWINDING_KINDS, View, pop_after_step, rewinds
 from dtrain.storage.tree import Move
 
 # The kinds of message that describe one step: training and validation metrics, history rows, plots and exhibits.
-PER_STEP_KINDS = ("tb", "tm", "row", "mon", "image", "text", "table", "confusion")
+# In a copy of these, a `clock` message stands for each start, rollback and end of a pause, from which time counts.
+PER_STEP_KINDS = ("tb", "tm", "row", "mon", "image", "text", "table", "confusion", "clock")
 
 
 class _SurvivingMessages(View):
@@ -26,12 +27,24 @@ class _SurvivingMessages(View):
         self.messages: list[Message] = []
 
     def _add(self, messages: list[Message]) -> None:
-        self.messages += (message for message in messages if message["t"] in self._kinds)
+        for message in messages:
+            if message["t"] in self._kinds:
+                self.messages.append(message)
+            elif "clock" in self._kinds and _restarts_clock(message):
+                self.messages.append(_clock_at(message))
 
     def _rewind(self, step: int, cause: Message) -> None:
         abandoned_starts = [message for message in pop_after_step(self.messages, step) if message["t"] == "start"]
         if abandoned_starts:
             self.messages.append(abandoned_starts[0] | {"s": step})  # the latest one's settings still hold
+
+
+def _restarts_clock(message: Message) -> bool:
+    return rewinds(message) or (message["t"] == "state" and message.get("state") == "running" and "s" in message)
+
+
+def _clock_at(message: Message) -> Message:
+    return {"t": "clock", "s": message["s"], "ts": message["ts"]}
 
 
 def surviving(folder: Path, kinds: tuple[str, ...], line: float = math.inf) -> list[Message]:
@@ -43,7 +56,7 @@ def surviving(folder: Path, kinds: tuple[str, ...], line: float = math.inf) -> l
     def is_within_line(message: Message) -> bool:
         return message["t"] not in REWINDING_KINDS or message.get("line", 0) <= line
 
-    messages = journal.read(folder, (*kinds, *REWINDING_KINDS))
+    messages = journal.read(folder, (*kinds, *REWINDING_KINDS, "state"))
     return filter_surviving(takewhile(is_within_line, messages), kinds)
 
 
@@ -63,4 +76,5 @@ def branch_return_messages(folder: Path, move: Move) -> list[Message]:
         return []
     messages = surviving(folder, PER_STEP_KINDS, move.parent)
     on_branch = [message for message in messages if move.common < message["s"] <= move.step]
-    return [{"t": "rewind", "s": move.common, "line": move.line}, *on_branch]
+    timed = [message for message in messages if message["t"] in ("tb", "clock") and message["s"] <= move.common]
+    return [{"t": "rewind", "s": move.common, "line": move.line}, *map(_clock_at, timed[-1:]), *on_branch]

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -21,7 +22,7 @@ from dtrain.errors import ConfigError, Error
 from dtrain.link.address import LINK
 from dtrain.link.journal import JOURNAL, Journal
 from dtrain.link.messages import Message, encode
-from dtrain.link.status import LOCK, STATUS, is_our_lock
+from dtrain.link.status import LOCK, STATUS, encode_status, is_our_lock
 from dtrain.log import MASK
 from dtrain.remote.manifest import Manifest
 from dtrain.remote.mirror import Mirror, Plan
@@ -33,8 +34,8 @@ from dtrain.storage.checkpoints import CHECKPOINTS, TREE, check_format
 from dtrain.storage.lock import Lock
 from dtrain.storage.retention import describe_kept
 from dtrain.storage.top_level_files import TOP_LEVEL
-from dtrain.storage.tree import FROZEN
-from dtrain.utils.files import explain_write_errors, replace_file
+from dtrain.storage.tree import FROZEN, Move
+from dtrain.utils.files import DRAFT_PREFIX, explain_write_errors, replace_file
 
 CONFIG = "config.ini"
 LOG = "log.txt"
@@ -54,6 +55,8 @@ class RunDir:
         with ExitStack() as stack:
             with explain_write_errors(path):
                 stack.callback(Lock(path).release)
+                self._descriptor = os.open(path, os.O_RDONLY)  # which follows the folder if that is moved
+            stack.callback(os.close, self._descriptor)
             if url_of(path):
                 self.mirror = Mirror(WorkingCopy(path, remote_runs.RunLayout()), self._plan_round)
                 stack.callback(self.mirror.release)
@@ -103,12 +106,29 @@ class RunDir:
         with explain_write_errors(self.shown):
             self._journal.append(b"".join(encode(message["t"], **message) for message in messages), sync)
 
+    @property
+    def was_moved(self) -> bool:
+        """Whether the folder has been moved or renamed since it was opened, and not deleted."""
+        try:
+            lock = os.stat(LOCK, dir_fd=self._descriptor)
+        except OSError:
+            return False
+        return not ((self.path / LOCK).exists() and os.path.samestat(lock, (self.path / LOCK).stat()))
+
+    def write_status_after_move(self, status: dict[str, Any]) -> None:
+        """Write status.json into the folder, wherever that is now."""
+        draft = f"{DRAFT_PREFIX}{STATUS}"
+        with explain_write_errors(self.shown):
+            with open(draft, "wb", opener=partial(os.open, mode=0o666, dir_fd=self._descriptor)) as file:
+                file.write(encode_status(status))
+            os.replace(draft, STATUS, src_dir_fd=self._descriptor, dst_dir_fd=self._descriptor)
+
     def finish_rollbacks(self, changes: ChangeLog) -> None:
         """Make the rollbacks that the journal has, and that a kill kept from reaching the tree."""
         if self.checkpoints.tree.replay_rollbacks(changes.rollbacks):
             self.checkpoints.write_tree()
 
-    def revert_settings(self, values: dict[str, Any]) -> None:
+    def revert_settings(self, values: dict[str, Any], move: Move) -> None:
         """Store the settings as they hold after a rollback, so that giving an undone one again is a change."""
         assert self.stored
         reverted = {key: value for key, value in values.items() if self.stored.values.get(key, value) != value}
@@ -118,16 +138,20 @@ class RunDir:
         text = config.read_text(encoding="utf-8") if config.exists() else ""
         for key, value in reverted.items():
             text = ini.replace_value(text, key, self.stored.values[key], value)
+        changed = {key: (self.stored.values[key], value) for key, value in reverted.items()}
         self.stored.values |= reverted
         self._write_settings(text)
+        self.append([{"t": "settings", "s": move.step, "line": move.line, "changed": changed}])
 
     def describe_checkpoints(self) -> dict[str, Any]:
         """The fields of a `save` message."""
         tree = self.checkpoints.tree
         pinned = tree.pinned_rollback_target()
+        harmed = [pin for pin in (*tree.pins_along(), *tree.pins_along(spikes=True)) if pin.worse or pin.spike]
         return {
             "checkpoints": [info.step for info in tree.along()],
             "pinned": pinned.step if pinned else None,
+            "unrecovered": [pin.step for pin in harmed if not pin.recovered],
             "kept": describe_kept(tree, self.checkpoints.keep),
         }
 

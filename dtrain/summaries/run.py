@@ -8,7 +8,7 @@ from dtrain.config.settings import OPERATIONAL_SETTINGS
 from dtrain.link import journal
 from dtrain.link.folders import status_of
 from dtrain.link.messages import Message
-from dtrain.link.status import LIVE
+from dtrain.link.status import LIVE, shown_state
 from dtrain.link.view import REWINDING_KINDS
 from dtrain.summaries.summary import RunSummary, finite_or_none
 
@@ -33,17 +33,17 @@ class SummarizedRun:
         run = cls(str(folder))
         run.folder = folder
         run.status = status_of(folder)
-        run.summary.add(journal.read(folder, (*REWINDING_KINDS, "state", "tm", "row")))
+        run.summary.add(journal.read(folder, (*REWINDING_KINDS, "state", "settings", "tm", "row")))
         return run
 
     @property
     def state(self) -> str:
-        state = str(self.status["state"])
+        state = shown_state(self.status)
         return WAITING if state == "stopped" and self.summary.is_stopped_at_rung else state
 
     @property
     def live(self) -> bool:
-        return self.state in LIVE
+        return self.status["state"] in LIVE
 
     @property
     def steering(self) -> list[Message]:

@@ -115,7 +115,8 @@ def explain_write_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        why = "it has been deleted" if isinstance(error, FileNotFoundError) and not folder.exists() else error.strerror
+        is_gone = isinstance(error, FileNotFoundError) and not folder.exists()
+        why = "it has been deleted or moved" if is_gone else error.strerror
         raise WriteError(f"Cannot write to {folder}: {why or error}. Any earlier checkpoints are untouched.") from error
 
 

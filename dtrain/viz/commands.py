@@ -23,6 +23,8 @@ class CommandRequest(BaseModel):
     run: str
     run_id: str
     words: list[str]
+    rewound_at: float = 0  # the time of the last start or rollback that the page showed
+    place: str = ""  # the part of the page that the answer belongs in, if not the controls
 
 
 @dataclass
@@ -31,6 +33,7 @@ class CommandStatus:
 
     run_id: str
     command: str
+    place: str = ""
     outcome: str = "waiting for the trainer"
     css_class: str = "muted"
     ack: Message | None = None
@@ -54,13 +57,17 @@ class CommandSender:
 
     def __init__(self) -> None:
         self._latest: CommandStatus | None = None
+        self._latest_request: CommandRequest | None = None
         self._with_results: dict[str, CommandStatus] = {}  # the latest of each of COMMANDS_WITH_RESULTS
 
     def send(self, request: CommandRequest, run: RunSource | None) -> None:
         """Send a command without waiting for the trainer. `run` is the one that has the requested name now."""
+        if self._repeats_rollback(request):
+            return
+        self._latest_request = request
         if run:
             run.read()
-        status = CommandStatus(run.summary.id if run else "", " ".join(request.words))
+        status = CommandStatus(run.summary.id if run else "", " ".join(request.words), request.place)
         self._latest = status
         if not run or run.summary.id != request.run_id:
             status.finish("not sent, because the run that it was meant for is gone")
@@ -74,6 +81,11 @@ class CommandSender:
         if command.a in COMMANDS_WITH_RESULTS:
             self._with_results[command.a] = status
         threading.Thread(target=_send_and_wait, args=[run, command, status], daemon=True).start()
+
+    def _repeats_rollback(self, request: CommandRequest) -> bool:
+        """Whether the user has asked for the same rollback again, before the page could show the first."""
+        has_failed = self._latest is None or self._latest.css_class == "bad"
+        return request.words[:1] == ["rollback"] and request == self._latest_request and not has_failed
 
     def latest_status(self, run: RunSource) -> CommandStatus | None:
         """The status of the page's last command, if that is still to be shown for `run`."""

@@ -163,7 +163,11 @@ class FrameBuilder:
             ),
         }
         if sender := self._sender:
-            parts["controls"] = templates.render("run.controls", run, sender.latest_status(run), sender.results(run))
+            status = sender.latest_status(run)
+            if status and status.place:
+                parts[f"answer/{status.place}"] = templates.render("run.answer", run, status)
+                status = None
+            parts["controls"] = templates.render("run.controls", run, status, sender.results(run))
         return parts
 
     def _exhibit_parts(self, run: RunSource, view: View) -> Parts:

@@ -101,7 +101,7 @@ def test_a_change_that_the_run_has_recovered_from_is_let_go_after_five_more(esti
 def test_a_change_that_makes_the_run_diverge_is_dropped_and_the_run_trains_on(on_nan, rate, capsys):
     settings = {"max_ep": 30, "lr_initial": 0.01, "keep": 1, "on_nan": on_nan}
     run = dt.train(hooked(Regression, by_hand(14, f"lr {rate}")), **settings)
-    assert f"Going back to step 14 and on from there, without `lr {rate:g}`." in capsys.readouterr().err
+    assert f"went back to step 14 and on from there, without `lr {rate:g}`." in capsys.readouterr().err
     assert_same(run, dt.train(Regression, **settings))
 
 

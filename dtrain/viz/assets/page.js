@@ -105,14 +105,20 @@ async function waitForServer() {
 }
 
 // The element names the run that it was drawn for, so a command cannot reach any other.
+// The answer goes to the part "answer/PLACE" if the click came from within an element with data-place.
 function sendCommand(element, ...values) {
-  const request = JSON.parse(element.dataset.command)
+  const request = { ...JSON.parse(element.dataset.command), place: placeOf(element) }
   // The time makes a repeated command a change of the property, which Bokeh would otherwise not send.
   mailbox.command = JSON.stringify({ ...request, words: [...request.words, ...values], time: performance.now() })
 }
 
+function placeOf(element) {
+  return element.closest("dialog")?.openedFrom ?? element.closest("[data-place]")?.dataset.place ?? ""
+}
+
 // Opens a confirmation dialog. Of its radio buttons, it selects the one with `value`, or without one its default.
-function openDialog(dialog, value) {
+function openDialog(dialog, value, place) {
+  dialog.openedFrom = place
   const radios = [...dialog.querySelectorAll("[type=radio]")]
   const selected = radios.find((radio) => (value ? radio.value === value : "first" in radio.dataset)) ?? radios[0]
   if (selected) selected.checked = true
@@ -133,11 +139,16 @@ function copyToClipboard(element) {
   document.execCommand("copy")
 }
 
-addEventListener("click", ({ target }) => {
-  const button = target.closest("button")
+addEventListener("click", (event) => {
+  const button = event.target.closest("button")
   if (!button) return
+  // The second click of a double click would repeat a command, or hit whatever the first has put in its place.
+  if (event.detail > 1 && button.matches("[data-command]:not([data-repeats]), [data-ask], dialog button")) {
+    event.preventDefault()
+    return
+  }
   if (button.dataset.command) sendCommand(button)
-  if (button.dataset.ask) openDialog(document.getElementById(button.dataset.ask), button.value)
+  if (button.dataset.ask) openDialog(document.getElementById(button.dataset.ask), button.value, placeOf(button))
   if (button.dataset.fork) openForkDialog(JSON.parse(button.dataset.fork))
   if (button.matches("[data-copy]")) copyToClipboard(button.form.querySelector("code"))
   if (button.matches("[data-cancel]")) button.closest("dialog").close()

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -23,7 +23,7 @@ class Series:
     def __init__(self) -> None:
         self._buffer = np.empty((2, 0))
         self._size = 0
-        self.abandoned: deque[Points] = deque(maxlen=MAX_BRANCHES)
+        self._branches: deque[tuple[int | None, Points]] = deque(maxlen=MAX_BRANCHES)  # each with its line
 
     def __len__(self) -> int:
         return self._size
@@ -31,6 +31,10 @@ class Series:
     @property
     def points(self) -> Points:
         return self._buffer[:, : self._size]
+
+    @property
+    def abandoned(self) -> list[Points]:
+        return [points for _, points in self._branches]
 
     def extend(self, steps: ArrayLike, values: ArrayLike) -> None:
         end = self._size + np.size(steps)
@@ -42,12 +46,24 @@ class Series:
         self._buffer[1, self._size : end] = values
         self._size = end
 
-    def rewind(self, step: float) -> None:
-        """Move the points beyond `step` to an abandoned branch, which starts at the last point that survives."""
+    def rewind(self, step: float, line: int | None = None) -> None:
+        """Move the points beyond `step` to an abandoned branch, which starts at the last point that survives.
+
+        `line` is the one that they were on, if the run can return to it.
+        """
         keep = int(np.searchsorted(self.points[0], step, side="right"))
         if keep < self._size:
-            self.abandoned.append(downsample(self.points[:, max(keep - 1, 0) :], BRANCH_BUCKETS).copy())
+            self._branches.append((line, downsample(self.points[:, max(keep - 1, 0) :], BRANCH_BUCKETS).copy()))
             self._size = keep
+
+    def reclaim(self, last_shared_step: Callable[[int], float]) -> None:
+        """Cut from each branch the steps that its line has in common with the one that the run has returned to."""
+        branches = list(self._branches)
+        self._branches.clear()
+        for line, points in branches:
+            shared = 0 if line is None else int(np.searchsorted(points[0], last_shared_step(line), side="right"))
+            if shared < points.shape[1]:
+                self._branches.append((line, points[:, max(shared - 1, 0) :]))
 
     def thin(self) -> None:
         """Drop at least a quarter of the points, but no spike."""

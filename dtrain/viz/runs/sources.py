@@ -7,18 +7,20 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
 
-from dtrain.errors import Error
+from dtrain.errors import ConfigError, Error
 from dtrain.link.address import Link
-from dtrain.link.client import Client
+from dtrain.link.client import CONNECT_SECONDS, Client, Disconnected
 from dtrain.link.folders import status_of
 from dtrain.link.journal import Reader, stamp
 from dtrain.link.messages import Command, Message
-from dtrain.link.status import STATUS
+from dtrain.link.status import STATUS, is_locked
 from dtrain.storage import offline
 from dtrain.summaries.run import SummarizedRun
+from dtrain.summaries.summary import KeptCheckpoint
 from dtrain.viz.runs.timeline import Timeline
 
 RETRY_SECONDS = 1.0
+STATUS_SECONDS = 2.0  # between two requests for a remote trainer's status
 ACK_TIMEOUT_SECONDS = 600  # a trainer answers between steps, so not during a long validation
 MAX_QUEUED_MESSAGES = 2000
 
@@ -27,10 +29,24 @@ class RunSource(SummarizedRun, ABC):
     """What the dashboard knows of one run. All pages share it, and only `read` changes it."""
 
     folder: Path | None = None
+    trouble = ""  # why the trainer cannot be reached, if it has said so
+
+    @property
+    def takes_commands(self) -> bool:
+        return self.live and self.state != "suspended"
 
     @property
     def can_roll_back(self) -> bool:
-        return self.live or self.folder is not None
+        return self.takes_commands if self.live else self.folder is not None
+
+    @property
+    def rollback_targets(self) -> list[KeptCheckpoint]:
+        return list(filter(self.can_roll_back_to, self.summary.checkpoints))
+
+    def can_roll_back_to(self, checkpoint: KeptCheckpoint) -> bool:
+        """A fork keeps some checkpoints from before it began, and cannot go back to those."""
+        parent = self.summary.start.parent
+        return self.can_roll_back and not (parent and checkpoint.step < parent.step)
 
     @property
     def unread_bytes(self) -> int:
@@ -94,6 +110,8 @@ class LocalRun(RunSource):
             return False
 
     def connect(self) -> Client:
+        if self.live and not is_locked(self.folder):
+            raise ConfigError("the run is being trained on another machine. Give the command there, or use --connect")
         return Client(self.folder, offset="end")
 
     def send(self, command: Command) -> Message:
@@ -117,9 +135,12 @@ class RemoteRun(RunSource):
         self._timeline = Timeline()
         self._inbox: queue.Queue[Message] = queue.Queue(MAX_QUEUED_MESSAGES)
         self._connected = True
+        self._answers = True  # a suspended trainer keeps its connections, and says nothing
+        self._remote_copy: Message | None = None
         self._closed = threading.Event()
         self._client = Client(link.address, link.token)
         threading.Thread(target=self._receive, daemon=True).start()
+        threading.Thread(target=self._poll_status, daemon=True).start()
 
     def timeline(self) -> Timeline:
         return self._timeline
@@ -131,7 +152,8 @@ class RemoteRun(RunSource):
             self.summary.add(messages)
             self._timeline.add(messages)
         self.status = self.status | {"reason": None} | self.summary.state | {"step": self._timeline.step}
-        if self.live and not connected:
+        self.status["remote"] = self._remote_copy
+        if self.live and not (connected and self._answers):
             self.status["state"] = "unreachable"
         return bool(messages)
 
@@ -150,6 +172,27 @@ class RemoteRun(RunSource):
                     self._inbox.put(message)
             self._connected = False
             while not self._connected and not self._closed.wait(RETRY_SECONDS):
-                with suppress(Error):
-                    self._client = Client(self._link.address, self._link.token, self._client.offset)
-                    self._connected = True
+                self._reconnect()
+
+    def _reconnect(self) -> None:
+        try:
+            self._client = Client(self._link.address, self._link.token, self._client.offset)
+        except Error as error:
+            self.trouble = str(error) if isinstance(error, ConfigError) else ""
+        else:
+            self.trouble = ""
+            self._answers = True
+            self._connected = True
+
+    def _poll_status(self) -> None:
+        """Keep asking for what the journal does not tell, until `close`. A refusal is an answer too."""
+        while not self._closed.wait(STATUS_SECONDS):
+            if not self._connected:
+                continue
+            try:
+                with suppress(ConfigError), self.connect() as client:
+                    status = client.send("status", timeout=CONNECT_SECONDS).get("status", {})
+                    self._remote_copy = status.get("remote", self._remote_copy)
+                self._answers = True
+            except Disconnected:
+                self._answers = False

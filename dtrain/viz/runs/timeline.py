@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from dtrain.link.messages import RESERVED, Message
 from dtrain.link.view import MALFORMED_ERRORS, View
 from dtrain.viz.runs import exhibits
+from dtrain.viz.runs.branching import Lines, last_shared_step
 from dtrain.viz.runs.series import Array, Series
 
 MAX_POINTS = 5_000_000  # over all series of a run, at 16 bytes each; beyond it the longest is thinned
@@ -27,7 +28,7 @@ NON_SERIES_FIELDS = (RESERVED - {"lr"}) | {"ranks"}
 class Timeline(View):
     """All that a run measured or showed, step by step. It is kept only while somebody looks at the run."""
 
-    IGNORED = ("save", "alert", "row")
+    IGNORED = ("save", "alert", "row", "notice")
 
     def clear(self) -> None:
         super().clear()
@@ -35,8 +36,10 @@ class Timeline(View):
         self.gallery = exhibits.Gallery()
         self.lr_plan = np.empty((2, 0))  # the planned steps, and their learning rates
         self.step = 0
+        self.total: int | None = None  # the steps of the whole run, which a command may change
         self.lr: float | None = None
         self.loss: float | None = None
+        self.lines = Lines()
         self._clock = Series()  # seconds of training by step, without pauses, downtime and abandoned branches
         self._clock_time: float | None = None  # the timestamp from which the next steps' time is counted
 
@@ -69,7 +72,7 @@ class Timeline(View):
             with suppress(*MALFORMED_ERRORS):
                 if kind in exhibits.KINDS:
                     self.gallery.add(message)
-                elif kind in ("plan", "state"):
+                elif kind in ("start", "plan", "state", "clock"):
                     self._flush(pending)
                     self._add_event(kind, message)
         self._flush(pending)
@@ -78,27 +81,38 @@ class Timeline(View):
             max(all_series, key=len).thin()
 
     def _add_event(self, kind: str, message: Message) -> None:
+        if kind in ("start", "plan"):
+            self.total = int(message["total"]) if message.get("total") else None
         if kind == "plan":
             self.lr_plan = np.array([message["steps"], message["lr"]], dtype=float).reshape(2, -1)
             if self.lr_plan.size:
                 self.lr = float(self.lr_plan[1, 0])
         elif message.get("state", "running") == "running":
-            self._clock_time = float(message["ts"])
+            self._restart_clock(message)
 
     def _rewind(self, step: int, cause: Message) -> None:
+        left_line = None if cause["t"] == "start" else self.lines.head  # what a kill has lost cannot be returned to
         for series in (self._clock, *self.series.values()):
-            series.rewind(step)
+            series.rewind(step, left_line)
+        if cause["t"] == "ack":
+            self.lines.add_rollback(cause)
+            here = self.lines.route(self.lines.head, step)
+            for series in self.series.values():
+                series.reclaim(lambda line: last_shared_step(here, self.lines.route(line)))
         self.gallery.rewind(step)
         if step != self.step:
             self.step = step
             self.lr = self.last_value("tb", "lr")
             self.loss = self.last_value("tb", "loss")
+        self._restart_clock(cause)
+
+    def _restart_clock(self, message: Message) -> None:
+        """Count the next steps' time from a message on."""
         if not len(self._clock):
-            self._clock.extend(step, 0)
-        self._clock_time = float(cause["ts"])
+            self._clock.extend(self.step, 0)
+        self._clock_time = float(message["ts"])
 
     def _advance_clock(self, steps: Array, times: Array) -> None:
-        # A branch that is written again has its old times, which lie before the clock's.
         start_time = times[0] if self._clock_time is None else self._clock_time
         durations = np.diff(times, prepend=start_time).clip(0)
         self._clock.extend(steps, self.seconds_at(self.step) + durations.cumsum())
