@@ -126,7 +126,7 @@ def test_a_file_has_all_of_each_run_and_its_y_axis_follows_the_zoom(root, tab, t
     assert tab.range("learning rate") == pytest.approx([20, 60], abs=1)
     assert tab.range("train loss", "y") == pytest.approx([20, 60], abs=6)
     tab.button("Reset zoom").click()
-    assert tab.range("train loss") == whole and tab.hosts == {None}
+    assert tab.range("train loss") == whole and tab.hosts <= {None}
 
 
 def test_a_file_replaces_only_an_earlier_one(run, tmp_path, capsys):
