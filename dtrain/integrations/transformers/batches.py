@@ -70,30 +70,30 @@ def _is_plain(loader: Any) -> bool:
 
 
 def _only_pads(collator: "Collator", source: Any) -> bool:
-    """Whether the first samples have the same tokens and labels in a batch as each has alone, but for masked padding.
+    """Whether the first samples are in a batch what each is alone, but for masked padding on the right.
 
-    A stream is not read for this, so there only transformers' padding collators are trusted.
+    Padding on the left moves the positions, and gives the first token a loss. A stream is not read for this, so there
+    only transformers' padding collators are trusted.
     """
     dataset = source.dataset if isinstance(source, DataLoader) else source
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         return collator.is_known_to_pad
     samples = [dataset[index] for index in range(min(len(dataset), _TRIED_SAMPLES))]
     alone = [row for sample in samples for row in _unpadded_rows(collator([sample]))]
-    if samples and alone == _unpadded_rows(collator(samples)):
+    if samples and not collator.pads_left and alone == _unpadded_rows(collator(samples)):
         return True
-    dt.log.data.info("collate does more than pad and mask, so steps are not cut into passes of like length.")
+    dt.log.data.info("collate does more than pad on the right and mask, so steps are not cut into passes by length.")
     return False
 
 
 def _unpadded_rows(batch: Any) -> list[Any]:
-    """Each row's tokens and labels, less the padding that the model is told of."""
+    """Each row's tokens and labels, less the padding on the right that the model is told of."""
     if not (isinstance(batch, Mapping) and isinstance(batch.get("input_ids"), torch.Tensor)):
         return []
     tokens = batch["input_ids"]
     labels = batch.get("labels")
-    rows = [
-        row[mask.bool()].tolist() for row, mask in zip(tokens, batch.get("attention_mask", tokens >= 0), strict=True)
-    ]
+    masks = batch.get("attention_mask", tokens >= 0)
+    rows = [row[: int(mask.sum())].tolist() for row, mask in zip(tokens, masks, strict=True)]
     if not isinstance(labels, torch.Tensor):
         return rows
     return [(row, own[own != IGNORED].tolist()) for row, own in zip(rows, labels, strict=False)]
@@ -118,7 +118,9 @@ class Collator:
         self._collate = collate
         self._tokenizer = tokenizer
         self._is_users_own = collate is not None and not _is_from_transformers(collate)
-        self.is_known_to_pad = not self._is_users_own and type(collate).__name__.endswith(_PADDING_COLLATORS)
+        self.pads_left = getattr(getattr(collate, "tokenizer", None), "padding_side", None) == "left"
+        is_padding_collator = not self._is_users_own and type(collate).__name__.endswith(_PADDING_COLLATORS)
+        self.is_known_to_pad = is_padding_collator and not self.pads_left
 
     def __call__(self, samples: list[Any]) -> Any:
         if not self._is_users_own:

@@ -10,7 +10,7 @@ from torch import nn
 import dtrain as dt
 from dtrain.integrations.transformers import generation
 from dtrain.integrations.transformers.batches import Collate, make_data
-from dtrain.integrations.transformers.head import Head, loss_and_logits
+from dtrain.integrations.transformers.head import Head, has_own_forward, loss_and_logits
 
 
 class _Settings(dt.Settings):
@@ -58,15 +58,22 @@ def from_transformers(
             return copy.deepcopy(model)
 
     Copying.__name__ = base.__name__
+    Copying.made_from = type(model), model.config.to_dict(), getattr(model, "peft_config", None), _code_of(collate)
     return Copying
+
+
+def _code_of(collate: Collate | None) -> Any:
+    """A function as it is. Of an object, its class and its plain options, since its tokenizer changes with use."""
+    if not hasattr(collate, "tokenizer"):
+        return collate
+    return type(collate), {name: each for name, each in vars(collate).items() if isinstance(each, int | float | str)}
 
 
 def estimator_for_fit(
     model: Any, train_set: Any, valid_set: Any, *, loss: Any, collate: Collate | None, has_optimizer: bool
 ) -> type[dt.Estimator] | None:
     """The estimator that trains the model in place, or None if it is a module like any other, with a loss outside."""
-    has_own_forward = not model.forward.__module__.startswith(("transformers.", "peft."))
-    if loss is not None or (has_own_forward and collate is None and not Head(model).label_names):
+    if loss is not None or (has_own_forward(model) and collate is None and not Head(model).label_names):
         return None
     estimator = _estimator(model, train_set, valid_set, collate, tokenizer=None)
     if has_optimizer:
@@ -134,8 +141,7 @@ def _model_inputs(head: Head, batch: Any) -> dict[str, Any]:
             f"A batch is a {type(batch).__name__}, and {head.name} takes a dict with {head.main_input} and labels. Give"
             " a collate function that makes one, or give dt.fit a loss."
         )
-    renamed = {"labels": batch["label"]} if "label" in batch else {}
-    return {name: value for name, value in {**renamed, **batch}.items() if head.takes(name) and value is not None}
+    return head.inputs_of(batch)
 
 
 def _no_loss_error(head: Head, batch: Mapping[str, Any]) -> dt.ConfigError:

@@ -20,7 +20,9 @@ class Head:
 
     def __init__(self, model: Any) -> None:
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-        parameters = inspect.signature(inner.forward).parameters
+        parameters = _parameters(inner)
+        self.has_own_forward = has_own_forward(inner)
+        self._takes_any_keyword = self.has_own_forward and _has_kwargs(inner.forward)
         self.name = type(inner).__name__
         self.config = inner.config
         self.main_input = inner.main_input_name
@@ -35,7 +37,14 @@ class Head:
 
     def takes(self, name: str) -> bool:
         """Whether the model has such an input. One whose forward names none may have any."""
-        return self._inputs is None or name in self._inputs
+        return self._inputs is None or name in self._inputs or (self._takes_any_keyword and name == "attention_mask")
+
+    def inputs_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries of a collated batch that the model is given. A user's forward with **kwargs may read any."""
+        given = {name: value for name, value in batch.items() if value is not None}
+        if "label" in given and "label" not in self.label_names:
+            given.setdefault("labels", given.pop("label"))
+        return {name: value for name, value in given.items() if self._takes_any_keyword or self.takes(name)}
 
     def _is(self, *tasks: str) -> bool:
         return any(name.endswith(tasks) for name in self._class_names)
@@ -55,9 +64,10 @@ class Head:
     def ignores_padding(self) -> bool:
         """Whether a sample's loss is the same however far it is padded, and whichever samples stand beside it.
 
-        An extractive answer's softmax runs over the padding, and the loss that balances experts over the batch.
+        An extractive answer's softmax runs over the padding, and the loss that balances experts over the batch. A
+        user's own forward may compute any loss, such as one with class weights.
         """
-        has_plain_loss = self.generates or self._is("Classification", "MaskedLM")
+        has_plain_loss = not self.has_own_forward and (self.generates or self._is("Classification", "MaskedLM"))
         balances_experts = getattr(self.config, "output_router_logits", False)
         return self.main_input == "input_ids" and has_plain_loss and not balances_experts
 
@@ -116,6 +126,23 @@ class Head:
                 f"The labels are floats, and {self.name} picks one of {len(self.classes)} classes. Give whole numbers,"
                 ' or make the model with problem_type="multi_label_classification" or "regression".'
             )
+
+
+def has_own_forward(model: Any) -> bool:
+    """Whether a model's forward is the user's, and not that of transformers or peft."""
+    return not inspect.unwrap(model.forward).__module__.startswith(("transformers.", "peft."))
+
+
+def _parameters(model: Any) -> list[str]:
+    """The names of forward's arguments. Through **kwargs, a user's forward also takes those of its base classes."""
+    forwards = [model.forward]
+    if has_own_forward(model) and _has_kwargs(model.forward):
+        forwards += [cls.forward for cls in type(model).__mro__ if "forward" in vars(cls)]
+    return list(dict.fromkeys(name for forward in forwards for name in inspect.signature(forward).parameters))
+
+
+def _has_kwargs(forward: Any) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(forward).parameters.values())
 
 
 def loss_and_logits(outputs: Any) -> tuple[Any, Any]:
