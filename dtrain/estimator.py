@@ -44,6 +44,7 @@ class Estimator:
     transient: Collection[str] = ()  # names of attributes that are no state, such as "cache" or "model.attention_maps"
     cannot_predict = ""  # a sentence with which `predict` refuses, for a model whose outputs are of no use as they are
     stands_without_data = False  # True says that `predict` and `export` need nothing that `build_data` leaves behind
+    needs_best_metric = False  # True refuses a validation that gives no metric to pick the best by, as a study does
     made_from: Sequence[Any] = ()  # of a class that a library has generated: what a study compares in place of its code
     export_suffix = ""  # if the method `export` writes only one kind of file, and leaves the other formats to dtrain
 

@@ -44,7 +44,7 @@ from dtrain.summaries.best_trial import best_trial
 from dtrain.tools import dry_run
 from dtrain.tools.check import Check, check
 from dtrain.tools.find_lr import RangeTest
-from dtrain.tools.needs import Needs, for_export, for_predict, stand_in
+from dtrain.tools.needs import Needs, for_export, for_predict, stand_in, warn_of_other_training_data
 from dtrain.tools.summary import Summary, summarize
 from dtrain.tools.tune import Tuning
 from dtrain.utils import nests
@@ -413,6 +413,8 @@ class Trainer:
             data = stand_in(spec, about, needs) if needs else None
         trainer = self if scoring else None
         with build(spec, cluster, checkpoint, trainer=trainer, data=data, purpose=purpose) as self._engine:
+            if needs and checkpoint and data is None:
+                warn_of_other_training_data(spec, self._engine.state.estimator)
             if checkpoint and not scoring and "model" in checkpoint["model"].get("modules", {}):  # a copy was scored
                 load_unwrapped_state_dict(self.model, checkpoint["model"]["model_state_dict"])
             yield self._engine

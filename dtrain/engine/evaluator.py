@@ -122,16 +122,15 @@ class Evaluator:
     def update_best(self, valid: dict[str, float], step: int, regular: bool) -> bool:
         """Take in a validation's metrics, and return whether they are the best. Only a regular one tries patience."""
         scores = self.scores
-        sign = self.sign
+        is_first = not scores.valid
         scores.valid = valid
         scores.matrices = self.matrices
         scores.valid_step = step
         name = self.metric
         if name not in valid:
-            hint = did_you_mean(name, valid) or f" There are: {', '.join(valid) or 'none'}."
-            if not self._estimator.ctx.best_metric:
-                hint += " Choose one as best_metric, with best_mode = min or max."
-            raise ConfigError(f"best_metric = {name!r}: validation gave no {name}.{hint}")
+            self._report_missing_goal(name, valid, is_first)
+            return False
+        sign = self.sign
         best = scores.best.get(name, -sign * math.inf)
         improved = math.isfinite(valid[name]) and (math.isnan(best) or sign * valid[name] > sign * best)
         if improved:
@@ -142,6 +141,20 @@ class Evaluator:
         elif regular:
             scores.stale += 1
         return improved
+
+    def _report_missing_goal(self, name: str, valid: Mapping[str, float], is_first: bool) -> None:
+        """Raise ConfigError if anything goes by the best score. Otherwise say once that there is none."""
+        ctx = self._estimator.ctx
+        names = ", ".join(valid) or "none"
+        if ctx.best_metric:
+            hint = did_you_mean(name, valid) or f" There are: {names}."
+            raise ConfigError(f"best_metric = {name!r}: validation gave no {name}.{hint}")
+        problem = f"Validation gave no metric whose name tells which way it improves ({names})"
+        way_out = "Choose one as best_metric, with best_mode = min or max."
+        if ctx.patience or ctx.best_mode or self._estimator.needs_best_metric:
+            raise ConfigError(f"{problem}. {way_out}")
+        if is_first:
+            log.valid.info("%s, so the last checkpoint counts as the best. %s", problem, way_out)
 
     # Validation.
 

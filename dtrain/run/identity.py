@@ -243,6 +243,14 @@ def _has_other_initial_weights(stored: StoredSettings, estimator: Estimator) -> 
     return not math.isclose(norm, stored.first_weights, rel_tol=1e-5)
 
 
+def has_other_training_samples(stored: StoredSettings, estimator: Estimator) -> bool:
+    """Whether the training set is known not to be the run's."""
+    if stored.samples not in (None, estimator.data.train.num_total):
+        return True
+    verdict = _compare_data(stored, estimator).get("train")
+    return verdict is not None and verdict.same is False
+
+
 def _compare_data(stored: StoredSettings, estimator: Estimator) -> dict[str, fingerprints.Verdict]:
     """Tell of each of the run's splits whether it is as the run began with it, or as the run left it."""
     splits = _named_splits(estimator)

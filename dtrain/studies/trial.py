@@ -160,4 +160,4 @@ class TrialRunner:
             return [*as_hook_list(app.build_hooks(estimator)), *extra_hooks]
 
         members = {"build_data": build_data, "build_hooks": build_hooks, "__module__": app.__module__}
-        return type(app.__name__, (app,), members)
+        return type(app.__name__, (app,), members | {"needs_best_metric": True})

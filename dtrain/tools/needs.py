@@ -8,7 +8,7 @@ from dtrain import log
 from dtrain.config.spec import RunSpec
 from dtrain.data import Data, Normalize
 from dtrain.estimator import Estimator
-from dtrain.run import data_outline
+from dtrain.run import data_outline, identity
 from dtrain.run.data_outline import Outline, OutlinedData
 
 _FORWARD = ("unpack", "forward", "pred")
@@ -59,6 +59,15 @@ def stand_in(spec: RunSpec, about: Mapping[str, Any], needs: Needs) -> Data | No
         log.data.info("build_data is called, since %s.", reason)
         return None
     return OutlinedData(outline, about)
+
+
+def warn_of_other_training_data(spec: RunSpec, estimator: Estimator) -> None:
+    """Warn if `build_data` has been called with other samples than the run's, since it may derive things from them."""
+    if spec.stored and estimator.data.train and identity.has_other_training_samples(spec.stored, estimator):
+        log.data.warning(
+            "build_data gives other training samples than the run had. If it derives anything from them, such as a"
+            " vocabulary or a mean, the results are wrong: restore the data, or put those values in the data's about."
+        )
 
 
 def _methods(cls: type[Estimator], outline: Outline, needs: Needs) -> tuple[str, ...]:

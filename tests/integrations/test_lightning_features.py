@@ -254,6 +254,29 @@ def test_the_module_may_stop_the_run_and_write_to_its_logger():
     assert len(events(result, "image")) == 1
 
 
+def test_a_histogram_goes_to_the_dashboard_as_its_statistics():
+    def on_train_epoch_end(self):
+        self.logger.experiment.add_histogram(f"v{self.logger.version}", torch.tensor([1, 3]), self.current_epoch)
+
+    result = dt.fit(tiny(on_train_epoch_end=on_train_epoch_end)(), loader(), max_ep=1)
+    values = {name: value for message in events(result, "mon") for name, value in message["values"].items()}
+    assert values == {"v0/mean": 2, "v0/std": 1, "v0/min": 1, "v0/max": 3}
+
+
+def test_a_schedule_may_go_by_the_length_of_the_loader():
+    def configure_optimizers(self):
+        self.trainer.fit_loop.setup_data()
+        steps = len(self.trainer.train_dataloader) * self.trainer.max_epochs
+        sgd = self.sgd()
+        return [sgd], [{"scheduler": lr_scheduler.CosineAnnealingLR(sgd, steps), "interval": "step"}]
+
+    assert_trains_as_under_lightning(tiny(configure_optimizers=configure_optimizers))
+
+
+def test_a_module_trains_that_logs_no_name_of_known_direction():
+    assert_trains_as_under_lightning(tiny(validation_step=lambda self, batch: self.log("val_nll", self.loss(batch))))
+
+
 def test_afterwards_the_module_can_be_copied_and_given_to_lightning():
     dt.fit(module := Tiny(), loader(), loader(21), max_ep=1)
     for each in (copy.deepcopy(module), pickle.loads(pickle.dumps(module)), module):
@@ -317,7 +340,7 @@ def nothing(self, *args):
         ({"training_step": lambda self, dataloader_iter: None}, "takes dataloader_iter"),
         ({"training_step": lambda self, batch: {"x": 1}}, "must return the loss"),
         ({"on_train_batch_start": lambda self, *args: -1}, "returns -1"),
-        ({"on_train_start": lambda self: self.trainer.fit_loop}, r"no self\.trainer\.fit_loop"),
+        ({"on_train_start": lambda self: self.trainer.test_loop}, r"no self\.trainer\.test_loop"),
         ({"on_train_start": lambda self: setattr(self.trainer, "max_epochs", 1)}, "max_epochs cannot be set"),
         (
             {"on_train_start": lambda self: self.logger.experiment.add_graph()},

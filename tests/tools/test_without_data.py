@@ -164,6 +164,16 @@ def test_what_only_build_data_can_give_is_taken_from_it(app, prepare, reason, ca
     assert f"build_data is called, since {reason}" in "".join(capsys.readouterr())
 
 
+@pytest.mark.parametrize(
+    ("samples", "differs"), [((X, Y), False), ((X + 1, Y), True), ((X[:9], Y[:9]), True)], ids=["same", "other", "fewer"]
+)
+def test_it_is_said_if_build_data_derives_things_from_other_samples(samples, differs, capsys):
+    _, trainer = trained(Centred)
+    torch.save(samples, "training.pt")
+    trainer.predict(X)
+    assert ("other training samples" in "".join(capsys.readouterr())) == differs
+
+
 def test_inputs_can_bring_their_own_transform(capsys):
     model, trainer = trained(Transformed)
     torch.testing.assert_close(trainer.predict(dt.data.Data(test=X, valid_transform=torch.neg)), model(-X))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -57,6 +58,26 @@ class SummaryWriter(StandIn):
     def add_scalars(self, main_tag: str, tag_scalar_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
         self._plot({f"{main_tag}/{tag}": value for tag, value in tag_scalar_dict.items()})
 
+    def add_histogram(self, tag: str, values: Any, *args: Any, **kwargs: Any) -> None:
+        numbers = torch.as_tensor(values).detach().float()
+        spread, mean = torch.std_mean(numbers, correction=0)
+        self.add_scalars(tag, {"mean": mean, "std": spread, "min": numbers.min(), "max": numbers.max()})
+
+    def add_figure(
+        self, tag: str, figure: Any, global_step: Any = None, close: bool = True, walltime: Any = None
+    ) -> None:
+        """Show a matplotlib figure, or a list of them."""
+        figures = figure if isinstance(figure, list) else [figure]
+        canvas_class = dt.require("matplotlib.backends.backend_agg", "add_figure").FigureCanvasAgg
+        images = []
+        for each in figures:
+            canvas = canvas_class(each)
+            canvas.draw()
+            images.append(np.asarray(canvas.buffer_rgba())[..., :3])
+            if close:
+                dt.require("matplotlib.pyplot", "add_figure").close(each)
+        self.add_images(tag, np.stack(images), dataformats="NHWC")
+
     def add_text(self, tag: str, text_string: str, *args: Any, **kwargs: Any) -> None:
         self._show(tag, text_string)
 
@@ -89,6 +110,7 @@ class Logger(StandIn):
     """Stands in for a TensorBoardLogger."""
 
     path = "self.logger"
+    version = 0  # each run has a folder of its own
 
     @property
     def experiment(self) -> SummaryWriter:
@@ -111,6 +133,15 @@ class Logger(StandIn):
     def log_hyperparams(self, params: Any, metrics: Any = None) -> None:
         values = params if isinstance(params, Mapping) else vars(params)
         self.experiment.add_text("hyperparameters", "\n".join(f"{key} = {value}" for key, value in values.items()))
+
+
+class FitLoop(StandIn):
+    """Serves the call by which Lightning's modules get at their loader in `configure_optimizers`."""
+
+    path = "self.trainer.fit_loop"
+
+    def setup_data(self) -> None:
+        """Do nothing, since the loaders are made before the optimizers."""
 
 
 class Strategy(StandIn):

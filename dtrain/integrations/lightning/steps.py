@@ -1,13 +1,14 @@
 """Calling a module's steps, with the hooks that lie around each."""
 
 import inspect
+import math
 from collections.abc import Mapping
+from inspect import Parameter
 from typing import Any
 
 from torch import Tensor
 
 from dtrain.errors import ConfigError
-from dtrain.estimator import takes
 from dtrain.integrations.lightning.classes import overrides
 from dtrain.integrations.lightning.events import Events
 from dtrain.utils import nests
@@ -29,7 +30,7 @@ class Steps:
         self._has_batch_start = overrides(module, "on_train_batch_start")
         self._has_before_backward = overrides(module, "on_before_backward")
         steps = ("training_step", "validation_step", "test_step", "predict_step")
-        self._takes_index = {name: _takes_batch_idx(getattr(module, name)) for name in steps}
+        self._most_arguments = {name: _most_arguments(getattr(module, name)) for name in steps}
         self._latest: tuple[Any, Any] | None = None  # the outputs and the batch, for `on_train_batch_end`
         self._predicted = 0  # batches
 
@@ -42,7 +43,7 @@ class Steps:
                 f"{type(module).__name__}.on_train_batch_start returns -1, and dtrain does not cut an epoch short. Give"
                 " the setting limit_train, or set self.trainer.should_stop."
             )
-        if self._takes_index["training_step"]:
+        if self._most_arguments["training_step"] > 1:
             outputs = module.training_step(batch, self._events.batch_idx)
         else:
             outputs = module.training_step(batch)
@@ -88,8 +89,8 @@ class Steps:
         name = f"{stage}_step"
         step = getattr(module, name)
         loader = () if dataloader_idx is None else (dataloader_idx,)
-        arguments = (batch, batch_idx, *loader) if self._takes_index[name] else (batch, *loader)
-        if loader and not takes(step, *arguments):
+        arguments = (batch, batch_idx, *loader) if self._most_arguments[name] > 1 else (batch, *loader)
+        if loader and len(arguments) > self._most_arguments[name]:
             raise ConfigError(f"With several loaders, {type(module).__name__}.{name} must take dataloader_idx too.")
         getattr(module, f"on_{stage}_batch_start")(batch, batch_idx, *loader)
         outputs = step(*arguments)
@@ -113,9 +114,12 @@ def batch_size(batch: Any) -> int:
     return first.shape[0] if first is not None and first.ndim else 1
 
 
-def _takes_batch_idx(step: Any) -> bool:
-    parameters = inspect.signature(step).parameters
-    return takes(step, "batch", "batch_idx") or len(parameters) > 2
+def _most_arguments(step: Any) -> float:
+    """How many positional arguments a step takes."""
+    kinds = [parameter.kind for parameter in inspect.signature(step).parameters.values()]
+    if Parameter.VAR_POSITIONAL in kinds:
+        return math.inf
+    return kinds.count(Parameter.POSITIONAL_ONLY) + kinds.count(Parameter.POSITIONAL_OR_KEYWORD)
 
 
 def _as_batch_outputs(outputs: Any) -> Any:

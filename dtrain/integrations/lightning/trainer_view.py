@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dtrain.errors import ConfigError
 from dtrain.integrations.lightning.checkpoint import to_lightning
 from dtrain.integrations.lightning.classes import base_of, import_beside
-from dtrain.integrations.lightning.stand_ins import Logger, PrecisionPlugin, StandIn, Strategy
+from dtrain.integrations.lightning.stand_ins import FitLoop, Logger, PrecisionPlugin, StandIn, Strategy
 from dtrain.utils import private
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ class TrainerView(StandIn):
         vars(self).update(
             logger=logger,
             loggers=[logger],
+            fit_loop=FitLoop(estimator),
             strategy=Strategy(estimator),
             precision_plugin=PrecisionPlugin(estimator),
             optimizers=[],
