@@ -165,7 +165,9 @@ def test_what_only_build_data_can_give_is_taken_from_it(app, prepare, reason, ca
 
 
 @pytest.mark.parametrize(
-    ("samples", "differs"), [((X, Y), False), ((X + 1, Y), True), ((X[:9], Y[:9]), True)], ids=["same", "other", "fewer"]
+    ("samples", "differs"),
+    [((X, Y), False), ((X + 1, Y), True), ((X[:9], Y[:9]), True)],
+    ids=["same", "other", "fewer"],
 )
 def test_it_is_said_if_build_data_derives_things_from_other_samples(samples, differs, capsys):
     _, trainer = trained(Centred)

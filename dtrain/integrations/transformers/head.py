@@ -137,7 +137,7 @@ def _parameters(model: Any) -> list[str]:
     """The names of forward's arguments. Through **kwargs, a user's forward also takes those of its base classes."""
     forwards = [model.forward]
     if has_own_forward(model) and _has_kwargs(model.forward):
-        forwards += [cls.forward for cls in type(model).__mro__ if "forward" in vars(cls)]
+        forwards += [vars(cls)["forward"] for cls in type(model).__mro__ if "forward" in vars(cls)]
     return list(dict.fromkeys(name for forward in forwards for name in inspect.signature(forward).parameters))
 
 
