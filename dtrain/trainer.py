@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial, wraps
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torch import Tensor
 
@@ -20,7 +20,6 @@ from dtrain.config.config import Config
 from dtrain.config.opt import Frozen
 from dtrain.config.paths import local_path
 from dtrain.config.schema import Schema
-from dtrain.config.secrets import mask_argv
 from dtrain.config.sources import GivenValue, collect_given_values
 from dtrain.data.splits.steps_only import can_validate
 from dtrain.engine.build import Engine, build
@@ -33,6 +32,7 @@ from dtrain.reporting.profiling import Profile
 from dtrain.reporting.terminal import Terminal, format_confusion_matrix, format_scores
 from dtrain.result import Result
 from dtrain.run import announce, identity, lifecycle, start
+from dtrain.run.invocation import CommandLine, Origin
 from dtrain.run.job import JobTracker
 from dtrain.run.resolve import resolve
 from dtrain.run.signals import Interrupted, Signals
@@ -59,13 +59,6 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 FilePath = str | PathLike[str]
 _PURPOSES = {"valid": "validate", "test": "test"}  # of scoring, by split
 Which = str | int | Path  # a checkpoint: "best", "latest", a step or a path
-
-
-class CommandLine(NamedTuple):
-    """The flags that `dt.main` was started with, and the words that they were typed as."""
-
-    flags: Sequence[GivenValue]
-    words: Sequence[str]
 
 
 def _on_all_ranks(method: Method) -> Method:
@@ -133,9 +126,7 @@ class Trainer:
 
         A finished run is not trained again. After a signal such as Ctrl-C it saves, then raises KeyboardInterrupt.
         """
-        argv = None
-        if self._command_line:
-            argv = mask_argv(self._command_line.words, list(self.config.secrets.values()))
+        origin = Origin.of(self._command_line, self.config)
         job = JobTracker(self._spec, self._given, self.cluster)
         self._folder = self._folder or job.previous_folder(self.ctx.work_dir)
         with self._attached() as terminal, ExitStack() as stack:
@@ -144,7 +135,7 @@ class Trainer:
             signals = stack.enter_context(Signals().installed())
             dashboard = None
             for spec in lifecycle.segments(job.claim(self._spec), self.cluster):
-                with start.open_run(spec, self.cluster, self, signals, terminal.on_message, argv) as loop:
+                with start.open_run(spec, self.cluster, self, signals, terminal.on_message, origin) as loop:
                     self._engine = loop.engine
                     self._folder = loop.reporter.folder
                     if self.ctx.dashboard and not dashboard and (server := loop.reporter.server):
@@ -159,7 +150,7 @@ class Trainer:
                     if loop.end:
                         history = self.cluster.from_chief(loop.reporter.history)
                         best = self.cluster.from_chief(lambda: checkpoints.choose(self.run_dir, "best").absolute())
-                        announce.log_run_end(loop, argv)
+                        announce.log_run_end(loop, origin.program)
             if dashboard:
                 self._keep_dashboard_up(dashboard, signals)
         if signals.received:

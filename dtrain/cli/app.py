@@ -13,7 +13,9 @@ from dtrain.cluster.launch import rank
 from dtrain.config.schema import Schema
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator
-from dtrain.trainer import CommandLine, Trainer
+from dtrain.run.fork_requests import require_fork_folder
+from dtrain.run.invocation import CommandLine, Invocation
+from dtrain.trainer import Trainer
 
 EXIT_FAILURE = 1
 EXIT_USAGE = 2  # a mistake in the settings, the estimator or the input
@@ -73,7 +75,8 @@ def _run(estimator: type[Estimator], argv: list[str]) -> int:
     """Run the subcommand, and return the exit status."""
     parsed = flags.parse(Schema(estimator.Settings), argv, COMMANDS, OPTIONS, SWITCHES)
     command = parsed.command or ("validate" if parsed.valid_only else "train")
-    config_arguments = {"config": parsed.config, "command_line": CommandLine(parsed.flags, [sys.argv[0], *argv])}
+    command_line = CommandLine(parsed.flags, [sys.argv[0], *argv], Invocation.of_process(argv))
+    config_arguments = {"config": parsed.config, "command_line": command_line}
     if parsed.explain:
         flags.explain(Trainer(estimator, **config_arguments).config)
         return 0
@@ -82,7 +85,9 @@ def _run(estimator: type[Estimator], argv: list[str]) -> int:
 
         method: Any = partial(sweep, estimator, **config_arguments)
     else:
-        method = getattr(Trainer(estimator, **config_arguments), command.replace("-", "_"))
+        trainer = Trainer(estimator, **config_arguments)
+        require_fork_folder(trainer.config)
+        method = getattr(trainer, command.replace("-", "_"))
     options = flags.given_options(parsed, OPTIONS)
     unexpected = options.keys() - inspect.signature(method).parameters.keys()
     if unexpected:

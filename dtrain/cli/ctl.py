@@ -7,11 +7,11 @@ from typing import Any
 
 from dtrain.config.paths import run_path, url_of
 from dtrain.errors import ConfigError, did_you_mean
-from dtrain.link import display
+from dtrain.link import display, journal
 from dtrain.link.address import TOKEN_VARIABLE
 from dtrain.link.client import Client
 from dtrain.link.folders import find_runs, status_of
-from dtrain.link.messages import Command
+from dtrain.link.messages import Command, ForkOrder
 from dtrain.link.status import STATUS, is_live, is_locked
 
 # The commands that `dtrain ctl` accepts, with their help. `Command` says how to add one.
@@ -26,6 +26,7 @@ USAGE = {
     "validate": "validate now",
     "stop": "save, then end the run",
     "rollback [STEP]": "go to a checkpoint, or to before a harmful or the last change; the run need not be live",
+    "fork [STEP] [K=V]": "try other settings, or lr=RATE, in a new run beside this one; from now, best or a step",
     "checkpoints": "list the checkpoints that are kept, and why",
     "skip": "pass over the next batch",
     "profile": "profile the next few steps, and print where their time went",
@@ -55,6 +56,8 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError(f"--timeout needs a number of seconds above 0, not {args.timeout:g}.")
     if command.a == "rollback" and (folder / "checkpoints").is_dir() and not is_live(folder):
         _roll_back_offline(folder, command)
+    elif command.a == "fork" and (folder / STATUS).exists() and (advice := _fork_by_hand(folder, command)):
+        print(advice)
     elif command.a == "status" and (folder / STATUS).exists():
         print(_format_status(status_of(folder)))
     else:
@@ -75,6 +78,25 @@ def _roll_back_offline(folder: Path, command: Command) -> None:
 
     ack = offline.rollback(folder, command)
     print(f"{command}: {display.outcome(ack)}. The run's next start goes on from there.")
+
+
+def _fork_by_hand(folder: Path, command: Command) -> str:
+    """How to make a fork that the run cannot start itself, or "" if it can."""
+    from dtrain.storage.checkpoints import read_tree
+    from dtrain.summaries.restart import how_to_fork
+    from dtrain.summaries.summary import StartMessage
+
+    start = StartMessage.model_validate([{}, *journal.read(folder, "start")][-1])
+    why = start.no_forks if is_locked(folder) else "the run is not live here"
+    if not why:
+        return ""
+    order = ForkOrder.model_validate(command.val)
+    for key in order.settings:
+        if key not in (*start.settings, "fork_lr"):
+            raise ConfigError(f"{key} is not a setting.{did_you_mean(key, start.settings)}")
+    order.at = read_tree(folder).fork_source(order.at).place
+    advice = how_to_fork(start, folder.absolute(), order)
+    return f"Nothing was started: {display.printable(why)}. To fork it{advice.how}:\n{display.printable(advice.text)}"
 
 
 def _connect(target: str, folder: Path) -> Client:

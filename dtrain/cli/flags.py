@@ -10,9 +10,10 @@ from rich.text import Text
 
 from dtrain.config import ini
 from dtrain.config.config import Config
+from dtrain.config.paths import local_path
 from dtrain.config.schema import Declaration, Schema
 from dtrain.config.secrets import first_secret
-from dtrain.config.sources import FLAG, GivenValue
+from dtrain.config.sources import FLAG, GivenValue, from_file
 from dtrain.errors import ConfigError, did_you_mean
 from dtrain.log import MASK
 from dtrain.utils.text_table import text_table
@@ -70,6 +71,13 @@ def parse(
             hint = f" Did you mean -c {word}?" if word.endswith(".ini") else did_you_mean(word, commands)
             raise ConfigError(f"{word} is not expected here.{hint or ' See --help.'}")
         parsed.command = word
+    for file, key in parsed.setting_from:
+        entries = [
+            entry for entry in from_file(local_path(file, "--setting_from"), schema) if entry.key.lower() == key.lower()
+        ]
+        if not entries:
+            raise ConfigError(f"--setting_from: {file} does not give {key}.")
+        parsed.flags[:0] = entries
     return parsed
 
 
@@ -93,6 +101,14 @@ def _base_parser(commands: Mapping[str, str]) -> _Parser:
     )
     parser.add_argument(
         "--set", action=_CollectSetting, metavar="SECTION.KEY=VALUE", help="A value in one of the app's sections."
+    )
+    parser.add_argument(
+        "--setting_from",
+        action="append",
+        default=[],
+        nargs=2,
+        metavar=("FILE", "KEY"),
+        help="Take only KEY from a config file.",
     )
     parser.add_argument("--explain", action="store_true", help="Print each setting with its origin, and exit.")
     parser.add_argument("--valid_only", "--valid-only", action="store_true", help="The same as the command validate.")

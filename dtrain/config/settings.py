@@ -62,7 +62,7 @@ def _check_optional_length(value: Any) -> None:
 
 
 def _check_fork_point(value: Any) -> None:
-    if value is not None and not re.fullmatch(r"best|latest|\d+[a-z]", str(value)):
+    if value is not None and not re.fullmatch(r"best|latest|\d+([a-z]|@\d+)", str(value)):
         curves.Length.parse(value)
 
 
@@ -138,13 +138,15 @@ OPERATIONAL_SETTINGS = (
     "loggers", "monitor", "monitor_steps", "debug.level", "debug.channel", "shard", "shard_blocks",
     "checkpoint_activations", "nproc",
 )  # fmt: skip
+# These say how a fork leaves its parent, and so are not handed on to its own forks.
+FORK_SETTINGS = ("fork_from", "fork_at", "fork_lr")
 # Cross-validation. An app that declares one of these, in any way, divides its data itself.
 FOLD_SETTINGS = ("folds", "fold")
 # An app may have had a setting or a section of one of these names before dtrain did, and then keeps it.
 SHADOWABLE_SETTINGS = (
-    "fork_from", "fork_at", "on_spike", "allow_coupling", "cache", "limit_train", "limit_valid", "loggers", "shard",
-    "shard_blocks", "checkpoint_activations", "mix", "nproc",
-    *FOLD_SETTINGS,
+    "on_spike", "allow_coupling", "cache", "limit_train", "limit_valid", "loggers", "shard", "shard_blocks",
+    "checkpoint_activations", "mix", "nproc",
+    *FORK_SETTINGS, *FOLD_SETTINGS,
 )  # fmt: skip
 # The headings of --help and of the manual's table, each under the name of the setting that it begins with.
 TOPICS = {
@@ -288,6 +290,9 @@ class Settings(BaseModel):
     )
     fork_at: Annotated[str | None, _validated_by(_check_fork_point, None)] = setting(
         None, 'Where the fork begins: epochs, "500 steps", best or latest (the default).', fixed="it has begun already"
+    )
+    fork_lr: float | None = setting(
+        None, "The rate where the fork begins. The curve carries on from there.", ge=0, fixed="it has begun already"
     )
 
     schedule: Annotated[list[Any], _validated_by(parse_schedule, [])] = setting(

@@ -37,6 +37,7 @@ from dtrain.progress import limit_reached
 from dtrain.reporting.reporter import Reporter
 from dtrain.run import profile_requests
 from dtrain.run.commands import CommandRunner
+from dtrain.run.fork_requests import ForkRequests
 from dtrain.run.inbox import Inbox, RankMessage
 from dtrain.run.memory_recovery import MemoryRecovery
 from dtrain.run.recovery import Recovery
@@ -101,8 +102,9 @@ class Loop:
         self._profiles = profile_requests.ProfileRequests(
             state.estimator, self.cluster, steering.changes, reporter.folder
         )
+        self.forks = ForkRequests(engine, checkpointer, run_dir)
         self.commands = CommandRunner(
-            engine, self.inbox, checkpointer, rollbacks, self.safeguard, reporter, self._profiles, signals
+            engine, self.inbox, checkpointer, rollbacks, self.safeguard, reporter, self._profiles, self.forks, signals
         )
         self._repeat_check = checkpointer.repeat_check
         self._undo = StepUndo(state.estimator, state.app)

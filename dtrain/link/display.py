@@ -54,11 +54,17 @@ def command(ack: dict[str, Any]) -> str:
     words = [ack.get("a"), ack.get("key"), ack.get("val")]
     if ack.get("key") == "lr":  # "lr 0.1" is short for "set lr 0.1"
         words = words[1:]
+    if ack.get("a") == "fork" and isinstance(order := ack.get("val"), dict):
+        settings = order.get("settings", {}).items()
+        words = ["fork", order.get("at"), *(f"{'lr' if key == 'fork_lr' else key}={text}" for key, text in settings)]
     return " ".join(f"{word:.6g}" if isinstance(word, float) else str(word) for word in words if word is not None)
 
 
 def outcome(ack: dict[str, Any]) -> str:
     """Describe the result of a command, from its ack."""
+    if ack.get("fork"):
+        verb = "is still starting" if ack.get("starting") else "trains"
+        return f"{ack['fork']} {verb} from step {number(ack.get('s'))}" if ack.get("ok") else str(ack.get("why"))
     if not ack.get("ok"):
         return f"refused: {ack.get('why')}"
     if ack.get("a") == "rollback":

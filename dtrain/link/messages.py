@@ -24,11 +24,12 @@ RESERVED = frozenset({"t", "v", "ts", "ep", "s", "lr", "losses", "by_hand", "bes
 MAX_TEXT = 100_000  # characters in a `text` message
 MAX_ROWS = 200  # in a `table` message
 MAX_CLASSES = 20  # in a `confusion` message
+MAX_FORKS = 3  # that commands have started from one run and its forks, and that train at a time
 
 # What a steering command can ask for. `Command` says how to add one.
 Action = Literal[
     "set", "scale", "reset", "pause", "resume", "save", "validate", "stop", "status", "rollback", "profile", "skip",
-    "divide", "divide_valid",
+    "divide", "divide_valid", "fork",
 ]  # fmt: skip
 # The actions by which a run records the passes that it needed once memory ran out, with the phase of each.
 DIVIDING_ACTIONS = {"divide": "train", "divide_valid": "valid"}
@@ -69,6 +70,39 @@ def prefixes(*kinds: str) -> tuple[bytes, ...]:
     return tuple(f'{{"t":"{kind}"'.encode() for kind in kinds)
 
 
+class ForkOrder(BaseModel):
+    """The value of a `fork` command: where the fork begins, and the settings that it changes, as text."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    at: str = "now"
+    settings: dict[str, str] = {}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not re.fullmatch(r"now|best|[0-9]{1,15}([a-z]|@[0-9]{1,9})?", self.at):
+            raise ValueError(
+                f"fork takes now, best or the step of a checkpoint, and then KEY=VALUE, not {self.at!r:.50}"
+            )
+        for key, text in self.settings.items():
+            if not (re.fullmatch(r"\w[\w.]*", key) and text.isprintable()):
+                raise ValueError(f"{f'{key}={text}'!r:.50} is not a setting and its value")
+        return self
+
+    @staticmethod
+    def fields_in(words: Sequence[Any]) -> dict[str, Any]:
+        """The fields, still unchecked, that words such as ("1200", "lr=0.01") give. `lr` is short for fork_lr."""
+        texts = [str(word) for word in words]
+        at = texts.pop(0).replace(",", "") if texts and "=" not in texts[0] else "now"
+        settings = {}
+        for text in texts:
+            key, equals, value = text.partition("=")
+            if not equals:
+                raise ConfigError(f"fork takes each setting as KEY=VALUE, not {text!r:.50}")
+            settings["fork_lr" if key == "lr" else key] = value.strip()
+        return {"at": at, "settings": settings}
+
+
 class Command(BaseModel):
     """A well-formed steering command, which the trainer may still refuse.
 
@@ -97,6 +131,10 @@ class Command(BaseModel):
         elif self.a == "rollback":
             if self.val is not None and not re.fullmatch(r"best|\d{1,15}[a-z]?", str(self.val)):
                 raise ValueError(f"rollback takes the step of a checkpoint, not {self.val!r:.50}")
+        elif self.a == "fork":
+            if not isinstance(self.val, dict):
+                raise ValueError(f"fork takes a mapping with at and settings, not {self.val!r:.50}")
+            ForkOrder.model_validate(self.val)
         elif self.a in DIVIDING_ACTIONS:
             if type(self.val) is not int or self.val < 1:
                 raise ValueError(f"{self.a} takes a number of passes, not {self.val!r:.50}")
@@ -126,6 +164,8 @@ class Command(BaseModel):
     def from_words(cls, words: Sequence[Any]) -> Self:
         """Parse a command as `dtrain ctl` takes it: ("lr", 0.01), ("set", "momentum", "0.8"), ("pause",)."""
         action, *rest = ["set", *words] if words[0] == "lr" else words
+        if action == "fork":
+            return cls.read({"a": action, "val": ForkOrder.fields_in(rest)})
         key = rest.pop(0) if action == "set" and rest else None
         if len(rest) > 1 or (key is not None and not rest):
             raise ConfigError(f"{key or action} takes one value, not {len(rest)}")

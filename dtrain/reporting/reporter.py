@@ -8,6 +8,7 @@ from time import monotonic, time
 from typing import Any
 
 from dtrain import log
+from dtrain.config.form import describe_settings
 from dtrain.config.paths import address_of
 from dtrain.config.spec import StoredSettings
 from dtrain.errors import Error, describe_error
@@ -102,8 +103,8 @@ class Reporter:
     def _epochs(self) -> float:
         return self._progress.epochs(self._estimator.data.train.num_total)
 
-    def started(self, stored: StoredSettings, changed: dict[str, Any], argv: Sequence[str] | None) -> None:
-        """Send the `start` message."""
+    def started(self, stored: StoredSettings, changed: dict[str, Any], invoked: Message) -> None:
+        """Send the `start` message. `invoked` has its fields that say how the app was started."""
         extent = self._steering.rates.extent
         best_metric, best_mode = self._goal()
         self.send(
@@ -122,7 +123,9 @@ class Reporter:
             task=task_digest(stored, self._estimator, best_metric),
             rebatched=extent.rebatched,
             parent=stored.fork and stored.fork.model_dump(include={"run", "line", "step"}),
-            command=argv,
+            **invoked,
+            declared=describe_settings(self._steering.config, self._steering.settable()),
+            mix=self._estimator.data.train.own_weights,
             cwd=str(self._steering.config.cwd),
             provenance=stored.provenance,
         )

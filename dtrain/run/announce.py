@@ -1,7 +1,6 @@
 """The first and the last lines that a run prints."""
 
 import math
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from dtrain.engine.build import Engine
 from dtrain.engine.loop import Loop
 from dtrain.engine.runtime import Runtime
 from dtrain.estimator import Estimator, all_layers
-from dtrain.link.command_line import as_keywords, with_flags
+from dtrain.link.command_line import Program, instruction
 from dtrain.reporting.terminal import format_scores
 from dtrain.steering.schedulers import SchedulerCurve
 
@@ -50,8 +49,8 @@ def log_run_start(spec: RunSpec, engine: Engine, folder: Path, differences: Sequ
         log.std.warning('The run ends before its warm-up does. A bare length is in epochs, unlike "500 steps".')
 
 
-def log_run_end(loop: Loop, argv: Sequence[str] | None) -> None:
-    """Log how the run ended, and how to go on with it. `argv` is the command line, if there was one."""
+def log_run_end(loop: Loop, program: Program | None) -> None:
+    """Log how the run ended, and how to go on with it. `program` starts its app, if a command line can."""
     assert loop.end
     state, reason = loop.end
     scores = loop.evaluator.scores
@@ -62,15 +61,16 @@ def log_run_end(loop: Loop, argv: Sequence[str] | None) -> None:
     log.std.info(line)
 
     finished = state == "finished"
-    settings = {"model_dir": address_of(loop.reporter.folder)}
+    cwd = loop.steering.config.cwd
+    has_moved = program and Path(program.cwd) != cwd
+    settings = {"model_dir": address_of(cwd / loop.reporter.folder if has_moved else loop.reporter.folder)}
     if finished:  # the reason is the setting whose limit was reached
         settings[reason] = 2 * loop.steering.ctx[reason]
+    advice = instruction(program, settings)
     launch = detect_launch()
-    launcher = launch.launcher if launch.is_external and loop.cluster.size > 1 else ""
-    interpreter = [] if launcher == "torchrun" else ["python"]
-    command = as_keywords(settings) if argv is None else shlex.join([*interpreter, *with_flags(argv, settings)])
-    under_launcher = f", under {launcher} as before" if launcher else ""
-    log.std.info("To %s%s: %s", "train on" if finished else "resume", under_launcher, command)
+    if not program and launch.is_external and loop.cluster.size > 1:
+        advice.how = f", under {launch.launcher} as before"
+    log.std.info("To %s%s: %s", "train on" if finished else "resume", advice.how, advice.text)
 
 
 def _ends_during_warmup(estimator: Estimator, extent: curves.Extent) -> bool:

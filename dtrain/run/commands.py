@@ -13,6 +13,7 @@ from dtrain.engine.evaluator import Abandoned
 from dtrain.errors import ConfigError
 from dtrain.link.messages import Command
 from dtrain.reporting.reporter import Reporter
+from dtrain.run.fork_requests import ForkRequests
 from dtrain.run.inbox import Inbox
 from dtrain.run.profile_requests import ProfileRequests
 from dtrain.run.rollback import Rollbacks
@@ -33,6 +34,7 @@ class CommandRunner:
         safeguard: Safeguard,
         reporter: Reporter,
         profiles: ProfileRequests,
+        forks: ForkRequests,
         signals: Signals,
     ) -> None:
         self._steering = engine.steering
@@ -46,6 +48,7 @@ class CommandRunner:
         self._safeguard = safeguard
         self._reporter = reporter
         self._profiles = profiles
+        self._forks = forks
         self._signals = signals
         self.paused = False
 
@@ -89,6 +92,7 @@ class CommandRunner:
                 self._answer(command, by, refusal=str(error))
             agreed.popleft()
             self._reporter.send_acks()
+        self._forks.poll()
         return obeyed
 
     def _obey(self, command: Command, by: str) -> None:
@@ -99,6 +103,8 @@ class CommandRunner:
             self._steering.record_and_apply(change, by)
         elif command.a == "rollback":
             self._rollbacks.obey(command, by)
+        elif command.a == "fork":
+            self._forks.obey(command, by)
         elif command.a == "profile":
             if self.paused:
                 raise ConfigError("the run is paused")
@@ -136,4 +142,5 @@ class CommandRunner:
         for command, by in (*self._inbox.take_unanswered(), *self._profiles.waiting):
             self._answer(command, by, refusal="the run has ended")
         self._profiles.waiting.clear()
+        self._forks.close()
         self._reporter.send_acks()

@@ -53,8 +53,9 @@ def _find_run(early: Sources, known_folder: Path | None) -> _FoundRun:
     remote_runs.refresh(folder, journal=False)
     if folder and (stored := run_dir.read_stored(folder)) and not _is_replanned_fork(stored, parent, fork_at):
         return _FoundRun(folder, stored, list(run_dir.edits(folder)))
-    if fork_at and not parent:
-        raise early["fork_at"][-1].setting_error("which run is to be forked? Give fork_from too")
+    for key in ("fork_at", "fork_lr"):
+        if early.builtin(key) is not None and not parent:
+            raise early[key][-1].setting_error("which run is to be forked? Give fork_from too")
     return _FoundRun(folder, forks.plan(parent, fork_at or "latest") if parent else None, [])
 
 

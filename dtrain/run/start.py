@@ -5,7 +5,7 @@ checkpoint, has `build` make the engine and restore it, records what this start 
 it, lifecycle.py calls the hooks' `begin`, which lets the user's state be put back, and runs the loop.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
@@ -14,7 +14,8 @@ import torch
 from dtrain import log, sharding
 from dtrain.cluster.local import Cluster
 from dtrain.config.paths import url_of
-from dtrain.config.settings import LENGTH_SETTINGS, OPERATIONAL_SETTINGS, parse_schedule
+from dtrain.config.settings import FORK_SETTINGS, LENGTH_SETTINGS, OPERATIONAL_SETTINGS, parse_schedule
+from dtrain.config.sources import FLAG
 from dtrain.config.spec import RunSpec, StoredSettings
 from dtrain.data.splits.steps_only import can_validate
 from dtrain.engine.build import Engine, build
@@ -28,9 +29,10 @@ from dtrain.reporting import provenance
 from dtrain.reporting.loggers.processes import check_installed, send_missed
 from dtrain.reporting.reporter import Listener
 from dtrain.run import announce, identity
+from dtrain.run.invocation import Origin
 from dtrain.run.signals import Signals
 from dtrain.storage import remote_runs
-from dtrain.storage.changes import ChangeLog, changes_to_replay
+from dtrain.storage.changes import USER, ChangeLog, changes_to_replay
 from dtrain.storage.checkpoints import Checkpoint
 from dtrain.storage.run_dir import CONFIG, LOG, RunDir, settings_fields
 
@@ -39,7 +41,7 @@ _WITHOUT_EFFECT_ON_STEPS = (*OPERATIONAL_SETTINGS, *LENGTH_SETTINGS, "patience")
 
 @contextmanager
 def open_run(
-    spec: RunSpec, cluster: Cluster, trainer: Any, signals: Signals, listener: Listener, argv: Sequence[str] | None
+    spec: RunSpec, cluster: Cluster, trainer: Any, signals: Signals, listener: Listener, origin: Origin
 ) -> Iterator[Loop]:
     """Yield the run's loop, at its latest checkpoint and with its datalink open. A finished run's has its `end`.
 
@@ -75,7 +77,8 @@ def open_run(
                 log_file.path = run_dir.path / LOG
             loop = Loop(engine, signals, cluster.broadcast(run_dir.shown if run_dir else None), run_dir, rows)
             stack.enter_context(_report_failure(loop))
-            _apply_and_publish(spec, loop, run_dir, listener, argv)
+            loop.forks.allow(origin)
+            _apply_and_publish(spec, loop, run_dir, listener, origin)
 
         trains = not loop.end
         yield loop
@@ -148,11 +151,25 @@ def _record_changes(spec: RunSpec, engine: Engine, is_resume: bool) -> None:
         steering.changes.record_restart(step, spec.restart_changes())
     elif source := spec.config.ctx.replay:
         steering.changes.record_replay(engine.runtime.cluster.from_chief(lambda: changes_to_replay(source)))
+    if spec.forking:
+        _record_fork_changes(spec, engine)
 
 
-def _apply_and_publish(
-    spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener, argv: Sequence[str] | None
-) -> None:
+def _record_fork_changes(spec: RunSpec, engine: Engine) -> None:
+    """Record a fork's `fork_lr`, and each flag that gives a setting the value that its parent was steered away from."""
+    steering = engine.steering
+    step = engine.state.progress.step
+    in_force = steering.settings_as_json()
+    values = spec.config.json_values()
+    recorded = spec.restart_changes()
+    for key in steering.settable():
+        if key not in recorded and spec.config.sources[key][-1].origin == FLAG and values[key] != in_force[key]:
+            steering.changes.record_restart(step, {key: (values[key], values[key])})
+    if (rate := spec.config.builtin("fork_lr")) is not None:
+        steering.changes.acknowledge(steering.check(Command(a="set", key="lr", val=rate)), USER, step)
+
+
+def _apply_and_publish(spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener, origin: Origin) -> None:
     """Put this start's changes in force, store its settings, and announce it."""
     engine = loop.engine
     estimator = engine.state.estimator
@@ -165,10 +182,12 @@ def _apply_and_publish(
         _save_before_changes(spec, loop, run_dir)
     engine.steering.replay_changes(loop.safeguard.pin_before_change)
 
-    differences = engine.runtime.cluster.from_chief(lambda: _publish(spec, loop, run_dir, run_identity, listener, argv))
+    differences = engine.runtime.cluster.from_chief(
+        lambda: _publish(spec, loop, run_dir, run_identity, listener, origin)
+    )
     announce.log_run_start(spec, engine, loop.reporter.folder, differences)
     if spec.stored:
-        same_batches = not spec.changed().keys() - {*_WITHOUT_EFFECT_ON_STEPS, "fork_from", "fork_at"}
+        same_batches = not spec.changed().keys() - {*_WITHOUT_EFFECT_ON_STEPS, *FORK_SETTINGS}
         loop.checkpointer.repeat_check.after_restore(same_batches)
 
 
@@ -190,7 +209,7 @@ def _publish(
     run_dir: RunDir | None,
     run_identity: dict[str, Any],
     listener: Listener,
-    argv: Sequence[str] | None,
+    origin: Origin,
 ) -> list[str]:
     """Open the datalink and write the start to the folder, on the chief. Returns what differs from the last start."""
     assert run_dir
@@ -202,12 +221,13 @@ def _publish(
         threads=torch.get_num_threads(),
         channels_last=runtime.channels_last,
     )
-    stored.provenance = provenance.describe(spec.estimator, runtime.device, argv, list(spec.config.secrets.values()))
+    secrets = list(spec.config.secrets.values())
+    stored.provenance = provenance.describe(spec.estimator, runtime.device, origin.argv, secrets)
     if spec.stored and spec.stored.fork:
         stored.fork = spec.stored.fork.model_copy(update={"legs": []})
 
     loop.reporter.open(loop.inbox.receive, listener, spec.config.loggers())
-    loop.reporter.started(stored, spec.changed(), argv)
+    loop.reporter.started(stored, spec.changed(), origin.start_fields())
     loop.checkpointer.wait_alone()
     if spec.until is None:  # only now that its changes are in the journal, or a kill would lose them
         run_dir.store(stored, spec.config.to_ini())

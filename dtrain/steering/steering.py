@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -117,6 +118,18 @@ class Steering:
             command = Command.read({"a": "set", "key": key, "val": to_jsonable_python(value), "id": command.id})
         self.rates.validate_command(self._progress.step if step is None else step, command)
         return command
+
+    def settable(self) -> list[str]:
+        """The live settings that this run has a use for."""
+        config = self.config
+        keys = []
+        for key in (key for key, declared in config.schema.items() if declared.live):
+            with suppress(ConfigError):
+                self._require_settable(key, None)
+                keys.append(key)
+        if not (self._estimator.data.train.own_weights or "mix" in config.schema.shadowed):
+            keys.remove("mix")
+        return keys
 
     def _require_settable(self, key: str, value: Any) -> None:
         schema = self.config.schema

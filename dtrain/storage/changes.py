@@ -91,7 +91,7 @@ class ChangeLog:
         if why:
             fields |= {"ok": False, "why": why}
             if _holds_secret(command):
-                fields["val"] = MASK
+                fields["val"] = {} if command.a == "fork" else MASK
         self._record(change.to_ack() | fields)
         return change
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dtrain.config.paths import address_of, run_path
-from dtrain.config.settings import LENGTH_SETTINGS, OPERATIONAL_SETTINGS
+from dtrain.config.settings import FORK_SETTINGS, LENGTH_SETTINGS, OPERATIONAL_SETTINGS
 from dtrain.config.spec import Fork, StoredSettings
 from dtrain.curves import Extent, Length
 from dtrain.errors import ConfigError
@@ -24,7 +24,7 @@ from dtrain.summaries.summary import finite_or_none
 from dtrain.utils.files import atomic_write, explain_write_errors, is_whole, replace_file
 
 _COPY_ATTEMPTS = 5  # a live parent may prune a checkpoint while it is being copied
-_NOT_INHERITED = ("name", "tag", "replay", "fork_from", "fork_at", "port", "dashboard", "time_limit")
+_NOT_INHERITED = ("name", "tag", "replay", *FORK_SETTINGS, "port", "dashboard", "time_limit")
 
 
 class ForkPoint(NamedTuple):
@@ -108,7 +108,7 @@ def _loss_at(parent: Path, point: ForkPoint) -> float | None:
 
 
 def _resolve_fork_point(parent: Path, tree: Tree, at: str) -> ForkPoint:
-    """Parse `at`, which is "best", "latest", a lettered checkpoint such as "1453b", or a length."""
+    """Parse `at`, which is "best", "latest", a checkpoint such as "1453b" or "1453@2", or a length."""
     latest = tree.latest()
     if at in ("best", "latest"):
         if not latest:
@@ -118,6 +118,11 @@ def _resolve_fork_point(parent: Path, tree: Tree, at: str) -> ForkPoint:
     if re.fullmatch(r"\d+[a-z]", at):
         info = tree.find(at)
         return ForkPoint(info.line, info.step)
+    if "@" in at:
+        step, line = map(int, at.split("@"))
+        if line > tree.head or not (tree.at(line, step) or _loss_at(parent, ForkPoint(line, step)) is not None):
+            raise ConfigError(f"{parent} has no step {step:,} on line {line}")
+        return ForkPoint(line, step)
 
     start = next(reversed(history.surviving(parent, ("start",))), {})
     extent = Extent(start.get("steps_per_epoch"), start.get("total"), start.get("rebatched", ()))

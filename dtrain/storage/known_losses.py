@@ -4,13 +4,13 @@ import math
 from pathlib import Path
 from typing import Any
 
-from dtrain.config.settings import OPERATIONAL_SETTINGS
+from dtrain.config.settings import FORK_SETTINGS, OPERATIONAL_SETTINGS
 from dtrain.link import journal
 from dtrain.link.messages import Message, is_change, step_losses
 from dtrain.link.view import REWINDING_KINDS, View, parent_and_new_line
 
 # The settings that cannot affect a step's loss. What a replay changes is recorded as commands.
-_IRRELEVANT_SETTINGS = (*OPERATIONAL_SETTINGS, "fork_from", "fork_at", "replay")
+_IRRELEVANT_SETTINGS = (*OPERATIONAL_SETTINGS, *FORK_SETTINGS, "replay")
 
 
 def losses_after(folder: Path, step: int) -> dict[int, float]:

@@ -25,6 +25,8 @@ def reasons_to_keep(tree: Tree, keep: int) -> dict[str, list[str]]:
     hold(tree.latest(), "latest")
     hold(tree.best(), "best")
     hold(tree.rollback_target, "being rolled back to")
+    for info in tree.being_forked:
+        hold(info, "being forked")
     for pin in (*tree.pins_along(), *tree.pins_along(spikes=True)):
         hold(tree.pinned(pin), f"before {', '.join(pin.causes)}")
     along = tree.along()
@@ -87,6 +89,7 @@ def describe_kept(tree: Tree, keep: int) -> list[dict[str, object]]:
         {
             "label": tree.label(info),
             "step": info.step,
+            "line": info.line,
             "branch": branch_of(info),
             "score": info.valid.get(tree.metric),
             "size": info.size,

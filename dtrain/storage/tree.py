@@ -56,6 +56,11 @@ class Info(BaseModel):
             name += "-unsettled"
         return name
 
+    @property
+    def place(self) -> str:
+        """The step and the line, as `fork_at` takes them. Unlike a label, this means the same after any rollback."""
+        return f"{self.step}@{self.line}"
+
 
 class Pin(BaseModel):
     """A hold on the checkpoint from just before a change or a loss spike, with how good the run was then."""
@@ -100,6 +105,7 @@ class Tree(BaseModel):
     scored_after: int = -1  # in a fork with another model or validation set, earlier scores do not compare
     infos: list[Info] = Field(default=[], exclude=True)
     rollback_target: Info | None = Field(default=None, exclude=True)  # where a rollback that is under way goes
+    being_forked: list[Info] = Field(default=[], exclude=True)  # by forks that have yet to copy them
 
     @property
     def head(self) -> int:
@@ -161,6 +167,19 @@ class Tree(BaseModel):
         in_order = sorted(self.infos, key=lambda info: (info.step, info.letter))
         known = ", ".join(dict.fromkeys(map(self.label, in_order)))
         raise ConfigError(f"there is no checkpoint of step {label}; there are: {known or 'none'}")
+
+    def fork_source(self, at: str) -> Info:
+        """The checkpoint that the command `fork` starts from: "now", "best", a label, or a place."""
+        if at in ("now", "best"):
+            info = (at == "best" and self.best()) or self.latest()
+        elif "@" in at:
+            step, line = map(int, at.split("@"))
+            info = self.at(line, step) if line <= self.head else None
+        else:
+            info = self.find(at)
+        if not info:
+            raise ConfigError(f"the run has no checkpoint {at}" if "@" in at else "the run has no checkpoint yet")
+        return info
 
     # Pins.
 

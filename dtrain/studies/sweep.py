@@ -15,6 +15,7 @@ from dtrain.link import display
 from dtrain.link.folders import find_runs
 from dtrain.link.status import STATUS
 from dtrain.reporting.terminal import Terminal
+from dtrain.run.invocation import CommandLine
 from dtrain.run.signals import Signals
 from dtrain.storage import remote_runs
 from dtrain.storage.run_dir import new_folder
@@ -40,7 +41,7 @@ from dtrain.summaries.best_trial import BEST_INI
 from dtrain.summaries.lineage import Lineage
 from dtrain.summaries.ranking import AVERAGED_SETTINGS
 from dtrain.summaries.study_index import check_index_is_ours
-from dtrain.trainer import CommandLine, FilePath, collect_settings
+from dtrain.trainer import FilePath, collect_settings
 from dtrain.utils.files import explain_write_errors
 from dtrain.utils.text_table import text_table
 from dtrain.viz.launch import Dashboard
@@ -109,7 +110,8 @@ def sweep(
                 dashboard = stack.enter_context(closing(Dashboard(root.absolute())))
                 print(f"page    {dashboard.url}", flush=True)
             needs_scores = strategy.stops_at_rungs or not first_points
-            runner = TrialRunner(estimator, catalog.version.name, secrets, needs_scores)
+            invocation = command_line.invocation if command_line and launch.size() == 1 else None
+            runner = TrialRunner(estimator, catalog.version.name, secrets, needs_scores, invocation)
             workers = stack.enter_context(closing(WorkerPool[Task](runner, resources.jobs)))
             scheduler = Scheduler(plan, catalog, root, strategy, scoreboard, claims, workers, resources)
             signals.defer(lambda: None)  # the scheduler polls for signals

@@ -16,6 +16,7 @@ from dtrain.estimator import Estimator
 from dtrain.hooks import Hook, as_hook_list
 from dtrain.link.messages import Command
 from dtrain.run.identity import CodeChanged
+from dtrain.run.invocation import CommandLine, Invocation
 from dtrain.storage.run_dir import CONFIG, read_stored
 from dtrain.studies import scores
 from dtrain.studies.data_cache import DataCache
@@ -23,9 +24,10 @@ from dtrain.studies.starting_point import StartingPoint
 from dtrain.studies.strategies.base import FINAL_RUNG, Task
 from dtrain.studies.versions import digest_app_code
 from dtrain.studies.workers import Outcome
-from dtrain.trainer import CommandLine, Trainer
+from dtrain.trainer import Trainer
 
 MAX_FAILURE_LENGTH = 1000  # characters
+NO_FORKS = "the run is a trial, and its study shares out the devices"
 
 
 class StopAtRung(Hook):
@@ -91,12 +93,18 @@ class TrialRunner:
     """
 
     def __init__(
-        self, estimator: type[Estimator], version_name: str, secrets: Sequence[str], needs_scores: bool
+        self,
+        estimator: type[Estimator],
+        version_name: str,
+        secrets: Sequence[str],
+        needs_scores: bool,
+        invocation: Invocation | None,
     ) -> None:
         self._estimator = estimator
         self._version_name = version_name
         self._secrets = secrets
         self._needs_scores = needs_scores
+        self._invocation = invocation
         self._data_cache = DataCache()
         self._initial_code: dict[str, str] | None = None  # the digests before the worker's first trial
 
@@ -123,7 +131,7 @@ class TrialRunner:
 
     def _train(self, given: Sequence[GivenValue], task: Task) -> None:
         folder = task.trial.folder
-        command_line = CommandLine(given, [sys.argv[0], "--model_dir", str(folder)])
+        command_line = CommandLine(given, [sys.argv[0], "--model_dir", str(folder)], self._invocation, NO_FORKS)
         descent = task.trial.descent
         if not (descent or (folder / CONFIG).exists()):
             self._check_starting_point(given, task.trial.record.start)

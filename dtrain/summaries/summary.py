@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from dtrain.link import display
+from dtrain.link.command_line import Program
 from dtrain.link.messages import RESERVED, Message, is_change
 from dtrain.link.view import MALFORMED_ERRORS, View, parent_and_new_line, pop_after_step, rewinds
 from dtrain.utils.directions import direction
@@ -47,6 +48,10 @@ class StartMessage(BaseModel):
     parent: Parent | None = None
     command: list[str] | None = None
     cwd: str | None = None
+    program: Program | None = None
+    no_forks: str = "the run's trainer is of a version that starts no forks"
+    declared: dict[str, dict[str, Any]] = {}  # see config/form.py
+    mix: dict[str, float] = {}  # the weights that a Mix was made with
 
 
 class KeptCheckpoint(BaseModel):
@@ -58,6 +63,14 @@ class KeptCheckpoint(BaseModel):
     score: float | None = None
     size: int | None = None
     why: list[str] = []
+    line: int | None = None
+
+    @property
+    def place(self) -> str:
+        """The name that means this checkpoint after any rollback. Earlier versions recorded only its letter."""
+        if self.line is not None:
+            return f"{self.step}@{self.line}"
+        return f"{self.label}a" if self.label.isdecimal() else self.label
 
 
 class AlertMessage(BaseModel):

@@ -55,6 +55,7 @@ class Reader:
         if words[0] == "dtrain" or "--dashboard" in words:
             return self.in_a_process(words, shown)
         self.monkeypatch.setattr(sys, "argv", words[1:])
+        self.monkeypatch.setattr(sys, "orig_argv", words)
         try:
             runpy.run_path(words[1], run_name="__main__")
         except SystemExit as exit_:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -62,7 +63,7 @@ def test_a_signal_to_the_whole_process_group_leaves_a_run_that_resumes(number):
     output = app.communicate()[0]
     if number != signal.SIGKILL:
         assert (app.returncode, checkpoints("run")[-1]) == (75, status("run")["step"]), output
-        assert "To resume: python app.py" in output
+        assert f"{sys.executable} app.py --model_dir run" in output
         assert "Traceback" not in output
         assert not any(worker.is_running() for worker in workers)
 

@@ -1,6 +1,7 @@
 """A run's checkpoints, branches, forks and alerts in headless Chromium."""
 
 import shlex
+import sys
 
 import pytest
 from support.scripted_run import ScriptedRun
@@ -38,7 +39,7 @@ def test_an_alert_is_marked_and_one_click_goes_back_and_one_more_undoes_that(run
 
 @pytest.mark.main_flow
 def test_the_tree_lists_checkpoints_branches_and_forks_and_acts_on_them(root, url, tab):
-    command = ["python", "app.py", "--model_dir", "old", "--max_ep=3", "--port", "7001"]
+    command = ["app.py", "--model_dir", "old", "--max_ep=3", "--port", "7001"]
     with ScriptedRun(root / "a", command=command, cwd="/my project", settings={"optim": "SGD"}) as run:
         run.train([1.0] * 90)
         run.write("ack", a="rollback", ok=True, s=20, left=90, line=1, parent=0)
@@ -68,10 +69,10 @@ def test_the_tree_lists_checkpoints_branches_and_forks_and_acts_on_them(root, ur
         )
         assert starts == [["0.0%", "20"], ["22.2%", "20"], ["22.2%", "20"], ["50.0%", "50"], ["50.0%", "20"]]
 
-        for index, new, at in ((1, "a-at-20-2", "20 steps"), (2, "a-at-90", "90a"), (3, "a-at-50", "50a")):
+        for index, new, at in ((1, "a-at-20-2", "20a"), (2, "a-at-90", "90a"), (3, "a-at-50", "50a")):
             rows.nth(index).get_by_role("button", name="Fork").click()
             assert shlex.split(tab.page.locator("dialog[open] code").inner_text()) == [
-                "cd", "/my project", "&&", "python", "app.py", "--max_ep=3",
+                "cd", "/my project", "&&", sys.executable, "app.py",
                 "--model_dir", str(root / new), "--fork_from", str(run.folder), "--fork_at", at,
             ]  # fmt: skip
             tab.button("Close").click()
@@ -91,7 +92,7 @@ def test_a_fork_command_outlasts_its_checkpoint_and_is_copied(run, url, tab):
     tab.sees("newer")
     tab.button("Copy").click()
     tab.rate.press("Control+V")
-    assert tab.rate.input_value().endswith(f"fork_from='{run.folder}', fork_at='10 steps'")
+    assert tab.rate.input_value().endswith(f"fork_from='{run.folder}', fork_at='10a'")
 
 
 def test_the_page_says_when_the_run_has_gone_back_by_itself(run, url, tab):

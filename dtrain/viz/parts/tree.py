@@ -1,19 +1,16 @@
 """A run as a tree: its line, the branches that it left, its forks, and the commands that go on from each."""
 
-import shlex
 from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from dtrain.config.paths import address_of, run_path
+from dtrain.config.paths import run_path
 from dtrain.link import display
-from dtrain.link.command_line import as_keywords, with_flags
+from dtrain.link.messages import ForkOrder
 from dtrain.storage.tree import Tree
+from dtrain.summaries.restart import how_to_fork, how_to_resume
 from dtrain.summaries.summary import KeptCheckpoint, Parent, RunSummary, finite_or_none
 from dtrain.viz import templates
 from dtrain.viz.runs.sources import RunSource
-
-FORK_FLAGS = ("fork_from", "fork_at")
 
 
 class Lane(NamedTuple):
@@ -75,40 +72,8 @@ def _find_lane(fork_point: Parent, summary: RunSummary, branches: Collection[int
 
 
 def fork_command(run: RunSource, checkpoint: KeptCheckpoint) -> str:
-    """The command that forks `run` at a checkpoint, into a new folder beside it."""
-    folder = run.folder or Path("RUN")
-    fork_at = checkpoint.label
-    if fork_at.isdecimal():  # a length is measured on the run's own line, so only a letter reaches a branch
-        fork_at += " steps" if checkpoint.branch is None else "a"
-    fork_folder = _unused_sibling(folder, f"{folder.name}-at-{checkpoint.step}")
-    # The port is left out because a live parent has it.
-    return _start_command(
-        run, ["port"], model_dir=address_of(fork_folder), fork_from=address_of(folder), fork_at=fork_at
-    )
+    return how_to_fork(run.summary.start, run.folder, ForkOrder(at=checkpoint.place)).text
 
 
 def resume_command(run: RunSource) -> str:
-    """The command that resumes `run` in its folder."""
-    return _start_command(run, FORK_FLAGS, model_dir=address_of(run.folder or Path("RUN")))
-
-
-def _unused_sibling(folder: Path, name: str) -> Path:
-    """A path beside `folder` that does not exist: `name`, or else `name-2`, `name-3` and so on."""
-    path = folder.with_name(name)
-    number = 1
-    while path.exists():
-        number += 1
-        path = folder.with_name(f"{name}-{number}")
-    return path
-
-
-def _start_command(run: RunSource, without: Sequence[str], **settings: str) -> str:
-    """The run's command line with `settings` and `without` some flags. A run from Python gives keyword arguments."""
-    words = run.summary.start.command
-    if not words:
-        return as_keywords(settings)
-    interpreter = ["python"] if words[0].endswith(".py") else []
-    command = shlex.join([*interpreter, *with_flags(words, settings, without)])
-    if cwd := run.summary.start.cwd:  # the command may have relative paths
-        return f"cd {shlex.quote(cwd)} && {command}"
-    return command
+    return how_to_resume(run.summary.start, run.folder).text
