@@ -14,6 +14,9 @@ import dtrain as dt
 
 START = 256  # the token before a sample's first byte
 PAD = -100  # the target of a position beyond a sample's end
+SAMPLES = 3  # that the model writes for the dashboard
+SAMPLE_BYTES = 80
+TEMPERATURE = 0.8
 
 
 class Transformer(nn.Module):
@@ -38,6 +41,22 @@ class Transformer(nn.Module):
         for block in self.blocks:
             x = block(x, mask, is_causal=True)
         return self.head(x)
+
+
+class Samples(dt.Hook):
+    """Shows some text that the model writes, after each validation. The draws are the same each time."""
+
+    @torch.no_grad()
+    def post_epoch(self, trainer: dt.Trainer) -> None:
+        if trainer.phase != "valid":
+            return
+        generator = torch.Generator().manual_seed(0)
+        tokens = torch.full((SAMPLES, 1), START)
+        for _ in range(min(trainer.ctx.context, SAMPLE_BYTES)):
+            logits = trainer.model(tokens.to(trainer.estimator.device))[:, -1]
+            chances = (logits.float().cpu() / TEMPERATURE).softmax(1).nan_to_num(1.0)
+            tokens = torch.cat([tokens, chances.multinomial(1, generator=generator)], 1)
+        trainer.show("samples", "\n\n".join(bytes(row).decode(errors="replace") for row in tokens[:, 1:].tolist()))
 
 
 class LanguageModelEstimator(dt.Estimator):
@@ -67,6 +86,9 @@ class LanguageModelEstimator(dt.Estimator):
 
     def build_model(self) -> nn.Module:
         return Transformer(self.ctx.width, self.ctx.depth, self.ctx.context)
+
+    def build_hooks(self) -> list[dt.Hook]:
+        return [Samples()]
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The scores of each byte, given those before it."""

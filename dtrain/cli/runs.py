@@ -16,7 +16,7 @@ from dtrain.errors import ConfigError, did_you_mean, join_names
 from dtrain.link import display
 from dtrain.link.folders import default_root, find_runs
 from dtrain.storage import remote_runs
-from dtrain.summaries.ranking import AVERAGED_SETTINGS
+from dtrain.summaries.ranking import AVERAGED_SETTINGS, Ranking
 from dtrain.summaries.run import SummarizedRun
 from dtrain.summaries.table import BEST, LEFT_OUT, NOT_COMPARABLE, RunRow, RunTable
 from dtrain.utils.spreadsheet import escape_csv_formula
@@ -25,6 +25,7 @@ from dtrain.utils.text_table import text_table
 STATE_STYLES = {
     "running": "green",
     "paused": "yellow",
+    "waiting": "yellow",
     "finished": "blue",
     "failed": "red",
     "dead": "red",
@@ -32,12 +33,13 @@ STATE_STYLES = {
 }
 STANDING_NOTES = {
     LEFT_OUT: "its study now has other code, other settings or another start",
-    NOT_COMPARABLE: "it has another metric, other data or another loss than the runs that are ranked",
+    NOT_COMPARABLE: "its metric, its data, its loss or its study's code is not that of the runs that are ranked",
 }
 MAX_SETTING_COLUMNS = 8  # in the terminal
 MAX_CELL_WIDTH = 40  # of a setting's value and of the steering, in the terminal
 
 Runs = Mapping[str, SummarizedRun]  # by name
+Values = Mapping[str, Mapping[str, Any]]  # of each run's settings, by its name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,11 +56,12 @@ def run(args: argparse.Namespace) -> None:
     roots = list(map(remote_runs.open_root, args.folders)) or [default_root()]
     found = (_summarize(folder) for root in roots for folder in find_runs(root))
     runs = {run.name: run for run in sorted(found, key=lambda run: run.status.get("ts", 0))}
-    table = RunTable(list(runs.values()), mean_of_seeds=args.group)
+    table = RunTable(Ranking(list(runs.values())), mean_of_seeds=args.group)
     default_column = "best" if args.group else ""
     rows = table.select(_sort_key(table, args.sort or default_column), args.where)
     settings = [name for name in table.columns if not (args.group and name in AVERAGED_SETTINGS)]
-    records = [_record(row, runs, settings, args.group) for row in rows]
+    values = {name: table.ranking.setting_values(run) for name, run in runs.items()}
+    records = [_record(row, values[row.names[0]], settings, args.group) for row in rows]
     if args.json:
         print(json.dumps(records, indent=1))
     elif args.csv:
@@ -66,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
     elif not runs:
         print(f"No runs in {', '.join(address_of(root.absolute()) for root in roots)}.")
     else:
-        _print_table(rows, runs, settings, args.group)
+        _print_table(rows, runs, values, settings, args.group)
 
 
 def _summarize(folder: Path) -> SummarizedRun:
@@ -86,9 +89,8 @@ def _sort_key(table: RunTable, column: str) -> str:
     return column
 
 
-def _record(row: RunRow, runs: Runs, settings: list[str], grouped: bool) -> dict[str, Any]:
+def _record(row: RunRow, values: Mapping[str, Any], settings: list[str], grouped: bool) -> dict[str, Any]:
     """A row for --json and --csv. A setting that has the name of a fixed column gets the prefix "setting."."""
-    values = runs[row.names[0]].summary.start.settings
     fixed = {"run": row.names[0], "state": row.state, "step": int(row.step), "metric": row.metric, "score": row.score}
     if grouped:
         fixed |= {"spread": row.spread, "count": row.scored}
@@ -107,13 +109,13 @@ def _print_csv(records: list[dict[str, Any]]) -> None:
         writer.writerow(map(escape_csv_formula, cells))
 
 
-def _print_table(rows: list[RunRow], runs: Runs, settings: list[str], grouped: bool) -> None:
+def _print_table(rows: list[RunRow], runs: Runs, values_by_run: Values, settings: list[str], grouped: bool) -> None:
     shown_settings = settings[:MAX_SETTING_COLUMNS]
     any_steered = any(row.steering for row in rows)
     lines: list[list[str | Text]] = []
     for row in rows:
         run = runs[row.names[0]]
-        values = [display.setting(run.summary.start.settings.get(name, display.MISSING)) for name in shown_settings]
+        values = [display.setting(values_by_run[run.name].get(name, display.MISSING)) for name in shown_settings]
         if any_steered:
             values.append(", ".join(row.steering))
         best = display.MISSING if row.score is None else f"{row.metric} {display.number(row.score)}"

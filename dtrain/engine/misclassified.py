@@ -176,9 +176,10 @@ class MisclassificationReporter:
             names = class_names(self._estimator, confusion.classes)
             kept = confusion.most_confused(MAX_CLASSES)
             classes = [names[label][:MAX_CLASS_NAME] for label in kept]
+            matrix: Message = {"t": "confusion", "classes": classes, "counts": confusion.matrix(kept)}
             if len(kept) < confusion.classes:
-                classes.append("(others)")
-            messages.append({"t": "confusion", "classes": classes, "counts": confusion.matrix(kept)})
+                matrix |= {"classes": [*classes, "(others)"], "wrong_among_others": confusion.mistakes_outside(kept)}
+            messages.append(matrix)
         if worst:
             with log.display_only(_WORST_SAMPLES):
                 messages.append(self._worst_samples_table(worst, class_names(self._estimator, confusion.classes)))

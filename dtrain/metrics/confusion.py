@@ -42,6 +42,11 @@ class Confusion(NamedTuple):
             counts[index_of.get(label, -1)][index_of.get(prediction, -1)] += count
         return counts
 
+    def mistakes_outside(self, kept: list[int]) -> int:
+        """How often a class that is not `kept` was taken for another such. The matrix has those on its diagonal."""
+        shown = set(kept)
+        return sum(count for pair, count in self.pairs.items() if pair[0] != pair[1] and shown.isdisjoint(pair))
+
     def most_confused(self, max_rows: int) -> list[int]:
         """The classes to keep, in order, for a matrix of at most `max_rows`: those with the most mistakes."""
         if self.classes <= max_rows:

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from dtrain.link.status import HEARTBEAT_TIMEOUT_SECONDS, LOCK, is_live
 from dtrain.storage.lock import Lock
-
-CLAIMS_FOLDER = ".claims"
+from dtrain.summaries.study_index import CLAIMS_FOLDER, PROCESS_PREFIX
 
 
 class Claims:
@@ -21,7 +20,7 @@ class Claims:
 
     def __init__(self, study_folder: Path) -> None:
         self._root = study_folder.absolute() / CLAIMS_FOLDER
-        self._process_folder = self._root / f"process-{secrets.token_hex(8)}"
+        self._process_folder = self._root / f"{PROCESS_PREFIX}{secrets.token_hex(8)}"
         self._process_folder.mkdir(parents=True)
         self._lock = Lock(self._process_folder)
         # By the file system's clock, which all hosts share.

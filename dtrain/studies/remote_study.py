@@ -12,7 +12,7 @@ from dtrain.remote import mirror
 from dtrain.remote.working_copy import Layout, WorkingCopy
 from dtrain.storage import remote_runs
 from dtrain.storage.lock import Lock
-from dtrain.studies.claims import CLAIMS_FOLDER
+from dtrain.summaries.study_index import CLAIMS_FOLDER
 from dtrain.utils.files import explain_write_errors
 
 

@@ -17,7 +17,7 @@ from dtrain.studies.scores import Score
 from dtrain.summaries import ranking
 from dtrain.summaries.best_trial import BEST_INI, HEADER, best_trial, first_line
 from dtrain.summaries.ranking import AVERAGED_SETTINGS, RankedPoint
-from dtrain.summaries.run import SummarizedRun
+from dtrain.summaries.run import WAITING, SummarizedRun
 from dtrain.summaries.summary import TRAIN_LOSS
 from dtrain.trainer import FilePath, Which
 from dtrain.utils.files import check_safe_to_overwrite, explain_write_errors, replace_file
@@ -105,7 +105,7 @@ class _TrialRun(SummarizedRun):
     def read(cls, trial: Trial) -> "_TrialRun":
         run = cls.from_folder(trial.folder)
         if not (trial.folder / STATUS).exists():
-            run.status = {"state": "waiting"}
+            run.status = {"state": WAITING}
         run.trial = trial
         return run
 
@@ -115,7 +115,7 @@ def collect(
 ) -> Study:
     """Read the trials' folders, and rank the trials and the points."""
     points = [RankedPoint(list(map(_TrialRun.read, trials)), in_study=True) for trials in trials_by_point]
-    singles = [single for point in points for single in point.each_run()]
+    singles = [single for point in points for single in point.singles]
     table = [_trial_row(single, evolved) for single in ranking.best_first(singles)]
     summary = [_point_row(point, evolved) for point in ranking.best_first(points)]
     best = summary[0] if ranking.winner(points) else None
@@ -128,7 +128,7 @@ def _trial_row(single: RankedPoint[_TrialRun], evolved: bool) -> Row:
     score = Score.from_status(run.status)
     return _settings_columns(run.trial, evolved) | {
         "state": single.state,
-        "score": score.value,
+        "score": run.score if run.state == WAITING else score.value,
         "best": score.metrics,
         "step": run.status.get("step", 0),
         "reason": run.status.get("reason", ""),

@@ -61,10 +61,13 @@ class Lineage(BaseModel):
             if run.folder == folder
         )
 
+    def line_of_descent(self, number: int) -> list[int]:
+        """The numbers of a member's ancestors, the earliest first, and then its own."""
+        parent = self.members[number].parent
+        return [number] if parent is None else [*self.line_of_descent(parent), number]
+
     def ancestry(self, number: int) -> list[Member]:
-        """A member's ancestors, the earliest first, and then the member itself."""
-        member = self.members[number]
-        return [member] if member.parent is None else [*self.ancestry(member.parent), member]
+        return [self.members[ancestor] for ancestor in self.line_of_descent(number)]
 
     @classmethod
     def read(cls, path: Path) -> Self:

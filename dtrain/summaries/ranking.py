@@ -7,16 +7,18 @@ cohort   the points whose scores can be compared with each other
 import math
 import statistics
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from dtrain.config.settings import OPERATIONAL_SETTINGS
 from dtrain.config.sources import DEFAULT
 from dtrain.link import display
 from dtrain.link.status import STATUS
 from dtrain.summaries import study_index
-from dtrain.summaries.run import SummarizedRun
+from dtrain.summaries.run import UNDER_WAY, WAITING, SummarizedRun
 from dtrain.summaries.summary import TRAIN_LOSS
 
 AVERAGED_SETTINGS = ("random_seed", "fold")
@@ -24,6 +26,8 @@ HIDDEN_SETTINGS = ("model_dir", "work_dir", "port", "dashboard", "gpu0")  # they
 _MAY_DIFFER_IN_A_POINT = {*AVERAGED_SETTINGS, *OPERATIONAL_SETTINGS} - {"name", "tag", "data_dir"}
 _STATES_BY_RANK = ("finished", "steered", "pruned", "stopped", "waiting", "running", "paused", "dead", "failed")
 _LOSING_STATES = ("pruned", "failed")
+_UNDER_WAY_RANK = _STATES_BY_RANK.index("pruned") - 0.5  # of a trial that has a score, and may still win
+_DESCENT_SETTINGS = ("fork_from", "fork_at", "schedule")  # by which an evolving study makes a member
 
 R = TypeVar("R", bound=SummarizedRun)
 
@@ -31,7 +35,7 @@ R = TypeVar("R", bound=SummarizedRun)
 class SortKey(NamedTuple):
     """Orders comparable points, the best first."""
 
-    state_rank: int
+    state_rank: float
     is_unvalidated: bool
     cost: float  # the score, with its sign chosen so that lower is better
 
@@ -47,7 +51,7 @@ class RankedPoint(Generic[R]):
         self.runs = list(runs)
         self.in_study = in_study
         states = [self._state_of(run) for run in runs]
-        self.state = max(states if is_whole else [*states, "waiting"], key=_state_rank)
+        self.state = max(states if is_whole else [*states, WAITING], key=_state_rank)
 
         scored = [run for run in runs if run.score is not None]
         leading = min(scored or runs, key=lambda run: run.summary.metric == TRAIN_LOSS).summary
@@ -65,11 +69,17 @@ class RankedPoint(Generic[R]):
 
     @property
     def sort_key(self) -> SortKey:
-        is_set_back = self.in_study or self.state in _LOSING_STATES
         cost = math.inf
         if self.score is not None:
             cost = self.score if self.lower_is_better else -self.score
-        return SortKey(_state_rank(self.state) if is_set_back else 0, self.metric == TRAIN_LOSS, cost)
+        return SortKey(self._rank_of_state(), self.metric == TRAIN_LOSS, cost)
+
+    def _rank_of_state(self) -> float:
+        if not self.in_study and self.state not in _LOSING_STATES:
+            return 0
+        if self.state in UNDER_WAY and self.score is not None:
+            return _UNDER_WAY_RANK
+        return _state_rank(self.state)
 
     @property
     def can_win(self) -> bool:
@@ -79,13 +89,14 @@ class RankedPoint(Generic[R]):
             return self.state == "finished" and self.metric != TRAIN_LOSS
         return self.state not in _LOSING_STATES
 
-    def each_run(self) -> list["RankedPoint[R]"]:
+    @cached_property
+    def singles(self) -> list["RankedPoint[R]"]:
         """Each of the runs as a point of its own."""
         return [RankedPoint([run], self.in_study) for run in self.runs]
 
-    @property
+    @cached_property
     def best_run(self) -> R:
-        return best_first(self.each_run())[0].runs[0]
+        return best_first(self.singles)[0].runs[0]
 
 
 def best_first(points: Iterable[RankedPoint[R]]) -> list[RankedPoint[R]]:
@@ -106,28 +117,93 @@ class _Origin(NamedTuple):
     code: str | None = None  # the version of the app's code, for a trial that is left out
 
 
+class RankedStudy(NamedTuple, Generic[R]):
+    """A study, and those of its points of which some trial has begun."""
+
+    folder: Path
+    plan: study_index.StudyIndex
+    points: dict[int, RankedPoint[R]]  # by their place in the plan
+
+
 class Ranking(Generic[R]):
     """Groups any runs into points and cohorts. Only the first cohort, as a rule the largest, is ranked for a winner."""
 
     def __init__(self, runs: Sequence[R]) -> None:
-        self.differing_settings = _differing_settings(runs)
-        self._origins = _find_origins(runs)
+        self.runs = list(runs)
+        folders = {run: run.folder.absolute() for run in runs if run.folder}
+        parents = {folder.parent for folder in folders.values()}
+        self._placings = {parent: study_index.read_placings(parent) for parent in parents}
+        self._origins = _find_origins(folders, self._placings)
+        self.settings = {run: self._compared_settings(run) for run in runs}  # formatted as text
+        self.differing_settings = _differing_settings(self.settings)
         self.points = [self._make_point(group) for group in self._group_repeats(runs)]
-        self.cohorts = sorted(self._find_cohorts(), key=self._prominence, reverse=True)
+        cohorts = [part for cohort in self._find_cohorts() for part in self._split_by_code(cohort)]
+        self.cohorts = sorted(cohorts, key=self._prominence, reverse=True)
         self.ranked = self.cohorts[0] if self.cohorts else []
         self.best = winner(point for point in self.ranked if not self.is_left_out(point))
+
+    @cached_property
+    def averaged_settings(self) -> list[str]:
+        """Those of the seed and the fold that differ within some point."""
+        return [
+            name
+            for name in AVERAGED_SETTINGS
+            if any(len({self.settings[run].get(name) for run in point.runs} - {None}) > 1 for point in self.points)
+        ]
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether some study has changed its index since."""
+        return any(study_index.read_placings(folder) is not known for folder, known in self._placings.items())
 
     def is_left_out(self, point: RankedPoint[R]) -> bool:
         """Whether a point's study no longer ranks it, as it had other code, other settings or another start."""
         origin = self._origins.get(point.runs[0])
         return origin is not None and origin.placing is None
 
+    def studies(self) -> list[RankedStudy[R]]:
+        """The studies that the runs are trials of."""
+        by_folder: dict[Path, RankedStudy[R]] = {}
+        for point in self.points:
+            origin = self._origins.get(point.runs[0])
+            if origin and origin.placing:
+                study = by_folder.setdefault(origin.study, RankedStudy(origin.study, origin.placing.plan, {}))
+                study.points[origin.placing.point] = point
+        return [by_folder[folder] for folder in sorted(by_folder)]
+
+    def setting_values(self, run: R) -> dict[str, Any]:
+        """The values of the settings that a run is compared by."""
+        return run.summary.start.settings | self._settings_from_study(run)
+
+    def _compared_settings(self, run: R) -> dict[str, str]:
+        if given := self._settings_from_study(run):
+            return run.summary.settings | {name: display.setting_in_full(value) for name, value in given.items()}
+        return run.summary.settings
+
+    def _settings_from_study(self, run: R) -> dict[str, Any]:
+        """The settings of a trial that its own journal does not tell, and its study does.
+
+        One that failed before its start has no others. An evolved one was started with its first ancestor's, and a
+        schedule that leads to its own.
+        """
+        placing = self._placing(run)
+        if not (placing and run.folder):
+            return {}
+        swept = placing.plan.settings.get(run.folder.name, {})
+        if swept and placing.plan.lineage:
+            return swept | dict.fromkeys(_DESCENT_SETTINGS)
+        return {} if run.summary.settings else swept
+
+    def _placing(self, run: R) -> study_index.Placing | None:
+        origin = self._origins.get(run)
+        return origin.placing if origin else None
+
     def _group_repeats(self, runs: Sequence[R]) -> list[list[R]]:
         """Group the runs by point. A study's are in its own order, so that a tie ends as it does there."""
 
         def place_in_study(run: R) -> tuple[int, int]:
-            origin = self._origins.get(run)
-            return (origin.placing.point, origin.placing.position) if origin and origin.placing else (0, 0)
+            placing = self._placing(run)
+            return (placing.point, placing.position) if placing else (0, 0)
 
         groups: dict[Hashable, list[R]] = {}
         for run in sorted(runs, key=place_in_study):
@@ -151,8 +227,9 @@ class Ranking(Generic[R]):
     def _make_point(self, runs: list[R]) -> RankedPoint[R]:
         origin = self._origins.get(runs[0])
         is_whole = True
-        if origin and origin.placing and len(runs) < len(origin.placing.point_folders):
-            is_whole = all((origin.study / name / STATUS).exists() for name in origin.placing.point_folders)
+        if origin and origin.placing:
+            folders = origin.placing.plan.points[origin.placing.point]
+            is_whole = len(runs) == len(folders) or all((origin.study / name / STATUS).exists() for name in folders)
         return RankedPoint(runs, in_study=origin is not None, is_whole=is_whole)
 
     def _find_cohorts(self) -> list[list[RankedPoint[R]]]:
@@ -166,6 +243,18 @@ class Ranking(Generic[R]):
             joined = [others for others in joined if not others & own]
             joined.append(own.union(*overlapping))
         return [[point for point, own in zip(self.points, grounds, strict=True) if own <= cohort] for cohort in joined]
+
+    def _split_by_code(self, cohort: list[RankedPoint[R]]) -> list[list[RankedPoint[R]]]:
+        """Part the studies that have different code. Runs that are no trials stay with the most prominent."""
+        by_code: dict[str | None, list[RankedPoint[R]]] = {}
+        for point in cohort:
+            placing = self._placing(point.runs[0])
+            by_code.setdefault(placing.plan.code if placing else None, []).append(point)
+        of_no_study = by_code.pop(None, [])
+        if len(by_code) < 2:
+            return [cohort]
+        first, *others = sorted(by_code.values(), key=self._prominence, reverse=True)
+        return [first + of_no_study, *others]
 
     def _grounds_for_comparison(self, point: RankedPoint[R], untold: set[str | None]) -> set[Hashable]:
         """A point compares with those of its study, and with those that have its metric and its task.
@@ -206,10 +295,8 @@ def _split_reruns(runs: list[R]) -> list[list[R]]:
     return [[run for run in runs if numbers[run] == number] for number in sorted(set(numbers.values()))]
 
 
-def _find_origins(runs: Sequence[R]) -> dict[R, _Origin]:
-    """The origin of each run that is a trial of a study."""
-    folders = {run: run.folder.absolute() for run in runs if run.folder}
-    placings = {study: study_index.read_placings(study) for study in {folder.parent for folder in folders.values()}}
+def _find_origins(folders: Mapping[R, Path], placings: Mapping[Path, study_index.Placings | None]) -> dict[R, _Origin]:
+    """The origin of each run that is a trial of a study. `placings` has those of each folder that holds a run."""
     origins = {}
     for run, folder in folders.items():
         by_name = placings[folder.parent]
@@ -244,16 +331,24 @@ def _mean_and_spread(scores: Sequence[float]) -> tuple[float | None, float | Non
     return mean, spread
 
 
-def _differing_settings(runs: Sequence[SummarizedRun]) -> list[str]:
-    """The settings in which the runs differ. A run from before dtrain had a setting counts as having its default."""
-    summaries = [run.summary for run in runs if run.summary.settings]
+def _differing_settings(settings_by_run: Mapping[R, dict[str, str]]) -> list[str]:
+    """The settings in which the runs differ. A run from before dtrain had a setting counts as having its default.
+
+    One that never started differs only in those that it is known to have had.
+    """
+    started = {run: own for run, own in settings_by_run.items() if run.summary.settings}
+    first = next(iter(started.values() or settings_by_run.values()), {})
+    names = dict.fromkeys(chain(first, *settings_by_run.values()))
+    partly_known = {name for own in started.values() if len(own) < len(names) for name in names.keys() - own.keys()}
     defaults = {
-        name: value
-        for summary in summaries
-        for name, value in summary.settings.items()
-        if summary.start.origins.get(name) == DEFAULT
+        name: own[name]
+        for run, own in started.items()
+        for name in partly_known & own.keys()
+        if run.summary.start.origins.get(name) == DEFAULT
     }
-    settings = [defaults | summary.settings for summary in summaries]
-    differing = {name for values in settings for name, _ in values.items() ^ settings[0].items()}
-    names = dict.fromkeys(name for summary in summaries for name in summary.settings)
+    reference = defaults | first
+    differing: set[str] = set()
+    for run, own in settings_by_run.items():
+        unlike = (defaults | own).items() ^ reference.items() if run in started else own.items() - reference.items()
+        differing.update(name for name, _ in unlike)
     return [name for name in names if name in differing and name not in HIDDEN_SETTINGS]

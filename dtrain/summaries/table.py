@@ -1,26 +1,20 @@
 """The table of all runs: its rows and columns, their order, and which of them pass the filter."""
 
-import operator
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from dtrain.config.settings import LENGTH_SETTINGS
 from dtrain.link import display
 from dtrain.link.messages import Message
-from dtrain.summaries.ranking import AVERAGED_SETTINGS, RankedPoint, Ranking, best_first, common_goal
+from dtrain.summaries.filtering import Filter, natural_key
+from dtrain.summaries.ranking import RankedPoint, Ranking, best_first, common_goal
 from dtrain.summaries.run import SummarizedRun
 from dtrain.summaries.summary import finite_or_none
-
-COMPARISONS = {
-    "<=": operator.le, ">=": operator.ge, "!=": operator.ne, "<": operator.lt, ">": operator.gt, "=": operator.eq,
-}  # fmt: skip
-CONDITION = re.compile(f"(.+?)({'|'.join(COMPARISONS)})(.+)")
 
 # What a row's `standing` can be, apart from "" for any other row that is ranked.
 BEST = "best"
 LEFT_OUT = "left out"  # by its study, as it had other code, other settings or another start
-NOT_COMPARABLE = "not comparable"  # it has another metric, other data or another loss
+NOT_COMPARABLE = "not comparable"  # it has another metric, other data or another loss, or its study has other code
 
 
 class RunRow(NamedTuple):
@@ -53,26 +47,30 @@ class RunRow(NamedTuple):
 class RunTable:
     """A comparison of runs at one moment. With `mean_of_seeds`, the runs of a point share a row."""
 
-    def __init__(self, runs: Sequence[SummarizedRun], mean_of_seeds: bool) -> None:
-        self._ranking = ranking = Ranking(runs)
+    def __init__(self, ranking: Ranking[Any], mean_of_seeds: bool) -> None:
+        self.ranking = ranking
+        runs = ranking.runs
         self.metric, self.lower_is_better = common_goal(ranking.ranked)
         self.default_sort = "score" if self.lower_is_better else "-score"
         self.columns = ranking.differing_settings  # the settings that get a column
-        self.has_seeds = bool({*AVERAGED_SETTINGS} & {*self.columns}) and len(ranking.points) < len(runs)
+        self._runs = {run.name: run for run in runs}
         self._best_run = ranking.best.best_run if ranking.best else None
 
-        self._rows_by_rank: list[RunRow] = []
+        self._rows_by_cohort: list[list[RunRow]] = []  # each in the order of its ranking
         for cohort in ranking.cohorts:
-            points = cohort if mean_of_seeds else [single for point in cohort for single in point.each_run()]
-            self._rows_by_rank += [self._make_row(point, cohort is ranking.ranked) for point in best_first(points)]
+            points = cohort if mean_of_seeds else [single for point in cohort for single in point.singles]
+            is_ranked = cohort is ranking.ranked
+            self._rows_by_cohort.append([self._make_row(point, is_ranked) for point in best_first(points)])
+        self._rows_by_rank = [row for rows in self._rows_by_cohort for row in rows]
         positions = {run.name: position for position, run in enumerate(runs)}
         self.rows = sorted(self._rows_by_rank, key=lambda row: positions[row.names[0]])
 
-    @property
-    def comparable_rows(self) -> list[RunRow]:
-        """The rows whose scores can be compared, from the best score to the worst, whatever their states."""
-        rows = [row for row in self._rows_by_rank if self._is_comparable(row)]
-        return _sort_rows(rows, "score", descending=not self.lower_is_better)
+    def cohorts(self, first_name: str) -> list[list[RunRow]]:
+        """The sets of rows that compare with each other, each best first. That of the named run comes first."""
+        return sorted(self._rows_by_cohort, key=lambda rows: not any(first_name in row.names for row in rows))
+
+    def lower_is_better_for(self, row: RunRow) -> bool:
+        return self._runs[row.names[0]].summary.lower_is_better
 
     def _is_comparable(self, row: RunRow) -> bool:
         return row.standing in ("", BEST) and row.score is not None and row.metric == self.metric
@@ -85,31 +83,26 @@ class RunTable:
         if sort == self.default_sort:
             rows = self._rows_by_rank
         elif sort.removeprefix("-") == "score":
-            rows = [*reversed(self.comparable_rows), *(row for row in self.rows if not self._is_comparable(row))]
+            worst_first = _sort_rows(filter(self._is_comparable, self.rows), "score", descending=self.lower_is_better)
+            rows = [*worst_first, *(row for row in self.rows if not self._is_comparable(row))]
         else:
             rows = _sort_rows(self.rows, sort.removeprefix("-"), descending=sort.startswith("-"))
-        terms = re.sub(r"\s*([<>!=]+)\s*", r"\1", terms)
-        return [row for row in rows if all(self._matches(row, term) for term in terms.split())]
+        if not terms.strip():
+            return list(rows)
+        wanted = Filter(terms)
+        return [row for row in rows if self._passes(row, wanted)]
 
-    def _matches(self, row: RunRow, term: str) -> bool:
-        """Whether a row meets a condition on a column, or else contains the term as text."""
-        cells = {row.metric: row.score} | row.cells
-        condition = CONDITION.fullmatch(term)
-        if condition and condition[1] in cells:
-            name, comparison, operand = condition.groups()
-            actual = _natural_key(cells[name])
-            wanted = _natural_key(operand)
-            if actual.is_text != wanted.is_text:
-                return comparison == "!="
-            return COMPARISONS[comparison](actual, wanted)
-        words = [*row.names, row.state, *row.steering, *(value for _, value in row.settings)]
-        return any(term.lower() in word.lower() for word in words)
+    def _passes(self, row: RunRow, wanted: Filter) -> bool:
+        settings = self.ranking.settings[self._runs[row.names[0]]]
+        words = [row.state, row.standing, *row.steering, *(value for _, value in row.settings)]
+        return wanted.passes(row.names, words, settings | {row.metric or "score": row.score} | row.cells)
 
     def _make_row(self, point: RankedPoint[SummarizedRun], is_ranked: bool) -> RunRow:
         runs = point.runs
         first = runs[0]
         steering = first.steering
-        distinct_values = (dict.fromkeys(run.summary.settings.get(name, "-") for run in runs) for name in self.columns)
+        settings = [self.ranking.settings[run] for run in runs]
+        distinct_values = (dict.fromkeys(own.get(name, display.MISSING) for own in settings) for name in self.columns)
         return RunRow(
             names=tuple(run.name for run in runs),
             state=point.state,
@@ -126,7 +119,7 @@ class RunTable:
         )
 
     def _standing(self, point: RankedPoint[SummarizedRun], is_ranked: bool) -> str:
-        if self._ranking.is_left_out(point):
+        if self.ranking.is_left_out(point):
             return LEFT_OUT
         if self._best_run in point.runs:
             return BEST
@@ -150,19 +143,6 @@ def _sort_rows(rows: Iterable[RunRow], column: str, descending: bool) -> list[Ru
     """Sort rows by a column. Those with nothing in it come last, in either direction."""
     cells = [(row.cells.get(column), row) for row in rows]
     filled = sorted(
-        (cell for cell in cells if cell[0] is not None), key=lambda cell: _natural_key(cell[0]), reverse=descending
+        (cell for cell in cells if cell[0] is not None), key=lambda cell: natural_key(cell[0]), reverse=descending
     )
     return [row for _, row in filled] + [row for value, row in cells if value is None]
-
-
-class _NaturalKey(NamedTuple):
-    is_text: bool
-    value: Any
-
-
-def _natural_key(value: Any) -> _NaturalKey:
-    """A sort key that puts numbers first, by size, and then text, in which trial9 comes before trial10."""
-    number = finite_or_none(value)
-    if number is not None:
-        return _NaturalKey(False, number)
-    return _NaturalKey(True, re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(value).lower()))

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Callable, Hashable, Sequence
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from dtrain.summaries import study_index
+from dtrain.summaries.ranking import Ranking
 from dtrain.summaries.table import RunRow, RunTable
 from dtrain.viz import templates
 from dtrain.viz.commands import CommandSender
-from dtrain.viz.parts import charts, lines, panels, study, tree
+from dtrain.viz.parts import charts, lines, panels, study, study_card, tree
 from dtrain.viz.parts.charts import RunGroup, Trace
 from dtrain.viz.runs import exhibits
 from dtrain.viz.runs.index import RunIndex
@@ -23,6 +25,7 @@ GROUPS_AT_FULL_DETAIL = 8  # from so many groups on, each line gets fewer bucket
 LOAD_SECONDS = 0.1  # how long a frame waits for a run that was just picked
 LAGGING_BYTES = 2_000_000  # with more of a journal unread, the page says that it is still reading
 
+T = TypeVar("T")
 Parts = dict[str, str]  # by name: HTML, or JSON for the page's scripts
 PartChanges = dict[str, str | None]  # None removes a part
 
@@ -52,8 +55,8 @@ class FrameBuilder:
         self._served = sender is not None
         self._timelines: dict[RunSource, Timeline] = {}
         self._color_indices: dict[str, int] = {}  # by the group's label
-        self._cache: dict[Hashable, str] = {}
-        self._previous_cache: dict[Hashable, str] = {}
+        self._cache: dict[Hashable, Any] = {}
+        self._previous_cache: dict[Hashable, Any] = {}
 
     def build(self, view: View) -> Frame:
         self._previous_cache = self._cache
@@ -63,7 +66,7 @@ class FrameBuilder:
         focus_name = view.focus or next(iter(default_names), "")
         focus = runs.get(focus_name)
         picked_names = view.picked if view.picked is not None else sorted({*default_names, focus_name})
-        table = RunTable(list(runs.values()), view.mean_of_seeds)
+        table = RunTable(self._index.ranking(), view.mean_of_seeds)
         picked_rows = _rows_of_runs(table, picked_names)
 
         runs_by_label = {row.label: [runs[name] for name in row.names] for row in picked_rows[:MAX_PICKED]}
@@ -71,12 +74,13 @@ class FrameBuilder:
         if focus:
             shown_runs.append(focus)
         self._load_timelines(shown_runs)
-        groups = self._make_groups(runs_by_label)
+        groups = self._make_groups(runs_by_label, view.colors)
 
         parts = self._layout_parts(focus_name, picked_rows, groups)
         shows_the_only_run = len(runs) == 1 and focus and groups
         if runs and not shows_the_only_run:
             parts |= self._table_parts(table, view, groups, focus_name)
+        parts |= self._study_parts(table.ranking)
         focus_group = None
         if focus:
             parts |= self._run_parts(focus) | self._exhibit_parts(focus, view)
@@ -87,10 +91,10 @@ class FrameBuilder:
         parts |= self._chart_parts(sections, groups, view.chart_options)
         return Frame(parts, chart_count=sum(map(len, sections.values())))
 
-    def _cached(self, render: Callable[..., str], *arguments: Hashable, version: Hashable = None) -> str:
+    def _cached(self, render: Callable[..., T], *arguments: Hashable, version: Hashable = None) -> T:
         """Return `render(*arguments)`, from the last frame if that had the same arguments and `version`."""
         key = (render, arguments, version)
-        part = self._previous_cache[key] if key in self._previous_cache else render(*arguments)
+        part: T = self._previous_cache[key] if key in self._previous_cache else render(*arguments)
         self._cache[key] = part
         return part
 
@@ -101,9 +105,12 @@ class FrameBuilder:
         if self._timelines.keys() - previous.keys():
             self._index.catch_up(LOAD_SECONDS)
 
-    def _make_groups(self, runs_by_label: dict[str, list[RunSource]]) -> list[RunGroup]:
-        """Give each group a colour. A group keeps its colour for as long as it is drawn."""
-        kept = {label: index for label, index in self._color_indices.items() if label in runs_by_label}
+    def _make_groups(self, runs_by_label: dict[str, list[RunSource]], in_address: list[int]) -> list[RunGroup]:
+        """Give each group a colour, which it keeps for as long as it is drawn. A new page has those of its address."""
+        known = self._color_indices
+        if not known and len(set(in_address)) == len(in_address):
+            known = dict(zip(runs_by_label, in_address, strict=False))
+        kept = {label: index for label, index in known.items() if label in runs_by_label and self._served}
         free = (index for index in count() if index not in kept.values())
         self._color_indices = {label: kept[label] if label in kept else next(free) for label in runs_by_label}
         groups = []
@@ -116,8 +123,10 @@ class FrameBuilder:
         run_names = list(self._index.by_name)
         picked_names = [name for row in picked_rows for name in row.names]
         lagging_runs = [run for run in self._timelines if run.unread_bytes > LAGGING_BYTES]
+        indices = list(self._color_indices.values())
+        colors = "" if indices == list(range(len(indices))) else ".".join(map(str, indices))
         return {
-            "choice": json.dumps({"focus": focus_name, "picked": picked_names}),
+            "choice": json.dumps({"focus": focus_name, "picked": picked_names, "colors": colors}),
             "header": templates.render("layout.header", self._index.title, run_names, focus_name),
             "legend": templates.render("layout.legend", groups, len(picked_rows), len(run_names), self._served),
             "lagging": templates.render("layout.lagging", lagging_runs),
@@ -143,9 +152,19 @@ class FrameBuilder:
             parts[f"row/{row.names[0]}"] = self._cached(
                 templates.render, "table.row", row, table.metric, any_steered, self._served, color, in_focus
             )
-        listed_labels = {row.label for row in listed_rows}
-        trials = tuple(study.StudyTrial.from_row(row) for row in table.comparable_rows if row.label in listed_labels)
-        parts["study"] = self._cached(study.render, table.metric, trials)
+        if comparison := study.choose_trials(table, {row.label for row in listed_rows}, focus_name):
+            parts["study"] = self._cached(study.render, comparison)
+        return parts
+
+    def _study_parts(self, ranking: Ranking[RunSource]) -> Parts:
+        """A card for each study."""
+        cards = self._cached(study_card.describe_studies, ranking, tuple(self._index.roots))
+        parts = {"study cards": templates.render("study_card.cards", [card.name for card in cards])}
+        for card in cards:
+            is_running = not card.progress.is_over and study_index.is_running(card.folder)
+            parts[f"study card/{card.name}"] = self._cached(
+                templates.render, "study_card.card", card, is_running, len(cards) == 1
+            )
         return parts
 
     def _run_parts(self, run: RunSource) -> Parts:

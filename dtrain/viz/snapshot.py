@@ -2,7 +2,6 @@
 
 import gc
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -11,7 +10,6 @@ from bokeh.embed import file_html
 from bokeh.resources import INLINE
 
 from dtrain.errors import ConfigError
-from dtrain.summaries.table import RunTable
 from dtrain.utils.files import check_safe_to_overwrite
 from dtrain.viz import templates
 from dtrain.viz.frame import MAX_PICKED, FrameBuilder, PartChanges, Parts, diff_parts
@@ -23,6 +21,7 @@ SIGNATURE = rb"(?s)\A.{0,1000}dtrain</title>"  # of a file that this module wrot
 FIXED_COLUMNS = ("run", "state", "step", "score", "steered")  # those of the table that are not settings
 
 ViewFields = dict[str, str]
+Layer = tuple[ViewFields, PartChanges]  # what the parts gain in every view that has these fields
 
 
 def write_html(index: RunIndex, path: Path) -> None:
@@ -33,7 +32,7 @@ def write_html(index: RunIndex, path: Path) -> None:
     gc.freeze()  # decoding a journal sets off many collections, which need not look through Bokeh's modules
     document = Document()
     mailbox = Mailbox()
-    mailbox.update(frame=json.dumps(list(_precompute_views(index, mailbox))))
+    mailbox.update(frame=json.dumps(_precompute_views(index, mailbox)))
     mailbox.attach(document, served=False)
     html = file_html(document, INLINE, template=templates.PAGE, template_variables=document.template_variables)
     try:
@@ -42,31 +41,40 @@ def write_html(index: RunIndex, path: Path) -> None:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _precompute_views(index: RunIndex, mailbox: Mailbox) -> Iterator[tuple[ViewFields, PartChanges]]:
-    """Yield the default frame, then what each choice that a reader can make changes in it.
+def _precompute_views(index: RunIndex, mailbox: Mailbox) -> list[Layer]:
+    """The default frame, then what each choice that a reader can make changes in it.
 
     assets/page.js applies, in order, the changes whose fields all match the reader's view.
     """
     builder = FrameBuilder(index, sender=None)
-    runs = list(index.by_name.values())
-    timelines = [run.timeline() for run in runs]
+    timelines = {name: run.timeline() for name, run in index.by_name.items()}
     index.catch_up()
+    ranking = index.ranking()
+    layers: list[Layer] = []
 
-    def build_parts(fields: ViewFields) -> Parts:
+    def add_layer(fields: ViewFields) -> None:
         frame = builder.build(View.parse(urlencode(fields | {"run": list(index.by_name)}, doseq=True)))
         mailbox.ensure_plots(frame.chart_count)
-        return frame.parts
+        layers.append((fields, diff_parts(_parts_in_view(layers, fields), frame.parts)))
 
-    default_parts = build_parts({})
-    yield {}, diff_parts({}, default_parts)
-    for column in (*FIXED_COLUMNS, *RunTable(runs, mean_of_seeds=False).columns):
-        for fields in ({"sort": column}, {"sort": f"-{column}"}):
-            yield fields, diff_parts(default_parts, build_parts(fields))
-    for run, timeline in zip(runs, timelines, strict=True):
-        focus_fields = {"focus": run.name}
-        focused_parts = build_parts(focus_fields)
-        yield focus_fields, diff_parts(default_parts, focused_parts)
+    for grouping in ({}, {"seeds": "mean"}) if ranking.averaged_settings else ({},):
+        add_layer(grouping)
+        for column in (*FIXED_COLUMNS, *ranking.differing_settings):
+            add_layer(grouping | {"sort": column})
+            add_layer(grouping | {"sort": f"-{column}"})
+        for run_name in timelines:
+            add_layer(grouping | {"focus": run_name})
+    for run_name, timeline in timelines.items():
         for name, exhibits in timeline.gallery.by_name.items():
             for exhibit in exhibits[:-1]:  # the latest is the default
-                fields = focus_fields | {EXHIBIT_STEP_PREFIX + name: str(exhibit.step)}
-                yield fields, diff_parts(focused_parts, build_parts(fields))
+                add_layer({"focus": run_name, EXHIBIT_STEP_PREFIX + name: str(exhibit.step)})
+    return layers
+
+
+def _parts_in_view(layers: list[Layer], fields: ViewFields) -> Parts:
+    """The parts that a browser has in a view with these fields."""
+    merged: PartChanges = {}
+    for required, changes in layers:
+        if required.items() <= fields.items():
+            merged |= changes
+    return {name: part for name, part in merged.items() if part is not None}

@@ -1,5 +1,6 @@
 """What the user has chosen on a page."""
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 from urllib.parse import parse_qs
@@ -23,6 +24,7 @@ class View:
     """The parsed fragment (after #) of a page's URL. Only the browser changes it, and only when the user does."""
 
     picked: list[str] | None  # the runs on the charts; None until the user picks
+    colors: list[int]  # the place in the palette of each run that was drawn, unless those are 0, 1, 2 and so on
     focus: str  # the run that the controls steer
     sort: str  # a column, after a minus if the order is descending
     filter: str
@@ -42,6 +44,7 @@ class View:
         }
         return cls(
             picked=all_values.get("run"),
+            colors=[int(index) for index in re.findall(r"[0-9]{1,3}", fields.get("colors", ""))],
             focus=fields.get("focus", ""),
             sort=fields.get("sort", ""),
             filter=fields.get("filter", ""),

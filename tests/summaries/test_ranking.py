@@ -10,6 +10,7 @@ from support.estimators import Plain, points
 from support.hooks import hooked
 from support.run_folders import status
 from support.scripted_run import ScriptedRun
+from support.scripted_scores import Scripted
 from torch import nn
 
 import dtrain as dt
@@ -32,7 +33,7 @@ def listed(capsys):
 def dashboard_rows(folder, mean_of_seeds=False):
     index = RunIndex([Path(folder)])
     index.catch_up()
-    table = RunTable(list(index.by_name.values()), mean_of_seeds)
+    table = RunTable(index.ranking(), mean_of_seeds)
     return table.select(table.default_sort, "")
 
 
@@ -51,21 +52,6 @@ def assert_one_ranking(study, listed):
     assert [(row.state, row.score) for row in dashboard_rows(study.folder, True)[: len(means)]] == means
 
 
-class Scripted(Plain):
-    """Its error is what the setting `errors` gives for the seed: early on, and at the end."""
-
-    class Settings(Plain.Settings):
-        errors: str = ""
-        best_metric: str = "error"
-        best_mode: str = "min"
-        max_steps: int = 8
-        validate_ep: int = 0
-
-    def valid_step(self, batch):
-        early, late = self.ctx.errors.split()[self.ctx.random_seed].split("/")
-        return {"error": float(late if self.progress.step == 8 else early)}
-
-
 def test_a_lucky_seed_a_failed_one_and_a_nan_do_not_win_anywhere_nor_a_pruned_trial(listed):
     errors = ["5/5 5/5", "5/0 5/fails", "5/1 5/nan", "5/2 5/9", "5/4 5/6"]
     study = dt.sweep(Scripted, {"errors": errors, "random_seed": [0, 1]}, jobs=2)
@@ -79,7 +65,11 @@ def test_a_lucky_seed_a_failed_one_and_a_nan_do_not_win_anywhere_nor_a_pruned_tr
 
 def test_an_evolved_study_with_seeds_is_ranked_alike(listed):
     space = {"lr_initial": {"log": [0.001, 0.1]}, "random_seed": [0, 1]}
-    assert_one_ranking(dt.sweep(Plain, space, evolve=True, evolve_rounds=2, trials=2, jobs=2), listed)
+    study = dt.sweep(Plain, space, evolve=True, evolve_rounds=2, trials=2, jobs=2)
+    assert_one_ranking(study, listed)
+    rows = listed(study.folder)
+    assert [row["lr_initial"] for row in rows] == [row["lr_initial"] for row in study.table]
+    assert len({row["lr_initial"] for row in rows}) == 3 and not {"schedule", "fork_from"} & {*rows[0]}
 
 
 def test_trials_of_other_code_are_left_out_unless_they_are_kept(listed, capsys):
@@ -153,3 +143,18 @@ def test_a_run_that_the_users_own_optuna_loop_prunes_is_recorded_as_pruned(liste
     assert [trial.state.name for trial in study.trials] == ["COMPLETE", "PRUNED"]
     assert [(row["state"], row["standing"]) for row in listed()] == [("finished", "best"), ("pruned", "")]
     assert status("runs/1")["step"] == 12 and "Traceback" not in Path("runs/1/log.txt").read_text()
+
+
+def test_studies_of_different_code_are_not_ranked_together(listed):
+    def sweep(offset, errors):
+        class App(Scripted):
+            def valid_step(self, batch):
+                return {"error": super().valid_step(batch)["error"] + offset}
+
+        dt.sweep(App, {"errors": errors}, jobs=1)
+
+    sweep(10, ["1/1", "2/2"])
+    sweep(10, ["3/3"])
+    sweep(0, ["1/1"])
+    standings = [(row["score"], row["standing"]) for row in listed()]
+    assert standings == [(11, "best"), (12, ""), (13, ""), (1, "not comparable")]

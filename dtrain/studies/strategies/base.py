@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from dtrain.studies.catalog import Trial
+from dtrain.studies.catalog import Catalog, Trial
 from dtrain.summaries.study_index import StudyIndex
 
 FINAL_RUNG = 1.0
@@ -25,6 +25,7 @@ class Strategy(ABC):
     """Decides a study's trials, and how far each trains. It goes by the folders alone, so every host decides alike."""
 
     stops_at_rungs: bool
+    _catalog: Catalog
 
     @abstractmethod
     def trials_by_point(self) -> list[list[Trial]]:
@@ -45,4 +46,9 @@ class Strategy(ABC):
 
     def index(self) -> StudyIndex:
         """The index of the trials that are known so far."""
-        return StudyIndex(points=[[trial.folder.name for trial in trials] for trials in self.trials_by_point()])
+        trials_by_point = self.trials_by_point()
+        return StudyIndex(
+            points=[[trial.folder.name for trial in trials] for trials in trials_by_point],
+            settings={trial.folder.name: trial.settings for trials in trials_by_point for trial in trials},
+            code=self._catalog.version.name,
+        )

@@ -107,7 +107,8 @@ class Evolution(Strategy):
         return [self._trials_of(member) for member in range(len(self.lineage.members))]
 
     def index(self) -> StudyIndex:
-        return StudyIndex(points=super().index().points, lineage=str(self._path.relative_to(self._root)))
+        lineage = str(self._path.relative_to(self._root))
+        return super().index().model_copy(update={"lineage": lineage, "rounds": self._round_count})
 
     @property
     def is_complete(self) -> bool:

@@ -12,6 +12,7 @@ from dtrain.studies.space import Point
 from dtrain.studies.strategies.base import FINAL_RUNG, Strategy, Task
 from dtrain.studies.strategies.scoreboard import Scoreboard
 from dtrain.studies.strategies.search import Search
+from dtrain.summaries.study_index import StudyIndex
 
 RUNGS = (0.125, 0.25, 0.5, FINAL_RUNG)
 FINALISTS = 2  # so few points are not halved any further
@@ -35,6 +36,7 @@ class Halving(Strategy):
             self._points = points
             self._bracket_size = len(points)
         self._trials: dict[str, list[Trial]] = {}  # by their point as JSON
+        self._pending_rung: float | None = None
 
     def trials_by_point(self) -> list[list[Trial]]:
         keys = list(map(json.dumps, self._points))
@@ -61,6 +63,7 @@ class Halving(Strategy):
             if search:
                 for index, cost in status.final_costs.items():
                     search.tell(self._points[first + index], cost)
+        self._pending_rung = min((task.rung for task in pending if task.rung != FINAL_RUNG), default=None)
         return pending
 
     @property
@@ -69,6 +72,10 @@ class Halving(Strategy):
 
     def add_point(self) -> bool:
         return bool(self._search and self._search.ask())
+
+    def index(self) -> StudyIndex:
+        points_to_come = self._search.points_to_come if self._search else 0
+        return super().index().model_copy(update={"points_to_come": points_to_come, "rung": self._pending_rung})
 
 
 class BracketStatus(NamedTuple):

@@ -63,6 +63,10 @@ class Search:
         has_all_points = len(self._trial_numbers) >= self._point_count
         return has_all_points or len(self._optuna_trials) >= MAX_ASKS_PER_POINT * self._point_count
 
+    @property
+    def points_to_come(self) -> int:
+        return 0 if self.is_complete else self._point_count - len(self._trial_numbers)
+
     def ask(self) -> bool:
         """Ask Optuna for one more point, unless there are enough or another host is asking. Returns whether it did."""
         number = len(self._optuna_trials)

@@ -71,19 +71,26 @@ const arraysEqual = (a, b) => a.length === b.length && a.every((item, index) => 
 class Chart {
   constructor(plot) {
     this.plot = plot
-    this.element = newElement("div", { className: "surface" })
+    this.element = newElement("div", { className: "surface", tabIndex: 0 })
+    this.element.setAttribute("role", "application")
     this.lastInputs = [] // what the picture was last drawn from
     this.lines = []
     this.marks = []
     this.offAxisPoints = []
+    this.cursor = null // the x that the keys have moved to
     const onVisibilityChange = (entries) => this.setVisible(entries.at(-1).isIntersecting)
     new IntersectionObserver(onVisibilityChange, { rootMargin: "100px" }).observe(this.element)
     this.element.addEventListener("pointerdown", (event) => {
       if (event.button === 0) this.startDrag(event)
     })
-    this.element.addEventListener("pointermove", (event) => this.hover(event))
+    this.element.addEventListener("pointermove", (event) => this.showValuesAt(this.xAtPointer(event), event))
     this.element.addEventListener("pointerleave", () => showTooltip([]))
     this.element.addEventListener("dblclick", () => resetZoom())
+    this.element.addEventListener("keydown", (event) => pressKeyOnChart(this, event))
+    this.element.addEventListener("blur", () => {
+      this.cursor = null
+      showTooltip([])
+    })
   }
 
   moveTo(container) {
@@ -96,6 +103,7 @@ class Chart {
     if (!visible || this.built) return
     this.built = Bokeh.index.build_view(this.plot).then((plotView) => {
       this.plotView = plotView
+      plotView.el.inert = true // or Bokeh's canvas would take the focus, and do nothing with it
       return plotView.build(this.element)
     })
   }
@@ -122,6 +130,7 @@ class Chart {
     this.lastInputs = inputs
 
     this.title = spec.title
+    this.element.setAttribute("aria-label", `Chart of ${spec.title}. ${CHART_KEYS_HELP}`)
     this.scale = scale
     this.from = from
     this.to = to
@@ -289,9 +298,8 @@ class Chart {
     listen("pointercancel", endDrag)
   }
 
-  // Shows the tooltip, with the lines' values, the off-axis values and the marks near the pointer.
-  hover(event) {
-    const x = this.xAtPointer(event)
+  // Shows the tooltip, with the lines' values, the off-axis values and the marks near `x`.
+  showValuesAt(x, pointer) {
     const tolerance = (this.to - this.from) / 60
     const rows = []
     for (const { xs, values, color, label } of this.lines) {
@@ -308,7 +316,7 @@ class Chart {
     for (const mark of this.marks) {
       if (Math.abs(mark.x - x) < tolerance) rows.push({ color: mark.color, label: mark.label, value: "", x: mark.x })
     }
-    showTooltip(rows.slice(0, MAX_TOOLTIP_ROWS), event, x)
+    showTooltip(rows.slice(0, MAX_TOOLTIP_ROWS), pointer, x)
   }
 }
 

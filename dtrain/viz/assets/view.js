@@ -7,6 +7,7 @@ let urlTimer = null
 
 // Sets some fields of the view. An empty value restores the default, and a list repeats the field.
 function updateView(fields) {
+  if (fields.focus && view.has("focus") && fields.focus !== view.get("focus")) forgetExhibitSteps()
   for (const [name, value] of Object.entries(fields)) {
     view.delete(name)
     if (value === "") continue
@@ -14,6 +15,19 @@ function updateView(fields) {
   }
   writeUrl()
   dispatchEvent(new Event("viewchange"))
+}
+
+// A step that was chosen on a slider is one of the run in focus, and means nothing for another.
+function forgetExhibitSteps() {
+  for (const name of [...view.keys()]) {
+    if (name.startsWith("at.")) view.delete(name)
+  }
+}
+
+// The server gives each drawn run a colour, and the address keeps those for the next page that opens it.
+function keepColors() {
+  const { colors } = JSON.parse(parts.get("choice"))
+  if (colors !== (view.get("colors") ?? "")) updateView({ colors })
 }
 
 // This is throttled: browsers refuse more than a few changes of the URL a second, and a slider makes more.
@@ -79,6 +93,7 @@ function togglePicked(names) {
 
 // Makes the checkboxes, buttons and inputs show the view.
 function syncControls() {
+  keepColors()
   const picked = pickedRuns()
   for (const element of document.querySelectorAll("[data-pick]")) {
     const names = JSON.parse(element.dataset.pick)

@@ -49,6 +49,7 @@ class ConfusionMessage(BaseModel):
     t: Literal["confusion"]
     classes: list[str] = Field(min_length=1, max_length=MAX_CLASSES)
     counts: list[Annotated[list[NonNegativeInt], Field(max_length=MAX_CLASSES)]] = Field(max_length=MAX_CLASSES)
+    wrong_among_others: NonNegativeInt | None = None  # of the last count, if the last class stands for all the rest
 
 
 Content = ImageMessage | TextMessage | TableMessage | ConfusionMessage

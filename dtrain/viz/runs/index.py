@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dtrain.config.paths import url_of
+from dtrain.link import display
 from dtrain.link.folders import find_runs
 from dtrain.summaries.ranking import Ranking
 from dtrain.summaries.summary import finite_or_none
@@ -29,13 +30,23 @@ class RunIndex:
         self.by_name: dict[str, RunSource] = {}
         self._remote = remote
         self._preloaded: list[Timeline] = []  # held so that they are read before a page asks, and across reloads
+        self._ranking: Ranking[RunSource] = Ranking([])
+        self._ranked_versions: list[object] = []
         self.scan()
+
+    def ranking(self) -> Ranking[RunSource]:
+        """The ranking of all runs. It is the same object for as long as the runs have done no more than take steps."""
+        runs = list(self.by_name.values())
+        versions: list[object] = [(run, run.summary.version, run.state) for run in runs]
+        if versions != self._ranked_versions or self._ranking.is_outdated:
+            self._ranking = Ranking(runs)
+            self._ranked_versions = versions
+        return self._ranking
 
     def default_runs(self) -> list[RunSource]:
         """The runs that a page draws until the user picks: the latest, live ones first, and always the best."""
-        runs = list(self.by_name.values())
-        latest = sorted(runs, key=_live_then_newest)
-        winner = Ranking(runs).best
+        latest = sorted(self.by_name.values(), key=_live_then_newest)
+        winner = self.ranking().best
         best = [winner.best_run] if winner else []
         return list(dict.fromkeys([*latest[: DEFAULT_RUN_COUNT - 1], *best, *latest]))[:DEFAULT_RUN_COUNT]
 
@@ -76,7 +87,7 @@ class RunIndex:
         by_resolved: dict[Path, Path] = {}
         for folder in sorted(folders, key=Path.is_symlink):  # a link such as `latest` is no second run
             by_resolved.setdefault(folder.resolve(), folder)
-        return {str(folder.relative_to(base)): resolved for resolved, folder in by_resolved.items()}
+        return {_as_text(folder.relative_to(base)): resolved for resolved, folder in by_resolved.items()}
 
 
 def _live_then_newest(run: RunSource) -> tuple[bool, float]:
@@ -89,4 +100,10 @@ def _live_then_newest(run: RunSource) -> tuple[bool, float]:
 def _display_path(folder: Path) -> str:
     """Spell a folder as its user would: relative to the current folder if it lies below, or else in full."""
     folder = folder.absolute()
-    return url_of(folder) or str(folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder)
+    return url_of(folder) or _as_text(folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder)
+
+
+def _as_text(path: Path) -> str:
+    """A path as text that a page and its address can hold. Bytes that are not UTF-8 are escaped."""
+    text = str(path)
+    return text if text.isprintable() else display.printable(text)
