@@ -17,6 +17,19 @@ def test_other_channels_than_the_chosen_give_only_warnings(caplog):
     assert caplog.messages == ["chosen", "a warning"]
 
 
+def test_warnings_and_marked_lines_are_notices_at_any_level_with_secrets_masked_and_floods_cut(caplog):
+    with log.use_levels("ERROR", None), log.masking_secrets(["sesame"]):
+        log.std.warning("open %s", "sesame")
+        log.std.info("marked", extra=log.NOTICE)
+        log.std.info("not marked")
+        log.std.warning("shown elsewhere", extra=log.NO_NOTICE)
+        assert log.take_notices() == [f"open {log.MASK}", "marked"]
+        for row in range(1000):
+            log.data.warning("row %d", row)
+        assert len(log.take_notices()) == log.MAX_NOTICES_PER_LINE
+    assert caplog.messages == []
+
+
 def test_a_secret_is_masked_in_any_spelling_for_as_long_as_it_is_hidden():
     with log.masking_secrets(["open/sesame"]):
         assert log.masked("open/sesame or open%2Fsesame") == f"{log.MASK} or {log.MASK}"

@@ -12,7 +12,7 @@ from dtrain.link.address import TOKEN_VARIABLE
 from dtrain.link.client import Client
 from dtrain.link.folders import find_runs, status_of
 from dtrain.link.messages import Command, ForkOrder
-from dtrain.link.status import STATUS, is_live, is_locked
+from dtrain.link.status import STATUS, is_live, is_locked, shown_state
 
 # The commands that `dtrain ctl` accepts, with their help. `Command` says how to add one.
 USAGE = {
@@ -106,6 +106,8 @@ def _connect(target: str, folder: Path) -> Client:
             raise ConfigError(f"{target} takes no commands: its state is {status_of(folder)['state']}.")
         if not is_locked(folder):
             raise ConfigError(f"{target} is being trained on another machine. Give the command there.")
+        if status_of(folder).get("suspended"):
+            raise ConfigError(f"{target} is suspended, as by Ctrl-Z. It takes commands after `fg` or a SIGCONT.")
         return Client(folder, offset="end")
     if ":" in target and not folder.exists():
         token = os.environ.get(TOKEN_VARIABLE)
@@ -158,7 +160,7 @@ def _format_status(status: dict[str, Any]) -> str:
     def format_metrics(key: str) -> str:
         return ", ".join(f"{name} {display.number(value)}" for name, value in (status.get(key) or {}).items())
 
-    state = status.get("state", "starting")
+    state = shown_state({"state": "starting"} | status)
     rows = {"name": status.get("name"), "state": f"{state} ({status['reason']})" if status.get("reason") else state}
     if "step" in status:
         rows["step"] = f"{display.number(status['step'])} of {display.number(status.get('total'))}"

@@ -6,6 +6,18 @@ from typing import Any
 
 MISSING = "-"
 
+# The words after a run's state, by the reason in its status.
+_ENDINGS = {
+    "max_ep": "on reaching `max_ep`",
+    "max_steps": "on reaching `max_steps`",
+    "time_limit": "on reaching `time_limit`",
+    "patience": "as its `patience` ran out",
+    "command": "by the command `stop`",
+    "rollback": "at the checkpoint that it was rolled back to",
+    "early stopping": "by its own `stop`",
+    "hosts changed": "as its hosts changed",
+}
+
 
 def number(value: Any) -> str:
     """Format a number to four significant digits, or a large one in full. Takes "NaN" and "Infinity" too."""
@@ -58,6 +70,16 @@ def command(ack: dict[str, Any]) -> str:
         settings = order.get("settings", {}).items()
         words = ["fork", order.get("at"), *(f"{'lr' if key == 'fork_lr' else key}={text}" for key, text in settings)]
     return " ".join(f"{word:.6g}" if isinstance(word, float) else str(word) for word in words if word is not None)
+
+
+def ending(state: str, reason: Any) -> str:
+    """Say why a run is in a state, in words that can follow the state's name."""
+    text = str(reason)
+    if text in _ENDINGS:
+        return _ENDINGS[text]
+    if state == "pruned" and text.startswith("in "):
+        return f"as it was {text}"
+    return f"by {text}" if text.startswith(("SIG", "KeyboardInterrupt", "TrialPruned")) else text
 
 
 def outcome(ack: dict[str, Any]) -> str:

@@ -69,6 +69,7 @@ class Reporter:
         self._loggers = LoggerProcesses(self._path, ())
         self._plan_sent_after: object = None  # the latest change that was in force when the plan was last sent
         self._status_due = 0.0
+        self._notices_sent = set[str]()
         self._last_row_at = monotonic()
 
     def open(self, on_command: Callable[[Command], None], listener: Listener, loggers: Collection[str]) -> None:
@@ -200,11 +201,18 @@ class Reporter:
         self.send("alert", s=step, kind=kind, text=text, back=back)
         if back:
             text += f" `dtrain ctl {address_of(self.folder)} rollback {back}` goes back to before it."
-        log.train.warning(text)
+        log.train.warning(text, extra=log.NO_NOTICE)
+
+    def _send_notices(self) -> None:
+        """Write the log's new notices to the journal, each once in a start."""
+        if self.server and (texts := [text for text in log.take_notices() if text not in self._notices_sent]):
+            self._notices_sent.update(texts)
+            self._send_all([{"t": "notice", "s": self._progress.step, "text": text} for text in texts])
 
     def synced(self) -> None:
         """End a sync point: send the answers, the rest of the curve if it has changed, and the status."""
         self.send_acks()
+        self._send_notices()
         self._send_plan_if_changed()
         if monotonic() >= self._status_due:
             self._loggers.poll()
@@ -225,6 +233,7 @@ class Reporter:
         self.state = state
         self.reason = reason
         self.timer.reset_eta()
+        self._send_notices()
         self._write_status()
         self.send("state", state=state, reason=reason)
 
@@ -256,6 +265,9 @@ class Reporter:
         }
         if self._run_dir.mirror:
             self.server.status["remote"] = self._run_dir.mirror.lag()
+        if self.state == "failed" and self._run_dir.was_moved:
+            self._run_dir.write_status_after_move(self.server.status)
+            return
         with explain_write_errors(self.folder):
             write_status(self._path, self.server.status)
 
@@ -264,8 +276,12 @@ class Reporter:
         state = _state_after(error)
         if state == "failed":
             log.std.error("The run failed.", exc_info=error)
+        reason = log.masked(describe_error(error))[:1000]
+        if self._run_dir and self._run_dir.was_moved:
+            state = "failed"
+            reason = "The run's folder was moved or renamed while it trained."
         with suppress(Error):
-            self.enter(state, log.masked(describe_error(error))[:1000])
+            self.enter(state, reason)
 
 
 def _state_after(error: BaseException) -> str:

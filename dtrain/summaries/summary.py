@@ -12,15 +12,15 @@ from pydantic import BaseModel, Field
 from dtrain.link import display
 from dtrain.link.command_line import Program
 from dtrain.link.messages import RESERVED, Message, is_change
-from dtrain.link.view import MALFORMED_ERRORS, View, parent_and_new_line, pop_after_step, rewinds
+from dtrain.link.view import MALFORMED_ERRORS, View, parent_and_new_line, pop_after_step
 from dtrain.utils.directions import direction
 
 MAX_ACKS = 1000
 MAX_ALERTS = 100
+MAX_NOTICES = 100
 SHOWN_ALERTS = 3
 TRAIN_LOSS = "train_loss"  # what a run without validation is compared by
 STUDY = "study"  # the sender of the commands that validate and stop a trial at a rung
-SAFEGUARDS = ("on_nan", "on_spike")  # they roll a run back unasked
 
 
 class Parent(BaseModel):
@@ -60,10 +60,15 @@ class KeptCheckpoint(BaseModel):
     label: str
     step: int
     branch: int | None = None  # the step at which its branch was left
+    line: int | None = None  # that it was written on
     score: float | None = None
     size: int | None = None
     why: list[str] = []
-    line: int | None = None
+
+    @property
+    def identity(self) -> str:
+        """A name that stays, whereas the label gains the letter "a" when another checkpoint gets the same step."""
+        return f"{self.label.removesuffix('a')} {self.line}"
 
     @property
     def place(self) -> str:
@@ -99,15 +104,19 @@ class RunSummary(View):
         self._alerts_by_line: dict[int, deque[AlertMessage]] = {0: deque(maxlen=MAX_ALERTS)}
         self.checkpoints: list[KeptCheckpoint] = []  # the newest first
         self.pinned: int | None = None
-        self.branch_points: dict[int, int] = {}  # the step at which a branch was left: the step where it began
-        self.rollbacks: dict[int, Message] = {}  # their acks, by the line that each began
+        self._unrecovered: list[int] = []  # the steps of the checkpoints from before a harm that lasts
+        self._judged_at = -1  # the step at which the trainer last listed those
+        self.start_count = 0
+        self.notices: dict[
+            str, tuple[int, int]
+        ] = {}  # by text: the number of the last start that said it, and the step
         self.rewound_at = 0.0  # the time of the last start or rollback
         self._bests: list[Message] = []  # each validation that was a new best
         self._last_validation: Message = {}
         self.rung_validations: list[Message] = []  # those that a study asked for, which are never a new best
         self.is_stopped_at_rung = False  # by its study, and not started or rolled back since
         self._train_loss: float | None = None  # of the latest row of the history
-        self._branch_step = math.inf  # from a `rewind` message, until the ack of its rollback
+        self._row_step = 0
 
     @property
     def _is_unvalidated(self) -> bool:
@@ -161,15 +170,24 @@ class RunSummary(View):
 
     @property
     def top_alerts(self) -> list[AlertMessage]:
-        """The alerts to show, out of those since the best score.
+        """The alerts to show, out of those that still stand.
 
         There is one for each checkpoint to go back to: the latest that blames a change, or else the latest.
         """
-        since_best = (alert for alert in self.alerts if alert.step >= self.best.get("s", 0))
+        standing = filter(self._still_stands, reversed(self.alerts))
         by_checkpoint: dict[str | None, AlertMessage] = {}
-        for alert in sorted(since_best, key=lambda alert: (alert.kind != "worse", -alert.step)):
+        for alert in sorted(standing, key=lambda alert: (alert.kind != "worse", -alert.step)):
             by_checkpoint.setdefault(alert.back, alert)
         return list(by_checkpoint.values())[:SHOWN_ALERTS]
+
+    def _still_stands(self, alert: AlertMessage) -> bool:
+        """An alert stands for as long as the trainer says that its harm lasts, and most of them until a new best."""
+        checkpoint = self.checkpoint(alert.back)
+        if checkpoint and checkpoint.step in self._unrecovered:
+            return True
+        has_recovered = alert.kind == "worse" and self._judged_at > alert.step
+        is_notice = alert.kind == "memory"
+        return alert.step >= self.best.get("s", 0) and not (has_recovered or is_notice)
 
     def checkpoint(self, label: str | None) -> KeptCheckpoint | None:
         """Look a checkpoint up by its label.
@@ -188,8 +206,10 @@ class RunSummary(View):
     def _add_message(self, kind: str, message: Message) -> None:
         if kind == "start":
             self._add_start(message)
-        elif kind == "rewind":
-            self._branch_step = message["s"]
+        elif kind == "settings":
+            self._add_reverted_settings(message)
+        elif kind == "notice":
+            self._add_notice(str(message["text"]), int(message["s"]))
         elif kind == "state":
             self.state = message
         elif kind == "ack":
@@ -200,12 +220,15 @@ class RunSummary(View):
                 self._bests.append(message | {"s": int(message["s"])})
         elif kind == "row":
             self._train_loss = finite_or_none(message["train"].get("loss"))
+            self._row_step = int(message.get("s", 0))
         elif kind == "alert":
             self.alerts.append(AlertMessage.model_validate(message))
         elif kind == "save":
             kept = message.get("kept") or [{"label": str(step), "step": step} for step in message["checkpoints"]]
             self.checkpoints = sorted(map(KeptCheckpoint.model_validate, kept), key=lambda kept: -kept.step)
             self.pinned = message.get("pinned")
+            self._unrecovered = list(message.get("unrecovered", ()))
+            self._judged_at = int(message["s"]) if "unrecovered" in message else -1
 
     def _add_start(self, message: Message) -> None:
         known_parent = self.start.parent
@@ -213,12 +236,29 @@ class RunSummary(View):
         self.start.parent = self.start.parent or known_parent
         self.settings = {name: display.setting_in_full(value) for name, value in self.start.settings.items()}
         self.state = {"state": "running"}
+        if self.start.parent and not self.start_count:  # a fork's journal begins with its parent's changes
+            for ack in self.acks:
+                ack["inherited"] = True
+        self.start_count += 1
+
+    def _add_reverted_settings(self, message: Message) -> None:
+        for name, (_, value) in message["changed"].items():
+            self.start.settings[name] = value
+            self.start.origins[name] = f"rollback to step {message['s']:,}"
+            self.settings[name] = display.setting_in_full(value)
+
+    def _add_notice(self, text: str, step: int) -> None:
+        self.notices.pop(text, None)
+        self.notices[text] = (self.start_count, step)
+        if len(self.notices) > MAX_NOTICES:
+            del self.notices[next(iter(self.notices))]
 
     def _add_ack(self, ack: Message) -> None:
         number = ack.get("n")
         if number in self.abandoned and ack["ok"]:  # the run has returned to the command's branch
             self.abandoned.remove(number)
-            self.acks = deque((earlier for earlier in self.acks if earlier.get("n") != number), MAX_ACKS)
+            if any(earlier.get("n") == number for earlier in self.acks):
+                return
         self.acks.append(ack)
         self.abandoned.update(ack.get("dropped", ()))
         if ack["ok"] and ack["a"] == "validate" and self._last_validation.get("s") == ack["s"]:
@@ -227,22 +267,11 @@ class RunSummary(View):
                 self.rung_validations.append(self._last_validation)
         if ack["ok"] and (ack["a"], ack.get("by")) == ("stop", STUDY):
             self.is_stopped_at_rung = True
-        if rewinds(ack):
-            self._add_rollback(ack)
-
-    def _add_rollback(self, ack: Message) -> None:
-        self.branch_points[ack["left"]] = int(min(self._branch_step, ack["s"]))
-        self._branch_step = math.inf
-        self.rollbacks[self._line] = ack
-        if ack.get("by") in SAFEGUARDS:
-            text = f"`{ack['by']}` {display.outcome(ack)}"
-            if ack.get("dropped"):
-                text += ", and dropped the changes since"
-            self.alerts.append(AlertMessage(s=ack["s"], kind="rollback", text=f"{text}."))
 
     def _rewind(self, step: int, cause: Message) -> None:
         self.rewound_at = float(cause["ts"])
-        self._train_loss = None
+        if step < self._row_step:
+            self._train_loss = None
         self.is_stopped_at_rung = False
         pop_after_step(self._bests, step)
         pop_after_step(self.rung_validations, step)

@@ -15,7 +15,11 @@ _environment = Environment(
 )
 _environment.globals.update(DEFAULT_SMOOTHING=DEFAULT_SMOOTHING)
 _environment.filters.update(
-    number=display.number, duration=display.duration, command=display.command, outcome=display.outcome
+    number=display.number,
+    duration=display.duration,
+    command=display.command,
+    outcome=display.outcome,
+    ending=display.ending,
 )
 
 PAGE = _environment.get_template("page.html")

@@ -89,7 +89,7 @@ def test_a_command_holds_again_when_the_run_returns_to_its_branch():
         change,
         digest=RunSummary,
     )
-    assert [ack["n"] for ack in summary.changes] == [1] and summary.branch_points == {20: 10, 30: 10}
+    assert [ack["n"] for ack in summary.changes] == [1] and [ack["n"] for ack in summary.acks] == [1, 2, 3]
 
 
 def test_points_are_bounded_however_long_the_run(monkeypatch):

@@ -93,10 +93,3 @@ def test_a_fork_command_outlasts_its_checkpoint_and_is_copied(run, url, tab):
     tab.button("Copy").click()
     tab.rate.press("Control+V")
     assert tab.rate.input_value().endswith(f"fork_from='{run.folder}', fork_at='10a'")
-
-
-def test_the_page_says_when_the_run_has_gone_back_by_itself(run, url, tab):
-    run.train([1.0] * 50)
-    run.write("ack", a="rollback", ok=True, s=40, left=50, by="on_nan", dropped=[1])
-    tab.open(url)
-    tab.sees("on_nan went back from step 50 to 40, and dropped the changes since.")

@@ -45,7 +45,8 @@ def render_settings(summary: RunSummary, step: int, title: str, served: bool) ->
     }
     for ack in summary.changes:
         if ack.get("key") in rows and ack["s"] <= step:  # a replay's changes are written ahead of their steps
-            rows[ack["key"]] = SettingRow(ack["key"], setting_in_full(ack.get("val")), f"command at step {ack['s']:,}")
+            source = "restart" if ack.get("by") == "restart" else "command"
+            rows[ack["key"]] = SettingRow(ack["key"], setting_in_full(ack.get("val")), f"{source} at step {ack['s']:,}")
     return templates.render("run.settings", title, sorted(rows.values(), key=lambda row: "default" in row.origin))
 
 
@@ -55,5 +56,5 @@ def _seconds_left(run: RunSource, timeline: Timeline) -> float | None:
     if estimates := timeline.series.get(("sys", "eta")):
         step, seconds = estimates.points[:, -1]
         return max(float(seconds + timeline.seconds_at(step) - elapsed), 0)
-    total_steps = run.summary.start.total
+    total_steps = timeline.total
     return float(timeline.seconds_at(total_steps) - elapsed) if total_steps and timeline.step else None
