@@ -54,6 +54,7 @@ class StoredSettings(BaseModel):
     samples: int | None  # in the training set
     steps_per_epoch: int | None = None
     fingerprints: dict[str, str] = {}  # by split
+    pool: str = ""  # the digest of the samples that folds divide, or would
     data_outline: dict[str, Any] = {}  # what predict and export have of the data, without building it
     fork: Fork | None = None
     provenance: dict[str, Any] = {}

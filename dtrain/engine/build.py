@@ -51,7 +51,7 @@ from dtrain.model.averaged_view import AveragedView
 from dtrain.model.modes import TrainingModes
 from dtrain.model.optimizers import load_optimizer_state
 from dtrain.progress import Progress
-from dtrain.run import data_outline, forking, identity
+from dtrain.run import data_outline, fold_leaks, forking, identity
 from dtrain.sharding import Sharding
 from dtrain.steering.rates import total_steps
 from dtrain.steering.schedulers import SchedulerCurve, is_scheduler
@@ -113,6 +113,8 @@ def build(
         if not cluster.is_chief:
             seeding.seed(seeding.derive_seed(config.ctx.random_seed, cluster.rank), device)
 
+        if changes and not checkpoint:
+            fold_leaks.check_init_from(config, built.estimator.data, cluster)
         if changes and spec.stored and built.estimator.data.train:
             if checkpoint and spec.forking:
                 checkpoint = forking.adapt_checkpoint(checkpoint, spec.stored, engine.state, config.json_values())

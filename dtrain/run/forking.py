@@ -10,7 +10,7 @@ from dtrain.checkpointing.train_state import TrainState
 from dtrain.config.spec import StoredSettings
 from dtrain.errors import ConfigError, join_names
 from dtrain.progress import Scores
-from dtrain.run import identity
+from dtrain.run import fold_leaks, identity
 from dtrain.storage.checkpoints import Checkpoint, weights_in
 
 
@@ -27,11 +27,7 @@ def adapt_checkpoint(
     def changed(*keys: str) -> bool:
         return any(saved["settings"].get(key) != settings.get(key) for key in keys)
 
-    if state.estimator.data.held_out and saved["settings"].get("folds") and changed("folds", "fold"):
-        raise ConfigError(
-            "The fork would validate on samples that its parent has trained on, as it has another fold. Keep the"
-            " parent's folds and fold, or start a new run."
-        )
+    fold_leaks.check_fork(parent, saved["settings"], settings, state.estimator.data)
     checkpoint["model"]["model_params"]["data"] = fresh["model"]["model_params"]["data"]
     saved_weights = weights_in(checkpoint)
     reshaped = built["built"] != saved.get("built", shapes_of(saved_weights))

@@ -22,7 +22,7 @@ from dtrain.data.splits.base import Split
 from dtrain.errors import ConfigError, join_names
 from dtrain.estimator import Estimator
 from dtrain.progress import Progress
-from dtrain.run import data_outline
+from dtrain.run import data_outline, fold_leaks
 from dtrain.state import code
 from dtrain.state.code import CodeDigests
 from dtrain.state.kinds import PRIMITIVE_TYPES, is_framework_code
@@ -103,6 +103,7 @@ def _describe_data(estimator: Estimator) -> dict[str, Any]:
         "samples": data.train.num_total,
         "steps_per_epoch": data.train.num_batch,
         "fingerprints": {name: split.fingerprint() for name, split in _named_splits(estimator).items()},
+        "pool": fold_leaks.pool_digest(data),
     }
 
 

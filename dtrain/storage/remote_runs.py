@@ -108,7 +108,7 @@ def follow(roots: Iterable[Path]) -> None:
 def refresh_weights(source: Path) -> None:
     """Make ready for reading a run, one of its checkpoints or files, or weights that another program has stored."""
     url = url_of(source)
-    if not url or refresh(_run_around(source), journal=False):
+    if not url or refresh(run_around(source), journal=False):
         return
     info = Store(url).describe("")
     if info and info["type"] != "directory":
@@ -123,7 +123,7 @@ def refresh_weights(source: Path) -> None:
         )
 
 
-def _run_around(path: Path) -> Path | None:
+def run_around(path: Path) -> Path | None:
     """The run that a path lies in, if it is named like a run's checkpoint or model file."""
     if _TOP_LEVEL_WEIGHTS.fullmatch(path.name):
         return path.parent

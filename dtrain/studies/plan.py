@@ -69,7 +69,7 @@ def _all_folds(swept: Sequence[GivenValue], shared: Sources) -> list[GivenValue]
     """The entry that sweeps every fold, if there are `folds` and the user has chosen none of them."""
     total = shared.builtin("folds")
     is_chosen = shared.builtin("fold") is not None or any(entry.key.lower() == "fold" for entry in swept)
-    if not total or is_chosen or "fold" in shared.schema.shadowed:
+    if not total or is_chosen:
         return []
     return [GivenValue("fold", list(range(total)), SWEEP)]
 

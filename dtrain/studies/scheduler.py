@@ -19,6 +19,7 @@ from dtrain.studies.plan import StudyPlan, format_settings
 from dtrain.studies.resources import Resources
 from dtrain.studies.strategies.base import FINAL_RUNG, Strategy, Task
 from dtrain.studies.strategies.scoreboard import Scoreboard, log_task
+from dtrain.studies.trial_warnings import WarningPrinter
 from dtrain.studies.workers import WorkerPool
 from dtrain.summaries.ranking import AVERAGED_SETTINGS
 from dtrain.summaries.run import SummarizedRun
@@ -49,6 +50,7 @@ class Scheduler:
         self._claims = claims
         self._workers = workers
         self._resources = resources
+        self._warnings = WarningPrinter()
         self._written_index: StudyIndex | None = None
 
     def run(self, signals: Signals) -> str:
@@ -67,8 +69,9 @@ class Scheduler:
             self._start_tasks(pending)
             if workers.free_slot is not None and strategy.add_point():
                 continue
-            for task, failure in workers.poll(POLL_SECONDS):
-                self._on_task_end(task, failure)
+            for task, outcome in workers.poll(POLL_SECONDS):
+                self._warnings.show(format_settings(task.trial.settings), outcome.warnings)
+                self._on_task_end(task, outcome.failure)
         return "stopped"
 
     def _update_index(self) -> None:
@@ -88,9 +91,9 @@ class Scheduler:
         if task and self._claims.acquire(f"{task.trial.folder.name}-again"):
             self._submit(task, slot=0)
         while self._workers.running and not signals.received:
-            for _, failure in self._workers.poll(POLL_SECONDS):
-                if failure:
-                    raise ConfigError(f"New trials could not be compared with those in {self._root}. {failure}")
+            for _, outcome in self._workers.poll(POLL_SECONDS):
+                if outcome.failure:
+                    raise ConfigError(f"New trials could not be compared with those in {self._root}. {outcome.failure}")
 
     def _start_tasks(self, pending: list[Task]) -> None:
         """Fill the free slots with tasks that this process can claim."""

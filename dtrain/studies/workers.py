@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
@@ -17,8 +17,10 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 import cloudpickle
 import torch
 
+from dtrain import log
 from dtrain.cluster import launch
 from dtrain.run.signals import Interrupted
+from dtrain.studies.trial_warnings import TrialWarning, WarningCollector
 
 EXIT_INTERRUPTED = 75  # a worker's exit status after a signal
 
@@ -30,6 +32,7 @@ class Outcome(NamedTuple):
 
     failure: str  # why the task failed, or "" if it did not
     reusable: bool  # whether the process may be given more tasks
+    warnings: Sequence[TrialWarning] = ()
 
 
 TaskFunction = Callable[..., Outcome]
@@ -67,8 +70,8 @@ class WorkerPool(Generic[T]):
         with suppress(OSError):  # `poll` reports the worker's death
             self._workers[slot].pipe.send(arguments)
 
-    def poll(self, timeout: float) -> Iterator[tuple[T, str]]:
-        """Yield the tasks that end within `timeout` seconds, each with why it failed, or with "" if it did not."""
+    def poll(self, timeout: float) -> Iterator[tuple[T, Outcome]]:
+        """Yield the tasks that end within `timeout` seconds, each with its outcome."""
         wait([self._workers[slot].pipe for slot in self.running], timeout)
         for slot in list(self.running):
             process, pipe = self._workers[slot]
@@ -77,7 +80,7 @@ class WorkerPool(Generic[T]):
                     outcome = pipe.recv()
                     if not outcome.reusable:
                         self._remove_worker(slot)
-                    yield self.running.pop(slot), outcome.failure
+                    yield self.running.pop(slot), outcome
                     continue
                 if process.is_alive():
                     continue
@@ -87,7 +90,7 @@ class WorkerPool(Generic[T]):
             if process.exitcode == EXIT_INTERRUPTED:
                 self.interrupted = True
             else:
-                yield task, _describe_exit(process.exitcode)
+                yield task, Outcome(_describe_exit(process.exitcode), reusable=False)
 
     def close(self) -> None:
         """Let the running trials save and stop. An exception meanwhile, as from a second Ctrl-C, kills them."""
@@ -182,9 +185,10 @@ def _worker_loop(function: TaskFunction, pipe: Connection, parent_start_method: 
     with suppress(Interrupted, EOFError, OSError):
         reusable = True
         while reusable:
-            outcome = function(*pipe.recv())
+            with log.handled_by(WarningCollector()) as collector:
+                outcome = function(*pipe.recv())
             sys.stdout.flush()
-            pipe.send(outcome)
+            pipe.send(outcome._replace(warnings=collector.warnings))
             reusable = outcome.reusable
     _exit_worker()
 

@@ -144,6 +144,32 @@ def test_a_fork_cannot_validate_on_what_its_parent_has_trained_on():
     assert dt.train(app, fork_from=parent, max_ep=2).step == 6
     with pytest.raises(dt.ConfigError, match="has trained on"):
         dt.train(app, fork_from=parent, fold=2, max_ep=2)
+    first = dt.train(app, folds=3, max_ep=1).run_dir
+    assert dt.train(app, fork_from=first, fold=0, max_ep=2).step == 6
+
+
+@pytest.mark.parametrize("kind", ["tensors", "a Dataset", "a table"])
+@pytest.mark.parametrize("start", ["fork_from", "init_from"])
+def test_a_fold_starts_from_a_run_on_other_data_and_not_from_one_on_all_of_its_own(kind, start):
+    if kind == "a table":
+        own, other = table_app(write_table("own.csv", TABLE)), table_app(write_table("other.csv", TABLE[:-1]))
+    else:
+        own, other = app_of(SOURCES[kind](X, Y)), app_of(SOURCES[kind](-X, Y))
+    parent = dt.train(own, max_ep=1, limit_train=30).run_dir
+    with pytest.raises(dt.ConfigError, match="has trained on"):
+        dt.train(own, folds=3, max_ep=2, **{start: parent})
+    assert dt.train(other, folds=3, max_ep=2, **{start: parent}).state == "finished"
+
+
+def test_weights_from_another_fold_are_taken_only_as_a_file_and_with_a_warning(capsys):
+    app = app_of((X, Y))
+    parent = dt.train(app, folds=3, fold=1, max_ep=1).run_dir
+    with pytest.raises(dt.ConfigError, match="has trained on"):
+        dt.train(app, init_from=parent, folds=3, fold=2)
+    dt.train(app, init_from=parent, folds=3, fold=1, max_ep=1)
+    assert "have trained on" not in capsys.readouterr().err
+    dt.train(app, init_from=parent / "model_best.pt", folds=3, fold=2, max_ep=1)
+    assert "have trained on" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("names", [("fold",), ("folds",), ("fold", "folds")])

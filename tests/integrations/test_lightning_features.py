@@ -189,6 +189,25 @@ def test_the_arguments_of_classes_are_settings_to_sweep():
     assert single.best["val_loss"] == study.best["score"]
 
 
+def test_a_fold_takes_the_place_of_the_validation_loader():
+    trainer = dt.Trainer(dt.from_lightning(Manual, loader(), loader(21)), folds=3, max_ep=2)
+    assert_same(trainer.train(), dt.train(dt.from_lightning(Manual, loader()), folds=3, max_ep=2))
+    with pytest.raises(dt.ConfigError, match="has no predict_step, so its forward was given a whole batch"):
+        trainer.predict("valid")
+
+
+def test_a_data_modules_own_fold_is_a_setting():
+    class Folded(L.LightningDataModule):
+        def __init__(self, fold: int = 0, folds: int = 5):
+            super().__init__()
+            self.samples = 8 * (folds + fold)
+
+        def train_dataloader(self):
+            return loader(self.samples)
+
+    assert dt.train(dt.from_lightning(Tiny, Folded), fold=2, folds=4, max_ep=1).step == 6
+
+
 def test_a_study_sees_a_change_in_the_module_and_none_in_training_it():
     def version(module):
         return digest_app_code(dt.from_lightning(module, loader())).digests

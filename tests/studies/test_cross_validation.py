@@ -98,6 +98,53 @@ def test_an_app_with_its_own_fold_is_averaged_too():
     study = dt.sweep(Own, {"fold": [0, 1], "lr_initial": [0.001, 0.1]}, jobs=1)
     assert [(row["lr_initial"], row["count"]) for row in study.summary] == [(0.1, 2), (0.001, 2)]
     assert study.out_of_fold(loss=True).target.tolist() == [*Y[::2], *Y[1::2]]
+    with pytest.raises(dt.ConfigError, match="the app has a fold of its own"):
+        dt.sweep(Own, folds=2)
+
+
+def test_test_splits_that_differ_from_fold_to_fold_have_no_mean():
+    class Nested(App):
+        class Settings(App.Settings):
+            fold: int = 0
+
+        def build_data(self):
+            own = slice(self.ctx.fold, 20, 2)
+            return dt.data.Data((X, Y), (X, Y), (NEW[own], NEW_Y[own]))
+
+    with pytest.raises(dt.ConfigError, match="differ from run to run"):
+        dt.sweep(Nested, {"fold": [0, 1]}, jobs=1).predict("test")
+
+
+def test_outputs_without_a_mean_are_put_in_order_and_must_agree_in_an_ensemble():
+    class Labelled(App):
+        def predict_step(self, batch):
+            x, y = batch
+            return {"label": self.model(x).argmax(1), "truth": y.numpy(), "name": [str(int(label)) for label in y]}
+
+    study = dt.sweep(Labelled, folds=3, lr_initial=1, limit_valid=4, jobs=1)
+    outputs = study.out_of_fold()
+    assert outputs["truth"].tolist() == Y.tolist() and outputs["name"] == list(map(str, Y.tolist()))
+    assert outputs["label"].shape == Y.shape
+    with pytest.raises(dt.ConfigError, match="scores in place of labels"):
+        study.predict(points(500, 4, torch.float64))
+
+
+def test_a_study_shows_a_tables_warning_once_and_its_ensemble_refuses_columns_that_its_folds_encode_otherwise(capsys):
+    rows = [f"{number},{'ab'[number % 2]},{'xy'[number % 2]}" for number in range(30)]
+    Path("table.csv").write_text("\n".join(["size,colour,kind", *rows, "1,c,z", "2,d,z", "3,a,"]))  # one z in each fold
+
+    class Table(App):
+        def build_data(self):
+            return dt.data.Csv("table.csv", "kind")
+
+        def build_model(self):
+            return nn.Linear(4, 3)
+
+    study = dt.sweep(Table, folds=2, jobs=2)
+    assert capsys.readouterr().err.count("are left out: 1") == 1
+    assert len(study.out_of_fold()) == 32
+    with pytest.raises(dt.ConfigError, match="encode the table's columns in different ways"):
+        study.predict(torch.zeros(2, 4))
 
 
 def test_some_folds_or_none_give_no_out_of_fold_predictions():

@@ -19,6 +19,7 @@ from dtrain.data.sets.csv_file import CsvFile
 from dtrain.data.sets.data_frame import DataFrameSource
 from dtrain.data.sets.table_source import Block, TableSource
 from dtrain.errors import ConfigError
+from dtrain.state import digest
 from dtrain.utils.libraries import is_data_frame
 
 MAX_BYTES = 1 << 30
@@ -88,6 +89,7 @@ class Csv(Data):
         self._labels = self._rows.column(target).codes(self._classes) if self._classes else None
         self._row_groups = _group_codes(self._rows.column(group_column)) if group_column else None
         self._categorical = _column_positions(source, categorical)
+        self._rows_digest = _digest_rows(self._rows, target)
         self._options = options
         if options.keys() & {"groups", "stratify"}:
             raise ConfigError("A table is stratified by its target, and grouped by group_column. Give that instead.")
@@ -153,6 +155,15 @@ class Csv(Data):
         normalize = Normalize(mean, std)
         Data.__init__(self, train_arrays, valid_sets, test_arrays, normalize=normalize, about=about, **self._options)
         self.held_out = held_out
+        if self.train:
+            self.train.source_digest = self._rows_digest
+
+
+def _digest_rows(rows: Block, target: str) -> str:
+    """Digest the target and the first other column, which tell a table from another whatever columns are learnt."""
+    first_other = 1 if rows.source.index(target) == 0 else 0
+    texts = [*rows.column(target).texts.to_pylist(), *rows.column(first_other).texts.to_pylist()]
+    return digest.of_bytes("\n".join(texts).encode())
 
 
 def _group_codes(cells: Cells) -> NDArray[np.int64]:

@@ -18,6 +18,10 @@ from dtrain.data.reading.pipeline import Pipeline
 from dtrain.data.sampler import SamplerOrder
 from dtrain.data.splits.base import Batch, Split
 from dtrain.data.splits.columns import Columns
+from dtrain.state import digest
+
+_COUNT_PART = "the number of samples"  # of a fingerprint
+_FOLD_PART = "the fold"
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class IndexedSplit(Split):
         self.size = size  # of the dataset; with a sampler or a limit, an epoch has another
         self.drop_last = False
         self.sampler: SamplerOrder | None = None
+        self.source_digest = ""  # of a larger whole that the dataset was cut from, such as a table
         self._part: Indices | None = None  # the only indices that the split may use, as for a fold
         self._subset: Indices | list[Indices] | None = (
             None  # the indices, or the sampler's batches, that a limit leaves
@@ -263,10 +268,18 @@ class IndexedSplit(Split):
     def _compute_fingerprint(self) -> fingerprints.Fingerprint:
         is_limited = self._subset is not None and self.sampler is None
         fingerprint = self._fingerprint_content()
-        fingerprint.add("the number of samples", [self.size, self.num_total if is_limited else 0])
+        fingerprint.add(_COUNT_PART, [self.size, self.num_total if is_limited else 0])
         if self._part is not None:
-            fingerprint.add("the fold", self._part)
+            fingerprint.add(_FOLD_PART, self._part)
         return fingerprint
+
+    def pool_digest(self) -> str:
+        """Return a digest of all the samples that this split's were chosen from, whatever the fold and the limit."""
+        if self.source_digest:
+            return self.source_digest
+        parts = fingerprints.Fingerprint.from_text(self.fingerprint()).parts
+        content = {name: part.exact for name, part in parts.items() if name not in (_COUNT_PART, _FOLD_PART)}
+        return digest.of_object([self.size, content])
 
     # What a subclass implements, besides `read`
 

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import create_model
 from torch import nn
 
-from dtrain.config.settings import Settings, setting
+from dtrain.config.settings import FOLD_SETTINGS, Settings, setting
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
 from dtrain.hooks import Hook, as_hook_list
@@ -18,7 +18,8 @@ from dtrain.integrations.lightning.estimator import LightningEstimator
 from dtrain.integrations.lightning.refusals import refuse_callbacks
 
 _SETTING_TYPES = (bool, int, float, str)
-_SHARED_SETTINGS = ("batch_size", "num_workers")  # an argument of another of dtrain's names may mean something else
+# An argument with another of dtrain's names may mean something else.
+_SHARED_SETTINGS = ("batch_size", "num_workers", *FOLD_SETTINGS)
 
 
 def from_lightning(

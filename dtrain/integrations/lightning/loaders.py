@@ -7,8 +7,21 @@ from torch.utils.data import DataLoader
 
 from dtrain import log
 from dtrain.data import Batches, Data, Zip
+from dtrain.data.folds import Fold
 from dtrain.errors import ConfigError
 from dtrain.integrations.lightning.classes import find_base, overrides
+
+
+class _LoaderData(Data):
+    """The Data of a module's loaders, in which a fold takes the place of the validation loaders.
+
+    Beside them it would change each `dataloader_idx`, and be mixed with them in the module's own metrics.
+    """
+
+    def use_fold(self, fold: Fold | None) -> None:
+        super().use_fold(fold)
+        if fold:
+            self.valid_sets = {"": self.valid}
 
 
 class Loaders:
@@ -45,7 +58,7 @@ class Loaders:
                 f"{type(self._module).__name__} has no train_dataloader. Give a LightningDataModule that has one, or a"
                 " DataLoader."
             )
-        return Data(train, self._valid(), self._test(purpose))
+        return _LoaderData(train, self._valid(), self._test(purpose))
 
     def _valid(self) -> Any:
         if overrides(self._module, "validation_step"):

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dtrain.errors import ConfigError
+from dtrain.errors import ConfigError, describe_error
 from dtrain.integrations.lightning.classes import overrides
 from dtrain.integrations.lightning.events import Events
 from dtrain.utils import nests
@@ -79,7 +79,15 @@ class Steps:
             for event in ("model_eval", "start", "epoch_start"):
                 getattr(self._module, f"on_predict_{event}")()
         self._predicted += 1
-        outputs = self._run("predict", batch, self._predicted - 1, None)
+        try:
+            outputs = self._run("predict", batch, self._predicted - 1, None)
+        except (TypeError, AttributeError) as error:
+            if overrides(self._module, "predict_step") or isinstance(batch, Tensor):
+                raise
+            raise ConfigError(
+                f"{type(self._module).__name__} has no predict_step, so its forward was given a whole batch, and raised"
+                f" {describe_error(error)}. Add a predict_step that takes the inputs from the batch."
+            ) from error
         self._logs.pending.clear()
         return outputs
 
