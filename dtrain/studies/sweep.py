@@ -109,7 +109,8 @@ def sweep(
             if ctx.dashboard and launch.is_chief():
                 dashboard = stack.enter_context(closing(Dashboard(root.absolute())))
                 print(f"page    {dashboard.url}", flush=True)
-            needs_scores = strategy.stops_at_rungs or not first_points
+            goes_by_scores = strategy.stops_at_rungs or not first_points
+            needs_scores = goes_by_scores and not plan.config.builtin("folds")  # a fold is always scored
             invocation = command_line.invocation if command_line and launch.size() == 1 else None
             runner = TrialRunner(estimator, catalog.version.name, secrets, needs_scores, invocation)
             workers = stack.enter_context(closing(WorkerPool[Task](runner, resources.jobs)))

@@ -75,6 +75,14 @@ def test_the_ensemble_gives_the_mean_of_a_points_runs(study, by_hand):
         study.predict("valid")
 
 
+@pytest.mark.parametrize("strategy", [{"prune": True}, {"evolve": True, "evolve_rounds": 2}])
+def test_folds_score_a_search_or_an_evolution_of_data_without_a_valid_split(strategy):
+    study = dt.sweep(App, {"lr_initial": {"log": [0.001, 0.1]}}, trials=2, folds=2, jobs=2, **strategy)
+    assert study.best["count"] == 2
+    assert study.out_of_fold(loss=True).target.tolist() == Y.tolist()
+    assert_same(dt.train(App, study.folder / "best.ini"), study.best["run_dir"])
+
+
 def test_new_samples_are_predicted_without_building_the_data():
     class Counted(App):
         def build_data(self):
