@@ -1,4 +1,4 @@
-"""Reading a pandas DataFrame as the CSV file that `to_csv(index=False)` would make of it."""
+"""Reading a pandas DataFrame as the CSV file that `to_csv(index=False)` would make of it, with its categories."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +19,7 @@ class DataFrameSource(TableSource):
         columns = [arrow.array(_as_text(column, decimal), "string") for _, column in frame.items()]
         self._table = arrow.record_batch(columns, [str(index) for index in range(len(columns))])
         self._rows = frame.index.to_numpy()
+        self.categorical = frozenset(index for index, dtype in enumerate(frame.dtypes) if dtype.name == "category")
         head = (text for column in columns for text in column[:HEAD_ROWS].to_pylist())
         self.decimal = decimal or cells.detect_decimal_mark(head)
 

@@ -88,7 +88,7 @@ class Csv(Data):
         self._classes = _find_classes(self._rows.column(target)) if task == "classification" else None
         self._labels = self._rows.column(target).codes(self._classes) if self._classes else None
         self._row_groups = _group_codes(self._rows.column(group_column)) if group_column else None
-        self._categorical = _column_positions(source, categorical)
+        self._categorical = _column_positions(source, categorical) | source.categorical
         self._rows_digest = _digest_rows(self._rows, target)
         self._options = options
         if options.keys() & {"groups", "stratify"}:

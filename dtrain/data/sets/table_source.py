@@ -27,6 +27,7 @@ class TableSource:
     path: Path | None = None
     delimiter = ","
     decimal: str | None = None  # the decimal mark, if it is known
+    categorical: frozenset[int] = frozenset()  # the positions of the columns that it declares to hold categories
     _header_advice = ""  # for a column that is missing, and has no near miss
 
     def __init__(self, title: str, header: list[str], header_location: str) -> None:

@@ -77,6 +77,11 @@ def test_a_run_is_resumed_on_the_same_content_only():
         dt.train(app(changed), model_dir="run", max_ep=4)
 
 
+def test_numbers_of_the_dtype_category_are_codes_and_not_amounts():
+    frame = pd.DataFrame({"zip": pd.Categorical([10115, 80331, None] * 2), "age": range(6), "back": ["a", "b"] * 3})
+    assert dt.data.Csv(frame, "back", valid_fraction=0).about.inputs == ["zip=10115", "zip=80331", "age"]
+
+
 def test_floats_keep_their_value_beside_text_with_a_decimal_comma():
     frame = pd.DataFrame({"float": [1.234, 2.5], "text": ["1,5", "2,5"], "back": ["a", "b"]})
     data = dt.data.Csv(frame, "back", decimal=",", valid_fraction=0)
