@@ -290,4 +290,6 @@ def refuse_another_run(spec: RunSpec, estimator: Estimator) -> None:
     doubts = [reason for same, reason in _compare_data(spec.stored, estimator).values() if same is None]
     if doubts:
         message = "Whether the data is still the run's cannot be told: %s. If it is not, %s."
-        log.data.info(message, join_names(list(dict.fromkeys(doubts))), "start a new run in another model_dir")
+        log.data.info(
+            message, join_names(list(dict.fromkeys(doubts))), "start a new run in another model_dir", extra=log.NOTICE
+        )
