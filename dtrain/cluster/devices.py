@@ -50,7 +50,7 @@ def free_bytes(device: torch.device) -> int:
 
 def has_streams(device: torch.device) -> bool:
     """Whether the device can copy while it computes."""
-    return device.type != "cpu" and hasattr(torch.get_device_module(device), "Stream")
+    return device.type not in ("cpu", "meta") and hasattr(torch.get_device_module(device), "Stream")
 
 
 def refuse_shared_gpu(device: torch.device, cluster: Cluster) -> None:
