@@ -94,7 +94,8 @@ def _fork_by_hand(folder: Path, command: Command) -> str:
     for key in order.settings:
         if key not in (*start.settings, "fork_lr"):
             raise ConfigError(f"{key} is not a setting.{did_you_mean(key, start.settings)}")
-    order.at = read_tree(folder).fork_source(order.at).place
+    line, step = read_tree(folder).fork_point(order.at)
+    order.at = f"{step}@{line}"
     advice = how_to_fork(start, folder.absolute(), order)
     return f"Nothing was started: {display.printable(why)}. To fork it{advice.how}:\n{display.printable(advice.text)}"
 

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError("--html reads run folders, not --connect. Run it where the folder is.")
     connected = [RemoteRun(Link.parse(args.connect, _ask_token()))] if args.connect else []
     folders = roots if roots or connected else [default_root()]
-    index = RunIndex(folders, connected)
+    index = RunIndex(folders, connected, with_forks=not args.html)
     if args.html:
         write_html(index, local_path(args.html, "--html"))
         print(f"Wrote {args.html}")

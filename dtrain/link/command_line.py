@@ -41,6 +41,7 @@ class Instruction(BaseModel):
 
     how: str
     text: str
+    is_command: bool = False  # for a shell, and not keywords
 
 
 def instruction(program: Program | None, settings: Mapping[str, Any]) -> Instruction:
@@ -50,7 +51,7 @@ def instruction(program: Program | None, settings: Mapping[str, Any]) -> Instruc
         return Instruction(how="", text=keywords)
     if taken := [name for name in settings if name in program.set_by_code]:
         return Instruction(how=f", change the code, which sets {taken[0]}", text=keywords)
-    return Instruction(how=program.where and f", {program.where}", text=program.command(settings))
+    return Instruction(how=program.where and f", {program.where}", text=program.command(settings), is_command=True)
 
 
 def as_flag(name: str, value: Any) -> str:

@@ -11,6 +11,7 @@ import secrets
 import shlex
 import subprocess
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -23,13 +24,13 @@ from dtrain.config.form import check_fork_setting
 from dtrain.config.paths import address_of, url_of
 from dtrain.config.sources import FLAG
 from dtrain.engine.build import Engine
-from dtrain.errors import ConfigError, Diverged
+from dtrain.errors import ConfigError, Diverged, Error
 from dtrain.link.command_line import as_flag
 from dtrain.link.messages import MAX_FORKS, Command, ForkOrder
 from dtrain.link.status import STATUS
 from dtrain.run.invocation import Invocation, Origin, secret_entries, setting_from_file
 from dtrain.storage.changes import USER
-from dtrain.storage.run_dir import RunDir
+from dtrain.storage.run_dir import RunDir, read_stored
 from dtrain.storage.tree import Info
 
 OUTPUT = "output.txt"  # in a fork's folder: what it prints. Its processes hold a lock on it
@@ -53,7 +54,7 @@ class _Starting:
     """A fork that has not begun to train yet."""
 
     process: subprocess.Popen[bytes]
-    checkpoint: Info
+    held: list[Info]  # the checkpoint that it will copy, if there is one
 
 
 @dataclass
@@ -139,17 +140,18 @@ class ForkRequests:
     def _start(self, command: Command, order: ForkOrder) -> _Request:
         assert self._run_dir and self._run_dir.stored and self._invocation
         tree = self._run_dir.checkpoints.tree
-        checkpoint = tree.fork_source(order.at)
-        self._run_dir.stored.check_not_before_fork(checkpoint.step)
+        line, step = tree.fork_point(order.at)
+        self._run_dir.stored.check_not_before_fork(step)
         try:
             folder = _make_folder(self._run_dir.path)
             place = {"model_dir": address_of(folder), "fork_from": address_of(self._run_dir.path)}
-            process = self._spawn(folder, order.settings | place | {"fork_at": checkpoint.place})
+            process = self._spawn(folder, order.settings | place | {"fork_at": f"{step}@{line}"})
         except OSError as error:
             raise ConfigError(f"the fork could not be started: {error}") from None
-        tree.being_forked.append(checkpoint)
-        self._starting[folder] = _Starting(process, checkpoint)
-        return _Request(command, checkpoint.step, folder)
+        held = tree.along(tree.route(line, step))[-1:]
+        tree.being_forked += held
+        self._starting[folder] = _Starting(process, held)
+        return _Request(command, step, folder)
 
     def _spawn(self, folder: Path, settings: dict[str, str]) -> subprocess.Popen[bytes]:
         assert self._invocation
@@ -178,13 +180,14 @@ class ForkRequests:
         for folder, fork in list(self._starting.items()):
             assert self._run_dir
             status = fork.process.returncode  # first, since a short fork may write its status and end meanwhile
-            if (folder / STATUS).exists():
+            if _has_begun(folder):
                 failures[folder] = ""
             elif status is not None:
                 failures[folder] = _describe_failure(folder, status)
             else:
                 continue
-            self._run_dir.checkpoints.tree.being_forked.remove(fork.checkpoint)
+            for checkpoint in fork.held:
+                self._run_dir.checkpoints.tree.being_forked.remove(checkpoint)
             del self._starting[folder]
         return failures
 
@@ -226,6 +229,14 @@ def _make_folder(parent: Path) -> Path:
         except FileExistsError:
             continue
     raise AssertionError
+
+
+def _has_begun(folder: Path) -> bool:
+    """Whether a fork has taken its own settings, after any of its parent's steps that it had to train again."""
+    with suppress(Error):
+        stored = read_stored(folder) if (folder / STATUS).exists() else None
+        return bool(stored and stored.fork and not stored.fork.legs)
+    return False
 
 
 def _describe_failure(folder: Path, status: int) -> str:

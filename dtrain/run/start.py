@@ -166,7 +166,7 @@ def _record_fork_changes(spec: RunSpec, engine: Engine) -> None:
         if key not in recorded and spec.config.sources[key][-1].origin == FLAG and values[key] != in_force[key]:
             steering.changes.record_restart(step, {key: (values[key], values[key])})
     if (rate := spec.config.builtin("fork_lr")) is not None:
-        steering.changes.acknowledge(steering.check(Command(a="set", key="lr", val=rate)), USER, step)
+        steering.changes.acknowledge(steering.check(Command(a="set", key="lr", val=rate, id="fork_lr")), USER, step)
 
 
 def _apply_and_publish(spec: RunSpec, loop: Loop, run_dir: RunDir | None, listener: Listener, origin: Origin) -> None:

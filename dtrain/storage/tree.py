@@ -56,11 +56,6 @@ class Info(BaseModel):
             name += "-unsettled"
         return name
 
-    @property
-    def place(self) -> str:
-        """The step and the line, as `fork_at` takes them. Unlike a label, this means the same after any rollback."""
-        return f"{self.step}@{self.line}"
-
 
 class Pin(BaseModel):
     """A hold on the checkpoint from just before a change or a loss spike, with how good the run was then."""
@@ -168,18 +163,18 @@ class Tree(BaseModel):
         known = ", ".join(dict.fromkeys(map(self.label, in_order)))
         raise ConfigError(f"there is no checkpoint of step {label}; there are: {known or 'none'}")
 
-    def fork_source(self, at: str) -> Info:
-        """The checkpoint that the command `fork` starts from: "now", "best", a label, or a place."""
-        if at in ("now", "best"):
-            info = (at == "best" and self.best()) or self.latest()
-        elif "@" in at:
+    def fork_point(self, at: str) -> Tip:
+        """The line and the step that the command `fork` means by "now", "best", a label, or STEP@LINE."""
+        if "@" in at:
             step, line = map(int, at.split("@"))
-            info = self.at(line, step) if line <= self.head else None
-        else:
-            info = self.find(at)
+            if line > self.head:
+                raise ConfigError(f"the run has no line {line}")
+            return line, step
+        named = {"now": self.latest(), "best": self.best() or self.latest()}
+        info = named[at] if at in named else self.find(at)
         if not info:
-            raise ConfigError(f"the run has no checkpoint {at}" if "@" in at else "the run has no checkpoint yet")
-        return info
+            raise ConfigError("the run has no checkpoint yet")
+        return info.line, info.step
 
     # Pins.
 

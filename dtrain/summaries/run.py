@@ -59,7 +59,8 @@ class SummarizedRun:
             """A fork has its parent's changes, and its own settings are recorded as changes too."""
             if not parent:
                 return False
-            return bool(change["s"] < parent.step or (change["s"], change["by"]) == (parent.step, "restart"))
+            is_setting = change["by"] == "restart" or change.get("id") == "fork_lr"
+            return bool(change["s"] < parent.step or (change["s"] == parent.step and is_setting))
 
         return any(ack.get("key") not in OPERATIONAL_SETTINGS and not came_with_fork(ack) for ack in self.steering)
 

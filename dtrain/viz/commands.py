@@ -23,6 +23,7 @@ class CommandRequest(BaseModel):
     run: str
     run_id: str
     words: list[str]
+    then: list[list[str]] = []  # more commands, each of which is sent once the one before is accepted
     rewound_at: float = 0  # the time of the last start or rollback that the page showed
     place: str = ""  # the part of the page that the answer belongs in, if not the controls
 
@@ -73,14 +74,14 @@ class CommandSender:
             status.finish("not sent, because the run that it was meant for is gone")
             return
         try:
-            command = Command.from_words(request.words)
+            commands = [Command.from_words(words) for words in (request.words, *request.then)]
         except Error as error:
             status.finish(_explain_parse_error(request.words, error))
             return
-        status.command = str(command)
-        if command.a in COMMANDS_WITH_RESULTS:
-            self._with_results[command.a] = status
-        threading.Thread(target=_send_and_wait, args=[run, command, status], daemon=True).start()
+        status.command = ", ".join(map(str, commands))
+        if (action := commands[0].a) in COMMANDS_WITH_RESULTS:
+            self._with_results[action] = status
+        threading.Thread(target=_send_and_wait, args=[run, commands, status], daemon=True).start()
 
     def _repeats_rollback(self, request: CommandRequest) -> bool:
         """Whether the user has asked for the same rollback again, before the page could show the first."""
@@ -108,9 +109,13 @@ def _explain_parse_error(words: list[str], error: Error) -> str:
     return str(error)
 
 
-def _send_and_wait(run: RunSource, command: Command, status: CommandStatus) -> None:
+def _send_and_wait(run: RunSource, commands: list[Command], status: CommandStatus) -> None:
     try:
-        ack = run.send(command)
+        for command in commands:
+            ack = run.send(command)
+            if not ack["ok"]:
+                status.command = str(command)
+                break
     except Error as error:
         status.finish(str(error))
     else:

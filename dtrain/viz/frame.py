@@ -10,7 +10,7 @@ from dtrain.summaries.ranking import Ranking
 from dtrain.summaries.table import RunRow, RunTable
 from dtrain.viz import templates
 from dtrain.viz.commands import CommandSender
-from dtrain.viz.parts import charts, lines, panels, study, study_card, tree
+from dtrain.viz.parts import charts, forks, lines, panels, settings_forms, study, study_card, tree
 from dtrain.viz.parts.charts import RunGroup, Trace
 from dtrain.viz.runs import exhibits
 from dtrain.viz.runs.index import RunIndex
@@ -83,7 +83,7 @@ class FrameBuilder:
         parts |= self._study_parts(table.ranking)
         focus_group = None
         if focus:
-            parts |= self._run_parts(focus) | self._exhibit_parts(focus, view)
+            parts |= self._run_parts(focus) | self._form_parts(focus, view) | self._exhibit_parts(focus, view)
             focus_group = RunGroup(focus.name, "", (focus,), (self._timelines[focus],))
         else:
             parts["summary"] = templates.render("run.missing", focus_name, self._index.roots)
@@ -113,10 +113,13 @@ class FrameBuilder:
         kept = {label: index for label, index in known.items() if label in runs_by_label and self._served}
         free = (index for index in count() if index not in kept.values())
         self._color_indices = {label: kept[label] if label in kept else next(free) for label in runs_by_label}
+        drawn = [run for runs in runs_by_label.values() for run in runs]
         groups = []
         for label, runs in runs_by_label.items():
             timelines = tuple(self._timelines[run] for run in runs)
-            groups.append(RunGroup(label, charts.color_at(self._color_indices[label]), tuple(runs), timelines))
+            color = charts.color_at(self._color_indices[label])
+            first_step = min(forks.first_own_step(run, drawn) for run in runs)
+            groups.append(RunGroup(label, color, tuple(runs), timelines, first_step))
         return groups
 
     def _layout_parts(self, focus_name: str, picked_rows: Sequence[RunRow], groups: Sequence[RunGroup]) -> Parts:
@@ -187,6 +190,20 @@ class FrameBuilder:
                 parts[f"answer/{status.place}"] = templates.render("run.answer", run, status)
                 status = None
             parts["controls"] = templates.render("run.controls", run, status, sender.results(run))
+        return parts
+
+    def _form_parts(self, run: RunSource, view: View) -> Parts:
+        """The live settings of the run in focus, its forks, and if the user has opened it the form for a new one."""
+        if not self._sender:
+            return {}
+        timeline = self._timelines[run]
+        parts = {"forks": forks.render(run, self._index.by_name.values(), self._sender)}
+        if run.takes_commands:
+            parts["live settings"] = settings_forms.render_live_settings(run, timeline.step)
+        if view.fork_at:
+            status = self._sender.latest_status(run)
+            answer = status if status and status.place == "try" else None
+            parts["try"] = settings_forms.render_fork_form(run, timeline, view.fork_at, view.fork_settings, answer)
         return parts
 
     def _exhibit_parts(self, run: RunSource, view: View) -> Parts:

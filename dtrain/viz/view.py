@@ -9,6 +9,7 @@ from dtrain.summaries.summary import finite_or_none
 
 DEFAULT_SMOOTHING = 0.6
 EXHIBIT_STEP_PREFIX = "at."  # `at.NAME=STEP` chooses the step of an exhibit
+FORK_SETTING_PREFIX = "try."  # `try.NAME=VALUE` is a setting in the form that starts a fork
 
 
 class ChartOptions(NamedTuple):
@@ -31,6 +32,8 @@ class View:
     mean_of_seeds: bool
     chart_options: ChartOptions
     exhibit_steps: dict[str, int]  # by name; the others show their latest
+    fork_at: str  # where the fork that the user is planning begins, or "" while its form is closed
+    fork_settings: dict[str, str]
 
     @classmethod
     def parse(cls, query: str) -> Self:
@@ -51,6 +54,12 @@ class View:
             mean_of_seeds=fields.get("seeds") == "mean",
             chart_options=_parse_chart_options(fields),
             exhibit_steps=exhibit_steps,
+            fork_at=fields.get("try", ""),
+            fork_settings={
+                name.removeprefix(FORK_SETTING_PREFIX): text
+                for name, text in fields.items()
+                if name.startswith(FORK_SETTING_PREFIX)
+            },
         )
 
 

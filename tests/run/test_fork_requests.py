@@ -54,7 +54,7 @@ def parent(tmp_path_factory):
         (["flavour=runs"], "could be a path or code"),
         (["dataset=other/b"], "could be a path or code"),
         (["7"], "there is no checkpoint of step 7"),
-        (["6@5"], "no checkpoint 6@5"),
+        (["6@5"], "the run has no line 5"),
         (["noise"], "fork takes now, best or the step"),
     ],
 )
@@ -152,7 +152,7 @@ def test_secrets_reach_a_fork_and_a_resume_and_no_file(tmp_path):
 def test_a_script_that_turns_to_its_own_folder_starts_no_fork(tmp_path, capsys):
     script = APP.replace(
         "parser.parse_known_args()[1]",
-        'parser.parse_known_args()[1] + ["--model_dir=runs/a"] * ("--fork_at=9@0" in sys.argv)',
+        'parser.parse_known_args()[1] + ["--model_dir=runs/a"] * ("--fork_at=12@0" in sys.argv)',
     )
     with paused_app(tmp_path, script=f"import sys\n{script}") as parent:
         starts = events(parent.folder, "start")

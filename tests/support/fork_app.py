@@ -13,14 +13,14 @@ from dtrain.link.folders import status_of
 from support.commands import launcher
 from support.waiting import wait_for
 
-PAUSE_STEP = 9
+PAUSE_STEP = 12  # the end of an epoch, where several ranks hold a sync point too
 LAST_STEP = 24
 APP = f"""
 import argparse
 from pathlib import Path
 from typing import Literal
 import dtrain as dt
-from support.estimators import Noisy
+from support.estimators import Noisy, points
 
 class PauseParent(dt.Hook):
     def post_step(self, trainer):
@@ -53,6 +53,13 @@ parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
 parser.add_argument("--own", required=True)
 dt.main(App, parser.parse_known_args()[1])
 """
+MIX_APP = APP.replace(
+    "    def build_hooks(",
+    """    def build_data(self):
+        return dt.data.Data(dt.data.Mix({"web": points(40), "books": points(20, 2)}, [3, 1]), points(21, 1))
+
+    def build_hooks(""",
+)
 
 
 @contextmanager

@@ -1,13 +1,11 @@
 """The dashboard in headless Chromium, on MNIST as it trains."""
 
-import shlex
 import subprocess
-import sys
-from pathlib import Path
 
 import psutil
 import pytest
 from support.commands import launcher
+from support.fork_app import in_fresh_shell
 from support.repository import ROOT
 from support.waiting import wait_for
 
@@ -107,11 +105,7 @@ def test_a_ruined_run_goes_back_in_one_click_and_later_to_its_branch_and_is_fork
     alert.wait_for()
 
     tab.page.locator(".tree tr.line", has_text="before lr 1").get_by_role("button", name="Fork").click()
-    command = (
-        tab.page.locator("dialog[open] code").inner_text().replace("&& python", f"&& {shlex.quote(sys.executable)}")
-    )
-    Path("elsewhere").mkdir()
-    subprocess.run(f"{command} --dashboard=false --max_steps={changed_at + 5}", shell=True, cwd="elsewhere", check=True)
+    in_fresh_shell(f"{tab.page.locator('dialog[open] code').inner_text()} --max_steps={changed_at + 5}")
     tab.button("Close").click()
     tab.page.locator(".tree tr.fork", has_text="finished").get_by_role("button").click()
     tab.sees(f"forked from run at step {changed_at:,}")

@@ -91,5 +91,6 @@ def test_a_fork_command_outlasts_its_checkpoint_and_is_copied(run, url, tab):
     run.write("save", checkpoints=[20], kept=[kept("20", "newer")])
     tab.sees("newer")
     tab.button("Copy").click()
+    tab.button("Close").click()
     tab.rate.press("Control+V")
     assert tab.rate.input_value().endswith(f"fork_from='{run.folder}', fork_at='10a'")

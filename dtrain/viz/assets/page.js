@@ -17,6 +17,7 @@ function render() {
   }
   fillSlots(document)
   syncControls()
+  syncTryDialog()
   const canSteer = online && focus === view.get("focus")
   for (const controls of document.querySelectorAll(".steering")) controls.disabled = !canSteer
   document.title = focus ? `${focus} · dtrain` : "dtrain"
@@ -107,9 +108,13 @@ async function waitForServer() {
 // The element names the run that it was drawn for, so a command cannot reach any other.
 // The answer goes to the part "answer/PLACE" if the click came from within an element with data-place.
 function sendCommand(element, ...values) {
-  const request = { ...JSON.parse(element.dataset.command), place: placeOf(element) }
+  const request = JSON.parse(element.dataset.command)
+  sendRequest({ ...request, place: placeOf(element), words: [...request.words, ...values] })
+}
+
+function sendRequest(request) {
   // The time makes a repeated command a change of the property, which Bokeh would otherwise not send.
-  mailbox.command = JSON.stringify({ ...request, words: [...request.words, ...values], time: performance.now() })
+  mailbox.command = JSON.stringify({ ...request, time: performance.now() })
 }
 
 function placeOf(element) {
@@ -124,13 +129,6 @@ function openDialog(dialog, value, place) {
   if (selected) selected.checked = true
   dialog.showModal()
   selected?.focus()
-}
-
-// The dialog belongs to no part, so it outlasts its checkpoint, which a live run may prune within a second.
-function openForkDialog(textBySelector) {
-  const dialog = document.getElementById("fork")
-  for (const [selector, text] of Object.entries(textBySelector)) dialog.querySelector(selector).textContent = text
-  dialog.showModal()
 }
 
 // navigator.clipboard is missing on a page that is served over plain HTTP from another host.
@@ -149,7 +147,6 @@ addEventListener("click", (event) => {
   }
   if (button.dataset.command) sendCommand(button)
   if (button.dataset.ask) openDialog(document.getElementById(button.dataset.ask), button.value, placeOf(button))
-  if (button.dataset.fork) openForkDialog(JSON.parse(button.dataset.fork))
   if (button.matches("[data-copy]")) copyToClipboard(button.form.querySelector("code"))
   if (button.matches("[data-cancel]")) button.closest("dialog").close()
 })

@@ -113,7 +113,7 @@ function syncControls() {
 
 // What an input shows for its field's value. A slider with data-steps holds an index into those.
 function inputValueFor(input, value) {
-  if (!input.dataset.steps) return value ?? input.defaultValue
+  if (!input.dataset.steps) return value ?? input.defaultValue ?? ""
   const steps = JSON.parse(input.dataset.steps)
   return String(nearestIndex(steps, Number(value ?? steps.at(-1))))
 }

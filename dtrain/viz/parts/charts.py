@@ -37,6 +37,7 @@ class RunGroup(NamedTuple):
     color: str
     runs: tuple[RunSource, ...]
     timelines: tuple[Timeline, ...]  # one for each run
+    first_step: int = 0  # from which it is drawn: a fork leaves the steps before its own to its parent
 
     @property
     def version(self) -> Hashable:

@@ -66,6 +66,7 @@ def _lines_of_run(
 ) -> Iterator[Line]:
     """Yield one run's lines for a trace: the planned rate, the abandoned branches, and the values themselves."""
     first_step, last_step = _visible_steps(timeline, options)
+    first_step = max(first_step, trace.group.first_step)
 
     def to_chart_units(points: Points) -> Points:
         return np.array([_steps_to_x(timeline, points[0], options), points[1] * trace.factor])
@@ -142,7 +143,7 @@ def _marks(group: RunGroup, color: str, options: ChartOptions) -> Iterator[Chart
     """Yield a mark for each command and alert of a group's first run. A command that steers the run gets `color`."""
     summary = group.runs[0].summary
     timeline = group.timelines[0]
-    accepted = [ack for ack in summary.acks if ack["ok"]]
+    accepted = [ack for ack in summary.acks if ack["ok"] and ack["s"] >= group.first_step]
     for ack in accepted[-MAX_MARKS:]:
         abandoned = ack.get("n") in summary.abandoned
         steers = (is_change(ack) or ack["a"] == "rollback") and not abandoned

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from dtrain.config.settings import OPERATIONAL_SETTINGS
 from dtrain.link.display import setting_in_full
+from dtrain.summaries.restart import how_to_resume
 from dtrain.summaries.summary import RunSummary
 from dtrain.viz import templates
-from dtrain.viz.parts import tree
 from dtrain.viz.runs.sources import RunSource
 from dtrain.viz.runs.timeline import Timeline
 
@@ -23,8 +23,8 @@ class SettingRow(NamedTuple):
 
 def render_overview(run: RunSource, timeline: Timeline, served: bool) -> str:
     """Render a run's state and progress. A page that is not `served` is a file to share, and has no command line."""
-    resume_command = tree.resume_command(run) if served else ""
-    return templates.render("run.summary", run, timeline, _seconds_left(run, timeline), resume_command)
+    resume = how_to_resume(run.summary.start, run.folder) if served else None
+    return templates.render("run.summary", run, timeline, _seconds_left(run, timeline), resume)
 
 
 def render_commands(summary: RunSummary, title: str) -> str:

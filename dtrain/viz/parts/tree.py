@@ -1,12 +1,9 @@
-"""A run as a tree: its line, the branches that it left, its forks, and the commands that go on from each."""
+"""A run as a tree: its line, the branches that it left, and its forks."""
 
 from collections.abc import Iterable
 
-from dtrain.config.paths import run_path
-from dtrain.link.messages import ForkOrder
-from dtrain.summaries.restart import how_to_fork, how_to_resume
-from dtrain.summaries.summary import KeptCheckpoint
 from dtrain.viz import templates
+from dtrain.viz.parts.forks import parent_folder
 from dtrain.viz.parts.lanes import lay_out
 from dtrain.viz.runs.sources import RunSource
 
@@ -18,22 +15,11 @@ def render(run: RunSource, step: int, runs: Iterable[RunSource], served: bool) -
     forks = [
         (other, fork_point.step)
         for other in runs_by_folder.values()
-        if (fork_point := other.summary.start.parent) and run_path(fork_point.run).resolve() == run.folder
+        if (fork_point := other.summary.start.parent) and parent_folder(other) == run.folder
     ]
     lanes = lay_out(run, step, [fork for fork, _ in forks])
     parent = summary.start.parent
     if not (summary.checkpoints or forks or parent):
         return ""
-    parent_run = runs_by_folder.get(run_path(parent.run).resolve()) if parent else None
-    fork_commands = {}
-    if served:
-        fork_commands = {checkpoint.label: fork_command(run, checkpoint) for checkpoint in summary.checkpoints}
-    return templates.render("tree.tree", run, lanes, forks, parent_run, fork_commands)
-
-
-def fork_command(run: RunSource, checkpoint: KeptCheckpoint) -> str:
-    return how_to_fork(run.summary.start, run.folder, ForkOrder(at=checkpoint.place)).text
-
-
-def resume_command(run: RunSource) -> str:
-    return how_to_resume(run.summary.start, run.folder).text
+    parent_run = runs_by_folder.get(parent_folder(run)) if parent else None
+    return templates.render("tree.tree", run, lanes, forks, parent_run, served)

@@ -7,11 +7,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from dtrain.config.paths import url_of
+from dtrain.config.paths import run_path, url_of
 from dtrain.link import display
 from dtrain.link.folders import find_runs
 from dtrain.summaries.ranking import Ranking
 from dtrain.summaries.summary import finite_or_none
+from dtrain.viz.runs.forks import ForkFinder
 from dtrain.viz.runs.sources import LocalRun, RunSource
 from dtrain.viz.runs.timeline import Timeline
 
@@ -22,13 +23,17 @@ SCAN_SECONDS = 1.0
 
 
 class RunIndex:
-    """Tracks the runs under some folders as they come and go, and any remote ones. It is not thread-safe."""
+    """Tracks the runs under some folders as they come and go, and any remote ones. It is not thread-safe.
 
-    def __init__(self, roots: Sequence[Path], remote: Sequence[RunSource] = ()) -> None:
+    `with_forks`, a folder that is itself a run brings its forks along.
+    """
+
+    def __init__(self, roots: Sequence[Path], remote: Sequence[RunSource] = (), with_forks: bool = True) -> None:
         self.roots = [root.resolve() for root in roots]
         self.title = ", ".join(map(_display_path, roots))
         self.by_name: dict[str, RunSource] = {}
         self._remote = remote
+        self._fork_finder = ForkFinder() if with_forks else None
         self._preloaded: list[Timeline] = []  # held so that they are read before a page asks, and across reloads
         self._ranking: Ranking[RunSource] = Ranking([])
         self._ranked_versions: list[object] = []
@@ -84,10 +89,20 @@ class RunIndex:
         # A name is the path below the roots, so it does not depend on which other runs there are.
         containers = [root.parent if root in folders else root for root in self.roots]
         base = Path(os.path.commonpath(containers)) if containers else Path()
+        folders += [fork for root in self.roots if root in folders for fork in self._forks_of(root)]
         by_resolved: dict[Path, Path] = {}
         for folder in sorted(folders, key=Path.is_symlink):  # a link such as `latest` is no second run
             by_resolved.setdefault(folder.resolve(), folder)
-        return {_as_text(folder.relative_to(base)): resolved for resolved, folder in by_resolved.items()}
+        return {_as_text(Path(os.path.relpath(folder, base))): resolved for resolved, folder in by_resolved.items()}
+
+    def _forks_of(self, folder: Path) -> list[Path]:
+        starts = [run.summary.start for run in self.by_name.values() if run.folder == folder]
+        work_dirs = [
+            (Path(start.cwd) / run_path(work_dir)).resolve()
+            for start in starts
+            if start.cwd and isinstance(work_dir := start.settings.get("work_dir"), str)
+        ]
+        return list(self._fork_finder.find(folder, work_dirs)) if self._fork_finder else []
 
 
 def _live_then_newest(run: RunSource) -> tuple[bool, float]:
