@@ -10,7 +10,7 @@ from dtrain.summaries.ranking import Ranking
 from dtrain.summaries.table import RunRow, RunTable
 from dtrain.viz import templates
 from dtrain.viz.commands import CommandSender
-from dtrain.viz.parts import charts, forks, lines, panels, settings_forms, study, study_card, tree
+from dtrain.viz.parts import charts, forks, lines, notices, panels, settings_forms, study, study_card, tree
 from dtrain.viz.parts.charts import RunGroup, Trace
 from dtrain.viz.runs import exhibits
 from dtrain.viz.runs.index import RunIndex
@@ -178,6 +178,7 @@ class FrameBuilder:
         parts = {
             "summary": panels.render_overview(run, timeline, self._served),
             "alerts": templates.render("run.alerts", run),
+            "notices": notices.render(run, timeline.step, self._served),
             "tree": tree.render(run, timeline.step, self._index.by_name.values(), self._served),
             "commands": self._cached(panels.render_commands, summary, title, version=summary.version),
             "settings": self._cached(
