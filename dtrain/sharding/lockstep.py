@@ -156,6 +156,11 @@ class Lockstep:
         raise_first(self._cluster.all_gather(shortage))
         raise error
 
+    @property
+    def _is_recomputing(self) -> bool:
+        """Whether a checkpoint of the user's repeats calls in the backward pass. The root's weights are still whole."""
+        return self._training and not self._in_root
+
     def _around_step(self, name: str, method: Callable[..., Any], /, *args: Any) -> Any:
         if self._in_root:
             return method(*args)
@@ -164,7 +169,7 @@ class Lockstep:
 
     def _around_forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Gather the root's weights for a call of the model outside a step, such as a hook's."""
-        if self._in_root:
+        if self._in_root or self._is_recomputing:
             return forward(*args, **kwargs)
         self._synchronize("a call of the model outside step")
         with self._autocast():
@@ -229,8 +234,7 @@ class Lockstep:
         return result
 
     def _before_block(self, unit: Unit, *_: Any) -> None:
-        # Outside the root in training, a checkpoint of the user's repeats a call on which the ranks have agreed.
-        is_agreed = self._order.follows(unit) if self._in_root else self._training
+        is_agreed = self._order.follows(unit) if self._in_root else self._is_recomputing
         if not is_agreed:
             self._synchronize(f"the block {unit.name}")
         self._block_start = graph.next_sequence_number()

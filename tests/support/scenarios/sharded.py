@@ -129,6 +129,18 @@ class Recomputing(Plain):
         return x
 
 
+class RecomputingStages(Plain):
+    """One checkpoint holds two blocks, and another a layer that is in no block."""
+
+    def build_model(self):
+        stage = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6))
+        return nn.ModuleDict({"stage": stage, "head": nn.Linear(6, 3)}).double()
+
+    def forward(self, x):
+        hidden = checkpoint(self.model.stage, x, use_reentrant=False)
+        return checkpoint(lambda: self.model.head(hidden).tanh(), use_reentrant=False)
+
+
 NOT_SHARDED = ("lbfgs", "metrics", "class_weights", "cached_contrast", "cached_contrast_of_few", "mean_teacher")
 EQUAL = {name: entry for name, entry in equality.EQUAL.items() if name not in NOT_SHARDED}
 EQUAL |= {
@@ -144,6 +156,7 @@ EQUAL |= {
     "detour": (Detouring, {"blocks": [0, 2, 1, 2]}),
     "shortcut": (Detouring, {"blocks": [0]}),
     "own_checkpoint": (Recomputing, {}),
+    "own_checkpoint_of_stages": (RecomputingStages, {}),
     "taught": (Taught, {"optim": "Adagrad"}),
 }
 NOISY = {"dropout": 0.2, "wide": False, "on_meta": True, "average": "ema", "max_ep": 3, "precision": "bf16"}
