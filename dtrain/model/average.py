@@ -169,6 +169,7 @@ class WeightAverage:
         self._find_added_weights()
         self._count = state["count"]
         self._assign({index: sharded_like(raw, self._live[index]) for index, raw in state["raw"].items()})
+        self._means = {}  # the device may have no room for both
         self._means = {
             index: sharded_like(mean, self._live[index], overwrite=False).to(self._live[index].device, copy=True)
             for index, mean in state["mean"].items()

@@ -56,7 +56,10 @@ def admit_added_groups(optimizers: Iterable[Optimizer], cluster: Cluster) -> boo
 
 def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """Load an optimizer's state in the parameters' layout and shards. Options that were given anew stay in force."""
-    optimizer.load_state_dict(_fitted_state(state, optimizer))
+    fitted = _fitted_state(state, optimizer)
+    if type(optimizer).load_state_dict is Optimizer.load_state_dict:
+        optimizer.state.clear()  # torch replaces all of it, and the device may have no room for both
+    optimizer.load_state_dict(fitted)
     for param, entries in optimizer.state.items():
         for key, value in entries.items():
             if isinstance(value, Tensor) and value.shape == param.shape and value.stride() != param.stride():

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support import steady_steps
 from support.estimators import Noisy, Plain, Tokens, Weighted
+from support.hooks import by_hand
 from support.memory import Sequences, divisions
 from support.repository import app
 from support.run_folders import status
@@ -81,6 +82,16 @@ def test_peak_memory_is_the_plain_loops(name, precision, average):
         run = fit()
     assert status(run)["state"] == "finished"
     assert all(passes == 1 for *_, passes in divisions(run))
+
+
+def test_a_rollback_takes_no_more_memory_than_training():
+    x, y = torch.randn(16, 3, 16, 16), torch.arange(16) % 10
+    settings = {"batch_size": 4, "max_ep": 3, "optim": "AdamW", "average": "ema", "lr_initial": 0.001}
+
+    def peak(*hooks):
+        return peak_memory(lambda: dt.fit(MODELS["wide"](), (x, y), hooks=hooks, **settings))
+
+    assert peak(by_hand(6, "rollback 4")) <= 1.02 * peak()
 
 
 def test_no_samples_are_on_the_device_while_the_model_is_built():
