@@ -262,6 +262,14 @@ class Mirror:
         Raises WriteError if the store stays out of reach.
         """
         self._has_given_up = True  # unless this comes to its end
+        try:
+            yield from self._run_last_rounds()
+        except KeyboardInterrupt:
+            log.std.warning("Not all was sent to %s. %s", self.copy.url, self._describe_unsent())
+            raise
+        self._has_given_up = False
+
+    def _run_last_rounds(self) -> Iterator[None]:
         self._abandon.set()
         yield from self._wait_for_round()
         self._abandon.clear()
@@ -271,14 +279,13 @@ class Mirror:
             yield from self._wait_for_round()
             self.check_lease()
             if not self._error and not self._round.postponed_bytes:
-                break
+                return
             if not self._error:
                 deadline = time.monotonic() + PATIENCE_SECONDS
             elif time.monotonic() > deadline:
-                raise self._unsent_error()
+                raise WriteError(f"{self._error} {self._describe_unsent()}")
             else:
                 time.sleep(PAUSE_SECONDS)
-        self._has_given_up = False
 
     def _wait_for_round(self) -> Iterator[None]:
         announce_at = time.monotonic() + ROUND_SECONDS
@@ -289,9 +296,9 @@ class Mirror:
                 log.std.info("Sending the last %.1f MB to %s.", size / 1e6, self.copy.url)
                 announce_at += PATIENCE_SECONDS
 
-    def _unsent_error(self) -> WriteError:
-        return WriteError(
-            f"{self._error} Its latest checkpoint is {self.checkpoint or 'none'}, and the rest is only in"
+    def _describe_unsent(self) -> str:
+        return (
+            f"Its latest checkpoint is {self.checkpoint or 'none'}, and the rest is only in"
             f" {self.copy.folder}. Start again on this machine to send it."
         )
 

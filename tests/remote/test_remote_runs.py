@@ -125,6 +125,18 @@ def test_a_signals_save_is_sent_before_the_exit():
     assert stored().checkpoint == "step-00000008"
 
 
+def test_a_second_signal_ends_the_wait_for_the_store_and_says_what_it_lacks(link, capsys, monkeypatch):
+    def interrupt(trainer):
+        link.clear()
+        signal.raise_signal(signal.SIGINT)
+        monkeypatch.setattr(mirror.Mirror, "_wait_for_round", lambda _: signal.raise_signal(signal.SIGINT))
+
+    with pytest.raises(KeyboardInterrupt):
+        dt.train(hooked(Noisy, At(8, interrupt)), model_dir=URL)
+    assert stored().checkpoint != "step-00000008"
+    assert f"Not all was sent to {URL}. Its latest checkpoint is" in " ".join("".join(capsys.readouterr()).split())
+
+
 def test_training_goes_on_through_an_outage_which_is_said_and_leaves_no_backlog(link, traffic, capsys, monkeypatch):
     def come_back(trainer):
         statuses.append(status_of(trainer.run_dir)["remote"])
