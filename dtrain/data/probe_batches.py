@@ -1,4 +1,4 @@
-"""Batches of any chosen training samples, which probes make without disturbing the run's own reading."""
+"""Batches of any chosen samples, which probes make without disturbing the run's own reading."""
 
 from contextlib import ExitStack, closing
 from copy import copy
@@ -64,7 +64,7 @@ class ProbeBatches:
             return _clone(self._stream_start)
         if isinstance(split, TensorSplit):
             single_rank = copy(split)
-            single_rank.placement = replace(split.placement, cluster=Cluster(), accumulate=1)
+            single_rank.placement = replace(split.placement, cluster=Cluster(), accumulate=1, valid_passes=1)
             single_rank.refresh()  # or it would read ahead in the arrays of the epoch that is under way
             return _load_one_pass(single_rank, indices)
         with seeding.fork_rng(split.placement.device), ExitStack() as undo:

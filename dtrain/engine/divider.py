@@ -119,10 +119,10 @@ class Divider:
             )
         if setting != "auto":
             return f"accumulate is fixed at {setting}. Raise it, or set it to auto."
-        if self._has_batch_statistics() and not is_allowed:
+        if (norm := self._norm_with_batch_statistics()) and not is_allowed:
             return (
-                f"In more passes, BatchNorm would take its statistics over fewer samples. To accept that, set"
-                f" accumulate = {passes} or more. Or else {_SAVE_MEMORY}."
+                f"In more passes, {norm} would take its statistics over fewer samples. To accept that, set"
+                f" allow_coupling, or accumulate = {passes} or more. Or else {_SAVE_MEMORY}."
             )
         try:
             self._steering.check_passes(passes)
@@ -135,9 +135,15 @@ class Divider:
             )
         return ""
 
-    def _has_batch_statistics(self) -> bool:
-        norms = (layer for layer in all_layers(self._estimator) if isinstance(layer, batchnorm.LAYER_TYPES))
-        return any(norm.training or not norm.track_running_stats for norm in norms)
+    def _norm_with_batch_statistics(self) -> str:
+        """The kind of layer that normalizes by a pass's statistics, or keeps an average of them, if there is one."""
+        for layer in all_layers(self._estimator):
+            is_tracking = getattr(layer, "track_running_stats", False)
+            if isinstance(layer, batchnorm.LAYER_TYPES) and (layer.training or not is_tracking):
+                return "BatchNorm"
+            if is_tracking and layer.training:
+                return type(layer).__name__
+        return ""
 
     def divide_validation(self, shortage: Shortage, splits: list[Split]) -> None:
         """Plan the next attempt at scoring these splits. Raises OutOfMemory if there is none that keeps the scores."""
@@ -155,8 +161,12 @@ class Divider:
             return "Not even a pass of one sample fits. Shorten the samples, or set precision = bf16."
         if self._steering.ctx.accumulate != "auto":
             return "Set a lower valid_size, or accumulate = auto."
-        if not self._steering.builtin("allow_coupling") and self._runtime.division.couples_samples():
-            return "The loss compares the samples of a pass, so dividing would change it. Set a lower valid_size."
+        is_allowed = self._steering.builtin("allow_coupling")
+        if not is_allowed and any(self._runtime.division.couples_scores(split, passes) for split in splits):
+            return (
+                "Its loss or one of its metrics is no mean over the samples, so dividing would change it. Set a lower"
+                " valid_size."
+            )
         return ""
 
     def _samples_per_rank(self, split: Split) -> int:

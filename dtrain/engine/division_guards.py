@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from dtrain import log
+from dtrain.data.splits.base import Split
 from dtrain.data.splits.steps_only import NoData
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, has_own_optimize
@@ -25,6 +27,7 @@ class DivisionGuards:
         self._has_data = not isinstance(estimator.data, NoData)
         self.default = new_guard() if self._has_data and not has_own_optimize(estimator) else None
         self._by_function: dict[tuple[Any, str, int], DivisionGuard] = {}
+        self._has_warned = False  # of an untested validation
 
     def check(self, accumulate: int) -> None:
         """Raise ConfigError if the run cannot take this `accumulate`, as far as can be told before a step."""
@@ -42,11 +45,19 @@ class DivisionGuards:
         """Why the default update's latest test could not be finished, if so."""
         return self.default.untested if self.default else ""
 
-    def couples_samples(self) -> bool:
-        """Test whether the default update's loss for a sample depends on the others of its pass."""
-        if not (self.default and self._estimator.data.train):
-            return False
-        result = self.new_guard().examine(2 * self._estimator.data.placement.accumulate, 1)
+    def couples_scores(self, split: Split, passes: int) -> bool:
+        """Test whether what `valid_step` reports for a sample depends on the others of its pass.
+
+        Where that cannot be tested, the default update's loss stands in for it.
+        """
+        guard = self.new_guard()
+        guard.valid_split = split
+        result = guard.examine(passes, 1)
+        if result.untested and not result.gathers and self.default and self._estimator.data.train:
+            result = self.new_guard().examine(2 * self._estimator.data.placement.accumulate, 1)
+        if result.untested and not (result.gathers or self._has_warned):
+            self._has_warned = True
+            log.std.warning("It is not tested whether dividing a validation changes it, since %s", result.untested)
         return bool(result.coupled or result.gathers)
 
     def guard_for(self, objectives: Sequence[Objective], runnable: Objective) -> DivisionGuard | None:

@@ -15,11 +15,13 @@ from dtrain.cluster.local import Cluster
 from dtrain.data import Data
 from dtrain.data.order import Indices
 from dtrain.data.probe_batches import ProbeBatches
+from dtrain.data.splits.base import Split
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
 from dtrain.probes.coupling import Coupling, CouplingProbe
 from dtrain.probes.dispatch import CannotRehearse, FixedDraws
 from dtrain.probes.rehearsal import RAN_OUT_OF_MEMORY, Autocast, Rehearsal, explain_failure
+from dtrain.probes.scoring import ScoringRehearsal
 from dtrain.update import Objective
 from dtrain.utils import nests, seeding
 
@@ -48,6 +50,7 @@ class DivisionGuard:
         self._sharded = sharded
         self._allowed = allowed
         self.objectives: Sequence[Objective] = []  # what is tested in place of `step`
+        self.valid_split: Split | None = None  # on which `valid_step` is tested instead
         self._result: Coupling | None = None
         self._tested_at = -1  # the step of the latest test
         self._retested_at = -1
@@ -174,7 +177,7 @@ class DivisionGuard:
 
         If a pass does not fit into memory, smaller ones are tested.
         """
-        most_passes = self._estimator.data.train.batch_size / self._cluster.size / 2  # of two samples each
+        most_passes = self._samples.split.batch_size / self._cluster.size / 2  # of two samples each
         while (result := self._examine(passes, max_passes)).untested == RAN_OUT_OF_MEMORY and passes < most_passes:
             gc.collect()
             passes *= 2
@@ -187,7 +190,7 @@ class DivisionGuard:
         try:
             if groups := self._groups(passes)[:max_passes]:
                 with _held_by(self._estimator, self.objectives):
-                    rehearsal = Rehearsal(self._estimator, self._autocast, self.objectives)
+                    rehearsal = self._new_rehearsal()
                     probe = CouplingProbe(rehearsal, groups, self._collate, self._broadcast)
                     probe.run(self._samples.is_divisible)
         except Exception as error:
@@ -198,6 +201,11 @@ class DivisionGuard:
         result = self._merge_ranks(result)
         log.model.debug("%s", result)
         return result
+
+    def _new_rehearsal(self) -> Rehearsal:
+        if self.valid_split is None:
+            return Rehearsal(self._estimator, self._autocast, self.objectives)
+        return ScoringRehearsal(self._estimator, self._autocast)
 
     def _merge_ranks(self, result: Coupling) -> Coupling:
         """Merge the results of all ranks.
@@ -217,7 +225,7 @@ class DivisionGuard:
 
     @cached_property
     def _samples(self) -> ProbeBatches:
-        return ProbeBatches(self._estimator.data.train)
+        return ProbeBatches(self._estimator.data.train if self.valid_split is None else self.valid_split)
 
     def _groups(self, passes: int) -> list[Indices]:
         """Return the samples of each of this rank's passes. If a pass has only one, two passes make a group."""

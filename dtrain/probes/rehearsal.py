@@ -165,7 +165,10 @@ class Rehearsal:
     def _call(self, objective: Objective, inputs: Any, seed: int) -> Step | None:
         seeding.seed(seed, self.estimator.device)
         with self.state.generators_seeded(seed), self.autocast():
-            return call_step(self.estimator, inputs, objective.optimizer, objective.function)
+            return self._call_estimator(objective, inputs)
+
+    def _call_estimator(self, objective: Objective, inputs: Any) -> Step | None:
+        return call_step(self.estimator, inputs, objective.optimizer, objective.function)
 
     def _accumulate(self, outcome: Outcome, number: int, loss: Tensor, count: float, backward: bool) -> None:
         """Add one pass to the outcome's sums for the name with this index."""

@@ -194,6 +194,12 @@ class CoupledOptimize(Coupled):
         self.apply_gradients()
 
 
+class InstanceNormed(Cramped):
+    def build_model(self):
+        norm = nn.InstanceNorm1d(3, track_running_stats=True)
+        return nn.Sequential(nn.Linear(6, 12), nn.Unflatten(1, (3, 4)), norm, nn.Flatten()).double()
+
+
 class ReadyBatches(Cramped):
     def build_data(self):
         x, y = points(64, dtype=torch.float64)
@@ -203,7 +209,8 @@ class ReadyBatches(Cramped):
 @pytest.mark.parametrize(
     ("estimator", "settings", "advice"),
     [
-        (Normalized, {}, "BatchNorm would take its statistics over fewer samples.*set accumulate = 2"),
+        (Normalized, {}, "BatchNorm would take its statistics over fewer samples.*or accumulate = 2"),
+        (InstanceNormed, {}, "InstanceNorm1d would take its statistics over fewer samples"),
         (Coupled, {}, "Lower batch_size.*dt.gather"),
         (CoupledOptimize, {}, "Lower batch_size.*dt.gather"),
         (ReadyBatches, {}, "ready batches"),
@@ -220,9 +227,36 @@ def test_where_dividing_is_no_answer_the_error_says_what_to_set_and_no_step_is_l
     assert_same(dt.train(estimator, model_dir="run", **roomy), dt.train(estimator, **roomy))
 
 
-def test_a_validation_whose_loss_compares_samples_is_not_divided():
+class Retrieving(Cramped):
+    """Only its validation compares samples, and only in a metric."""
+
+    def valid_step(self, batch):
+        scores = self.forward(batch[0])
+        return {"loss": scores.square().mean(), "retrieval": info_nce(scores, scores)}
+
+
+@pytest.mark.parametrize("estimator", [Coupled, CoupledOptimize, Retrieving])
+def test_a_validation_that_compares_samples_is_not_divided(estimator):
     with pytest.raises(dt.ConfigError, match=r"validation at step 8 ran out of memory.*lower valid_size"):
-        dt.train(Coupled, room=99, valid_room=5)
+        dt.train(estimator, room=99, valid_room=5)
+
+
+@pytest.mark.parametrize("source", ["tensors", "dataset", "stream"])
+def test_a_validation_that_does_not_is_divided_whatever_the_training_loss_does(source, capsys):
+    class Probing(Coupled):
+        def build_data(self):
+            samples = points(64, dtype=torch.float64)
+            return dt.data.Data(samples, {"tensors": samples, "dataset": list(Stream()), "stream": Stream()}[source])
+
+        def valid_step(self, batch):
+            scores = self.forward(batch[0])
+            is_first = batch[1] == 0
+            return {"loss": scores.square().mean(), "first": (scores[is_first].mean(), is_first.sum())}
+
+    run = dt.train(Probing, room=99, valid_room=5)
+    assert divisions(run) == [("divide_valid", 8, 4)]
+    assert "not tested" not in "".join(capsys.readouterr())
+    assert run.valid == pytest.approx(dt.train(Probing, room=99).valid)
 
 
 def test_a_loss_that_gathers_is_divided():
