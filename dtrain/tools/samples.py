@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dtrain import log
 from dtrain.data.sets import features, images
 from dtrain.data.sets.table import Csv, open_table
 from dtrain.data.sets.table_source import Block, TableSource
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
+from dtrain.run import data_outline
 from dtrain.tools.inference import read_passes
 
 PATH_COLUMNS = ("path", "image", "file", "filename", "image_path", "file_name")
@@ -56,10 +58,22 @@ def from_file(estimator: Estimator, source: Any) -> Samples:
             " cannot read files for this model. Give predict the samples themselves, or give them to Data as its test"
             " split."
         )
+    _warn_of_skipped_transform(estimator)
     if path and (path.is_dir() or path.suffix.lower() in images.SUFFIXES):
         paths = images.walk(path) if path.is_dir() else [str(path)]
         return Samples(["path"], _image_batches(estimator, paths))
     return _from_table_of_paths(estimator, source)
+
+
+def _warn_of_skipped_transform(estimator: Estimator) -> None:
+    """Warn that image files skip `valid_transform`, since it may take a path, a PIL image or a tensor."""
+    data = estimator.data
+    is_load_image = "resize" in data.about  # as an ImageFolder's valid_transform is
+    if "valid_transform" in data_outline.sample_functions(data) and not is_load_image:
+        log.data.warning(
+            "Image files do not go through valid_transform. If it does more than read, scale and crop them, the"
+            " predictions are wrong: give predict the samples themselves, or scale the pixels in normalize."
+        )
 
 
 def _from_lines(estimator: Estimator, path: Path) -> Samples:

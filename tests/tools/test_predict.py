@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -149,6 +150,24 @@ def test_image_files_give_the_test_splits_answers(digits):
     Path("pictures/05.png").unlink()
     with pytest.raises(dt.ConfigError, match=r"row 66, column File: '05\.png' is not a file"):
         digits.predict("pictures/list.csv")
+
+
+@pytest.mark.parametrize("transform", [None, torch.bitwise_not])
+def test_image_files_warn_of_a_valid_transform_that_they_skip(transform, capsys):
+    class Pictures(dt.ClassEstimator):
+        def build_data(self):
+            samples = torch.zeros(4, 1, 2, 2, dtype=torch.uint8), torch.arange(4) % 2
+            about = {"kind": "image", "shape": [1, 2, 2]}
+            return dt.data.Data(samples, valid_transform=transform, normalize=dt.data.Normalize(0, 255), about=about)
+
+        def build_model(self):
+            return nn.Sequential(nn.Flatten(), nn.Linear(4, 2))
+
+    trainer = dt.Trainer(Pictures, max_ep=1)
+    trainer.train()
+    Image.new("L", (2, 2)).save("a.png")
+    assert len(rows(trainer.predict("a.png"))) == 1
+    assert ("do not go through valid_transform" in "".join(capsys.readouterr())) == bool(transform)
 
 
 def test_one_logit_and_a_test_split_without_targets():
