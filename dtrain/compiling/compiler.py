@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from copy import copy
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,7 @@ from dtrain import log, optim
 from dtrain.cluster import gathering
 from dtrain.compiling import tracing
 from dtrain.compiling.graph_runner import GraphRunner
-from dtrain.compiling.limits import Limits, TooManyPrograms
+from dtrain.compiling.limits import KEEPS_CHANGING, Limits, TooManyPrograms
 from dtrain.compiling.model import CompiledModel
 from dtrain.compiling.programs import CannotCompile, CannotUpdate, Options, first_line
 from dtrain.compiling.shapes import CommonShapes
@@ -102,6 +103,7 @@ class StepCompiler:
         self._found = Limit()
         self._shapes = CommonShapes()
         self._limits = Limits()
+        self.begin_step()
         self.hooks = TorchHooks(estimator, self._optimizers)
         self._said: set[Limit] = set()
         self._pass_is_eager = False  # whether a step that was not taken whole is left to eager mode
@@ -131,6 +133,16 @@ class StepCompiler:
         return bool(self._shapes.chosen)
 
     # Training.
+
+    def begin_step(self) -> None:
+        """Note the state that `abandon_step` goes back to."""
+        self._before_step = self._found, copy(self._shapes), copy(self._limits)
+
+    def abandon_step(self) -> None:
+        """Forget a step that has raised. Its passes would otherwise have a say in which later ones are compiled."""
+        self._found, self._shapes, self._limits = self._before_step
+        self._pass_is_eager = False
+        self._graphs.forget()
 
     def takes_whole_step(self, passes: Sequence[tuple[Any, int]]) -> bool:
         """Whether to try `whole_step` for a batch of these passes. Ask once for each step."""
@@ -165,6 +177,8 @@ class StepCompiler:
         self.around_passes.close()
         is_eager = self._pass_is_eager or gathering.is_intercepted() or not self._admit(inputs)
         self._pass_is_eager = False
+        if self.limit.level == Level.MODEL and self._limits.is_exceeded:
+            self._lower(Level.NOTHING, KEEPS_CHANGING)
         self._say(self.limit)
         if not is_eager and self.limit.level >= Level.PASSES:
             self.hooks.refresh()
@@ -173,7 +187,9 @@ class StepCompiler:
             except CannotCompile:
                 pass
         elif not is_eager and self.limit.level == Level.MODEL:
-            self.around_passes.enter_context(self.model.running())
+            self.hooks.refresh()
+            self._limits.begin_step(self._estimator.progress.step)
+            self.around_passes.enter_context(self.model.running(self.hooks.on_layers, self._limits))
         return call_step(self._estimator, inputs, objective.optimizer, objective.function)
 
     def _admit(self, inputs: Any) -> bool:
@@ -240,6 +256,8 @@ class StepCompiler:
 
     def _lower(self, level: Level, reason: str) -> None:
         self._found = min(self._found, Limit(level, reason))
+        if level == Level.MODEL:  # whose traces are counted afresh
+            self._limits = Limits()
         self._say(self._found)
 
     def _say(self, limit: Limit) -> None:

@@ -9,7 +9,7 @@ MAX_STREAK = 8  # steps in a row that each need a new trace
 MAX_TRACES = 32  # in a start, and one more for each STEPS_PER_TRACE steps
 STEPS_PER_TRACE = 100
 
-_KEEPS_CHANGING = (
+KEEPS_CHANGING = (
     "it reads something that keeps changing, such as a list that it appends to. TORCH_LOGS=recompiles shows what"
 )
 
@@ -19,7 +19,10 @@ class TooManyPrograms(CannotCompile):
 
 
 class Limits:
-    """Raises CannotCompile when there is too much that is new. A resumed run is stopped at the same step."""
+    """Raises CannotCompile when there is too much that is new. A resumed run is stopped at the same step.
+
+    A shallow copy is a snapshot.
+    """
 
     def __init__(self) -> None:
         self._digests: list[str] = []
@@ -41,13 +44,21 @@ class Limits:
         if digest not in self._digests:
             if len(self._digests) == MAX_PROGRAMS:
                 raise TooManyPrograms(f"its operations or their shapes have taken over {MAX_PROGRAMS} forms")
-            self._digests.append(digest)
+            self._digests = [*self._digests, digest]
+        self.count_trace()
+        if self.is_exceeded:
+            raise CannotCompile(KEEPS_CHANGING)
+
+    def count_trace(self) -> None:
+        """Count a new trace, and leave it to the caller to ask `is_exceeded`."""
         if not self._step_was_new:
             self._step_was_new = True
             self._streak += 1
         self._allowance -= 1
-        if self._streak > MAX_STREAK or self._allowance < 0:
-            raise CannotCompile(_KEEPS_CHANGING)
+
+    @property
+    def is_exceeded(self) -> bool:
+        return self._streak > MAX_STREAK or self._allowance < 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"digests": list(self._digests), "streak": self._streak if self._step_was_new else 0}

@@ -1,13 +1,18 @@
 """Compiling the model alone, in place, so that it keeps its keys and its type. Its graph may break."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from dtrain.compiling.blind_spots import refuse_blind_spots
+from dtrain.compiling.limits import MAX_TRACES, Limits
 from dtrain.utils import private
+
+# Past Dynamo's limit a model runs eagerly, and after a resume compiled again. So the run's own `Limits` come first.
+_RECOMPILE_LIMIT = 2 * MAX_TRACES
 
 
 class CompiledModel:
@@ -18,23 +23,38 @@ class CompiledModel:
     """
 
     def __init__(self, model: nn.Module, autotune: bool, on_failure: Callable[[Exception], None]) -> None:
-        self._options: dict[str, Any] = {"max_autotune": autotune}
+        self._options: dict[str, Any] = {"max_autotune": autotune, "guard_filter_fn": self._on_trace}
         self._on_failure = on_failure
         self._has_failed = False
-        torch.compiler.reset()  # or earlier runs' graphs would count towards Dynamo's limit
+        self._has_traced = False
+        self._hooks: str | None = None
         parts = model.values() if isinstance(model, nn.ModuleDict) else [model]
         self._calls = {part: self._compile(private.plain_call(part)) for part in parts}
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, hooks: str, limits: Limits) -> Iterator[None]:
+        """Compile the calls of one pass, and count in `limits` if that needed a trace. `hooks` describes the layers'."""
+        if hooks != self._hooks:  # Dynamo does not notice a layer's first hook, in this run or since an earlier one
+            self._hooks = hooks
+            torch.compiler.reset()
+        self._has_traced = False
         with ExitStack() as undo:
+            undo.enter_context(torch.compiler.config.patch(recompile_limit=_RECOMPILE_LIMIT))  # type: ignore[attr-defined]
+            undo.enter_context(private.keeping_numpy_rng())
             for module, call in self._calls.items():
                 undo.enter_context(private.replacing_call(module, call))
             yield
+        if self._has_traced:
+            limits.count_trace()
+
+    def _on_trace(self, guards: Sequence[Any]) -> list[bool]:
+        self._has_traced = True
+        return refuse_blind_spots(guards)
 
     def _compile(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        options = dict(self._options)  # torch takes the filter out of it
         # Through a function of our own, since torch 2.11 skips a `forward` of torch's, such as Sequential's.
-        compiled = torch.compile(lambda *args, **kwargs: call(*args, **kwargs), dynamic=False, options=self._options)
+        compiled = torch.compile(lambda *args, **kwargs: call(*args, **kwargs), dynamic=False, options=options)
 
         def compiled_or_eager(*args: Any, **kwargs: Any) -> Any:
             if not self._has_failed:

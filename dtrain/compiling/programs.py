@@ -80,7 +80,8 @@ def make_program(
     if private.has_activation_checkpoints(graph.module):
         raise CannotCompile("it recomputes activations")
     joint = _Joint(graph, call, inputs, places, update, options.device)
-    number_type = torch.float64 if any(tensor.dtype == torch.float64 for tensor in inputs) else torch.float32
+    has_doubles = graph.has_double_operands or any(tensor.dtype == torch.float64 for tensor in inputs)
+    number_type = torch.float64 if has_doubles else torch.float32
     count = len(graph.operands) + (2 + sum(group.numbers for group in update.groups) if update else 0)
     numbers = torch.empty(count, dtype=number_type, device=options.device)
     examples = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
@@ -152,9 +153,10 @@ class _Joint:
 
 
 def _digest(module: fx.GraphModule, inputs: Sequence[Tensor], options: Options) -> str:
+    code = [part.code for part in module.modules() if isinstance(part, fx.GraphModule)]  # with torch.cond's branches
     constants = list(module.buffers())
     layouts = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs]
-    return digest.of_object([module.code, constants, repr(layouts), repr(options.for_inductor())])
+    return digest.of_object([code, constants, repr(layouts), repr(options.for_inductor())])
 
 
 def first_line(error: BaseException) -> str:

@@ -16,7 +16,10 @@ def shapes_of(inputs: Any) -> Shapes:
 
 
 class CommonShapes:
-    """Counts the passes by their tensors' shapes. A rare one, such as a last short batch's, is left to eager mode."""
+    """Counts the passes by their tensors' shapes. A rare one, such as a last short batch's, is left to eager mode.
+
+    Its containers are replaced and never changed, so a shallow copy is a snapshot.
+    """
 
     def __init__(self) -> None:
         self.chosen: list[Shapes] = []
@@ -30,9 +33,10 @@ class CommonShapes:
         self.passes += 1
         if shapes in self.chosen:
             return True
+        self._counts = dict(self._counts)
         count = self._counts.pop(shapes, 0) + 1
         if count > 1 and count >= MIN_SHARE * self.passes and len(self.chosen) < MAX_SHAPES:
-            self.chosen.append(shapes)
+            self.chosen = [*self.chosen, shapes]
             return True
         if len(self._counts) == MAX_COUNTED:
             del self._counts[min(self._counts, key=self._counts.__getitem__)]

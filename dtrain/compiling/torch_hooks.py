@@ -26,7 +26,7 @@ class TorchHooks:
         """Look for hooks again if any has been registered or removed."""
         if self._token == self._change_token():
             return
-        by_layer = [private.hook_tables(layer) for layer in all_layers(self._estimator)]
+        by_layer = [private.global_hook_tables(), *map(private.hook_tables, all_layers(self._estimator))]
         counts = {number: list(map(len, tables)) for number, tables in enumerate(by_layer) if any(tables)}
         self.on_layers = f"hooks: {counts}"
         of_update = [table for optimizer in self._optimizers for table in private.step_hook_tables(optimizer)]

@@ -58,6 +58,7 @@ class TracedGraph:
         self._on_host = on_host = _nodes_on_host(nodes)
         self.operands = [operand for node in nodes if node not in on_host for operand in _number_operands(node)]
         self.varying = [index for index, operand in enumerate(self.operands) if _is_in(operand.source, on_host)]
+        self.has_double_operands = any(_tensor_of(operand.node).dtype == torch.float64 for operand in self.operands)
         self._inputs = [node for node in nodes if node.op == "placeholder" and node not in on_host]
         self._fixed = [node for node in nodes if node in on_host and self._shapes_tensors(node)]
         self._outputs = list(nodes[-1].args[0])
@@ -157,6 +158,11 @@ def _first_tensor(values: Sequence[Any]) -> Any:
     return next((value for value in values if isinstance(value, Tensor)), None)
 
 
+def _tensor_of(node: fx.Node) -> Any:
+    """The example of a node's first tensor argument, if it has one."""
+    return _first_tensor([_example(argument) for argument in node.args])
+
+
 def _is_in(value: Any, nodes: set[fx.Node]) -> bool:
     return isinstance(value, fx.Node) and value in nodes
 
@@ -190,7 +196,7 @@ def _nodes_on_host(nodes: list[fx.Node]) -> set[fx.Node]:
 def _number_operands(node: fx.Node) -> list[Operand]:
     if node.op not in ("call_function", "call_method") or node.target not in _TAKE_TENSORS:
         return []
-    tensor = _first_tensor([_example(argument) for argument in node.args])
+    tensor = _tensor_of(node)
     if tensor is None or not tensor.is_floating_point():
         return []
     places: list[int | str] = [*range(len(node.args)), *(key for key in node.kwargs if key in _OPERAND_KEYWORDS)]

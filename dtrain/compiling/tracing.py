@@ -13,10 +13,12 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, fx
 
+from dtrain.compiling.blind_spots import refuse_blind_spots
 from dtrain.compiling.traced_graph import TracedGraph, mark_loss
 from dtrain.estimator import Estimator, call_step, call_valid_step
 from dtrain.metrics.meter import Step
 from dtrain.update import Objective
+from dtrain.utils import private
 
 GraphRunner = Callable[[TracedGraph, Sequence[Any]], Sequence[Any]]  # from a graph's arguments to its outputs
 
@@ -44,6 +46,7 @@ class DynamoSettings:
             "allow_unspec_int_on_nn_module": True,  # so that a layer's counter becomes an input too
         }
         self._patch.enter_context(config.patch(settings))  # type: ignore[attr-defined]
+        self._patch.enter_context(private.keeping_numpy_rng())
 
     def close(self) -> None:
         self._patch.close()
@@ -93,7 +96,7 @@ def _run(function: Callable[..., Any], runner: GraphRunner, *arguments: Any) -> 
 @cache
 def _traced(function: Callable[..., Any]) -> Callable[..., Any]:
     torch.compiler.allow_in_graph(mark_loss)
-    return torch.compile(function, backend=_backend, fullgraph=True)
+    return torch.compile(function, backend=_backend, fullgraph=True, options={"guard_filter_fn": refuse_blind_spots})
 
 
 def _backend(module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:

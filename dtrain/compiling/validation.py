@@ -48,22 +48,21 @@ class ValidationCompiler:
 
     def _run_compiled(self, inputs: Any) -> Step | None:
         training = self._training
+        if training.limit.level == Level.NOTHING or self._has_failed or self._limits.is_exceeded:
+            return call_valid_step(self._estimator, inputs)
+        self._passes += 1
+        self._limits.begin_step(self._passes)
+        training.hooks.refresh()
         if training.limit.level == Level.MODEL:
-            with training.model.running():
+            with training.model.running(training.hooks.on_layers, self._limits):
                 return call_valid_step(self._estimator, inputs)
-        if training.limit.level > Level.MODEL and not self._has_failed:
-            self._passes += 1
-            self._limits.begin_step(self._passes)
-            training.hooks.refresh()
-            training.dynamo.apply()
-            try:
-                return tracing.run_valid_step(
-                    self._graphs.run_passes, self._estimator, inputs, training.hooks.on_layers
-                )
-            except Exception as error:
-                if not (isinstance(error, CannotCompile) or private.is_compiler_error(error)):
-                    raise
-                self._has_failed = True
-                log.valid.info("Validation is not compiled, since valid_step cannot be one graph.", extra=log.NOTICE)
-                log.valid.debug("Compiling failed.", exc_info=error)
+        training.dynamo.apply()
+        try:
+            return tracing.run_valid_step(self._graphs.run_passes, self._estimator, inputs, training.hooks.on_layers)
+        except Exception as error:
+            if not (isinstance(error, CannotCompile) or private.is_compiler_error(error)):
+                raise
+            self._has_failed = True
+            log.valid.info("Validation is not compiled, since valid_step cannot be one graph.", extra=log.NOTICE)
+            log.valid.debug("Compiling failed.", exc_info=error)
         return call_valid_step(self._estimator, inputs)

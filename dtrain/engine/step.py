@@ -61,12 +61,18 @@ class StepRunner:
         """Take one step."""
         self.passes.note_parameters()
         self._in_step = True
+        if compiler := self._runtime.compiler:
+            compiler.begin_step()
         try:
             with self._runtime.around_step(batch):
                 if self._is_custom:
                     self._run_own_optimize(WholeBatch(batch))
-                elif not (self._runtime.compiler and self._run_as_one_graph(self._runtime.compiler, batch)):
+                elif not (compiler and self._run_as_one_graph(compiler, batch)):
                     Estimator.optimize(self._estimator, WholeBatch(batch))
+        except Exception:
+            if compiler:
+                compiler.abandon_step()
+            raise
         finally:
             self._in_step = False
             self._computed.clear()

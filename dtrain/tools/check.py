@@ -150,8 +150,7 @@ def _check_compiled(opened: Opener, settings: dict[str, Any]) -> Finding:
             precision = loop.steering.ctx.precision
     assert compiler
     if differs := check_compiled.difference(outcomes[1], outcomes[0], precision):
-        fix = "Compiled code draws other numbers than numpy's generator would. If step draws none, set compile = no."
-        return Finding("compile", False, f"{differs} {fix}")
+        return Finding("compile", False, f"{differs} Set compile = no.")
     if not (compiler.has_begun and compiler.limit.level):
         return Finding("compile", None, compiler.describe() if compiler.has_begun else "The shapes keep changing.")
     return Finding("compile", True, f"{compiler.describe()} It agrees with eager mode.")

@@ -84,6 +84,12 @@ def hook_tables(layer: nn.Module) -> list[dict[Any, Any]]:
     return [table for name, table in vars(layer).items() if "_hooks" in name and isinstance(table, dict)]
 
 
+def global_hook_tables() -> list[dict[Any, Any]]:
+    """Return the dicts that hold the hooks around every layer's forward and backward passes."""
+    kinds = "forward", "forward_pre", "backward", "backward_pre"
+    return [_required(f"torch.nn.modules.module:_global_{kind}_hooks", "the setting compile") for kind in kinds]
+
+
 def plain_call(module: nn.Module) -> Callable[..., Any]:
     """Return what a call of the module runs, its hooks included, unless it is compiled."""
     return _attribute(module, "_call_impl", "the setting compile")
@@ -183,6 +189,16 @@ def has_replaced_step(optimizer: Any) -> bool:
 def is_compiler_error(error: BaseException) -> bool:
     """Whether torch.compile has raised this, rather than the code that it has compiled."""
     return type(error).__module__.startswith(("torch._dynamo.", "torch._inductor."))
+
+
+def trace_refusal(reason: str) -> Exception:
+    """Return the error that has Dynamo run a function eagerly, or with `fullgraph` give up."""
+    return _required("torch._dynamo.exc:Unsupported", "the setting compile")(reason)
+
+
+def keeping_numpy_rng() -> AbstractContextManager[None]:
+    """Have Dynamo leave `np.random` out of its graphs, where it would draw from torch's generator."""
+    return _required_cached("torch._dynamo:config", "the setting compile").patch(use_numpy_random_stream=True)
 
 
 def is_missing_compiler(error: BaseException) -> bool:

@@ -1,9 +1,12 @@
 """What cannot be one graph is compiled as far as it can be, gives eager mode's result, and says why once."""
 
 import os
+import random
 import subprocess
 import sys
+from collections import deque
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -116,9 +119,44 @@ class Adversarial(Plain):
         return F.cross_entropy(self.model(x), y)
 
 
+class Shuffling(Plain):
+    def forward(self, inputs):
+        columns = list(range(6))
+        random.shuffle(columns)
+        return self.model(inputs[:, columns])
+
+
+class DrawingInNumpy(Plain):
+    def forward(self, inputs):
+        return self.model(inputs * torch.as_tensor(np.random.rand(6), device=self.device))
+
+
+class Smoothing(Plain):
+    def build_model(self):
+        self.recent = deque([1, 2], maxlen=2)
+        return super().build_model()
+
+    def forward(self, inputs):
+        self.recent.append(self.progress.step)
+        return self.model(inputs) / sum(self.recent)
+
+
+class SettingItsRate(Plain):
+    def build_curve(self):
+        return dt.optim.OWN_RATES
+
+    def forward(self, inputs):
+        self.optimizer.param_groups[0]["lr"] = 0.1 / (1 + self.progress.step)
+        return self.model(inputs)
+
+
 @pytest.mark.parametrize(
     ("estimator", "reason"),
     [
+        (Shuffling, "random"),
+        (DrawingInNumpy, "at test_fallbacks.py:"),
+        (Smoothing, "deque"),
+        (SettingItsRate, "uses the optimizer"),
         (Branching, "at test_fallbacks.py:"),
         (Appending, "keeps changing"),
         (Recomputing, "recomputes activations"),

@@ -1,7 +1,6 @@
 """A step that is one graph gives what eager mode gives, and can be steered, stopped and taken back."""
 
 import math
-import random
 
 import pytest
 import torch
@@ -114,7 +113,6 @@ class Warming(Plain):
         if self.model.training:
             self.decay *= 0.9
             loss = loss + min(1, self.progress.step / 8) * self.decay * self.ctx.penalty * output.square().mean()
-            loss = loss + output.mean() * random.random()
         if self.progress.epoch == 2:
             loss = loss + output.abs().mean()
         return dt.Step(loss, metrics={"temperature": self.temperature, "decay": self.decay})
@@ -185,6 +183,35 @@ def test_hooks_that_change_the_model_are_obeyed(counts):
 
     assert_as_eager(make)
     assert counts.calls == ["whole"] * 9 + ["passes"] * 2 + ["whole"] * 2
+
+
+def test_a_hook_on_all_layers_is_obeyed(counts):
+    def make():
+        handles = []
+        add = At(4, lambda _: handles.append(nn.modules.module.register_module_forward_hook(double_output)))
+        return hooked(Plain, add, At(6, lambda _: handles.pop().remove()))
+
+    assert_as_eager(make, max_ep=2)
+    assert counts.calls == ["whole"] * 9
+
+
+def test_programs_that_differ_only_inside_a_cond_are_not_shared(counts):
+    class Conditional(Plain):
+        def forward(self, inputs):
+            factor = 3 if self.progress.epoch else 2
+            return torch.cond(inputs.sum() < 99, lambda x: x * factor, torch.sin, (self.model(inputs),))
+
+    assert_as_eager(Conditional, max_ep=2)
+    assert counts.programs == 2
+
+
+def test_a_number_keeps_its_digits_where_a_float32_model_computes_in_float64(counts):
+    def loss(output, target):
+        return -(1 - (output.double().square() + 1).clamp(max=1 - 1e-12)).log().mean()
+
+    run = dt.fit(nn.Linear(6, 3), points(30), loss=loss, batch_size=10, max_ep=1, compile=True)
+    assert run.history[0]["train"]["loss"] == pytest.approx(-math.log(1e-12), rel=1e-4)
+    assert counts.calls == ["whole"] * 2
 
 
 def double_output(layer, inputs, output):

@@ -31,9 +31,12 @@ def counting(inductor=False):
     def counted_compile(function, options=None, **arguments):
         is_program = options is not None and "cpp_wrapper" in options
         counts.programs += is_program
-        if inductor or options is None:
+        if inductor or options is None or "backend" in arguments:
             return compile_(function, options=options, **arguments)
-        return function if is_program else compile_(function, backend="aot_eager", **arguments)
+        if is_program:
+            return function
+        options = {"guard_filter_fn": options["guard_filter_fn"]}
+        return compile_(function, backend="aot_eager", options=options, **arguments)
 
     def counted_trace(module):
         counts.traces += 1

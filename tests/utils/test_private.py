@@ -95,6 +95,32 @@ def test_the_compilers_errors_and_graphs_are_recognised():
     assert private.is_missing_compiler(exc.TritonMissing(None))
 
 
+@pytest.mark.medium
+def test_dynamo_leaves_a_refused_function_and_numpys_draws_to_eager_mode():
+    def refuse(guards):
+        raise private.trace_refusal("why")
+
+    refusing = partial(torch.compile, lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    with pytest.raises(RuntimeError, match="why") as refused:
+        refusing(fullgraph=True, options={"guard_filter_fn": refuse})(torch.zeros(1))
+    assert private.is_compiler_error(refused.value)
+    assert refusing(options={"guard_filter_fn": refuse})(torch.zeros(1)) == 0
+
+    np.random.seed(0)
+    with private.keeping_numpy_rng():
+        drawn = torch.compile(lambda x: x + torch.as_tensor(np.random.rand(1)), backend="eager")(torch.zeros(1))
+    assert drawn.item() == np.random.RandomState(0).rand()
+
+
+def test_the_hooks_on_all_layers_are_found():
+    kinds = "forward", "forward_pre", "full_backward", "full_backward_pre"
+    handles = [getattr(nn.modules.module, f"register_module_{kind}_hook")(print) for kind in kinds]
+    counts = list(map(len, private.global_hook_tables()))
+    for handle in handles:
+        handle.remove()
+    assert counts == [1] * 4
+
+
 def test_attention_is_reset_by_its_private_method():
     layer = nn.MultiheadAttention(2, 1)
     nn.init.ones_(layer.in_proj_bias)
