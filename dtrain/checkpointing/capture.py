@@ -160,9 +160,11 @@ class Capturer:
     def _describe_model(self) -> dict[str, Any]:
         """Describe the model for a restore, apart from its tensors."""
         groups = [group for optimizer in self._state.optimizers.values() for group in optimizer.param_groups]
+        attributes = self._state.app.attributes
         return {
             "built": self._state.built_shapes,
             "restructured": self._state.is_restructured(),
+            "has_replaced_weights": bool(attributes and attributes.has_replaced_weights()),
             "has_added_groups": any(group.get("added") for group in groups),
             "modes": self._state.modes.state_dict(),
             "requires_grad": [param.requires_grad for param in self._estimator.named_parameters().values()],

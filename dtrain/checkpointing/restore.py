@@ -24,13 +24,14 @@ _ENTRIES_FOR_SCORING = ("scores", "matmul")
 def restore_state(state: TrainState, checkpoint: Checkpoint) -> None:
     """Load a checkpoint. One that was read without its optimizers gives the model as it is scored, and no more.
 
-    The user's state is put in place once the hooks have begun. If that gives the model other layers or shapes, or an
+    The user's state is put in place once the hooks have begun. If that gives the model other layers or tensors, or an
     optimizer more groups, then until then the model has only the weights that fit.
     """
     saved = checkpoint["state"]
     _require_same_data_description(checkpoint["model"]["model_params"]["data"], state.estimator.data.about)
     _restore_app(state, saved)
-    if (saved["restructured"] or saved.get("has_added_groups")) and state.app.attributes is None:
+    has_new_tensors = saved["restructured"] or saved.get("has_replaced_weights") or saved.get("has_added_groups")
+    if has_new_tensors and state.app.attributes is None:
         for name, module in state.modules().items():
             weights = weights_in(checkpoint).get(name, {})
             load_unwrapped_state_dict(module, matching_weights(weights, unwrapped_state_dict(module)), strict=False)

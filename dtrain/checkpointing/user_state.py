@@ -73,7 +73,8 @@ class UserState:
             uses_state_dict=state_roots.is_saved_by_state_dict,
             layer_classes=True,
         )
-        self.snapshot = Snapshot(roots, rules, outside, self._weights())
+        self._first_weights = self._weights()
+        self.snapshot = Snapshot(roots, rules, outside, self._first_weights)
         self._encoder = Encoder(self.snapshot, self._secrets)
         self.unsavable: dict[str, str] = {}  # what kind of thing each is, by name
         self._warned: set[str] = set()
@@ -87,6 +88,13 @@ class UserState:
         if not self._buffers:
             tensors += [buffer for module in saved for buffer in module.buffers()]
         return {id(tensor): tensor for tensor in tensors}
+
+    def has_replaced_weights(self) -> bool:
+        """Whether a weight is another tensor than at first, as after `self.center = 0.9 * self.center + ...`.
+
+        Loading this state then makes that tensor, but leaves it to the weights to fill it.
+        """
+        return list(self._weights()) != list(self._first_weights)
 
     # Undoing, within this process.
 

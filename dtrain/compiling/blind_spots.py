@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
@@ -12,19 +12,21 @@ from dtrain.utils import private
 
 
 def refuse_blind_spots(guards: Sequence[Any]) -> list[bool]:
-    """Dynamo's `guard_filter_fn`, which is shown all that a trace has read. It keeps every guard, or refuses the trace."""
-    for guard in guards:
-        if guard.has_value and (reason := _why_untraceable(guard.value)):
+    """Keep every guard, or refuse the trace. As Dynamo's `guard_filter_fn`, this sees all that a trace has read."""
+    read = {guard.name: guard.value for guard in guards if guard.has_value}
+    for name, value in read.items():
+        if reason := _why_untraceable(name, value, read):
             raise private.trace_refusal(reason)
     return [True] * len(guards)
 
 
-def _why_untraceable(value: object) -> str:
+def _why_untraceable(name: str, value: object, names: Iterable[str]) -> str:
     if _is_python_rng(value):  # Dynamo repeats some draws at every step, and makes others before the graph can fail
         return "it draws from Python's random"
     if isinstance(value, deque) and value.maxlen is not None:  # Dynamo lets it grow past that
         return "it uses a deque with a maxlen"
-    if isinstance(value, Optimizer) or _is_param_group(value):  # the update's options are read before the step
+    is_entered_optimizer = isinstance(value, Optimizer) and any(f"{name}." in other for other in names)
+    if is_entered_optimizer or _is_param_group(value):  # the update's options and state are collected before the step
         return "it uses the optimizer"
     return ""
 

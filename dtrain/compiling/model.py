@@ -33,7 +33,7 @@ class CompiledModel:
 
     @contextmanager
     def running(self, hooks: str, limits: Limits) -> Iterator[None]:
-        """Compile the calls of one pass, and count in `limits` if that needed a trace. `hooks` describes the layers'."""
+        """Compile the calls of one pass, and count any trace in `limits`. `hooks` describes the layers' hooks."""
         if hooks != self._hooks:  # Dynamo does not notice a layer's first hook, in this run or since an earlier one
             self._hooks = hooks
             torch.compiler.reset()

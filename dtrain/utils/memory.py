@@ -8,7 +8,7 @@ import torch
 from dtrain.errors import ConfigError
 
 # Apple's GPUs, the CPU's allocator, cuDNN and cuBLAS raise a plain RuntimeError.
-_PHRASES = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
+_PHRASES = ("out of memory", "can't allocate memory", "STATUS_ALLOC_FAILED")
 
 
 class OutOfMemory(ConfigError, torch.OutOfMemoryError):

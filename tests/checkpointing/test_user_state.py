@@ -115,6 +115,34 @@ def test_state_on_the_estimator_resumes_and_rolls_back(kind):
         assert_same(dt.train(hooked(Stateful, *steering), on_nan="rollback", keep=9), unbroken)
 
 
+@pytest.mark.medium
+def test_a_buffer_or_a_parameter_that_is_replaced_by_one_of_its_shape_resumes():
+    class Centered(Noisy):
+        def build_model(self):
+            model = super().build_model()
+            model.register_buffer("center", torch.zeros(3))
+            return model
+
+        def forward(self, inputs):
+            output = self.model(inputs)
+            if self.model.training:
+                self.model.center = 0.9 * self.model.center + 0.1 * output.detach().mean(0)
+            return output - self.model.center
+
+    class Renewed(Noisy):
+        def forward(self, inputs):
+            if self.progress.step == 3:
+                self.model[0].bias = nn.Parameter(torch.ones(12, device=self.device), requires_grad=False)
+            return self.model(inputs)
+
+    for app in (Centered, Renewed):
+        unbroken = dt.train(app)
+        dt.train(hooked(app, stop_at(8)), model_dir=app.__name__)
+        assert_same(dt.train(app, fork_from=app.__name__), unbroken)
+        assert_same(dt.train(app, model_dir=app.__name__), unbroken)
+        assert dt.Trainer(app, model_dir=app.__name__).validate() == pytest.approx(unbroken.best)
+
+
 class Teacher(dt.Hook):
     """Makes its state in `begin`, draws in `pre_epoch`, and holds a module."""
 

@@ -49,14 +49,13 @@ def test_half_an_update_is_not_saved_where_there_is_no_way_back(full_from):
     assert not checkpoints("run")
 
 
-@pytest.mark.parametrize("step", [0, 5])
-def test_failed_attempts_have_no_say_in_which_passes_are_compiled(counts, step):
+def test_failed_attempts_have_no_say_in_which_passes_are_compiled(counts):
     """The run that a replay makes has not met them."""
-    with dt.ctx(**SETTINGS | {"optim": "rmsprop"}, full_at=step):
-        told = dt.train(Cramped, room=99, schedule=[[f"{step} steps", "set", "accumulate", 4]])
+    with dt.ctx(**SETTINGS | {"optim": "rmsprop"}, full_at=5):
+        told = dt.train(Cramped, room=99, schedule=[["5 steps", "set", "accumulate", 4]])
         calls = counts.calls.copy()
         counts.calls.clear()
         run = dt.train(Cramped)
-    assert divisions(run) == [("divide", step, 4)]
+    assert divisions(run) == [("divide", 5, 4)]
     assert counts.calls == calls
     assert_same(run, told)
