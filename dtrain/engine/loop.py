@@ -277,6 +277,9 @@ class Loop:
         loss_sums, counts = np.sum(sums_by_step, 0)
         self.losses = np.divide(loss_sums, counts, out=np.full(steps, np.nan), where=counts > 0)
         metrics = tally.values(self.evaluator.additive)
+        if self.signals.was_suspended:
+            self.signals.was_suspended = False
+            self.reporter.restart_clock(self.progress.step - steps)
         self.reporter.trained(self.runner.take_norms() | metrics, self.losses, counts, list(intervals))
         self._data_watch.add(intervals[0])
         self._compile_advice.add(intervals[0], (self.steering.rates.extent.total or 0) - self.progress.step)

@@ -150,6 +150,11 @@ class Reporter:
             self.send("sys", eta=self.timer.eta(step, self._steering.rates.extent.total), **system)
         log.train.log(log.TRACE, "step %d: %s", step, metrics)
 
+    def restart_clock(self, step: int) -> None:
+        """Leave the time since the report of `step` out of the training time and the pace."""
+        self.send("clock", s=step)
+        self.timer.reset_eta()
+
     def show(self, exhibits: Sequence[Message]) -> None:
         self._send_all([{"t": exhibit["t"], "s": self._progress.step} | exhibit for exhibit in exhibits])
 

@@ -22,6 +22,7 @@ class Signals:
     def __init__(self) -> None:
         self.received = ""  # the signal's name; also another rank's, once they have agreed to stop
         self.received_locally = False  # whether a signal has come to this process
+        self.was_suspended = False  # whether the process has been continued after a stop, as by `fg` after Ctrl-Z
         self._under_launcher = detect_launch().is_external
         self._wake: Callable[[], None] | None = None
 
@@ -36,12 +37,20 @@ class Signals:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run is meant to go on
             numbers.append(signal.SIGHUP)
         in_main_thread = threading.current_thread() is threading.main_thread()
-        previous_handlers = {number: signal.signal(number, self._handle) for number in numbers if in_main_thread}
+        handlers: dict[int, Callable[[int, Any], None]] = dict.fromkeys(numbers, self._handle)
+        if signal.getsignal(signal.SIGCONT) == signal.SIG_DFL:
+            handlers[signal.SIGCONT] = self._note_suspension
+        previous_handlers = {number: signal.signal(number, handlers[number]) for number in handlers if in_main_thread}
+        if signal.SIGCONT in previous_handlers:
+            signal.siginterrupt(signal.SIGCONT, False)  # as without a handler, a library's system call goes on
         try:
             yield self
         finally:
             for number, handler in previous_handlers.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note_suspension(self, number: int, frame: Any) -> None:
+        self.was_suspended = True
 
     def _handle(self, number: int, frame: Any) -> None:
         name = signal.Signals(number).name

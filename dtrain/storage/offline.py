@@ -32,9 +32,9 @@ def listing(folder: Path) -> tuple[str, list[dict[str, Any]]]:
 def _take_goal_from_status(tree: Tree, folder: Path) -> None:
     """Give the tree the run's metric, which the tree.json of an earlier version may lack."""
     status = status_of(folder)
-    if status.get("best_metric"):
+    if status.get("best_metric") and status.get("best_mode"):
         tree.metric = status["best_metric"]
-        tree.sign = 1 if status.get("best_mode") == "max" else -1
+        tree.sign = 1 if status["best_mode"] == "max" else -1
 
 
 def shared_bytes(folder: Path) -> int:

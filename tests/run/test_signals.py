@@ -3,7 +3,9 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,6 +16,8 @@ from support.run_folders import assert_same, checkpoints, events, status
 from support.waiting import wait_for
 
 import dtrain as dt
+from dtrain.link import journal
+from dtrain.viz.runs.timeline import Timeline
 
 pytestmark = pytest.mark.quick
 
@@ -34,6 +38,16 @@ def test_ctrl_c_saves_and_then_ends_a_sweep():
             reached.append(rate)
             dt.train(hooked(Noisy, At(8, lambda _: signal.raise_signal(signal.SIGINT))), model_dir="run")
     assert (reached, checkpoints("run")[-1], status("run")["state"]) == ([0.1], 8, "stopped")
+
+
+def test_the_time_for_which_a_run_was_suspended_is_no_training_time(monkeypatch):
+    def suspend_for_an_hour(_):
+        monkeypatch.setattr("dtrain.link.messages.time", SimpleNamespace(time=lambda: time.time() + 3600))
+        signal.raise_signal(signal.SIGCONT)
+
+    run = dt.train(hooked(Noisy, At(8, suspend_for_an_hour)))
+    (timeline := Timeline()).add(journal.read(run.run_dir))
+    assert 0 < timeline.seconds_at(run.step) < 3600
 
 
 def test_a_second_ctrl_c_ends_at_once():

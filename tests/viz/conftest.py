@@ -25,7 +25,8 @@ def serving(*words, program=("-m", "dtrain"), **environment):
         finally:
             process.kill()
         complaints.seek(0)
-        assert complaints.read() == ""
+        complaint = complaints.read()
+        assert not complaint, complaint
 
 
 @pytest.fixture(scope="module")
