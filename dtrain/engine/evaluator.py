@@ -240,7 +240,7 @@ class Evaluator:
             self._hooks.valid_set = label
             is_first_set = not self._findings
             misclassified = MisclassificationCollector(
-                self._estimator, bool(self._matrix_names), wants_table and is_first_set
+                self._estimator, split, bool(self._matrix_names), wants_table and is_first_set
             )
             scores, findings = self._score_set(split, stopping, misclassified)
             self._findings.append(findings)
@@ -266,7 +266,9 @@ class Evaluator:
             for inputs, samples in batch.passes:
                 is_first = number == 1 and not self._findings
                 step = self.scored.watch(partial(run_pass, inputs)) if is_first else run_pass(inputs)
-                if step is not None:
+                if step is None:
+                    misclassified.skip(samples)
+                else:
                     meter.add(step, samples)
                     whole_set.add(number, samples, step.output, step.target)
                     misclassified.add(inputs, samples, step.output, step.target)

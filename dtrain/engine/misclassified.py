@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
-from itertools import accumulate, groupby
+from itertools import groupby
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dtrain import log
+from dtrain.data.splits.base import Split
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator, class_names, classifies, ignored_label
 from dtrain.link.messages import MAX_CLASSES, Message, encode
@@ -35,6 +36,8 @@ TABLE_BYTES_PER_SECOND = 1000
 _MATRIX = "The confusion matrix"
 _WORST_SAMPLES = "The table of the worst samples"
 
+Column = tuple[str, Sequence[Any]]  # of a table: its heading and its cells
+
 
 class BadSample(NamedTuple):
     """A validation sample that the model does badly on."""
@@ -43,6 +46,16 @@ class BadSample(NamedTuple):
     label: int
     prediction: int
     inputs: Tensor | None
+    index_in_set: int | None  # while one rank collects, its position among that rank's samples
+
+
+class _Pass(NamedTuple):
+    """A pass that waits in the buffer."""
+
+    output: Tensor
+    target: Tensor
+    inputs: Tensor | None
+    start: int | None  # the position of its first sample among this rank's, if the output has a row for each
 
 
 class Misclassifications(NamedTuple):
@@ -67,22 +80,31 @@ class MisclassificationCollector:
     an output that is not one label for each sample is skipped.
     """
 
-    def __init__(self, estimator: Estimator, required: bool, with_samples: bool) -> None:
+    def __init__(self, estimator: Estimator, split: Split, required: bool, with_samples: bool) -> None:
         self._estimator = estimator
+        self._split = split
         self._required = required
         self._with_samples = with_samples
-        self._buffer: list[tuple[Tensor, Tensor, Tensor | None]] = []  # each batch's output, target and inputs
+        self._buffer: list[_Pass] = []
+        self._samples_seen = 0
         self._buffered_numbers = 0
         self._result = Misclassifications(Confusion(Counter(), 0), [])
 
+    def skip(self, samples: int) -> None:
+        """Pass over a batch of so many samples."""
+        self._samples_seen += samples
+
     def add(self, batch: Any, samples: int, output: Any, target: Any) -> None:
         """Count a batch of so many `samples`, if its output is a classifier's."""
+        start = self._samples_seen
+        self._samples_seen += samples
         if not (isinstance(output, Tensor) and isinstance(target, Tensor) and output.ndim):
             return
         row_per_sample = output.ndim <= 2 and len(output) == samples and target.numel() in (samples, output.numel())
         if self._required or (row_per_sample and classifies(self._estimator, output)):
             inputs = _find_inputs(batch, samples) if row_per_sample and self._with_samples else None
-            self._buffer.append((output.clone(), target, inputs))  # under CUDA graphs, the next pass overwrites it
+            output = output.clone()  # under CUDA graphs, the next pass overwrites it
+            self._buffer.append(_Pass(output, target, inputs, start if row_per_sample else None))
             self._buffered_numbers += output.numel()
             if inputs is not None:
                 self._buffered_numbers += inputs.numel() // INPUT_DISCOUNT
@@ -90,15 +112,16 @@ class MisclassificationCollector:
                 self._flush()
 
     def _flush(self) -> None:
-        for _, same_shape in groupby(self._buffer, lambda entry: (entry[0].shape[1:], entry[1].shape[1:])):
-            outputs, targets, inputs = zip(*same_shape, strict=True)
+        for _, same_shape in groupby(self._buffer, lambda entry: (entry.output.shape[1:], entry.target.shape[1:])):
             with nullcontext() if self._required else log.display_only(_MATRIX):
-                self._count(torch.cat(outputs), torch.cat(targets), inputs, list(map(len, outputs)))
+                self._count(list(same_shape))
         self._buffer = []
         self._buffered_numbers = 0
 
-    def _count(self, output: Tensor, target: Tensor, inputs: Sequence[Tensor | None], sizes: list[int]) -> None:
-        """Add concatenated batches to the result. `inputs` and `sizes` have an entry for each batch."""
+    def _count(self, passes: Sequence[_Pass]) -> None:
+        """Add passes of like shape to the result."""
+        output = torch.cat([entry.output for entry in passes])
+        target = torch.cat([entry.target for entry in passes])
         estimator = self._estimator
         columns = output.shape[1] if output.ndim > 1 else 0
         classes = max(2, columns)
@@ -119,8 +142,8 @@ class MisclassificationCollector:
                 probabilities = self._true_class_probabilities(output, labels, counted)
                 count = min(MAX_WORST_SAMPLES, int(counted.sum()))
                 for row in probabilities.topk(count, largest=False).indices.tolist():
-                    sample = _copy_input_row(inputs, sizes, row)
-                    worst.append(BadSample(float(probabilities[row]), int(labels[row]), int(predictions[row]), sample))
+                    outcome = float(probabilities[row]), int(labels[row]), int(predictions[row])
+                    worst.append(BadSample(*outcome, *_input_and_position(passes, row)))
         confusion = Confusion(count_pairs(labels[counted], predictions[counted], classes), classes)
         self._result = Misclassifications.merge([self._result, Misclassifications(confusion, worst)])
 
@@ -134,13 +157,26 @@ class MisclassificationCollector:
     def result(self) -> Misclassifications:
         """The confusion matrix and the worst samples of all batches so far."""
         self._flush()
-        return self._result
+        confusion, worst = self._result
+        indices = self._split.indices_in_order() if worst else None
+
+        def index_at(position: int | None) -> int | None:
+            if position is None or indices is None or len(indices) != self._samples_seen:
+                return None
+            return int(indices[position])
+
+        indexed = [sample._replace(index_in_set=index_at(sample.index_in_set)) for sample in worst]
+        return Misclassifications(confusion, indexed)
 
 
-def _copy_input_row(inputs: Sequence[Tensor | None], sizes: list[int], row: int) -> Tensor | None:
-    """A CPU copy of the input at `row` of the concatenated batches, if that batch's inputs were kept."""
-    batch, end = next((batch, end) for batch, end in zip(inputs, accumulate(sizes), strict=True) if row < end)
-    return None if batch is None else batch[row - end].to("cpu", torch.float32, copy=True)
+def _input_and_position(passes: Sequence[_Pass], row: int) -> tuple[Tensor | None, int | None]:
+    """A CPU copy of the input at `row` of the concatenated passes, if it was kept, and the sample's position."""
+    for entry in passes:
+        if row < len(entry.output):
+            break
+        row -= len(entry.output)
+    inputs = None if entry.inputs is None else entry.inputs[row].to("cpu", torch.float32, copy=True)
+    return inputs, None if entry.start is None else entry.start + row
 
 
 def _find_inputs(batch: Any, samples: int) -> Tensor | None:
@@ -186,11 +222,24 @@ class MisclassificationReporter:
         return messages
 
     def _worst_samples_table(self, worst: list[BadSample], names: Sequence[str]) -> Message:
-        rows = (
-            [self._sample_cell(inputs), names[label], names[prediction], float(f"{probability:.3g}")]
-            for probability, label, prediction, inputs in worst
-        )
-        table = exhibits.table_message("worst validation samples", ["sample", "true", "predicted", "p(true)"], rows)
+        outcome: list[Column] = [
+            ("true", [names[sample.label] for sample in worst]),
+            ("predicted", [names[sample.prediction] for sample in worst]),
+            ("p(true)", [float(f"{sample.probability:.3g}") for sample in worst]),
+        ]
+        indices = [sample.index_in_set for sample in worst if sample.index_in_set is not None]
+        has_indices = len(indices) == len(worst)
+        source_rows = self._estimator.data.valid.source_rows
+        columns: list[Column]
+        if has_indices and source_rows:
+            source = source_rows(indices)
+            columns = [("row", source.labels), *outcome, *source.columns.items()]
+        else:
+            columns = [("sample", [self._sample_cell(sample.inputs) for sample in worst]), *outcome]
+            if has_indices:
+                columns.append(("index", indices))
+        headings, cells = zip(*columns, strict=True)
+        table = exhibits.table_message("worst validation samples", headings, zip(*cells, strict=True))
         self._tables_sent += 1
         self._next_table_time = monotonic() + max(TABLE_SECONDS, len(encode("", **table)) / TABLE_BYTES_PER_SECOND)
         return table

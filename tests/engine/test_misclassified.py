@@ -13,6 +13,7 @@ from support.commands import launcher
 from support.estimators import Plain, points
 from support.run_folders import events
 from torch import nn
+from torch.utils.data import DataLoader, default_collate
 
 import dtrain as dt
 from dtrain.engine import misclassified
@@ -27,6 +28,7 @@ def assert_mistakes_reported(run, model):
     assert [row[1:3] for row in found] == [[str(int(y[i])), str(int(output[i].argmax()))] for i in rows[:8]]
     assert [row[3] for row in found] == pytest.approx(chances[:8].tolist(), rel=0.01)
     assert [float(row[0].split(",")[0]) for row in found] == pytest.approx(x[rows[:8], 0].tolist(), abs=1e-3)
+    assert [row[4] for row in found] == rows[:8].tolist()
 
 
 def test_each_validation_of_a_classifier_reports_its_mistakes(monkeypatch):
@@ -51,6 +53,32 @@ def test_many_classes_are_cut_to_the_most_confused_and_images_are_pictures():
     assert len(confusion["classes"]) == 20 and confusion["classes"][-1] == "(others)"
     assert [sum(row) for row in confusion["counts"]] == [3] * 19 + [243]
     assert Image.open(io.BytesIO(base64.b64decode(table["rows"][0][0]["png"]))).mode == "RGB"
+
+
+@pytest.mark.parametrize("settings", [{"folds": 3, "fold": 1}, {"limit_valid": 15}, {"accumulate": 3}])
+def test_a_worst_samples_index_is_that_in_the_users_data_though_passes_are_skipped(settings):
+    x = torch.arange(60.0)[:, None].repeat(1, 2)
+
+    class Numbered(dt.ClassEstimator):
+        def build_data(self):
+            samples = list(zip(x, torch.arange(60) % 2, strict=True))
+            return dt.data.Data(samples, samples)
+
+        def build_model(self):
+            return nn.Linear(2, 2)
+
+        def valid_step(self, batch):
+            return None if batch[0][0, 0] < 6 else super().valid_step(batch)
+
+    (table,) = events(dt.train(Numbered, max_steps=1, valid_size=4, **settings), "table")
+    assert len(table["rows"]) > 3 and all(row[0] == f"{row[4]}, {row[4]}" for row in table["rows"])
+
+
+def test_no_index_is_given_where_collate_may_reorder_the_samples():
+    samples = list(zip(*points(20), strict=True))
+    loader = DataLoader(samples, 10, collate_fn=lambda batch: default_collate(batch[::-1]))
+    (table,) = events(dt.fit(nn.Linear(6, 3), loader, loader, max_steps=1), "table")
+    assert "index" not in table["columns"]
 
 
 def test_a_regression_reports_no_mistakes():

@@ -177,3 +177,25 @@ def test_a_log_axis_has_a_few_ticks_and_no_long_gap(url, tab):
         spans, tab.page.evaluate("(all) => all.map((s) => logTicks(...s))", spans), strict=True
     ):
         assert 2 <= len(ticks) <= 7 and np.diff([low, *ticks, high]).max() <= (high - low) / 2
+
+
+@pytest.mark.main_flow
+def test_a_chart_takes_the_focus_once_and_its_keys_read_values_and_zoom(run, url, tab):
+    run.train([float(step) for step in range(1, 41)])
+    tab.open(url)
+    tab.place("loss", 1)
+    tab.page.locator('.chart[data-key="loss"] .surface').focus()
+    keys, tip = tab.page.keyboard, tab.page.locator("#tip")
+    for key, step in (("End", 40), ("ArrowLeft", 39), ("Home", 1), ("ArrowRight", 2)):
+        keys.press(key)
+        assert f"unsmoothed {step} step {step}" in " ".join(tip.inner_text().split())
+    whole = tab.range("loss")
+    keys.press("+")
+    start, end = tab.range("loss")
+    assert start <= 2 and end - start == pytest.approx((whole[1] - whole[0]) / 2)
+    keys.press("Shift+ArrowRight")
+    wait_for(lambda: tab.range("loss")[0] > start + 4)
+    keys.press("Escape")
+    wait_for(lambda: tab.range("loss") == whole)
+    keys.press("Tab")
+    assert tab.page.evaluate("document.activeElement.ariaLabel").startswith("Chart of learning rate.")

@@ -1,13 +1,17 @@
 """Images, text, tables and confusion matrices, and the page as a file."""
 
 import base64
+import csv
 import io
 
 import pytest
+import torch
 from PIL import Image
+from support.repository import ROOT, app
 from support.scripted_run import ScriptedRun
 from support.waiting import wait_for
 
+import dtrain as dt
 from dtrain.cli.program import main
 from dtrain.viz.runs import exhibits
 from dtrain.viz.runs.exhibits import Gallery
@@ -134,3 +138,60 @@ def test_a_file_replaces_only_an_earlier_one(run, tmp_path, capsys):
     assert main(["viz", str(run.folder), "--html", "mine.py"]) == 2
     assert (tmp_path / "mine.py").read_text() == "print('dtrain')" and "not one of dtrain's" in capsys.readouterr().err
     assert [main(["viz", str(run.folder), "--html", "page.html"]) for _ in range(2)] == [0, 0]
+
+
+def test_a_sliders_step_stays_with_its_run(run, root, url, tab):
+    with ScriptedRun(root / "other") as other:
+        for step in (10, 20, 30):
+            run.write("image", s=step, name="samples", png=png(step))
+            other.write("image", s=step, name="samples", png=png(step + 1))
+    tab.open(f"{url}#focus=toy&at.samples=10")
+    wait_for(lambda: image_width(tab) == 10)
+    tab.button("other").click()
+    wait_for(lambda: image_width(tab) == 31)
+    assert tab.page.get_by_label("Step of samples").input_value() == "2"
+
+
+def test_mistakes_among_the_other_classes_are_painted_as_mistakes_and_the_names_stay_in_view(root, url, tab):
+    labels = torch.arange(300) % 30
+    guesses = torch.where(torch.arange(300) < 30, labels ^ 1, labels)  # each class is wrong once
+    model = torch.nn.Linear(30, 30, bias=False)
+    torch.nn.init.eye_(model.weight)
+    data = torch.eye(30)[guesses], labels
+    dt.fit(model, data, data, max_steps=1, lr_initial=0, model_dir=root / "many")
+    tab.page.set_viewport_size({"width": 400, "height": 800})
+    tab.open(url)
+    matrix = tab.page.locator(".confusion")
+    wait_for(matrix.count)
+    right, wrong = (
+        sum(int(text or 0) for text in matrix.locator(cells).all_inner_texts())
+        for cells in ("td.right", "td:not(.right)")
+    )
+    assert (right, wrong) == (270, 30)
+
+    frame = matrix.locator("..")
+    frame.evaluate("(frame) => frame.scrollTo(1e4, 1e4)")
+    assert frame.evaluate("(frame) => frame.scrollLeft > 0 && frame.scrollTop > 0")
+    assert matrix.locator("thead th").last.bounding_box()["y"] >= frame.bounding_box()["y"] - 1
+    assert matrix.locator("tbody th").last.bounding_box()["x"] >= frame.bounding_box()["x"] - 1
+
+
+def test_a_tables_worst_samples_are_its_own_rows(root, url, tab):
+    table = ROOT / "configs/penguins.csv"
+    dt.train(app("tabular").TabularEstimator, table=table, target="species", max_steps=1, model_dir=root / "penguins")
+    lines = list(csv.DictReader(table.read_text().splitlines()))
+    tab.open(url)
+    worst = tab.page.locator("figure", has_text="worst validation samples").locator("tr")
+    wait_for(lambda: worst.count() == 9)
+    header, *rows = (row.locator("th, td").all_inner_texts() for row in worst.all())
+    assert header[:4] == ["row", "true", "predicted", "p(true)"] and {"island", "sex"} < {*header}
+    for row in rows:
+        line = lines[int(row[0]) - 2]  # the header is row 1
+        assert [row[1], *row[4:]] == [line[name] for name in ("species", *header[4:])]
+
+
+def test_the_language_model_shows_what_it_writes(root, url, tab):
+    small = {"width": 32, "depth": 1, "context": 16, "max_steps": 1, "valid_size": 4096}
+    dt.train(app("language_model").LanguageModelEstimator, model_dir=root / "words", **small)
+    tab.open(url)
+    assert len(tab.page.locator("figure", has_text="samples").locator("pre").text_content()) > 16

@@ -1,8 +1,12 @@
 """The table of runs, seeds and studies in headless Chromium."""
 
+import os
+
 import pytest
 from support.scripted_run import ScriptedRun
 from support.waiting import wait_for
+
+from dtrain.cli.program import main
 
 
 def write_run(folder, score, state="finished", commands=(), start=None, **settings):
@@ -137,3 +141,89 @@ def test_a_command_is_marked_only_on_charts_that_have_its_run(run, root, url, ta
     tab.open(url)
     wait_for(lambda: tab.rows("marks", "train loss") and tab.drawn("valid loss"))
     assert tab.rows("marks", "valid loss") == []
+
+
+def test_runs_of_other_tasks_are_neither_ranked_nor_charted_together_and_a_metric_filters_its_own(root, url, tab):
+    for task, metric, count in (("digits", "top1", 5), ("words", "loss", 4), ("prices", "loss", 1)):
+        for index in range(count):
+            start = {"task": task, "best_metric": metric}
+            write_run(root / f"{task}{index}", (index + 5) / 10, start=start, lr_initial=index)
+    tab.open(f"{url}#focus=prices0")
+    assert [row["run"] for row in tab.table() if "best" in row["top1"]] == ["digits4"]
+    tab.sees("of 5 that compare with digits4")
+    tab.button("words2").click()
+    tab.sees("of 4 that compare with words0")
+    assert tab.page.locator(".scatters h3").all_inner_texts() == ["loss by lr_initial"]
+    for terms, names in {"loss<0.6": ["words0", "prices0"], "top1>0.8": ["digits4"]}.items():
+        tab.page.get_by_label("Filter").fill(terms)
+        wait_for(lambda: tab.listed() == names)  # noqa: B023
+
+
+def test_the_filter_takes_a_pasted_name_a_list_and_a_value_that_all_share(root, url, tab):
+    names = deep, wide = "lr_initial=0.3,hidden=64,64-0123456789", "lr_initial=0.35-abcdef0123"
+    write_run(root / deep, 0.9, lr_initial=0.3, hidden=[64, 64], optim="SGD", note="first try")
+    write_run(root / wide, 0.5, lr_initial=0.351234567891, hidden=[640], optim="SGD", note="second try")
+    tab.open(url)
+    expected = {
+        deep: [deep],
+        wide: [wide],
+        f"runs/study/{deep}/": [deep],
+        "lr_initial=0.3512": [wide],
+        "lr_initial=0.3,hidden=64": [deep],
+        "hidden != [64,64]": [wide],
+        "hidden=[64, 64]": [deep],
+        "optim=Adam": [],
+        "optim=SGD": names,
+        "lr_initial=0.3": [deep],
+        "sgd": names,
+        'note="second try"': [wide],
+        "best": [deep],
+    }
+    for terms, found in expected.items():
+        tab.page.get_by_label("Filter").fill(terms)
+        wait_for(lambda: tab.listed() == list(found))  # noqa: B023
+
+
+def test_a_run_keeps_its_colour_when_others_go_and_after_a_reload(fifteen, url, tab):
+    def colors():
+        return {line["label"]: line["color"] for line in tab.rows("lines", "train loss") if line["label"]}
+
+    tab.open(url)
+    first = wait_for(colors)
+    for name in ("trial0", "trial12", "trial3"):
+        tab.pick(name)
+    wait_for(lambda: "trial3" in colors() and "colors=1.3.4.0" in tab.page.evaluate("location.hash"))
+    before = colors()
+    assert all(before[name] == first[name] for name in ("trial11", "trial13", "trial14"))
+    tab.open(tab.page.evaluate("location.href"))
+    assert wait_for(colors) == before
+
+
+@pytest.mark.main_flow
+@pytest.mark.parametrize("width", [400, 800])
+def test_long_names_leave_the_scores_in_view_and_the_page_as_wide_as_the_screen(root, url, tab, width):
+    for index in range(4):
+        settings = {f"setting_{number}": f"{index}" * 80 for number in range(8)}
+        write_run(root / f"{'a-long-name-' * 15}{index}", index / 8, random_seed=index, **settings)
+    with ScriptedRun(root / ("another-long-name" * 12)) as run:
+        run.write("table", s=1, name="wide" * 30, columns=list(range(40)), rows=[["word" * 9] * 40])
+        tab.page.set_viewport_size({"width": width, "height": 800})
+        tab.open(url)
+        tab.sees("Scores by setting")
+        tab.sees("widewide")
+        wait_for(tab.drawn)
+        assert tab.page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        best = tab.page.locator(".runs .state.best").bounding_box()
+        card = tab.page.locator(".runs").bounding_box()
+        assert best["x"] + best["width"] <= card["x"] + card["width"]
+
+
+def test_a_folder_whose_name_is_not_utf8_is_shown_live_and_in_a_file(root, url, tab, tmp_path):
+    write_run(root / os.fsdecode(b"caf\xe9"), 0.9)
+    write_run(root / "plain", 0.5)
+    assert main(["viz", str(root), "--html", "page.html"]) == 0
+    for address in (url, (tmp_path / "page.html").as_uri()):
+        tab.open(address)
+        tab.button("caf\\udce9").click()
+        wait_for(lambda: tab.page.locator("h1").inner_text() == "caf\\udce9")
+        assert tab.drawn() == {"caf\\udce9", "plain"}

@@ -1,6 +1,7 @@
 """A CSV file or a DataFrame as a dataset, for classification or regression."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -18,6 +19,7 @@ from dtrain.data.sets.cells import Cells, Mask
 from dtrain.data.sets.csv_file import CsvFile
 from dtrain.data.sets.data_frame import DataFrameSource
 from dtrain.data.sets.table_source import Block, TableSource
+from dtrain.data.splits.base import SourceRows
 from dtrain.errors import ConfigError
 from dtrain.state import digest
 from dtrain.utils.libraries import is_data_frame
@@ -157,6 +159,13 @@ class Csv(Data):
         self.held_out = held_out
         if self.train:
             self.train.source_digest = self._rows_digest
+        if self.valid:  # only the columns that are learnt from, since names and ids are often among the others
+            self.valid.source_rows = partial(_source_rows, valid, [column["name"] for column in columns])
+
+
+def _source_rows(rows: Block, names: Sequence[str], positions: Sequence[int]) -> SourceRows:
+    chosen = rows.take(positions)
+    return SourceRows(list(chosen.rows), {name: chosen.column(name).texts.to_pylist() for name in names})
 
 
 def _digest_rows(rows: Block, target: str) -> str:

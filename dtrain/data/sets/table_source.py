@@ -1,7 +1,7 @@
 """What a CSV file and a DataFrame are to their readers: named columns of text, in blocks of rows."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,6 +81,10 @@ class Block:
     def select(self, mask: NDArray[np.bool_]) -> "Block":
         """Return a block of the rows in the mask."""
         return self if mask.all() else Block(self.source, self.table.filter(mask), self.rows[mask])
+
+    def take(self, positions: Sequence[int]) -> "Block":
+        """Return a block of the rows at these positions."""
+        return Block(self.source, self.table.take(list(positions)), self.rows[list(positions)])
 
     def column(self, which: str | int) -> cells.Cells:
         """Return the cells of a column, which is given by its name or its position."""

@@ -1,6 +1,6 @@
 """Split: the interface through which the trainer reads any kind of data."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dtrain.data import order
@@ -21,6 +21,13 @@ class Batch(NamedTuple):
     samples: int  # in the step, over all ranks
     last: bool  # whether the step ends its epoch
     sources: Sequence[order.Indices] = ()  # of a Mix: for each pass, the number of each sample's source
+
+
+class SourceRows(NamedTuple):
+    """Some rows of a table, as its user wrote them."""
+
+    labels: list[Any]  # their numbers in a spreadsheet, or their labels in a DataFrame's index
+    columns: dict[str, list[str]]
 
 
 class Speedup(NamedTuple):
@@ -48,6 +55,7 @@ class Split:
         self.source_names: list[str] = []  # of a Mix
         self.own_weights: dict[str, float] = {}  # that a Mix was made with
         self.keeps_order = True  # whether the rows of a Mix's pass are known to be in the order of `Batch.sources`
+        self.source_rows: Callable[[Sequence[int]], SourceRows] | None = None  # of a table: by the samples' indices
         self._first_fingerprint: str | None = None
 
     @property
@@ -122,6 +130,10 @@ class Split:
     def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
         """Yield the batches of an epoch that follow its first `position` samples."""
         raise NotImplementedError
+
+    def indices_in_order(self) -> order.Indices | None:
+        """Return the index of each sample in this rank's passes of the first epoch, or None if they cannot be told."""
+        return None
 
     def read_for_training(self, epoch: int, position: int) -> Generator[Batch, None, None]:
         """Read as the training loop does, whose place `state_dict` tells. Every rank calls this."""

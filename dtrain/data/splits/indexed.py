@@ -72,6 +72,16 @@ class IndexedSplit(Split):
         """Return the indices of an epoch, for the dataset as `refresh` last saw it. No other rank is needed."""
         return self._make_plan(epoch, Cluster()).indices
 
+    def indices_in_order(self) -> Indices | None:
+        """Return None if the user's own sampler or `collate` has a say, since those may order a pass in any way."""
+        if self.sampler is not None or self.pipeline.collate is not None:
+            return None
+        plan = self._make_plan(0)
+        share = self.rank_share(plan.full_size)
+        steps = (plan[step] for step in range(len(plan)))
+        passes = [indices[start:end] for indices in steps for start, end in share.pass_ranges(len(indices))]
+        return np.concatenate([plan.indices[:0], *passes])
+
     def _make_plan(self, epoch: int, cluster: Cluster | None = None) -> EpochPlan:
         seed = self.placement.seed
         if not self.training:
