@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -45,6 +46,11 @@ def pytest_collection_modifyitems(config, items):
     left_out = {item for item in items if not devices.can_run(item)}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    """A collection of garbage, as follows each lack of memory, takes a second if it looks through all imports."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ from support.second_device import host_reads
 
 # The estimators whose own code reads in most steps, and why.
 KNOWN_READERS = {
+    "BertForSequenceClassification": "transformers looks at the mask",
     "DQN": "it plays the action that the model chooses",
     "FinetuneEstimator": "it picks out the scored tokens, and transformers looks at the mask",
     "Sentiment": "it calls a model of transformers",
