@@ -1,11 +1,13 @@
 """The settings that the dashboard's forms and the command `fork` may change, with their range and help."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path, PurePath
-from typing import Any
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import SecretStr
+from pydantic.fields import FieldInfo
 
 from dtrain.config import values
 from dtrain.config.config import Config
@@ -108,12 +110,23 @@ def _choices(declared: Declaration) -> list[str]:
     return [] if open_types - {bool, type(None)} else choices
 
 
+def _constraints(annotated: Any) -> Iterator[Any]:
+    """The metadata of a field or of a type, including that of a union's members, as in `PositiveInt | None`."""
+    if isinstance(annotated, FieldInfo):
+        yield from annotated.metadata
+        yield from _constraints(annotated.annotation)
+    elif get_origin(annotated) in (Annotated, Union, UnionType):
+        for argument in get_args(annotated):
+            yield argument
+            yield from _constraints(argument)
+
+
 def _describe_range(declared: Declaration) -> str:
     """The limits of a number, as in "at least 0, below 1"."""
     limits = [
         f"{words} {getattr(constraint, name):,.12g}"
         for name, words in _BOUNDS.items()
-        for constraint in declared.field.metadata
+        for constraint in _constraints(declared.field)
         if isinstance(getattr(constraint, name, None), int | float)
     ]
     if declared.types - {type(None)} == {int}:

@@ -27,7 +27,7 @@ from dtrain.engine.build import Engine
 from dtrain.errors import ConfigError, Diverged, Error
 from dtrain.link.command_line import as_flag
 from dtrain.link.messages import MAX_FORKS, Command, ForkOrder
-from dtrain.link.status import STATUS
+from dtrain.link.status import STATUS, is_live
 from dtrain.run.invocation import Invocation, Origin, secret_entries, setting_from_file
 from dtrain.storage.changes import USER
 from dtrain.storage.run_dir import RunDir, read_stored
@@ -78,6 +78,7 @@ class ForkRequests:
         self._invocation: Invocation | None = None
         self._waiting: list[_Request] = []
         self._starting: dict[Path, _Starting] = {}  # on the chief, by their folders
+        self._has_started_any = False
         self._refusal = "a dry run has no checkpoints"  # of every request, or ""
 
     def allow(self, origin: Origin) -> None:
@@ -116,7 +117,7 @@ class ForkRequests:
         while self._waiting:
             request = self._waiting.pop(0)
             self._answer(request, failures.get(request.folder, ""), starting=request.folder not in failures)
-        if self._run_dir and (running := running_forks(self._run_dir.path)):
+        if self._run_dir and self._has_started_any and (running := running_forks(self._run_dir.path)):
             viz = shlex.join(["dtrain", "viz", address_of(self._run_dir.path)])
             log.std.info("These forks train on: %s. To watch them: %s", ", ".join(map(address_of, running)), viz)
 
@@ -138,10 +139,9 @@ class ForkRequests:
             raise ConfigError(f"at most {MAX_FORKS} forks train at a time. Stop one of {names}")
 
     def _start(self, command: Command, order: ForkOrder) -> _Request:
-        assert self._run_dir and self._run_dir.stored and self._invocation
+        assert self._run_dir and self._invocation
         tree = self._run_dir.checkpoints.tree
         line, step = tree.fork_point(order.at)
-        self._run_dir.stored.check_not_before_fork(step)
         try:
             folder = _make_folder(self._run_dir.path)
             place = {"model_dir": address_of(folder), "fork_from": address_of(self._run_dir.path)}
@@ -150,6 +150,7 @@ class ForkRequests:
             raise ConfigError(f"the fork could not be started: {error}") from None
         held = tree.along(tree.route(line, step))[-1:]
         tree.being_forked += held
+        self._has_started_any = True
         self._starting[folder] = _Starting(process, held)
         return _Request(command, step, folder)
 
@@ -161,7 +162,8 @@ class ForkRequests:
                 [as_flag(entry.key, entry.value)] if entry.origin == FLAG else setting_from_file(entry, self._config)
             )
         with (folder / OUTPUT).open("ab") as output:
-            fcntl.flock(output, fcntl.LOCK_SH)
+            with suppress(OSError):  # without locks, a fork counts only once it trains
+                fcntl.flock(output, fcntl.LOCK_SH)
             process = subprocess.Popen(
                 words,
                 cwd=self._invocation.cwd,
@@ -199,7 +201,7 @@ def running_forks(folder: Path) -> list[Path]:
         return sorted(
             other
             for other in folder.parent.iterdir()
-            if pattern.fullmatch(other.name) and other != folder and _is_locked(other / OUTPUT)
+            if pattern.fullmatch(other.name) and other != folder and (_is_locked(other / OUTPUT) or is_live(other))
         )
     except OSError:
         return []

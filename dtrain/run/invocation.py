@@ -43,8 +43,8 @@ class Invocation:
             return None
         typed = sys.orig_argv[script_at + 1 :]
         own_arguments = _without(typed, argv)
-        if own_arguments is None:  # the script has added to them
-            if not typed or _without(argv, typed) is None:
+        if own_arguments is None:  # the script has added to them, and what it adds at the end would win
+            if not typed or list(argv[-len(typed) :]) != typed:
                 return None
             own_arguments = []
 

@@ -31,6 +31,17 @@ class Parent(BaseModel):
     line: int = 0
 
 
+class DeclaredSetting(BaseModel):
+    """What a `start` message tells of a setting that a form may change; see config/form.py."""
+
+    help: str = ""
+    range: str = ""
+    choices: tuple[str, ...] = ()
+    live: bool = False
+    fork: bool = False  # whether the command `fork` may give it
+    app: bool = False  # whether it is the app's own
+
+
 class StartMessage(BaseModel):
     """The fields of a `start` message."""
 
@@ -50,7 +61,7 @@ class StartMessage(BaseModel):
     cwd: str | None = None
     program: Program | None = None
     no_forks: str = "the run's trainer is of a version that starts no forks"
-    declared: dict[str, dict[str, Any]] = {}  # see config/form.py
+    declared: dict[str, DeclaredSetting] = {}
     mix: dict[str, float] = {}  # the weights that a Mix was made with
 
 

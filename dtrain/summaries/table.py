@@ -128,7 +128,7 @@ class RunTable:
 
 def _is_shown_as_setting(ack: Message, run: SummarizedRun) -> bool:
     """Whether its setting's column says all about a change: a length given at a restart, or a fork's settings."""
-    if ack.get("by") != "restart":
+    if ack.get("by") != "restart" and ack.get("id") != "fork_lr":
         return False
     parent = run.summary.start.parent
     return ack.get("key") in LENGTH_SETTINGS or (parent is not None and ack["s"] == parent.step)

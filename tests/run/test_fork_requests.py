@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.commands import ctl, exit_status
+from support.commands import ctl, exit_status, start
 from support.estimators import Noisy
 from support.fork_app import APP, LAST_STEP, PAUSE_STEP, in_fresh_shell, paused_app
 from support.hooks import At, by_hand, hooked
@@ -18,7 +18,7 @@ import dtrain as dt
 from dtrain.errors import ConfigError
 from dtrain.link.address import Link
 from dtrain.link.client import Client
-from dtrain.link.folders import status_of
+from dtrain.link.folders import find_runs, status_of
 from dtrain.link.messages import MAX_FORKS, Command
 from dtrain.run.invocation import Invocation
 
@@ -149,16 +149,41 @@ def test_secrets_reach_a_fork_and_a_resume_and_no_file(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_script_that_turns_to_its_own_folder_starts_no_fork(tmp_path, capsys):
-    script = APP.replace(
-        "parser.parse_known_args()[1]",
-        'parser.parse_known_args()[1] + ["--model_dir=runs/a"] * ("--fork_at=12@0" in sys.argv)',
-    )
-    with paused_app(tmp_path, script=f"import sys\n{script}") as parent:
+def test_a_script_that_chooses_the_folder_starts_no_fork(tmp_path, capsys):
+    script = APP.replace("dt.main(App, parser.parse_known_args()[1])", "dt.main(App, ['--model_dir', 'runs/a'])")
+    with paused_app(tmp_path, script=script) as parent:
         starts = events(parent.folder, "start")
         assert ctl("runs/a", "fork") == 2
         assert "does not take model_dir from its command line" in capsys.readouterr().err
         assert events(parent.folder, "start") == starts
+
+
+@pytest.mark.slow
+def test_under_horovodrun_the_commands_have_its_words(tmp_path, capsys):
+    with paused_app(tmp_path, under="horovodrun") as parent:
+        assert ctl("runs/a", "fork") == 0
+        why, fork = capsys.readouterr().out.splitlines()
+        assert "Nothing was started: horovodrun has placed the run's ranks" in why
+        in_fresh_shell(fork)
+        assert ctl("runs/a", "stop") == 0
+        parent.wait()
+    in_fresh_shell(re.search("To resume: (.*)", parent.printed())[1])
+    assert [events(run, "start")[-1]["workers"] for run in Path("runs").iterdir()] == [2, 2]
+    assert_same(weights("runs/a"), weights(f"runs/a-at-{PAUSE_STEP}"))
+
+
+@pytest.mark.slow
+def test_a_trial_is_forked_by_a_command_without_its_study(capsys):
+    Path("app.py").write_text(APP)
+    Path("study.ini").write_text("[sweep]\nmomentum = [0.5]\n")
+    study = start("app.py", "sweep", "--own=1", "-c", "study.ini", "--model_dir=study", "--keep=9")
+    assert study.wait() == 0, study.stdout.read()
+    study.stdout.close()
+    (trial,) = find_runs(Path("study"))
+    assert "is a trial" in events(trial, "start")[-1]["no_forks"]
+    assert ctl(trial, "fork", 12) == 0
+    in_fresh_shell(capsys.readouterr().out.splitlines()[-1])
+    assert_same(weights(f"{trial}-at-12"), weights(trial))
 
 
 def test_a_run_from_python_says_why_it_starts_no_fork_and_gives_the_keywords(capsys):
@@ -181,6 +206,7 @@ def test_a_run_from_python_says_why_it_starts_no_fork_and_gives_the_keywords(cap
         ("-O -X dev app.py train", "train", "-O -X dev app.py"),
         ("-m project.app --own 1 --max_ep 1", "--max_ep 1", "-m project.app --own 1"),
         ("app.py --max_ep 1", "-c a.ini --max_ep 1", "app.py"),
+        ("app.py --max_ep 1", "--max_ep 1 --model_dir a", None),
         ("app.py", "--model_dir a", None),
         ("app.py fast", "--max_ep 1", None),
         ("-c pass", "", None),

@@ -133,6 +133,8 @@ def test_live_settings_and_weights_are_set_from_the_page_and_a_failed_fork_says_
         fill(tab, flavour="sour")
         tab.button("Start the fork").click()
         dialog_of(tab).get_by_text("could not start: RuntimeError: no sour models").wait_for()
+        tab.button("Close").click()
+        tab.page.locator(".fork-answer", has_text="no sour models").wait_for()
 
 
 def test_a_run_that_is_named_brings_its_forks_from_beside_it_and_from_its_work_dir(tab, viz, tmp_path):

@@ -1,6 +1,7 @@
 """The forks beside the run in focus: what each has changed, and the commands that give its parent the same."""
 
 from collections.abc import Collection
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +31,12 @@ class ForkRow(NamedTuple):
 
 def parent_folder(run: RunSource) -> Path | None:
     parent = run.summary.start.parent
-    return run_path(parent.run).resolve() if parent else None
+    return _resolve(parent.run) if parent else None
+
+
+@lru_cache(maxsize=4096)  # each frame asks for the parent of every fork
+def _resolve(address: str) -> Path:
+    return run_path(address).resolve()
 
 
 def first_own_step(run: RunSource, drawn: Collection[RunSource]) -> int:
@@ -59,7 +65,7 @@ def render(run: RunSource, runs: Collection[RunSource], sender: CommandSender) -
 def _describe(fork: RunSource, parent: RunSource) -> ForkRow:
     assert fork.summary.start.parent
     step = fork.summary.start.parent.step
-    live = {name for name, about in parent.summary.start.declared.items() if about.get("live")}
+    live = {name for name, about in parent.summary.start.declared.items() if about.live}
     own = _changes_since(fork, step)
     rate_changes = [ack for ack in own if ack.get("key") in (None, "lr")]
     settings = {ack["key"]: ack for ack in own if ack.get("key") in live}

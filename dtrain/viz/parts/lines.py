@@ -66,9 +66,11 @@ def _lines_of_run(
 ) -> Iterator[Line]:
     """Yield one run's lines for a trace: the planned rate, the abandoned branches, and the values themselves."""
     first_step, last_step = _visible_steps(timeline, options)
-    first_step = max(first_step, trace.group.first_step)
 
     def to_chart_units(points: Points) -> Points:
+        points = slice_steps(
+            points, trace.group.first_step, np.inf
+        )  # only now, so that a fork is smoothed as its parent
         return np.array([_steps_to_x(timeline, points[0], options), points[1] * trace.factor])
 
     is_learning_rate = (trace.kind, trace.name) == ("tb", "lr")

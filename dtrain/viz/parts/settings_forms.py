@@ -8,13 +8,13 @@ from dtrain.errors import ConfigError
 from dtrain.link import display
 from dtrain.link.messages import MAX_FORKS, Command, ForkOrder
 from dtrain.summaries.restart import how_to_fork
-from dtrain.summaries.summary import RunSummary
+from dtrain.summaries.summary import DeclaredSetting, RunSummary
 from dtrain.viz import templates
 from dtrain.viz.commands import CommandStatus
 from dtrain.viz.runs.sources import RunSource
 from dtrain.viz.runs.timeline import Timeline
 
-_FIRST_IN_A_FORK = ("fork_lr", "batch_size", "optim", "lr_curve")  # with the live settings and the app's own
+_FIRST_IN_A_FORK = ("batch_size", "optim", "lr_curve")  # with the rate, the live settings and the app's own
 
 
 class Field(NamedTuple):
@@ -42,10 +42,13 @@ def render_live_settings(run: RunSource, step: int) -> str:
     """Render a form for each setting that a live run can be given, the app's own first."""
     declared = run.summary.start.declared
     values = values_in_force(run.summary, step)
-    fields = [_field(name, about, values) for name, about in declared.items() if about.get("live")]
-    if sources := list(run.summary.start.mix):
-        fields = [_with_weights(field, sources, values["mix"] or run.summary.start.mix) for field in fields]
-    fields.sort(key=lambda field: not (field.weights or declared[field.name].get("app")))
+    fields = [_field(name, about, values) for name, about in declared.items() if about.live]
+    if (own_weights := run.summary.start.mix) and "mix" in declared and not declared["mix"].app:
+        weights = values.get("mix") or own_weights
+        fields = [
+            _with_weights(field, list(own_weights), weights) if field.name == "mix" else field for field in fields
+        ]
+    fields.sort(key=lambda field: not (field.weights or declared[field.name].app))
     return templates.render("try.live_settings", run, fields) if fields else ""
 
 
@@ -56,18 +59,12 @@ def render_fork_form(
     summary = run.summary
     start = summary.start
     values = values_in_force(summary, timeline.step) | {"fork_lr": timeline.lr}
-    declared = {name: about for name, about in start.declared.items() if about.get("fork")}
+    declared = {name: about for name, about in start.declared.items() if about.fork}
     given = {name: text.strip() for name, text in given.items() if name in declared and text.strip()}
-    first = [name for name in _FIRST_IN_A_FORK[:1] if name in declared]
-    first += [name for name, about in declared.items() if about.get("app")]
-    first += [name for name, about in declared.items() if about.get("live") or name in _FIRST_IN_A_FORK]
-    names = dict.fromkeys(first)
-    main = [_field(name, declared[name], values) for name in names]
-    others = [_field(name, about, values) for name, about in declared.items() if name not in names]
+    main, others = _fork_fields(declared, values)
 
     why_by_hand = start.no_forks if run.takes_commands else f"the run is {run.state}"
-    first_step = start.parent.step if start.parent else 0
-    places = {checkpoint.place: checkpoint for checkpoint in summary.checkpoints if checkpoint.step >= first_step}
+    places = {checkpoint.place: checkpoint for checkpoint in summary.checkpoints}
     if at == "now" and why_by_hand:
         at = next((place for place, checkpoint in places.items() if checkpoint.branch is None), "")
     by_hand = None
@@ -81,14 +78,21 @@ def render_fork_form(
     )
 
 
-def _field(name: str, about: Mapping[str, Any], values: Mapping[str, Any]) -> Field:
-    value = display.setting(values.get(name))
-    return Field(name, value, str(about.get("help", "")), str(about.get("range", "")), tuple(about.get("choices", ())))
+def _fork_fields(declared: Mapping[str, DeclaredSetting], values: Mapping[str, Any]) -> tuple[list[Field], list[Field]]:
+    """The fields that a fork's form shows at once, and those that it folds away."""
+    names = [name for name in declared if name == "fork_lr"]
+    names += [name for name, about in declared.items() if about.app]
+    names += [name for name, about in declared.items() if about.live or name in _FIRST_IN_A_FORK]
+    fields = {name: _field(name, about, values) for name, about in declared.items()}
+    main = [fields.pop(name) for name in dict.fromkeys(names)]
+    return main, list(fields.values())
+
+
+def _field(name: str, about: DeclaredSetting, values: Mapping[str, Any]) -> Field:
+    return Field(name, display.setting(values.get(name)), about.help, about.range, about.choices)
 
 
 def _with_weights(field: Field, sources: list[str], weights: Any) -> Field:
-    if field.name != "mix":
-        return field
     by_source = weights if isinstance(weights, dict) else dict(zip(sources, weights, strict=False))
     return field._replace(
         help="How often each source is drawn, relative to the others.",
