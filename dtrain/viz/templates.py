@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader
+from jinja2 import Environment, FileSystemLoader, is_undefined
 
 from dtrain.link import display
 from dtrain.viz.view import DEFAULT_SMOOTHING
@@ -15,7 +15,7 @@ _environment = Environment(
 )
 _environment.globals.update(DEFAULT_SMOOTHING=DEFAULT_SMOOTHING)
 _environment.filters.update(
-    number=display.number,
+    number=lambda value: display.number(None if is_undefined(value) else value),  # a status may lack any field
     duration=display.duration,
     command=display.command,
     outcome=display.outcome,

@@ -1,4 +1,4 @@
-"""Rolling back a run that is not live."""
+"""Rolling back a run that is not live, or has no checkpoint yet."""
 
 import json
 from pathlib import Path
@@ -50,6 +50,17 @@ def test_undoing_a_rollback_brings_back_the_settings_that_it_took_back():
     roll_back(8)
     roll_back(14)
     assert_same(dt.train(Plain, model_dir="run"), dt.train(Plain, model_dir="unbroken"))
+
+
+def test_a_state_that_only_the_first_step_makes_does_not_stop_a_run():
+    class Late(dt.Hook):
+        def post_step(self, trainer):
+            self.last_step = trainer.step
+
+        def state_dict(self):
+            return {"last_step": self.last_step}
+
+    assert dt.train(hooked(Plain, Late())).state == "finished"
 
 
 def test_a_run_without_a_checkpoint_can_be_rolled_back_to_its_start():
