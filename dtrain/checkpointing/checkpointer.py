@@ -4,7 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 
-from dtrain import log
 from dtrain.checkpointing.capture import Capturer, require_sound_weights
 from dtrain.checkpointing.contents_notice import ContentsNotice
 from dtrain.checkpointing.repeat_check import RepeatCheck
@@ -136,11 +135,6 @@ class Checkpointer:
         if self._progress.step or self.is_dry_run or self._sharded or self._saved_position or self._has_reserve:
             return
         self._has_reserve = True
-        # A user's `state_dict` may need what the first step makes. All ranks must know that before they capture.
-        if self._cluster.size == 1 or all(self._cluster.all_gather(_succeeds(self._state.app.state_dict))):
-            _succeeds(self._capture_reserve)
-
-    def _capture_reserve(self) -> None:
         capture = self._capturer.capture(self._steering.settings_as_json(), self._scores.valid)
         self._reserve = (self._info(capture), capture) if self.store and capture else None
 
@@ -208,13 +202,3 @@ class Checkpointer:
         if self.store and (folder := self.store.last_written):
             self.store.last_written = None
             self._post_save(folder)
-
-
-def _succeeds(capture: Callable[[], object]) -> bool:
-    """Try to capture step 0. A failure that lasts beyond that step is raised by the first save."""
-    try:
-        capture()
-    except Exception:
-        log.std.debug("Step 0 cannot be kept.", exc_info=True)
-        return False
-    return True

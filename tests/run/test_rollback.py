@@ -52,17 +52,6 @@ def test_undoing_a_rollback_brings_back_the_settings_that_it_took_back():
     assert_same(dt.train(Plain, model_dir="run"), dt.train(Plain, model_dir="unbroken"))
 
 
-def test_a_state_that_only_the_first_step_makes_does_not_stop_a_run():
-    class Late(dt.Hook):
-        def post_step(self, trainer):
-            self.last_step = trainer.step
-
-        def state_dict(self):
-            return {"last_step": self.last_step}
-
-    assert dt.train(hooked(Plain, Late())).state == "finished"
-
-
 def test_a_run_without_a_checkpoint_can_be_rolled_back_to_its_start():
     ruined = hooked(Plain, by_hand(3, "rollback"))
     assert_same(dt.train(ruined, model_dir="run"), dt.train(Plain))

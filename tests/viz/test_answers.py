@@ -68,6 +68,18 @@ def test_the_chosen_checkpoint_holds_when_another_gets_its_step(run, url, tab):
     wait_for(lambda: run.commands == ["rollback 20a"])
 
 
+def test_an_alert_outlasts_a_new_best_and_goes_when_the_run_has_recovered(run, url, tab):
+    run.train([1.0] * 50)
+    run.write("alert", s=30, kind="worse", text="The run is clearly worse.", back="20")
+    run.write("save", s=30, checkpoints=[20], kept=[kept("20")], unrecovered=[20])
+    run.write("tm", s=40, top1=0.1, best=True)
+    run.write("alert", s=45, kind="worse", text="Again.", back="42")
+    tab.open(url)
+    tab.sees("The run is clearly worse.")
+    run.write("save", s=50, checkpoints=[20], kept=[kept("20")], unrecovered=[])
+    wait_for(lambda: tab.page.locator(".alert").count() == 0)
+
+
 HOLDER = """
 import sys
 from pathlib import Path

@@ -83,6 +83,12 @@ def test_a_run_that_is_ruined_before_its_first_validation_keeps_its_alert_and_a_
     tab.loses("The loss spiked")
 
 
+def test_the_alert_of_on_spike_says_which_batch_is_skipped(root, url, tab):
+    dt.train(hooked(Ruined, stop_at(20)), model_dir=root / "a", on_spike="rollback")
+    tab.open(url)
+    tab.sees("The loss spiked at step 11. The run went back to step 0, to skip that batch.")
+
+
 def test_the_planned_rate_decays_after_a_ruinous_one_in_the_warm_up_is_set_right(root, url, tab):
     curve = [["warmup", "6 steps"], ["cos", "0.01x", "rest"]]
     dt.train(hooked(Plain, by_hand(2, "lr 5"), by_hand(7, "lr 0.01")), model_dir=root / "a", lr_curve=curve, max_ep=6)

@@ -41,7 +41,9 @@ class RunSource(SummarizedRun, ABC):
 
     @property
     def rollback_targets(self) -> list[KeptCheckpoint]:
-        return list(filter(self.can_roll_back_to, self.summary.checkpoints))
+        """The checkpoints that the run can go to, with those that led to the present first."""
+        targets = filter(self.can_roll_back_to, self.summary.checkpoints)
+        return sorted(targets, key=lambda checkpoint: checkpoint.branch is not None)
 
     def can_roll_back_to(self, checkpoint: KeptCheckpoint) -> bool:
         """A fork keeps some checkpoints from before it began, and cannot go back to those."""
