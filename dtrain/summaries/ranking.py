@@ -27,7 +27,11 @@ _MAY_DIFFER_IN_A_POINT = {*AVERAGED_SETTINGS, *OPERATIONAL_SETTINGS} - {"name", 
 _STATES_BY_RANK = ("finished", "steered", "pruned", "stopped", "waiting", "running", "paused", "dead", "failed")
 _LOSING_STATES = ("pruned", "failed")
 _UNDER_WAY_RANK = _STATES_BY_RANK.index("pruned") - 0.5  # of a trial that has a score, and may still win
-_DESCENT_SETTINGS = ("fork_from", "fork_at", "schedule")  # by which an evolving study makes a member
+_DESCENT_SETTINGS = (
+    "fork_from",
+    "fork_at",
+    "schedule",
+)  # by which an evolving study makes a member, and so no choice of the user's
 
 R = TypeVar("R", bound=SummarizedRun)
 
@@ -176,9 +180,11 @@ class Ranking(Generic[R]):
         return run.summary.start.settings | self._settings_from_study(run)
 
     def _compared_settings(self, run: R) -> dict[str, str]:
-        if given := self._settings_from_study(run):
-            return run.summary.settings | {name: display.setting_in_full(value) for name, value in given.items()}
-        return run.summary.settings
+        given = self._settings_from_study(run)
+        if not given:
+            return run.summary.settings
+        own = {name: value for name, value in run.summary.settings.items() if name not in _DESCENT_SETTINGS}
+        return own | {name: display.setting_in_full(value) for name, value in given.items()}
 
     def _settings_from_study(self, run: R) -> dict[str, Any]:
         """The settings of a trial that its own journal does not tell, and its study does.
@@ -189,10 +195,8 @@ class Ranking(Generic[R]):
         placing = self._placing(run)
         if not (placing and run.folder):
             return {}
-        swept = placing.plan.settings.get(run.folder.name, {})
-        if swept and placing.plan.lineage:
-            return swept | dict.fromkeys(_DESCENT_SETTINGS)
-        return {} if run.summary.settings else swept
+        journal_tells_all = run.summary.settings and not placing.plan.lineage
+        return {} if journal_tells_all else placing.plan.settings.get(run.folder.name, {})
 
     def _placing(self, run: R) -> study_index.Placing | None:
         origin = self._origins.get(run)

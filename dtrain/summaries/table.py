@@ -102,7 +102,9 @@ class RunTable:
         first = runs[0]
         steering = first.steering
         settings = [self.ranking.settings[run] for run in runs]
-        distinct_values = (dict.fromkeys(own.get(name, display.MISSING) for own in settings) for name in self.columns)
+        distinct_values = (
+            dict.fromkeys(own[name] for own in settings if name in own) or [display.MISSING] for name in self.columns
+        )
         return RunRow(
             names=tuple(run.name for run in runs),
             state=point.state,

@@ -159,7 +159,7 @@ def test_mistakes_among_the_other_classes_are_painted_as_mistakes_and_the_names_
     torch.nn.init.eye_(model.weight)
     data = torch.eye(30)[guesses], labels
     dt.fit(model, data, data, max_steps=1, lr_initial=0, model_dir=root / "many")
-    tab.page.set_viewport_size({"width": 400, "height": 800})
+    tab.page.set_viewport_size({"width": 400, "height": 500})
     tab.open(url)
     matrix = tab.page.locator(".confusion")
     wait_for(matrix.count)
