@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from dtrain.checkpointing import state_roots
+from dtrain.checkpointing.data_caches import attributes_changed_by_reading
 from dtrain.checkpointing.user_state import UserState
 from dtrain.cluster.local import Cluster
 from dtrain.estimator import Estimator
@@ -38,12 +39,10 @@ class AppState:
         self._exempt_hooks: list[Hook] = []
 
         self._tracks_data = state_roots.may_change_data(estimator, hooks)
-        self._changed_by_reading: Any = {}
+        self._changed_by_reading: state_roots.Skipped = {}
         self.names_changed_by_reading: list[str] = []  # the places in the data that are left out for that reason
         if self._tracks_data and trainer is not None:
-            self._changed_by_reading, self.names_changed_by_reading = state_roots.attributes_changed_by_reading(
-                estimator
-            )
+            self._changed_by_reading, self.names_changed_by_reading = attributes_changed_by_reading(estimator, hooks)
         _remember_first_states(hook for hook in hooks if type(hook).begin is Hook.begin)  # which may raise now
 
     def before_begin(self) -> None:

@@ -13,18 +13,13 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from dtrain import log, optim
+from dtrain import optim
 from dtrain.data import Data
-from dtrain.data.fingerprint import dataset_parts
 from dtrain.estimator import OUR_ATTRIBUTES, ClassEstimator, Estimator, all_layers, transient_names
 from dtrain.hooks import Hook
-from dtrain.state.blocks import BlockStore
-from dtrain.state.facets import Attributes
 from dtrain.state.kinds import Kind, has_state_dict, is_framework_code, kind_of
-from dtrain.state.snapshot import Snapshot
-from dtrain.state.walker import WalkRules
 from dtrain.steering.groups import mark_added_groups
-from dtrain.utils import private, seeding
+from dtrain.utils import private
 
 Skipped = Mapping[int, tuple[Any, set[str]]]  # by id: an object, and names of its attributes
 
@@ -170,58 +165,3 @@ def may_change_data(estimator: Estimator, hooks: Sequence[Hook]) -> bool:
     has_custom_step = any(getattr(cls, name, None) not in defaults for name in _STEP_METHODS)
     has_custom_loss = not is_framework_code(loss if kind_of(type(loss)) is Kind.FUNCTION else type(loss))
     return has_custom_step or has_custom_loss or not all(is_framework_code(type(hook)) for hook in hooks)
-
-
-def attributes_changed_by_reading(estimator: Estimator) -> tuple[Skipped, list[str]]:
-    """Return the attributes that reading a first batch of each split changes, such as a cache, and their names.
-
-    Loader workers read copies of the data, so with workers there are none.
-    """
-    data = estimator.data
-    if data.placement.workers:
-        return {}, []
-    roots = {name: root for name, root in data_roots(estimator).items() if root is not data}
-    rules = WalkRules(
-        lambda cls: is_saved_by_dtrain(cls) or issubclass(cls, Estimator | Optimizer),
-        uses_state_dict=is_saved_by_state_dict,
-    )
-    snapshot = Snapshot(roots, rules, outside_objects(estimator, None), store=BlockStore(disk_limit=0))
-    _read_first_batches(estimator)
-    attributes = _changed_attributes(snapshot)
-    found: dict[int, tuple[Any, set[str]]] = {}
-    for owner, key in attributes:
-        _, keys = found.setdefault(id(owner), (owner, set()))
-        keys.add(key)
-    return found, list(dict.fromkeys(snapshot.place_name(owner, key) for owner, key in attributes))
-
-
-def _read_first_batches(estimator: Estimator) -> None:
-    data = estimator.data
-    try:
-        with seeding.fork_rng(estimator.device):
-            for split in filter(None, (data.train, *data.valid_sets.values())):
-                split.peek()
-    except Exception as error:  # training raises it in its place, if it meets it too
-        log.data.warning("Reading a first batch raised %r, so any memo that the data fills is saved as state.", error)
-
-
-def _changed_attributes(snapshot: Snapshot) -> list[tuple[Any, str]]:
-    """Return the owner and name of each attribute that was assigned, or whose container or array has changed."""
-    undo = snapshot.undo_version()
-    found: list[tuple[Any, str]] = []
-    for owner, facet, initial in undo.edits:
-        if isinstance(facet, Attributes):
-            changed = snapshot.changed_attributes(list(facet.read(owner)), initial)
-            found += [(owner, key) for key, value in changed.items() if not _is_loaded_data(value)]
-    # Deeper changes count as state, since a list of rows that has a cache in each may have a hook's labels too.
-    containers = [edit.owner for edit in undo.edits if edit.facet.name in ("item", "entry", "member")]
-    for value in (*containers, *(copy.array for copy in undo.copies)):
-        holder, (facet_name, key) = next(snapshot.graph.holders(value), (None, ("", "")))
-        if facet_name == "attribute":
-            found.append((holder, key))
-    return found
-
-
-def _is_loaded_data(value: Any) -> bool:
-    """Whether a value looks like lazily loaded data. That stays loaded, and is saved only if something changes it."""
-    return kind_of(type(value)) in (Kind.ARRAY, Kind.CONTAINER) or dataset_parts.is_table(type(value))

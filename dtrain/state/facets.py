@@ -409,18 +409,19 @@ class Scope(Facet):
     mutable = False
 
     def read(self, owner: Any) -> Iterable[Any]:
-        names = sorted(set(_names_used(owner.__code__)))
+        names = sorted(set(names_used(owner.__code__)))
         found = {name: owner.__globals__[name] for name in names if name in owner.__globals__}
         for key, module in [(key, value) for key, value in found.items() if isinstance(value, ModuleType)]:
             found |= {f"{key}.{name}": vars(module)[name] for name in names if name in vars(module)}
         return flatten_pairs([*found.items(), ("defaults", owner.__defaults__), ("keywords", owner.__kwdefaults__)])
 
 
-def _names_used(code: CodeType) -> Iterator[str]:
+def names_used(code: CodeType) -> Iterator[str]:
+    """Yield the globals and attributes that code names, also in its inner functions."""
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names_used(inner)
+            yield from names_used(inner)
 
 
 class Members(Facet):

@@ -23,6 +23,9 @@ class Levels(Dataset):
     def __getitem__(self, row):
         return self.opened.setdefault(row, INPUTS[row]) * self.level, self.labels[row]
 
+    def damp(self):
+        self.opened.update({row: sample / 2 for row, sample in self.opened.items()})
+
 
 def subset():
     return Subset(TensorDataset(INPUTS, LABELS.clone()), range(40))
@@ -68,6 +71,13 @@ def test_each_epoch_reads_the_set_as_a_hook_has_left_it(kind, workers):
     dt.train(hooked(app, stop_at(6)), model_dir="run", num_workers=workers)
     assert_same(dt.train(app, model_dir="run"), unbroken)
     assert_same(dt.train(hooked(app, by_hand(2, "save"), by_hand(6, "rollback 2")), keep=9), unbroken)
+
+
+@pytest.mark.parametrize("edit", [lambda data: data.opened.update({3: INPUTS[4]}), lambda data: data.damp()])
+def test_a_hooks_edit_to_a_cache_is_resumed(edit):
+    app = changing(Levels, edit, {})
+    dt.train(hooked(app, stop_at(6)), model_dir="run")
+    assert_same(dt.train(app, model_dir="run"), dt.train(app))
 
 
 def test_what_reading_leaves_in_a_set_is_not_state():
