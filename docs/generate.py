@@ -17,7 +17,9 @@ NOTICE = "<!-- Written by `python docs/generate.py` from the code. Edit that, no
 # The reference's sections, each with its attributes of `dt`.
 NAMES = {
     "Training": "fit train main Trainer Result from_lightning to_lightning from_transformers",
-    "What to train": "Estimator ClassEstimator Step optim.build optim.per_epoch optim.OWN_RATES load_what_fits",
+    "What to train": (
+        "Estimator ClassEstimator Step optim.build optim.per_epoch optim.per_step optim.OWN_RATES load_what_fits"
+    ),
     "Data": "data.Data data.Batches data.Zip data.Mix data.Normalize",
     "Built-in data sets": "data.Mnist data.Cifar10 data.ImageNet data.Csv data.Text",
     "Augmentation": "data.Crop data.Flip data.Cutout data.Mixup data.Augment data.Draws",

@@ -13,7 +13,7 @@ from dtrain.config.opt import Opt
 from dtrain.errors import ConfigError, did_you_mean
 
 S = TypeVar("S")
-PER_EPOCH = "_dtrain_per_epoch"  # the attribute by which `per_epoch` marks a scheduler
+PER_EPOCH = "_dtrain_per_epoch"  # the attribute by which `per_epoch` and `per_step` mark a scheduler
 # torch's optimizers, by their names in lower case.
 _CLASSES = {
     name.lower(): value
@@ -39,9 +39,7 @@ class _OwnRates(Enum):
     OWN_RATES = "own rates"
 
 
-OWN_RATES = (
-    _OwnRates.OWN_RATES
-)  # from `build_curve`: the user's code sets each group's rate, and steering multiplies it
+OWN_RATES = _OwnRates.OWN_RATES  # from `build_curve`: the user's code sets the rates, and steering multiplies them
 
 
 class Parameters(dict[str, nn.Parameter]):
@@ -116,6 +114,12 @@ def _can_fuse(optimizer_class: type[Optimizer], param: Tensor) -> bool:
 def per_epoch(scheduler: S) -> S:
     """Say that a scheduler is to step once an epoch, and not once a step."""
     setattr(scheduler, PER_EPOCH, True)
+    return scheduler
+
+
+def per_step(scheduler: S) -> S:
+    """Say that a scheduler is meant to step after every batch, however soon its rate falls."""
+    setattr(scheduler, PER_EPOCH, False)
     return scheduler
 
 

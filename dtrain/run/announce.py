@@ -47,6 +47,8 @@ def log_run_start(spec: RunSpec, engine: Engine, folder: Path, differences: Sequ
         log.std.info("Changed since %s: %s.", baseline, "; ".join(differences))
     if _ends_during_warmup(estimator, engine.steering.rates.extent):
         log.std.warning('The run ends before its warm-up does. A bare length is in epochs, unlike "500 steps".')
+    if isinstance(engine.steering.function, SchedulerCurve):
+        _warn_if_meant_for_epochs(engine.steering.function, engine.steering.rates.extent)
 
 
 def log_run_end(loop: Loop, program: Program | None) -> None:
@@ -78,6 +80,17 @@ def _ends_during_warmup(estimator: Estimator, extent: curves.Extent) -> bool:
     if not segments or segments[0].op != "warmup":
         return False
     return extent.steps(segments[0].length, "lr_curve") > (extent.total or math.inf)
+
+
+def _warn_if_meant_for_epochs(scheduler: SchedulerCurve, extent: curves.Extent) -> None:
+    if step := scheduler.early_halving(extent.per_epoch, extent.total):
+        log.std.warning(
+            "%s steps after every batch, and so has halved the rate by step %s of %s. If it counts epochs, wrap it in"
+            " dt.optim.per_epoch. If this is meant, wrap it in dt.optim.per_step.",
+            scheduler.name,
+            f"{step:,}",
+            f"{extent.total:,}",
+        )
 
 
 def _describe_origin(spec: RunSpec, step: int) -> str:

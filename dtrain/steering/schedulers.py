@@ -9,12 +9,15 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from dtrain.errors import ConfigError
 from dtrain.optim import PER_EPOCH
 
 _LOOKAHEAD = 100  # scheduler steps that are computed beyond the one that is asked for
+_EARLY_SHARE = 0.05  # of a run, in which a schedule that counts steps does not halve its rate
+_MAX_EARLY_STEPS = 2000
+_MIN_EPOCH_STEPS = 3  # with fewer, epochs cannot be told from steps
 
 
 class _Values(NamedTuple):
@@ -44,6 +47,7 @@ class SchedulerCurve:
         self.name = type(scheduler).__name__
         is_timm = _is_timm_scheduler(scheduler)
         self.per_epoch = scheduler.t_in_epochs if is_timm else getattr(scheduler, PER_EPOCH, False)
+        self._has_known_unit = is_timm or hasattr(scheduler, PER_EPOCH) or isinstance(scheduler, CyclicLR | OneCycleLR)
         if isinstance(getattr(scheduler, "lr_scheduler", scheduler), ReduceLROnPlateau):  # timm's wraps torch's
             raise ConfigError(f"{self.name} is no function of the step. Use the hook dt.Plateau in its place.")
         if self.per_epoch and not steps_per_epoch:
@@ -64,6 +68,21 @@ class SchedulerCurve:
 
     def __call__(self, step: int) -> float:
         return self.lrs(step)[self.lead]
+
+    def early_halving(self, steps_per_epoch: int | None, total: int | None) -> int | None:
+        """The step by which the rate has halved, if that is so early that the scheduler seems to count epochs.
+
+        A scheduler of torch does not say what it counts. It is None for one whose unit is known.
+        """
+        if self._has_known_unit or not (total and steps_per_epoch and steps_per_epoch >= _MIN_EPOCH_STEPS):
+            return None
+        early_steps = int(max(total / steps_per_epoch, _EARLY_SHARE * total))
+        peak = 0.0
+        for step in range(min(early_steps, _MAX_EARLY_STEPS) + 1):
+            peak = max(peak, self(step))
+            if peak and self(step) <= peak / 2:
+                return step
+        return None
 
     def momentum(self, step: int) -> float:
         return self.momenta(step)[self.lead]

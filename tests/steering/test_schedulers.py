@@ -52,6 +52,27 @@ def test_a_scheduler_by_epochs_in_a_fit_that_is_steered(capsys):
     assert [row["lr"] for row in history] == [0.1, 0.05, 0.05]
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("schedule", "warns"),
+    [
+        (lambda optimizer: lr_scheduler.StepLR(optimizer, 10), True),
+        (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 5), True),
+        (lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.9**epoch), True),
+        (lambda optimizer: dt.optim.per_epoch(lr_scheduler.StepLR(optimizer, 1)), False),
+        (lambda optimizer: dt.optim.per_step(lr_scheduler.StepLR(optimizer, 10)), False),
+        (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 250), False),
+        (lambda optimizer: lr_scheduler.CyclicLR(optimizer, 0.001, 0.1, 4), False),
+        (lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 5, 1 - step / 250)), False),
+    ],
+)
+def test_a_scheduler_that_seems_to_count_epochs_is_named(schedule, warns, capsys):
+    model = nn.Linear(6, 3)
+    scheduler = schedule(torch.optim.SGD(model.parameters(), 0.1))
+    dt.fit(model, points(50), scheduler=scheduler, batch_size=1, max_ep=5, schedule=[["1 step", "stop"]])
+    assert (f"{type(scheduler).__name__} steps after every batch" in "".join(capsys.readouterr())) == warns
+
+
 @pytest.mark.parametrize("in_epochs", [True, False])
 def test_a_scheduler_of_timm_gives_the_rates_of_its_own_loop_with_layer_decay(in_epochs):
     from timm.scheduler import CosineLRScheduler
