@@ -222,7 +222,8 @@ def _call(estimator: Estimator, config: Config, what: str, kind: Any = object) -
 
 
 def _build_data(estimator: Estimator, config: Config) -> Data:
-    data = _call(estimator, config, "data", Data | None)
+    with data_outline.noting_globals(estimator):
+        data = _call(estimator, config, "data", Data | None)
     if data is not None:
         return data
     if not config.ctx.max_steps:

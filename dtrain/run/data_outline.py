@@ -5,8 +5,8 @@ that, `why_data_is_needed` says so, and `build_data` is called after all.
 """
 
 import ast
-import dis
 import inspect
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -20,10 +20,13 @@ from dtrain import log
 from dtrain.data import Data, Normalize
 from dtrain.data.mixtures.zipped import ZipSplit
 from dtrain.data.reading.pipeline import Pipeline
+from dtrain.data.sets import images
 from dtrain.data.splits.base import Split
 from dtrain.data.splits.steps_only import NoData
+from dtrain.errors import join_names
 from dtrain.estimator import OUR_ATTRIBUTES, ClassEstimator, Estimator
 from dtrain.state import digest, source
+from dtrain.state.code import CodeDigests
 from dtrain.utils import nests, seeding
 
 MAX_VALUE_CHARACTERS = 100_000  # of one attribute's literal
@@ -31,6 +34,9 @@ MAX_VALUE_CHARACTERS = 100_000  # of one attribute's literal
 _BUILD_METHODS = tuple(name for name in vars(Estimator) if name.startswith("build_") and name != "build_data")
 _KNOWN_OF_DATA = ("about", "classes", "normalize", "train.num_total", "train.num_batch")
 _set_by_build_data = WeakIdKeyDictionary()  # by estimator: `Outline.attributes`
+_global_obstacles = WeakIdKeyDictionary()  # by estimator: what `build_data` does to globals, as an `Outline.obstacle`
+# By the app's module: what any `build_data` has changed in this process. A second call may find that done already.
+_changed_globals: defaultdict[str, set[str]] = defaultdict(set)
 
 
 class Outline(BaseModel):
@@ -39,6 +45,7 @@ class Outline(BaseModel):
     # By names such as "self.width" and "self.data.vocabulary": a Python literal, or None for a value that has none.
     attributes: dict[str, str | None] = {}
     functions: list[str] = []  # which of valid_transform and collate new samples have to go through
+    loads_images: bool = False  # whether valid_transform is dtrain's `load_image`, which needs only `about`
     batch: Any = None  # as `_batch_form` gives it
     normalized: bool = False
     samples: int | None = None
@@ -63,6 +70,33 @@ def noting_attributes(estimator: Estimator) -> Iterator[None]:
     for name in vars(estimator.data).keys() - vars(Data()).keys():
         changed[f"self.data.{name}"] = vars(estimator.data)[name]
     _set_by_build_data[estimator] = {name: _literal(value) for name, value in sorted(changed.items())}
+
+
+@contextmanager
+def noting_globals(estimator: Estimator) -> Iterator[None]:
+    """Note whether a global, a class attribute or a closure variable of the app's code is changed inside."""
+    app = type(estimator)
+    if app.stands_without_data is True:
+        yield
+        return
+    before, unreadable = _digest_globals(app)
+    yield
+    after, _ = _digest_globals(app)
+    changed = _changed_globals[app.__module__]
+    changed.update(name for name, now in after.items() if before.get(name) != now)
+    if names := sorted(changed & after.keys()):
+        _global_obstacles[estimator] = f"it changes {join_names(names, 3)}, outside the estimator"
+    elif unreadable:
+        _global_obstacles[estimator] = f"dtrain cannot tell whether it changes a global: {unreadable[0]}"
+
+
+def _digest_globals(app: type[Estimator]) -> tuple[dict[str, str], list[str]]:
+    """A digest of all that the app's code can name, and why any part that `build_data` can name has none."""
+    code = CodeDigests(user_objects=[app], stop=(Estimator, Data))
+    code.add("build_data", [function for _, function in _reachable_methods(app, ["build_data"])])
+    unreadable = list(code.unknown.values())
+    code.add("the app", app)
+    return code.digests, unreadable
 
 
 def _own_attributes(estimator: Estimator) -> dict[str, Any]:
@@ -99,6 +133,7 @@ def describe(estimator: Estimator) -> dict[str, Any]:
     return Outline(
         attributes=_set_by_build_data[estimator],
         functions=sample_functions(data),
+        loads_images=loads_images(data),
         batch=_batch_form(_first_batch(estimator)),
         normalized=data.normalize is not None,
         samples=data.train.num_total,
@@ -116,17 +151,20 @@ def sample_functions(data: Data) -> list[str]:
     return [name for name, used in {"valid_transform": pipeline.transform, "collate": pipeline.collate}.items() if used]
 
 
+def loads_images(data: Data) -> bool:
+    """Whether valid_transform is, or was, dtrain's own way from a path to an image."""
+    if isinstance(data, OutlinedData):
+        return data.outline.loads_images
+    return getattr(data.prediction_pipeline().transform, "func", None) is images.load_image
+
+
 def _obstacle(estimator: Estimator) -> str:
     data = estimator.data
     if isinstance(data, NoData):
         return "it reads no data set"
     if data.normalize is not None and type(data.normalize) is not Normalize:
         return "the data's normalize is of a class of its own"
-    for _, function in _reachable_methods(type(estimator), ["build_data"]):
-        for instruction in dis.get_instructions(function):
-            if instruction.opname == "STORE_GLOBAL":
-                return f"it sets the global {instruction.argval}"
-    return ""
+    return _global_obstacles.get(estimator, "")
 
 
 def model_split_name(data: Data) -> str | None:

@@ -13,7 +13,7 @@ from dtrain.run.data_outline import Outline, OutlinedData
 
 _FORWARD = ("unpack", "forward", "pred")
 _SCORING = ("criterion", "step", "valid_step")
-_READ_BY_DTRAIN = ("table", "image")  # the kinds of data whose files go through none of the user's functions
+_READ_BY_DTRAIN = ("table", "image")  # the kinds of data whose files need no collate function
 
 
 class Inputs(Enum):
@@ -52,10 +52,14 @@ def stand_in(spec: RunSpec, about: Mapping[str, Any], needs: Needs) -> Data | No
     if not (spec.stored and spec.stored.data_outline):  # a run of an earlier format
         if not (is_known_kind and needs.inputs in (Inputs.FILE, Inputs.TRAINING_BATCH)):
             return None
+        if about.get("kind") == "image" and "resize" not in about and needs.inputs is Inputs.FILE:
+            log.data.warning(
+                "This run is too old to say whether it had a valid_transform. Image files go through none."
+            )
         return Data(normalize=Normalize(about["mean"], about["std"]) if "mean" in about else None, about=about)
     outline = Outline(**spec.stored.data_outline)
     reason = data_outline.why_data_is_needed(outline, spec.estimator, _methods(spec.estimator, outline, needs))
-    if reason := reason or _why_inputs_need_data(outline, needs.inputs, is_known_kind):
+    if reason := reason or _why_inputs_need_data(outline, needs.inputs, about.get("kind")):
         log.data.info("build_data is called, since %s.", reason)
         return None
     return OutlinedData(outline, about)
@@ -77,7 +81,11 @@ def _methods(cls: type[Estimator], outline: Outline, needs: Needs) -> tuple[str,
     return (*needs.methods, *_SCORING) if scores else needs.methods
 
 
-def _why_inputs_need_data(outline: Outline, inputs: Inputs, is_known_kind: bool) -> str:
+def _why_inputs_need_data(outline: Outline, inputs: Inputs, kind: str | None) -> str:
+    is_known_kind = kind in _READ_BY_DTRAIN
+    transforms_images = kind == "image" and "valid_transform" in outline.functions and not outline.loads_images
+    if inputs is Inputs.FILE and transforms_images:
+        return "the images go through the data's valid_transform"
     if outline.functions and (inputs is Inputs.SAMPLES or (inputs is Inputs.FILE and not is_known_kind)):
         return f"the inputs go through the data's {' and '.join(outline.functions)}"
     if inputs is Inputs.TRAINING_BATCH and not (is_known_kind or data_outline.has_whole_batch(outline)):

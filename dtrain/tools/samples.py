@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dtrain import log
+from dtrain.data.reading.collate import stack_samples
 from dtrain.data.sets import features, images
 from dtrain.data.sets.table import Csv, open_table
 from dtrain.data.sets.table_source import Block, TableSource
 from dtrain.errors import ConfigError
 from dtrain.estimator import Estimator
-from dtrain.run import data_outline
+from dtrain.tools.image_files import Loader, image_loader
 from dtrain.tools.inference import read_passes
 
 PATH_COLUMNS = ("path", "image", "file", "filename", "image_path", "file_name")
@@ -58,22 +58,11 @@ def from_file(estimator: Estimator, source: Any) -> Samples:
             " cannot read files for this model. Give predict the samples themselves, or give them to Data as its test"
             " split."
         )
-    _warn_of_skipped_transform(estimator)
+    load_image = image_loader(estimator.data)
     if path and (path.is_dir() or path.suffix.lower() in images.SUFFIXES):
         paths = images.walk(path) if path.is_dir() else [str(path)]
-        return Samples(["path"], _image_batches(estimator, paths))
-    return _from_table_of_paths(estimator, source)
-
-
-def _warn_of_skipped_transform(estimator: Estimator) -> None:
-    """Warn that image files skip `valid_transform`, since it may take a path, a PIL image or a tensor."""
-    data = estimator.data
-    is_load_image = "resize" in data.about  # as an ImageFolder's valid_transform is
-    if "valid_transform" in data_outline.sample_functions(data) and not is_load_image:
-        log.data.warning(
-            "Image files do not go through valid_transform. If it does more than read, scale and crop them, the"
-            " predictions are wrong: give predict the samples themselves, or scale the pixels in normalize."
-        )
+        return Samples(["path"], _image_batches(estimator, paths, load_image))
+    return _from_table_of_paths(estimator, source, load_image)
 
 
 def _from_lines(estimator: Estimator, path: Path) -> Samples:
@@ -100,9 +89,8 @@ def _from_texts(estimator: Estimator, source: Any) -> Samples:
     return Samples(table.names, batches(), table)
 
 
-def _from_table_of_paths(estimator: Estimator, source: Any) -> Samples:
+def _from_table_of_paths(estimator: Estimator, source: Any, load_image: Loader) -> Samples:
     """The images that a table names in one of the PATH_COLUMNS."""
-    about = estimator.data.about
     table = open_table(source, "input", PATH_COLUMNS, estimator.ctx.get("encoding"))
     path_column = next(filter(table.has_column, PATH_COLUMNS), PATH_COLUMNS[0])
     folder = table.path.parent if table.path else Path()
@@ -112,7 +100,7 @@ def _from_table_of_paths(estimator: Estimator, source: Any) -> Samples:
         paths = [folder / text for text in cells.texts.to_pylist()]
         missing = np.array([not path.is_file() for path in paths])
         cells.refuse(missing, "is not a file. Give its whole path, or the path from this table's folder")
-        return torch.stack([images.load_image(path, about) for path in paths])
+        return stack_samples(list(map(load_image, paths)))
 
     return _from_blocks(estimator, table, table.blocks(), load)
 
@@ -163,10 +151,10 @@ def _from_blocks(
     return Samples(table.names, batches(), table)
 
 
-def _image_batches(estimator: Estimator, paths: Iterable[str]) -> BatchesWithCells:
+def _image_batches(estimator: Estimator, paths: Iterable[str], load_image: Loader) -> BatchesWithCells:
     remaining = iter(paths)
     while batch_paths := list(islice(remaining, pass_size(estimator))):
-        loaded = torch.stack([images.load_image(path, estimator.data.about) for path in batch_paths])
+        loaded = stack_samples(list(map(load_image, batch_paths)))
         yield [[path] for path in batch_paths], _prepare_inputs(estimator, loaded)
 
 

@@ -152,22 +152,62 @@ def test_image_files_give_the_test_splits_answers(digits):
         digits.predict("pictures/list.csv")
 
 
-@pytest.mark.parametrize("transform", [None, torch.bitwise_not])
-def test_image_files_warn_of_a_valid_transform_that_they_skip(transform, capsys):
-    class Pictures(dt.ClassEstimator):
+PIXELS = np.random.default_rng(0).integers(256, size=(4, 6, 5, 3), dtype=np.uint8)
+
+
+def trained_on_pictures(as_input):
+    """A trainer whose samples are the files 0.png to 3.png, in the form that `as_input` gives them."""
+    Path("pictures").mkdir()
+    for number, pixels in enumerate(PIXELS):
+        Image.fromarray(pixels).save(f"pictures/{number}.png")
+
+    def invert(image):
+        pixels = np.asarray(read_picture(image) if isinstance(image, str) else image).copy()
+        return 1 - torch.from_numpy(pixels).flatten()[:20] / 255
+
+    class Pictures(dt.Estimator):
         def build_data(self):
-            samples = torch.zeros(4, 1, 2, 2, dtype=torch.uint8), torch.arange(4) % 2
-            about = {"kind": "image", "shape": [1, 2, 2]}
-            return dt.data.Data(samples, valid_transform=transform, normalize=dt.data.Normalize(0, 255), about=about)
+            samples = [(as_input(f"pictures/{number}.png"), torch.ones(1)) for number in range(4)]
+            about = {"kind": "image", "shape": [3, 6, 5]}
+            return dt.data.Data(samples, samples, transform=invert, valid_transform=invert, about=about)
 
         def build_model(self):
-            return nn.Sequential(nn.Flatten(), nn.Linear(4, 2))
+            return nn.Linear(20, 1)
+
+        def build_criterion(self):
+            return nn.MSELoss()
 
     trainer = dt.Trainer(Pictures, max_ep=1)
     trainer.train()
-    Image.new("L", (2, 2)).save("a.png")
-    assert len(rows(trainer.predict("a.png"))) == 1
-    assert ("do not go through valid_transform" in "".join(capsys.readouterr())) == bool(transform)
+    return trainer
+
+
+def read_picture(path):
+    with Image.open(path) as image:
+        return image.copy()
+
+
+IMAGE_FORMS = {
+    "path": str,
+    "PIL": read_picture,
+    "PIL of many sizes": lambda path: read_picture(path).crop((0, 0, 5, 6 - int(path[-5]))),
+    "array": lambda path: np.array(read_picture(path)),
+    "grey array": lambda path: np.array(read_picture(path).convert("L")),
+    "tensor": lambda path: torch.from_numpy(np.array(read_picture(path))).permute(2, 0, 1),
+}
+
+
+@pytest.mark.parametrize("form", IMAGE_FORMS)
+def test_image_files_go_through_valid_transform(form):
+    trainer = trained_on_pictures(IMAGE_FORMS[form])
+    predictions = [float(row["prediction"]) for row in rows(trainer.predict("pictures"))]
+    assert predictions == pytest.approx(trainer.predict("valid").flatten().tolist(), abs=1e-5)
+
+
+def test_image_files_are_refused_if_valid_transform_takes_floats():
+    trainer = trained_on_pictures(lambda path: np.array(read_picture(path), np.float32))
+    with pytest.raises(dt.ConfigError, match="valid_transform, and that takes pixels of float32"):
+        trainer.predict("pictures")
 
 
 def test_one_logit_and_a_test_split_without_targets():

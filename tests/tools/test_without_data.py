@@ -146,6 +146,44 @@ class Centred(Own):
         return inputs - self.centre
 
 
+STATISTICS = {}
+
+
+def note_statistics():
+    STATISTICS["centre"] = load()[0].mean(0)
+
+
+class Global(Own):
+    def build_data(self):
+        note_statistics()
+        return super().build_data()
+
+    def forward(self, inputs):
+        return self.model(inputs - STATISTICS.get("centre", 0))
+
+
+class Shared(Own):
+    centres = []  # noqa: RUF012
+
+    def build_data(self):
+        self.centres[:] = [load()[0].mean(0)]
+        return super().build_data()
+
+    def forward(self, inputs):
+        return self.model(inputs - sum(self.centres))
+
+
+@pytest.mark.parametrize(
+    ("app", "filled", "name"), [(Global, STATISTICS, "STATISTICS"), (Shared, Shared.centres, "Shared.centres")]
+)
+def test_a_global_that_build_data_fills_is_filled_again(app, filled, name, capsys):
+    for _ in range(2):  # the second run finds it filled by the first one's prediction
+        model, trainer = trained(app, keep_data=True)
+        filled.clear()  # as in a new process
+        torch.testing.assert_close(trainer.predict(X), model((X - 1) / 2 - X.mean(0)))
+        assert f"build_data is called, since it changes {name}" in "".join(capsys.readouterr())
+
+
 class Transformed(Own):
     def build_data(self):
         return dt.data.Data(load(), load(), valid_transform=torch.neg, about={"classes": list("abc")})
