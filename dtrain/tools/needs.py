@@ -34,7 +34,7 @@ class Needs(NamedTuple):
 
 
 def for_predict(source: Any, is_file: bool, loss: bool) -> Needs:
-    methods = (*_FORWARD, *_SCORING) if loss else (*_FORWARD, "criterion")
+    methods = (*_FORWARD, *_SCORING) if loss else (*_FORWARD, "predict_step", "criterion")
     if is_file:
         return Needs(Inputs.FILE, methods)
     return Needs(Inputs.OWN_DATA if isinstance(source, Data) else Inputs.SAMPLES, methods)

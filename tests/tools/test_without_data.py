@@ -146,6 +146,13 @@ class Centred(Own):
         return inputs - self.centre
 
 
+class OwnPrediction(Centred):
+    forward = Own.forward
+
+    def predict_step(self, batch):
+        return self.model(batch - self.centre)
+
+
 STATISTICS = {}
 
 
@@ -193,6 +200,7 @@ class Transformed(Own):
     ("app", "prepare", "reason"),
     [
         (Centred, lambda x: (x - 1) / 2 - X.mean(0), "centred uses self.centre"),
+        (OwnPrediction, lambda x: (x - 1) / 2 - X.mean(0), "predict_step uses self.centre"),
         (Transformed, torch.neg, "the inputs go through the data's valid_transform"),
     ],
 )
