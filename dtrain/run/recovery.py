@@ -1,6 +1,7 @@
 """Rolling back without being told to: from a loss that is not finite, and from a spike."""
 
 from dtrain.checkpointing.checkpointer import Checkpointer
+from dtrain.config.paths import address_of
 from dtrain.config.settings import LENGTH_SETTINGS
 from dtrain.engine.build import Engine
 from dtrain.errors import ConfigError, Diverged
@@ -86,9 +87,7 @@ class Recovery:
         self._rollbacks.go_to(lambda tree: tree.find(anchor), command, ON_NAN, recovering=True)
         lr_after = steering.rates.lr(step)
         factor = LR_FACTOR
-        if (
-            0 < lr_before < lr_after
-        ):  # the rollback has abandoned a change that had lowered the rate, which still counts
+        if 0 < lr_before < lr_after:  # the rollback has abandoned a cut of the rate, which still counts
             factor *= lr_before / lr_after
         self._alert(ON_NAN, f"{error} The run went back to step {anchor:,}, at {factor:.3g} times the rate.")
         steering.record_and_apply(Command(a="scale", val=factor), ON_NAN)
@@ -99,7 +98,7 @@ class Recovery:
         pins = self._store.tree.pins_along() if self._store else []
         for pin in pins:
             if pin.was and not pin.recovered:
-                undo = f"`dtrain ctl {self._reporter.folder} rollback {pin.step}` takes that back."
+                undo = f"`dtrain ctl {address_of(self._reporter.folder)} rollback {pin.step}` takes that back."
                 return f"It has not recovered from `{', '.join(pin.causes)}` at step {pin.step:,}. {undo}"
         return "Try a lower lr_initial, or clip_norm."
 

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from dtrain.config.paths import run_path
 from dtrain.config.settings import FORK_SETTINGS, OPERATIONAL_SETTINGS
 from dtrain.link import journal
 from dtrain.link.messages import Message, is_change, step_losses
@@ -29,7 +30,7 @@ def losses_after(folder: Path, step: int) -> dict[int, float]:
     attempts = _Attempts.read(folder, step, conditions)
     losses = attempts.losses(attempts.line)
     if parent and step <= parent["step"]:
-        losses |= _Attempts.read(Path(parent["run"]), step, conditions).losses(parent["line"])
+        losses |= _Attempts.read(run_path(parent["run"]), step, conditions).losses(parent["line"])
     return {loss_step: loss for loss_step, loss in sorted(losses.items()) if loss_step <= attempts.first_change_step}
 
 

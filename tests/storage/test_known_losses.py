@@ -9,6 +9,7 @@ from support.hooks import by_hand, hooked, stop_at
 from support.run_folders import events
 
 import dtrain as dt
+from dtrain.config.paths import run_path
 from dtrain.link.journal import JOURNAL
 from dtrain.link.messages import encode, step_losses
 from dtrain.storage.known_losses import losses_after
@@ -34,7 +35,7 @@ def rollback(step, parent, line):
 
 
 def run(*lines, name="run"):
-    Path(name).mkdir(exist_ok=True)
+    Path(name).mkdir(parents=True, exist_ok=True)
     Path(name, JOURNAL).write_bytes(b"".join(lines))
     return Path(name)
 
@@ -101,3 +102,10 @@ def test_a_real_rollback_and_a_real_fork_meet_the_losses():
     assert losses_after(Path("run"), 6) == first
     dt.train(Noisy, model_dir="run")
     assert {step: taken("run")[step] for step in first} == first
+
+
+def test_a_parent_in_object_storage_is_read_from_its_working_copy(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    url = "memory://bucket/parent"
+    run(start(0), trained(1, 5), name=run_path(url))
+    assert losses_after(run(start(3, parent={"run": url, "line": 0, "step": 5})), 3) == {4: 4, 5: 5}
