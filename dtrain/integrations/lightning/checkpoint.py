@@ -12,7 +12,7 @@ from dtrain.errors import ConfigError
 from dtrain.integrations.lightning.classes import find_base, import_beside
 from dtrain.storage.module_state import unwrapped_state_dict
 from dtrain.utils import nests, private
-from dtrain.utils.files import explain_write_errors
+from dtrain.utils.files import atomic_write, explain_write_errors
 
 
 def to_lightning(module: nn.Module, output: str | PathLike[str]) -> Path:
@@ -23,15 +23,11 @@ def to_lightning(module: nn.Module, output: str | PathLike[str]) -> Path:
     if not find_base(module, "LightningModule"):
         raise ConfigError(f"to_lightning takes a LightningModule, such as result.model, not {type(module).__name__}.")
     path = local_path(output, "output").expanduser()
-    draft = path.with_name(f".{path.name}.draft")
     checkpoint = _checkpoint_of(module)
     with explain_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with atomic_write(path) as draft:
             torch.save(checkpoint, draft)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     return path
 
 
