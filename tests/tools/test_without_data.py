@@ -146,8 +146,12 @@ class Centred(Own):
         return inputs - self.centre
 
 
-class OwnPrediction(Centred):
-    forward = Own.forward
+class OwnPrediction(Own):
+    centre = 0
+
+    def build_data(self):
+        self.centre = load()[0].mean(0)
+        return super().build_data()
 
     def predict_step(self, batch):
         return self.model(batch - self.centre)
