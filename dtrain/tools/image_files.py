@@ -18,20 +18,38 @@ from dtrain.data.sources import make_split
 from dtrain.errors import ConfigError
 from dtrain.run import data_outline
 from dtrain.state.kinds import describe_kind
+from dtrain.utils import nests
 
 _EXAMPLES = 8  # samples that are looked at, to learn what valid_transform takes
 _CHANNELS = (1, 3)
+_MAX_SCALED_PIXEL = 8  # pixels from 0 to 1 stay below it, and so do standardized ones
 
 Loader = Callable[[Path | str], Any]
 
 
 def image_loader(data: Data) -> Loader:
     """Return the function from a file to a sample's input, as it is before `normalize`."""
-    transform = data.prediction_pipeline().transform
-    if transform is None or data_outline.loads_images(data):
-        return partial(images.load_image, about=data.about)
-    read = _reader_like(_first_inputs(data))
-    return lambda path: transform(read(path))
+    if not data_outline.loads_images(data):
+        if transform := data.prediction_pipeline().transform:
+            read = _reader_like(_first_inputs(data))
+            return lambda path: transform(read(path))
+        _refuse_scaled_pixels(data)
+    return partial(images.load_image, about=data.about)
+
+
+def _refuse_scaled_pixels(data: Data) -> None:
+    """Raise ConfigError if the samples have been scaled before `normalize`, as by a Dataset's own ToTensor."""
+    name = data_outline.model_split_name(data)
+    batch = getattr(data, name).peek() if name else None
+    pixels = next((tensor for tensor in nests.tensors(batch) if tensor.ndim == 4), None)
+    if pixels is None:
+        return
+    brightest = float((pixels if data.normalize is None else data.normalize.undo(pixels)).max())
+    if 0 < brightest < _MAX_SCALED_PIXEL:
+        raise ConfigError(
+            f"The data's pixels reach only about {brightest:.2g}, and those of image files 255. Give predict the"
+            " samples themselves, or have Data scale its pixels in normalize or in valid_transform."
+        )
 
 
 def _first_inputs(data: Data) -> list[Any]:

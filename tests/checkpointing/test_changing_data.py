@@ -73,7 +73,7 @@ def test_each_epoch_reads_the_set_as_a_hook_has_left_it(kind, workers):
     assert_same(dt.train(hooked(app, by_hand(2, "save"), by_hand(6, "rollback 2")), keep=9), unbroken)
 
 
-@pytest.mark.parametrize("edit", [lambda data: data.opened.update({3: INPUTS[4]}), lambda data: data.damp()])
+@pytest.mark.parametrize("edit", [lambda data: data.opened.update(enumerate(-INPUTS)), lambda data: data.damp()])
 def test_a_hooks_edit_to_a_cache_is_resumed(edit):
     app = changing(Levels, edit, {})
     dt.train(hooked(app, stop_at(6)), model_dir="run")

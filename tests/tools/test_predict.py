@@ -210,6 +210,23 @@ def test_image_files_are_refused_if_valid_transform_takes_floats():
         trainer.predict("pictures")
 
 
+@pytest.mark.parametrize("normalize", [None, dt.data.Normalize(0.5, 0.01)])
+def test_image_files_are_refused_if_the_samples_were_scaled_beforehand(normalize):
+    class Scaled(dt.ClassEstimator):
+        def build_data(self):
+            samples = torch.from_numpy(PIXELS).permute(0, 3, 1, 2) / 255, torch.arange(4) % 2
+            return dt.data.Data(samples, normalize=normalize, about={"kind": "image", "shape": [3, 6, 5]})
+
+        def build_model(self):
+            return nn.Sequential(nn.Flatten(), nn.Linear(90, 2))
+
+    trainer = dt.Trainer(Scaled, max_ep=1)
+    trainer.train()
+    Image.fromarray(PIXELS[0]).save("a.png")
+    with pytest.raises(dt.ConfigError, match="pixels reach only about"):
+        trainer.predict("a.png")
+
+
 def test_one_logit_and_a_test_split_without_targets():
     class Binary(dt.Estimator):
         def build_data(self):
