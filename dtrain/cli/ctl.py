@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     elif command.a == "fork" and (folder / STATUS).exists() and (advice := _fork_by_hand(folder, command)):
         print(advice)
     elif command.a == "status" and (folder / STATUS).exists():
-        print(_format_status(status_of(folder)))
+        print(_format_status(_read_status(folder)))
     else:
         with _connect(args.run, folder) as client:
             answer = client.send(command, timeout=args.timeout)
@@ -71,6 +71,16 @@ def _refresh(folder: Path) -> None:
 
     if not remote_runs.refresh(folder):
         raise ConfigError(f"{url_of(folder)} is not a run folder. `dtrain runs` lists them.")
+
+
+def _read_status(folder: Path) -> dict[str, Any]:
+    """A run's status. One from the store was written before the checkpoint that came with it had been sent."""
+    status = status_of(folder)
+    if url_of(folder) and status.get("remote"):
+        from dtrain.remote.working_copy import WorkingCopy
+
+        status["remote"]["checkpoint"] = WorkingCopy(folder).read_ledger().manifest.checkpoint
+    return status
 
 
 def _roll_back_offline(folder: Path, command: Command) -> None:

@@ -48,12 +48,14 @@ def test_a_run_is_live_for_as_long_as_its_lease(machine, capsys, request):
     dt.train(hooked(Plain, stop_at(7)), model_dir=f"{ROOT}/a")
     lease = Lease(Store(f"{ROOT}/a"), lambda manifest: False, Manifest)
     status = lease.manifest.files["status.json"]
-    content = status.parts[0].content.replace(b"stopped", b"running")
+    content = status.parts[0].content.replace(b"stopped", b"running").replace(b"step-00000007", b"step-00000006")
     status.parts = [status.parts[0].model_copy(update={"content": content})]
     lease.commit()
     lease.release(tell_store=False)
     machine("reader")
     assert listed(capsys)[f"{ROOT}/a"][0] == "running"
+    assert ctl(f"{ROOT}/a", "status") == 0
+    assert "step-00000007" in capsys.readouterr().out  # which the store has, although that status is older
     assert ctl(f"{ROOT}/a", "stop") == 2
     assert "on another machine" in capsys.readouterr().err
     request.getfixturevalue("leases_run_out")
