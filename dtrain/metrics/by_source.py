@@ -142,7 +142,7 @@ class SourceMeter:
             raise _Unknown("the step's output and target do not have a row for each sample")
         if not self._keeps_order:
             raise _Unknown("a collate function may have reordered the samples")
-        if not (self._is_default_step or _is_part_of(self._passes[len(self._staged)][0], target)):
+        if not (self._is_default_step or _is_part_of(self._passes[len(self._staged)][0], _given_target(step))):
             raise _Unknown("the step's target is not the batch's own tensor, so its rows may be in another order")
         if not _is_stateless(self._criterion):
             raise _Unknown("the criterion is neither a loss of torch.nn nor a plain function")
@@ -219,6 +219,12 @@ class SourceMeter:
             return loss.float().reshape(())
         except Exception as error:
             raise _Unknown(f"the criterion raised {error!r:.100} on one source's samples") from None
+
+
+def _given_target(step: Any) -> Any:
+    """A step's target as it was given. On an accelerator the default step reports a copy, with its labels in range."""
+    has_labels = type(step.count) is criteria.Labels and step.count.total is None
+    return step.count.target if has_labels else step.target
 
 
 def _is_part_of(inputs: Any, target: Tensor) -> bool:
