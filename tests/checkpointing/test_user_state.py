@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support.devices import on_cpu
 from support.estimators import Noisy, points
 from support.hooks import At, by_hand, hooked, stop_at
 from support.run_folders import assert_same, events
@@ -244,7 +245,8 @@ def test_scoring_and_export_have_the_state_of_their_checkpoint():
     run = dt.train(hooked(Annealed, cool), model_dir="run")
     trainer, x = dt.Trainer(Annealed, model_dir="run"), points(4)[0]
     assert trainer.validate("latest") == run.valid
-    torch.testing.assert_close(torch.export.load(trainer.export("a.pt2", "latest")).module()(x), run.model(x) / 0.1)
+    exported = torch.export.load(trainer.export("a.pt2", "latest")).module()
+    torch.testing.assert_close(exported(x), on_cpu(run.model)(x) / 0.1)
 
 
 class Tempered(Noisy):
@@ -261,7 +263,7 @@ def test_a_checkpoint_is_scored_and_exported_with_the_live_settings_of_its_step(
     assert [trainer.validate(row["step"]) for row in result.history] == [row["valid"] for row in result.history]
     x = points(5)[0]
     exported = torch.export.load(trainer.export("model.pt2", "latest")).module()
-    torch.testing.assert_close(exported(x), result.model(x) / 0.1)
+    torch.testing.assert_close(exported(x), on_cpu(result.model)(x) / 0.1)
     assert dt.Trainer(Tempered, model_dir="run", temperature=3).validate("latest") != result.valid
 
 

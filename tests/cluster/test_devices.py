@@ -119,6 +119,7 @@ def test_tf32_is_fp32_on_a_cpu():
     assert_same(dt.train(Plain, precision="tf32", max_ep=1), dt.train(Plain, max_ep=1))
 
 
+@pytest.mark.cpu  # beside another accelerator, torch cannot fake CUDA
 @pytest.mark.parametrize("half", [False, True])
 @pytest.mark.parametrize("on_device", [False, True])
 def test_the_gradient_exchange_copies_nothing_between_host_and_device(half, on_device):

@@ -144,7 +144,7 @@ def test_what_cannot_be_sent_is_refused_before_any_rank_starts():
 
 @pytest.mark.quick
 def test_auto_is_one_rank_for_each_gpu_from_the_first(monkeypatch):
-    config = dt.Trainer(Plain, nproc="auto").config
+    config = dt.Trainer(Plain, nproc="auto", device="cpu").config
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
     assert chief.rank_count(config) == 1
     monkeypatch.setattr(chief, "choose_device", lambda *_: torch.device("cuda", 1))

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import methods
+from support.devices import DEVICE
 from support.estimators import Noisy, Plain, Tokens
 from support.hooks import At, hooked, stop_at
 from support.methods import CachedContrast, Dqn, FixMatch, MeanTeacher, PackagedSam, PcGrad, Sam
@@ -14,6 +15,7 @@ from support.run_folders import assert_same, events
 from torch import nn
 
 import dtrain as dt
+from dtrain.utils import nests
 
 pytestmark = pytest.mark.quick
 
@@ -30,7 +32,7 @@ def set_up(estimator):
     batches = [batch.passes[0][0] for epoch in range(3) for batch in data.train.read(epoch)] if data else []
     torch.manual_seed(0)
     random.seed(0)
-    return app, app.build_model(), batches
+    return app, app.build_model().to(DEVICE), nests.to_device(batches, torch.device(DEVICE))
 
 
 def gradients(model, loss):
@@ -95,7 +97,7 @@ def plain_dqn():
     for step in range(150):
         app.agent.play(model)
         if transitions := app.agent.sample():
-            gradients(model, methods.temporal_difference(model, app.target, transitions))
+            gradients(model, methods.temporal_difference(model, app.target.to(DEVICE), transitions))
             optimizer.step()
         if step % 20 == 0:
             app.target.load_state_dict(model.state_dict())
@@ -345,7 +347,7 @@ def test_a_function_that_reads_what_another_left_of_its_samples_is_refused():
 def test_a_tensor_outside_the_optimizer_gets_the_gradient_of_the_batchs_loss(settings, tolerance):
     class Perturbed(Noisy):
         def build_model(self):
-            self.delta = torch.zeros(6, requires_grad=True)
+            self.delta = torch.zeros(6, requires_grad=True, device=DEVICE)
             return nn.Linear(6, 3)
 
         def step(self, batch):
@@ -395,7 +397,7 @@ def test_gradient_caching_gives_dropouts_true_gradient_and_counts_each_pass_once
     own, other = map(torch.cat, zip(*[tuple(map(model.encode, views)) for views in passes], strict=True))
     labels = batches[0][1]
     logits = model.temperature * F.normalize(own) @ F.normalize(other).T - 0.3 * (labels[:, None] == labels)
-    gradients(model, F.cross_entropy(logits, torch.arange(16)) + 0.1 * own.square().mean())
+    gradients(model, F.cross_entropy(logits, torch.arange(16, device=DEVICE)) + 0.1 * own.square().mean())
     sgd(model.parameters()).step()
 
     sizes = []
@@ -442,7 +444,10 @@ def test_gradient_caching_keeps_one_passs_activations():
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
-        (lambda z, _: F.cross_entropy(z @ dt.gather(z).T, torch.arange(len(z))), "does not know where its own rows"),
+        (
+            lambda z, _: F.cross_entropy(z @ dt.gather(z).T, torch.arange(len(z)).to(z.device)),
+            "does not know where its own rows",
+        ),
         (lambda z, _: dt.gather(z - dt.gather(z).mean(0) * 9).square().mean(), "accumulate would change it"),
         (lambda z, step: (dt.gather(z) if step == 3 else z).square().mean(), "from its first step on"),
     ],
@@ -462,7 +467,7 @@ def test_what_gradient_caching_cannot_make_exact_is_refused(loss, message):
 def test_the_averaged_model_gives_layers_and_methods_and_leaves_the_student_alone():
     def look(trainer):
         teacher, student = trainer.estimator.averaged_model, trainer.model
-        x = torch.ones(2, 6)
+        x = torch.ones(2, 6, device=DEVICE)
         before = copy.deepcopy(student.state_dict())
         assert not teacher[0].weight.equal(student[0].weight)
         assert teacher[0](x).equal(F.linear(x, teacher[0].weight, teacher[0].bias))
@@ -501,7 +506,7 @@ def test_without_a_data_set_the_step_gets_none_and_the_run_has_epochs_of_steps()
 
         def step(self, batch):
             assert batch is None
-            x = torch.randn(self.ctx.batch_size, 6).double()
+            x = torch.randn(self.ctx.batch_size, 6, device=self.device).double()
             return F.mse_loss(self.model(x), x[:, :3])
 
     result = dt.train(Generated, max_steps=50, limit_train=20)

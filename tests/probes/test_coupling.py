@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from support.devices import DEVICE
 from support.estimators import Noisy, Plain, points
 from support.hooks import hooked, stop_at
 from support.run_folders import assert_same, checkpoints
@@ -23,7 +24,7 @@ from dtrain.probes.division import DivisionGuard
 class NoisyPairs(Plain):
     def step(self, batch):
         left, right = (F.normalize(self.model(batch[0] + torch.randn_like(batch[0]))) for _ in range(2))
-        return F.cross_entropy(left @ right.T, torch.arange(len(left)))
+        return F.cross_entropy(left @ right.T, torch.arange(len(left), device=left.device))
 
 
 class NamedPairs(NoisyPairs):
@@ -70,13 +71,15 @@ class Drawing(Plain):
         return nn.Sequential(nn.Dropout(), nn.BatchNorm1d(6), nn.AlphaDropout(), *super().build_model()).double()
 
     def step(self, batch):
-        inputs = torch.distributions.Normal(batch[0], 1).sample() * torch.randint(1, 9, (len(batch[0]), 1))
+        inputs = torch.distributions.Normal(batch[0], 1).sample() * torch.randint(
+            1, 9, (len(batch[0]), 1), device=DEVICE
+        )
         return F.cross_entropy(F.gumbel_softmax(self.model(inputs * torch.rand_like(inputs))), batch[1])
 
 
 class DrawingInNumpy(Drawing):
     def step(self, batch):
-        return super().step((batch[0] + torch.from_numpy(np.random.randn(*batch[0].shape)), batch[1]))
+        return super().step((batch[0] + torch.from_numpy(np.random.randn(*batch[0].shape)).to(DEVICE), batch[1]))
 
 
 class Diffusing(Plain):
@@ -87,8 +90,8 @@ class Diffusing(Plain):
         return super().build_model()
 
     def step(self, batch):
-        level = torch.from_numpy(self.levels.uniform(0, 9, (len(batch[0]), 1)))
-        noise = torch.randn(batch[0].shape, generator=self.noise.generator)
+        level = torch.from_numpy(self.levels.uniform(0, 9, (len(batch[0]), 1))).to(DEVICE)
+        noise = torch.randn(batch[0].shape, generator=self.noise.generator).to(DEVICE)
         return (self.model(batch[0] + level * noise) - level).square().mean()
 
 
@@ -160,7 +163,7 @@ X, Y = points(48, 0, torch.float64)
 
 
 def contrast(scores):
-    return F.cross_entropy(scores @ scores.T, torch.arange(len(scores)))
+    return F.cross_entropy(scores @ scores.T, torch.arange(len(scores), device=scores.device))
 
 
 class Flowing(IterableDataset):
@@ -195,8 +198,8 @@ def on_data(arguments, loss):
 @pytest.mark.parametrize(("arguments", "rows"), FORMS.values(), ids=FORMS)
 def test_a_batch_of_any_form_is_tested(arguments, rows, capsys):
     with pytest.raises(dt.ConfigError, match="and of their parts"):
-        dt.train(on_data(arguments, lambda app, batch: contrast(app.model(rows(batch)))), accumulate=2)
-    plain = on_data(arguments, lambda app, batch: app.model(rows(batch)).square().mean())
+        dt.train(on_data(arguments, lambda app, batch: contrast(app.model(rows(batch).to(DEVICE)))), accumulate=2)
+    plain = on_data(arguments, lambda app, batch: app.model(rows(batch).to(DEVICE)).square().mean())
     assert_same(dt.train(plain, accumulate=2, max_steps=5), dt.train(plain, max_steps=5), 1e-12)
     assert "not tested" not in capsys.readouterr().err
 
@@ -234,7 +237,7 @@ def test_a_rehearsal_is_three_calls_of_no_more_than_a_real_pass_in_the_runs_prec
 
     class Watched(Noisy):
         def step(self, batch):
-            calls.append((self.progress.step, len(batch[0]), torch.is_autocast_enabled("cpu")))
+            calls.append((self.progress.step, len(batch[0]), torch.is_autocast_enabled(DEVICE)))
             return super().step(batch)
 
     dt.train(Watched, samples=64, valid_samples=4, batch_size=32, accumulate=4, precision=precision)
@@ -247,7 +250,7 @@ def test_a_rehearsal_is_three_calls_of_no_more_than_a_real_pass_in_the_runs_prec
 def test_coupling_is_found_under_autocast(fails_in_full_precision):
     class Pairs(Noisy):
         def step(self, batch):
-            if fails_in_full_precision and not torch.is_autocast_enabled("cpu"):
+            if fails_in_full_precision and not torch.is_autocast_enabled(DEVICE):
                 raise torch.OutOfMemoryError
             return contrast(self.model(batch[0]))
 
@@ -344,7 +347,7 @@ def test_a_term_that_sets_in_later_is_found_at_one_step_however_the_run_is_resum
 @pytest.mark.parametrize("seed", range(3))
 def test_class_weights_are_found_although_their_class_is_rare(seed):
     def loss(app, batch):
-        return F.cross_entropy(app.model(batch[0]), batch[1], torch.tensor([1, 1, 20.0], dtype=torch.float64))
+        return F.cross_entropy(app.model(batch[0]), batch[1], batch[0].new_tensor([1, 1, 20]))
 
     labels = torch.where(torch.arange(48) == 7, 2, Y % 2)
     with pytest.raises(dt.ConfigError, match="with class weights"):
@@ -415,11 +418,11 @@ class Meddling(Noisy):
     def build_model(self):
         model = super().build_model()
         self.teacher, self.log, self.generator = copy.deepcopy(model).requires_grad_(False), [], random.Random(0)
-        self.shift = torch.zeros(6, requires_grad=True)
+        self.shift = torch.zeros(6, requires_grad=True, device=DEVICE)
         return model
 
     def step(self, batch):
-        self.data.train.dataset.seen[batch[2]] += 1
+        self.data.train.dataset.seen[batch[2].cpu()] += 1
         self.optimizer.param_groups[0]["weight_decay"] += 1e-3
         self.teacher[0].weight.data.mul_(0.9)
         self.teacher[4].weight.data = self.teacher[4].weight + 1
@@ -441,7 +444,7 @@ def test_nor_do_they_change_a_set_that_the_step_reaches_by_a_closure():
     samples = Logged()
 
     def step(self, batch):
-        samples.seen[batch[2]] += 1
+        samples.seen[batch[2].cpu()] += 1
         return Plain.step(self, batch[:2])
 
     dt.train(type("App", (on_data({"train": samples}, None),), {"step": step}), accumulate=2)

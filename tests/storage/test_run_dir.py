@@ -19,6 +19,7 @@ from dtrain.link import status as statuses
 
 
 @pytest.mark.quick
+@pytest.mark.cpu  # which checkpoint is the best depends on dropout's draws
 def test_the_run_folder_has_the_stated_files_and_its_config_repeats_the_run():
     run = dt.train(Noisy, max_ep=5, keep=2, tag="a/b $1", best_metric="top1", best_mode="min", own={"Key": [1, "${x}"]})
     assert run.run_dir.parent == Path("runs")

@@ -123,7 +123,7 @@ def test_it_depends_neither_on_the_jobs_nor_on_the_checkpoints_and_is_not_run_tw
 @pytest.mark.quick
 def test_its_threads_do_not_follow_the_jobs(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
-    ctx = dt.Trainer(Plain).ctx
+    ctx = dt.Trainer(Plain, device="cpu").ctx
     assert {Resources(ctx, jobs, 8, same_bits=True).threads for jobs in (None, 1, 2, 8)} == {4}
 
 

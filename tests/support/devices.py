@@ -12,6 +12,7 @@ DEVICE = os.environ.get(VARIABLE, "cpu")
 BEYOND_SIM = {
     "tests/compiling": "it has no compiler",
     "tests/sharding": "its ranks cannot all-gather or reduce-scatter",
+    "tests/test_optim.py::test_the_default_optimizer_is_fused_and_copes_with_sparse": "it has no sparse tensors",
 }
 
 

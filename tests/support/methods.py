@@ -93,7 +93,7 @@ def contrast(model, batch, gather=dt.gather):
     own = model.encode(x)
     a, b, labels = gather(F.normalize(own)), gather(F.normalize(model.encode(x.roll(1, 1)))), gather(labels)
     logits = model.temperature * a @ b.T - 0.3 * (labels[:, None] == labels)
-    return F.cross_entropy(logits, torch.arange(len(a))) + 0.1 * own.square().mean()
+    return F.cross_entropy(logits, torch.arange(len(a), device=a.device)) + 0.1 * own.square().mean()
 
 
 class CachedContrast(Plain):
@@ -121,14 +121,16 @@ class Agent:
 
     def play(self, model):
         with torch.no_grad():
-            best = int(model(torch.tensor(self.observation)).argmax())
+            best = int(model(torch.tensor(self.observation, device=model[0].weight.device)).argmax())
         action = random.randrange(2) if random.random() < 0.3 else best
         after, reward, ended, cut, _ = self.env.step(action)
         self.replay.append((self.observation, action, reward, after, ended))
         self.observation = self.env.reset()[0] if ended or cut else after
 
     def sample(self):
-        return torch.utils.data.default_collate(random.sample(self.replay, 8)) if len(self.replay) > 10 else None
+        if len(self.replay) <= 10:
+            return None
+        return [part.to(DEVICE) for part in torch.utils.data.default_collate(random.sample(self.replay, 8))]
 
 
 def temporal_difference(model, target, batch):
