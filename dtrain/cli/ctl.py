@@ -101,6 +101,7 @@ def _fork_by_hand(folder: Path, command: Command) -> str:
     if not why:
         return ""
     order = ForkOrder.model_validate(command.val)
+    order.expand_lr(start.settings)
     for key in order.settings:
         if key not in (*start.settings, "fork_lr"):
             raise ConfigError(f"{key} is not a setting.{did_you_mean(key, start.settings)}")

@@ -7,7 +7,7 @@ The kind `tb` reports training steps, `tm` a validation, and `ack` the result of
 import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
@@ -89,9 +89,14 @@ class ForkOrder(BaseModel):
                 raise ValueError(f"{f'{key}={text}'!r:.50} is not a setting and its value")
         return self
 
+    def expand_lr(self, known: Collection[str]) -> None:
+        """Take `lr` as short for fork_lr, unless it is among the `known` settings of the app."""
+        if "lr" not in known:
+            self.settings = {"fork_lr" if key == "lr" else key: text for key, text in self.settings.items()}
+
     @staticmethod
     def fields_in(words: Sequence[Any]) -> dict[str, Any]:
-        """The fields, still unchecked, that words such as ("1200", "lr=0.01") give. `lr` is short for fork_lr."""
+        """The fields, still unchecked, that words such as ("1200", "lr=0.01") give."""
         texts = [str(word) for word in words]
         at = texts.pop(0).replace(",", "") if texts and "=" not in texts[0] else "now"
         settings = {}
@@ -99,7 +104,7 @@ class ForkOrder(BaseModel):
             key, equals, value = text.partition("=")
             if not equals:
                 raise ConfigError(f"fork takes each setting as KEY=VALUE, not {text!r:.50}")
-            settings["fork_lr" if key == "lr" else key] = value.strip()
+            settings[key] = value.strip()
         return {"at": at, "settings": settings}
 
 

@@ -91,6 +91,7 @@ class ForkRequests:
         if by != USER:  # the fork's own hooks would ask again
             raise ConfigError("a hook cannot fork")
         order = ForkOrder.model_validate(command.val)
+        order.expand_lr(self._config.values)
         self._cluster.from_chief(lambda: self._check(order))
         if order.at == "now":
             try:

@@ -21,15 +21,12 @@ class Field(NamedTuple):
     """One setting in a form. `value` is the one that the run has now."""
 
     name: str
+    label: str
     value: str
     help: str = ""
     range: str = ""
     choices: tuple[str, ...] = ()
     weights: tuple[tuple[str, str], ...] = ()  # for a Mix: each source and its weight
-
-    @property
-    def label(self) -> str:
-        return "lr" if self.name == "fork_lr" else self.name
 
 
 def values_in_force(summary: RunSummary, step: int) -> dict[str, Any]:
@@ -89,7 +86,8 @@ def _fork_fields(declared: Mapping[str, DeclaredSetting], values: Mapping[str, A
 
 
 def _field(name: str, about: DeclaredSetting, values: Mapping[str, Any]) -> Field:
-    return Field(name, display.setting(values.get(name)), about.help, about.range, about.choices)
+    label = "lr" if name == "fork_lr" and "lr" not in values else name
+    return Field(name, label, display.setting(values.get(name)), about.help, about.range, about.choices)
 
 
 def _with_weights(field: Field, sources: list[str], weights: Any) -> Field:
