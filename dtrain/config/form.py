@@ -67,7 +67,8 @@ def _why_not_for_forks(config: Config, key: str) -> str:
     declared = config.schema.get(key)
     types = declared.types if declared else {type(config.values[key])}
     is_path = any(isinstance(kind, type) and issubclass(kind, PurePath) for kind in types)
-    if key in config.secrets or SecretStr in types:
+    is_named_as_secret = str in types and first_secret(key, "any text")
+    if key in config.secrets or SecretStr in types or is_named_as_secret:
         return "is a secret, which only a command line can give"
     if is_path or (str in types and _NAMES_A_PATH.search(key)):
         return "is a path, which only a command line can give"

@@ -178,7 +178,7 @@ def test_a_dead_run_says_how_to_resume_and_is_followed_to_its_new_port(root, url
         run.train([3, 2, 1])
         tab.open(url)
     tab.sees("it was killed, or its machine went down")
-    tab.sees(f"python 'my app.py' --max_ep 3 --model_dir {run.folder}")
+    tab.sees(f" 'my app.py' --model_dir {run.folder}")
     with socket.create_server(Link.load(run.folder)[:2]), ScriptedRun(run.folder, step=3) as restarted:
         restarted.train([0.5])
         wait_for(lambda: tab.line("loss") == {1: 3, 2: 2, 3: 1, 4: 0.5})

@@ -131,6 +131,7 @@ def test_live_settings_and_weights_are_set_from_the_page_and_a_failed_fork_says_
 
         tab.button("Try a change").click()
         fill(tab, flavour="sour")
+        assert not dialog_of(tab).locator("[data-key=api_key], [data-key=table], [data-key=host]").count()
         tab.button("Start the fork").click()
         dialog_of(tab).get_by_text("could not start: RuntimeError: no sour models").wait_for()
         tab.button("Close").click()
