@@ -46,6 +46,7 @@ class StoredSettings(BaseModel):
     workers: int
     threads: int
     channels_last: bool
+    secret_seed: int | None = None  # of private training's noise and batches, in place of the default random_seed
     layers: list[str] = []  # the classes of the model's layers, as it was built
     code: dict[str, str] = {}  # digests of the parts of the loss and of the layers' code and options, as built
     layers_at_end: list[str] = []  # if training has changed them
@@ -123,6 +124,7 @@ class RunSpec:
 
     def for_dry_run(self, **settings: Any) -> "RunSpec":
         """A copy with these settings on top of the run's, which neither resumes the run nor writes to it."""
+        settings.setdefault("random_seed", self.config.ctx.random_seed)  # so that private training repeats too
         given = [*self.given, *(GivenValue(key, value, "dry run") for key, value in settings.items())]
         return replace(self, config=self.configure(self.config.schema, given, self.stored), folder=None, stored=None)
 

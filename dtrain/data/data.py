@@ -274,6 +274,10 @@ class Data:
     def _speedups(self) -> list[Speedup]:
         return self.train.speedups() if self.train else []
 
+    def set_seed(self, seed: int) -> None:
+        """Choose the seed of the samples' order and draws, in place of `random_seed`. Call this before any read."""
+        self._set_placement(replace(self.placement, seed=seed))
+
     def set_channels_last(self, channels_last: bool) -> None:
         """Choose the memory format of image batches."""
         self._set_placement(replace(self.placement, channels_last=channels_last))

@@ -23,7 +23,7 @@ from dtrain.curves import Extent
 from dtrain.data import Data
 from dtrain.data.connect import connect
 from dtrain.data.splits.steps_only import NoData
-from dtrain.engine import sanity
+from dtrain.engine import private_training, sanity
 from dtrain.engine.divider import Divider
 from dtrain.engine.evaluator import Evaluator
 from dtrain.engine.hook_runner import HookRunner
@@ -48,6 +48,7 @@ from dtrain.metrics.meter import Meter
 from dtrain.model import finetune, meta
 from dtrain.model.average import WeightAverage
 from dtrain.model.averaged_view import AveragedView
+from dtrain.model.build_trace import BuildTrace
 from dtrain.model.modes import TrainingModes
 from dtrain.model.optimizers import load_optimizer_state
 from dtrain.progress import Progress
@@ -73,6 +74,7 @@ class Engine(NamedTuple):
     hooks: HookRunner
     losses: LossWatch
     divider: Divider
+    secret_seed: int | None  # of private training
 
 
 class _Built(NamedTuple):
@@ -84,6 +86,7 @@ class _Built(NamedTuple):
     curve: Any
     hooks: list[Hook]
     sharding: Sharding | None
+    secret_seed: int | None
 
 
 @contextmanager
@@ -157,6 +160,7 @@ def _build_estimator(
     services(estimator).providers["total_steps"] = partial(_total_steps, estimator)
     sharded = _build_modules(estimator, config, cluster, checkpoint, undo)
     optimizers = _build_optimizers(estimator, config, sharded)
+    secret_seed = private_training.use_secret_seed(spec, estimator, cluster, undo)
     metrics = _build_metrics(estimator, config)
     curve = _build_curve(estimator, config)
     hooks = _build_hooks(estimator, config)
@@ -172,7 +176,7 @@ def _build_estimator(
     sanity.check_update_methods(estimator)
     sanity.check_zip_steps(estimator)
     estimator.ctx = config.ctx
-    return _Built(estimator, optimizers, metrics, curve, hooks, sharded)
+    return _Built(estimator, optimizers, metrics, curve, hooks, sharded, secret_seed)
 
 
 def _build_engine(
@@ -202,7 +206,7 @@ def _build_engine(
     if runtime.compiler:
         checkpoint_entries["compiler"] = runtime.compiler
     state = TrainState(estimator, built.optimizers, average, modes, app, evaluator.scored, checkpoint_entries, cluster)
-    return Engine(state, runtime, steering, runner, evaluator, hooks, losses, divider)
+    return Engine(state, runtime, steering, runner, evaluator, hooks, losses, divider, built.secret_seed)
 
 
 def _stored_layout(spec: RunSpec, estimator: Estimator) -> bool | None:
@@ -263,9 +267,10 @@ def _build_modules(
     if is_sharded:
         undo.enter_context(process.retain_freed_memory(estimator.device, sharding.MMAP_THRESHOLD_IN_BUILD))
     seeding.seed(ctx.random_seed, estimator.device)  # again, so that the weights do not depend on what the data drew
-    model = _call(estimator, config, "model", nn.Module | Mapping)
-    estimator.model = nn.ModuleDict(model) if isinstance(model, dict) else model
-    estimator.loss_function = criteria.as_module(_call(estimator, config, "criterion"))
+    with BuildTrace() as trace:
+        model = _call(estimator, config, "model", nn.Module | Mapping)
+        estimator.model = nn.ModuleDict(model) if isinstance(model, dict) else model
+        estimator.loss_function = criteria.as_module(_call(estimator, config, "criterion"))
     starts_from_weights = ctx.init_from and estimator.fresh
     if starts_from_weights and is_sharded:
         weights = finetune.read_weights(ctx.init_from, lazy=True)
@@ -273,7 +278,7 @@ def _build_modules(
         weights = cluster.from_chief(lambda: finetune.read_weights(ctx.init_from))
     else:
         weights = weights_in(checkpoint) if checkpoint else {}
-    fill = meta.make_materializer(estimator, weights.get("model", {}))
+    fill = meta.make_materializer(estimator, weights.get("model", {}), trace)
     sharded = Sharding(estimator, config, cluster, fill, undo) if is_sharded else None
     for module in estimator.modules().values():
         fill(module)

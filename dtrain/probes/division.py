@@ -24,6 +24,7 @@ from dtrain.probes.rehearsal import RAN_OUT_OF_MEMORY, Autocast, Rehearsal, expl
 from dtrain.probes.scoring import ScoringRehearsal
 from dtrain.update import Objective
 from dtrain.utils import nests, seeding
+from dtrain.utils.libraries import is_opacus
 
 MAX_TESTED_PASSES = 4  # that a rank tests in mid-run
 _FUNCTION_ATTRIBUTE = "<step function>"
@@ -91,7 +92,7 @@ class DivisionGuard:
         step = self._estimator.progress.step
         if ranks * passes == 1 or (self._allowed and ranks == 1):  # several ranks still have to know of dt.gather
             return
-        if not self._allowed and self._uses_opacus():
+        if not self._allowed and any(map(is_opacus, self._optimizers())):
             raise ConfigError(
                 "Opacus clips and averages the gradients of one whole batch, so it takes neither accumulate nor several"
                 " ranks."
@@ -164,9 +165,6 @@ class DivisionGuard:
 
     def _optimizers(self) -> list[Optimizer]:
         return list(optim.flatten(self._estimator.optimizer).values())
-
-    def _uses_opacus(self) -> bool:
-        return any(type(optimizer).__module__.startswith("opacus") for optimizer in self._optimizers())
 
     def _passes(self, accumulate: int) -> int:
         """Return the number of passes to assume. Data that is batched by `length` may take several in any step."""

@@ -220,6 +220,7 @@ def _publish(
         workers=runtime.cluster.size,
         threads=torch.get_num_threads(),
         channels_last=runtime.channels_last,
+        secret_seed=loop.engine.secret_seed,
     )
     secrets = list(spec.config.secrets.values())
     stored.provenance = provenance.describe(spec.estimator, runtime.device, origin.argv, secrets)

@@ -2,6 +2,7 @@
 
 import sys
 import sysconfig
+from types import ModuleType
 
 _LIBRARY_PATHS = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen")
 
@@ -11,6 +12,19 @@ def is_library(module: str, file: str) -> bool:
     package = module.partition(".")[0]
     installed = file.startswith(_LIBRARY_PATHS) or "site-packages" in file or "dist-packages" in file
     return package == "dtrain" or installed or (not file and package in sys.stdlib_module_names)
+
+
+def is_user_module(value: object) -> bool:
+    """Whether a value is a module of the user's own: their script, or one from a file outside the libraries."""
+    if type(value) is not ModuleType:
+        return False
+    file = vars(value).get("__file__") or ""
+    return value.__name__ == "__main__" or (bool(file) and not is_library(value.__name__, file))
+
+
+def is_opacus(optimizer: object) -> bool:
+    """Whether an optimizer is one of Opacus's, or derives from one."""
+    return any(base.__module__.startswith("opacus.") for base in type(optimizer).__mro__)
 
 
 def is_data_frame(value: object) -> bool:

@@ -66,6 +66,7 @@ RNN_WEIGHT_LIST = "_flat_weights"
 OPTIMIZER_BOOKKEEPING = {  # attributes that torch changes on an optimizer, and that have no bearing on its updates
     "_opt_called", "_need_device_dtype_check_for_fused", "_warned_capturable_if_run_uncaptured",
 }  # fmt: skip
+RESET_METHODS = "reset_parameters", "_reset_parameters"
 COMPILED_PREFIX = "_orig_mod."  # the level that torch.compile adds to a parameter's name
 
 
@@ -110,7 +111,7 @@ def replacing_call(module: nn.Module, call: Callable[..., Any]) -> Iterator[None
 
 def reset_method(module: nn.Module) -> Callable[[], None] | None:
     """Return the method that initialises the module's parameters. In Attention and Transformer it is private."""
-    return getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+    return next((getattr(module, name) for name in RESET_METHODS if hasattr(module, name)), None)
 
 
 # torch: tensors and autograd

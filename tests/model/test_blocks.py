@@ -1,5 +1,7 @@
 """Finding blocks, checkpointing their activations, and building on `meta`: all that one process can show."""
 
+import copy
+
 import peft
 import pytest
 import torch
@@ -149,6 +151,61 @@ def test_lora_on_meta_starts_as_the_pretrained_model(capsys):
     assert "lm_head" not in capsys.readouterr().err
 
 
+class Initialized(nn.Module):
+    """Sets its weights in `__init__`, in each of the usual ways."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(7))
+        self.apply(self._init_weights)
+        self.layers[1].weight.data.mul_(100)
+        nn.init.trunc_normal_(self.layers[2].weight, std=0.3, a=-0.1, b=0.1)
+        nn.init.orthogonal_(self.layers[3].weight, gain=5)
+        self.layers[4].weight = nn.Parameter(torch.eye(64))
+        self.layers[5].bias.data = torch.full([64], 3.0)
+        with torch.no_grad():
+            self.layers[6].bias[:2] = torch.tensor([1.0, 2.0])
+        self.twin = copy.deepcopy(self.layers[1])
+        self.head = nn.Linear(64, 64, bias=False)
+        self.position = nn.Parameter(0.1 * torch.randn(64, 64))
+        self.late = nn.Parameter(torch.zeros(3))
+        self.mask = nn.Buffer(torch.ones(4, 4, dtype=torch.bool).tril())
+        if not self.late.is_meta:
+            self.reset_parameters()
+
+    def _init_weights(self, layer):
+        if isinstance(layer, nn.Linear) and layer.bias is not None:
+            nn.init.normal_(layer.weight, std=0.02)
+            nn.init.zeros_(layer.bias)
+
+    def reset_parameters(self):
+        nn.init.ones_(self.late)
+
+    def forward(self, x):
+        return self.head(x.repeat(1, 11)[:, :64])
+
+
+def test_on_meta_what_the_constructor_sets_is_kept():
+    class Own(Plain):
+        def build_model(self):
+            with torch.device("meta"):
+                return Initialized().double()
+
+    late = weights(dt.train(Own, lr_initial=0, max_steps=1))
+    for name, usual in Initialized().double().state_dict().items():
+        if name in ("layers.4.weight", "late", "mask") or name.endswith("bias"):
+            assert late[name].cpu().equal(usual), name
+        else:
+            assert late[name].std().item() == pytest.approx(usual.std().item(), rel=0.1), name
+    assert late["twin.weight"].equal(late["layers.1.weight"])
+    assert not late["layers.0.weight"].equal(late["layers.6.weight"])
+
+
+def test_a_model_that_came_on_meta_is_told_what_it_has_lost(capsys):
+    dt.fit(nn.Linear(2, 2, device="meta"), (torch.zeros(4, 2), torch.zeros(4).long()), max_steps=1)
+    assert "Only reset_parameters initialises weight" in " ".join(capsys.readouterr().err.split())
+
+
 def test_on_meta_blocks_differ_the_seed_counts_and_a_resume_is_exact():
     first, other = (weights(dt.train(Text, on_meta=True, lr_initial=0, max_steps=1, random_seed=s)) for s in (0, 1))
     assert not first["blocks.0.mlp.0.weight"].equal(first["blocks.1.mlp.0.weight"])
@@ -157,15 +214,15 @@ def test_on_meta_blocks_differ_the_seed_counts_and_a_resume_is_exact():
     assert_same(dt.train(Text, on_meta=True, model_dir="run"), dt.train(Text, on_meta=True))
 
 
-@pytest.mark.parametrize("value", [lambda: nn.Parameter(torch.ones(3)), lambda: nn.Buffer(torch.arange(3))])
-def test_on_meta_a_value_that_nothing_sets_is_refused_unless_it_is_loaded(value):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_on_meta_a_value_that_nothing_sets_is_refused_unless_it_is_loaded(dtype):
     class Own(Plain):
         place = "meta"
 
         def build_model(self):
             with torch.device(self.place):
                 model = super().build_model()
-                model.extra = value()
+                model.extra = nn.Buffer((torch.empty if self.place == "meta" else torch.ones)(3, dtype=dtype))
             return model
 
     with pytest.raises(dt.ConfigError, match="nothing gives extra a value"):
