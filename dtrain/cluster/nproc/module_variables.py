@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from dtrain.utils.libraries import is_library
+from dtrain.utils.libraries import is_user_module
 
 Variables = dict[tuple[str, str], bytes]  # pickled values, by a class's name or "", and the variable's
 
@@ -37,8 +37,7 @@ def assign(by_module: dict[str, Variables]) -> None:
 
 def _user_modules() -> Iterator[tuple[str, ModuleType]]:
     for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if type(module) is ModuleType else None
-        if file and name not in ("__main__", "__mp_main__") and not is_library(name, file):
+        if name not in ("__main__", "__mp_main__") and is_user_module(module):
             yield name, module
 
 

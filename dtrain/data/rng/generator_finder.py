@@ -1,9 +1,10 @@
 """Finding the random generators that data keeps, or that its code names as globals or in closures."""
 
 import random
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,16 @@ from dtrain.state import facets
 from dtrain.state.kinds import is_framework_code
 from dtrain.state.walker import ObjectGraph, WalkRules
 from dtrain.utils import seeding
+from dtrain.utils.libraries import is_user_module
 
 LARGE_CONTAINER = 256  # a container with more items is taken to hold samples
 
 _GENERATOR_TYPES = *seeding.GENERATOR_TYPES, np.random.SeedSequence
 _CONTAINERS = list, tuple, dict, set, deque
+# The names by which code looks up a computed name: among its globals, in an object, or in any module.
+_GLOBAL_LOOKUPS = {"globals", "eval"}
+_ATTRIBUTE_LOOKUPS = {"getattr", "vars", "__dict__", "attrgetter"}
+_MODULE_LOOKUPS = {"modules", "import_module", "__import__"}
 _WITHOUT_GLOBAL_GENERATORS = {"torchvision", "datasets", "transformers", "pandas", "PIL", "pyarrow", "torch_geometric"}
 
 
@@ -79,6 +85,7 @@ class GeneratorFinder:
         self._large_containers = [(items, length) for items, length in self._large_containers if len(items) == length]
         known = {id(items) for items, _ in self._large_containers}
         followed: set[Any] = set()
+        nameable: dict[str, Any] = {}
         graph = ObjectGraph(self._roots, WalkRules(stop=stops_search), known=known)
         graphs = [graph]  # kept alive, so that no id in `known` is used again
         new_packages = set(map(package_of, _code_in(graph))) - self._searched_packages
@@ -91,6 +98,9 @@ class GeneratorFinder:
                 if code not in followed and (package_of(code) in new_packages or not is_installed(code)):
                     followed.add(code)
                     add_under_unique_name(named, code.__qualname__, _objects_named_by(code))
+                    nameable |= _objects_nameable_by(code, graphs[0])
+            if not named:  # last, so that a generator which code names keeps that name
+                named, nameable = nameable, {}
             graph = ObjectGraph(named, WalkRules(stop=stops_search), known=known)
             graphs.append(graph)
 
@@ -107,6 +117,27 @@ def _objects_named_by(code: Any) -> dict[str, Any]:
     """
     facet = facets.Members() if isinstance(code, type) else facets.Scope()
     return {name: value for name, value in facets.pairs(list(facet.read(code))) if name != "__init__"}
+
+
+def _objects_nameable_by(code: Any, roots: ObjectGraph) -> dict[str, Any]:
+    """Return, by module, the variables that a function of the user's may look up by a computed name."""
+    if not isinstance(code, FunctionType) or is_installed(code):
+        return {}
+    names = set(facets.names_used(code.__code__))
+    modules: list[Any] = []
+    if names & _ATTRIBUTE_LOOKUPS:
+        modules += [*facets.Scope().read(code), *roots.instances(ModuleType)]
+    if names & _MODULE_LOOKUPS and names & _ATTRIBUTE_LOOKUPS:
+        modules += sys.modules.values()
+    namespaces = [vars(module) for module in modules if is_user_module(module)]
+    if names & _GLOBAL_LOOKUPS:
+        namespaces.append(code.__globals__)
+    return {
+        str(namespace.get("__name__")).replace("__mp_main__", "__main__"): {  # as a spawned worker calls the script
+            name: namespace[name] for name in sorted(namespace) if not name.startswith("__")
+        }
+        for namespace in namespaces
+    }
 
 
 def _code_in(graph: ObjectGraph) -> list[Any]:

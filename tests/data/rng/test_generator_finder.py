@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import sys
 from functools import partial
 
 import numpy as np
@@ -86,6 +87,23 @@ def from_a_closure():
     return lambda: rng.random()
 
 
+def by_global_name(name="rng"):
+    return globals()[name.upper()].random()
+
+
+def by_function_name(kind="global"):
+    return globals()[f"from_a_{kind}"]()
+
+
+def by_module_name(name="rng"):
+    return getattr(sys.modules[__name__], name.upper()).random()
+
+
+class InModule(Calling):
+    def __getitem__(self, row):
+        return getattr(self.draw, "rng".upper()).random()
+
+
 class Helped(Calling):
     shared = np.random.RandomState(0)
 
@@ -112,8 +130,23 @@ class Spawning(Calling):
         lambda: dt.data.Data(Calling(lambda: (0.0, 0)), transform=lambda x: x + from_a_global()),
         lambda: dt.data.Data(Spawning(np.random.default_rng(0))),
         lambda: dt.data.Data(Spawning(np.random.SeedSequence(0))),
+        lambda: dt.data.Data(Calling(by_global_name)),
+        lambda: dt.data.Data(Calling(by_function_name)),
+        lambda: dt.data.Data(InModule(sys.modules[__name__])),
     ],
-    ids=["global", "closure", "method", "partial", "class", "transform", "spawn", "sequence"],
+    ids=[
+        "global",
+        "closure",
+        "method",
+        "partial",
+        "class",
+        "transform",
+        "spawn",
+        "sequence",
+        "name",
+        "callee",
+        "module",
+    ],
 )
 def test_generators_that_code_names_or_spawns_do_not_depend_on_workers_or_on_what_was_read_before(make):
     def numbers(epoch, **options):
@@ -125,6 +158,11 @@ def test_generators_that_code_names_or_spawns_do_not_depend_on_workers_or_on_wha
     assert numbers(0).equal(first) and RNG.bit_generator.state == before
     data = make()
     assert numbers(1, workers=2).equal(second)
+
+
+def test_a_generator_is_found_in_a_module_that_is_itself_looked_up():
+    finder = GeneratorFinder({"set": Calling(by_module_name)})
+    assert finder.search() and RNG in finder.found.values()
 
 
 def test_a_generator_that_only_made_the_data_is_not_the_sets_own():
