@@ -187,9 +187,7 @@ class Schema(dict[str, Declaration]):
             raise ConfigError("An estimator's Settings must be a subclass: class Settings(dt.Settings).")
         self.settings = settings
         self.closed_sections: set[str] = set()  # sections that take only their declared keys
-        self.open_sections: dict[
-            str, Mapping[str, Any]
-        ] = {}  # declared sections that take any key, with their defaults
+        self.open_sections: dict[str, Mapping[str, Any]] = {}  # those that take any key, with their defaults
         self.shadowed: set[str] = set()  # dtrain's names that the app uses for something else
         for name, field in settings.model_fields.items():
             self._declare(name, field)

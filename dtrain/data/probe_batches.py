@@ -1,6 +1,6 @@
 """Batches of any chosen samples, which probes make without disturbing the run's own reading."""
 
-from contextlib import ExitStack, closing
+from contextlib import closing
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -15,12 +15,12 @@ from dtrain.data.order import EpochPlan, Indices
 from dtrain.data.placement import Placement
 from dtrain.data.reading.collate import Uncollated, stack_samples
 from dtrain.data.reading.pipeline import Pipeline
+from dtrain.data.rng.generator_finder import GeneratorFinder
 from dtrain.data.splits.base import Split
 from dtrain.data.splits.indexed import IndexedSplit
 from dtrain.data.splits.map_style import MapStyleSplit
 from dtrain.data.splits.memory import TensorSplit
 from dtrain.data.splits.stream import StreamSplit
-from dtrain.state import walker
 from dtrain.utils import nests, seeding
 
 
@@ -67,16 +67,14 @@ class ProbeBatches:
             single_rank.placement = replace(split.placement, cluster=Cluster(), accumulate=1, valid_passes=1)
             single_rank.refresh()  # or it would read ahead in the arrays of the epoch that is under way
             return _load_one_pass(single_rank, indices)
-        with seeding.fork_rng(split.placement.device), ExitStack() as undo:
-            seeding.seed(seed)
-            for name, generator in walker.find_instances(
-                {"collate": split.pipeline.collate}, seeding.GENERATOR_TYPES
-            ).items():
-                undo.callback(seeding.restore_generator, generator, seeding.generator_state(generator))
-                seeding.seed_generator(generator, seeding.derive_seed(seed, name))
+        with seeding.fork_rng(split.placement.device), seeding.RngStream(seed, self._collate_generators.rngs):
             samples = _clone([self._samples_by_index[index] for index in indices.tolist()])
             collate = split.pipeline.collate or stack_samples
             return split.pipeline.finish_pass(collate(samples), indices.tolist(), 0, split.placement)
+
+    @cached_property
+    def _collate_generators(self) -> GeneratorFinder:
+        return GeneratorFinder({"collate": self.split.pipeline.collate})
 
     @cached_property
     def _sources(self) -> list["ProbeBatches"]:

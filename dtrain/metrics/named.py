@@ -1,7 +1,7 @@
 """The built-in metrics. Each is a function of sums, so batches and ranks combine by adding.
 
 To add one, write the function that gives a batch's sums, and enter it in the table in `by_name`. Put its name in
-`_HIGHER_IS_BETTER` or `_LOWER_IS_BETTER`, and in the help of the setting `metrics`.
+utils/directions.py, and in the help of the setting `metrics`.
 """
 
 import math

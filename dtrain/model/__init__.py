@@ -1,1 +1,1 @@
-"""Operations on a model: loading and freezing weights, averaging, compiling, and the like."""
+"""Operations on a model: loading and freezing weights, averaging, activation checkpointing, and the like."""

@@ -17,9 +17,7 @@ from dtrain.errors import ConfigError
 from dtrain.utils import nests
 from dtrain.utils.seeding import CPU
 
-MAX_DRIFT = (
-    0.05  # by which a pass's rows may differ between two rounds, as kernels that are not deterministic make them
-)
+MAX_DRIFT = 0.05  # by which kernels that are not deterministic may make a pass's rows differ between two rounds
 _UNEQUAL_CALLS = "With accumulate, step must call dt.gather equally often in every pass."
 
 

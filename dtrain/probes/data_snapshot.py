@@ -24,9 +24,8 @@ class DataSnapshot:
         rules = WalkRules(
             lambda cls: issubclass(cls, (type, *_DATA_CLASSES)) or state_roots.is_saved_by_dtrain(cls), code=True
         )
-        if list(
-            ObjectGraph({"step": type(estimator).step}, rules).instances(_DATA_CLASSES)
-        ):  # through a global or a closure
+        named_by_step = ObjectGraph({"step": type(estimator).step}, rules)  # as a global, or in a closure
+        if list(named_by_step.instances(_DATA_CLASSES)):
             self._take_snapshot()
 
     @contextmanager

@@ -371,13 +371,3 @@ def format_path(path: Path) -> str:
             words.append(f"[{key!r}]")
         in_module_table = False
     return "".join(words)
-
-
-def find_instances(roots: Mapping[str, Any], kinds: Any, rules: WalkRules | None = None) -> dict[str, Any]:
-    """Return the reachable instances of these classes, by names that are the same at each start."""
-    graph = ObjectGraph(roots, rules)
-    found: dict[str, Any] = {}
-    for value in graph.instances(kinds):
-        name = graph.name(value)
-        found[f"{name} {len(found)}" if name in found else name] = value
-    return found

@@ -15,11 +15,16 @@ import pytest
 import torch
 from torch import nn
 
-from dtrain.state.walker import ObjectGraph, WalkRules, find_instances
+from dtrain.state.walker import ObjectGraph, WalkRules
 
 pytestmark = pytest.mark.quick
 
 SHARED = np.random.default_rng(0)
+
+
+def find_instances(roots, kinds, rules=None):
+    graph = ObjectGraph(roots, rules)
+    return {graph.name(value): value for value in graph.instances(kinds)}
 
 
 @dataclasses.dataclass(slots=True, frozen=True)

@@ -135,7 +135,7 @@ class StreamFeed(Feed):
 
     def __init__(self, name: str, split: Split, batch_size: int | None, workers: int) -> None:
         super().__init__(name, split, batch_size, workers)
-        self._walk: _Walk | None = None  # it outlasts a `load`, so that the next one need not seek
+        self._reader: _SequenceReader | None = None  # it outlasts a `load`, so that the next one need not seek
 
     @property
     def makes_batches(self) -> bool:
@@ -154,11 +154,11 @@ class StreamFeed(Feed):
             if take.end == take.start:
                 yield [None] * len(take.passes), mark
                 continue
-            if self._walk is None or (self._walk.sequence, self._walk.position) != (sequence, take.start):
+            if self._reader is None or (self._reader.sequence, self._reader.position) != (sequence, take.start):
                 self.release()
-                self._walk = _Walk(self, sequence, take.start, mark)
-            items = dict(enumerate(self._walk.take(take.end - take.start), take.start))
-            mark = self._walk.mark()
+                self._reader = _SequenceReader(self, sequence, take.start, mark)
+            items = dict(enumerate(self._reader.take(take.end - take.start), take.start))
+            mark = self._reader.mark()
             passes = [self.split.make_piece(items, range(start, end), seeds, epoch) for start, end in take.passes]
             yield passes, mark
 
@@ -166,12 +166,12 @@ class StreamFeed(Feed):
         self.release()
 
     def release(self) -> None:
-        if self._walk is not None:
-            self._walk.close()
-            self._walk = None
+        if self._reader is not None:
+            self._reader.close()
+            self._reader = None
 
 
-class _Walk:
+class _SequenceReader:
     """One read through a sequence of a stream, from a position on. It reads one item ahead, to know a lap's end."""
 
     def __init__(self, feed: StreamFeed, sequence: int, position: int, mark: Mark) -> None:

@@ -66,8 +66,8 @@ class MixSplit(MixtureSplit):
             drawn = sources.tolist()
             takes = []
             for number, first in enumerate(taken):
-                stretches = [(first + drawn[:a].count(number), first + drawn[:b].count(number)) for a, b in cuts]
-                takes.append(Take(first, first + drawn.count(number), stretches))
+                ranges = [(first + drawn[:a].count(number), first + drawn[:b].count(number)) for a, b in cuts]
+                takes.append(Take(first, first + drawn.count(number), ranges))
             taken = [take.end for take in takes]
             yield StepPlan(takes, cuts, sources)
 

@@ -69,8 +69,8 @@ class ZipSplit(MixtureSplit):
             takes = []
             for size in self._sizes:
                 first = step * size
-                stretches = [(first + start * size // rows, first + end * size // rows) for start, end in cuts]
-                takes.append(Take(first, first + size, stretches))
+                ranges = [(first + start * size // rows, first + end * size // rows) for start, end in cuts]
+                takes.append(Take(first, first + size, ranges))
             yield StepPlan(takes, passes)
 
     def _assemble(self, plan: StepPlan, loaded: list[list[Any]], place: Place, last: bool) -> Batch:

@@ -46,9 +46,7 @@ class IndexedSplit(Split):
         self.sampler: SamplerOrder | None = None
         self.source_digest = ""  # of a larger whole that the dataset was cut from, such as a table
         self._part: Indices | None = None  # the only indices that the split may use, as for a fold
-        self._subset: Indices | list[Indices] | None = (
-            None  # the indices, or the sampler's batches, that a limit leaves
-        )
+        self._subset: Indices | list[Indices] | None = None  # the indices or sampler's batches that a limit leaves
         self._first_plan: EpochPlan | None = None  # a sampler's first epoch, whose sizes stand for all
         self._columns: Columns | None = None  # the arrays that the samples come from, if they do
         self._active_epoch: _ActiveEpoch | None = None

@@ -93,10 +93,8 @@ def _import_name(name: Name) -> Any:
         raise LookupError(name) from None
     defining_package = str(getattr(found, "__module__", None) or package).partition(".")[0]
     is_reexported = defining_package != package and defining_package.lstrip("_") != package
-    if (
-        is_reexported and defining_package in sys.stdlib_module_names
-    ):  # or any module's imports would get round the allowlist
-        raise LookupError(name)
+    if is_reexported and defining_package in sys.stdlib_module_names:
+        raise LookupError(name)  # or any module's imports would get round the allowlist
     return found
 
 
