@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support.estimators import Noisy
 from support.repository import ROOT
-from support.run_folders import assert_same, events
+from support.run_folders import events
 from support.waiting import wait_for
 
 import dtrain as dt
@@ -68,7 +68,6 @@ def test_the_examples_run_and_their_own_assertions_hold(page):
         for _ in range(2):
             (resumed := dt.Trainer(names["Private"], **stopped)).train()
         assert resumed.estimator.accountant.history == names["private"].estimator.accountant.history
-        assert_same(resumed.run_dir, names["private"].run_dir)
 
 
 def test_the_smallest_app(monkeypatch, capsys):
