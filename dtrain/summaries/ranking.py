@@ -24,7 +24,7 @@ from dtrain.summaries.summary import TRAIN_LOSS
 AVERAGED_SETTINGS = ("random_seed", "fold")
 HIDDEN_SETTINGS = ("model_dir", "work_dir", "port", "dashboard", "gpu0")  # they say nothing in a comparison
 _MAY_DIFFER_IN_A_POINT = {*AVERAGED_SETTINGS, *OPERATIONAL_SETTINGS} - {"name", "tag", "data_dir"}
-_STATES_BY_RANK = ("finished", "steered", "pruned", "stopped", "waiting", "running", "paused", "dead", "failed")
+_STATES_BY_RANK = ("finished", "steered", "pruned", "stopped", *UNDER_WAY, "dead", "failed")
 _LOSING_STATES = ("pruned", "failed")
 _UNDER_WAY_RANK = _STATES_BY_RANK.index("pruned") - 0.5  # of a trial that has a score, and may still win
 _DESCENT_SETTINGS = (
@@ -138,6 +138,8 @@ class Ranking(Generic[R]):
         parents = {folder.parent for folder in folders.values()}
         self._placings = {parent: study_index.read_placings(parent) for parent in parents}
         self._origins = _find_origins(folders, self._placings)
+        for run in runs:
+            run.is_left_out = run in self._origins and self._origins[run].placing is None
         self.settings = {run: self._compared_settings(run) for run in runs}  # formatted as text
         self.differing_settings = _differing_settings(self.settings)
         self.points = [self._make_point(group) for group in self._group_repeats(runs)]
@@ -162,8 +164,7 @@ class Ranking(Generic[R]):
 
     def is_left_out(self, point: RankedPoint[R]) -> bool:
         """Whether a point's study no longer ranks it, as it had other code, other settings or another start."""
-        origin = self._origins.get(point.runs[0])
-        return origin is not None and origin.placing is None
+        return point.runs[0].is_left_out
 
     def studies(self) -> list[RankedStudy[R]]:
         """The studies that the runs are trials of."""

@@ -14,7 +14,7 @@ from dtrain.summaries.summary import RunSummary, finite_or_none
 
 AUTOMATIC_SENDERS = ("hook", "schedule")  # their changes follow from the settings, so they are no steering
 WAITING = "waiting"  # the state of a trial that its study has stopped at a rung, or has yet to begin
-UNDER_WAY = (WAITING, *LIVE)
+UNDER_WAY = (WAITING, "suspended", *LIVE)
 
 
 class SummarizedRun:
@@ -26,6 +26,7 @@ class SummarizedRun:
         self.name = name
         self.summary = RunSummary()
         self.status: Message = {"state": "running", "ts": time.time()}  # with the fields of status.json
+        self.is_left_out = False  # by its study, which has moved on to other code or settings. A Ranking sets this
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
@@ -39,7 +40,8 @@ class SummarizedRun:
     @property
     def state(self) -> str:
         state = shown_state(self.status)
-        return WAITING if state == "stopped" and self.summary.is_stopped_at_rung else state
+        is_waiting = state == "stopped" and self.summary.is_stopped_at_rung and not self.is_left_out
+        return WAITING if is_waiting else state
 
     @property
     def live(self) -> bool:

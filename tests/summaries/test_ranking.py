@@ -104,6 +104,34 @@ def test_a_point_does_not_win_before_all_its_trials_have_run():
 
 
 @pytest.mark.quick
+def test_a_trial_waits_only_for_a_study_that_still_has_it_and_the_page_follows_the_study():
+    with ScriptedRun(Path("study/a"), settings={"lr_initial": 1}) as run:
+        run.write("tm", s=1, top1=0.5, by_hand=True)
+        for action in ("validate", "stop"):
+            run.write("ack", a=action, ok=True, s=1, by="study")
+        run.end("stopped")
+    Path("study/a/trial.json").write_text('{"code": "old"}')
+    index = RunIndex([Path("study")])
+    for folder, expected in {"a": ("waiting", 0.5, ""), "other": ("stopped", None, "left out")}.items():
+        Path("study/study.json").write_text(json.dumps({"points": [[folder]]}))
+        (row,) = RunTable(index.ranking(), mean_of_seeds=False).rows
+        assert (row.state, row.score, row.standing) == expected
+
+
+@pytest.mark.quick
+def test_the_page_ranks_again_for_a_score_and_not_for_a_step():
+    with ScriptedRun(Path("runs/a")) as run:
+        index = RunIndex([Path("runs")])
+        first = index.ranking()
+        run.train([1.0])
+        index.catch_up()
+        assert index.ranking() is first and first.best is None
+        run.write("tm", s=1, top1=0.5, best=True)
+        index.catch_up()
+        assert index.ranking().best.score == 0.5
+
+
+@pytest.mark.quick
 def test_runs_on_other_data_or_with_another_loss_are_not_ranked_together(listed):
     def fit(name, valid_seed=1, scale=1.0, model=None, loss=nn.functional.mse_loss, **settings):
         train, valid = ((x, scale * x[:, :1]) for x, _ in (points(20), points(9, valid_seed)))
