@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from dtrain.compiling.blind_spots import refuse_blind_spots
 from dtrain.compiling.limits import MAX_TRACES, Limits
@@ -23,7 +23,7 @@ class CompiledModel:
     """
 
     def __init__(self, model: nn.Module, autotune: bool, on_failure: Callable[[Exception], None]) -> None:
-        self._options: dict[str, Any] = {"max_autotune": autotune, "guard_filter_fn": self._on_trace}
+        self._options = {"max_autotune": autotune}
         self._on_failure = on_failure
         self._has_failed = False
         self._has_traced = False
@@ -52,9 +52,13 @@ class CompiledModel:
         return refuse_blind_spots(guards)
 
     def _compile(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        options = dict(self._options)  # torch takes the filter out of it
         # Through a function of our own, since torch 2.11 skips a `forward` of torch's, such as Sequential's.
-        compiled = torch.compile(lambda *args, **kwargs: call(*args, **kwargs), dynamic=False, options=options)
+        compiled = torch.compile(
+            lambda *args, **kwargs: call(*args, **kwargs),
+            backend=self._compile_graph,
+            dynamic=False,
+            options={"guard_filter_fn": self._on_trace},
+        )
 
         def compiled_or_eager(*args: Any, **kwargs: Any) -> Any:
             if not self._has_failed:
@@ -63,8 +67,22 @@ class CompiledModel:
                 except Exception as error:
                     if not private.is_compiler_error(error):
                         raise
-                    self._has_failed = True
-                    self._on_failure(error)
+                    self._fail(error)
             return call(*args, **kwargs)
 
         return compiled_or_eager
+
+    def _compile_graph(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        """Leave a graph as it is if Inductor fails. The call cannot start again, as its part before a break has run."""
+        if not self._has_failed:
+            try:
+                return private.compile_with_inductor(module, inputs, self._options)
+            except Exception as error:
+                if not private.is_inductor_error(error):
+                    raise
+                self._fail(error)
+        return module.forward
+
+    def _fail(self, error: Exception) -> None:
+        self._has_failed = True
+        self._on_failure(error)

@@ -192,6 +192,17 @@ def is_compiler_error(error: BaseException) -> bool:
     return type(error).__module__.startswith(("torch._dynamo.", "torch._inductor."))
 
 
+def compile_with_inductor(module: Any, inputs: list[Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """Do what Dynamo's default back end does with a graph."""
+    compile_fx = _required("torch._inductor.compile_fx:compile_fx", "the setting compile")
+    return compile_fx(module, inputs, config_patches=options)
+
+
+def is_inductor_error(error: BaseException) -> bool:
+    """Whether Inductor has failed. Dynamo's exceptions pass through it too, and some only ask for another trace."""
+    return type(error).__module__.startswith("torch._inductor.")
+
+
 def trace_refusal(reason: str) -> Exception:
     """Return the error that has Dynamo run a function eagerly, or with `fullgraph` give up."""
     return _required("torch._dynamo.exc:Unsupported", "the setting compile")(reason)

@@ -12,9 +12,11 @@ from support.hooks import At, hooked, stop_at
 from support.run_folders import assert_same, weights
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor import exc
 
 import dtrain as dt
 from dtrain.compiling import limits
+from dtrain.utils import private
 
 
 class Reading(Plain):
@@ -47,6 +49,28 @@ def test_a_model_draws_what_it_draws_in_eager_mode(counts):
             return Jittering().double()
 
     assert_same(dt.train(Drawing, compile=True, max_ep=1), dt.train(Drawing, max_ep=1), 1e-12)
+
+
+def test_a_call_is_not_made_twice_if_the_compiler_fails_after_a_graph_break(counts, capsys, monkeypatch):
+    class Breaking(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += self.training
+            print(end="")
+            return super().forward(x) / self.calls
+
+    class App(Reading):
+        def build_model(self):
+            return Breaking(6, 3).double()
+
+    def fail(*_):
+        raise exc.InductorError(exc.InvalidCxxCompiler(), None)
+
+    with monkeypatch.context() as patch:  # which has to end before the patch of `counts` does
+        patch.setattr(private, "compile_with_inductor", fail)
+        assert_same(dt.train(App, compile=True, max_ep=1), dt.train(App, max_ep=1), 1e-12)
+    assert "".join(capsys.readouterr()).count("this machine has no compiler") == 1
 
 
 def test_a_layers_first_hook_is_obeyed(counts):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from dtrain.compiling import graph_runner, programs, tracing
+from dtrain.utils import private
 
 
 @dataclass
@@ -31,12 +32,7 @@ def counting(inductor=False):
     def counted_compile(function, options=None, **arguments):
         is_program = options is not None and "cpp_wrapper" in options
         counts.programs += is_program
-        if inductor or options is None or "backend" in arguments:
-            return compile_(function, options=options, **arguments)
-        if is_program:
-            return function
-        options = {"guard_filter_fn": options["guard_filter_fn"]}
-        return compile_(function, backend="aot_eager", options=options, **arguments)
+        return function if is_program and not inductor else compile_(function, options=options, **arguments)
 
     def counted_trace(module):
         counts.traces += 1
@@ -52,6 +48,8 @@ def counting(inductor=False):
         patch.setattr(torch, "compile", counted_compile)
         patch.setattr(tracing, "TracedGraph", counted_trace)
         patch.setattr(graph_runner.GraphRunner, "_run", counted_run)
+        if not inductor:
+            patch.setattr(private, "compile_with_inductor", lambda module, inputs, _: module.forward)
         yield counts
     forget_compiled_code()
 

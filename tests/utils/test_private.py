@@ -93,6 +93,13 @@ def test_the_compilers_errors_and_graphs_are_recognised():
     assert not private.is_missing_compiler(untraceable.value)
     assert private.is_missing_compiler(exc.InductorError(exc.InvalidCxxCompiler(), None))
     assert private.is_missing_compiler(exc.TritonMissing(None))
+    assert private.is_inductor_error(exc.TritonMissing(None)) and not private.is_inductor_error(untraceable.value)
+
+
+@pytest.mark.slow
+def test_inductor_compiles_a_graph_from_dynamo():
+    backend = partial(private.compile_with_inductor, options={"max_autotune": False})
+    assert torch.compile(lambda x: 2 * x + 1, backend=backend)(torch.ones(1)) == 3
 
 
 @pytest.mark.medium
