@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -170,6 +171,26 @@ def test_under_horovodrun_the_commands_have_its_words(tmp_path, capsys):
     in_fresh_shell(re.search("To resume: (.*)", parent.printed())[1])
     assert [events(run, "start")[-1]["workers"] for run in Path("runs").iterdir()] == [2, 2]
     assert_same(weights("runs/a"), weights(f"runs/a-at-{PAUSE_STEP}"))
+
+
+@pytest.mark.slow
+def test_a_parent_keeps_the_checkpoint_of_a_starting_fork_and_may_finish_first(tmp_path):
+    gate = "import sys, time\nwhile '--fork_at=12@0' in sys.argv and not Path('go').exists():\n    time.sleep(0.05)\n"
+    script = APP.replace("class PauseParent", f"{gate}class PauseParent")
+    with paused_app(tmp_path, "--keep=1", script=script) as parent, ThreadPoolExecutor() as pool:
+        with Client(parent.folder) as client:
+            answer = pool.submit(client.send, "fork", timeout=600)
+            try:
+                wait_for(Path("runs/a-fork-1").exists)
+                assert ctl("runs/a", "resume") == 0
+                assert parent.wait() == 0
+            finally:
+                Path("go").touch()
+            assert answer.result()["starting"]
+        assert "These forks train on" in parent.printed()
+        wait_until("runs/a-fork-1", "finished")
+    assert [start["s"] for start in events("runs/a-fork-1", "start")] == [PAUSE_STEP]
+    assert_same(weights("runs/a-fork-1"), weights("runs/a"))
 
 
 @pytest.mark.slow
