@@ -13,6 +13,7 @@ from dtrain.link.client import Client
 from dtrain.link.folders import find_runs, status_of
 from dtrain.link.messages import Command, ForkOrder
 from dtrain.link.status import STATUS, is_live, is_locked, shown_state
+from dtrain.summaries.study_index import STUDY_INDEX
 
 # The commands that `dtrain ctl` accepts, with their help. `Command` says how to add one.
 USAGE = {
@@ -76,6 +77,12 @@ def _refresh(folder: Path) -> None:
 def _read_status(folder: Path) -> dict[str, Any]:
     """A run's status. One from the store was written before the checkpoint that came with it had been sent."""
     status = status_of(folder)
+    if status["state"] == "stopped" and (folder.parent / STUDY_INDEX).exists():
+        from dtrain.summaries.ranking import Ranking
+        from dtrain.summaries.run import WAITING, SummarizedRun
+
+        if Ranking([SummarizedRun.from_folder(folder)]).runs[0].state == WAITING:
+            status |= {"state": WAITING, "reason": "for its study"}
     if url_of(folder) and status.get("remote"):
         from dtrain.remote.working_copy import WorkingCopy
 

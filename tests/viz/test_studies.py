@@ -94,7 +94,7 @@ dt.sweep(Held, {"errors": ["3/3", "1/1", "2/2", "4/4", "5/5"]}, prune=True, jobs
 """
 
 
-def test_trials_at_a_rung_are_waiting_with_their_scores_and_the_study_says_how_far_it_is(root, url, tab):
+def test_trials_at_a_rung_are_waiting_with_their_scores_and_the_study_says_how_far_it_is(root, url, tab, capsys):
     Path("app.py").write_text(HELD_STUDY)
     with subprocess.Popen([sys.executable, "app.py", root / "s"], stderr=subprocess.DEVNULL) as study:
         try:
@@ -104,6 +104,8 @@ def test_trials_at_a_rung_are_waiting_with_their_scores_and_the_study_says_how_f
             tab.sees("Study s running 0 of 5 trials ended, 2 not begun. The next halving is at 12.5% of their steps.")
             tab.button(tab.listed()[0]).click()
             tab.sees("Its best error so far is 1.")
+            assert main(["ctl", str(root / tab.listed()[0]), "status"]) == 0
+            assert "waiting (for its study)" in capsys.readouterr().out
             assert "To resume" not in tab.page.locator(".summary").inner_text()
             assert "stopped" not in tab.page.locator("main").inner_text()
         finally:

@@ -256,7 +256,7 @@ class Chart {
     const rows = []
     for (const { x, color, label } of this.marks.filter(({ caption }) => caption).reverse()) {
       const hasRoom = !rows.length || this.xToPixel(rows.at(-1).x) - this.xToPixel(x) >= CAPTION_PIXELS
-      if (hasRoom) rows.push({ x, y: this.yAtHeight(0.03), color, text: label.slice(0, MAX_CAPTION_LENGTH) })
+      if (hasRoom) rows.push({ x, y: this.yAtHeight(0.03), color, text: shorten(label) })
     }
     return rows
   }
@@ -318,6 +318,14 @@ class Chart {
     }
     showTooltip(rows.slice(0, MAX_TOOLTIP_ROWS), pointer, x)
   }
+}
+
+// A caption loses its middle, since a number that lost its end would read as another.
+function shorten(label) {
+  if (label.length <= MAX_CAPTION_LENGTH) return label
+  const lastWord = label.slice(label.lastIndexOf(" ") + 1)
+  const end = lastWord.length < MAX_CAPTION_LENGTH - 6 ? ` ${lastWord}` : ""
+  return `${label.slice(0, MAX_CAPTION_LENGTH - end.length - 1)}…${end}`
 }
 
 function setTicks(axis, ticks, format) {
