@@ -93,7 +93,7 @@ class Mining(Plain):
 
     def step(self, batch):
         losses = torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1], reduction="none")
-        self.hardness[batch[2]] = losses.detach() ** 4
+        self.hardness[batch[2].cpu()] = losses.detach().cpu() ** 4
         return losses.mean()
 
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
+from support.devices import DEVICE
 from support.estimators import Noisy, Plain, points
 from support.hooks import At, Once, by_hand, hooked, stop_at
 from support.object_graphs import THINGS, Attrs, Box, Pair, Slotted, content
@@ -119,11 +120,11 @@ def at_step_7(change):
 
 
 def swap_activation(trainer):
-    trainer.model[2] = nn.PReLU().requires_grad_(False)
+    trainer.model[2] = nn.PReLU(device=DEVICE).requires_grad_(False)
 
 
 def swap_head(trainer):
-    old, trainer.model[4] = trainer.model[4], nn.Sequential(nn.Linear(12, 5), nn.Linear(5, 3))
+    old, trainer.model[4] = trainer.model[4], nn.Sequential(nn.Linear(12, 5), nn.Linear(5, 3)).to(DEVICE)
     group = trainer.optimizer.param_groups[0]
     kept = [param for param in group["params"] if all(param is not own for own in old.parameters())]
     group["params"] = [*kept, *trainer.model[4].parameters()]
@@ -226,7 +227,7 @@ def test_a_module_is_trained_and_saved_wherever_it_is_kept(hold):
 
     heads = []
     result = assert_exact(lambda: Headed)
-    assert not heads[0].weight.equal(heads[1].weight)
+    assert not heads[0].weight.cpu().equal(heads[1].weight.cpu())
     assert len(result.modules) == 3
 
 
@@ -298,7 +299,7 @@ def test_an_optimizers_own_attributes():
             super().step()
             self.count += 1
             for param in self.param_groups[0]["params"]:
-                param.data += torch.randn(param.shape, generator=self.noise) / 100 / self.count
+                param.data += torch.randn(param.shape, generator=self.noise).to(DEVICE) / 100 / self.count
 
     class Sampling(Noisy):
         def build_optimizer(self):

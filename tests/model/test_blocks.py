@@ -7,6 +7,7 @@ import pytest
 import torch
 import torchvision
 import transformers
+from support.devices import on_cpu
 from support.estimators import Noisy, Plain
 from support.hooks import hooked, stop_at
 from support.run_folders import assert_same, weights
@@ -134,7 +135,7 @@ def test_checkpointing_without_blocks_is_refused():
 def test_a_model_on_meta_starts_as_its_class_would_start_it(make):
     estimator = type("Built", (Pretrained,), {"make": staticmethod(make)})
     late, usual = (dt.train(estimator, on_meta=meta, lr_initial=0, max_steps=1).model for meta in (True, False))
-    assert late.lm_head.weight.is_set_to(late.get_input_embeddings().weight) == (make is gpt2)
+    assert (late.lm_head.weight.data_ptr() == late.get_input_embeddings().weight.data_ptr()) == (make is gpt2)
     torch.testing.assert_close(dict(late.named_buffers()), dict(usual.named_buffers()))
     for ours, theirs in zip(late.parameters(), usual.parameters(), strict=True):
         assert ours.square().mean().sqrt().item() == pytest.approx(theirs.square().mean().sqrt().item(), rel=0.3)
@@ -146,7 +147,7 @@ def test_lora_on_meta_starts_as_the_pretrained_model(capsys):
     estimator = type("Adapted", (Pretrained,), {"make": staticmethod(lambda: peft.get_peft_model(gpt2(), adapters))})
     model = dt.train(estimator, on_meta=True, init_from="base", lr_initial=0, max_steps=1).model
     tokens = torch.arange(5)[None]
-    torch.testing.assert_close(model(tokens).logits, base(tokens).logits)
+    torch.testing.assert_close(on_cpu(model)(tokens).logits, base(tokens).logits)
     assert all(param.any() for name, param in model.named_parameters() if "lora_A" in name)
     assert "lm_head" not in capsys.readouterr().err
 

@@ -18,6 +18,8 @@ from dtrain.model import onednn_matmul
 
 ONEDNN = "mkldnn::_linear_pointwise"
 
+pytestmark = pytest.mark.cpu
+
 
 def calls(function, name):
     """The shapes of the first input of each call to an operator."""

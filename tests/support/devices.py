@@ -13,6 +13,9 @@ BEYOND_SIM = {
     "tests/compiling": "it has no compiler",
     "tests/sharding": "its ranks cannot all-gather or reduce-scatter",
     "tests/test_optim.py::test_the_default_optimizer_is_fused_and_copes_with_sparse": "it has no sparse tensors",
+    "tests/tools/test_dry_run.py::test_looking_leaves_the_run_and_the_users_model_as_they_were[summary]": (
+        "it lacks the BatchNorm kernel that torch counts FLOPs through"
+    ),
 }
 
 

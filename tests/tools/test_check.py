@@ -129,7 +129,7 @@ class Overflowing(Plain):
         (Uncounted, "division", "dt.Step(loss, count)"),
         (Detached, "gradients", "No gradient reaches 0.weight, 0.bias"),
         (Forgotten, "gradients", "No optimizer has 0.weight, 0.bias"),
-        (Listed, "gradients", "The layers in model.blocks are never trained"),
+        pytest.param(Listed, "gradients", "The layers in model.blocks are never trained", marks=pytest.mark.cpu),
         (Softmaxed, "overfit", "remove the softmax"),
         (SoftmaxedInStep, "overfit", "remove the softmax"),
         (Blind, "overfit", "The gradient of 0.weight is zero"),

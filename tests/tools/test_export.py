@@ -112,7 +112,7 @@ def test_an_estimators_own_export_has_the_checkpoints_weights():
             torch.save(self.model.state_dict(), output)
 
     trainer = trained(Own)
-    torch.testing.assert_close(torch.load(trainer.export(checkpoint="latest")), weights(trainer.run_dir))
+    torch.testing.assert_close(torch.load(trainer.export(checkpoint="latest"), "cpu"), weights(trainer.run_dir))
 
 
 def test_an_export_has_no_secret_that_the_data_was_described_with():

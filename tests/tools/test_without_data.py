@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from support.devices import on_cpu
 from support.run_folders import assert_same
 from torch import nn
 
@@ -35,7 +36,7 @@ def trained(app, keep_data=False):
     result = dt.train(app, max_ep=2, batch_size=8)
     if not keep_data:
         Path("training.pt").unlink()
-    return result.best_model, dt.Trainer(app, model_dir=result.run_dir)
+    return on_cpu(result.best_model), dt.Trainer(app, model_dir=result.run_dir)
 
 
 def exported(trainer, **options):
@@ -143,7 +144,7 @@ class Centred(Own):
         return self.model(self.centred(inputs))
 
     def centred(self, inputs):
-        return inputs - self.centre
+        return inputs - torch.as_tensor(self.centre).to(inputs)
 
 
 class OwnPrediction(Own):
@@ -154,7 +155,7 @@ class OwnPrediction(Own):
         return super().build_data()
 
     def predict_step(self, batch):
-        return self.model(batch - self.centre)
+        return self.model(batch - torch.as_tensor(self.centre).to(batch))
 
 
 STATISTICS = {}
@@ -170,7 +171,7 @@ class Global(Own):
         return super().build_data()
 
     def forward(self, inputs):
-        return self.model(inputs - STATISTICS.get("centre", 0))
+        return self.model(inputs - torch.as_tensor(STATISTICS.get("centre", 0)).to(inputs))
 
 
 class Shared(Own):
@@ -181,7 +182,7 @@ class Shared(Own):
         return super().build_data()
 
     def forward(self, inputs):
-        return self.model(inputs - sum(self.centres))
+        return self.model(inputs - torch.as_tensor(sum(self.centres)).to(inputs))
 
 
 @pytest.mark.parametrize(
