@@ -1,14 +1,24 @@
-"""Refusing a trace that uses an object whose changes would be lost."""
+"""What Dynamo would miss: settings that make it look, and the refusal of a trace whose changes would be lost."""
 
 import random
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from dtrain.utils import private
+
+
+@contextmanager
+def careful_tracing(**settings: Any) -> Iterator[None]:
+    """Apply these settings of `torch.compiler.config`, and those that keep a trace true to eager mode."""
+    settings["skip_tensor_guards_with_matching_dict_tags"] = False  # or a parameter that is frozen later would train on
+    with torch.compiler.config.patch(settings), private.keeping_numpy_rng():  # type: ignore[attr-defined]
+        yield
 
 
 def refuse_blind_spots(guards: Sequence[Any]) -> list[bool]:

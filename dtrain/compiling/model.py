@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from dtrain.compiling.blind_spots import refuse_blind_spots
+from dtrain.compiling.blind_spots import careful_tracing, refuse_blind_spots
 from dtrain.compiling.limits import MAX_TRACES, Limits
 from dtrain.utils import private
 
@@ -39,8 +39,7 @@ class CompiledModel:
             torch.compiler.reset()
         self._has_traced = False
         with ExitStack() as undo:
-            undo.enter_context(torch.compiler.config.patch(recompile_limit=_RECOMPILE_LIMIT))  # type: ignore[attr-defined]
-            undo.enter_context(private.keeping_numpy_rng())
+            undo.enter_context(careful_tracing(recompile_limit=_RECOMPILE_LIMIT))
             for module, call in self._calls.items():
                 undo.enter_context(private.replacing_call(module, call))
             yield

@@ -13,12 +13,11 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, fx
 
-from dtrain.compiling.blind_spots import refuse_blind_spots
+from dtrain.compiling.blind_spots import careful_tracing, refuse_blind_spots
 from dtrain.compiling.traced_graph import TracedGraph, mark_loss
 from dtrain.estimator import Estimator, call_step, call_valid_step
 from dtrain.metrics.meter import Step
 from dtrain.update import Objective
-from dtrain.utils import private
 
 GraphRunner = Callable[[TracedGraph, Sequence[Any]], Sequence[Any]]  # from a graph's arguments to its outputs
 
@@ -45,8 +44,7 @@ class DynamoSettings:
             "accumulated_recompile_limit": config.accumulated_recompile_limit + len(_graphs),
             "allow_unspec_int_on_nn_module": True,  # so that a layer's counter becomes an input too
         }
-        self._patch.enter_context(config.patch(settings))  # type: ignore[attr-defined]
-        self._patch.enter_context(private.keeping_numpy_rng())
+        self._patch.enter_context(careful_tracing(**settings))
 
     def close(self) -> None:
         self._patch.close()

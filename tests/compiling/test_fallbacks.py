@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import subprocess
 import sys
 from collections import deque
@@ -153,7 +154,7 @@ class SettingItsRate(Plain):
 @pytest.mark.parametrize(
     ("estimator", "reason"),
     [
-        (Shuffling, "random"),
+        (Shuffling, "random|at test_fallbacks.py:"),
         (DrawingInNumpy, "at test_fallbacks.py:"),
         (Smoothing, "deque"),
         (SettingItsRate, "uses the optimizer"),
@@ -166,7 +167,7 @@ class SettingItsRate(Plain):
 def test_the_model_is_compiled_alone(counts, capsys, estimator, reason):
     compiled = dt.train(estimator, compile=True)
     (line,) = said(capsys)
-    assert "Only the model" in line and reason in line
+    assert "Only the model" in line and re.search(reason, line)
     assert_same(compiled, dt.train(estimator), 1e-11)
 
 

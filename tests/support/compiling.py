@@ -60,5 +60,5 @@ class Counted(nn.Linear):
     calls = 0
 
     def forward(self, x):
-        self.calls += self.training
+        self.calls += int(self.training)
         return super().forward(x) * (1 + 1 / self.calls if self.calls > 5 else 1)
