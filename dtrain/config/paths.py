@@ -50,6 +50,15 @@ def run_path(path: str | PathLike[str]) -> Path:
     return _working_copies().joinpath(scheme, "" if has_host else _NO_HOST, *names)
 
 
+def require_utf8(path: Path) -> None:
+    """Raise ConfigError if a path cannot be written as text, as a run's record needs."""
+    whole = str(path.absolute())
+    try:
+        whole.encode()
+    except UnicodeEncodeError:
+        raise ConfigError(f"The path {whole!a} is not UTF-8, so a run cannot record it. Rename it.") from None
+
+
 def url_of(path: Path) -> str | None:
     """The URL that a path in a working copy stands for, or None for any other path."""
     root = _working_copies()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from dtrain.cluster.join import join_cluster
 from dtrain.cluster.local import Cluster
 from dtrain.config.config import Config
-from dtrain.config.paths import address_of
+from dtrain.config.paths import address_of, require_utf8
 from dtrain.config.schema import Schema
 from dtrain.config.sources import GivenValue, Sources
 from dtrain.config.spec import RunSpec, StoredSettings
@@ -38,6 +38,9 @@ def resolve(
     folder, stored, edits = cluster.from_chief(lambda: _find_run(early, folder))
     config = RunSpec.configure(schema, [*edits, *given], stored)
     _refuse_overridden_edits(config, edits)
+    for value in (Path.cwd(), *config.values.values()):
+        if isinstance(value, Path):
+            require_utf8(value)
     return RunSpec(estimator, [*edits, *given], config, folder, stored), cluster
 
 

@@ -1,5 +1,6 @@
 """A URL stands for a working copy, or is refused. It never becomes a local folder of its name."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,17 @@ def test_as_a_setting(key, url):
     with pytest.raises(dt.ConfigError, match="it is a URL"):
         dt.sweep(Plain, {"momentum": [0.5]}, **{key: url})
     assert exit_status(Plain, f"--{key}", url) == 2
+
+
+def test_a_folder_whose_name_is_not_utf8_is_refused_before_anything_is_written(monkeypatch):
+    folder = Path(os.fsdecode(b"caf\xe9"))
+    with pytest.raises(dt.ConfigError, match=r"caf.*is not UTF-8"):
+        dt.train(Plain, model_dir=folder)
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    with pytest.raises(dt.ConfigError, match=r"caf.*is not UTF-8"):
+        dt.train(Plain)
+    assert not list(Path().iterdir())
 
 
 def test_an_apps_own_path_is_not_mangled():
