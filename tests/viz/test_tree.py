@@ -49,7 +49,7 @@ def test_the_tree_lists_checkpoints_branches_and_forks_and_acts_on_them(root, ur
         branch = [kept("50a", branch=90), kept("90", "branch left at 90", branch=90, score=0.125)]
         run.write("save", checkpoints=[20, 50], pinned=20, kept=line + branch)
         parent = {"run": str(run.folder), "step": 20}
-        ScriptedRun(root / "a-at-20", step=20, parent=parent, settings={"optim": "Adam"}).end("finished")
+        ScriptedRun(root / "a-at-20", step=20, parent=parent, settings={"optim": "Adam", "port": 1}).end("finished")
         for name, line_of_parent in (("of-branch", 0), ("of-line", 1)):
             ScriptedRun(root / name, step=45, parent=parent | {"step": 45, "line": line_of_parent}).end("finished")
         tab.open(url + "#focus=a")
@@ -60,7 +60,7 @@ def test_the_tree_lists_checkpoints_branches_and_forks_and_acts_on_them(root, ur
             ["20", "0.75", "before lr 50"],
             ["90", "0.125", "branch left at 90"],
             ["50", "-", ""],
-            ["20", "-", "forked as a-at-20 finished optim = Adam"],
+            ["20", "-", "forked as a-at-20 finished optim Adam"],
             ["45", "-", "forked as of-branch finished"],
             ["45", "-", "forked as of-line finished"],
         ]

@@ -51,8 +51,8 @@ def render(run: RunSource, runs: Collection[RunSource], sender: CommandSender) -
     forks = [other for other in runs if run.folder and parent_folder(other) == run.folder]
     forks.sort(key=lambda fork: not fork.live)
     own_parent = parent_folder(run)
-    rows = [_describe(run, other) for other in runs if own_parent and other.folder == own_parent]
-    rows += [_describe(fork, run) for fork in forks[:MAX_ROWS]]
+    rows = [describe_fork(run, other) for other in runs if own_parent and other.folder == own_parent]
+    rows += [describe_fork(fork, run) for fork in forks[:MAX_ROWS]]
     answers = {
         each.name: status
         for row in rows
@@ -62,7 +62,8 @@ def render(run: RunSource, runs: Collection[RunSource], sender: CommandSender) -
     return templates.render("try.forks", run, rows, answers) if rows else ""
 
 
-def _describe(fork: RunSource, parent: RunSource) -> ForkRow:
+def describe_fork(fork: RunSource, parent: RunSource) -> ForkRow:
+    """What a fork has changed, and which of that its parent can take."""
     assert fork.summary.start.parent
     step = fork.summary.start.parent.step
     live = {name for name, about in parent.summary.start.declared.items() if about.live}

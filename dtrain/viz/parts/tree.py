@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from dtrain.viz import templates
-from dtrain.viz.parts.forks import parent_folder
+from dtrain.viz.parts.forks import describe_fork, parent_folder
 from dtrain.viz.parts.lanes import lay_out
 from dtrain.viz.runs.sources import RunSource
 
@@ -13,11 +13,11 @@ def render(run: RunSource, step: int, runs: Iterable[RunSource], served: bool) -
     summary = run.summary
     runs_by_folder = {other.folder: other for other in runs}
     forks = [
-        (other, fork_point.step)
+        (other, fork_point.step, describe_fork(other, run).changes)
         for other in runs_by_folder.values()
         if (fork_point := other.summary.start.parent) and parent_folder(other) == run.folder
     ]
-    lanes = lay_out(run, step, [fork for fork, _ in forks])
+    lanes = lay_out(run, step, [fork for fork, _, _ in forks])
     parent = summary.start.parent
     if not (summary.checkpoints or forks or parent):
         return ""
