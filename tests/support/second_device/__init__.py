@@ -3,8 +3,8 @@
 The CPU's kernels do its work. But like a GPU it refuses mixed devices, has its own generator and autocast, and runs out
 of memory. It also counts the reads by the host. Ranks can sum and broadcast its tensors, over Gloo.
 
-Its limits: it has no sparse tensors, compiler, graphs or `torch.Generator`, and cannot be sharded. Its streams never
-overlap, so it shows no race, and nothing of speed.
+Its limits: it has no sparse tensors, compiler or graphs, and cannot be sharded. Its streams never overlap, so it
+shows no race, and nothing of speed.
 """
 
 import fcntl

@@ -109,10 +109,19 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
   storage.set_nbytes(bytes);
 }
 
+// What `torch.Generator("sim")` makes.
+struct Generator final : at::CPUGeneratorImpl {
+  Generator() {
+    device_ = DEVICE;
+    key_set_ = c10::DispatchKeySet(c10::DispatchKey::PrivateUse1);
+  }
+};
+
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  at::Generator getNewGenerator(c10::DeviceIndex) const override { return at::make_generator<Generator>(); }
   at::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     resize_storage(storage, bytes);
@@ -247,9 +256,16 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       for (const auto& tensor : arguments[i].toTensorVector()) require_on_device(tensor, name);
     }
   }
+  at::Generator given, stand_in;  // the CPU's kernels take only a generator of the CPU
   for (size_t i = 0; i < declared.size(); ++i) {
     auto& argument = (*stack)[stack->size() - declared.size() + i];
-    TORCH_CHECK(!argument.isGenerator(), "Expected a 'sim' device type for generator but found 'cpu', in ", name);
+    if (argument.isGenerator()) {
+      given = argument.toGenerator();
+      TORCH_CHECK(given.device() == DEVICE, "Expected a 'sim' device type for generator but found 'cpu', in ", name);
+      stand_in = at::detail::createCPUGenerator();
+      stand_in.set_state(given.get_state());
+      argument = stand_in;
+    }
     // BatchNorm writes to these without declaring it, so a copy would not do.
     const bool is_statistic = declared[i].name() == "running_mean" || declared[i].name() == "running_var";
     if (is_statistic && argument.isTensor()) argument = host_view(argument.toTensor());
@@ -259,6 +275,7 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (!kernel_depth && op.hasTag(at::Tag::nondeterministic_seeded)) draws.emplace();
   InKernel in_kernel;
   at::native::cpu_fallback(op, stack);
+  if (given.defined()) given.set_state(stand_in.get_state());
 }
 
 Tensor convolution(const Tensor& input, const Tensor& weight, const optional<Tensor>& bias, IntArrayRef stride,
