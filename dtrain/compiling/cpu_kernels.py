@@ -19,6 +19,8 @@ def decompositions(onednn: bool, eager_rng: bool) -> dict[Any, Callable[..., Any
     _define_operators()
     table: dict[Any, Callable[..., Any]] = {
         aten.max_pool2d_with_indices_backward.default: torch.ops.dtrain.max_pool2d_backward,
+        aten.embedding_dense_backward.default: torch.ops.dtrain.embedding_backward,
+        aten.native_group_norm_backward.default: _group_norm_backward,
     }
     if not eager_rng:
         table[aten.bernoulli_.float] = _bernoulli_
@@ -40,6 +42,19 @@ def _draw_bernoulli(count: int, p: float) -> Tensor:
     """Take four draws from each of the generator's 64-bit numbers."""
     bits = torch.empty((count + 3) // 4, dtype=torch.int64, device="cpu").random_(-(2**63), None)
     return bits.view(torch.int16)[:count] < round(p * 2**16) - 2**15
+
+
+def _group_norm_backward(*arguments: Any) -> Any:
+    *operands, wanted = arguments
+    return torch.ops.dtrain.group_norm_backward(*operands) if all(wanted) else NotImplemented
+
+
+def _group_norm_gradients(grad: Tensor, inputs: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The first has the inputs' layout, also in a trace, where torch's own function might give another."""
+    of_inputs, of_weight, of_bias = aten.native_group_norm_backward(grad, inputs, *others, [True] * 3)
+    if of_inputs.stride() != inputs.stride():
+        of_inputs = torch.empty_like(inputs).copy_(of_inputs)
+    return of_inputs, of_weight, of_bias
 
 
 def _product(bias: Tensor | None, left: Tensor, right: Tensor, **factors: Any) -> Any:
@@ -66,6 +81,17 @@ def _define_operators() -> None:
         aten.max_pool2d_with_indices_backward.default,
     )
     _define(
+        "embedding_backward(Tensor grad, Tensor indices, int rows, int padding_index, bool by_frequency) -> Tensor",
+        aten.embedding_dense_backward.default,
+        aten.embedding_dense_backward.default,
+    )
+    _define(
+        "group_norm_backward(Tensor grad, Tensor inputs, Tensor mean, Tensor rstd, Tensor? weight, int samples,"
+        " int channels, int pixels, int groups) -> (Tensor, Tensor, Tensor)",
+        _group_norm_gradients,
+        _group_norm_gradients,
+    )
+    _define(
         "bernoulli(int count, float p) -> Tensor",
         _draw_bernoulli,
         lambda count, p: torch.empty(count, dtype=torch.bool, device="cpu"),
@@ -73,7 +99,7 @@ def _define_operators() -> None:
     )
 
 
-def _define(schema: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor], *tags: torch.Tag) -> None:
+def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> None:
     name, _, signature = f"dtrain::{schema}".partition("(")
     torch.library.define(name, f"({signature}", tags=tags)
     torch.library.impl(name, "default", kernel)

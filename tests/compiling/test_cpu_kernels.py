@@ -42,3 +42,25 @@ def test_pooling_and_large_products_give_eager_modes_weights(inductor):
 
     assert_same(fit(True), fit(False), 1e-5)
     assert inductor.calls == ["whole"] * 3
+
+
+@pytest.mark.slow
+def test_embeddings_and_group_norms_give_eager_modes_weights(inductor):
+    class Layouts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(9, 6, padding_idx=0, scale_grad_by_freq=True)
+            self.norms = nn.ModuleList([nn.GroupNorm(2, 6), nn.GroupNorm(3, 6), nn.GroupNorm(2, 6, affine=False)])
+
+        def forward(self, indices):
+            x = self.norms[0](self.table(indices).permute(0, 3, 1, 2)).tanh()  # channels last
+            x = self.norms[1](x.contiguous()).tanh()
+            return self.norms[2](x)[:, :, 0].mean(2)
+
+    def fit(on):
+        torch.manual_seed(0)
+        data = torch.randint(9, (32, 4, 5)), torch.arange(32) % 6
+        return dt.fit(Layouts(), data, batch_size=8, max_ep=1, lr_initial=0.1, compile=on)
+
+    assert_same(fit(True), fit(False), 1e-5)
+    assert inductor.calls == ["whole"] * 3
