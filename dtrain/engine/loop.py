@@ -178,7 +178,7 @@ class Loop:
         if self._batches is None:
             self._batches = self._open_batches()
 
-        for batch in self.reporter.timer.timed(self._repeat_check.watched(self._batches)):
+        for batch in self.reporter.timer.timed(self._repeat_check.watched(self._batches), self._sync_soon):
             self.hooks.batch = batch
             for callback in pre_step:
                 callback()
@@ -207,6 +207,11 @@ class Loop:
             self._undo.before_step()
             self._in_step = True
         self._end_epoch()
+
+    def _sync_soon(self) -> None:
+        """Ask for a sync point after this step, unless that would cut a profile short."""
+        if not self._profiles.waiting:
+            self.inbox.wake()
 
     def _open_batches(self) -> Generator[Batch, None, None]:
         """Start to read the epoch from the run's position in it."""

@@ -1,6 +1,6 @@
 """Timing the training loop: its speed, its waits, the time left, and the steps between two sync points."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -12,7 +12,8 @@ from dtrain.data.splits.base import Batch
 from dtrain.utils.regions import region
 
 SYNC_SECONDS = 0.2  # the time to aim for between two sync points
-MAX_GROWTH = 8  # of the steps between them, from one to the next
+LATE_SECONDS = 0.3  # after which the next one is late, since the steps have become slower than planned
+MAX_GROWTH = 8  # of the steps between two sync points, from one to the next
 REPORT_SECONDS = 1.0  # between two `sys` messages
 
 
@@ -57,15 +58,21 @@ class StepTimer:
         self.start()
         psutil.cpu_percent()  # each call reports on the time since the one before
 
-    def timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Yield the batches, counting their samples and the time spent waiting for them."""
+    def timed(self, batches: Iterator[Batch], on_late: Callable[[], None]) -> Iterator[Batch]:
+        """Yield the batches, counting their samples and the time spent waiting for them.
+
+        `on_late` is called before each step that begins when the sync point is late.
+        """
         while True:
             wait_start = perf_counter()
             with region("data"):
                 batch = next(batches, None)
             if batch is None:
                 return
-            self._data_wait += perf_counter() - wait_start
+            now = perf_counter()
+            if now - self._start_time > LATE_SECONDS:
+                on_late()
+            self._data_wait += now - wait_start
             self._samples += batch.samples
             yield batch
 

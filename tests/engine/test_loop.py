@@ -1,6 +1,7 @@
 """How the loop records its steps, and how it ends on a time limit, a NaN or an exception."""
 
 import math
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -62,3 +63,29 @@ def test_an_exception_in_user_code_fails_the_run_and_end_hooks_run(error, place)
         dt.train(hooked(Failing, End()), model_dir="run", num_workers=int(place == "loader worker"))
     assert (status("run")["state"], Path("ended").exists()) == ("failed", True)
     assert "in fail" in Path("run/log.txt").read_text()
+
+
+@pytest.fixture
+def slowing(monkeypatch):
+    """A hook that sets the timer's clock: a step takes a millisecond up to step 100, and a second from then on."""
+    clock = [0.0]
+    monkeypatch.setattr("dtrain.reporting.timer.perf_counter", lambda: clock[0])
+
+    class Tick(dt.Hook):
+        def post_step(self, trainer):
+            clock[0] = min(trainer.step, 100) / 1000 + max(trainer.step - 100, 0)
+
+    return Tick()
+
+
+def test_steps_that_become_slower_than_planned_are_still_reported_promptly(slowing):
+    run = dt.train(hooked(Plain, slowing), samples=1500, max_ep=1)
+    reported = [message["s"] for message in events(run, "tb")]
+    assert len([step for step in reported if step <= 100]) < 10
+    slow = [100, *(step for step in reported if step > 100)]
+    assert max(later - earlier for earlier, later in pairwise(slow)) <= 2
+
+
+def test_a_profile_has_its_ten_steps_however_slow_they_are(slowing):
+    dt.train(hooked(Plain, slowing, At(110, lambda t: t.command("profile"))), samples=1500, max_ep=1, model_dir="run")
+    assert [folder.name for folder in Path("run/profiles").iterdir()] == ["step-120"]
