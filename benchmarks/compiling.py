@@ -1,31 +1,27 @@
-"""The setting `compile`: python -m benchmarks.compiling [peers] [untuned] [start] --mnist DIR --cifar10 DIR
+"""The setting `compile`: what it gains on models that it was not tuned for, and what it costs at the start."""
 
-peers: compiled dtrain beside eager dtrain, the bare loop and Keras.
-untuned: compiled beside eager dtrain, on five other models in two sizes.
-start: the time to compile with empty caches and with full ones, and the steps after which it has paid.
-"""
-
-import argparse
 import os
 import statistics
 import tempfile
 from contextlib import ExitStack
-from pathlib import Path
 from unittest import mock
 
 from benchmarks import generated_works, turns, works
 
-PEERS = {
-    "mlp": ["keras-jax", "keras-jax-tuned"],
-    "narrow": ["keras-jax-tuned"],
-    "transformer": [],
-    "lenet": ["keras"],
-    "cifar10": [],
-}
-UNTUNED = [f"{name}{size}" for name in generated_works.UNTUNED for size in ("", "-large")]
+
+def untuned(folders: dict[str, str], rounds: int) -> None:
+    for name in generated_works.UNTUNED:
+        for work in (name, f"{name}-large"):
+            turns.race(work, dict.fromkeys(turns.OURS, ()), folders, rounds)
 
 
-def start(name: str, folders: dict[str, str], rounds: int) -> None:
+def start(folders: dict[str, str], rounds: int) -> None:
+    """The time to compile with empty caches and with full ones, and the steps after which it has paid."""
+    for name in ("mlp", "narrow", "transformer"):
+        _start(name, folders, rounds)
+
+
+def _start(name: str, folders: dict[str, str], rounds: int) -> None:
     """Compiling takes as much as a first epoch takes longer than later ones, less the same for eager mode."""
     with ExitStack() as stack:
         caches = stack.enter_context(tempfile.TemporaryDirectory())
@@ -44,28 +40,3 @@ def start(name: str, folders: dict[str, str], rounds: int) -> None:
     for label, seconds in (("cold", cold - eager), ("warm", warm - eager)):
         paid = f"has paid after {seconds / saved:,.0f} steps" if saved > 0 else "never pays"
         print(f"{name}, {label}: {seconds:.1f} s, which {paid}", flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="peers, untuned or start (default: all)")
-    parser.add_argument("--works", nargs="+", help="only these, such as mlp or unet-large")
-    parser.add_argument("--mnist", type=Path, default=Path.home() / ".cache/dtrain/mnist", help="its folder")
-    parser.add_argument("--cifar10", type=Path, default=Path.home() / ".cache/dtrain/cifar10", help="its folder")
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    parts = {"peers": list(PEERS), "untuned": UNTUNED, "start": ["mlp", "narrow", "transformer"]}
-    if unknown := set(args.parts) - set(parts):
-        parser.error(f"no such part: {', '.join(unknown)}")
-    folders = {"mnist": str(args.mnist.resolve()), "cifar10": str(args.cifar10.resolve())}
-    for part in args.parts or parts:
-        for name in (name for name in parts[part] if name in (args.works or parts[part])):
-            if part == "start":
-                start(name, folders, args.rounds)
-            else:
-                others = ["bare", *PEERS[name]] if part == "peers" else []
-                turns.race(name, dict.fromkeys(["dtrain-compiled", "dtrain", *others], ()), folders, args.rounds)
-
-
-if __name__ == "__main__":
-    main()

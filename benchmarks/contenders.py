@@ -32,15 +32,14 @@ def sgd(model: nn.Module, tuned: bool) -> torch.optim.Optimizer:
     return torch.optim.SGD(model.parameters(), RATE, MOMENTUM, fused=tuned or None)
 
 
-def summed_score(output: Tensor, target: Tensor) -> Tensor:
-    """Hits, or for a regression the squared error."""
-    return (output - target).square().sum() if target.is_floating_point() else (output.argmax(1) == target).sum()
+def count_hits(output: Tensor, target: Tensor) -> Tensor:
+    return (output.argmax(1) == target).sum()
 
 
 @torch.no_grad()
 def evaluate(model: nn.Module, batches: Iterable[Pair]) -> float:
     model.eval()
-    scores = [(summed_score(model(x.to(DEVICE)), y.to(DEVICE)), len(y)) for x, y in batches]
+    scores = [(count_hits(model(x.to(DEVICE)), y.to(DEVICE)), len(y)) for x, y in batches]
     model.train()
     return float(sum(score for score, _ in scores)) / sum(count for _, count in scores)
 
@@ -117,7 +116,7 @@ def loop(work: Work, turn: Turn, tuned: bool, metrics: bool = False, engine: str
             optimizer.step()
             if metrics:
                 losses += loss.detach()
-                hits += 0 if y.is_floating_point() else summed_score(output, y)
+                hits += count_hits(output, y)
         score = evaluate(model, valid)
 
 

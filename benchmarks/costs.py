@@ -1,4 +1,4 @@
-"""The costs around the steps: starting, saving, memory, and the other commands."""
+"""The costs around the steps: starting and saving."""
 
 import os
 import subprocess
@@ -10,13 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
 import dtrain as dt
 from benchmarks.turns import spread
-from benchmarks.works import ROOT, app
+from benchmarks.works import ROOT
 
 PROGRAM = [Path(sys.executable).with_name("dtrain")]
 # Each prints the time when its first step is done, and leaves.
@@ -96,60 +95,3 @@ def saving(folders: dict[str, str], rounds: int) -> None:
         dt.fit(model, data, batch_size=32, max_steps=20 * rounds + 1, hooks=[Stall()])
     print(f"torch.save and sync {spread(plain)} s; dtrain's stall {spread(stalls)} s")
     print(f"ratio {spread([stall / whole for stall, whole in zip(stalls, plain, strict=True)])}")
-
-
-def memory(folders: dict[str, str], rounds: int) -> None:
-    """The trainer's and the dashboard's memory over 100,000 steps of the MLP, with the page open in Chromium."""
-    import shutil
-
-    from playwright.sync_api import sync_playwright
-
-    from dtrain.link.status import read_status
-
-    words = [
-        "--model_name=mlp",
-        f"--data_dir={folders['mnist']}",
-        "--max_steps=105000",
-        "--model_dir=run",
-        "--dashboard",
-    ]
-    with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
-        trainer = psutil.Popen(
-            [sys.executable, ROOT / "apps/mnist.py", *words], cwd=scratch, stdout=subprocess.PIPE, text=True
-        )
-        url = next(line.split()[1] for line in trainer.stdout if line.startswith("page"))
-        flags = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
-        page.goto(url)
-        for mark in range(20_000, 100_001, 20_000):
-            while read_status(Path(scratch, "run"))["step"] < mark:
-                page.wait_for_timeout(200)
-            sizes = (process.memory_info().rss / 1e6 for process in (trainer, *trainer.children()))
-            print(f"step {mark:>7,}: trainer {next(sizes):.0f} MB, dashboard {next(sizes):.0f} MB", flush=True)
-        trainer.communicate()
-
-
-def commands(folders: dict[str, str], rounds: int) -> None:
-    """Each Trainer method on the MLP, at two sizes of model or data, one ten times the other. Imports are left out."""
-    whole, seconds = dt.data.Mnist("mnist", folders["mnist"]), defaultdict(list)
-
-    def on(share: int) -> Any:
-        train, test = ([t[: len(t) * share // 10] for t in split.tensors] for split in (whole.train, whole.test))
-        data = {"build_data": lambda _: dt.data.Data(train, test, test, normalize=whole.normalize, about=whole.about)}
-        return type("Part", (app("mnist")["MnistEstimator"],), data)
-
-    sizes = {"small": (on(1), 256), "10 times the weights": (on(1), 2560), "10 times the data": (on(10), 256)}
-    with tempfile.TemporaryDirectory() as scratch, dt.ctx(model_name="mlp", max_ep=1, debug={"level": "ERROR"}):
-        calls: dict[str, dict[str, Any]] = {name: {} for name in ("train", "validate", "summary")}
-        outputs = {"predict": "a.csv", "export": "a.onnx", "profile": "profile", "find_lr": "a.html"}
-        calls |= {name: {"output": Path(scratch, file)} for name, file in outputs.items()}
-        for _ in range(1 + min(rounds, 3)):
-            for size, (estimator, hidden) in sizes.items():
-                trainer = dt.Trainer(estimator, work_dir=scratch, hidden=hidden)
-                for name, arguments in calls.items():
-                    began = time.perf_counter()
-                    getattr(trainer, name)(**arguments)
-                    seconds[name, size].append(time.perf_counter() - began)
-    print(f"{'seconds':<10}", *(f"{size:<24}" for size in sizes))
-    for name in calls:
-        print(f"{name:<10}", *(f"{spread(seconds[name, size][1:]):<24}" for size in sizes))

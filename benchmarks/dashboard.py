@@ -1,4 +1,4 @@
-"""How fast the dashboard answers in headless Chromium: python benchmarks/dashboard.py [study | live]
+"""How fast the dashboard answers in headless Chromium: python -m benchmarks.dashboard [study | live]
 
 study  with 200 runs: from opening the address to the painted page, and from a click to its painted result
 live   with two runs that train MNIST and keep the cores busy: the age of the newest step on the page

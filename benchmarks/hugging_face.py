@@ -1,4 +1,4 @@
-"""A model under `dt.fit` and under Hugging Face's Trainer: python -m benchmarks.hugging_face KIND
+"""A model under `dt.fit` and under Hugging Face's Trainer: python -m benchmarks.hugging_face [KIND ...]
 
 Each trains all weights for one epoch on the same paragraphs of Python's language reference, with the same collator and
 the Trainer's default optimizer, schedule and clipping. Each is a process of its own, and they take turns step by step.
@@ -102,20 +102,15 @@ def mean_loss(kind: str, folder: Path, samples: list[dict[str, Any]]) -> float:
     return sum(model(**batch).loss.item() for batch in batches) / len(samples)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=MODELS)
-    parser.add_argument("--batch", type=int, default=16, help="paragraphs in a step")
-    parser.add_argument("--steps", type=int, default=15, help="at least 3")
-    parser.add_argument("--pretrained", action="store_true", help="distilgpt2 and t5-small as they are")
-    args = parser.parse_args()
-    transformers.logging.disable_progress_bar()
-    samples = make_samples(args.kind, VALID + args.batch * args.steps)
+def compare(kind: str, args: argparse.Namespace) -> None:
+    samples = make_samples(kind, VALID + args.batch * args.steps)
     valid, train = samples[:VALID], samples[VALID:]
     lengths = sorted(len(sample["input_ids"]) for sample in train)
-    print(f"{len(train)} paragraphs of {lengths[0]} to {lengths[-1]} tokens, {sum(lengths):,} in all.", flush=True)
+    print(
+        f"{kind}: {len(train)} paragraphs of {lengths[0]} to {lengths[-1]} tokens, {sum(lengths):,} in all.", flush=True
+    )
 
-    work = args.kind, args.pretrained, args.batch
+    work = kind, args.pretrained, args.batch
     contenders: dict[str, Callable[[Turn], Path]] = {
         "dtrain": partial(dtrain, *work),
         "trainer": partial(trainer, *work),
@@ -137,7 +132,19 @@ def main() -> None:
             )
             times = "".join(f"{f'{own:.1f} s, {own / ours:.2f} times':<23}" for own, ours in parts)
             folder, peak = results[name]
-            print(f"{name:<17}{times}{mean_loss(args.kind, folder, valid):<8.3f}{peak / 1e6:.0f}", flush=True)
+            print(f"{name:<17}{times}{mean_loss(kind, folder, valid):<8.3f}{peak / 1e6:.0f}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help=f"any of: {' '.join(MODELS)} (default: all)")
+    parser.add_argument("--batch", type=int, default=16, help="paragraphs in a step")
+    parser.add_argument("--steps", type=int, default=15, help="at least 3")
+    parser.add_argument("--pretrained", action="store_true", help="distilgpt2 and t5-small as they are")
+    args = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    for kind in args.kinds or MODELS:
+        compare(kind, args)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Each contender trains an OwnWork for ever, with no validation, and calls `turn(loss)` between epochs."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -70,38 +69,10 @@ def lightning(work: OwnWork, turn: Turn) -> None:
     L.Trainer(max_epochs=FOREVER, devices=1).fit(Module(), work.loader)
 
 
-def trainer(work: OwnWork, turn: Turn, grouped: bool) -> None:
-    """Hugging Face's. Its sampler sorts 50 batches at a time on a large set, and is made to do so on this small one."""
-    import transformers
-    from transformers.trainer_pt_utils import LengthGroupedSampler, get_length_grouped_indices
-
-    class Grouped(LengthGroupedSampler):
-        def __iter__(self) -> Iterator[int]:
-            return iter(get_length_grouped_indices(self.lengths, self.batch_size, mega_batch_mult=50))
-
-    class GroupedTrainer(transformers.Trainer):
-        def _get_train_sampler(self, *_: Any) -> Any:
-            return Grouped(size, dataset)
-
-    class Between(transformers.TrainerCallback):
-        def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            turn(state.log_history[-1]["loss"] if state.log_history else 0)
-
-    dataset: Any = work.loader.dataset
-    size = work.loader.batch_size or 1
-    arguments = transformers.TrainingArguments(
-        "output", per_device_train_batch_size=size, num_train_epochs=FOREVER, logging_strategy="epoch"
-    )
-    kind = GroupedTrainer if grouped else transformers.Trainer
-    kind(work.model(), arguments, work.loader.collate_fn, dataset, callbacks=[Between()]).train()
-
-
 def run(name: str, work_name: str, folders: dict[str, str], size: float, turn: Turn) -> None:
     torch.manual_seed(0)
-    work, (framework, _, variant) = WORKS[work_name][0](folders, size), name.partition("-")
-    if framework == "dtrain":
+    work = WORKS[work_name][0](folders, size)
+    if name.startswith("dtrain"):
         dtrain(work, turn, name)
-    elif framework == "trainer":
-        trainer(work, turn, variant == "grouped")
     else:
-        {"plain": plain, "lightning": lightning}[framework](work, turn)
+        {"plain": plain, "lightning": lightning}[name](work, turn)

@@ -23,7 +23,6 @@ import dtrain as dt
 from benchmarks import works
 
 BATCH = 64
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def classified(model: nn.Module, batch: Any) -> Tensor:
@@ -171,28 +170,6 @@ def photographs(folders: dict[str, str], size: float, count: int, width: int, he
     return OwnWork(partial(Glance, 3, 8), tud.DataLoader(theirs, 32, True), settings={"cache": True}, data=own)
 
 
-def text(folders: dict[str, str], size: float) -> OwnWork:
-    """Paragraphs of Python's language reference, of up to 256 tokens. The optimizer is the Hugging Face Trainer's."""
-    from pydoc_data.topics import topics
-
-    import datasets
-    import transformers
-
-    found = sorted({part for topic in topics.values() for part in topic.split("\n\n") if len(part.split()) >= 10})
-    paragraphs = random.Random(0).choices(found, k=int(256 * size))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
-    columns = dict(tokenizer(paragraphs, truncation=True, max_length=256))
-    table = datasets.Dataset.from_dict(columns | {"label": [int("class" in part) for part in paragraphs]})
-    loader = tud.DataLoader(table, 32, shuffle=True, collate_fn=transformers.DataCollatorWithPadding(tokenizer))
-    return OwnWork(
-        lambda: transformers.AutoModelForSequenceClassification.from_pretrained(MINILM).train(),
-        loader,
-        lambda model, batch: model(**batch).loss,
-        {"optim": "AdamW", "lr_initial": 5e-5, "clip_norm": 1.0},
-        {"dtrain": lambda: dt.data.Data(loader, length=lambda row: len(row["input_ids"]))},
-    )
-
-
 def graphs(folders: dict[str, str], size: float) -> OwnWork:
     import torch_geometric as pyg
 
@@ -335,7 +312,7 @@ BENCHMARKS: dict[str, dict[str, tuple[Builder, list[str]]]] = {
         for name, build in (("zip", zipped), ("mix", mixed))
         for workers in (0, 2)
     },
-    "hugging-face": {"hugging-face": (hub, [*_PAIR, "lightning"])},
+    "datasets": {"datasets": (hub, [*_PAIR, "lightning"])},
     "torchvision": {
         "torchvision": (partial(vision, divided=False), _PAIR),
         "random-split": (partial(vision, divided=True), _PAIR),
@@ -345,7 +322,6 @@ BENCHMARKS: dict[str, dict[str, tuple[Builder, list[str]]]] = {
         "500-by-375": (partial(photographs, count=768, width=500, height=375), [*_PAIR, "dtrain-imagefolder"]),
         "12-megapixel": (partial(photographs, count=64, width=4000, height=3000), [*_PAIR, "dtrain-imagefolder"]),
     },
-    "text": {"text": (text, ["dtrain", "trainer", "trainer-grouped"])},
     "untuned": {
         build.__name__ + suffix: (sized, _PAIR)
         for build in (graphs, sequences, records, masks, ratings)

@@ -1,4 +1,4 @@
-"""Time and peak memory of `predict` on a table, and on ten times its rows: python benchmarks/predict.py [--rows N]
+"""Time and peak memory of `predict` on a table, and on ten times its rows: python -m benchmarks.predict [--rows N]
 
 Each size runs in a fresh process, after a small prediction that loads the libraries.
 """

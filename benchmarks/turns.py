@@ -4,7 +4,6 @@ A first epoch warms each up and is not counted.
 """
 
 import json
-import math
 import os
 import select
 import socket
@@ -24,6 +23,15 @@ from benchmarks import contenders, own_contenders, own_works, works
 
 FRAMEWORKS = "lightning", "ignite", "accelerate", "keras", "keras-jax"
 PEERS = [f"{peer}{variant}" for variant in ("", "-tuned") for peer in FRAMEWORKS]
+OURS = ["dtrain-compiled", "dtrain"]
+# The contenders for each work. The MLP has every peer, and the slower works only those that come close.
+FIELDS = {
+    "mlp": [*OURS, "bare", "bare-shortcuts", "plain", *PEERS],
+    "narrow": [*OURS, "bare", "keras-jax", "keras-jax-tuned"],
+    "transformer": [*OURS, "bare"],
+    "lenet": [*OURS, "bare", "keras", "keras-jax"],
+    "cifar10": [*OURS, "bare"],
+}
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 HOROVODRUN = ["-m", "horovod.runner.launch", "--gloo", "-np", "2", sys.executable]
 # A contender is frozen between its turns, which Horovod must not take for a failure.
@@ -114,18 +122,10 @@ def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
 
 
-def epochs(work: str, folders: dict[str, str], rounds: int, only: Sequence[str] | None) -> None:
-    with_peers = work in ("lenet", "mlp", "cifar10")
-    others = ["plain", *PEERS] if with_peers else ["bare-metrics", "plain-metrics"]
-    others = ["bare-shortcuts"] * (with_peers and works.DEVICE.type == "cpu") + others
-    race(work, dict.fromkeys(only or ["dtrain", "bare", *others], ()), folders, rounds)
-
-
 def own_data(benchmark: str, folders: dict[str, str], rounds: int, size: float, only: Sequence[str] | None) -> None:
-    """A round of text takes as long as three of all else, so it has a third as many."""
     for work, (_, names) in own_works.BENCHMARKS[benchmark].items():
         entries = {name: () for name in names if name in (only or names)}
-        race(work, dict(entries), folders, math.ceil(rounds / 3) if work == "text" else rounds, size)
+        race(work, dict(entries), folders, rounds, size)
 
 
 def ranks(folders: dict[str, str], rounds: int) -> None:

@@ -1,7 +1,6 @@
 """What is trained. Every contender gets the same model, data, batch size and optimizer from here."""
 
 import gzip
-import math
 import os
 import runpy
 from collections.abc import Callable
@@ -90,14 +89,6 @@ class Encoder(nn.Module):
 def load(name: str, folders: dict[str, str]) -> Work:
     if name == "narrow" or name.removesuffix("-large") in generated_works.UNTUNED:
         return _generated(name)
-    if name == "regression":
-        x = torch.randn(22_000, 8, generator=torch.Generator().manual_seed(0))
-        y = x[:, :1] * x[:, 1:2] + x[:, 2:3].sin() * math.pi
-
-        def tiny() -> nn.Module:
-            return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
-
-        return Work(name, tiny, (x[:20_000], y[:20_000]), (x[20_000:], y[20_000:]), 32, loss=F.mse_loss)
     if name in ("lenet", "mlp", "transformer"):
         train, test = mnist(folders["mnist"])
         if name == "transformer":
@@ -116,7 +107,7 @@ def load(name: str, folders: dict[str, str]) -> Work:
 
         return Work(name, resnet18, _first(1280 * LONGER, train), _first(500, test), 64, mean, std)
     module, stages = app("cifar10"), [16, 32, 64]
-    if DEVICE.type == "cpu":  # a fifth of the set, so that eleven contenders get through six epochs each
+    if DEVICE.type == "cpu":  # a fifth of the set, to keep the rounds short
         train, test = cifar10(folders["cifar10"], "data_batch_1.bin"), _first(2000, test)
     estimator = _on(module["Cifar10Estimator"], train, test), {"data_dir": folders["cifar10"], "blocks": 1}
     return Work(name, lambda: module["ResNet"](stages, 1, 10), train, test, 128, mean, std, True, app=estimator)

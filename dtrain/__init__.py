@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from dtrain.trainer import Trainer, train
     from dtrain.utils.regions import region
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ClassEstimator", "ConfigError", "Diverged", "Error", "Estimator", "Hook", "Monitor", "Names", "Opt", "Plateau",
     "Result", "Settings", "Step", "Study", "Trainer", "atomic_output", "ctx", "data", "did_you_mean", "find_checkpoint",
