@@ -8,6 +8,7 @@ from dtrain.config.config import Config
 from dtrain.config.settings import OPERATIONAL_SETTINGS
 from dtrain.config.sources import APP, DEFAULT
 from dtrain.errors import ConfigError
+from dtrain.link.messages import step_losses
 from dtrain.model.finetune import read_weights
 from dtrain.state import digest
 from dtrain.storage import checkpoints, forks, history
@@ -59,10 +60,10 @@ class StartingPoint(NamedTuple):
         fork = stored.fork
         parent = Path(fork.run)
 
-        loss_by_step: dict[int, Any] = {}
+        loss_by_step: dict[int, str] = {}
         for message in history.surviving(parent, ("tb",), fork.line):
-            # A message's losses end at its step.
-            loss_by_step |= dict(zip(range(message["s"], 0, -1), reversed(message.get("losses", [])), strict=False))
+            # A step that has a message to itself has more digits there, and the clock decides which steps do.
+            loss_by_step |= {step: f"{loss:.6g}" for step, loss in step_losses(message).items()}
         losses = [loss_by_step.get(step) for step in range(1, fork.step + 1)]
 
         changes = [

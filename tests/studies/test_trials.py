@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.estimators import Plain, points
 from support.hooks import by_hand, hooked, stop_at
-from support.run_folders import assert_same, events
+from support.run_folders import assert_same, checkpoints, events
 
 import dtrain as dt
 from dtrain.studies import workers
@@ -115,6 +115,16 @@ def test_a_fork_is_known_by_its_parents_state_and_by_the_settings_that_it_does_n
     Path("parent").rename("earlier")
     dt.train(scaled(2.0), model_dir="parent", momentum=0.5, max_ep=1)
     assert forks(fork_at=1) != fixed
+
+
+def test_a_fork_is_the_same_trial_after_its_parent_has_dropped_the_checkpoint():
+    def forks():
+        return folders(sweep(Plain, {"lr_initial": [0.1]}, fork_from="parent", fork_at="6 steps", max_ep=3))
+
+    dt.train(hooked(Plain, stop_at(6)), model_dir="parent", max_ep=4, keep=1, validate_steps=1)  # a message a step
+    first = forks()
+    dt.train(Plain, model_dir="parent")
+    assert 6 not in checkpoints("parent") and forks() == first
 
 
 def test_forks_are_not_steered_by_their_own_settings_or_their_parents_changes():
