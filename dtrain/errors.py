@@ -1,6 +1,7 @@
 """The errors that dtrain raises on purpose. Each message is complete without a traceback."""
 
 import difflib
+import signal
 from collections.abc import Collection, Iterable
 
 
@@ -35,6 +36,14 @@ class Diverged(Error):
 def describe_error(error: BaseException) -> str:
     """An exception in one line, as a run's status gives it. Only those that are not dtrain's name their type."""
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+
+
+def describe_exit(status: int) -> str:
+    """How a process has ended, as the end of a sentence about it. A negative status is that of a signal."""
+    if status >= 0:
+        return f"has exited with status {status}"
+    names = {number.value: number.name for number in signal.Signals}  # most real-time signals have none
+    return f"was killed by {names.get(-status, f'signal {-status}')}"
 
 
 def closest_match(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

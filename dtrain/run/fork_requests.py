@@ -24,7 +24,7 @@ from dtrain.config.form import check_fork_setting
 from dtrain.config.paths import address_of, url_of
 from dtrain.config.sources import FLAG
 from dtrain.engine.build import Engine
-from dtrain.errors import ConfigError, Diverged, Error
+from dtrain.errors import ConfigError, Diverged, Error, describe_exit
 from dtrain.link.command_line import as_flag
 from dtrain.link.messages import MAX_FORKS, Command, ForkOrder
 from dtrain.link.status import STATUS, is_live
@@ -244,7 +244,7 @@ def _has_begun(folder: Path) -> bool:
 
 def _describe_failure(folder: Path, status: int) -> str:
     """The last error in the output of a fork that has ended before it trained, or else how it has ended."""
-    cause = f"it was killed by signal {-status}" if status < 0 else f"it has exited with status {status}"
+    cause = f"it {describe_exit(status)}"
     try:
         with (folder / OUTPUT).open("rb") as output:
             output.seek(max(0, output.seek(0, os.SEEK_END) - _ERROR_BYTES))

@@ -19,6 +19,7 @@ import torch
 
 from dtrain import log
 from dtrain.cluster import launch
+from dtrain.errors import describe_exit
 from dtrain.run.signals import Interrupted
 from dtrain.studies.trial_warnings import TrialWarning, WarningCollector
 
@@ -90,7 +91,7 @@ class WorkerPool(Generic[T]):
             if process.exitcode == EXIT_INTERRUPTED:
                 self.interrupted = True
             else:
-                yield task, Outcome(_describe_exit(process.exitcode), reusable=False)
+                yield task, Outcome(f"Its process {describe_exit(process.exitcode)}.", reusable=False)
 
     def close(self) -> None:
         """Let the running trials save and stop. An exception meanwhile, as from a second Ctrl-C, kills them."""
@@ -132,12 +133,6 @@ class _PickledByValue:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return cloudpickle.loads, (cloudpickle.dumps(self._function),)
-
-
-def _describe_exit(exit_code: int) -> str:
-    if exit_code < 0:
-        return f"Its process was killed by {signal.Signals(-exit_code).name}."
-    return f"Its process exited with status {exit_code}."
 
 
 def _start_from_new_thread(process: Any) -> None:

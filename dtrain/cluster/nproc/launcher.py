@@ -14,7 +14,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from dtrain.cluster.nproc.meeting import LOOPBACK
-from dtrain.errors import describe_error
+from dtrain.errors import describe_error, describe_exit
 
 POLL_SECONDS = 0.05
 
@@ -61,9 +61,7 @@ class Launcher:
         except ChildFailedError as error:
             first = next(iter(error.failures.values()))  # the launcher has ended the rest
             if first.pid not in self._killed_pids:
-                status = first.exitcode
-                how = f"was killed by {first.signal_name()}" if status < 0 else f"has exited with status {status}"
-                self.failure = f"Rank {first.local_rank + 1} {how}."
+                self.failure = f"Rank {first.local_rank + 1} {describe_exit(first.exitcode)}."
             self._on_failure()
         except Exception as error:
             self.failure = f"torch's launcher has failed: {describe_error(error)}"

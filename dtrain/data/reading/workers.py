@@ -14,7 +14,7 @@ from pathlib import Path
 from pickle import PicklingError
 from typing import Any
 
-from dtrain.errors import ConfigError, Error
+from dtrain.errors import ConfigError, Error, describe_exit
 from dtrain.utils import private
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
@@ -113,7 +113,9 @@ class WorkerProcesses:
                 " transforms at the top level of a file, or set num_workers = 0."
             )
         if codes:
-            raise Error(f"A loader worker died {_describe_exit(min(code for code in codes if code))}.")
+            code = min(code for code in codes if code)
+            hint = ", which may mean too little memory" if -code in (signal.SIGKILL, signal.SIGBUS) else ""
+            raise Error(f"A loader worker {describe_exit(code)}{hint}.")
 
     def close(self) -> None:
         private.shut_down_workers(self._iterator)  # a traceback may keep it from being collected
@@ -146,11 +148,3 @@ def _spawn_workers(loader: Iterable[Any]) -> Iterator[Any]:
             f"Here the data must be pickled to reach a loader worker, and it cannot be ({error}). Use functions and"
             " classes from the top level of a file, not lambdas or local ones, or set num_workers = 0."
         ) from None
-
-
-def _describe_exit(exit_code: int) -> str:
-    """Return the end of the sentence "A loader worker died ..."."""
-    if exit_code > 0:
-        return f"with status {exit_code}"
-    hint = ", which may mean too little memory" if -exit_code in (signal.SIGKILL, signal.SIGBUS) else ""
-    return f"by {signal.Signals(-exit_code).name}{hint}"

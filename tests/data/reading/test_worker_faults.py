@@ -27,7 +27,7 @@ def test_a_dead_loader_worker(capsys):
     kill = At(8, lambda _: Path("die").touch())
     assert exit_status(hooked(Loaded, kill), "--model_dir=run", "--num_workers=2", "--max_ep=9") == 1
     Path("die").unlink()
-    assert "error: A loader worker died" in capsys.readouterr().err
+    assert "error: A loader worker was killed by SIGKILL, which may mean too little memory." in capsys.readouterr().err
     assert (status("run")["state"], multiprocessing.active_children()) == ("failed", [])
     steps = checkpoints("run")[-1] + 3
     assert_same(dt.train(Loaded, model_dir="run", max_steps=steps), dt.train(Loaded, max_steps=steps))
