@@ -8,6 +8,8 @@ from support.waiting import wait_for
 
 from dtrain.link.address import Link
 from dtrain.link.messages import Command
+from dtrain.viz.parts import panels
+from dtrain.viz.parts.forks import describe_fork
 from dtrain.viz.runs.index import DEFAULT_RUN_COUNT, RunIndex
 from dtrain.viz.runs.sources import RemoteRun
 
@@ -93,3 +95,25 @@ def test_folders_are_named_as_their_user_gives_them(tmp_path, monkeypatch):
     (tmp_path / "runs").mkdir()
     monkeypatch.chdir(tmp_path)
     assert RunIndex([Path("runs"), tmp_path / "runs", Path()]).title == f"runs, runs, {tmp_path}"
+
+
+def test_a_setting_from_a_file_named_default_is_listed_before_those_at_their_defaults(tmp_path):
+    origins = {"momentum": "default", "optim": "configs/default.ini:3"}
+    ScriptedRun(tmp_path / "a", settings={"momentum": 0.9, "optim": "Adam"}, origins=origins).end("finished")
+    table = panels.render_settings(RunIndex([tmp_path]).by_name["a"].summary, 0, "", served=True)
+    assert table.index("optim") < table.index("momentum")
+
+
+def test_a_fork_that_extends_its_parents_schedule_shows_only_the_new_entries(tmp_path):
+    inherited = [["10 steps", "scale", 2]]
+    added = [["20 steps", "scale", 1 / 3], [2, "set", "momentum", 0.5]]
+    parent = {"run": str(tmp_path / "a"), "step": 20}
+    ScriptedRun(tmp_path / "a", settings={"schedule": inherited}).end("finished")
+    for name, schedule in (("longer", inherited + added), ("none", [])):
+        ScriptedRun(tmp_path / name, step=20, parent=parent, settings={"schedule": schedule}).end("finished")
+    runs = RunIndex([tmp_path]).by_name
+    assert describe_fork(runs["longer"], runs["a"]).changes == [
+        "scale 0.333333 at 20 steps",
+        "set momentum 0.5 at epoch 2",
+    ]
+    assert describe_fork(runs["none"], runs["a"]).changes == ["schedule []"]

@@ -1,14 +1,16 @@
 """The forks beside the run in focus: what each has changed, and the commands that give its parent the same."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dtrain.config.paths import run_path
 from dtrain.config.settings import FORK_SETTINGS, OPERATIONAL_SETTINGS
 from dtrain.link import display
 from dtrain.link.messages import Message
+from dtrain.link.view import MALFORMED_ERRORS
 from dtrain.storage.changes import RESTART, USER
 from dtrain.viz import templates
 from dtrain.viz.commands import CommandSender
@@ -82,8 +84,22 @@ def describe_fork(fork: RunSource, parent: RunSource) -> ForkRow:
         if value != theirs.get(name, value) and name not in (*live, *OPERATIONAL_SETTINGS, *FORK_SETTINGS)
     }
     changed = {name: ack.get("val") for name, ack in settings.items()} | others
-    changes = [*map(display.command, rate_changes), *(f"{name} {display.setting(it)}" for name, it in changed.items())]
+    changes = list(map(display.command, rate_changes))
+    for name, value in changed.items():
+        added = _added_to_schedule(theirs.get(name), value) if name == "schedule" else []
+        changes += added or [f"{name} {display.setting(value)}"]
     return ForkRow(fork, parent, changes, list(map(_words, wanted)), list(others))
+
+
+def _added_to_schedule(parents: Any, own: Any) -> list[str]:
+    """Describe the entries by which a fork extends its parent's schedule, as each member of an evolving study does."""
+    with suppress(*MALFORMED_ERRORS):
+        if own[: len(parents)] == parents:
+            return [
+                f"{' '.join(map(display.setting, words))} at {when if isinstance(when, str) else f'epoch {when}'}"
+                for when, *words in own[len(parents) :]
+            ]
+    return []
 
 
 def _changes_since(run: RunSource, step: int) -> list[Message]:

@@ -68,9 +68,8 @@ def _lines_of_run(
     first_step, last_step = _visible_steps(timeline, options)
 
     def to_chart_units(points: Points) -> Points:
-        points = slice_steps(
-            points, trace.group.first_step, np.inf
-        )  # only now, so that a fork is smoothed as its parent
+        # Cut only now, so that a fork is smoothed as its parent is.
+        points = slice_steps(points, trace.group.first_step, np.inf)
         return np.array([_steps_to_x(timeline, points[0], options), points[1] * trace.factor])
 
     is_learning_rate = (trace.kind, trace.name) == ("tb", "lr")

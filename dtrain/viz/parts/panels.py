@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from dtrain.config.settings import OPERATIONAL_SETTINGS
+from dtrain.config.sources import DEFAULT
 from dtrain.link.display import setting_in_full
+from dtrain.storage.changes import RESTART
 from dtrain.summaries.restart import how_to_resume
 from dtrain.summaries.summary import RunSummary
 from dtrain.viz import templates
@@ -24,7 +26,7 @@ class SettingRow(NamedTuple):
 def render_overview(run: RunSource, timeline: Timeline, served: bool) -> str:
     """Render a run's state and progress. A page that is not `served` is a file to share, and has no command line."""
     resume = how_to_resume(run.summary.start, run.folder) if served else None
-    return templates.render("run.summary", run, timeline, _seconds_left(run, timeline), resume)
+    return templates.render("run.summary", run, timeline, _seconds_left(timeline), resume)
 
 
 def render_commands(summary: RunSummary, title: str) -> str:
@@ -45,12 +47,12 @@ def render_settings(summary: RunSummary, step: int, title: str, served: bool) ->
     }
     for ack in summary.changes:
         if ack.get("key") in rows and ack["s"] <= step:  # a replay's changes are written ahead of their steps
-            source = "restart" if ack.get("by") == "restart" else "command"
+            source = "restart" if ack.get("by") == RESTART else "command"
             rows[ack["key"]] = SettingRow(ack["key"], setting_in_full(ack.get("val")), f"{source} at step {ack['s']:,}")
-    return templates.render("run.settings", title, sorted(rows.values(), key=lambda row: "default" in row.origin))
+    return templates.render("run.settings", title, sorted(rows.values(), key=lambda row: row.origin == DEFAULT))
 
 
-def _seconds_left(run: RunSource, timeline: Timeline) -> float | None:
+def _seconds_left(timeline: Timeline) -> float | None:
     """The trainer's last estimate on this line, less the time since. Without one, the time at the recent pace."""
     elapsed = timeline.seconds_at(timeline.step)
     if estimates := timeline.series.get(("sys", "eta")):
