@@ -18,9 +18,7 @@ from dtrain.cluster.local import Cluster
 from dtrain.cluster.nproc import chief
 from dtrain.config.config import Config
 from dtrain.config.opt import Frozen
-from dtrain.config.paths import local_path
-from dtrain.config.schema import Schema
-from dtrain.config.sources import GivenValue, collect_given_values
+from dtrain.config.paths import FilePath, local_path
 from dtrain.data.splits.steps_only import can_validate
 from dtrain.engine.build import Engine, build
 from dtrain.engine.loop import Loop
@@ -34,7 +32,7 @@ from dtrain.result import Result
 from dtrain.run import announce, identity, lifecycle, start
 from dtrain.run.invocation import CommandLine, Origin
 from dtrain.run.job import JobTracker
-from dtrain.run.resolve import resolve
+from dtrain.run.resolve import collect_settings, resolve
 from dtrain.run.signals import Interrupted, Signals
 from dtrain.storage import checkpoints
 from dtrain.storage.changes import HOOK
@@ -56,7 +54,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
-FilePath = str | PathLike[str]
 _PURPOSES = {"valid": "validate", "test": "test"}  # of scoring, by split
 Which = str | int | Path  # a checkpoint: "best", "latest", a step or a path
 
@@ -565,26 +562,6 @@ class Trainer:
     def output(self) -> Any:
         """The `output` of the `dt.Step` for `batch`, detached. It is there in `post_step`."""
         return nests.map_tensors(Tensor.detach, self._built.hooks.meter.latest_output)
-
-
-def collect_settings(
-    estimator: type[Estimator],
-    config: FilePath | Sequence[FilePath] | None,
-    command_line: CommandLine | None,
-    settings: Mapping[str, Any],
-) -> tuple[Schema, list[GivenValue]]:
-    """Return an app's schema, and every value that files, flags and keywords give it."""
-    if not (isinstance(estimator, type) and issubclass(estimator, Estimator)):
-        raise ConfigError(f"Give a subclass of dt.Estimator itself, not {estimator!r:.60}.")
-    if isinstance(config, Mapping):
-        raise ConfigError(
-            "config is a dict, and should be the name of an ini, YAML or TOML file. Give a dict's settings as keywords,"
-            " as in dt.train(App, **config)."
-        )
-    names = [config] if isinstance(config, str | PathLike) else config or []
-    files = [local_path(name, "config") for name in names]
-    schema = Schema(estimator.Settings)
-    return schema, collect_given_values(schema, files, command_line.flags if command_line else [], settings)
 
 
 def _printed(report: T) -> T:

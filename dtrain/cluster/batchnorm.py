@@ -18,6 +18,11 @@ LAYER_TYPES = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 CALLS_PER_COMPARISON = 32  # after so many calls of layers, the ranks compare which layers those were
 
 
+def has_training_layer(layers: Iterable[nn.Module]) -> bool:
+    """Whether any of the layers is a BatchNorm in training mode."""
+    return any(isinstance(layer, LAYER_TYPES) and layer.training for layer in layers)
+
+
 class SyncBatchNormMode(TorchFunctionMode):
     """Replaces `F.batch_norm` with a version that all-reduces the batch statistics.
 

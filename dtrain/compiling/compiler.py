@@ -202,7 +202,7 @@ class StepCompiler:
             )
         return is_admitted
 
-    def _trace(self, runner: tracing.GraphRunner, inputs: Any, objective: Objective) -> Step | None:
+    def _trace(self, runner: tracing.RunGraph, inputs: Any, objective: Objective) -> Step | None:
         """Run the step through Dynamo. If that cannot be done, lower the limit and raise CannotCompile."""
         self._limits.begin_step(self._estimator.progress.step)
         self.dynamo.apply()

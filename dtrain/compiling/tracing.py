@@ -19,9 +19,9 @@ from dtrain.estimator import Estimator, call_step, call_valid_step
 from dtrain.metrics.meter import Step
 from dtrain.update import Objective
 
-GraphRunner = Callable[[TracedGraph, Sequence[Any]], Sequence[Any]]  # from a graph's arguments to its outputs
+RunGraph = Callable[[TracedGraph, Sequence[Any]], Sequence[Any]]  # from a graph's arguments to its outputs
 
-_runner: ContextVar[GraphRunner] = ContextVar("runner")
+_runner: ContextVar[RunGraph] = ContextVar("runner")
 _graphs: WeakSet[TracedGraph] = WeakSet()  # that Dynamo holds
 
 
@@ -51,7 +51,7 @@ class DynamoSettings:
         self._graphs_allowed_for = None
 
 
-def run_step(runner: GraphRunner, estimator: Estimator, inputs: Any, objective: Objective, hooks: str) -> Step | None:
+def run_step(runner: RunGraph, estimator: Estimator, inputs: Any, objective: Objective, hooks: str) -> Step | None:
     """Call the step as `call_step` does, but with `runner` computing its tensors.
 
     Dynamo does not notice a layer's first hook, so `hooks` must change whenever one is added.
@@ -59,7 +59,7 @@ def run_step(runner: GraphRunner, estimator: Estimator, inputs: Any, objective: 
     return _run(_step, runner, estimator, inputs, objective.optimizer, objective.function, hooks)
 
 
-def run_valid_step(runner: GraphRunner, estimator: Estimator, inputs: Any, hooks: str) -> Step | None:
+def run_valid_step(runner: RunGraph, estimator: Estimator, inputs: Any, hooks: str) -> Step | None:
     """The same for `valid_step`."""
     return _run(_valid_step, runner, estimator, inputs, hooks)
 
@@ -83,7 +83,7 @@ def _copy(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-def _run(function: Callable[..., Any], runner: GraphRunner, *arguments: Any) -> Any:
+def _run(function: Callable[..., Any], runner: RunGraph, *arguments: Any) -> Any:
     token = _runner.set(runner)
     try:
         return _traced(function)(*arguments)

@@ -10,26 +10,28 @@ from pathlib import Path
 from dtrain.errors import ConfigError
 from dtrain.utils.files import cache_folder
 
+FilePath = str | PathLike[str]
+
 GIVE_A_LOCAL_PATH = "Mount the storage or copy the files, and give that path."
 # One slash is enough, since that is all that a Path keeps. fsspec chains protocols with "::".
 _URL = re.compile(r"\s*((?:[A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]+):/")
 _NO_HOST = "_"  # in a working copy's path, for the empty host of file:///runs
 
 
-def url_scheme(path: str | PathLike[str]) -> str | None:
+def url_scheme(path: FilePath) -> str | None:
     """The "s3" of s3://bucket/run, or None for a local path."""
     match = _URL.match(str(path))
     return match[1] if match else None
 
 
-def local_path(path: str | PathLike[str], name: str) -> Path:
+def local_path(path: FilePath, name: str) -> Path:
     """Convert a user's path to a Path. Raises ConfigError for a URL, calling the path by `name`."""
     if scheme := url_scheme(path):
         raise ConfigError(f"{name} is a URL ({scheme}://...), and only local paths work. {GIVE_A_LOCAL_PATH}")
     return Path(path)
 
 
-def run_path(path: str | PathLike[str]) -> Path:
+def run_path(path: FilePath) -> Path:
     """Convert a user's path to a Path, and a URL to that of its working copy. Raises ConfigError for a bad URL."""
     scheme = url_scheme(path)
     if not scheme:

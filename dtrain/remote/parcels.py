@@ -16,7 +16,7 @@ from dtrain.errors import Error
 from dtrain.remote.lease import new_key
 from dtrain.remote.manifest import Entry, Part, digest_of, stored_parts
 from dtrain.remote.store import Store, StoreError, in_parallel
-from dtrain.remote.uploads import Abandoned, HeldFile, stretches
+from dtrain.remote.uploads import Abandoned, HeldFile, part_ranges
 from dtrain.remote.working_copy import PRIVATE
 
 LABEL = f"{PRIVATE}-parcel"  # the file that names a folder's parcel, wherever that folder is moved
@@ -100,7 +100,7 @@ class Outbox:
             if move:
                 path.unlink()
             entries[path.name] = entry = Entry(mtime_ns=file.mtime_ns)
-            for offset, size in stretches(0, file.size):
+            for offset, size in part_ranges(0, file.size):
                 entry.parts.append(Part(size=size, digest=digest_of(file.read(offset, size)), key=new_key(self._term)))
                 unsent[entry.parts[-1]] = file, offset
         self._unsent[parcel] = unsent

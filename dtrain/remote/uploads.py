@@ -27,7 +27,7 @@ class HeldFile(NamedTuple):
             return file.read(size)
 
 
-def stretches(start: int, end: int) -> list[tuple[int, int]]:
+def part_ranges(start: int, end: int) -> list[tuple[int, int]]:
     """The offset and the size of each part between two offsets."""
     return [(offset, min(PART_BYTES, end - offset)) for offset in range(start, end, PART_BYTES)]
 
@@ -46,9 +46,9 @@ class Uploader:
         """Send files, of which the store may have `earlier` versions. After a failure, what has arrived is kept."""
         parts = {name: _parts_to_keep(file, earlier.get(name, Entry())) for name, file in files.items()}
         pieces = [
-            (name, *stretch)
+            (name, offset, size)
             for name, file in files.items()
-            for stretch in stretches(sum(part.size for part in parts[name]), file.size)
+            for offset, size in part_ranges(sum(part.size for part in parts[name]), file.size)
         ]
         sent = in_parallel(lambda piece: self._send_part(files[piece[0]], *piece[1:]), pieces)
         for (name, *_), part in zip(pieces, sent, strict=True):

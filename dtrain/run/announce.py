@@ -160,7 +160,7 @@ def _describe_device(estimator: Estimator, runtime: Runtime, passes: int) -> str
 
 def _describe_batchnorm(estimator: Estimator, runtime: Runtime, passes: int) -> str:
     """Say which samples BatchNorm takes its statistics over, where a batch is divided among ranks or passes."""
-    if not any(isinstance(layer, batchnorm.LAYER_TYPES) and layer.training for layer in all_layers(estimator)):
+    if not batchnorm.has_training_layer(all_layers(estimator)):
         return ""
     in_passes = passes > 1 or estimator.data.train.pipeline.length is not None
     if runtime.shares_statistics:

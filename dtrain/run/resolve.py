@@ -1,19 +1,22 @@
 """Resolving the user's settings into a RunSpec: joining the cluster, and finding the run that is meant."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dtrain.cluster.join import join_cluster
 from dtrain.cluster.local import Cluster
 from dtrain.config.config import Config
-from dtrain.config.paths import address_of, require_utf8
+from dtrain.config.paths import FilePath, address_of, local_path, require_utf8
 from dtrain.config.schema import Schema
-from dtrain.config.sources import GivenValue, Sources
+from dtrain.config.sources import GivenValue, Sources, collect_given_values
 from dtrain.config.spec import RunSpec, StoredSettings
 from dtrain.errors import ConfigError
+from dtrain.estimator import Estimator
+from dtrain.run.invocation import CommandLine
 from dtrain.storage import forks, remote_runs, run_dir
 
 
@@ -23,6 +26,26 @@ class _FoundRun(NamedTuple):
     folder: Path | None
     stored: StoredSettings | None  # of the run to resume, or as planned for a new fork
     edits: list[GivenValue]  # that the user has made to the run's config.ini
+
+
+def collect_settings(
+    estimator: type[Estimator],
+    config: FilePath | Sequence[FilePath] | None,
+    command_line: CommandLine | None,
+    settings: Mapping[str, Any],
+) -> tuple[Schema, list[GivenValue]]:
+    """Return an app's schema, and every value that files, flags and keywords give it."""
+    if not (isinstance(estimator, type) and issubclass(estimator, Estimator)):
+        raise ConfigError(f"Give a subclass of dt.Estimator itself, not {estimator!r:.60}.")
+    if isinstance(config, Mapping):
+        raise ConfigError(
+            "config is a dict, and should be the name of an ini, YAML or TOML file. Give a dict's settings as keywords,"
+            " as in dt.train(App, **config)."
+        )
+    names = [config] if isinstance(config, str | PathLike) else config or []
+    files = [local_path(name, "config") for name in names]
+    schema = Schema(estimator.Settings)
+    return schema, collect_given_values(schema, files, command_line.flags if command_line else [], settings)
 
 
 def resolve(

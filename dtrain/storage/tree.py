@@ -204,9 +204,9 @@ class Tree(BaseModel):
         held = [pin for route in routes for spikes in (False, True) for pin in self.pins_along(route, spikes)]
         self.pins = [pin for pin in self.pins if pin in held]
 
-    def culprit(self, route: Route | None = None) -> Pin | None:
+    def culprit(self) -> Pin | None:
         """The pin of the first change that made the run clearly worse, unless the run has recovered."""
-        return next((pin for pin in self.pins_along(route) if pin.worse and not pin.recovered), None)
+        return next((pin for pin in self.pins_along() if pin.worse and not pin.recovered), None)
 
     # Going back.
 

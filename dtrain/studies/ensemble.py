@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dtrain.config.opt import Opt
+from dtrain.config.paths import FilePath
 from dtrain.data import Data
 from dtrain.data.folds import HeldOut
 from dtrain.errors import ConfigError
@@ -22,7 +23,7 @@ from dtrain.state import digest
 from dtrain.storage.run_dir import read_stored
 from dtrain.tools import samples
 from dtrain.tools.inference import Predictions, Predictor
-from dtrain.trainer import FilePath, Trainer, Which
+from dtrain.trainer import Trainer, Which
 from dtrain.utils import nests
 from dtrain.utils.libraries import is_data_frame
 

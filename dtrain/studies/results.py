@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dtrain.config import ini
+from dtrain.config.paths import FilePath
 from dtrain.errors import Error
 from dtrain.link import display
 from dtrain.link.status import STATUS
@@ -19,7 +20,7 @@ from dtrain.summaries.best_trial import BEST_INI, HEADER, best_trial, first_line
 from dtrain.summaries.ranking import AVERAGED_SETTINGS, RankedPoint
 from dtrain.summaries.run import WAITING, SummarizedRun
 from dtrain.summaries.summary import TRAIN_LOSS
-from dtrain.trainer import FilePath, Which
+from dtrain.trainer import Which
 from dtrain.utils.files import check_safe_to_overwrite, explain_write_errors, replace_file
 from dtrain.utils.text_table import text_table
 

@@ -8,7 +8,7 @@ from typing import Any
 from dtrain import log
 from dtrain.cluster import launch
 from dtrain.config.opt import Opt
-from dtrain.config.paths import address_of
+from dtrain.config.paths import FilePath, address_of
 from dtrain.errors import ConfigError, Error
 from dtrain.estimator import Estimator
 from dtrain.link import display
@@ -16,6 +16,7 @@ from dtrain.link.folders import find_runs
 from dtrain.link.status import STATUS
 from dtrain.reporting.terminal import Terminal
 from dtrain.run.invocation import CommandLine
+from dtrain.run.resolve import collect_settings
 from dtrain.run.signals import Signals
 from dtrain.storage import remote_runs
 from dtrain.storage.run_dir import new_folder
@@ -41,7 +42,6 @@ from dtrain.summaries.best_trial import BEST_INI
 from dtrain.summaries.lineage import Lineage
 from dtrain.summaries.ranking import AVERAGED_SETTINGS
 from dtrain.summaries.study_index import check_index_is_ours
-from dtrain.trainer import FilePath, collect_settings
 from dtrain.utils.files import explain_write_errors
 from dtrain.utils.text_table import text_table
 from dtrain.viz.launch import Dashboard

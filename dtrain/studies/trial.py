@@ -24,6 +24,7 @@ from dtrain.studies.starting_point import StartingPoint
 from dtrain.studies.strategies.base import FINAL_RUNG, Task
 from dtrain.studies.versions import digest_app_code
 from dtrain.studies.workers import Outcome
+from dtrain.summaries.summary import STUDY
 from dtrain.trainer import Trainer
 
 MAX_FAILURE_LENGTH = 1000  # characters
@@ -74,7 +75,7 @@ class TrialTrainer(Trainer):
         """Submit both commands in the study's name, so that the journal tells this stop from one by the app's hooks."""
         assert self._loop
         for command in (Command(a="validate"), Command(a="stop")):
-            self._loop.commands.submit(command, "study")
+            self._loop.commands.submit(command, STUDY)
 
     def score_at_rung(self, latest_metrics: dict[str, float], or_best: bool) -> scores.Score:
         """The score of the latest validation, or with `or_best` that of an earlier one that was better."""

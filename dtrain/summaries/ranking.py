@@ -27,11 +27,8 @@ _MAY_DIFFER_IN_A_POINT = {*AVERAGED_SETTINGS, *OPERATIONAL_SETTINGS} - {"name", 
 _STATES_BY_RANK = ("finished", "steered", "pruned", "stopped", *UNDER_WAY, "dead", "failed")
 _LOSING_STATES = ("pruned", "failed")
 _UNDER_WAY_RANK = _STATES_BY_RANK.index("pruned") - 0.5  # of a trial that has a score, and may still win
-_DESCENT_SETTINGS = (
-    "fork_from",
-    "fork_at",
-    "schedule",
-)  # by which an evolving study makes a member, and so no choice of the user's
+# An evolving study makes a member by these, so they are no choice of the user's.
+_DESCENT_SETTINGS = ("fork_from", "fork_at", "schedule")
 
 R = TypeVar("R", bound=SummarizedRun)
 

@@ -118,9 +118,7 @@ class RunSummary(View):
         self._unrecovered: list[int] = []  # the steps of the checkpoints from before a harm that lasts
         self._judged_at = -1  # the step at which the trainer last listed those
         self.start_count = 0
-        self.notices: dict[
-            str, tuple[int, int]
-        ] = {}  # by text: the number of the last start that said it, and the step
+        self.notices: dict[str, tuple[int, int]] = {}  # by text: the last start that said it, and the step
         self.rewound_at = 0.0  # the time of the last start or rollback
         self._bests: list[Message] = []  # each validation that was a new best
         self._last_validation: Message = {}

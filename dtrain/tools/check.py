@@ -273,7 +273,7 @@ def _check_division(loop: Loop, late: Progress) -> Finding:
     detail = "Dividing a batch gives the same gradient."
     if found.random:
         detail = "The step is random, and its loss is alike for a batch and for its parts."
-    if any(isinstance(layer, batchnorm.LAYER_TYPES) and layer.training for layer in all_layers(estimator)):
+    if batchnorm.has_training_layer(all_layers(estimator)):
         detail += " BatchNorm's statistics are those of each pass, though."
     return Finding("division", True, detail)
 

@@ -36,7 +36,7 @@ class _ActiveEpoch:
 class IndexedSplit(Split):
     """Plans the order of each epoch, dtrain's own or that of a DataLoader's sampler, and resumes it at any position.
 
-    A subclass loads the samples. It implements `read`, `load_batches`, `_current_columns` and `_fingerprint_content`.
+    A subclass loads the samples. It implements `load_batches`, `_current_columns` and `_fingerprint_content`.
     """
 
     def __init__(self, size: int, training: bool, pipeline: Pipeline) -> None:
@@ -52,6 +52,11 @@ class IndexedSplit(Split):
         self._active_epoch: _ActiveEpoch | None = None
         self._open_reads = 0
         self._loaded_state: Mapping[str, Any] = {}  # of an epoch that has yet to be resumed
+
+    def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
+        plan = self.start_epoch(epoch, position)
+        batches = self.load_batches(plan, plan.step_at(position), epoch)
+        yield from self._track_epoch(batches, plan, epoch, position)
 
     # The order of an epoch
 
@@ -200,7 +205,7 @@ class IndexedSplit(Split):
 
     # Resuming in mid-epoch
 
-    def track_epoch(
+    def _track_epoch(
         self, batches: Generator[Batch, None, None], plan: EpochPlan, epoch: int, position: int
     ) -> Generator[Batch, None, None]:
         """Yield the batches unchanged, and keep note of their epoch for `state_dict`."""
@@ -289,7 +294,7 @@ class IndexedSplit(Split):
         content = {name: part.exact for name, part in parts.items() if name not in (_COUNT_PART, _FOLD_PART)}
         return digest.of_object([self.size, content])
 
-    # What a subclass implements, besides `read`
+    # What a subclass implements
 
     def load_batches(
         self, plan: EpochPlan, first_step: int, epoch: int, peeking: bool = False

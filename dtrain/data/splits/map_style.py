@@ -66,11 +66,6 @@ class MapStyleSplit(IndexedSplit):
 
     # From indices to batches
 
-    def read(self, epoch: int = 0, position: int = 0) -> Generator[Batch, None, None]:
-        plan = self.start_epoch(epoch, position)
-        batches = self.load_batches(plan, plan.step_at(position), epoch)
-        yield from self.track_epoch(batches, plan, epoch, position)
-
     def load_batches(
         self, plan: EpochPlan, first_step: int, epoch: int, peeking: bool = False
     ) -> Generator[Batch, None, None]:
