@@ -107,7 +107,7 @@ class Estimator:
         return next((value for value in reversed(vars(self).values()) if isinstance(value, LRScheduler)), None)
 
     def build_metrics(self) -> Sequence[Any] | Mapping[str, Any]:
-        """Return the metrics to compute from a step's output and target. By default they are the setting `metrics`.
+        """Return the metrics to compute from a step's output and target. Those of the setting `metrics` are added.
 
         Give names such as "f1", functions of (output, target) or torchmetrics objects, in a list or a dict.
         """

@@ -41,8 +41,10 @@ class ContentsNotice:
     def _announce_all(self, checkpoint: Checkpoint, state: TrainState, sizes: Counter[str]) -> None:
         weights = (tensor for module in state.estimator.modules().values() for tensor in module.parameters())
         optimizers = nests.tensors([list(optimizer.state.values()) for optimizer in state.optimizers.values()])
-        parts = [f"weights {decimal(_bytes(weights))}", f"optimizer {decimal(_bytes(optimizers))}", *_listed(sizes)]
-        text = ", ".join(parts)
+        parts = [f"weights {decimal(_bytes(weights))}", f"optimizer {decimal(_bytes(optimizers))}"]
+        if means := state.average.means():
+            parts.append(f"average {decimal(_bytes(means.values()))}")
+        text = ", ".join([*parts, *_listed(sizes)])
         if self._left_out:
             text += f"; but not {join_names(self._left_out, 3)}, which reading a sample changes"
         log.std.info("A checkpoint holds %s.", text)

@@ -122,7 +122,10 @@ def _connect(target: str, folder: Path) -> Client:
     """Connect to a live run. `target` is its folder or HOST:PORT as typed, and `folder` the same as a path."""
     if (folder / STATUS).exists():
         if not is_live(folder):
-            raise ConfigError(f"{target} takes no commands: its state is {status_of(folder)['state']}.")
+            raise ConfigError(
+                f"{target} takes no commands: its state is {status_of(folder)['state']}. Start it again to steer it."
+                " Until then, status, checkpoints and rollback still work."
+            )
         if not is_locked(folder):
             raise ConfigError(f"{target} is being trained on another machine. Give the command there.")
         if status_of(folder).get("suspended"):

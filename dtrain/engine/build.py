@@ -334,8 +334,11 @@ def _build_curve(estimator: Estimator, config: Config) -> Any:
 
 
 def _build_metrics(estimator: Estimator, config: Config) -> dict[str, Any]:
+    """Those of `build_metrics`, and any others that the setting `metrics` names."""
+    wanted = metrics_by_name(_call(estimator, config, "metrics"))
+    wanted |= {name: name for name in config.ctx.metrics if name not in wanted}
     metrics = {}
-    for name, metric in metrics_by_name(_call(estimator, config, "metrics")).items():
+    for name, metric in wanted.items():
         if isinstance(metric, str) and metric.lower() == CONFUSION:
             metric = CONFUSION
         elif isinstance(metric, str):

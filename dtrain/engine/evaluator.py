@@ -1,7 +1,7 @@
 """Scoring every validation sample exactly once, and judging the scores."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
@@ -21,11 +21,11 @@ from dtrain.engine.divider import Divider
 from dtrain.engine.hook_runner import HookRunner
 from dtrain.engine.misclassified import MisclassificationCollector, MisclassificationReporter, Misclassifications
 from dtrain.engine.runtime import Runtime
-from dtrain.errors import ConfigError, LostContact, PeerFailed, did_you_mean
-from dtrain.estimator import Estimator, all_buffers, call_valid_step
+from dtrain.errors import ConfigError, LostContact, PeerFailed, did_you_mean, join_names
+from dtrain.estimator import ClassEstimator, Estimator, all_buffers, call_valid_step
 from dtrain.link.messages import RESERVED, Message
 from dtrain.metrics.confusion import CONFUSION
-from dtrain.metrics.meter import Meter, MetricSums, Step
+from dtrain.metrics.meter import SCORED_STEP, Meter, MetricSums, Step
 from dtrain.metrics.named import Additive
 from dtrain.metrics.whole_set import WholeSetMetrics
 from dtrain.model.average import WeightAverage
@@ -77,6 +77,7 @@ class Evaluator:
         self._whole_set_metrics = {
             name: metric for name, metric in metrics.items() if name not in (*self.additive, *self._matrix_names)
         }
+        self._unseen_metrics = [*self.additive, *self._whole_set_metrics]  # until the first validation
         self.matrices: dict[str, list[list[int]]] = {}  # of the latest validation
         self._findings: list[Misclassifications] = []  # of the latest validation, for each set
         self._messages = MisclassificationReporter(estimator)
@@ -250,6 +251,7 @@ class Evaluator:
                 self.matrices[f"{label}/{name}".lstrip("/")] = findings.confusion.matrix()
         if clash := RESERVED & valid.keys():
             raise ConfigError(f"{min(clash)!r} is taken, so it cannot name a metric. Rename it.")
+        self._warn_if_no_metric_has_a_value(valid)
         return valid
 
     def _score_set(
@@ -316,8 +318,18 @@ class Evaluator:
         if not findings.confusion.classes:
             missing += self._matrix_names
         if missing:
-            raise ConfigError(
-                f"metrics = {missing[0]}: it needs a step that returns dt.Step(loss, output=..., target=...)."
+            raise ConfigError(f"metrics = {missing[0]}: it needs a step that returns {SCORED_STEP}.")
+
+    def _warn_if_no_metric_has_a_value(self, scores: Collection[str]) -> None:
+        """Say once that `build_metrics` is in vain. A classifier's own step may do without the default top1."""
+        names, self._unseen_metrics = self._unseen_metrics, []
+        if type(self._estimator).build_metrics is ClassEstimator.build_metrics:
+            return
+        if names and not any(f"/{name}/" in f"/{score}/" for name in names for score in scores):
+            log.std.warning(
+                "Validation gives no %s. The metrics of build_metrics need a step that returns %s.",
+                join_names(names),
+                SCORED_STEP,
             )
 
     def _pass(self, valid_step: Callable[[Any], Step | None], inputs: Any) -> Step | None:

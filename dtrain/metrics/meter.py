@@ -20,6 +20,7 @@ from dtrain.metrics.named import Additive, Sums, ratio
 from dtrain.utils import nests
 
 MAX_PENDING_ELEMENTS = 1 << 18  # elements of output that may wait to be scored together
+SCORED_STEP = "dt.Step(loss, output=..., target=...)"  # for messages: what metrics are computed from
 
 # One reported mean: the index of its step, its value, and what it is a mean over. A plain tuple is the cheapest.
 _Mean = tuple[int, Any, Any]
@@ -49,7 +50,23 @@ def select_output(name: str, output: Any, target: Any) -> tuple[Any, Any]:
     if isinstance(output, Mapping):
         if output_name not in output:
             raise ConfigError(f"The metric {name} must name one of the outputs, as in {next(iter(output))}/{name}.")
-        return output[output_name], target[output_name] if isinstance(target, Mapping) else target
+        if not isinstance(target, Mapping):
+            return output[output_name], target
+        if output_name not in target:
+            raise ConfigError(f"The metric {name} needs a target named {output_name}, and the step's has none.")
+        return output[output_name], target[output_name]
+    return output, target
+
+
+def _select_tensors(name: str, output: Any, target: Any) -> tuple[Tensor, Tensor]:
+    """`select_output` for a built-in metric, which compares two tensors."""
+    output, target = select_output(name, output, target)
+    for role, value in (("output", output), ("target", target)):
+        if not isinstance(value, Tensor):
+            found = "missing" if value is None else f"of the type {type(value).__name__}"
+            raise ConfigError(
+                f"The metric {name} compares two tensors, but the step's {role} is {found}. Return {SCORED_STEP}."
+            )
     return output, target
 
 
@@ -195,7 +212,7 @@ class Meter:
 
     @torch.no_grad()
     def _sums_of(self, output: Any, target: Any) -> dict[str, Tensor]:
-        by_name = {name: metric.sums(*select_output(name, output, target)) for name, metric in self.metrics.items()}
+        by_name = {name: metric.sums(*_select_tensors(name, output, target)) for name, metric in self.metrics.items()}
         return {name: sums for name, sums in by_name.items() if sums.numel()}  # none where a metric does not apply
 
     def _add_sums(self, by_name: Mapping[str, Tensor]) -> None:

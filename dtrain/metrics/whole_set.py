@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from dtrain.cluster.local import Cluster
+from dtrain.errors import ConfigError
 from dtrain.metrics.joining import join_outputs
-from dtrain.metrics.meter import select_output
+from dtrain.metrics.meter import SCORED_STEP, select_output
 from dtrain.utils import nests
 
 
@@ -32,7 +33,7 @@ class WholeSetMetrics:
         if output is None:
             return
         for name, metric in self.objects.items():
-            metric.update(*select_output(name, output, target))
+            _call_metric(name, metric.update, *select_output(name, output, target))
         if self.functions:
             self._batches.append(nests.map_tensors(copy_to_host, (number, samples, output, target)))
 
@@ -54,8 +55,20 @@ class WholeSetMetrics:
         for name, function in self.functions.items():
             pairs = [select_output(name, output, target) for _, _, output, target in batches]
             outputs, targets = zip(*pairs, strict=True)
-            scores[name] = function(join_outputs(outputs, sizes), join_outputs(targets, sizes))
+            scores[name] = _call_metric(name, function, join_outputs(outputs, sizes), join_outputs(targets, sizes))
         return scores
+
+
+def _call_metric(name: str, function: Callable[[Any, Any], Any], output: Any, target: Any) -> Any:
+    """Call a user's metric. It may do without a target, so a missing one is named only if the metric fails."""
+    try:
+        return function(output, target)
+    except (AttributeError, TypeError, ValueError) as error:
+        if target is not None:
+            raise
+        raise ConfigError(
+            f"The metric {name} raised {error!r:.200}, and the step's target is missing. Return {SCORED_STEP}."
+        ) from error
 
 
 @contextmanager

@@ -54,7 +54,7 @@ class StepTimer:
         self._device = device
         self._process = psutil.Process()
         self._unreported: list[Interval] = []  # each rank's total since the last `sys` message
-        self._eta_origin: _EtaOrigin | None = None
+        self._eta_origins: list[_EtaOrigin] = []  # the first, and one each time that the steps since it have doubled
         self.start()
         psutil.cpu_percent()  # each call reports on the time since the one before
 
@@ -93,21 +93,29 @@ class StepTimer:
 
     def reset_eta(self) -> None:
         """Measure the pace anew. After a pause or a rollback, the time so far says nothing of the time left."""
-        self._eta_origin = None
+        self._eta_origins = []
 
     def eta(self, step: int, total: int | None) -> float | None:
-        """The seconds left, at the pace of this start so far, validation and saving included."""
-        origin = self._eta_origin
-        if origin is None or total is None or step <= origin.step:
+        """The seconds left, at the pace of at least the later half of this start, validation and saving included.
+
+        So a cost that is paid once, such as compiling or filling a cache, is soon forgotten.
+        """
+        if not self._eta_origins or total is None:
+            return None
+        origin = self._eta_origins[-2:][0]
+        if step <= origin.step:
             return None
         return round(max(total - step, 0) * (perf_counter() - origin.time) / (step - origin.step), 1)
 
     def system_stats(self, step: int, intervals: list[Interval]) -> dict[str, Any] | None:
         """Add each rank's latest interval. About once a second, return the fields of a `sys` message."""
-        if self._eta_origin is None:  # the first interval is dropped, since it has the cost of starting in it
-            self._eta_origin = _EtaOrigin(step, perf_counter())
+        if not self._eta_origins:  # the first interval is dropped, since it has the cost of starting in it
+            self._eta_origins.append(_EtaOrigin(step, perf_counter()))
             self._unreported = []
             return None
+        first_step = self._eta_origins[0].step
+        if step - first_step > 2 * (self._eta_origins[-1].step - first_step):
+            self._eta_origins.append(_EtaOrigin(step, perf_counter()))
         earlier = self._unreported or [Interval()] * len(intervals)
         self._unreported = [total.plus(interval) for total, interval in zip(earlier, intervals, strict=True)]
         chief = self._unreported[0]

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from dtrain.data.splits.base import Split
-from dtrain.errors import ConfigError
+from dtrain.errors import ConfigError, join_names
 from dtrain.estimator import ClassEstimator, Estimator, as_step, has_own_predict_step, known_loss
 from dtrain.metrics import criteria
 from dtrain.metrics.joining import join_outputs
 from dtrain.metrics.whole_set import copy_to_host
+from dtrain.run.data_outline import model_split_name
 from dtrain.utils import nests
 
 
@@ -111,6 +112,14 @@ class Predictor:
 
     def __call__(self, batch: Any, samples: int, with_loss: bool = False) -> Predictions:
         """Predict for a batch of so many samples. The loss is None unless it is asked for and the batch has targets."""
+        try:
+            return self._predict(batch, samples, with_loss)
+        except Exception as error:
+            if note := _difference_from_data(self._estimator, batch):
+                error.add_note(note)
+            raise
+
+    def _predict(self, batch: Any, samples: int, with_loss: bool) -> Predictions:
         with self._autocast():
             if self._has_predict_step:
                 if with_loss:
@@ -171,6 +180,26 @@ class Predictor:
         with self._autocast():
             pairs = _split_into_samples((output, target), samples)
             return torch.stack([estimator.criterion(*pair).reshape(()) for pair in pairs])
+
+
+def _sample_forms(batch: Any) -> list[str]:
+    """The type and shape of each tensor of a sample, as in "float32 [3, 32, 32]"."""
+    return [f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape[1:])}" for tensor in nests.tensors(batch)]
+
+
+def _difference_from_data(estimator: Estimator, batch: Any) -> str:
+    """Say how a batch's samples differ from those of the run's data, or return "" if they have the same form."""
+    name = model_split_name(estimator.data)
+    if name is None:
+        return ""
+    known = _sample_forms(getattr(estimator.data, name).peek())
+    given = _sample_forms(batch)
+    if not known or set(given) <= set(known):
+        return ""
+    return (
+        f"A sample of the input has {join_names(given, 4)}, and one of the {name} split has {join_names(known, 4)}."
+        " predict takes a tensor or an array with a row for each sample, so give a single sample as x[None]."
+    )
 
 
 def _split_into_samples(nest: Any, samples: int) -> Sequence[Any]:

@@ -54,9 +54,10 @@ def from_file(estimator: Estimator, source: Any) -> Samples:
         return _from_lines(estimator, path) if path and path.suffix == ".txt" else _from_texts(estimator, source)
     if about.kind != "image":
         raise ConfigError(
-            f'input = {path or "a DataFrame"}: the data\'s `about` has no kind "table" or "image" or "text", so dtrain'
-            " cannot read files for this model. Give predict the samples themselves, or give them to Data as its test"
-            " split."
+            f"input = {path or 'a DataFrame'}: dtrain cannot read files or DataFrames for this model, since it does not"
+            " know how your data makes samples of them. Make the samples as for training, and give those to"
+            " Trainer.predict, as in predict(frame.to_numpy()), or to Data as its test split. If they are images or"
+            " texts, say so in the data's `about`."
         )
     load_image = image_loader(estimator.data)
     if path and (path.is_dir() or path.suffix.lower() in images.SUFFIXES):

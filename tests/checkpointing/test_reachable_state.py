@@ -441,3 +441,8 @@ def test_a_secret_that_is_copied_into_state_is_in_no_file():
     assert "settings" not in torch.load("run/model_best.pt")["model_params"]
     (trainer := dt.Trainer(Fetching, model_dir="run", api_token="CANARY0001", max_ep=2)).train()
     assert trainer.estimator.headers == {"Authorization": "Bearer CANARY0001"}
+
+
+def test_the_contents_of_a_checkpoint_include_the_average(capsys):
+    dt.fit(nn.Linear(4, 1), (torch.ones(8, 4), torch.ones(8, 1)), loss=nn.MSELoss(), average="ema", max_ep=1)
+    assert "holds weights 20 bytes, optimizer 20 bytes, average 20 bytes.\n" in capsys.readouterr().out

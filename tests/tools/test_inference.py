@@ -149,3 +149,15 @@ def test_a_csv_leaves_out_targets_without_rows_and_has_no_cell_without_a_name():
 def test_a_model_of_two_inputs_is_told_to_have_a_forward():
     with pytest.raises(dt.ConfigError, match=r"cannot be called with one input.*'input2'.*a forward"):
         dt.fit(nn.Bilinear(6, 6, 3), TRAIN)
+
+
+@pytest.mark.parametrize(
+    ("samples", "form"),
+    [(torch.zeros(3, 6).double(), "float64 [6]"), (torch.zeros(3, 4), "float32 [4]"), (torch.zeros(6), "float32 []")],
+)
+def test_an_error_in_predicting_says_how_the_input_differs_from_the_data(samples, form):
+    trainer = dt.Trainer(Noisy, max_ep=1)
+    trainer.train()
+    with pytest.raises((RuntimeError, ValueError)) as raised:
+        trainer.predict(samples)
+    assert f"the input has {form}, and one of the train split has float32 [6], int64 []" in raised.value.__notes__[0]
