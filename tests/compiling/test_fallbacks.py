@@ -5,7 +5,7 @@ import random
 import re
 import subprocess
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 
 import numpy as np
 import pytest
@@ -142,6 +142,17 @@ class Smoothing(Plain):
         return self.model(inputs) / sum(self.recent)
 
 
+class Rotating(Plain):
+    def build_model(self):
+        self.scales = OrderedDict(a=1, b=2, c=3)
+        return super().build_model()
+
+    def forward(self, inputs):
+        first = next(iter(self.scales))
+        self.scales.move_to_end(first)
+        return self.model(inputs) / self.scales[first]
+
+
 class SettingItsRate(Plain):
     def build_curve(self):
         return dt.optim.OWN_RATES
@@ -157,6 +168,7 @@ class SettingItsRate(Plain):
         (Shuffling, "random|at test_fallbacks.py:"),
         (DrawingInNumpy, "at test_fallbacks.py:"),
         (Smoothing, "deque"),
+        (Rotating, "OrderedDict"),
         (SettingItsRate, "uses the optimizer"),
         (Branching, "at test_fallbacks.py:"),
         (Appending, "keeps changing"),
