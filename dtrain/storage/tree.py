@@ -212,7 +212,9 @@ class Tree(BaseModel):
 
     def rollback_target_for(self, label: str | int | None, now: int) -> Info:
         """The checkpoint that the command `rollback`, with or without a label, goes to from the step `now`."""
-        if label == "best" and (best := self.best()):
+        if label == "best":
+            if not (best := self.best()):
+                raise ConfigError("the run has no best checkpoint, since no validation has scored one. Give a step")
             return best
         if label is not None:
             return self.find(label, tips_first=True)

@@ -152,6 +152,12 @@ def test_noisy_losses_are_not_held_against_a_harmless_change():
     assert (run.step, events(run, "alert")) == (159, [])
 
 
+def test_a_run_without_a_score_has_no_best_to_go_back_to(capsys):
+    dt.train(Unscored, model_dir="run")
+    assert ctl("run", "rollback", "best") == 2
+    assert "has no best checkpoint" in capsys.readouterr().err
+
+
 def test_a_failed_or_dead_run_is_rolled_back_and_a_live_one_is_not_touched_from_its_files():
     with pytest.raises(dt.Diverged):
         dt.train(hooked(Plain, At(14, lambda t: t.model[0].bias.data.fill_(math.nan))), model_dir="run")
