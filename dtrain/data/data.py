@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Subset
 
 from dtrain.config.context import get_ctx
 from dtrain.config.opt import Opt
-from dtrain.data.folds import Fold, HeldOut, choose_held_out, find_labels
+from dtrain.data.folds import Fold, HeldOut, choose_held_out, find_labels, warn_if_augmented
 from dtrain.data.mixtures.building import Source, make_mixture, mixture_settings
 from dtrain.data.mixtures.declared import as_mixture
 from dtrain.data.normalize import Normalize
@@ -165,10 +165,13 @@ class Data:
                 " divide the data in build_data."
             )
         source = self._sources["train"]
+        dataset = source.dataset if isinstance(source, DataLoader) else source
         labels = None if self._stratify is False else self._stratify
         if labels is True:
-            labels = find_labels(source.dataset if isinstance(source, DataLoader) else source)
-        return choose_held_out(fold, self.train.size, labels, self._groups)
+            labels = find_labels(dataset)
+        held_out = choose_held_out(fold, self.train.size, labels, self._groups)
+        warn_if_augmented(dataset)
+        return held_out
 
     def _part(self, name: str) -> Indices | None:
         """The indices of the training samples that make up the split "train" or "valid", if a fold is held out."""

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dtrain import log
 from dtrain.data import datasets, order
 from dtrain.data.order import Indices
 from dtrain.data.splits.columns import extract_arrays
@@ -91,6 +92,19 @@ def _deal_groups(classes: Indices, groups: Indices, total: int) -> Indices:
         fold_sizes[fold] += len(samples)
         assigned[samples] = fold
     return assigned
+
+
+def warn_if_augmented(source: Any) -> None:
+    """Warn if a Dataset draws random numbers for its first sample, since it would augment the held-out ones too."""
+    if extract_arrays(source)[0] is not None:
+        return
+    with seeding.RngUseDetector(seeding.global_rngs()) as used:
+        datasets.fetch_sample(datasets.shallow_copy(source), 0)
+    if used:
+        log.data.warning(
+            "The training Dataset draws random numbers, so the fold is validated on augmented samples. Take the"
+            " augmentation out of the Dataset, and give it as Data(..., transform=...)."
+        )
 
 
 def find_labels(source: Any) -> Indices | None:

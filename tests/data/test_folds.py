@@ -107,6 +107,21 @@ def test_a_run_keeps_named_groups_together_and_says_how_it_divides(capsys):
     assert "fold 0 of 3, not stratified" in capsys.readouterr().out
 
 
+def test_augmentation_inside_the_dataset_is_warned_of_and_a_transform_is_not(capsys):
+    def jitter(x):
+        return x + torch.rand_like(x)
+
+    class Jittered(Rows):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return jitter(x), y
+
+    trained(app_of(Rows(), transform=jitter), folds=3)
+    assert "augmented" not in "".join(capsys.readouterr())
+    trained(app_of(DataLoader(Jittered(), 10)), folds=3)
+    assert "".join(capsys.readouterr()).count("validated on augmented samples") == 1
+
+
 def test_labels_are_found_where_each_target_is_one_whole_number():
     for source in ({"x": X, "labels": Y}, (X.numpy(), Y.float()[:, None].numpy()), [{"y": float(y)} for y in Y]):
         assert find_labels(source).tolist() == Y.tolist()
