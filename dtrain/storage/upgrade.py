@@ -4,6 +4,7 @@ Their checkpoints are converted in memory and never rewritten, so no kill can ha
 checkpoint tree of one line.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,12 @@ def _format1_to_2(old: dict[str, Any]) -> dict[str, Any]:
     live_settings = {ack["key"]: ack["val"] for ack in state["changes"] if ack["key"] not in (None, "lr")}
     old["model"]["model_params"]["settings"] |= live_settings
     return old | {"history": progress.pop("history")}
+
+
+def settings_as_in_format2(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Spell today's settings as format 2 did. It had no `accumulate = auto`, and its default was one pass."""
+    is_auto = values.get("accumulate") == "auto"
+    return {**values, "accumulate": 1} if is_auto else dict(values)
 
 
 def tree_from_format1(folder: Path) -> Tree:

@@ -15,7 +15,7 @@ from dtrain.config.config import Config
 from dtrain.config.settings import OPERATIONAL_SETTINGS
 from dtrain.config.sources import OPTIMIZER
 from dtrain.errors import ConfigError, Error
-from dtrain.storage import forks, history
+from dtrain.storage import forks, history, upgrade
 from dtrain.storage.run_dir import read_stored
 from dtrain.studies.plan import StudyPlan, format_settings
 from dtrain.studies.space import Point
@@ -201,8 +201,8 @@ class Catalog:
 
         Its folder is named by the settings that were not at their defaults.
         """
-        defaults = self._plan.defaults
-        values = self._drop_incidental(self._plan.config.json_values()) | settings
+        defaults = upgrade.settings_as_in_format2(self._plan.defaults)
+        values = upgrade.settings_as_in_format2(self._drop_incidental(self._plan.config.json_values()) | settings)
         non_default = {key: value for key, value in values.items() if key not in defaults or defaults[key] != value}
         folder = self._legacy_folders.get(_digest(non_default))
         if not folder or not _run_matches_record(folder, wanted, StartingPoint.from_config(config)):
@@ -245,9 +245,10 @@ def _run_matches_record(folder: Path, record: TrialRecord, starting_point: Start
     first_start = {} if stored.fork else next(iter(history.surviving(folder, ("start",))), {})
     values = first_start.get("settings", stored.values)
     origins = first_start.get("origins", stored.origins)
-    for key in starting_point.overridden_keys or record.settings:
-        is_comparable = key in values and key in record.settings and origins.get(key) not in _DERIVED_ORIGINS
-        if is_comparable and values[key] != record.settings[key]:
+    wanted = upgrade.settings_as_in_format2(record.settings)
+    for key in starting_point.overridden_keys or wanted:
+        is_comparable = key in values and key in wanted and origins.get(key) not in _DERIVED_ORIGINS
+        if is_comparable and values[key] != wanted[key]:
             return False
     if stored.fork and starting_point.fork_from and record.start is not None:
         fork = forks.plan(starting_point.fork_from, starting_point.fork_at).fork

@@ -144,14 +144,15 @@ def test_a_start_that_changes_during_the_study_fails_the_later_trials():
     assert first["state"] == "finished" and "has changed since the study began" in second["reason"]
 
 
-def test_a_study_of_format_2_goes_on_without_the_trial_that_a_new_default_would_mistake(capsys):
-    settings = {"max_ep": 1, "best_metric": "loss", "threads": 1}
+@pytest.mark.parametrize("given", [{}, {"accumulate": 1}], ids=["default", "given"])
+def test_a_study_of_format_2_goes_on_without_the_trial_that_a_new_default_would_mistake(capsys, given):
+    settings = {"max_ep": 1, "best_metric": "loss", "threads": 1, "accumulate": 1}  # which was format 2's default
     for name, scale, hooks in (("7b8945ba69", 0.01, []), ("4ae4f4eaf3", 0.5, [stop_at(2)])):  # the default was 0.01
         dt.train(hooked(scaled(0.01), *hooks), model_dir=f"study/scale={scale}-{name}", scale=scale, **settings)
-    study = sweep(scaled(1.0), {"scale": [0.5, 1.0]})
+    study = sweep(scaled(1.0), {"scale": [0.5, 1.0]}, **given)
     starts = {row["scale"]: len(events(row["run_dir"], "start")) for row in study.table}
     assert starts == {0.5: 2, 1.0: 1} and Path("study/scale=0.01-7b8945ba69") not in folders(study)
-    assert sweep(scaled(1.0), {"scale": [0.5, 1.0]}).table == study.table
+    assert sweep(scaled(1.0), {"scale": [0.5, 1.0]}, **given).table == study.table
     assert capsys.readouterr().err.count("An earlier dtrain made some trials") == 1
 
 
