@@ -112,6 +112,8 @@ def read(folder: Path, kind: str | tuple[str, ...] = ()) -> Iterator[Message]:
     """The whole messages in a run's journal, of some kinds if given. Torn lines are passed over."""
     reader = Reader(folder)
     kinds = (kind,) if isinstance(kind, str) else kind
+    if not kind:
+        kinds = ()
     yield from reader.messages(kinds)
     # If the last line lacks only its newline, the next writer will add that, so it counts already.
     yield from _decode_kinds([reader.unfinished], kinds)

@@ -103,3 +103,9 @@ def test_a_start_a_rollback_and_a_rewind_abandon_the_steps_beyond_theirs():
         append(line)
         reader.feed(view)
         assert view.steps == left
+
+
+@pytest.mark.parametrize(("kind", "steps"), [("", [1, 2]), ((), [1, 2]), ("tm", [2]), (("tb", "sys"), [1])])
+def test_an_empty_kind_reads_every_message(kind, steps):
+    append(lines(1) + lines(2, kind="tm"))
+    assert [message["s"] for message in journal.read(RUN, kind)] == steps
