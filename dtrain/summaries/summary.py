@@ -50,6 +50,7 @@ class StartMessage(BaseModel):
     origins: dict[str, Any] = {}
     total: int | None = None
     steps_per_epoch: float | None = None
+    rebatched: list[tuple[int, float, int]] = []  # as in `curves.Extent`
     workers: int | None = None
     device: str | None = None
     parameters: int | None = None
@@ -63,6 +64,13 @@ class StartMessage(BaseModel):
     no_forks: str = "the run's trainer is of a version that starts no forks"
     declared: dict[str, DeclaredSetting] = {}
     mix: dict[str, float] = {}  # the weights that a Mix was made with
+
+    def epochs_at(self, step: int | None) -> float | None:
+        """The epochs done at a step of this start. A fork's parent may have had another number of steps in an epoch."""
+        if step is None or not self.steps_per_epoch:
+            return None
+        since, epochs, _ = self.rebatched[-1] if self.rebatched else (0, 0.0, 0)
+        return round(epochs + (step - since) / self.steps_per_epoch, 2)
 
 
 class KeptCheckpoint(BaseModel):

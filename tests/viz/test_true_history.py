@@ -185,3 +185,11 @@ def test_the_progress_follows_a_new_length(root, url, tab):
     dt.train(hooked(Plain, by_hand(3, "set max_ep 5")), model_dir=root / "a")
     tab.open(url)
     assert tab.page.locator(".tile", has_text="Step").inner_text().split() == ["Step", "30", "of", "30"]
+
+
+def test_a_fork_with_another_batch_size_counts_its_parents_epochs_as_they_were(root, url, tab):
+    dt.train(Plain, model_dir="parent", max_ep=2)
+    dt.train(Plain, fork_from="parent", model_dir=root / "fork", batch_size=30, max_ep=3)
+    tab.open(url)
+    tab.sees("on reaching max_ep")
+    assert tab.page.locator(".tile", has_text="Epoch").inner_text().split() == ["Epoch", "3", "of", "3"]
