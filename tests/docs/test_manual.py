@@ -77,6 +77,13 @@ def test_the_smallest_app(monkeypatch, capsys):
     assert "Finished at step 157" in capsys.readouterr().out
 
 
+def test_the_lightning_module_of_the_readme():
+    from lightning.pytorch.demos.boring_classes import BoringDataModule, BoringModel
+
+    exec(blocks(ROOT / "README.md", "python")[1], {"dt": dt, "module": BoringModel(), "datamodule": BoringDataModule()})
+    assert len(events("runs/b", "tm")) == 5
+
+
 def test_the_examples_on_images():
     from support.digit_images import write_cifar
 
