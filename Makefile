@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/pip install --quiet -c constraints.txt
 PYTEST = $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: run quick test slow sim horovod bytecode lint bench gpu clean
+.PHONY: run quick test test-all sim horovod bytecode lint bench gpu clean
 
 run: $(VENV)/.base  ## Train MNIST with the dashboard
 	$(BIN)/python apps/mnist.py -c configs/mnist.ini --dashboard
@@ -16,11 +16,11 @@ quick: bytecode  ## Short tests of every package
 test: bytecode horovod  ## All tests but the slow ones
 	$(PYTEST) -n 3 -m "not slow" $(ARGS)
 
-slow: bytecode horovod  ## The rest: test hosts, random kills, three ranks, long examples
-	$(PYTEST) -n 3 -m slow $(ARGS)
+test-all: bytecode horovod  ## With the slow ones: test hosts, random kills, three ranks, long examples
+	$(PYTEST) -n 3 $(ARGS)
 
 sim: bytecode  ## The manual, the apps and the exactness tests, on the tests' own accelerator
-	$(BIN)/pytest --device sim $(or $(ARGS),$$(cat tests/support/second_device/suite.txt))
+	$(PYTEST) -n 2 --device sim $(or $(ARGS),$$(cat tests/support/second_device/suite.txt))
 
 horovod: $(VENV)/.test  # The first time, this builds it
 	$(BIN)/dtrain install-horovod || echo "Horovod could not be installed, so its tests will be skipped."

@@ -3,16 +3,15 @@ import os
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from support import devices
-from support.repository import has_quick_tests
+from support.repository import ROOT, has_quick_tests
 
 # Tests share the cores with each other and with the processes that they start.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive", OMPI_MCA_mpi_yield_when_idle="1")
-# Those may import the tests' helpers.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+# Those may import the tests' helpers, and the benchmarks' models.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), str(ROOT), os.environ.get("PYTHONPATH")]))
 
 with suppress(ImportError):  # the GPU tests need nothing but pytest
     from hypothesis import HealthCheck, settings
