@@ -1,7 +1,8 @@
 """How fast the dashboard answers in headless Chromium: python -m benchmarks.dashboard [study | live]
 
 study  with 200 runs: from opening the address to the painted page, and from a click to its painted result
-live   with two runs that train MNIST and keep the cores busy: the age of the newest step on the page
+live   with two runs that train MNIST and keep the cores busy: the age of the newest step on the page.
+       A run makes no steps while it validates, so the age is also given without that time
 """
 
 import argparse
@@ -147,9 +148,12 @@ def live(work: Path, page: Page) -> None:
             return [...frames, [Date.now() / 1000, null]]
         }}""")
     written = {folder.name: {message["s"]: message["ts"] for message in read(folder, "tb")} for folder in folders}
+    validated = {folder.name: {message["s"]: message["ts"] for message in read(folder, "tm")} for folder in folders}
     # A step is oldest just before the next frame replaces it.
-    ages = [until - written[run][step] for (_, steps), (until, _) in pairwise(frames) for run, step in steps.items()]
-    report("behind two live runs", ages, "s")
+    shown = [(run, step, until) for (_, steps), (until, _) in pairwise(frames) for run, step in steps.items()]
+    report("the age of the newest step on the page", [until - written[run][step] for run, step, until in shown], "s")
+    lags = [max(0, until - validated[run].get(step, written[run][step])) for run, step, until in shown]
+    report("the same, less the time for which the run validated that step", lags, "s")
 
 
 if __name__ == "__main__":
